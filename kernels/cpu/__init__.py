@@ -1,0 +1,1 @@
+"""The op interface over the C++ kernels."""

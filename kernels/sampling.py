@@ -1,0 +1,48 @@
+"""The sampler's rules, which every backend follows.
+
+A row with a target reports the target's raw logprob and the raw top list. Any other row goes through, in order:
+
+1. Watermark: add `watermark_delta` where `uniform(WATERMARK_SEED, the row's input token, id) < watermark_gamma`.
+2. Penalties, for ids seen at positions 0 to the row's own. Repetition: a negative logit times the penalty, any other
+   divided by it. Then subtract `frequency_penalty * count / (position + 1)`. Then, counting from `prompt_length` on,
+   subtract `count_penalty * count + presence_penalty` where that count is not zero.
+3. Logit biases. Logits are then clamped to +-LOGIT_LIMIT, and NaN counts as the lower bound.
+4. The grammar mask.
+5. Unless greedy (temperature 0): subtract the best logit and divide by the temperature. Top-k keeps the ids that fewer
+   than k others beat; top-p those whose betters hold less than p of the mass; typical-p the same, where better means
+   a surprise closer to the entropy. Each sees what the one before left, and keeps ties together.
+6. The choice is the argmax, ties to the lower id; unless greedy, of logit - log(-log(uniform(seed, position, id))).
+
+Logprobs are the log-softmax of what step 5 left or, with `raw_logprobs`, of the logits as they came.
+
+`uniform` has no state. With `key = mix64(seed ^ mix64(counter + 1))` and `bits = mix32(mix32(id ^ low32(key)) +
+high32(key))`, it is `((bits >> 9) + 0.5) / 2**23`: exact in float32, and strictly inside (0, 1).
+"""
+
+import numpy as np
+
+LOGIT_LIMIT = 1e30
+WATERMARK_SEED = 15485863
+# A mix is: x ^= x >> a; x *= b; x ^= x >> c; x *= d; x ^= x >> e. These are SplitMix64's and MurmurHash3's constants.
+MIX64 = (30, 0xBF58476D1CE4E5B9, 27, 0x94D049BB133111EB, 31)
+MIX32 = (16, 0x85EBCA6B, 13, 0xC2B2AE35, 16)
+
+RECORD = np.dtype(
+    [
+        ("seed", "<u8"),
+        ("temperature", "<f4"),
+        ("top_k", "<i4"),
+        ("top_p", "<f4"),
+        ("typical_p", "<f4"),
+        ("repetition_penalty", "<f4"),
+        ("frequency_penalty", "<f4"),
+        ("count_penalty", "<f4"),
+        ("presence_penalty", "<f4"),
+        ("watermark_gamma", "<f4"),
+        ("watermark_delta", "<f4"),
+        ("top_n", "<i4"),
+        ("raw_logprobs", "<i4"),
+        ("prompt_length", "<i4"),
+    ]
+)
+RECORD_WORDS = RECORD.itemsize // 4

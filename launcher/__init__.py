@@ -1,0 +1,1 @@
+"""The commands, and the supervision of a launch's processes."""

@@ -1,0 +1,1 @@
+"""What crosses a process boundary: protocols, settings, and the Python client."""

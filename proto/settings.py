@@ -1,0 +1,114 @@
+"""What the launcher decides and its children obey. Flags and environment variables are read in the launcher alone."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+
+@dataclass(frozen=True, kw_only=True)
+class LogSettings:
+    level: str = "info"  # a level, or a filter list such as "info,text_generation_router=debug"
+    json: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelSettings:
+    model_id: str
+    path: str  # a local folder with the config, tokenizer and weights
+    sha: str | None = None
+    pipeline_tag: str | None = None
+    dtype: Literal["float32", "float16", "bfloat16"] | None = None  # None: the checkpoint's
+    quantize: Literal["fp8", "int8"] | None = None
+    kv_cache_dtype: Literal["fp8_e4m3fn", "fp8_e5m2"] | None = None
+    config_overrides: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, kw_only=True)
+class BatchLimits:
+    """Per replica. The memory plan derives those that are None."""
+
+    max_input_tokens: int | None = None
+    max_total_tokens: int | None = None
+    max_batch_prefill_tokens: int | None = None
+    max_batch_total_tokens: int | None = None
+    max_batch_size: int | None = None
+    max_concurrent_requests: int = 128
+    speculate: int = 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class MemorySettings:
+    limit_bytes: int | None = None  # for all the launch's processes on this node
+    cuda_fraction: float = 1.0
+    device_bytes: int | None = None  # stands in for the device's size when only planning
+    local_shards: int = 1  # shard processes of this launch on this node, which share the limit
+    reserved_bytes: int = 0  # the launcher's and the router's share of the limit
+
+
+@dataclass(frozen=True, kw_only=True)
+class Rendezvous:
+    """Where the ranks of a replica that spans nodes meet. The launcher on node 0 holds the store's port."""
+
+    host: str
+    port: int
+    store_fd: int | None = None  # for rank 0: the inherited listening socket that the store serves on
+
+
+@dataclass(frozen=True, kw_only=True)
+class ShardSettings:
+    instance_id: str
+    run_dir: str  # private to this start of this replica: sockets, file store and shared memory go here
+    model: ModelSettings
+    limits: BatchLimits = BatchLimits()
+    memory: MemorySettings = MemorySettings()
+    log: LogSettings = LogSettings()
+    replica: int = 0
+    rank: int = 0
+    world_size: int = 1
+    device: str = "cpu"  # or "cuda:N"
+    threads: int = 1
+    cores: tuple[int, ...] = ()  # to pin to; empty where the cores are shared
+    cpu_isa: str | None = None
+    cuda_graphs: tuple[int, ...] = (1, 2, 4, 8, 16, 32)
+    startup_timeout_s: float = 600.0
+    bind_host: str | None = None  # serve gRPC on a free TCP port of this address instead of a Unix socket
+    rendezvous: Rendezvous | None = None  # None: all ranks are on this node
+    secret: str | None = field(default=None, repr=False)
+
+
+@dataclass(frozen=True, kw_only=True)
+class RouterSettings:
+    instance_id: str
+    model: ModelSettings
+    limits: BatchLimits = BatchLimits()
+    log: LogSettings = LogSettings()
+    num_replicas: int = 1
+    num_shards: int = 1
+    prefix_caching: bool = True
+    prefill_chunking: bool = True
+    step_timeout_s: float = 120.0
+    replica_wait_s: float = 60.0  # how long a request waits when no replica is alive
+    drain_timeout_s: float = 90.0
+    secret: str | None = field(default=None, repr=False)
+
+    hostname: str = "127.0.0.1"
+    http_fd: int = -1  # inherited, bound but not yet listening
+    prometheus_fd: int | None = None  # likewise
+    grpc_port: int | None = None
+    grpc_uds: str | None = None
+    api_key: str | None = field(default=None, repr=False)
+    cors_allow_origin: tuple[str, ...] = ()
+    payload_limit: int = 2_000_000
+    compute_type: str | None = None
+    docker_label: str | None = None
+    otlp_endpoint: str | None = None
+    otlp_service_name: str = "text-generation-inference.router"
+
+    validation_workers: int = 2
+    tokenizer_config_path: str | None = None
+    max_best_of: int = 2
+    max_stop_sequences: int = 4
+    max_top_n_tokens: int = 5
+    max_client_batch_size: int = 4
+    grammar_support: bool = True
+    watermark_gamma: float = 0.5
+    watermark_delta: float = 2.0

@@ -1,0 +1,1 @@
+"""The process that clients talk to: it owns text, scheduling and KV block accounting."""

@@ -1,0 +1,1 @@
+"""Drives the replicas: one scheduler and one set of shards each."""

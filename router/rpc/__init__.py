@@ -1,0 +1,1 @@
+"""The gRPC APIs for clients."""

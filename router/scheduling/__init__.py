@@ -1,0 +1,1 @@
+"""Pure scheduling: no I/O, clock or tensors."""

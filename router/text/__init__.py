@@ -1,0 +1,1 @@
+"""Tokenizing, templates, detokenizing, stop strings and grammars."""

@@ -1,0 +1,1 @@
+"""One tensor-parallel rank: it holds tensors and runs the steps that it is sent."""

@@ -1,0 +1,37 @@
+"""Fixtures that many test folders share. A launch takes seconds, so share a server wherever a test leaves it unharmed."""
+
+import pytest
+
+REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+@pytest.fixture(scope="session")
+def real_model():
+    """The folder of the one real checkpoint that the tests use."""
+    from huggingface_hub import snapshot_download
+
+    return snapshot_download(REAL_MODEL, allow_patterns=["*.json", "model.safetensors"], ignore_patterns=["*/*"])
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    """A random two-layer Llama with SmolLM2's tokenizer and chat template."""
+    from tests.support.checkpoints import write_checkpoint
+
+    return write_checkpoint(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture(scope="session")
+def tiny(tiny_model):
+    from tests.support.server import Server
+
+    with Server(tiny_model, "--grpc-port", "0") as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def real(real_model):
+    from tests.support.server import Server
+
+    with Server(real_model, "--grpc-port", "0") as server:
+        yield server
