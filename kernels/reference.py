@@ -1,0 +1,262 @@
+"""Every op in plain PyTorch, written to be read: what the tests and the GPU self-test compare a backend with.
+
+Sums are taken in float64, so that the reference's own rounding is negligible beside a backend's. It never serves.
+"""
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lockstep.kernels.layouts import BLOCK_TOKENS, Batch, Choices, Extent, Heads, KvCache, LogitRows, Weight
+from lockstep.kernels.sampling import LOGIT_LIMIT, MIX32, MIX64, RECORD, WATERMARK_SEED
+
+
+class ReferenceOps:
+    """`kernels/ops.py` documents each op. On `meta`, wrap it in `CheckedOps`."""
+
+    activation_dtype = torch.float32
+    skips_padding = True
+
+    def __init__(self, device: torch.device | str = "cpu") -> None:
+        self.device = torch.device(device)
+
+    def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        return torch.empty(shape, dtype=dtype, device=self.device)
+
+    def reserve(self, extent: Extent) -> None:
+        """The reference keeps no scratch memory."""
+
+    def pack(self, matrix: Tensor, scales: Tensor | None = None, scale_block: int | None = None) -> Weight:
+        return Weight(
+            data=matrix.to(self.device, copy=True),
+            scales=None if scales is None else scales.to(self.device, copy=True),
+            out_features=matrix.shape[-2],
+            in_features=matrix.shape[-1],
+            scale_block=scale_block,
+            num_experts=matrix.shape[0] if matrix.dim() == 3 else None,
+        )
+
+    def capture(self, step: Callable[[], None]) -> Callable[[], None]:
+        return step
+
+    def load_tokens(self, batch: Batch, last_sampled: Tensor, slot_tokens: Tensor) -> None:
+        ids = batch.token_ids[: int(batch.num_tokens)]
+        pending = ids < 0
+        ids[pending] = last_sampled[-1 - ids[pending]]
+        slot_tokens[_own_slots(batch)] = ids
+
+    def embed(self, token_ids: Tensor, table: Weight, out: Tensor, live: Tensor) -> None:
+        n = int(live)
+        out[:n] = table.data[token_ids[:n]]
+
+    def add_rms_norm(
+        self, x: Tensor, residual: Tensor, weight: Tensor, eps: float, out: Tensor, live: Tensor, first: bool = False
+    ) -> None:
+        n = int(live)
+        residual[:n] = x[:n] if first else residual[:n] + x[:n]
+        out[:n] = _rms_norm(residual[:n].double(), weight, eps)
+
+    def matmul(self, x: Tensor, weight: Weight, out: Tensor, live: Tensor, bias: Tensor | None = None) -> None:
+        n = int(live)
+        product = x[:n].double() @ _widen(weight).T
+        out[:n] = product if bias is None else product + bias
+
+    def rope_and_store(
+        self,
+        qkv: Tensor,
+        rotary: Tensor,
+        heads: Heads,
+        batch: Batch,
+        cache: KvCache,
+        qk_norm: Tensor | None = None,
+        eps: float = 0.0,
+    ) -> None:
+        n = int(batch.num_tokens)
+        q, k, v = qkv[:n].double().unflatten(1, (-1, heads.dim)).split([heads.query, heads.kv, heads.kv], dim=1)
+        if qk_norm is not None:
+            q, k = _rms_norm(q, qk_norm[0], eps), _rms_norm(k, qk_norm[1], eps)
+        angles = rotary[batch.positions[:n], None]
+        qkv[:n, : heads.query * heads.dim] = _rotate(q, angles).flatten(1)
+
+        blocks, offsets = _own_slots(batch)
+        kv = torch.stack([_rotate(k, angles), v], dim=2).float()  # [tokens, kv heads, 2, dim]
+        limit = torch.finfo(cache.data.dtype).max
+        if cache.scales is not None:
+            scales = kv.abs().amax(-1) / limit
+            cache.scales[blocks, :, :, offsets] = scales
+            kv = torch.where(scales[..., None] > 0, kv / scales[..., None], 0)
+        _by_slot(cache)[blocks, :, :, offsets] = kv.clamp(-limit, limit).to(cache.data.dtype)
+
+    def attention(
+        self, q: Tensor, heads: Heads, batch: Batch, cache: KvCache, out: Tensor, window: int | None = None
+    ) -> None:
+        kv_heads = (torch.arange(heads.query) + heads.offset) // heads.group
+        for sequence in range(int(batch.num_sequences)):
+            rows = slice(*batch.query_starts[sequence : sequence + 2].tolist())
+            positions = batch.positions[rows]
+            if not len(positions):
+                continue
+            reach = window or int(positions[-1]) + 1
+            context = torch.arange(max(0, int(positions[0]) - reach + 1), int(positions[-1]) + 1)
+            blocks, offsets = _slots(batch, sequence, context)
+            kv = _by_slot(cache)[blocks, :, :, offsets].double()
+            if cache.scales is not None:
+                kv = kv * cache.scales[blocks, :, :, offsets, None]
+            keys, values = kv[:, kv_heads].unbind(2)  # [context, query heads, dim]
+
+            queries = q[rows].double().unflatten(1, (heads.query, heads.dim))
+            scores = torch.einsum("thd,chd->htc", queries, keys) * heads.dim**-0.5
+            age = positions[:, None] - context
+            scores = scores.masked_fill((age < 0) | (age >= reach), -math.inf)
+            out[rows] = torch.einsum("htc,chd->thd", scores.softmax(-1), values).flatten(1)
+
+    def silu_mul(self, gate_up: Tensor, out: Tensor, live: Tensor) -> None:
+        n = int(live)
+        gate, up = gate_up[:n].double().tensor_split(2, dim=-1)
+        out[:n] = gate * gate.sigmoid() * up
+
+    def route(self, logits: Tensor, normalize: bool, expert_ids: Tensor, shares: Tensor, live: Tensor) -> None:
+        n = int(live)
+        best = logits[:n].argsort(dim=-1, descending=True, stable=True)[:, : expert_ids.shape[1]]
+        chosen = logits[:n].double().softmax(-1).gather(1, best)
+        expert_ids[:n] = best
+        shares[:n] = chosen / chosen.sum(-1, keepdim=True) if normalize else chosen
+
+    def expert_matmul(self, x: Tensor, weight: Weight, expert_ids: Tensor, out: Tensor, live: Tensor) -> None:
+        for expert, matrix in enumerate(_widen(weight)):
+            tokens, choices = (expert_ids[: int(live)] == expert).nonzero(as_tuple=True)
+            inputs = x[tokens, choices] if x.dim() == 3 else x[tokens]
+            out[tokens, choices] = (inputs.double() @ matrix.T).to(out.dtype)
+
+    def combine_experts(self, x: Tensor, shares: Tensor, out: Tensor, live: Tensor) -> None:
+        n = int(live)
+        out[:n] = (x[:n].double() * shares[:n, :, None]).sum(1)
+
+    def take_rows(self, x: Tensor, rows: Tensor, out: Tensor, live: Tensor) -> None:
+        n = int(live)
+        out[:n] = x[rows[:n]]
+
+    def sample(
+        self, logits: Tensor, rows: LogitRows, batch: Batch, slot_tokens: Tensor, last_sampled: Tensor, out: Choices
+    ) -> None:
+        for row in range(int(rows.count)):
+            token = int(rows.tokens[row])
+            sequence, position = int(batch.sequences[token]), int(batch.positions[token])
+            record = rows.records[sequence].numpy().view(RECORD)[0]
+            reported, choice = logits[row], int(rows.targets[row])
+            if choice < 0:
+                history = slot_tokens[_slots(batch, sequence, torch.arange(position + 1))]
+                scores = _penalize(_watermark(logits[row], record, int(batch.token_ids[token])), record, history)
+                scores = _constrain(scores, rows, row, sequence)
+                noise = torch.zeros(())
+                if record["temperature"] > 0:
+                    scores = _warp(scores, record)
+                    noise = -(-uniform(int(record["seed"]), position, len(scores)).double().log()).log()
+                choice = int((scores + noise).argmax())
+                if not record["raw_logprobs"]:
+                    reported = scores
+                if token == int(batch.query_starts[sequence + 1]) - 1:
+                    last_sampled[sequence] = choice
+            _report(reported, choice, int(record["top_n"]), out, row)
+
+
+def uniform(seed: int, counter: int, vocab_size: int) -> Tensor:
+    """The sampler's noise for every token id."""
+    key = _mix(np.array([seed], np.uint64) ^ _mix(np.array([counter + 1], np.uint64), MIX64), MIX64)
+    low, high = key.astype(np.uint32), (key >> np.uint64(32)).astype(np.uint32)
+    bits = _mix(_mix(np.arange(vocab_size, dtype=np.uint32) ^ low, MIX32) + high, MIX32)
+    return torch.from_numpy(((bits >> 9) + 0.5) / 2**23).float()
+
+
+def _mix(x: np.ndarray, constants: tuple[int, ...]) -> np.ndarray:
+    a, b, c, d, e = np.array(constants, x.dtype)
+    x = (x ^ (x >> a)) * b
+    x = (x ^ (x >> c)) * d
+    return x ^ (x >> e)
+
+
+def _widen(weight: Weight) -> Tensor:
+    matrix = weight.data.double()
+    if weight.scales is None:
+        return matrix
+    return matrix * weight.scales[..., torch.arange(weight.in_features) // (weight.scale_block or weight.in_features)]
+
+
+def _rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    return x * (x.square().mean(-1, keepdim=True) + eps).rsqrt() * weight
+
+
+def _rotate(x: Tensor, angles: Tensor) -> Tensor:
+    (low, high), (cos, sin) = x.tensor_split(2, dim=-1), angles.tensor_split(2, dim=-1)
+    return torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1)
+
+
+def _by_slot(cache: KvCache) -> Tensor:
+    return cache.data.unflatten(-1, (BLOCK_TOKENS, -1))
+
+
+def _slots(batch: Batch, sequences: Tensor | int, positions: Tensor) -> tuple[Tensor, Tensor]:
+    return batch.block_tables[sequences, positions // BLOCK_TOKENS], positions % BLOCK_TOKENS
+
+
+def _own_slots(batch: Batch) -> tuple[Tensor, Tensor]:
+    n = int(batch.num_tokens)
+    return _slots(batch, batch.sequences[:n], batch.positions[:n])
+
+
+def _watermark(scores: Tensor, record: np.void, input_token: int) -> Tensor:
+    green = uniform(WATERMARK_SEED, input_token, len(scores)) < float(record["watermark_gamma"])
+    return torch.where(green, scores + float(record["watermark_delta"]), scores)
+
+
+def _penalize(scores: Tensor, record: np.void, history: Tensor) -> Tensor:
+    seen = history.bincount(minlength=len(scores))
+    repetition = float(record["repetition_penalty"])
+    penalized = torch.where(scores < 0, scores * repetition, scores / repetition)
+    scores = torch.where(seen > 0, penalized - float(record["frequency_penalty"]) * seen / len(history), scores)
+    generated = history[int(record["prompt_length"]) :].bincount(minlength=len(scores))
+    penalty = float(record["count_penalty"]) * generated + float(record["presence_penalty"])
+    return torch.where(generated > 0, scores - penalty, scores)
+
+
+def _constrain(scores: Tensor, rows: LogitRows, row: int, sequence: int) -> Tensor:
+    biases = slice(*rows.bias_starts[sequence : sequence + 2].tolist())
+    scores = scores.index_add(0, rows.bias_ids[biases], rows.bias_values[biases])
+    scores = scores.nan_to_num(-LOGIT_LIMIT).clamp(-LOGIT_LIMIT, LOGIT_LIMIT)
+    if rows.masked[row]:
+        ids = torch.arange(len(scores))
+        scores = scores.masked_fill(rows.masks[row, ids // 32] >> ids % 32 & 1 == 0, -math.inf)
+    return scores
+
+
+def _warp(scores: Tensor, record: np.void) -> Tensor:
+    scores = (scores - scores.max()) / float(record["temperature"])
+    if record["top_k"] > 0:
+        scores = _keep_best(scores, -scores, torch.ones_like(scores), int(record["top_k"]))
+    if record["top_p"] < 1:
+        scores = _keep_best(scores, -scores, scores.double().softmax(0), float(record["top_p"]))
+    if record["typical_p"] < 1:
+        shares = scores.double().softmax(0)
+        distance = (-shares.log() - torch.special.entr(shares).sum()).abs()
+        scores = _keep_best(scores, distance, shares, float(record["typical_p"]))
+    return scores
+
+
+def _keep_best(scores: Tensor, rank: Tensor, weights: Tensor, limit: float) -> Tensor:
+    """Drop each id whose betters, those of a strictly lower `rank`, weigh `limit` or more together."""
+    ranks, order = rank.sort()
+    before = torch.cat([torch.zeros(1), weights[order].double().cumsum(0)])
+    return scores.masked_fill(before[torch.searchsorted(ranks, rank)] >= limit, -math.inf)
+
+
+def _report(scores: Tensor, choice: int, top_n: int, out: Choices, row: int) -> None:
+    logprobs = scores.double().log_softmax(0)
+    out.token_ids[row], out.logprobs[row] = choice, logprobs[choice]
+    out.top_ids[row], out.top_logprobs[row] = -1, -math.inf
+    if top_n:
+        top = scores.argsort(descending=True, stable=True)[: min(top_n, out.top_ids.shape[1])]
+        top = top[scores[top] > -math.inf]
+        out.top_ids[row, : len(top)], out.top_logprobs[row, : len(top)] = top, logprobs[top]
