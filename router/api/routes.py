@@ -1,0 +1,78 @@
+"""A row of the route table, and what its handler is given. Dispatch and the OpenAPI document both read the table."""
+
+from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Literal
+
+import orjson
+from aiohttp import web
+from pydantic import BaseModel
+
+from lockstep.router.api import sse
+from lockstep.router.errors import RequestError
+from lockstep.router.request import Request
+
+if TYPE_CHECKING:
+    from lockstep.router.generation import Generation
+    from lockstep.router.service import Service
+
+
+class Call:
+    """One HTTP request. What it starts is closed when its handler returns, raises, or is cancelled by a disconnect."""
+
+    def __init__(
+        self, service: "Service", request: web.BaseRequest, headers: Mapping[str, str], admitted: Callable[[], None]
+    ) -> None:
+        self.service = service
+        self._request = request
+        self._headers = headers
+        self._admitted = admitted
+        self._generations: list[Generation] = []
+
+    async def start(self, requests: Sequence[Request]) -> "list[Generation]":
+        """Call this before `stream`, so that a refusal gets a real status."""
+        generations = await self.service.start(list(requests))
+        self._generations += generations
+        self._admitted()
+        return generations
+
+    def json(self, payload: Any, headers: Mapping[str, str] | None = None) -> web.Response:
+        """`payload` is plain data. NaN and infinite numbers become null."""
+        return self.respond(orjson.dumps(payload), "application/json", headers)
+
+    def respond(self, body: bytes, content_type: str, headers: Mapping[str, str] | None = None) -> web.Response:
+        return web.Response(body=body, headers={**self._headers, **(headers or {}), "content-type": content_type})
+
+    async def stream(
+        self,
+        batches: AsyncGenerator[bytes, None],
+        headers: Mapping[str, str] | None = None,
+        error_frames: Callable[[RequestError], bytes] = sse.native_error,
+    ) -> web.StreamResponse:
+        """Each batch is one write: join the `sse.frame`s of all outputs that are at hand. It may be empty."""
+        response = web.StreamResponse(headers={**self._headers, **(headers or {}), **sse.HEADERS})
+        await sse.send(self._request, response, batches, error_frames)
+        return response
+
+    def close(self) -> None:
+        for generation in self._generations:
+            generation.close()
+
+
+@dataclass(frozen=True)
+class Route:
+    """The handler is called as `handler(call, body)`, or as `handler(call)` where the route takes no body.
+
+    `response` and `events` only describe: TypedDicts (from typing_extensions), models, or lists and unions of them.
+    """
+
+    method: Literal["GET", "POST"]
+    path: str
+    handler: Callable[..., Awaitable[web.StreamResponse]]
+    summary: str
+    body: type[BaseModel] | None = None
+    response: Any = None  # the JSON of a 200
+    events: Any = None  # the JSON of each event, where the route can stream
+    content_type: str | None = None  # of a 200 that is not JSON
+    example: Mapping[str, Any] | None = None  # a body that works, shown at /docs
+    needs_key: bool = True

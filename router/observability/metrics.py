@@ -1,0 +1,249 @@
+"""Prometheus metrics: TGI's names, labels and buckets under `tgi_`, and our own under `lockstep_`.
+
+Nothing here is called for each token: the engine reports steps, the observer requests, and gauges are read at a scrape.
+"""
+
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Literal, Protocol
+
+import prometheus_client as prometheus
+from prometheus_client.core import GaugeMetricFamily
+from prometheus_client.registry import Collector
+
+Method = Literal["prefill", "decode"]
+Failure = Literal["validation", "overloaded", "template", "incomplete", "generation", "dropped"]
+
+CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+_METHODS = ("prefill", "decode")
+_FAILURES = ("validation", "overloaded", "template", "incomplete", "generation", "dropped")
+_SECONDS = [0.0001 * 1.5**power for power in range(1, 36)]
+_TGI_COUNTER_SUFFIX = re.compile(rb"^((?:# HELP |# TYPE )?tgi_\w+)_total\b", re.MULTILINE)
+
+
+class ReplicaStats(Protocol):
+    """What a scrape reads of each replica."""
+
+    @property
+    def alive(self) -> bool: ...
+    @property
+    def waiting(self) -> int: ...
+    @property
+    def running(self) -> int: ...
+    @property
+    def running_max_tokens(self) -> int: ...  # prompt plus max_new_tokens, over the running sequences
+    @property
+    def total_blocks(self) -> int: ...
+    @property
+    def used_blocks(self) -> int: ...  # held by sequences
+    @property
+    def cached_blocks(self) -> int: ...  # held only by the prefix cache, so evictable
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Summary:
+    """How one generation went. Its three durations follow one another."""
+
+    prompt_tokens: int
+    max_new_tokens: int
+    generated_tokens: int
+    cached_tokens: int
+    replica: int | None
+    seed: int | None
+    validation_s: float
+    queue_s: float
+    inference_s: float
+    first_token_s: float | None  # from the request's arrival
+    finish_reason: str | None  # None: it failed, or its client left
+    error: Exception | None = None
+
+
+class Metrics:
+    def __init__(self) -> None:
+        prometheus.disable_created_metrics()
+        self._registry = prometheus.CollectorRegistry()
+        prometheus.ProcessCollector(registry=self._registry)
+        self._declare_requests()
+        self._declare_steps()
+        self._drafted = self._counter("lockstep_draft_tokens", "Draft tokens that were checked")
+        self._accepted = self._counter("lockstep_accepted_draft_tokens", "Draft tokens that equalled the sample")
+        self._preemptions = self._counter("lockstep_preemptions", "Sequences that gave up their KV blocks")
+        self._resumed = self._counter("lockstep_resumed_requests", "Requests that outlived their replica")
+        self._losses = self._counter("lockstep_replica_losses", "Times a replica died or stuck", "replica")
+        self._responses = self._counter("lockstep_http_responses", "HTTP responses", "route", "status")
+        self._dropped = self._counter("lockstep_http_dropped_connections", "Connections closed at a limit", "reason")
+
+    def start(self, max_input_tokens: int, max_total_tokens: int, stats: Callable[[], Sequence[ReplicaStats]]) -> None:
+        """Once the limits are known, before any request: they set the buckets of the length histograms."""
+        inputs, totals = (
+            [limit * step / 100 for step in range(1, 101)] for limit in (max_input_tokens, max_total_tokens)
+        )
+        self._input_length = self._histogram("tgi_request_input_length", "Prompt tokens", inputs)
+        self._generated = self._histogram("tgi_request_generated_tokens", "Generated tokens", totals)
+        self._max_new_tokens = self._histogram("tgi_request_max_new_tokens", "New tokens allowed", totals)
+        self._registry.register(_Gauges(stats))
+        for replica in range(len(stats())):
+            self._losses.labels(replica)
+
+    def render(self) -> bytes:
+        # The library insists on `_total`, which TGI's counters, and so its users' queries, lack.
+        return _TGI_COUNTER_SUFFIX.sub(rb"\1", prometheus.generate_latest(self._registry))
+
+    # The engine's events.
+
+    def step_finished(self, method: Method, sequences: int, total_s: float, forward_s: float, commit_s: float) -> None:
+        """`total_s` is from sending to the reply, `forward_s` the shard's own time, `commit_s` handing out tokens."""
+        count, success, total, forward, commit = self._steps[method]
+        count.inc()
+        success.inc()
+        total.observe(total_s)
+        forward.observe(forward_s)
+        commit.observe(commit_s)
+        if method == "prefill":
+            self._next_size.observe(sequences)
+
+    def step_planned(self, method: Method, plan_s: float, joined_running: bool = False) -> None:
+        """`joined_running`: prompt tokens ride with running sequences, which TGI calls concatenating."""
+        self._planning[method].observe(plan_s)
+        if joined_running:
+            self._concats.inc()
+            self._concat_duration.observe(plan_s)
+
+    def step_failed(self, method: Method) -> None:
+        self._steps[method][0].inc()
+        self._step_failures.labels(method).inc()
+
+    def drafts_checked(self, drafted: int, accepted: int) -> None:
+        """For one sequence in one step."""
+        self._drafted.inc(drafted)
+        self._accepted.inc(accepted)
+        self._skipped.observe(accepted)
+
+    def preempted(self, sequences: int = 1) -> None:
+        self._preemptions.inc(sequences)
+
+    def replica_lost(self, replica: int, resumed_requests: int = 0) -> None:
+        self._losses.labels(replica).inc()
+        self._resumed.inc(resumed_requests)
+
+    # The observer's events.
+
+    def request_received(self) -> None:
+        self._requests.inc()
+
+    def request_failed(self, failure: Failure) -> None:
+        self._failures.labels(failure).inc()
+
+    def request_succeeded(self, slowest: Summary) -> None:
+        self._successes.inc()
+        self._duration.observe(slowest.validation_s + slowest.queue_s + slowest.inference_s)
+        self._validation.observe(slowest.validation_s)
+        self._queue.observe(slowest.queue_s)
+        self._inference.observe(slowest.inference_s)
+        self._per_token.observe(slowest.inference_s / max(slowest.generated_tokens, 1))
+
+    def generation_ended(self, summary: Summary) -> None:
+        self._input_length.observe(summary.prompt_tokens)
+        self._max_new_tokens.observe(summary.max_new_tokens)
+        self._output_tokens.inc(summary.generated_tokens)
+        if summary.finish_reason is not None:
+            self._generated.observe(summary.generated_tokens)
+        if summary.first_token_s is not None:
+            self._first_token.observe(summary.first_token_s)
+            self._prompt_tokens.inc(summary.prompt_tokens)
+            self._cached_tokens.inc(summary.cached_tokens)
+
+    # The HTTP server's events.
+
+    def responded(self, route: str, status: int) -> None:
+        self._responses.labels(route, status).inc()
+
+    def connection_dropped(self, reason: str) -> None:
+        self._dropped.labels(reason).inc()
+
+    def _declare_requests(self) -> None:
+        self._requests = self._counter("tgi_request_count", "Generation requests received")
+        self._successes = self._counter("tgi_request_success", "Requests that were answered in full")
+        self._failures = self._counter("tgi_request_failure", "Requests that were refused, failed or were left", "err")
+        for failure in _FAILURES:
+            self._failures.labels(failure)
+        self._duration = self._histogram("tgi_request_duration", "Seconds from arrival to the last token")
+        self._validation = self._histogram("tgi_request_validation_duration", "Seconds checking and tokenizing")
+        self._queue = self._histogram("tgi_request_queue_duration", "Seconds waiting for the first step")
+        self._inference = self._histogram("tgi_request_inference_duration", "Seconds from first step to last token")
+        self._per_token = self._histogram("tgi_request_mean_time_per_token_duration", "Inference seconds a token")
+        self._skipped = self._histogram("tgi_request_skipped_tokens", "Drafts accepted at once", range(5))
+        self._first_token = self._histogram("lockstep_time_to_first_token_seconds", "From arrival to the first token")
+        self._prompt_tokens = self._counter("lockstep_prompt_tokens", "Prompt tokens, cached or computed")
+        self._cached_tokens = self._counter("lockstep_cached_prompt_tokens", "Prompt tokens from the prefix cache")
+        self._output_tokens = self._counter("lockstep_generated_tokens", "Generated tokens")
+
+    def _declare_steps(self) -> None:
+        count = self._counter("tgi_batch_inference_count", "Steps", "method")
+        success = self._counter("tgi_batch_inference_success", "Steps that returned", "method")
+        self._step_failures = self._counter("tgi_batch_inference_failure", "Steps lost with a replica", "method")
+        total, forward, commit, planning, concat = (
+            self._histogram(f"tgi_batch_{part}_duration", f"Seconds {meaning}", labels=["method"])
+            for part, meaning in [
+                ("inference", "from sending a step to its result"),
+                ("forward", "that the shard computed a step"),
+                ("decode", "turning a step's tokens into text"),
+                ("filter", "choosing a step's sequences"),
+                ("concat", "planning a step in which prompts join running sequences"),
+            ]
+        )
+        self._steps = {
+            method: (
+                count.labels(method),
+                success.labels(method),
+                total.labels(method),
+                forward.labels(method),
+                commit.labels(method),
+            )
+            for method in _METHODS
+        }
+        self._planning = {method: planning.labels(method) for method in _METHODS}
+        for method in _METHODS:
+            self._step_failures.labels(method)
+        concats = self._counter("tgi_batch_concat", "Steps in which prompts joined running sequences", "reason")
+        self._concats = concats.labels("chunking")
+        self._concat_duration = concat.labels("decode")
+        self._next_size = self._histogram("tgi_batch_next_size", "Sequences in a prefill step", range(1, 1025))
+
+    def _counter(self, name: str, meaning: str, *labels: str) -> prometheus.Counter:
+        return prometheus.Counter(name, meaning, labels, registry=self._registry)
+
+    def _histogram(
+        self, name: str, meaning: str, buckets: Iterable[float] = _SECONDS, labels: Sequence[str] = ()
+    ) -> prometheus.Histogram:
+        return prometheus.Histogram(name, meaning, labels, buckets=list(buckets), registry=self._registry)
+
+
+class _Gauges(Collector):
+    _SUMMED = (
+        ("tgi_queue_size", "Sequences waiting", "waiting"),
+        ("tgi_batch_current_size", "Sequences running", "running"),
+        ("tgi_batch_current_max_tokens", "Tokens that the running sequences may reach", "running_max_tokens"),
+    )
+    _BY_REPLICA = (
+        ("lockstep_replica_up", "1 while the replica can serve", "alive"),
+        ("lockstep_waiting_sequences", "Sequences waiting", "waiting"),
+        ("lockstep_running_sequences", "Sequences running", "running"),
+        ("lockstep_kv_blocks", "Blocks in the KV pool", "total_blocks"),
+        ("lockstep_kv_used_blocks", "Blocks that sequences hold", "used_blocks"),
+        ("lockstep_kv_cached_blocks", "Blocks that only the prefix cache holds", "cached_blocks"),
+    )
+
+    def __init__(self, stats: Callable[[], Sequence[ReplicaStats]]) -> None:
+        self._stats = stats
+
+    def collect(self) -> Iterator[GaugeMetricFamily]:
+        replicas = self._stats()
+        for name, meaning, field in self._SUMMED:
+            yield GaugeMetricFamily(name, meaning, value=sum(getattr(replica, field) for replica in replicas))
+        for name, meaning, field in self._BY_REPLICA:
+            gauge = GaugeMetricFamily(name, meaning, labels=["replica"])
+            for index, replica in enumerate(replicas):
+                gauge.add_metric([str(index)], getattr(replica, field))
+            yield gauge
