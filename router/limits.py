@@ -1,0 +1,35 @@
+"""Every stated limit that no flag sets. Each lies well above what real requests bring."""
+
+from dataclasses import dataclass
+
+MAX_STOP_CHARS = 1024  # in one stop string
+MAX_MESSAGES = 10_000
+MAX_TOOLS = 1024
+MAX_CHOICES = 128  # `n` on the OpenAI routes
+
+# Text that waits for a tokenizer or template worker. Past this the server is overloaded.
+MAX_WAITING_TEXT_CHARS = 64 << 20
+# What one call of the tokenize routes may return, unless the model takes longer prompts.
+MAX_TOKENIZE_TOKENS = 1 << 18
+
+# Templates are rendered, and grammars first compiled, in a process that the kernel holds to these. The times are
+# processor time, so a busy machine refuses nothing that an idle one accepts.
+SANDBOX_MEMORY_BYTES = 256 << 20
+TEMPLATE_SECONDS = 2.0
+MAX_TEMPLATE_OUTPUT_CHARS = 8 << 20
+GRAMMAR_SECONDS = 2.0
+MAX_GRAMMAR_CHARS = 512 << 10  # of a regex, schema or Lark grammar
+MAX_JSON_WHITESPACE = 40  # between two tokens of constrained JSON; unbounded, a model may never stop
+
+# Tokens, their alternatives included, that a stream may pile up while its reader has stalled.
+MAX_UNREAD_TOKENS = 16_384
+
+
+@dataclass(frozen=True)
+class TokenLimits:
+    """The limits that the flags left open, as the memory plan resolved them."""
+
+    max_input_tokens: int
+    max_total_tokens: int
+    max_concurrent_requests: int  # for one replica
+    vocab_size: int

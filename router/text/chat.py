@@ -1,0 +1,95 @@
+"""Turns a conversation into a prompt with the model's chat template."""
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from lockstep.router.errors import InvalidRequest, TemplateError
+from lockstep.router.limits import MAX_MESSAGES, MAX_TEMPLATE_OUTPUT_CHARS, MAX_TOOLS, TEMPLATE_SECONDS
+from lockstep.router.text.sandbox import Refused, Sandbox
+
+Message = Mapping[str, Any]
+
+_END_MARK = "LOCKSTEP_END_OF_MESSAGE"
+_REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
+_JINJA_TAG = re.compile(r"\{%.*?%\}|\{\{.*?\}\}", re.DOTALL)
+_STRING_LITERAL = re.compile(r"'(?:\\.|[^'\\])*'|\"(?:\\.|[^\"\\])*\"", re.DOTALL)
+
+
+class ChatTemplates:
+    def __init__(self, sources: Mapping[str, str], special_tokens: Mapping[str, str]) -> None:
+        self._sources = sources
+        self._special_tokens = special_tokens
+        self._sandbox = Sandbox("lockstep.router.text.jinja:render", TEMPLATE_SECONDS)
+        self.uses_tools = _reads_variable(self.source(with_tools=True) or "", "tools")
+
+    def source(self, with_tools: bool = False) -> str | None:
+        """The template that such a conversation gets, if the model has one."""
+        return (with_tools and self._sources.get("tool_use")) or self._sources.get("default")
+
+    async def render(
+        self, messages: Sequence[Message], tools: Sequence[Any] | None = None, options: Mapping[str, Any] | None = None
+    ) -> str:
+        """A final assistant message is continued, unless the options set `add_generation_prompt` or
+        `continue_final_message` otherwise. Other options become the template's variables."""
+        options = dict(options or {})
+        _check(messages, tools, options)
+        source = self.source(with_tools=bool(tools))
+        if source is None:
+            raise TemplateError(
+                "the model has no chat template; send a plain prompt, or start with --tokenizer-config-path naming a "
+                "config that has one"
+            )
+        conversation = [_normalize(message) for message in messages]
+        last = conversation[-1]
+        has_text = isinstance(last.get("content"), str)
+        unfinished = last.get("role") == "assistant" and has_text and not last.get("tool_calls")
+        continued = options.pop("continue_final_message", unfinished and not options.get("add_generation_prompt"))
+        if continued:
+            if not has_text:
+                raise TemplateError("the final message has no text to continue")
+            last["content"] += _END_MARK + " "
+        variables = {**self._special_tokens, "documents": None, "add_generation_prompt": not continued, **options}
+        variables |= {"messages": conversation, "tools": tools or None}
+        try:
+            prompt = await self._sandbox.call(source, variables, MAX_TEMPLATE_OUTPUT_CHARS)
+        except Refused as refusal:
+            raise TemplateError(str(refusal)) from None
+        return _cut_at_mark(prompt) if continued else prompt
+
+    def close(self) -> None:
+        self._sandbox.close()
+
+
+def _check(messages: Sequence[Message], tools: Sequence[Any] | None, options: Mapping[str, Any]) -> None:
+    if not messages:
+        raise InvalidRequest("`messages` cannot be empty")
+    if len(messages) > MAX_MESSAGES:
+        raise InvalidRequest(f"`messages` supports up to {MAX_MESSAGES} messages. Given: {len(messages)}")
+    if tools and len(tools) > MAX_TOOLS:
+        raise InvalidRequest(f"`tools` supports up to {MAX_TOOLS} tools. Given: {len(tools)}")
+    for name in ("messages", "tools"):
+        if name in options:
+            raise InvalidRequest(f"`chat_template_kwargs` cannot set `{name}`; use the request's own field")
+
+
+def _normalize(message: Message) -> dict[str, Any]:
+    # Templates cope with a missing key, but print a null as "None".
+    entries = {key: value for key, value in message.items() if value is not None}
+    for key in _REASONING_KEYS:
+        if key in entries:
+            return {"thinking": entries[key], **entries, "reasoning_content": entries[key]}
+    return entries
+
+
+def _cut_at_mark(prompt: str) -> str:
+    before, mark, after = prompt.rpartition(_END_MARK)
+    if not mark:
+        raise TemplateError("the template leaves out the final message, so it cannot be continued")
+    # A template that trimmed the space after the mark would have trimmed the message's own.
+    return before if after.startswith(" ") else before.rstrip()
+
+
+def _reads_variable(source: str, name: str) -> bool:
+    variable = re.compile(rf"(?<![.\w]){name}\b")
+    return any(variable.search(_STRING_LITERAL.sub("", tag)) for tag in _JINJA_TAG.findall(source))

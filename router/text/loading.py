@@ -1,0 +1,141 @@
+"""Reads a model's tokenizer and chat templates, under every spelling that transformers has saved them in."""
+
+import hashlib
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+
+from lockstep.proto.errors import StartupError
+from lockstep.proto.files import read_json, read_text
+from lockstep.router.text.chat import ChatTemplates
+from lockstep.router.text.tokenizer import Tokenizer
+
+_NAMED_TOKENS = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
+_TOKEN_LISTS = ("additional_special_tokens", "extra_special_tokens")
+_TOKEN_OPTIONS = ("single_word", "lstrip", "rstrip", "normalized", "special")
+
+
+@dataclass(frozen=True)
+class ModelText:
+    tokenizer: Tokenizer
+    templates: ChatTemplates
+    digest: str  # of all that decides which ids a request becomes, and where it ends
+
+
+def load_text(model_path: str | os.PathLike[str], tokenizer_config_path: str | None = None) -> ModelText:
+    """Raises StartupError. Takes a few tenths of a second."""
+    # Each call brings one text, so the library's pool of a thread a core would only cost memory.
+    os.environ["TOKENIZERS_PARALLELISM"] = "false"
+    folder = Path(model_path)
+    config_path = Path(tokenizer_config_path) if tokenizer_config_path else folder / "tokenizer_config.json"
+    config = read_json(config_path) if tokenizer_config_path else _read_optional(config_path)
+    backend, source = _read_backend(folder / "tokenizer.json")
+    try:
+        if "added_tokens_decoder" not in config:
+            config |= _read_optional(folder / "special_tokens_map.json")
+        named = {name: _content(token) for name, token in _named_tokens(config)}
+        _add_tokens(backend, config, named)
+        sources = _template_sources(folder, config, overridden=bool(tokenizer_config_path))
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        raise StartupError(
+            f"{config_path} has a malformed token or chat template entry ({error!r}); mend it or download it again"
+        ) from None
+    tokenizer = Tokenizer(backend, _eos_ids(folder, backend, named.get("eos_token")))
+    deciding = [sorted(part) for part in (tokenizer.added_tokens.items(), tokenizer.eos_ids, tokenizer.special_ids)]
+    digest = hashlib.sha256(
+        source.encode() + ascii([deciding, sorted(named.items()), sorted(sources.items())]).encode()
+    )
+    return ModelText(tokenizer, ChatTemplates(sources, named), digest.hexdigest())
+
+
+def _read_optional(path: Path) -> dict[str, Any]:
+    return read_json(path) if os.path.lexists(path) else {}
+
+
+def _read_backend(path: Path) -> tuple[tokenizers.Tokenizer, str]:
+    if not os.path.lexists(path):
+        raise StartupError(
+            f"{path.parent} has no tokenizer.json; write one with transformers: "
+            "AutoTokenizer.from_pretrained(folder).save_pretrained(folder)"
+        )
+    source = read_text(path)
+    try:
+        return tokenizers.Tokenizer.from_str(source), source
+    except Exception as error:  # the library raises nothing narrower
+        raise StartupError(f"{path} is not a valid tokenizer ({error}); download it again") from None
+
+
+def _content(token: Any) -> str:
+    """A token is saved as its text, or as an object with options."""
+    text = token["content"] if isinstance(token, dict) else token
+    if not isinstance(text, str):
+        raise TypeError(f"{token!r} is not a token")
+    return text
+
+
+def _named_tokens(config: dict[str, Any]) -> Iterator[tuple[str, Any]]:
+    yield from ((name, config[name]) for name in _NAMED_TOKENS if config.get(name))
+    for key in ("extra_special_tokens", "model_specific_special_tokens"):
+        if isinstance(config.get(key), dict):
+            yield from config[key].items()
+
+
+def _add_tokens(backend: tokenizers.Tokenizer, config: dict[str, Any], named: dict[str, str]) -> None:
+    """The config may list tokens that tokenizer.json lacks, and mark others as special."""
+    known = {token.content: token for token in backend.get_added_tokens_decoder().values()}
+    listed = config.get("added_tokens_decoder") or {}
+    entries = {listed[key]["content"]: dict(listed[key]) for key in sorted(listed, key=int)}
+    extra = [_content(token) for key in _TOKEN_LISTS if isinstance(config.get(key), list) for token in config[key]]
+    for content in [*named.values(), *extra]:
+        options = {name: getattr(known[content], name) for name in _TOKEN_OPTIONS} if content in known else {}
+        entries.setdefault(content, {"normalized": False} | options)["special"] = True
+    tokens = [
+        tokenizers.AddedToken(content, **{name: entry[name] for name in _TOKEN_OPTIONS if name in entry})
+        for content, entry in entries.items()
+    ]
+    backend.add_tokens([token for token in tokens if token.content not in known or token != known[token.content]])
+
+
+def _eos_ids(folder: Path, backend: tokenizers.Tokenizer, eos_token: str | None) -> frozenset[int]:
+    ids = _configured_eos_ids(folder / "generation_config.json")
+    if eos_token is not None:
+        ids.append(backend.token_to_id(eos_token))
+    return frozenset(ids or _configured_eos_ids(folder / "config.json"))
+
+
+def _configured_eos_ids(path: Path) -> list[int]:
+    value = _read_optional(path).get("eos_token_id")
+    ids = [] if value is None else value if isinstance(value, list) else [value]
+    if not all(type(token_id) is int for token_id in ids):
+        raise StartupError(f"{path} has eos_token_id {value!r}; make it a token id or a list of them")
+    return [token_id for token_id in ids if 0 <= token_id < 2**31]
+
+
+def _template_sources(folder: Path, config: dict[str, Any], overridden: bool) -> dict[str, str]:
+    """The templates by name. Files win over the tokenizer's config, unless the user supplied that config."""
+    if overridden and config.get("chat_template"):
+        return _by_name(config["chat_template"])
+    files = {path.stem: path for path in (folder / "additional_chat_templates").glob("*.jinja")}
+    if os.path.lexists(default := folder / "chat_template.jinja"):
+        files["default"] = default
+    if files:
+        return {name: read_text(path) for name, path in files.items()}
+    return _by_name(
+        _read_optional(folder / "chat_template.json").get("chat_template")
+        or config.get("chat_template")
+        or _read_optional(folder / "processor_config.json").get("chat_template")
+        or {}
+    )
+
+
+def _by_name(templates: Any) -> dict[str, str]:
+    if isinstance(templates, str):
+        return {"default": templates}
+    named = {entry["name"]: entry["template"] for entry in templates} if isinstance(templates, list) else templates
+    if not all(isinstance(source, str) for source in named.values()):
+        raise TypeError("a chat template is not a string")
+    return named

@@ -1,0 +1,169 @@
+"""Text to token ids, and each id's bytes."""
+
+import re
+from bisect import bisect_left
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import TypeVar
+
+import tokenizers
+
+# The library needs hundreds of bytes for each character, so long texts pass through it a window at a time.
+WINDOW_CHARS = 32_768
+OVERLAP_CHARS = 2_048
+
+_BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+
+Span = tuple[int, int]
+Value = TypeVar("Value")
+
+
+@dataclass(slots=True)
+class Piece:
+    """A token and the part of the input that it covers, in UTF-8 bytes."""
+
+    id: int
+    text: str
+    start: int
+    stop: int
+
+
+class _Table(dict[int, Value]):
+    """Filled on first use, since a whole vocabulary would delay the launch."""
+
+    def __init__(self, compute: Callable[[int], Value]) -> None:
+        self._compute = compute
+
+    def __missing__(self, token_id: int) -> Value:
+        value = self[token_id] = self._compute(token_id)
+        return value
+
+
+class Tokenizer:
+    """Safe to share between threads. An id beyond the vocabulary, as padded embeddings have, stands for no bytes."""
+
+    def __init__(self, backend: tokenizers.Tokenizer, eos_ids: frozenset[int]) -> None:
+        backend.no_padding()
+        backend.no_truncation()
+        self._backend = backend
+        added = backend.get_added_tokens_decoder()
+        self.eos_ids = eos_ids
+        self.added_tokens: dict[int, str] = {token_id: token.content for token_id, token in added.items()}
+        self.special_ids = eos_ids | {token_id for token_id, token in added.items() if token.special}
+        self.token_bytes: dict[int, bytes] = _Table(self._bytes_of)
+        self.token_text: dict[int, str | None] = _Table(self._text_of)  # None where the bytes are no whole characters
+
+        decode = backend.decoder.decode if backend.decoder else " ".join
+        self._decode: Callable[[list[str]], str] = decode
+        self._alphabet = _byte_alphabet() if decode(["a", "Ġ"]) == "a " else None
+        self._byte_fallback = decode(["a", "<0x62>"]) == "ab"
+        self.pads_first_word: bool = decode(["▁a"]) == "a"  # with a space that is not the text's, as SentencePiece does
+        self._opening, self._closing = _framing(backend)
+
+    def token_to_id(self, token: str) -> int | None:
+        return self._backend.token_to_id(token)
+
+    def to_json(self) -> str:
+        return self._backend.to_str()
+
+    def encode(
+        self, text: str, add_special_tokens: bool, *, last: int | None = None, limit: int | None = None
+    ) -> list[int]:
+        """The ids of `text`, or only the `last` so many. Past `limit` ids, the rest of a long text is left unread."""
+        opening, closing = (self._opening, self._closing) if add_special_tokens else ([], [])
+        room = None if last is None else last - len(opening) - len(closing)
+        if room is not None and room <= 0:
+            opening, closing, room = [], [], last
+        ids: list[int] = []
+        runs = (run for run, _ in self._runs(text)) if len(text) > WINDOW_CHARS else [self._encode(text).ids]
+        for run in runs:
+            ids += run
+            if room is not None:
+                del ids[:-room]
+            elif limit is not None and len(ids) > limit:
+                break
+        return opening + ids + closing
+
+    def pieces(self, text: str, add_special_tokens: bool) -> Iterator[Piece]:
+        if add_special_tokens:
+            yield from (Piece(token_id, "", 0, 0) for token_id in self._opening)
+        position = position_bytes = 0
+        for ids, spans in self._runs(text):
+            for token_id, (start, stop) in zip(ids, spans, strict=True):
+                position_bytes += len(text[position:start].encode()) - len(text[start:position].encode())
+                position = start
+                covered = text[start:stop]
+                yield Piece(token_id, covered, position_bytes, position_bytes + len(covered.encode()))
+        if add_special_tokens:
+            yield from (Piece(token_id, "", 0, 0) for token_id in self._closing)
+
+    def _encode(self, text: str) -> tokenizers.Encoding:
+        # Only the batch call lets go of the GIL.
+        return self._backend.encode_batch([text], add_special_tokens=False)[0]
+
+    def _window(self, text: str, start: int, stop: int) -> tuple[list[int], list[Span]]:
+        # A line break takes the padding space, which would otherwise shift every token of a long repetition.
+        lead = "\n" if start and self.pads_first_word else ""
+        encoding = self._encode(lead + text[start:stop])
+        shift = start - len(lead)
+        return encoding.ids, [(first + shift, last + shift) for first, last in encoding.offsets]
+
+    def _runs(self, text: str) -> Iterator[tuple[list[int], list[Span]]]:
+        """The text's tokens in consecutive runs. Two windows are joined only where they agree; else the first grows."""
+        start, seam, stop = 0, 0, WINDOW_CHARS
+        ids, spans = self._window(text, start, stop)
+        while stop < len(text):
+            inside = _between(spans, stop - OVERLAP_CHARS, stop)
+            restart = spans[inside.start][0] if inside.start < inside.stop else stop
+            next_ids, next_spans = self._window(text, restart, restart + WINDOW_CHARS)
+            # Tokens near a window's edge may be artifacts of the cut.
+            low, high = restart + OVERLAP_CHARS // 4, stop - OVERLAP_CHARS // 4
+            ours, theirs = _between(spans, low, high), _between(next_spans, low, high)
+            if ids[ours] and ids[ours] == next_ids[theirs] and spans[ours] == next_spans[theirs]:
+                settled = _between(spans, seam, low)
+                yield ids[settled], spans[settled]
+                start, seam, stop = restart, low, restart + WINDOW_CHARS
+                ids, spans = next_ids, next_spans
+            else:
+                stop += stop - start
+                ids, spans = self._window(text, start, stop)
+        rest = bisect_left(spans, (seam,))
+        yield ids[rest:], spans[rest:]
+
+    def _bytes_of(self, token_id: int) -> bytes:
+        token = self._backend.id_to_token(token_id)
+        if token is None:
+            return b""
+        if self._alphabet is not None:
+            if token_id in self.added_tokens or not all(letter in self._alphabet for letter in token):
+                return token.encode()
+            return bytes(self._alphabet[letter] for letter in token)
+        if self._byte_fallback and (match := _BYTE_TOKEN.fullmatch(token)):
+            return bytes.fromhex(match[1])
+        # After another token, because a decoder strips the space from the first.
+        return self._decode(["a", token])[1:].encode()
+
+    def _text_of(self, token_id: int) -> str | None:
+        try:
+            return self.token_bytes[token_id].decode()
+        except UnicodeDecodeError:
+            return None
+
+
+def _between(spans: list[Span], low: int, high: int) -> slice:
+    """The tokens that start in `low:high`."""
+    return slice(bisect_left(spans, (low,)), bisect_left(spans, (high,)))
+
+
+def _framing(backend: tokenizers.Tokenizer) -> tuple[list[int], list[int]]:
+    """The ids that the tokenizer puts before and after a text."""
+    probe = backend.encode("a")
+    own = [index for index, sequence in enumerate(probe.sequence_ids) if sequence is not None]
+    return (probe.ids[: own[0]], probe.ids[own[-1] + 1 :]) if own else (probe.ids, [])
+
+
+def _byte_alphabet() -> dict[str, int]:
+    """Byte-level vocabularies spell printable bytes as themselves, and the others as the letters from U+0100 on."""
+    printable = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+    others = sorted(set(range(0x100)) - set(printable))
+    return {chr(byte): byte for byte in printable} | {chr(0x100 + index): byte for index, byte in enumerate(others)}
