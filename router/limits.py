@@ -24,6 +24,19 @@ MAX_JSON_WHITESPACE = 40  # between two tokens of constrained JSON; unbounded, a
 # Tokens, their alternatives included, that a stream may pile up while its reader has stalled.
 MAX_UNREAD_TOKENS = 16_384
 
+# HTTP. The number of connections and the bytes in flight grow with --max-concurrent-requests and --payload-limit.
+MAX_CONNECTIONS = 1024
+MAX_HEADER_BYTES = 32 << 10
+HEADER_SECONDS = 20.0
+BODY_SECONDS = 60.0
+IDLE_SECONDS = 650.0  # longer than load balancers keep theirs, so that it is they who close
+STALLED_READER_SECONDS = 60.0
+MAX_UNSENT_BYTES = 32 << 20  # over all connections
+MAX_BODY_BYTES_IN_FLIGHT = 32 << 20
+SMALL_BODY_BYTES = 16 << 10  # this much of each body is not counted as in flight
+MAX_JSON_DEPTH = 64
+MAX_JSON_CONTAINERS = 100_000
+
 
 @dataclass(frozen=True)
 class TokenLimits:

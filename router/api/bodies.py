@@ -9,9 +9,7 @@ from pydantic import BaseModel, ConfigDict, FailFast, ValidationError
 
 from lockstep.router.api.errors import HttpError
 from lockstep.router.errors import InvalidRequest
-
-MAX_JSON_DEPTH = 64
-MAX_JSON_CONTAINERS = 50_000
+from lockstep.router.limits import MAX_JSON_CONTAINERS, MAX_JSON_DEPTH
 
 T = TypeVar("T")
 ModelT = TypeVar("ModelT", bound=BaseModel)

@@ -24,11 +24,12 @@ _FAILURES: tuple[tuple[type[Exception], Failure], ...] = (
 )
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Origin:
     route: str
     traceparent: str | None = None
     tracestate: str | None = None
+    observed: bool = False  # the call got as far as the observer, which will log it
 
 
 # Each API sets this in the task that serves a call, so the service need not know who calls it.
@@ -53,6 +54,7 @@ class Observation:
         self._observer = observer
         self._generations = generations
         self._origin = origin.get() or Origin("generate")
+        self._origin.observed = True
         self._arrived_ns = time.time_ns()
         self._summaries: list[Summary] = []
 
