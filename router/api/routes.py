@@ -1,7 +1,7 @@
 """A row of the route table, and what its handler is given. Dispatch and the OpenAPI document both read the table."""
 
 from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal
 
 import orjson
@@ -74,5 +74,6 @@ class Route:
     response: Any = None  # the JSON of a 200
     events: Any = None  # the JSON of each event, where the route can stream
     content_type: str | None = None  # of a 200 that is not JSON
+    errors: Mapping[int, str] = field(default_factory=dict)  # statuses beyond those that any body or key can cause
     example: Mapping[str, Any] | None = None  # a body that works, shown at /docs
     needs_key: bool = True

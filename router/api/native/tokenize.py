@@ -1,0 +1,47 @@
+"""The routes that show a text's tokens without generating."""
+
+from aiohttp import web
+from typing_extensions import TypedDict
+
+from lockstep.router.api.native.models import GenerateRequest
+from lockstep.router.api.openai.models import ChatRequest
+from lockstep.router.api.openai.prompt import prepare_chat
+from lockstep.router.api.routes import Call, Route
+from lockstep.router.text.tokenizer import Piece
+
+
+class ChatTokenizeResponse(TypedDict):
+    tokenize_response: list[Piece]
+    templated_text: str
+
+
+async def tokenize(call: Call, body: GenerateRequest) -> web.Response:
+    return call.json(await call.service.tokenize(body.inputs, add_special_tokens=True))
+
+
+async def chat_tokenize(call: Call, body: ChatRequest) -> web.Response:
+    text = (await prepare_chat(call.service, body)).text
+    pieces = await call.service.tokenize(text, add_special_tokens=False)
+    return call.json(ChatTokenizeResponse(tokenize_response=pieces, templated_text=text))
+
+
+ROUTES = (
+    Route(
+        "POST",
+        "/tokenize",
+        tokenize,
+        "Tokenize a prompt; offsets count UTF-8 bytes",
+        body=GenerateRequest,
+        response=list[Piece],
+        example={"inputs": "What is deep learning?"},
+    ),
+    Route(
+        "POST",
+        "/chat_tokenize",
+        chat_tokenize,
+        "Render a conversation through the chat template, and tokenize it",
+        body=ChatRequest,
+        response=ChatTokenizeResponse,
+        example={"messages": [{"role": "user", "content": "What is deep learning?"}]},
+    ),
+)

@@ -1,0 +1,106 @@
+"""The OpenAPI document, generated from the route table, and Swagger UI over it."""
+
+from collections.abc import Sequence
+from functools import cache
+from importlib.metadata import version
+from importlib.resources import files
+from typing import Any, Literal
+
+import orjson
+from aiohttp import web
+from pydantic import TypeAdapter
+
+from lockstep.router.api.errors import ErrorBody
+from lockstep.router.api.routes import Call, Route
+
+_ERRORS_WITH_A_BODY = {
+    400: "The body is not JSON",
+    408: "The request arrived too slowly",
+    413: "The body is over --payload-limit",
+    415: "The body is not sent as application/json",
+    422: "A field is wrong or over a limit, or the chat template or a tool refused the request",
+    424: "Generation failed",
+    503: "The server is draining, or has no live replica",
+}
+_ASSETS = {"swagger-ui.css": "text/css", "swagger-ui-bundle.js": "text/javascript"}
+_NOTHING_EXTERNAL = "default-src 'self' 'unsafe-inline'; img-src 'self' data:; frame-ancestors 'none'"
+
+
+def document(routes: Sequence[Route], has_key: bool) -> dict[str, Any]:
+    wanted: list[tuple[Any, Literal["validation"], TypeAdapter[Any]]] = [
+        ((index, part), "validation", TypeAdapter(kind))
+        for index, route in enumerate(routes)
+        for part, kind in {"body": route.body, "response": route.response, "events": route.events}.items()
+        if kind is not None
+    ]
+    wanted.append(("error", "validation", TypeAdapter(ErrorBody)))
+    found, shared = TypeAdapter.json_schemas(wanted, ref_template="#/components/schemas/{model}")
+    paths: dict[str, dict[str, Any]] = {}
+    for index, route in enumerate(routes):
+        schemas = {part: found.get(((index, part), "validation")) for part in ("body", "response", "events")}
+        operation = _operation(route, schemas, found["error", "validation"], has_key and route.needs_key)
+        paths.setdefault(route.path, {})[route.method.lower()] = operation
+    return {
+        "openapi": "3.1.0",
+        "info": {
+            "title": "Lockstep",
+            "description": "Text generation with TGI's and OpenAI's APIs. The same request gets the same answer.",
+            "version": version("lockstep-inference"),
+            "license": {"name": "Apache-2.0", "identifier": "Apache-2.0"},
+        },
+        "paths": paths,
+        "components": {"schemas": shared["$defs"], "securitySchemes": {"key": {"type": "http", "scheme": "bearer"}}},
+    }
+
+
+def _operation(route: Route, schemas: dict[str, Any], error: dict[str, Any], guarded: bool) -> dict[str, Any]:
+    content: dict[str, Any] = {route.content_type: {}} if route.content_type else {}
+    if schemas["response"]:
+        content["application/json"] = {"schema": schemas["response"]}
+    if schemas["events"]:
+        content["text/event-stream"] = {"schema": schemas["events"]}
+    errors = {429: "The server is at a limit; try again", **route.errors}
+    operation: dict[str, Any] = {"summary": route.summary}
+    if schemas["body"]:
+        media = {"schema": schemas["body"]} | ({"example": route.example} if route.example else {})
+        operation["requestBody"] = {"required": True, "content": {"application/json": media}}
+        errors |= _ERRORS_WITH_A_BODY
+    if guarded:
+        operation["security"] = [{"key": []}]
+        errors[401] = "The API key is missing or wrong"
+    success = "Success. In a stream, the schema is that of each event's `data`." if schemas["events"] else "Success"
+    operation["responses"] = {"200": {"description": success, "content": content}} | {
+        str(status): {"description": meaning, "content": {"application/json": {"schema": error}}}
+        for status, meaning in sorted(errors.items())
+    }
+    return operation
+
+
+def docs_routes(described: Sequence[Route], has_key: bool) -> list[Route]:
+    encoded = cache(lambda: orjson.dumps(document(described, has_key)))
+
+    async def schema(call: Call) -> web.Response:
+        return call.respond(encoded(), "application/json")
+
+    async def page(call: Call) -> web.Response:
+        html = files("lockstep.router.api").joinpath("docs.html").read_bytes()
+        return call.respond(html, "text/html; charset=utf-8", {"content-security-policy": _NOTHING_EXTERNAL})
+
+    async def folder(call: Call) -> web.Response:
+        return web.Response(status=308, headers={"location": "../docs"})
+
+    return [
+        Route("GET", "/api-doc/openapi.json", schema, "The OpenAPI document", needs_key=False),
+        Route("GET", "/docs", page, "Swagger UI", needs_key=False),
+        Route("GET", "/docs/", folder, "Where TGI has Swagger UI", needs_key=False),
+        *(_asset_route(name, content_type) for name, content_type in _ASSETS.items()),
+    ]
+
+
+def _asset_route(name: str, content_type: str) -> Route:
+    read = cache(lambda: files("swagger_ui").joinpath(f"static/{name}").read_bytes())
+
+    async def asset(call: Call) -> web.Response:
+        return call.respond(read(), f"{content_type}; charset=utf-8", {"cache-control": "max-age=86400"})
+
+    return Route("GET", f"/docs/{name}", asset, "A file of Swagger UI", needs_key=False)

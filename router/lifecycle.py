@@ -1,0 +1,121 @@
+"""The router from start to exit: wires the parts together, opens the ports when it can serve, and drains."""
+
+import asyncio
+import gc
+import logging
+import signal
+import socket
+import threading
+from contextlib import AsyncExitStack, suppress
+from typing import TYPE_CHECKING
+
+from lockstep.proto.control import Channel, ReplicaLost, ReplicaStarted, Serving
+from lockstep.proto.settings import RouterSettings
+from lockstep.router.api.server import HttpServer, build_validators, claim_connections
+from lockstep.router.engine.fleet import Fleet
+from lockstep.router.observability.metrics import Metrics
+from lockstep.router.observability.observer import Observer
+from lockstep.router.service import Service
+from lockstep.router.text.loading import load_text
+
+if TYPE_CHECKING:
+    from lockstep.router.rpc.server import RpcServer
+
+log = logging.getLogger(__name__)
+
+_FLUSH_S = 5.0  # for clients to take what was generated for them, once generating has ended
+_YOUNG_OBJECTS = 20_000  # the default, 700, collects several times a step under load
+
+
+class Router:
+    def __init__(self, settings: RouterSettings, channel: Channel) -> None:
+        self._settings = settings
+        self._channel = channel
+        self._stopping = asyncio.Event()
+        self._cleanup = AsyncExitStack()
+
+    async def run(self) -> None:
+        for number in (signal.SIGTERM, signal.SIGINT):
+            asyncio.get_running_loop().add_signal_handler(number, self._stopping.set)
+        async with self._cleanup:
+            starting = asyncio.create_task(self._start())
+            stopped = asyncio.create_task(self._stopping.wait())
+            await asyncio.wait([starting, stopped], return_when=asyncio.FIRST_COMPLETED)
+            if not starting.done():
+                starting.cancel()
+                await asyncio.wait([starting])
+                return
+            parts = starting.result()
+            await stopped
+            await self._drain(*parts)
+
+    async def _start(self) -> tuple[Service, HttpServer, "RpcServer | None"]:
+        settings = self._settings
+        # All this happens while the shards load.
+        text = load_text(settings.model.path, settings.tokenizer_config_path)
+        build_validators()
+        observer = self._observer()
+        start_rpc = None
+        if settings.grpc_port is not None or settings.grpc_uds:
+            from lockstep.router.rpc.server import start as start_rpc
+
+        fleet = Fleet(settings, self._channel.send, observer.metrics)
+        self._cleanup.push_async_callback(fleet.close)
+        loop = asyncio.get_running_loop()
+        threading.Thread(target=self._listen_to_launcher, args=(loop, fleet), name="control", daemon=True).start()
+        info = await fleet.ready()
+
+        observer.metrics.start(info.max_input_tokens, info.max_total_tokens, fleet.stats)
+        service = Service(settings, text, fleet, info, observer)
+        self._cleanup.callback(service.close)
+        # What exists now stays, and a full collection over it would stall every stream.
+        gc.freeze()
+        gc.set_threshold(_YOUNG_OBJECTS)
+
+        rpc = await start_rpc(service, settings) if start_rpc else None
+        if rpc is not None:
+            self._cleanup.push_async_callback(rpc.stop, 0)
+        bounds = claim_connections(settings.limits.max_concurrent_requests * settings.num_replicas)
+        http = HttpServer(service, observer.metrics, bounds)
+        self._cleanup.callback(http.close)
+        if settings.prometheus_fd is not None:
+            await http.listen_for_scrapes(_inherited(settings.prometheus_fd))
+        url = await http.listen(_inherited(settings.http_fd))
+        self._channel.send(Serving(url, rpc.port if rpc else None))
+        log.info("Connected: %s", url)
+        return service, http, rpc
+
+    async def _drain(self, service: Service, http: HttpServer, rpc: "RpcServer | None") -> None:
+        """The HTTP port stays open meanwhile, so that probes and new requests get a 503 and not a reset."""
+        log.info("Draining: finishing the requests in flight")
+        await asyncio.gather(service.drain(), *([rpc.stop(self._settings.drain_timeout_s + _FLUSH_S)] if rpc else []))
+        with suppress(TimeoutError):
+            await asyncio.wait_for(http.flush(), _FLUSH_S)
+
+    def _observer(self) -> Observer:
+        if not self._settings.otlp_endpoint:
+            return Observer(Metrics())
+        from lockstep.router.observability.traces import Traces
+
+        traces = Traces(self._settings.otlp_endpoint, self._settings)
+        self._cleanup.callback(traces.close)
+        return Observer(Metrics(), traces)
+
+    def _listen_to_launcher(self, loop: asyncio.AbstractEventLoop, fleet: Fleet) -> None:
+        with suppress(RuntimeError):  # the loop has closed
+            while (message := self._channel.receive()) is not None:
+                loop.call_soon_threadsafe(_deliver, message, fleet)
+            loop.call_soon_threadsafe(self._stopping.set)
+
+
+def _deliver(message: ReplicaStarted | ReplicaLost, fleet: Fleet) -> None:
+    if isinstance(message, ReplicaStarted):
+        fleet.replica_started(message)
+    else:
+        fleet.replica_lost(message)
+
+
+def _inherited(descriptor: int) -> socket.socket:
+    bound = socket.socket(fileno=descriptor)
+    bound.set_inheritable(False)
+    return bound
