@@ -1,4 +1,4 @@
-"""Tiny random checkpoints, laid out as the hub's are. Weights are large enough that a wrong rope, mask or expert shows."""
+"""Tiny random checkpoints in the hub's layout. Weights are large enough that a wrong rope, mask or expert shows."""
 
 import itertools
 import json
