@@ -1,0 +1,228 @@
+"""Runs one start of one replica: plans steps, sends them, and hands their tokens to the jobs."""
+
+import asyncio
+import logging
+import time
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import Executor, Future
+from functools import partial
+
+from lockstep.proto import shard_pb2
+from lockstep.router.engine.job import Job
+from lockstep.router.engine.pace import Pace
+from lockstep.router.engine.reports import Method, Observer, ReplicaStats
+from lockstep.router.engine.shards import ShardError, Shards
+from lockstep.router.engine.wire import Rows, encode_step
+from lockstep.router.errors import GenerationError, RequestError
+from lockstep.router.scheduling.scheduler import Scheduler
+from lockstep.router.scheduling.sequence import Chunk, Sequence, Step
+
+logger = logging.getLogger(__name__)
+
+# How long a step waits for the masks just asked for. A slower grammar joins a later step, and stalls nobody.
+_MASK_GRACE_S = 0.005
+
+
+class Driver:
+    """One task does it all, since on a CPU every wake-up of the router is taken from the kernels."""
+
+    def __init__(self, shards: Shards, scheduler: Scheduler, pace: Pace, workers: Executor, observer: Observer) -> None:
+        self._shards = shards
+        self._scheduler = scheduler
+        self._pace = pace
+        self._workers = workers
+        self._observer = observer
+        self._jobs: dict[Sequence, Job] = {}
+        self._sequences: dict[Job, Sequence] = {}
+        self._in_flight: deque[tuple[Step, Method, float]] = deque()  # with when each was sent
+        self._last_result_at = 0.0
+        self._masks_due: set[Sequence] = set()  # asked for since the last step was planned
+        self._wake = asyncio.Event()
+
+    @property
+    def load(self) -> int:
+        return len(self._jobs)
+
+    def awaited_step(self) -> int | None:
+        return self._in_flight[0][0].number if self._in_flight else None
+
+    def stats(self, replica: int) -> ReplicaStats:
+        scheduler, pool = self._scheduler, self._scheduler.pool
+        return ReplicaStats(
+            replica=replica,
+            alive=True,
+            waiting=len(scheduler.waiting),
+            running=len(scheduler.running),
+            running_max_tokens=sum(sequence.max_length for sequence in scheduler.running),
+            total_blocks=pool.total,
+            used_blocks=pool.total - pool.available,
+            cached_blocks=pool.evictable,
+        )
+
+    def add(self, job: Job) -> None:
+        sequence = Sequence(
+            job.resume_from or job.prompt,
+            len(job.prompt) + job.max_new_tokens,
+            job.sampling,
+            unscored=range(len(job.scores), len(job.prompt) - 1 if job.prompt_logprobs else 0),
+            constrained=job.constraint is not None,
+        )
+        self._jobs[sequence] = job
+        self._sequences[job] = sequence
+        self._scheduler.add(sequence, first=job.deaths > 0)
+        if sequence.constrained:
+            self._ask_for_masks(job, sequence)
+        self._wake.set()
+
+    def release(self, job: Job) -> None:
+        if sequence := self._sequences.pop(job, None):
+            del self._jobs[sequence]
+            self._masks_due.discard(sequence)
+            self._scheduler.release(sequence)
+            self._wake.set()
+
+    def evacuate(self) -> list[Job]:
+        """Lets go of the unfinished jobs. Gives them oldest first, each ready to go on elsewhere."""
+        for _, method, _ in self._in_flight:
+            self._observer.step_failed(method)
+        jobs = list(self._sequences)
+        for job in jobs:
+            sequence = self._sequences[job]
+            if sequence.last_step >= 0:
+                job.deaths += 1
+                job.resume_from = sequence.tokens[:]  # a late result may still lengthen the original
+            self.release(job)
+        return jobs
+
+    async def run(self) -> None:
+        """Until it is cancelled, or raises ShardError."""
+        while True:
+            if self._masks_due and not self._in_flight:
+                await self._wait_for_masks()
+            self._wake.clear()
+            while step := self._next_step():
+                await self._shards.send(*step)
+            if self._in_flight:
+                oldest, method, _ = self._in_flight[0]
+                self._finish_step(await self._shards.receive(method, oldest.number))
+            else:
+                await self._wake.wait()
+
+    def _next_step(self) -> tuple[Method, bytes] | None:
+        if self._in_flight and (len(self._in_flight) > 1 or self._pace.is_long(len(self._in_flight[0][0].token_ids))):
+            return None
+        began = time.monotonic()
+        step = self._scheduler.plan(self._pace.budget)
+        if step is None:
+            return None
+        for chunk in step.prompts:
+            job = self._jobs[chunk.sequence]
+            if job.started_at is None:
+                job.started_at, job.cached_tokens = began, chunk.start
+        method: Method = "prefill" if step.prompts else "decode"
+        message = encode_step(step)
+        now = time.monotonic()
+        self._in_flight.append((step, method, now))
+        self._observer.step_planned(method, now - began, 0 < len(step.prompts) < len(step.chunks))
+        if step.preempted:
+            self._observer.preempted(step.preempted)
+        return method, message
+
+    def _finish_step(self, result: shard_pb2.StepResult) -> None:
+        received_at = time.monotonic()
+        step, method, sent_at = self._in_flight[0]
+        rows = Rows(result)
+        if not len(rows.token_ids) == len(rows.logprobs) == step.result_rows:
+            raise ShardError(f"rank 0 gave {len(rows.token_ids)} rows for step {step.number}, not {step.result_rows}")
+        self._in_flight.popleft()
+        self._scheduler.commit(rows.token_ids)
+        self._deliver(step, rows)
+
+        forward_s = result.forward_ns / 1e9
+        if step.prompts:
+            self._pace.observe(len(step.token_ids), forward_s)
+        if step.drafts:
+            for chunk in step.chunks:
+                if chunk.sampled > 1:
+                    self._observer.drafts_checked(chunk.sampled - 1, chunk.kept - 1)
+        total_s = received_at - max(sent_at, self._last_result_at)
+        self._last_result_at = received_at
+        self._observer.step_finished(method, len(step.chunks), total_s, forward_s, time.monotonic() - received_at)
+
+    def _deliver(self, step: Step, rows: Rows) -> None:
+        jobs, token_ids, logprobs = self._jobs, rows.token_ids, rows.logprobs
+        end = 0
+        for chunk in step.chunks:
+            sequence = chunk.sequence
+            row = end + len(chunk.scored)
+            end = row + chunk.sampled
+            job = jobs.get(sequence)
+            if job is None:
+                continue
+            top_n = sequence.sampling.top_n
+            try:
+                if chunk.kept == 1 and not top_n and not chunk.scored:
+                    finished = job.on_token(token_ids[row], logprobs[row], ())
+                else:
+                    finished = self._deliver_chunk(job, chunk, rows, row)
+            except Exception as error:
+                self._fail(job, error)
+                continue
+            if finished or len(sequence.tokens) >= sequence.max_length:
+                self.release(job)
+            elif sequence.constrained and chunk.kept and not sequence.released:
+                job.masking = None
+                self._ask_for_masks(job, sequence)
+
+    def _deliver_chunk(self, job: Job, chunk: Chunk, rows: Rows, first_sampled: int) -> bool:
+        top_n = job.sampling.top_n
+        for row in range(first_sampled - len(chunk.scored), first_sampled):
+            job.scores.append((rows.logprobs[row], rows.top(row, top_n) if top_n else ()))
+        for row in range(first_sampled, first_sampled + chunk.kept):
+            top = rows.top(row, top_n) if top_n else ()
+            if job.on_token(rows.token_ids[row], rows.logprobs[row], top) or chunk.sequence.released:
+                return True
+        return False
+
+    def _ask_for_masks(self, job: Job, sequence: Sequence) -> None:
+        assert job.constraint is not None
+        if job.masking is None:
+            job.masking = self._workers.submit(job.constraint.masks, sequence.draft)
+        self._masks_due.add(sequence)
+        job.masking.add_done_callback(partial(_on_loop, asyncio.get_running_loop(), partial(self._take_masks, job)))
+
+    def _take_masks(self, job: Job, masking: Future[list[bytes]]) -> None:
+        sequence = self._sequences.get(job)
+        if sequence is None:
+            return
+        try:
+            sequence.masks = masking.result()
+        except Exception as error:
+            self._fail(job, error)
+        self._masks_due.discard(sequence)
+        if not self._masks_due:
+            self._wake.set()
+
+    async def _wait_for_masks(self) -> None:
+        self._wake.clear()
+        timer = asyncio.get_running_loop().call_later(_MASK_GRACE_S, self._wake.set)
+        await self._wake.wait()
+        timer.cancel()
+        self._masks_due.clear()
+
+    def _fail(self, job: Job, error: Exception) -> None:
+        if job not in self._sequences:
+            return
+        if not isinstance(error, RequestError):
+            logger.error("A request failed in the router", exc_info=error)
+            error = GenerationError(f"{type(error).__name__}: {error}")
+        self.release(job)
+        job.on_error(error)
+
+
+def _on_loop(
+    loop: asyncio.AbstractEventLoop, callback: Callable[[Future[list[bytes]]], None], masking: Future[list[bytes]]
+) -> None:
+    if not masking.cancelled() and not loop.is_closed():
+        loop.call_soon_threadsafe(callback, masking)

@@ -1,0 +1,200 @@
+"""All replicas behind one door: it places jobs, and moves them when a replica dies."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+
+from lockstep.proto.control import ReplicaLost, ReplicaReady, ReplicaStarted
+from lockstep.proto.errors import StartupError
+from lockstep.proto.settings import RouterSettings
+from lockstep.router.engine.balancer import Balancer
+from lockstep.router.engine.driver import Driver
+from lockstep.router.engine.job import Job
+from lockstep.router.engine.replica import build_driver, describe, serve
+from lockstep.router.engine.reports import FleetInfo, Observer, ReplicaStats
+from lockstep.router.engine.shards import ShardError, Shards
+from lockstep.router.errors import GenerationError, Unavailable
+
+logger = logging.getLogger(__name__)
+
+_MASK_WORKERS = 4
+_MAX_DEATHS = 2  # a request that is there each time may be the cause
+_LIMITS = (
+    "max_input_tokens",
+    "max_total_tokens",
+    "max_batch_prefill_tokens",
+    "max_batch_total_tokens",
+    "max_batch_size",
+)
+
+
+@dataclass
+class _Start:
+    addresses: tuple[str, ...]
+    task: asyncio.Task[None]
+
+
+class Fleet:
+    def __init__(self, settings: RouterSettings, notify: Callable[[object], None], observer: Observer) -> None:
+        """`notify` sends ReplicaReady and ReplicaLost to the launcher. Call every method on the event loop."""
+        self._settings = settings
+        self._notify = notify
+        self._observer = observer
+        self._starts: dict[int, _Start] = {}  # warming up or alive
+        self._drivers: dict[int, Driver] = {}  # alive
+        self._tasks: set[asyncio.Task[None]] = set()  # those that are still closing too
+        self._parked: dict[Job, asyncio.TimerHandle] = {}  # with no replica to go to
+        self._balancer = Balancer(settings.limits.max_concurrent_requests)
+        self._workers = ThreadPoolExecutor(_MASK_WORKERS, thread_name_prefix="masks")
+        self._info: FleetInfo | None = None
+        self._launched = asyncio.Event()
+        self._launch_failure: str | None = None
+
+    @property
+    def max_jobs(self) -> int:
+        """How many requests may be admitted now: the limit of each live replica, and of one if none is."""
+        return self._settings.limits.max_concurrent_requests * max(len(self._drivers), 1)
+
+    def replica_started(self, message: ReplicaStarted) -> None:
+        self._retire(message.replica, "it was restarted")
+        task = asyncio.create_task(self._run(message.replica, message.addresses))
+        self._starts[message.replica] = _Start(message.addresses, task)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+
+    def replica_lost(self, message: ReplicaLost) -> None:
+        start = self._starts.get(message.replica)
+        if start and start.addresses == message.addresses:
+            self._retire(message.replica, message.reason)
+
+    async def ready(self) -> FleetInfo:
+        """Waits until every replica is warmed up. Raises StartupError if one cannot be."""
+        await self._launched.wait()
+        if self._launch_failure or not self._info:
+            raise StartupError(self._launch_failure)
+        return self._info
+
+    async def healthy(self) -> bool:
+        """The watchdogs keep this current, so a probe never waits behind a step."""
+        return bool(self._drivers)
+
+    def submit(self, job: Job) -> None:
+        """Never raises, and calls no listener before it returns. Admission against `max_jobs` is the caller's."""
+        if len(self._drivers) > 1:
+            loads = {replica: driver.load for replica, driver in self._drivers.items()}
+            job.replica = self._balancer.choose(job.prompt, loads)
+        else:
+            job.replica = next(iter(self._drivers), None)
+        if job.replica is not None:
+            self._drivers[job.replica].add(job)
+        else:
+            wait_s = self._settings.replica_wait_s if self._settings.num_replicas > 1 else 0
+            self._parked[job] = asyncio.get_running_loop().call_later(wait_s, self._give_up, job, wait_s)
+
+    def release(self, job: Job) -> None:
+        """The one way out. Safe to repeat, and from within a listener; no listener is called afterwards."""
+        if timer := self._parked.pop(job, None):
+            timer.cancel()
+        elif job.replica in self._drivers:
+            self._drivers[job.replica].release(job)
+
+    def stats(self) -> list[ReplicaStats]:
+        return [
+            self._drivers[replica].stats(replica) if replica in self._drivers else ReplicaStats(replica=replica)
+            for replica in range(self._settings.num_replicas)
+        ]
+
+    async def close(self) -> None:
+        """Fails whatever is left."""
+        for start in self._starts.values():
+            start.task.cancel()
+        self._starts.clear()
+        jobs = [*self._parked, *(job for driver in self._drivers.values() for job in driver.evacuate())]
+        self._drivers.clear()
+        for job in jobs:
+            self.release(job)
+            job.on_error(Unavailable("The server is shutting down"))
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+        self._workers.shutdown(wait=False, cancel_futures=True)
+
+    async def _run(self, replica: int, addresses: tuple[str, ...]) -> None:
+        shards = Shards(addresses, self._settings.instance_id, self._settings.secret)
+        try:
+            driver = await self._warm_up(replica, shards)
+            self._enlist(replica, driver)
+            await serve(shards, driver, self._settings.step_timeout_s)
+        except Exception as error:
+            if not isinstance(error, ShardError):
+                logger.exception("The router failed while driving replica %d", replica)
+            start = self._starts.get(replica)
+            if start and start.task is asyncio.current_task():
+                reason = str(error) if isinstance(error, ShardError) else f"the router failed: {error!r}"
+                self._retire(replica, reason)
+                self._notify(ReplicaLost(replica, addresses, reason))
+        finally:
+            await shards.close()
+
+    async def _warm_up(self, replica: int, shards: Shards) -> Driver:
+        reply = await shards.describe()
+        info = describe(reply, self._settings)
+        self._agree(info)
+        logger.info("Warming up model" + (f" on replica {replica}" if self._settings.num_replicas > 1 else ""))
+        speed = await shards.warm_up(reply.capacity)
+        self._balancer.reset(replica, info.max_batch_total_tokens if self._settings.prefix_caching else 0)
+        return build_driver(shards, info, speed, self._settings, self._workers, self._observer)
+
+    def _agree(self, info: FleetInfo) -> None:
+        """Any job must be able to run on any replica, with the same bits."""
+        fleet = self._info or info
+        if info.numerics != fleet.numerics:
+            raise ShardError(
+                f"rank 0 would compute other bits than the other replicas ({info.numerics} against {fleet.numerics}): "
+                "give every replica the same model, flags and kind of device"
+            )
+        if not self._launched.is_set():
+            self._info = replace(fleet, **{name: min(getattr(fleet, name), getattr(info, name)) for name in _LIMITS})
+        elif info.max_total_tokens < fleet.max_total_tokens:
+            raise ShardError(
+                f"its ranks now have room for {info.max_total_tokens} tokens a request, not {fleet.max_total_tokens}: "
+                "free their devices' memory"
+            )
+
+    def _enlist(self, replica: int, driver: Driver) -> None:
+        self._drivers[replica] = driver
+        self._notify(ReplicaReady(replica))
+        if len(self._drivers) == self._settings.num_replicas:
+            self._launched.set()
+        for job in list(self._parked):
+            self.release(job)
+            self.submit(job)
+
+    def _retire(self, replica: int, reason: str) -> None:
+        start = self._starts.pop(replica, None)
+        if start is None:
+            return
+        if start.task is not asyncio.current_task():
+            start.task.cancel()
+        if not self._launched.is_set():
+            self._launch_failure = f"Replica {replica} could not start: {reason}"
+            self._launched.set()
+        if driver := self._drivers.pop(replica, None):
+            self._move(driver.evacuate(), replica, reason)
+
+    def _move(self, jobs: list[Job], replica: int, reason: str) -> None:
+        # A lone replica is not restarted: the launcher exits, as TGI's does.
+        max_deaths = _MAX_DEATHS if self._settings.num_replicas > 1 else 0
+        doomed = [job for job in jobs if job.deaths >= max_deaths]
+        self._observer.replica_lost(replica, len(jobs) - len(doomed))
+        # Those that had started go to the front of their new queue, so the oldest of them must go there last.
+        for job in [job for job in reversed(jobs) if job.deaths] + [job for job in jobs if not job.deaths]:
+            if job.deaths < max_deaths:
+                self.submit(job)
+        for job in doomed:
+            again = ", and it is the second to be lost under this request" if job.deaths > 1 else ""
+            job.on_error(GenerationError(f"replica {replica} was lost ({reason}){again}"))
+
+    def _give_up(self, job: Job, waited_s: float) -> None:
+        del self._parked[job]
+        job.on_error(Unavailable(f"No replica is alive, and none returned within {waited_s:g} s"))

@@ -1,0 +1,69 @@
+"""One start of one replica, from the handshake to its end."""
+
+import asyncio
+from concurrent.futures import Executor
+
+from lockstep.proto import shard_pb2
+from lockstep.proto.sampling import BLOCK_TOKENS
+from lockstep.proto.settings import RouterSettings
+from lockstep.router.engine.driver import Driver
+from lockstep.router.engine.pace import Pace
+from lockstep.router.engine.reports import FleetInfo, Observer
+from lockstep.router.engine.shards import Shards
+from lockstep.router.engine.watchdog import watch
+from lockstep.router.scheduling.pool import BlockPool
+from lockstep.router.scheduling.scheduler import Policy, Scheduler
+
+
+def describe(info: shard_pb2.InfoResponse, settings: RouterSettings) -> FleetInfo:
+    """What this replica could serve by itself."""
+    capacity = info.capacity
+    pool_tokens = (capacity.num_blocks - 1) * BLOCK_TOKENS
+    max_total_tokens = min(capacity.max_total_tokens, pool_tokens)
+    max_sequences = min(capacity.max_step_sequences, capacity.max_step_tokens)
+    return FleetInfo(
+        device_type=info.device_type,
+        device_name=info.device_name,
+        dtype=info.dtype,
+        numerics=info.numerics,
+        vocab_size=info.vocab_size,
+        sliding_window=info.sliding_window if info.HasField("sliding_window") else None,
+        max_input_tokens=min(capacity.max_input_tokens, max_total_tokens - 1),
+        max_total_tokens=max_total_tokens,
+        max_batch_prefill_tokens=capacity.max_step_tokens,
+        max_batch_total_tokens=pool_tokens,
+        max_batch_size=min(max_sequences, settings.limits.max_batch_size or max_sequences),
+    )
+
+
+def build_driver(
+    shards: Shards,
+    info: FleetInfo,
+    speed: shard_pb2.WarmupResponse,
+    settings: RouterSettings,
+    workers: Executor,
+    observer: Observer,
+) -> Driver:
+    speculate = settings.limits.speculate
+    policy = Policy(
+        max_step_tokens=info.max_batch_prefill_tokens,
+        max_sequences=info.max_batch_size,
+        prefix_caching=settings.prefix_caching,
+        chunking=settings.prefill_chunking,
+        speculate=speculate,
+        free_rows=max(speed.free_rows, speculate + 1),  # a lone sequence may always draft as far as was asked
+    )
+    scheduler = Scheduler(BlockPool(info.max_batch_total_tokens // BLOCK_TOKENS + 1), policy)
+    pace = Pace(info.device_type, speed.prefill_tokens_per_second, speed.free_rows, settings.step_timeout_s)
+    return Driver(shards, scheduler, pace, workers, observer)
+
+
+async def serve(shards: Shards, driver: Driver, step_timeout_s: float) -> None:
+    """Runs until it is cancelled, or raises the first thing that went wrong."""
+    try:
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(shards.raise_on_disconnect())
+            tasks.create_task(watch(shards, driver.awaited_step, step_timeout_s))
+            tasks.create_task(driver.run())
+    except ExceptionGroup as failures:
+        raise failures.exceptions[0] from None

@@ -1,0 +1,63 @@
+"""Steps and their results as `shard.proto` packs them."""
+
+from array import array
+
+from lockstep.proto import shard_pb2
+from lockstep.router.engine.job import Top
+from lockstep.router.scheduling.sequence import Step
+
+
+def encode_step(step: Step) -> bytes:
+    """Serialized once for all ranks."""
+    chunks = step.chunks
+    sequences = [chunk.sequence for chunk in chunks]
+    message = shard_pb2.Step(
+        number=step.number,
+        token_ids=_ints(step.token_ids),
+        starts=_ints([chunk.start for chunk in chunks]),
+        lengths=_ints([chunk.length for chunk in chunks]),
+        sampled_rows=_ints([chunk.sampled for chunk in chunks]),
+        sampling=b"".join([sequence.sampling.record for sequence in sequences]),
+        blocks=b"".join([sequence.blocks for sequence in sequences]),
+    )
+    if any(chunk.scored for chunk in step.prompts):
+        message.targets = _targets(step)
+    if step.constrained:
+        message.masked = _ints([chunk.sequence.constrained and chunk.sampled > 0 for chunk in chunks])
+        message.masks = b"".join([mask for chunk in chunks for mask in chunk.sequence.masks[: chunk.sampled]])
+    biases = [sequence.sampling.logit_bias for sequence in sequences]
+    if any(biases):
+        message.bias_counts = _ints([len(pairs) for pairs in biases])
+        message.bias_ids = _ints([token for pairs in biases for token, _ in pairs])
+        message.bias_values = array("f", [value for pairs in biases for _, value in pairs]).tobytes()
+    return message.SerializeToString()
+
+
+def _targets(step: Step) -> bytes:
+    targets = array("i", [-1]) * len(step.token_ids)
+    row = 0
+    for chunk in step.chunks:
+        if scored := chunk.scored:
+            first = row + scored.start - chunk.start
+            targets[first : first + len(scored)] = chunk.sequence.tokens[scored.start + 1 : scored.stop + 1]
+        row += chunk.length
+    return targets.tobytes()
+
+
+def _ints(values: list[int]) -> bytes:
+    return array("i", values).tobytes()
+
+
+class Rows:
+    """A step's result: one row for each scored or sampled token."""
+
+    def __init__(self, result: shard_pb2.StepResult) -> None:
+        self.token_ids = array("i", result.token_ids).tolist()
+        self.logprobs = array("f", result.logprobs).tolist()
+        self._width = result.top_width
+        self._top_ids = array("i", result.top_ids)
+        self._top_logprobs = array("f", result.top_logprobs)
+
+    def top(self, row: int, count: int) -> Top:
+        cells = slice(row * self._width, row * self._width + count)
+        return [pair for pair in zip(self._top_ids[cells], self._top_logprobs[cells], strict=True) if pair[0] >= 0]

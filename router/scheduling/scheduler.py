@@ -1,0 +1,302 @@
+"""Decides what each step computes. No I/O, clock or tensors: `plan` gives a step and `commit` takes its result."""
+
+from collections import OrderedDict, deque
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from lockstep.proto.sampling import BLOCK_TOKENS
+from lockstep.router.scheduling.drafts import Drafter
+from lockstep.router.scheduling.pool import ROOT, BlockPool
+from lockstep.router.scheduling.sequence import Chunk, Sequence, Step, blocks_for
+
+
+@dataclass(frozen=True, kw_only=True)
+class Policy:
+    max_step_tokens: int
+    max_sequences: int  # at most `max_step_tokens`, so that every running sequence has a row
+    prefix_caching: bool = True
+    chunking: bool = True  # False: a prompt is split only if it cannot fit in a step of its own
+    speculate: int = 0
+    free_rows: int = 0  # drafts fill a step up to this many rows
+
+
+@dataclass(frozen=True)
+class PromptBudget:
+    """How many prompt tokens a step may carry."""
+
+    alone: int
+    beside_streams: int
+
+
+class Scheduler:
+    """First come, first served. The pool must hold the longest sequence.
+
+    Up to two steps are in flight, and they are committed in order. The second names the first one's samples by
+    placeholder.
+    """
+
+    def __init__(self, pool: BlockPool, policy: Policy) -> None:
+        self.pool = pool
+        self._policy = policy
+        self._waiting: OrderedDict[Sequence, None] = OrderedDict()
+        self._running: dict[Sequence, None] = {}  # oldest first
+        self._prefilling: dict[Sequence, None] = {}  # the running ones that are not decoding yet
+        self._in_flight: deque[Step] = deque()
+        self._planned_steps = 0
+        self._committed_steps = 0
+        self._look_ahead = True  # False: the next step is better planned once those in flight are back
+        self._drafts_likely = False  # likewise, since a draft must follow a token that is known
+        self._may_admit = True  # False: the first in line did not fit, and nothing has changed since
+
+    @property
+    def waiting(self) -> Collection[Sequence]:
+        return self._waiting
+
+    @property
+    def running(self) -> Collection[Sequence]:
+        return self._running
+
+    def add(self, sequence: Sequence, *, first: bool = False) -> None:
+        self._may_admit |= first or not self._waiting
+        self._waiting[sequence] = None
+        if first:
+            self._waiting.move_to_end(sequence, last=False)
+
+    def release(self, sequence: Sequence) -> None:
+        """Ends a sequence, for any reason. Its blocks are free once the steps that name them are back."""
+        sequence.released = True
+        for queue in (self._waiting, self._running, self._prefilling):
+            queue.pop(sequence, None)
+        self._may_admit = True
+        if sequence.last_step < self._committed_steps:
+            self._free(sequence)
+
+    def plan(self, budget: PromptBudget) -> Step | None:
+        """The next step, or None if there is nothing to do until a commit, an arrival or a mask."""
+        if self._in_flight and (len(self._in_flight) > 1 or self._drafts_likely or not self._look_ahead):
+            return None
+        self._look_ahead = True
+        step = Step(self._planned_steps)
+        self._advance_decoding(step)
+        if self._prefilling or (self._waiting and self._may_admit):
+            self._advance_prompts(step, budget)
+        if not step.chunks:
+            return None
+        if step.drafts or step.constrained:
+            # Those sequences cannot join a step planned ahead, and splitting the batch would read the weights twice.
+            self._look_ahead = False
+        self._in_flight.append(step)
+        self._planned_steps += 1
+        return step
+
+    def commit(self, token_ids: list[int]) -> Step:
+        """Takes the result rows of the oldest step in flight, and gives that step with each chunk's `kept` set.
+
+        A sequence that reaches its `max_length` is planned no further, and stays until it is released.
+        """
+        step = self._in_flight.popleft()
+        self._committed_steps += 1
+        caching = self._policy.prefix_caching
+        row = 0
+        for chunk in step.chunks:
+            sequence, sampled = chunk.sequence, chunk.sampled
+            written = chunk.start + chunk.length
+            if chunk.scored:
+                row += len(chunk.scored)
+                sequence.unscored = range(chunk.scored.stop, sequence.unscored.stop)
+            if sampled == 1:
+                sequence.tokens.append(token_ids[row])
+                chunk.kept = 1
+            elif sampled:
+                written = self._check_draft(chunk, token_ids[row : row + sampled])
+            row += sampled
+            if caching and written >= (sequence.prefix_blocks + 1) * BLOCK_TOKENS:
+                self._publish(sequence, written)
+            if sequence.released and sequence.last_step == step.number:
+                self._free(sequence)
+        self._may_admit |= bool(step.prompts or step.drafts)
+        if step.constrained or self._policy.speculate:
+            self._prepare_next_tokens(step)
+        return step
+
+    def _advance_decoding(self, step: Step) -> None:
+        """This loop and the one in `commit` run for every token served, so they call as little as they can."""
+        chunks, token_ids = step.chunks, step.token_ids
+        spare_rows = self._spare_rows()
+        for sequence in list(self._running):
+            start = sequence.planned
+            if not sequence.decoding or start + 1 >= sequence.max_length:
+                continue
+            if start < len(sequence.tokens):
+                token = sequence.tokens[start]
+            elif sequence.constrained:
+                continue
+            else:
+                token = sequence.placeholder
+            if sequence.constrained and not sequence.masks:
+                continue
+            if not start % BLOCK_TOKENS and not self._grow_or_preempt(sequence, step):
+                continue
+            token_ids.append(token)
+            length = 1
+            if sequence.draft and token >= 0:
+                length += self._add_draft(sequence, step, spare_rows - step.drafts)
+            if sequence.constrained:
+                step.constrained = True
+            sequence.planned = start + length
+            sequence.last_step = step.number
+            sequence.placeholder = -1 - len(chunks)
+            chunks.append(Chunk(sequence, start, length, length))
+
+    def _grow_or_preempt(self, sequence: Sequence, step: Step) -> bool:
+        while not self._grow(sequence, sequence.planned + 1):
+            if self._in_flight:
+                # A victim's blocks would not be free yet. Sit this step out, and let the pipeline drain.
+                self._look_ahead = False
+                return False
+            victim, _ = self._running.popitem()
+            self._prefilling.pop(victim, None)
+            self._free(victim)
+            self.add(victim, first=True)
+            step.preempted += 1
+            if victim is sequence:
+                return False
+        return True
+
+    def _advance_prompts(self, step: Step, budget: PromptBudget) -> None:
+        limit = self._policy.max_step_tokens
+        if self._policy.chunking:
+            streams = len(self._running) > len(self._prefilling)
+            limit = min(limit, len(step.token_ids) + (budget.beside_streams if streams else budget.alone))
+        # The next block of each prompt that is being computed. Whoever needs the same one waits, then shares it.
+        underway = {chunk.sequence.next_key() for earlier in self._in_flight for chunk in earlier.prompts}
+        promised = 0
+        for sequence in list(self._prefilling):
+            self._advance_prompt(sequence, step, limit, underway)
+            promised += _missing_blocks(sequence)
+        while len(step.token_ids) < limit and (admitted := self._admit(promised)):
+            self._advance_prompt(admitted, step, limit, underway)
+            promised += _missing_blocks(admitted)
+
+    def _admit(self, promised: int) -> Sequence | None:
+        """The first in line, if its tokens fit beside those of other prompts and a block more for each sequence."""
+        if not self._waiting or not self._may_admit or len(self._running) >= self._policy.max_sequences:
+            return None
+        sequence = next(iter(self._waiting))
+        self._reuse_cached(sequence)
+        if promised + _missing_blocks(sequence) + len(self._running) > self.pool.available:
+            self._free(sequence)
+            self._may_admit = False
+            return None
+        del self._waiting[sequence]
+        self._running[sequence] = self._prefilling[sequence] = None
+        return sequence
+
+    def _advance_prompt(self, sequence: Sequence, step: Step, limit: int, underway: set[bytes]) -> None:
+        room = limit - len(step.token_ids)
+        if room <= 0:
+            return
+        self._reuse_cached(sequence)
+        if self._policy.prefix_caching and sequence.may_reuse_next_block() and sequence.next_key() in underway:
+            return
+        start, known = sequence.planned, len(sequence.tokens)
+        if not self._policy.chunking and step.prompts and known - start > room:
+            return
+        wanted = known - 1 if sequence.constrained and not sequence.masks else known
+        stop = min(wanted, start + room, (len(sequence.blocks) + self.pool.available) * BLOCK_TOKENS)
+        if stop <= start:
+            return
+        self._grow(sequence, stop)
+        if stop == known:
+            del self._prefilling[sequence]
+            sequence.decoding = True
+            sequence.placeholder = -1 - len(step.chunks)
+            step.constrained |= sequence.constrained
+        sequence.planned = stop
+        sequence.last_step = step.number
+        scored = range(max(start, sequence.unscored.start), min(stop, sequence.unscored.stop))
+        chunk = Chunk(sequence, start, stop - start, int(stop == known), scored)
+        step.chunks.append(chunk)
+        step.prompts.append(chunk)
+        step.token_ids += sequence.tokens[start:stop]
+        underway.add(sequence.next_key())
+
+    def _spare_rows(self) -> int:
+        """How many draft rows a step can carry for next to nothing."""
+        if not self._policy.speculate or self._prefilling:
+            return 0
+        return min(self._policy.free_rows, self._policy.max_step_tokens) - len(self._running)
+
+    def _prepare_next_tokens(self, step: Step) -> None:
+        spare_rows = self._spare_rows()
+        self._drafts_likely = False
+        for chunk in step.chunks:
+            sequence = chunk.sequence
+            if not chunk.kept:
+                continue
+            sequence.masks, sequence.draft = [], []
+            if spare_rows > 0 and not sequence.released:
+                drafter = sequence.drafter = sequence.drafter or Drafter()
+                limit = min(self._policy.speculate, spare_rows, sequence.max_length - len(sequence.tokens) - 1)
+                sequence.draft = drafter.propose(sequence.tokens, limit)
+                self._drafts_likely |= bool(sequence.draft) or drafter.copying
+
+    def _add_draft(self, sequence: Sequence, step: Step, spare_rows: int) -> int:
+        count = min(len(sequence.draft), spare_rows)
+        if sequence.constrained:
+            count = min(count, len(sequence.masks) - 1)
+        # A guess is never worth a block that another sequence needs.
+        plenty = self.pool.available >= len(self._running) + blocks_for(count)
+        if not plenty:
+            count = min(count, len(sequence.blocks) * BLOCK_TOKENS - sequence.planned - 1)
+        if count <= 0:
+            return 0
+        self._grow(sequence, sequence.planned + 1 + count)
+        step.token_ids += sequence.draft[:count]
+        step.drafts += count
+        return count
+
+    def _check_draft(self, chunk: Chunk, samples: list[int]) -> int:
+        """Keeps each sample whose row followed only right guesses. Gives how many tokens now have their true KV."""
+        sequence = chunk.sequence
+        kept = 1
+        while kept < len(samples) and samples[kept - 1] == sequence.draft[kept - 1]:
+            kept += 1
+        chunk.kept = kept
+        sequence.tokens.extend(samples[:kept])
+        sequence.planned = chunk.start + kept
+        needed = blocks_for(sequence.planned)
+        self.pool.release(sequence.blocks[needed:])
+        del sequence.blocks[needed:]
+        return sequence.planned
+
+    def _grow(self, sequence: Sequence, tokens: int) -> bool:
+        blocks = self.pool.reserve(blocks_for(tokens) - len(sequence.blocks))
+        if blocks is None:
+            return False
+        sequence.blocks.extend(blocks)
+        return True
+
+    def _reuse_cached(self, sequence: Sequence) -> None:
+        while sequence.may_reuse_next_block() and (found := self.pool.share(sequence.next_key())):
+            block, sequence.prefix_name = found
+            sequence.blocks.append(block)
+            sequence.prefix_blocks += 1
+            sequence.planned += BLOCK_TOKENS
+
+    def _publish(self, sequence: Sequence, written: int) -> None:
+        for index in range(sequence.prefix_blocks, written // BLOCK_TOKENS):
+            sequence.prefix_name = self.pool.publish(sequence.next_key(), sequence.blocks[index])
+            sequence.prefix_blocks += 1
+
+    def _free(self, sequence: Sequence) -> None:
+        self.pool.release(sequence.blocks)
+        del sequence.blocks[:]
+        sequence.planned = sequence.prefix_blocks = 0
+        sequence.prefix_name = ROOT
+        sequence.decoding = False
+        self._may_admit = True
+
+
+def _missing_blocks(sequence: Sequence) -> int:
+    return blocks_for(len(sequence.tokens)) - len(sequence.blocks)

@@ -1,0 +1,101 @@
+"""A request's place in one scheduler, and the steps that are planned from such places."""
+
+from array import array
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from lockstep.proto.sampling import BLOCK_TOKENS, Sampling
+from lockstep.router.scheduling.drafts import Drafter
+from lockstep.router.scheduling.pool import ROOT
+
+
+def blocks_for(tokens: int) -> int:
+    return -(-tokens // BLOCK_TOKENS)
+
+
+class Sequence:
+    __slots__ = (
+        "blocks",
+        "constrained",
+        "decoding",
+        "draft",
+        "drafter",
+        "last_step",
+        "masks",
+        "max_length",
+        "placeholder",
+        "planned",
+        "prefix_blocks",
+        "prefix_name",
+        "released",
+        "sampling",
+        "tokens",
+        "unscored",
+    )
+
+    def __init__(
+        self,
+        tokens: Iterable[int],
+        max_length: int,
+        sampling: Sampling,
+        *,
+        unscored: range = range(0),
+        constrained: bool = False,
+    ) -> None:
+        self.tokens = array("i", tokens)  # the prompt and all committed output
+        self.max_length = max_length
+        self.sampling = sampling
+        self.unscored = unscored  # the positions that have yet to report the logprob of the prompt token after them
+        self.constrained = constrained
+        self.masks: list[bytes] = []  # for the next token and one for each draft; a constrained sequence waits for them
+        self.draft: list[int] = []
+        self.drafter: Drafter | None = None
+
+        self.planned = 0  # the tokens whose KV is written, or will be by the steps in flight
+        self.blocks = array("i")  # just enough for those
+        self.prefix_blocks = 0  # how many of them were taken from the cache or offered to it
+        self.prefix_name = ROOT  # the cache's name for that prefix
+        self.decoding = False  # every known token is planned, bar the last one sampled
+        self.placeholder = 0  # what stands for its next token while the step that samples it is in flight
+        self.last_step = -1
+        self.released = False
+
+    def next_key(self) -> bytes:
+        """The cache key of the block after its cached prefix."""
+        start = self.prefix_blocks * BLOCK_TOKENS
+        return self.prefix_name + self.tokens[start : start + BLOCK_TOKENS].tobytes()
+
+    def may_reuse_next_block(self) -> bool:
+        # Logits are not cached, so the last token and any that must be scored are always computed.
+        limit = self.unscored.start if self.unscored else len(self.tokens) - 1
+        return self.planned == self.prefix_blocks * BLOCK_TOKENS and self.planned + BLOCK_TOKENS <= limit
+
+
+@dataclass(slots=True)
+class Chunk:
+    """Consecutive tokens of one sequence. In a step's result, its scored rows come before its sampled ones."""
+
+    sequence: Sequence
+    start: int
+    length: int
+    sampled: int  # how many of its last tokens get a sample: 0 mid-prompt, else 1 and its drafts
+    scored: range = range(0)  # the positions that report a prompt logprob
+    kept: int = 0  # after the commit: how many of the samples are output
+
+
+@dataclass(slots=True)
+class Step:
+    """Encode it before the scheduler is called again: the block tables and masks are the sequences' own."""
+
+    number: int
+    chunks: list[Chunk] = field(default_factory=list)  # running sequences first, then `prompts`
+    prompts: list[Chunk] = field(default_factory=list)
+    token_ids: list[int] = field(default_factory=list)
+    drafts: int = 0
+    constrained: bool = False  # some sampled row has a mask
+    preempted: int = 0  # sequences that gave way to it
+
+    @property
+    def result_rows(self) -> int:
+        decoded = len(self.chunks) - len(self.prompts) + self.drafts
+        return decoded + sum(len(chunk.scored) + chunk.sampled for chunk in self.prompts)
