@@ -37,6 +37,10 @@ SMALL_BODY_BYTES = 16 << 10  # this much of each body is not counted as in fligh
 MAX_JSON_DEPTH = 64
 MAX_JSON_CONTAINERS = 100_000
 
+# How long a generate.v3 batch is kept after the last call that used it.
+BATCH_IDLE_SECONDS = 60.0
+DRAINING_BATCH_IDLE_SECONDS = 2.0
+
 
 @dataclass(frozen=True)
 class TokenLimits:

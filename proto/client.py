@@ -1,0 +1,173 @@
+"""A typed client for Lockstep's gRPC service, sync and async. It needs only grpcio and protobuf.
+
+    with Client("localhost:50051") as client:
+        print(client.generate("Once upon a time", max_new_tokens=20).text)
+
+Replies are the messages of lockstep.proto. A failed call raises `grpc.RpcError`, with `code()` and `details()`.
+"""
+
+import json
+from collections.abc import AsyncGenerator, Generator, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Self, TypedDict, Unpack
+
+import grpc
+
+from lockstep.proto import lockstep_pb2 as pb
+from lockstep.proto.lockstep_pb2_grpc import TextGenerationStub
+
+__all__ = ["AsyncClient", "Chat", "Client", "Message", "Parameters", "Prompt"]
+
+# A long prompt's scores, with their alternatives, outgrow gRPC's default of 4 MB.
+_CHANNEL_OPTIONS = [("grpc.max_receive_message_length", -1)]
+
+
+class Message(TypedDict):
+    role: str
+    content: str
+
+
+@dataclass(frozen=True)
+class Chat:
+    """A prompt for the model's chat template to render."""
+
+    messages: Sequence[Message]
+    template_kwargs: Mapping[str, Any] = field(default_factory=dict)
+
+
+Prompt = str | Chat | Sequence[int]
+
+
+class Parameters(TypedDict, total=False):
+    """The fields of lockstep.proto's `Parameters`. With none, decoding is greedy."""
+
+    max_new_tokens: int
+    temperature: float
+    top_k: int
+    top_p: float
+    typical_p: float
+    seed: int
+    repetition_penalty: float
+    frequency_penalty: float
+    presence_penalty: float
+    logit_bias: Mapping[int, float]
+    stop: list[str]
+    ignore_eos: bool
+    truncate: int
+    top_n_tokens: int
+    prompt_logprobs: bool
+    regex: str
+    json_schema: str
+
+
+class Client:
+    """`target` is `host:port` or `unix:///path`. Every `timeout` is in seconds, for the whole call."""
+
+    def __init__(self, target: str, *, api_key: str | None = None) -> None:
+        self._channel = grpc.insecure_channel(target, _CHANNEL_OPTIONS)
+        self._stub = TextGenerationStub(self._channel)
+        self._metadata = _metadata(api_key)
+
+    def stream(
+        self, prompt: Prompt, *, timeout: float | None = None, **parameters: Unpack[Parameters]
+    ) -> Generator[pb.GenerateResponse, None, None]:
+        """Yields tokens as they come. Closing the generator ends the generation."""
+        call = self._stub.Generate(_generate_request(prompt, parameters), timeout=timeout, metadata=self._metadata)
+        try:
+            yield from call
+        finally:
+            call.cancel()
+
+    def generate(
+        self, prompt: Prompt, *, timeout: float | None = None, **parameters: Unpack[Parameters]
+    ) -> pb.GenerateResponse:
+        """The whole answer in one message."""
+        return _join(self.stream(prompt, timeout=timeout, **parameters))
+
+    def tokenize(self, prompt: str | Chat, *, timeout: float | None = None) -> pb.TokenizeResponse:
+        return self._stub.Tokenize(pb.TokenizeRequest(prompt=_prompt(prompt)), timeout=timeout, metadata=self._metadata)
+
+    def info(self, *, timeout: float | None = None) -> pb.InfoResponse:
+        return self._stub.Info(pb.InfoRequest(), timeout=timeout, metadata=self._metadata)
+
+    def close(self) -> None:
+        self._channel.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+class AsyncClient:
+    """`Client` for asyncio. Make it on the event loop that will use it."""
+
+    def __init__(self, target: str, *, api_key: str | None = None) -> None:
+        self._channel = grpc.aio.insecure_channel(target, _CHANNEL_OPTIONS)
+        self._stub = TextGenerationStub(self._channel)
+        self._metadata = _metadata(api_key)
+
+    async def stream(
+        self, prompt: Prompt, *, timeout: float | None = None, **parameters: Unpack[Parameters]
+    ) -> AsyncGenerator[pb.GenerateResponse, None]:
+        """Yields tokens as they come. Closing the generator, or cancelling its task, ends the generation."""
+        call = self._stub.Generate(_generate_request(prompt, parameters), timeout=timeout, metadata=self._metadata)
+        try:
+            async for response in call:
+                yield response
+        finally:
+            call.cancel()
+
+    async def generate(
+        self, prompt: Prompt, *, timeout: float | None = None, **parameters: Unpack[Parameters]
+    ) -> pb.GenerateResponse:
+        """The whole answer in one message."""
+        return _join([response async for response in self.stream(prompt, timeout=timeout, **parameters)])
+
+    async def tokenize(self, prompt: str | Chat, *, timeout: float | None = None) -> pb.TokenizeResponse:
+        request = pb.TokenizeRequest(prompt=_prompt(prompt))
+        return await self._stub.Tokenize(request, timeout=timeout, metadata=self._metadata)
+
+    async def info(self, *, timeout: float | None = None) -> pb.InfoResponse:
+        return await self._stub.Info(pb.InfoRequest(), timeout=timeout, metadata=self._metadata)
+
+    async def close(self) -> None:
+        await self._channel.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+
+def _metadata(api_key: str | None) -> tuple[tuple[str, str], ...]:
+    return () if api_key is None else (("authorization", f"Bearer {api_key}"),)
+
+
+def _prompt(prompt: Prompt) -> pb.Prompt:
+    if isinstance(prompt, str):
+        return pb.Prompt(text=prompt)
+    if isinstance(prompt, Chat):
+        messages = [pb.Message(**message) for message in prompt.messages]
+        return pb.Prompt(chat=pb.Chat(messages=messages, template_kwargs_json=json.dumps(dict(prompt.template_kwargs))))
+    return pb.Prompt(token_ids=pb.TokenIds(ids=prompt))
+
+
+def _generate_request(prompt: Prompt, parameters: Parameters) -> pb.GenerateRequest:
+    # protobuf would take a bare string for a list of its characters, and keep only the last of two grammars.
+    if isinstance(parameters.get("stop"), str):
+        raise TypeError("`stop` must be a list of strings")
+    if "regex" in parameters and "json_schema" in parameters:
+        raise TypeError("give `regex` or `json_schema`, not both")
+    return pb.GenerateRequest(prompt=_prompt(prompt), parameters=pb.Parameters(**parameters))
+
+
+def _join(responses: Iterable[pb.GenerateResponse]) -> pb.GenerateResponse:
+    whole, texts = pb.GenerateResponse(), []
+    for response in responses:
+        whole.MergeFrom(response)
+        texts.append(response.text)
+    whole.text = "".join(texts)
+    return whole

@@ -1,0 +1,122 @@
+"""POST /v1/chat/completions."""
+
+from collections.abc import Sequence
+from functools import partial
+
+from aiohttp import web
+
+from lockstep.router.api import sse
+from lockstep.router.api.headers import answer_headers, stream_headers
+from lockstep.router.api.openai import replies
+from lockstep.router.api.openai.common import FINISH_REASONS, envelope, error_frames, stream_frames, token_name, usage
+from lockstep.router.api.openai.models import ChatRequest
+from lockstep.router.api.openai.prompt import copies, prepare_chat
+from lockstep.router.api.routes import Call
+from lockstep.router.request import Output, Token
+from lockstep.router.text.tokenizer import Tokenizer
+from lockstep.router.text.tools import ToolUse
+from lockstep.router.text.tools_parser import CallStart, Content, ToolCallParser
+
+
+async def chat_completions(call: Call, body: ChatRequest) -> web.StreamResponse:
+    service = call.service
+    chat = await prepare_chat(service, body)
+    generations = await call.start(copies(chat.request, body.n or 1))
+    choices = [_Choice(index, body, service.tokenizer, chat.tools) for index in range(len(generations))]
+    model = None if body.model == "tgi" else body.model
+
+    def total_usage() -> replies.Usage:
+        return usage(generations[:1], sum(choice.tokens for choice in choices))
+
+    if not body.stream:
+        answers = [choice.whole(await each.collect()) for choice, each in zip(choices, generations, strict=True)]
+        head = envelope(service, "chatcmpl", "chat.completion", model)
+        reply: replies.ChatCompletion = {**head, "choices": answers, "usage": total_usage()}
+        return call.json(reply, answer_headers(service, generations, len(chat.text)))
+
+    head = envelope(service, "chatcmpl", "chat.completion.chunk", model)
+
+    def frames(choice: _Choice, outputs: list[Output]) -> bytes:
+        return b"".join([sse.frame({**head, "choices": [choice.chunk(output)]}) for output in outputs])
+
+    def usage_frame() -> bytes:
+        return sse.frame({**head, "choices": [], "usage": total_usage()}) if body.include_usage else b""
+
+    batches = stream_frames(generations, [partial(frames, choice) for choice in choices], usage_frame)
+    return await call.stream(batches, stream_headers(service, generations, len(chat.text)), error_frames)
+
+
+class _Choice:
+    """One generation as a choice: whole, or as a chunk for each token."""
+
+    def __init__(self, index: int, body: ChatRequest, tokenizer: Tokenizer, tools: ToolUse | None) -> None:
+        self.tokens = 0
+        self._index = index
+        self._with_logprobs = bool(body.logprobs)
+        self._with_ids = bool(body.return_token_ids)
+        self._tokenizer = tokenizer
+        self._calls = tools and _Calls(tools)
+
+    def whole(self, outputs: Sequence[Output]) -> replies.ChatChoice:
+        message = self._read("".join(output.text for output in outputs), last=True)
+        for call in message.get("tool_calls", ()):
+            del call["index"]
+        no_text = None if "tool_calls" in message else ""
+        return {**self._details(outputs), "message": {"role": "assistant", "content": no_text, **message}}
+
+    def chunk(self, output: Output) -> replies.ChatChunkChoice:
+        delta = self._read(output.text, last=output.finish_reason is not None)
+        if self.tokens == 0:  # only once: the `openai` client joins the strings of all deltas
+            delta = {"role": "assistant", **delta}
+        return {**self._details((output,)), "delta": delta}
+
+    def _read(self, text: str, last: bool) -> replies.AssistantMessage:
+        return self._calls.read(text, last) if self._calls else {"content": text}
+
+    def _details(self, outputs: Sequence[Output]) -> replies.ChoiceDetails:
+        self.tokens += len(outputs)
+        reason = FINISH_REASONS[outputs[-1].finish_reason]
+        if reason == "stop" and self._calls and self._calls.parser.made_calls:
+            reason = "tool_calls"
+        details: replies.ChoiceDetails = {"index": self._index, "logprobs": None, "finish_reason": reason}
+        if self._with_logprobs:
+            tokens = [output.token for output in outputs]
+            scores: list[replies.TokenLogprob] = [
+                {**self._score(token), "top_logprobs": [self._score(other) for other in token.top]} for token in tokens
+            ]
+            details["logprobs"] = {"content": scores}
+        if self._with_ids:
+            details["token_ids"] = [output.token.id for output in outputs]
+        return details
+
+    def _score(self, token: Token) -> replies.TopLogprob:
+        raw = self._tokenizer.token_bytes[token.id]
+        return {"token": token_name(self._tokenizer, token), "logprob": token.logprob, "bytes": list(raw)}
+
+
+class _Calls:
+    """Numbers the calls of one reply and gives them ids."""
+
+    def __init__(self, tools: ToolUse) -> None:
+        self.parser = ToolCallParser(tools)
+        self._format = tools.format
+        self._index = -1
+
+    def read(self, text: str, last: bool) -> replies.AssistantMessage:
+        message: replies.AssistantMessage = {}
+        for piece in self.parser.feed(text, last):
+            if isinstance(piece, Content):
+                message["content"] = piece.text
+                continue
+            calls = message.setdefault("tool_calls", [])
+            if isinstance(piece, CallStart):
+                self._index += 1
+                function = replies.CalledFunction(name=piece.name, arguments="")
+                calls.append(
+                    {"index": self._index, "id": self._format.new_call_id(), "type": "function", "function": function}
+                )
+            elif calls:
+                calls[-1]["function"]["arguments"] += piece.text
+            else:
+                calls.append({"index": self._index, "function": {"arguments": piece.text}})
+        return message
