@@ -15,7 +15,7 @@ from setuptools.command.build_ext import build_ext
 from setuptools.command.build_py import build_py
 
 NATIVE = Path("kernels/cpu/native")
-ISAS = {"x86_64": ["avx512", "avx2"], "aarch64": ["neon"]}.get(platform.machine(), []) + ["portable"]  # noqa: RUF005
+ISAS = [*{"x86_64": ["avx512", "avx2"], "aarch64": ["neon"]}.get(platform.machine(), []), "portable"]
 # The stubs use nothing that an older runtime lacks, so the generator's version checks would only refuse good installs.
 VERSION_CHECKS = re.compile(
     r"^from google.protobuf import runtime_version.*?\n|^_runtime_version\.Validate.*?^\)\n"
@@ -58,7 +58,7 @@ class BuildKernels(build_ext):
         target = Path(self.get_ext_fullpath(ext.name))
         target.parent.mkdir(parents=True, exist_ok=True)
         compiler = shlex.split(os.environ.get("CXX", "g++"))
-        subprocess.run([*compiler, f"@{NATIVE / 'flags.txt'}", *ext.sources, "-o", target], check=True)
+        subprocess.run([*compiler, *ext.extra_compile_args, "-shared", *ext.sources, "-o", target], check=True)
 
 
 class AnyPythonWheel(bdist_wheel):
@@ -80,8 +80,9 @@ setup(
     ext_modules=[
         Extension(
             f"lockstep.kernels.cpu.lib{isa}",
-            sources=[str(NATIVE / f"{isa}.cpp")],
-            depends=[str(path) for path in sorted(NATIVE.iterdir())],
+            sources=[str(NATIVE / "library.cpp")],
+            extra_compile_args=[f"@{NATIVE}/flags/common.txt", f"@{NATIVE}/flags/{isa}.txt"],
+            depends=[str(path) for path in sorted(NATIVE.rglob("*.*"))],
         )
         for isa in ISAS
     ],

@@ -44,7 +44,7 @@ class ReplicaReady:
 
 @dataclass(frozen=True)
 class ReplicaLost:
-    """Either way, from whoever notices first: the start at these addresses is dead or stuck. The reason names a rank."""
+    """Either way, from whoever notices first: the start at these addresses is lost. The reason names a rank."""
 
     replica: int
     addresses: tuple[str, ...]

@@ -1,4 +1,4 @@
-"""Fixtures that many test folders share. A launch takes seconds, so share a server wherever a test leaves it unharmed."""
+"""Fixtures that many folders share. A launch takes seconds, so share a server wherever a test leaves it unharmed."""
 
 import pytest
 

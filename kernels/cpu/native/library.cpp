@@ -1,0 +1,76 @@
+// The C ABI, free of libtorch and of Python. This file is compiled once for each instruction set: see `flags/`.
+#include <string>
+#include <string_view>
+
+#include "attention.h"
+#include "gather.h"
+#include "matmul.h"
+#include "pool.h"
+#include "sampling.h"
+
+#define EXPORT extern "C" __attribute__((visibility("default")))
+
+namespace {
+
+#define OP(name) {#name, name}
+constexpr std::pair<const char*, Op (*)(Context, Arguments)> kOps[] = {
+    OP(pack),           OP(load_tokens), OP(embed),  OP(add_rms_norm),  OP(matmul),
+    OP(rope_and_store), OP(attention),   OP(route),  OP(expert_matmul), OP(combine_experts),
+    OP(silu_mul),       OP(take_rows),   OP(sample), OP(gather)};
+
+struct Runtime {
+  Pool pool;
+  const char* running = "";
+  std::string error = {};
+};
+
+// A program is the scratch tensor, then any number of calls: an op's number, its argument count, and the arguments.
+Op run_program(Runtime& runtime, Arguments program) {
+  Context context{runtime.pool.threads, runtime.pool.spin, program.array<uint8_t>()};
+  while (!program.empty()) {
+    Index number = program.integer();
+    require_index(number, std::size(kOps), "there is no such op");
+    runtime.running = kOps[number].first;
+    Op op = kOps[number].second(context, program.split(program.integer()));
+    while (const Tasks* tasks = op.next()) co_yield *tasks;
+  }
+}
+
+}  // namespace
+
+// Ask this of the portable library: the others may use their instructions as soon as they load.
+EXPORT bool lockstep_cpu_supports(const char* isa) {
+  std::string_view name = isa;
+#if defined(__x86_64__)
+  bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && __builtin_cpu_supports("f16c");
+  if (name == "avx2") return avx2;
+  if (name == "avx512") {
+    return avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+           __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512dq");
+  }
+#elif defined(__aarch64__)
+  if (name == "neon") return true;
+#endif
+  return name == "portable";
+}
+
+// Null past the last op.
+EXPORT const char* lockstep_op_name(size_t number) { return number < std::size(kOps) ? kOps[number].first : nullptr; }
+
+EXPORT void* lockstep_open(int threads, int64_t spin_ns) {
+  return new Runtime{Pool(threads, std::chrono::nanoseconds(spin_ns))};
+}
+
+EXPORT void lockstep_close(void* runtime) { delete static_cast<Runtime*>(runtime); }
+
+// Returns null, or what was wrong with the call at which the program stopped.
+EXPORT const char* lockstep_run(void* handle, const Argument* program, int64_t count) {
+  Runtime& runtime = *static_cast<Runtime*>(handle);
+  try {
+    runtime.pool.run(run_program(runtime, Arguments(program, count)));
+    return nullptr;
+  } catch (const std::exception& error) {
+    runtime.error = std::string(runtime.running) + ": " + error.what();
+    return runtime.error.c_str();
+  }
+}

@@ -1,0 +1,158 @@
+// Matrix products, dense and by expert: which rows meet which panels, and when. Threads split outputs, never K.
+#pragma once
+#include "tile.h"
+
+#ifndef AHEAD
+#define AHEAD 2048
+#endif
+#ifndef BLOCKKB
+#define BLOCKKB 480
+#endif
+
+class Product {
+ public:
+  // `order` lists the output rows, grouped by expert; null is all of them, in order.
+  Product(Context& context, Matrix<float> x, const Weight& weight, Matrix<float> out, Index rows,
+          const int32_t* order = nullptr, const float* bias = nullptr)
+      : x_(x), out_(out), weight_(weight), kernels_(tile_kernels(weight)), order_(order), bias_(bias) {
+    require(x.columns == weight.inputs && out.columns == weight.columns, "the matrices do not fit the weight");
+    blocks_ = context.take<Block>(rows);
+    packed_ = context.take<float>(rows * weight.depth);
+  }
+
+  // Cuts an expert's rows into even blocks that stay in the L2 cache while the panels pass by.
+  void add_rows(Index expert, Index first, Index rows) {
+    Index limit = std::max<Index>(kBlockBytes / (weight_.depth * sizeof(float) * kTileRows), 2) * kTileRows;
+    for (Index count = ceil_div(rows, limit), i = 0; i < count; i++) {
+      Index begin = rows * i / count, end = rows * (i + 1) / count;
+      blocks_[num_blocks_++] = {int32_t(expert), int32_t(first + begin), int32_t(end - begin)};
+      most_rows_ = std::max(most_rows_, end - begin);
+    }
+  }
+
+  Index num_packs() const { return num_blocks_ * ceil_div(most_rows_, kTileRows); }
+  Index num_tasks() const { return num_blocks_ * tasks_per_block(); }
+
+  // Copies one tile's rows into the order in which the tile reads them.
+  void pack(Index task) const {
+    const Block& block = blocks_[task / ceil_div(most_rows_, kTileRows)];
+    Index tile = task % ceil_div(most_rows_, kTileRows);
+    if (tile >= block.tiles()) return;
+    Index first = block.tile_start(tile), rows = block.tile_start(tile + 1) - first, inputs = weight_.inputs;
+    for (Index row = 0; row < rows; row++) {
+      const float* from = x_[out_row(first + row) * x_.per_token / out_.per_token];
+      float* to = packed_ + first * weight_.depth + row * kDepthStep;
+      for (Index k = 0, depth = weight_.depth; k < depth; k += kLanes) {
+        store(to + k / kDepthStep * rows * kDepthStep + k % kDepthStep, load_up_to(from + k, inputs - k));
+      }
+    }
+  }
+
+  // A task's panels lie far apart, so that the next task's each follow on in memory.
+  void multiply(Index task) const {
+    Index gap = tasks_per_block(), panel = task % gap;
+    const Block& block = blocks_[task / gap];
+    if (streaming() && panel + (kStreams - 1) * gap < weight_.panels) return multiply(block, panel, kStreams, gap);
+    for (; panel < weight_.panels; panel += gap) multiply(block, panel, 1, 0);
+  }
+
+ private:
+  static constexpr Index kBlockBytes = BLOCKKB << 10, kPrefetchBytes = AHEAD;
+
+  struct Block {
+    int32_t expert, first, rows;
+    Index tiles() const { return ceil_div(rows, kTileRows); }
+    Index tile_start(Index tile) const { return first + rows * tile / tiles(); }
+  };
+
+  bool streaming() const { return most_rows_ <= kStreamRows; }
+  Index tasks_per_block() const { return ceil_div(weight_.panels, streaming() ? kStreams : 1); }
+  Index out_row(Index row) const { return order_ ? order_[row] : row; }
+
+  void multiply(const Block& block, Index panel, int panels, Index gap) const {
+    alignas(64) float sums[kTileRows * kPanel];
+    Index bytes = weight_.panel_bytes(), tiles = block.tiles();
+    Tile tile{.x = nullptr,
+              .weights = weight_.panel(block.expert, panel),
+              .scales = weight_.panel_scales(block.expert, panel),
+              .depth = weight_.depth,
+              .scale_block = weight_.scale_block,
+              .weight_gap = gap * bytes,
+              .scale_gap = gap * weight_.scale_rows * kPanel,
+              .ahead = nullptr,
+              .ahead_step = ceil_div(kPanel * weight_.width, tiles),
+              .sums = sums};
+    for (Index i = 0; i < tiles; i++) {
+      Index first = block.tile_start(i), rows = block.tile_start(i + 1) - first;
+      tile.x = packed_ + first * weight_.depth;
+      // Several tiles share the fetching of the next panel, which keeps memory evenly busy.
+      tile.ahead = tile.weights + (tiles == 1 ? kPrefetchBytes : bytes + bytes * i / tiles);
+      (panels == 1 ? kernels_.one_panel[rows - 1] : kernels_.streams[rows - 1])(tile);
+      for (int p = 0; p < panels; p++) finish(sums + p * rows * kPanel, block.expert, panel + p * gap, first, rows);
+    }
+  }
+
+  void finish(const float* sums, Index expert, Index panel, Index first, Index rows) const {
+    const float* scales = weight_.width == 1 && !weight_.scale_block ? weight_.panel_scales(expert, panel) : nullptr;
+    for (Index row = 0; row < rows; row++) {
+      float* out = out_[out_row(first + row)];
+      for (Index i = 0, column = panel * kPanel; i < kPanel && column < out_.columns; i += kLanes, column += kLanes) {
+        Vec value = load(sums + row * kPanel + i);
+        if (scales) value *= load(scales + i);
+        if (bias_) value += load_up_to(bias_ + column, out_.columns - column);
+        store_up_to(out + column, value, out_.columns - column);
+      }
+    }
+  }
+
+  Matrix<float> x_, out_;
+  const Weight& weight_;
+  const TileKernels& kernels_;
+  const int32_t* order_;
+  const float* bias_;
+  Block* blocks_;
+  float* packed_;
+  Index num_blocks_ = 0, most_rows_ = 0;
+};
+
+inline Op matmul(Context context, Arguments in) {
+  Matrix x = in.matrix();
+  Weight weight(in);
+  Matrix out = in.matrix();
+  Index rows = in.live({x.tokens, out.tokens});
+  Array<float> bias = in.array<float>();
+  require(x.per_token == 1 && out.per_token == 1, "a dense product takes two-dimensional matrices");
+  require(!bias.data || bias.size == weight.columns, "the bias does not fit the weight");
+  Product product(context, x, weight, out, rows, nullptr, bias.data);
+  product.add_rows(0, 0, rows);
+  auto pack = [&](Index task, int) { product.pack(task); };
+  auto multiply = [&](Index task, int) { product.multiply(task); };
+  co_yield Tasks(product.num_packs(), pack);
+  co_yield Tasks(product.num_tasks(), multiply);
+}
+
+inline Op expert_matmul(Context context, Arguments in) {
+  Matrix x = in.matrix();
+  Weight weight(in);
+  Matrix ids = in.matrix<int32_t>();
+  Matrix out = in.matrix();
+  Index k = ids.columns, rows = k * in.live({x.tokens, ids.tokens, out.tokens});
+  require(out.per_token == k && (x.per_token == 1 || x.per_token == k), "the matrices do not fit the expert ids");
+
+  // A counting sort of the rows by expert.
+  int32_t *order = context.take<int32_t>(rows), *starts = context.take<int32_t>(weight.experts + 1);
+  std::fill_n(starts, weight.experts + 1, 0);
+  for (Index row = 0; row < rows; row++) {
+    require_index(ids[row / k][row % k], weight.experts, "an expert id is out of range");
+    starts[ids[row / k][row % k]]++;
+  }
+  for (Index expert = 0; expert < weight.experts; expert++) starts[expert + 1] += starts[expert];
+  for (Index row = rows - 1; row >= 0; row--) order[--starts[ids[row / k][row % k]]] = row;
+
+  Product product(context, x, weight, out, rows, order);
+  for (Index e = 0; e < weight.experts; e++) product.add_rows(e, starts[e], starts[e + 1] - starts[e]);
+  auto pack = [&](Index task, int) { product.pack(task); };
+  auto multiply = [&](Index task, int) { product.multiply(task); };
+  co_yield Tasks(product.num_packs(), pack).shared_if(rows > kTileRows);
+  co_yield Tasks(product.num_tasks(), multiply);
+}

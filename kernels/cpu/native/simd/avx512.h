@@ -1,0 +1,14 @@
+#pragma once
+#include <immintrin.h>
+
+#include <cstdint>
+
+constexpr int kLanes = 16, kRegisters = 32;
+#include "types.h"
+
+// The masked forms compile to the same instructions, without the uninitialized operand that GCC 12 warns about.
+INLINE Vec fused(Vec a, Vec b, Vec c) { return _mm512_fmadd_ps(a, b, c); }
+INLINE Vec from_half(Shorts bits) { return _mm512_maskz_cvtph_ps(0xffff, __m256i(bits)); }
+INLINE Shorts to_half(Vec x) { return Shorts(_mm512_maskz_cvtps_ph(0xffff, x, _MM_FROUND_TO_NEAREST_INT)); }
+INLINE Shorts bytes_to_shorts(const void* p) { return Shorts(_mm256_cvtepi8_epi16(load<__m128i>(p))); }
+INLINE Ints bytes_to_ints(const void* p) { return Ints(_mm512_maskz_cvtepi8_epi32(0xffff, load<__m128i>(p))); }

@@ -1,0 +1,27 @@
+#pragma once
+#include <cstdint>
+
+constexpr int kLanes = 4, kRegisters = 16;
+#include "types.h"
+
+inline Vec fused(Vec a, Vec b, Vec c) {
+  for (int i = 0; i < kLanes; i++) c[i] = __builtin_fmaf(a[i], b[i], c[i]);
+  return c;
+}
+
+// Moved into a float's fields, a half is 2^112 too small, subnormals included.
+inline Vec from_half(Shorts bits) {
+  Words wide = __builtin_convertvector(bits, Words), magnitude = (wide & 0x7fff) << 13;
+  Words special = Words(magnitude >= 0x0f800000) & 0x7f800000;
+  return Vec(Words(Vec(magnitude) * 0x1p112f) | special | (wide & 0x8000) << 16);
+}
+
+inline Shorts to_half(Vec x) {
+  Shorts bits{};
+  for (int i = 0; i < kLanes; i++) bits[i] = narrow<5, 10>(x[i]);
+  return bits;
+}
+
+using Bytes = int8_t __attribute__((vector_size(kLanes)));
+INLINE Shorts bytes_to_shorts(const void* p) { return __builtin_convertvector(load<Bytes>(p), Shorts); }
+INLINE Ints bytes_to_ints(const void* p) { return __builtin_convertvector(load<Bytes>(p), Ints); }

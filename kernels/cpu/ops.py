@@ -1,0 +1,157 @@
+"""`Ops` on the CPU. Each method only orders its arguments; the library checks them and does the work."""
+
+import os
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from lockstep.kernels.cpu.calls import Argument, Program
+from lockstep.kernels.cpu.library import Runtime, available_isas
+from lockstep.kernels.cpu.memory import Arena
+from lockstep.kernels.layouts import Batch, Choices, Extent, Heads, KvCache, LogitRows, Weight
+
+__all__ = ["CpuOps", "available_isas", "packed_bytes", "scratch_bytes"]
+
+_PANEL = 32  # the widest instruction set's; the others' divide it
+_DEPTH_STEP = 16
+_NO_WINDOW = 2**31
+# How long a thread with nothing to do spins before it sleeps. On its own cores that outlasts the usual gap between
+# two ops; on shared ones the core is better given to whoever is being waited for.
+_OWN_CORES_SPIN_NS = 100_000
+_SHARED_CORES_SPIN_NS = 10_000
+
+
+def _round_up(count: int, step: int) -> int:
+    return count + -count % step
+
+
+def _packed_sizes(out_features: int, in_features: int, dtype: torch.dtype, scale_block: int | None) -> tuple[int, int]:
+    """How many weights and how many scales one packed matrix holds."""
+    columns = _round_up(out_features, _PANEL)
+    scale_rows = -(-in_features // (scale_block or in_features)) if dtype.itemsize == 1 else 0
+    return columns * _round_up(in_features, _DEPTH_STEP), columns * scale_rows
+
+
+def packed_bytes(out_features: int, in_features: int, dtype: torch.dtype, scale_block: int | None = None) -> int:
+    weights, scales = _packed_sizes(out_features, in_features, dtype, scale_block)
+    return weights * dtype.itemsize + scales * 4
+
+
+def scratch_bytes(extent: Extent, threads: int) -> int:
+    """Ops run one at a time, so they share the scratch memory and the hungriest decides its size."""
+    rows = max(extent.tokens, extent.logit_rows) * max(extent.experts_per_token, 1)
+    product = 4 * (rows * (_round_up(extent.features, _DEPTH_STEP) + 4) + extent.num_experts)
+    sampling = 4 * threads * 3 * _round_up(extent.vocab_size, 16)
+    attention = 8 * extent.tokens + (4 << 20)  # splits are computed apart only when their results fit
+    return max(product, sampling, attention) + 1024
+
+
+class CpuOps:
+    device = torch.device("cpu")
+    activation_dtype = torch.float32
+    skips_padding = True
+
+    def __init__(self, threads: int = 1, cores: tuple[int, ...] = (), isa: str | None = None) -> None:
+        """With `cores`, the calling thread and all that it starts from now on are confined to them."""
+        available = available_isas()
+        if isa is not None and isa not in available:
+            raise ValueError(f"this processor cannot run {isa} kernels; it has {', '.join(available)}")
+        if cores:
+            os.sched_setaffinity(0, cores)
+        self.isa = isa or available[0]
+        self.threads = threads
+        self._runtime = Runtime(self.isa, threads, _OWN_CORES_SPIN_NS if cores else _SHARED_CORES_SPIN_NS)
+        self._arena = Arena()
+        self._scratch: Tensor | None = None
+        self._recording: Program | None = None
+
+    def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        return self._arena.empty(shape, dtype)
+
+    def reserve(self, extent: Extent) -> None:
+        self._scratch = self.empty((scratch_bytes(extent, self.threads),), torch.uint8).zero_()
+
+    def pack(self, matrix: Tensor, scales: Tensor | None = None, scale_block: int | None = None) -> Weight:
+        *stack, out_features, in_features = matrix.shape
+        experts = stack[0] if stack else None
+        num_weights, num_scales = _packed_sizes(out_features, in_features, matrix.dtype, scale_block)
+        data = self.empty((experts or 1, num_weights), matrix.dtype)
+        packed_scales = None if scales is None else self.empty((experts or 1, num_scales), torch.float32)
+        weight = Weight(data, packed_scales, out_features, in_features, scale_block, experts)
+        self.call("pack", matrix.contiguous(), None if scales is None else scales.contiguous(), weight)
+        return weight
+
+    def capture(self, step: Callable[[], None]) -> Callable[[], None]:
+        self._recording = program = Program(self._scratch)
+        try:
+            step()
+        finally:
+            self._recording = None
+        return self._runnable(program)
+
+    def call(self, op: str, *values: Argument | Weight | Heads | Batch | KvCache) -> None:
+        """Run an op of the library, or record it."""
+        program = self._recording or Program(self._scratch)
+        program.add(self._runtime.op_numbers[op], *values)
+        if self._recording is None:
+            self._runnable(program)()
+
+    def _runnable(self, program: Program) -> Callable[[], None]:
+        encoded = program.encode()
+        return lambda: self._runtime.run(encoded, len(program.arguments))
+
+    def load_tokens(self, batch: Batch, last_sampled: Tensor, slot_tokens: Tensor) -> None:
+        self.call("load_tokens", batch, last_sampled, slot_tokens)
+
+    def embed(self, token_ids: Tensor, table: Weight, out: Tensor, live: Tensor) -> None:
+        self.call("embed", token_ids, table, out, live)
+
+    def add_rms_norm(
+        self, x: Tensor, residual: Tensor, weight: Tensor, eps: float, out: Tensor, live: Tensor, first: bool = False
+    ) -> None:
+        self.call("add_rms_norm", x, residual, weight, float(eps), out, live, first)
+
+    def matmul(self, x: Tensor, weight: Weight, out: Tensor, live: Tensor, bias: Tensor | None = None) -> None:
+        self.call("matmul", x, weight, out, live, bias)
+
+    def rope_and_store(
+        self,
+        qkv: Tensor,
+        rotary: Tensor,
+        heads: Heads,
+        batch: Batch,
+        cache: KvCache,
+        qk_norm: Tensor | None = None,
+        eps: float = 0.0,
+    ) -> None:
+        self.call("rope_and_store", qkv, rotary, heads, batch, cache, qk_norm, float(eps))
+
+    def attention(
+        self, q: Tensor, heads: Heads, batch: Batch, cache: KvCache, out: Tensor, window: int | None = None
+    ) -> None:
+        self.call("attention", q, heads, batch, cache, out, _NO_WINDOW if window is None else window)
+
+    def silu_mul(self, gate_up: Tensor, out: Tensor, live: Tensor) -> None:
+        self.call("silu_mul", gate_up, out, live)
+
+    def route(self, logits: Tensor, normalize: bool, expert_ids: Tensor, shares: Tensor, live: Tensor) -> None:
+        self.call("route", logits, normalize, expert_ids, shares, live)
+
+    def expert_matmul(self, x: Tensor, weight: Weight, expert_ids: Tensor, out: Tensor, live: Tensor) -> None:
+        self.call("expert_matmul", x, weight, expert_ids, out, live)
+
+    def combine_experts(self, x: Tensor, shares: Tensor, out: Tensor, live: Tensor) -> None:
+        self.call("combine_experts", x, shares, out, live)
+
+    def take_rows(self, x: Tensor, rows: Tensor, out: Tensor, live: Tensor) -> None:
+        self.call("take_rows", x, rows, out, live)
+
+    def sample(
+        self, logits: Tensor, rows: LogitRows, batch: Batch, slot_tokens: Tensor, last_sampled: Tensor, out: Choices
+    ) -> None:
+        inputs = rows.tokens, rows.targets, rows.masked, rows.bias_starts, rows.bias_ids, rows.bias_values
+        outputs = out.token_ids, out.logprobs, out.top_ids, out.top_logprobs
+        self.call(
+            "sample", batch, logits, slot_tokens, last_sampled, *inputs, rows.masks, rows.records, *outputs, rows.count
+        )
