@@ -1,0 +1,73 @@
+PYTHON ?= python3
+MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
+BIN := .venv/bin
+PIP := $(BIN)/pip install --quiet --constraint .ci/constraints.txt
+PYTEST := $(BIN)/pytest
+PACKAGES := proto kernels shard router launcher
+NATIVE := $(shell find kernels/cpu/native -type f)
+CPP := $(filter %.h %.cpp,$(NATIVE)) $(wildcard tests/native/*.cpp)
+
+# With a card, ask for exactly the published build of torch, so that a "+cpu" one lying about is not taken.
+ifeq ($(shell nvidia-smi --list-gpus >/dev/null 2>&1 && echo yes),yes)
+RUNTIME := $(subst ==,===,$(shell grep ^torch= .ci/constraints.txt)) --editable ".[cuda]"
+else
+RUNTIME := --editable .
+endif
+
+.PHONY: install dev run test test-triton test-dist test-arm sanitize soak gpu-check bench lint format dist
+
+install: .venv/installed
+dev: .venv/installed-dev
+
+.venv/installed: pyproject.toml setup.py .ci/constraints.txt $(wildcard proto/*.proto) $(NATIVE)
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(PIP) $(RUNTIME)
+	$(BIN)/python -m compileall -q $(PACKAGES)
+	touch $@
+
+# TGI's old client pins a huggingface-hub from before ours, and works without it.
+.venv/installed-dev: pyproject.toml .ci/constraints.txt | .venv/installed
+	$(PIP) $$($(BIN)/python -c "import tomllib; print(*tomllib.load(open('pyproject.toml', 'rb'))['project']['optional-dependencies']['dev'])")
+	$(PIP) --no-deps text-generation
+	touch $@
+
+run: install
+	MODEL_ID="$${MODEL_ID:-$(MODEL)}" exec $(BIN)/text-generation-launcher $(ARGS)
+
+test: install dev
+	$(PYTEST) $(ARGS)
+
+test-triton test-dist test-arm: test-%: install dev
+	$(PYTEST) -m $* $(ARGS)
+
+sanitize: install dev
+	$(PYTEST) -m sanitize $(ARGS)
+
+soak: install dev
+	$(PYTEST) -m soak -s --timeout 0 $(ARGS)
+
+gpu-check: install
+	$(BIN)/python -m benchmarks.gpu_check $(ARGS)
+
+bench: install
+	$(BIN)/python -m benchmarks.serving $(ARGS)
+
+# The checkers need the packages under their installed names.
+build/mypy/lockstep:
+	mkdir -p $@
+	for package in $(PACKAGES); do ln -s ../../../$$package $@/$$package; done
+
+lint: install dev | build/mypy/lockstep
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/clang-format --style=file:kernels/cpu/native/.clang-format --dry-run --Werror $(CPP)
+	$(BIN)/mypy -p lockstep -p benchmarks
+	PYTHONPATH=build/mypy $(BIN)/lint-imports --no-cache
+
+format: dev
+	$(BIN)/ruff check --fix-only --quiet .
+	$(BIN)/ruff format .
+	$(BIN)/clang-format --style=file:kernels/cpu/native/.clang-format -i $(CPP)
+
+dist: dev
+	$(BIN)/python -m build
