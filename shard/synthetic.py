@@ -2,11 +2,12 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from itertools import cycle, islice
 
 import numpy as np
 
 from lockstep.proto.sampling import BLOCK_TOKENS, Sampling
-from lockstep.proto.shard_pb2 import Step
+from lockstep.proto.shard_pb2 import Capacity, Step
 
 
 @dataclass(frozen=True)
@@ -48,6 +49,14 @@ def build_step(chunks: Sequence[Chunk], number: int = 0) -> Step:
         step.bias_ids = _pack(token for token, _ in biases)
         step.bias_values = np.array([value for _, value in biases], "<f4").tobytes()
     return step
+
+
+def spread_chunks(tokens: int, capacity: Capacity, sequences: int | None = None) -> list[Chunk]:
+    """Up to `tokens` tokens, dealt evenly to as many new sequences as may be. Their blocks may coincide."""
+    count = min(sequences or capacity.max_step_sequences, capacity.max_step_sequences, tokens)
+    lengths = [min((tokens + index) // count, capacity.max_total_tokens) for index in range(count)]
+    blocks = cycle(range(1, capacity.num_blocks))
+    return [Chunk([0] * length, list(islice(blocks, blocks_for(length)))) for length in lengths]
 
 
 def _pack(values: Iterable[int]) -> bytes:

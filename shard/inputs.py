@@ -1,0 +1,267 @@
+"""A step's inputs: one static buffer of int32 words, the views that ops read, and the packing of a `Step` into it."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lockstep.kernels.layouts import BLOCK_TOKENS, Batch, LogitRows
+from lockstep.kernels.sampling import RECORD, RECORD_WORDS
+from lockstep.proto.sampling import MAX_LOGIT_BIASES, MAX_TOP_N
+from lockstep.proto.shard_pb2 import Step
+
+# Triton compiles a kernel anew for a pointer of another alignment, so every view starts on a 16-byte boundary.
+ALIGN_WORDS = 4
+TOP_N_WORD = (RECORD.fields or {})["top_n"][1] // 4
+
+
+class MalformedStep(ValueError):
+    """The step contradicts itself or the capacity. Nothing of it has run."""
+
+
+@dataclass(frozen=True)
+class StepShape:
+    """The largest step."""
+
+    tokens: int
+    sequences: int
+    positions: int
+    logit_rows: int  # a pass of the head; a multiple of ALIGN_WORDS unless one pass takes every token
+    vocab_size: int
+
+    @property
+    def table_width(self) -> int:
+        return -(-self.positions // BLOCK_TOKENS)
+
+    @property
+    def mask_words(self) -> int:
+        return -(-self.vocab_size // 32)
+
+    def fields(self) -> dict[str, slice]:
+        """Block tables come last, so that an upload can stop after the last one in use."""
+        sizes = {
+            "num_tokens": 1,
+            "num_sequences": 1,
+            "pass_rows": -(-self.tokens // self.logit_rows) * ALIGN_WORDS,
+            "query_starts": self.sequences + 1,
+            "bias_starts": self.sequences + 1,
+            "records": self.sequences * RECORD_WORDS,
+            **dict.fromkeys(("token_ids", "positions", "sequences", "row_tokens", "targets", "masked"), self.tokens),
+            "block_tables": self.sequences * self.table_width,
+        }
+        fields, start = {}, 0
+        for name, size in sizes.items():
+            fields[name] = slice(start, start + size)
+            start += -(-size // ALIGN_WORDS) * ALIGN_WORDS
+        return fields
+
+    @property
+    def input_words(self) -> int:
+        return self.fields()["block_tables"].stop
+
+
+class Inputs:
+    """The device's side. Masks and biases are large and rare, so they have buffers and copies of their own."""
+
+    def __init__(self, shape: StepShape, allocate: Callable[[tuple[int, ...], torch.dtype], Tensor]) -> None:
+        self._shape = shape
+        self.words, self.masks, self.bias_ids, self.bias_values = (
+            allocate(size, dtype).zero_() for size, dtype in self._buffers(shape)
+        )
+        self._views = {name: self.words[part] for name, part in shape.fields().items()}
+
+    @staticmethod
+    def _buffers(shape: StepShape) -> list[tuple[tuple[int, ...], torch.dtype]]:
+        biases = (shape.sequences * MAX_LOGIT_BIASES,)
+        return [
+            ((shape.input_words,), torch.int32),
+            ((shape.logit_rows, shape.mask_words), torch.int32),
+            (biases, torch.int32),
+            (biases, torch.float32),
+        ]
+
+    @classmethod
+    def num_bytes(cls, shape: StepShape) -> int:
+        return sum(math.prod(size) * dtype.itemsize for size, dtype in cls._buffers(shape))
+
+    def batch(self, tokens: int, sequences: int) -> Batch:
+        views = self._views
+        return Batch(
+            num_tokens=views["num_tokens"],
+            num_sequences=views["num_sequences"],
+            token_ids=views["token_ids"][:tokens],
+            positions=views["positions"][:tokens],
+            sequences=views["sequences"][:tokens],
+            query_starts=views["query_starts"][: sequences + 1],
+            block_tables=views["block_tables"].view(-1, self._shape.table_width)[:sequences],
+        )
+
+    def logit_rows(self, rows: slice, sequences: int) -> LogitRows:
+        """One pass of the head."""
+        views = self._views
+        count = rows.start // self._shape.logit_rows * ALIGN_WORDS
+        return LogitRows(
+            count=views["pass_rows"][count : count + 1],
+            tokens=views["row_tokens"][rows],
+            targets=views["targets"][rows],
+            masked=views["masked"][rows],
+            masks=self.masks[: rows.stop - rows.start],
+            records=views["records"].view(-1, RECORD_WORDS)[:sequences],
+            bias_starts=views["bias_starts"][: sequences + 1],
+            bias_ids=self.bias_ids,
+            bias_values=self.bias_values,
+        )
+
+
+@dataclass(slots=True)
+class Packed:
+    tokens: int
+    sequences: int
+    rows: int  # scored or sampled
+    top_width: int
+    words: int  # the prefix of the buffer that the step reads
+
+
+class Packer:
+    """The host's side. A decode step is a dozen memoryview copies, since each NumPy call costs more than all of them."""
+
+    def __init__(self, shape: StepShape, num_blocks: int, words: Tensor) -> None:
+        self._shape = shape
+        self._num_blocks = num_blocks
+        fields = shape.fields()
+        self._tables_start = fields["block_tables"].start
+        self._arrays = {name: words.numpy()[part] for name, part in fields.items()}
+        self._views = {name: array.data for name, array in self._arrays.items()}
+        self._counting = np.arange(shape.tokens + 1, dtype=np.int32).data
+        self._zeros = np.zeros(shape.tokens + 1, np.int32).data
+        self._unscored = np.full(shape.tokens, -1, np.int32).data
+        self._ones = np.ones(shape.sequences, np.int32).tobytes()
+
+    def pack(self, step: Step) -> Packed:
+        shape, views = self._shape, self._views
+        token_ids, starts, lengths = _words(step.token_ids), _words(step.starts), _words(step.lengths)
+        tokens, sequences = len(token_ids), len(starts)
+        if not (0 < sequences <= shape.sequences and tokens <= shape.tokens):
+            raise MalformedStep(
+                f"{tokens} tokens in {sequences} chunks; the most is {shape.tokens} in {shape.sequences}"
+            )
+        sampled_rows, records = step.sampled_rows, _words(step.sampling)
+        if (len(lengths), len(sampled_rows), len(records)) != (sequences, 4 * sequences, RECORD_WORDS * sequences):
+            raise MalformedStep("starts, lengths, sampled_rows and sampling must each have one entry a chunk")
+        if min(token_ids, default=0) < -shape.sequences or max(token_ids, default=0) >= shape.vocab_size:
+            raise MalformedStep(f"a token id is outside the vocabulary of {shape.vocab_size}")
+        top_width = max(records[TOP_N_WORD::RECORD_WORDS])
+        if not 0 <= top_width <= MAX_TOP_N:
+            raise MalformedStep(f"top_n is {top_width}; the most is {MAX_TOP_N}")
+
+        table_words = self._pack_tables(starts, lengths, step.blocks, tokens)
+        views["num_tokens"][0], views["num_sequences"][0] = tokens, sequences
+        views["token_ids"][:tokens] = token_ids
+        views["records"][: len(records)] = records
+        if tokens == sequences and self._ones.startswith(sampled_rows) and not (step.targets or step.masked):
+            rows = self._pack_single_tokens(starts)
+        else:
+            rows = self._pack_chunks(step)
+        views["pass_rows"][0] = min(rows, shape.logit_rows)
+        for index in range(1, -(-rows // shape.logit_rows)):
+            views["pass_rows"][index * ALIGN_WORDS] = min(rows - index * shape.logit_rows, shape.logit_rows)
+        if step.bias_counts or step.bias_ids or step.bias_values:
+            self._pack_bias_starts(step, sequences)
+        else:
+            views["bias_starts"][: sequences + 1] = self._zeros[: sequences + 1]
+        return Packed(tokens, sequences, rows, top_width, self._tables_start + table_words)
+
+    def masks(self, step: Step, rows: slice) -> Tensor | None:
+        """The masks of one pass, each in its row's place, or None if it has none."""
+        masked = self._arrays["masked"]
+        places = masked[rows].nonzero()[0]
+        if not places.size:
+            return None
+        given = np.frombuffer(step.masks, np.int32).reshape(-1, self._shape.mask_words)
+        first = np.count_nonzero(masked[: rows.start])
+        spread = np.empty((places[-1] + 1, self._shape.mask_words), np.int32)
+        spread[places] = given[first : first + places.size]
+        return torch.from_numpy(spread)
+
+    def _pack_tables(self, starts: memoryview, lengths: memoryview, packed: bytes, tokens: int) -> int:
+        blocks, tables = _words(packed), self._views["block_tables"]
+        width, positions = self._shape.table_width, self._shape.positions
+        taken = row = end = 0
+        for start, length in zip(starts, lengths, strict=True):
+            if start < 0 or length < 1 or start + length > positions:
+                raise MalformedStep(f"a chunk of {length} tokens starts at {start}; a sequence has at most {positions}")
+            count = (start + length + BLOCK_TOKENS - 1) // BLOCK_TOKENS
+            if taken + count > len(blocks):
+                raise MalformedStep("the block tables are too short for the chunks")
+            end = row + count
+            tables[row:end] = blocks[taken : taken + count]
+            taken += count
+            row += width
+            tokens -= length
+        if tokens or taken != len(blocks):
+            raise MalformedStep("the chunks' lengths do not add up to the token ids and block tables")
+        # On a card, nothing else stands between a wrong id and another buffer's memory.
+        if np.frombuffer(packed, np.uint32).max() >= self._num_blocks:
+            raise MalformedStep(f"a block id is outside the pool of {self._num_blocks}")
+        return end
+
+    def _pack_single_tokens(self, starts: memoryview) -> int:
+        views, count = self._views, len(starts)
+        views["positions"][:count] = starts
+        views["query_starts"][: count + 1] = self._counting[: count + 1]
+        views["sequences"][:count] = views["row_tokens"][:count] = self._counting[:count]
+        views["targets"][:count] = self._unscored[:count]
+        views["masked"][:count] = self._zeros[:count]
+        return count
+
+    def _pack_chunks(self, step: Step) -> int:
+        arrays = self._arrays
+        starts, lengths, sampled_rows = _array(step.starts), _array(step.lengths), _array(step.sampled_rows)
+        if ((sampled_rows < 0) | (sampled_rows > lengths)).any():
+            raise MalformedStep("a chunk has more sampled rows than tokens")
+        ends = lengths.cumsum()
+        tokens = np.arange(ends[-1])
+        owners = np.arange(len(starts)).repeat(lengths)
+        arrays["query_starts"][0] = 0
+        arrays["query_starts"][1 : len(ends) + 1] = ends
+        arrays["sequences"][: len(tokens)] = owners
+        arrays["positions"][: len(tokens)] = tokens + (starts + lengths - ends)[owners]
+
+        sampled = tokens >= (ends - sampled_rows)[owners]
+        targets = _array(step.targets) if step.targets else np.full(len(tokens), -1)
+        if len(targets) != len(tokens) or targets.max() >= self._shape.vocab_size or (targets[sampled] >= 0).any():
+            raise MalformedStep("targets must be one id in the vocabulary for each token, and -1 for a sampled one")
+        rows = (sampled | (targets >= 0)).nonzero()[0]
+        arrays["row_tokens"][: len(rows)] = rows
+        arrays["targets"][: len(rows)] = targets[rows]
+
+        has_masks = _array(step.masked) != 0 if step.masked else np.zeros(len(starts), bool)
+        if (
+            len(has_masks) != len(starts)
+            or len(step.masks) != sampled_rows[has_masks].sum() * self._shape.mask_words * 4
+        ):
+            raise MalformedStep("each sampled row of a masked chunk must have one mask")
+        arrays["masked"][: len(rows)] = (sampled & has_masks[owners])[rows]
+        return len(rows)
+
+    def _pack_bias_starts(self, step: Step, sequences: int) -> None:
+        counts, ids = _array(step.bias_counts).view(np.uint32), _array(step.bias_ids).view(np.uint32)
+        if len(counts) != sequences or counts.max() > MAX_LOGIT_BIASES or counts.sum() != len(ids):
+            raise MalformedStep(f"bias_counts must count the bias ids, at most {MAX_LOGIT_BIASES} a chunk")
+        if len(step.bias_values) != ids.nbytes or (ids >= self._shape.vocab_size).any():
+            raise MalformedStep("each logit bias must be an id in the vocabulary and a value")
+        self._arrays["bias_starts"][0] = 0
+        self._arrays["bias_starts"][1 : sequences + 1] = counts.cumsum()
+
+
+def _words(packed: bytes) -> memoryview:
+    if len(packed) % 4:
+        raise MalformedStep("an array is not a whole number of 32-bit words")
+    return memoryview(packed).cast("i")
+
+
+def _array(packed: bytes) -> np.ndarray:
+    return np.frombuffer(_words(packed), np.int32)

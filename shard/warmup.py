@@ -1,0 +1,94 @@
+"""Warm-up: allocate what the plan promised, capture, prove that the largest step runs, and measure the device."""
+
+import gc
+import logging
+from dataclasses import replace
+from time import perf_counter
+
+from lockstep.proto.sampling import MAX_LOGIT_BIASES, MAX_TOP_N, Sampling
+from lockstep.proto.shard_pb2 import Capacity, Step, WarmupResponse
+from lockstep.shard.collectives import join_ranks
+from lockstep.shard.device import Device
+from lockstep.shard.graphs import bucket_sizes
+from lockstep.shard.loading import Weights
+from lockstep.shard.memory import Planner
+from lockstep.shard.model import Model
+from lockstep.shard.runner import Runner
+from lockstep.shard.synthetic import Chunk, blocks_for, build_step, spread_chunks
+from lockstep.shard.workspace import Workspace
+
+log = logging.getLogger(__name__)
+
+# The fewest tokens at which a step is well bound by arithmetic. The measurement is part of every launch's time.
+MEASURED_TOKENS = {"cpu": 48, "cuda": 2048}
+
+
+def warm_up(planner: Planner, device: Device, weights: Weights, capacity: Capacity) -> tuple[Runner, WarmupResponse]:
+    """Every rank runs the same steps here, so they may depend on `capacity` but never on a timing."""
+    settings, ops = planner.settings, device.ops
+    partition, shape = planner.partitions[settings.rank], planner.step_shape(capacity)
+    extent = planner.extent(partition, shape)
+    ops.reserve(extent)
+    link = join_ranks(settings, device, planner.partitions, extent)
+    workspace = Workspace(planner.config, partition, extent, ops)
+    model = Model(planner.config, partition, weights, workspace, ops, link.gather)
+    runner = Runner(model, device, planner.cache_shape(partition).allocate(ops, capacity.num_blocks), shape, capacity)
+
+    if not planner.on_cpu:
+        runner.run(worst_step(runner), replay=False)
+    if link.capturable and ops.skips_padding:
+        runner.capture([shape.tokens])
+    elif link.capturable:
+        runner.capture(bucket_sizes(settings.cuda_graphs, settings.limits.speculate, shape))
+        log.info("Captured graphs for steps of %s tokens", ", ".join(map(str, runner.graph_sizes)) or "no")
+    response = _measure(runner, MEASURED_TOKENS[planner.footprint.device_type])
+    device.self_test(runner, link.gather)
+
+    # What exists by now lasts, and a full collection over torch's objects would stall a step for 50 ms.
+    gc.freeze()
+    return runner, response
+
+
+def worst_step(runner: Runner) -> Step:
+    """The most tokens in the most sequences, each at its greatest length, with every row scored or sampled."""
+    capacity, vocab_size = runner.capacity, runner.vocab_size
+    sampling = Sampling(
+        temperature=0.9,
+        top_k=vocab_size - 1,
+        top_p=0.9,
+        typical_p=0.9,
+        repetition_penalty=1.1,
+        count_penalty=0.1,
+        watermark_gamma=0.5,
+        watermark_delta=1.0,
+        top_n=MAX_TOP_N,
+        logit_bias=tuple((token, 1.0) for token in range(min(MAX_LOGIT_BIASES, vocab_size))),
+    )
+    table = [1 + index % (capacity.num_blocks - 1) for index in range(blocks_for(capacity.max_total_tokens))]
+    return build_step(
+        [
+            replace(
+                chunk,
+                start=capacity.max_total_tokens - len(chunk.token_ids),
+                blocks=table,
+                sampling=sampling,
+                targets=chunk.token_ids[1:],
+                masks=b"\xff" * 4 * runner.shape.mask_words,
+            )
+            for chunk in spread_chunks(capacity.max_step_tokens, capacity)
+        ]
+    )
+
+
+def _measure(runner: Runner, tokens: int) -> WarmupResponse:
+    prompt = spread_chunks(min(tokens, runner.capacity.max_step_tokens), runner.capacity, sequences=1)
+    decode = [Chunk([0], [1])]
+    decode_s, prompt_s, again_s = (_time(runner, build_step(chunks)) for chunks in (decode, prompt, decode))
+    rate = len(prompt[0].token_ids) / prompt_s
+    return WarmupResponse(prefill_tokens_per_second=rate, free_rows=max(1, round(min(decode_s, again_s) * rate)))
+
+
+def _time(runner: Runner, step: Step) -> float:
+    started = perf_counter()
+    runner.run(step)
+    return perf_counter() - started
