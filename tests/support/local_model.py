@@ -1,0 +1,114 @@
+"""The model on the CPU kernels inside the test's own process, with ranks as threads, and transformers as its oracle."""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import torch
+
+from lockstep.kernels.checked import CheckedOps
+from lockstep.kernels.cpu.ops import CpuOps
+from lockstep.kernels.layouts import BLOCK_TOKENS, Batch, KvCache
+from lockstep.proto.settings import ModelSettings
+from lockstep.shard.config import load_config
+from lockstep.shard.loading import load_weights
+from lockstep.shard.model import Model
+from lockstep.shard.partition import Partition
+from lockstep.shard.workspace import Workspace, step_extent
+
+PADDING_ROWS = 3
+LOGIT_ROWS = 32
+
+
+def read_config(folder, **settings):
+    return load_config(ModelSettings(model_id="test", path=str(folder), **settings))
+
+
+def random_ids(count, vocab_size=300):
+    return torch.randint(vocab_size, (count,), generator=torch.Generator().manual_seed(count))
+
+
+def our_logits(folder, ids, shards=1, **settings):
+    """[tokens, vocab], through a float32 KV cache. Every rank must end with the same."""
+    config = read_config(folder, **settings)
+    partitions = [Partition(config, rank, shards) for rank in range(shards)]
+    gather = ThreadGather(shards)
+    with ThreadPoolExecutor(shards) as pool:
+        runs = [pool.submit(_run_rank, folder, partition, ids, gather) for partition in partitions]
+    errors = [run.exception() for run in runs if run.exception()]
+    if errors:
+        raise min(errors, key=lambda error: isinstance(error, threading.BrokenBarrierError))
+    assert all(torch.equal(run.result(), runs[0].result()) for run in runs)
+    return runs[0].result()
+
+
+def their_model(folder):
+    from transformers import AutoModelForCausalLM
+
+    model, report = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, output_loading_info=True)
+    assert not report["missing_keys"] and not report["unexpected_keys"]
+    return model
+
+
+def their_logits(folder, ids):
+    with torch.inference_mode():
+        return their_model(folder)(ids[None]).logits[0]
+
+
+class ThreadGather:
+    def __init__(self, world_size):
+        self.barrier = threading.Barrier(world_size, timeout=300)
+        self.parts = {}
+
+    def __call__(self, buffer, start, stop, live):
+        assert buffer.dim() == 2 and buffer.is_contiguous()
+        self.parts[threading.get_ident()] = start, stop, buffer[: int(live), start:stop].clone()
+        self.barrier.wait()
+        assert sum(stop - start for start, stop, _ in self.parts.values()) == buffer.shape[1]
+        for start, stop, part in self.parts.values():
+            buffer[: int(live), start:stop] = part
+        self.barrier.wait()
+
+
+def _run_rank(folder, partition, ids, gather):
+    try:
+        model = _build_model(folder, partition, len(ids), gather)
+        blocks = -(-len(ids) // BLOCK_TOKENS)
+        shape = (blocks + 1, partition.heads.kv, 2, BLOCK_TOKENS * partition.heads.dim)
+        caches = [KvCache(model.ops.empty(shape, torch.float32).fill_(torch.nan)) for _ in model.weights.layers]
+        model.forward(_one_sequence(ids, blocks), caches)
+        logits = []
+        for rows in torch.arange(len(ids)).split(LOGIT_ROWS - PADDING_ROWS):
+            logits.append(model.logits(_padded(rows), _ints([len(rows)]))[: len(rows)].clone())
+        return torch.cat(logits)
+    except BaseException:
+        gather.barrier.abort()
+        raise
+
+
+def _build_model(folder, partition, tokens, gather):
+    config, ops = partition.config, CheckedOps(CpuOps(threads=1))
+    sizes = {"tokens": tokens + 2 * PADDING_ROWS, "sequences": 1, "logit_rows": LOGIT_ROWS, "positions": tokens}
+    extent = step_extent(config, partition, **sizes)
+    ops.reserve(extent)
+    weights = load_weights(config, folder, partition, ops)
+    return Model(config, partition, weights, Workspace(config, partition, extent, ops), ops, gather)
+
+
+def _one_sequence(ids, blocks):
+    return Batch(
+        num_tokens=_ints([len(ids)]),
+        num_sequences=_ints([1]),
+        token_ids=_padded(ids),
+        positions=_padded(torch.arange(len(ids))),
+        sequences=_padded(torch.zeros(len(ids))),
+        query_starts=_ints([0, len(ids)]),
+        block_tables=_ints([list(range(blocks, 0, -1))]),
+    )
+
+
+def _ints(values):
+    return torch.tensor(values, dtype=torch.int32)
+
+
+def _padded(values):
+    return torch.cat([values.int(), _ints([0] * PADDING_ROWS)])
