@@ -1,0 +1,210 @@
+"""A stand-in for a shard that speaks the real protocol, with a model whose every answer depends on every KV slot."""
+
+import threading
+import zlib
+from array import array
+from concurrent.futures import ThreadPoolExecutor
+from itertools import accumulate
+
+import grpc
+
+from lockstep.proto import shard_pb2, shard_pb2_grpc
+from lockstep.proto.sampling import BLOCK_TOKENS, RECORD, RECORD_FIELDS
+
+VOCAB_SIZE = 4  # so that prompts share prefixes and n-grams recur
+INSTANCE = "test-instance"
+UNWRITTEN = 0xDEADBEEF
+
+
+def kv_of(previous, token):
+    return zlib.crc32(bytes([token]), previous)
+
+
+def logprob_of(context, token):
+    """Exact in float32."""
+    return -(zlib.crc32(bytes([token]), context) % 2**20) / 2**10
+
+
+def choose(context, last_token, seed, allowed):
+    """Mostly a function of the last token, as text is, so that drafts are often but not always right."""
+    draw = zlib.crc32(seed.to_bytes(8), context) >> 4
+    return allowed[(last_token + 1 if draw % 8 else draw // 8) % len(allowed)]
+
+
+def allowed_after(token):
+    """The tests' grammar: no token twice in a row."""
+    return [other for other in range(VOCAB_SIZE) if other != token]
+
+
+def mask_of(allowed):
+    return sum(1 << token for token in allowed).to_bytes(4, "little")
+
+
+def masks_after(token, drafts):
+    masks = [mask_of(allowed_after(token))]
+    for draft in drafts:
+        if draft == token:
+            break
+        masks.append(mask_of(allowed_after(token := draft)))
+    return masks
+
+
+def context_of(tokens):
+    return zlib.crc32(array("I", accumulate(tokens, kv_of, initial=0))[1:])
+
+
+def lone_answer(prompt, count, seed, constrained=False):
+    """The (id, logprob) pairs that the model gives with no paging at all."""
+    tokens, answer = list(prompt), []
+    for _ in range(count):
+        context = context_of(tokens)
+        token = choose(context, tokens[-1], seed, allowed_after(tokens[-1]) if constrained else range(VOCAB_SIZE))
+        answer.append((token, logprob_of(context, token)))
+        tokens.append(token)
+    return answer
+
+
+def lone_scores(prompt):
+    return [logprob_of(context_of(prompt[:position]), prompt[position]) for position in range(1, len(prompt))]
+
+
+def ints(data):
+    return array("i", data).tolist()
+
+
+class PagedModel:
+    """Runs encoded steps, and asserts what `shard.proto` asks of them."""
+
+    def __init__(self, num_blocks):
+        self.kv = [array("I", [UNWRITTEN] * BLOCK_TOKENS) for _ in range(num_blocks)]
+        self.steps = 0
+        self._samples = []
+
+    def run(self, step):
+        assert step.number == self.steps
+        self.steps += 1
+        tokens = [self._samples[-1 - token] if token < 0 else token for token in ints(step.token_ids)]
+        assert None not in tokens, "a placeholder for a chunk that sampled nothing"
+        targets = ints(step.targets) or [-1] * len(tokens)
+        blocks, masks, masked = ints(step.blocks), ints(step.masks), ints(step.masked)
+        records = [dict(zip(RECORD_FIELDS, values, strict=True)) for values in RECORD.iter_unpack(step.sampling)]
+        rows, self._samples = [], []
+        shapes = zip(ints(step.starts), ints(step.lengths), ints(step.sampled_rows), records, strict=True)
+        for index, (start, length, sampled, record) in enumerate(shapes):
+            stop = start + length
+            width = -(-stop // BLOCK_TOKENS)
+            table, blocks = blocks[:width], blocks[width:]
+            assert len(set(table)) == width and 0 not in table
+            history = array("I", b"".join(self.kv[block] for block in table))[:start]
+            for position in range(start, stop):
+                token, target = tokens.pop(0), targets.pop(0)
+                history.append(kv_of(history[-1] if history else 0, token))
+                self.kv[table[position // BLOCK_TOKENS]][position % BLOCK_TOKENS] = history[-1]
+                if position >= stop - sampled:
+                    assert target < 0
+                    mask = masks.pop(0) if masked and masked[index] else -1
+                    allowed = [each for each in range(VOCAB_SIZE) if mask >> each & 1]
+                    target = choose(zlib.crc32(history), token, record["seed"], allowed)
+                if target >= 0:
+                    rows.append((target, logprob_of(zlib.crc32(history), target)))
+            self._samples.append(rows[-1][0] if sampled else None)
+        assert not (tokens or blocks or masks)
+        width = max(record["top_n"] for record in records)
+        return shard_pb2.StepResult(
+            number=step.number,
+            token_ids=array("i", [token for token, _ in rows]).tobytes(),
+            logprobs=array("f", [logprob for _, logprob in rows]).tobytes(),
+            # The row's own token comes first, and nothing else is allowed.
+            top_width=width,
+            top_ids=array("i", [-1 if rank else token for token, _ in rows for rank in range(width)]).tobytes(),
+            top_logprobs=array("f", [logprob for _, logprob in rows for _ in range(width)]).tobytes(),
+        )
+
+
+class ShardDouble(shard_pb2_grpc.ShardServicer):
+    """One rank, on real gRPC. A test holds it at a step with `stop_at`, or freezes it whole with `responsive`."""
+
+    def __init__(self, path, rank=0, world_size=1, numerics="double", **capacity):
+        capacity = {
+            "num_blocks": 257,
+            "max_input_tokens": 1023,
+            "max_total_tokens": 1024,
+            "max_step_tokens": 64,
+            "max_step_sequences": 32,
+            **capacity,
+        }
+        self.address = f"unix:{path}"
+        self.info = shard_pb2.InfoResponse(
+            rank=rank,
+            world_size=world_size,
+            device_type="cpu",
+            numerics=numerics,
+            vocab_size=VOCAB_SIZE,
+            capacity=shard_pb2.Capacity(**capacity),
+        )
+        self.warmed_with = None
+        self.steps = []  # (method, step), as they were run
+        self.held = False  # a step waits at the limit
+        self.tamper = lambda result: result
+        self.responsive = threading.Event()
+        self.responsive.set()
+        self._limit = None
+        self._dead = False
+        self._turn = threading.Condition()
+        self._server = grpc.server(ThreadPoolExecutor(8), options=[("grpc.max_receive_message_length", -1)])
+        shard_pb2_grpc.add_ShardServicer_to_server(self, self._server)
+        self._server.add_insecure_port(self.address)
+        self._server.start()
+
+    def stop_at(self, number):
+        """Runs no step from that number on; None lets them go."""
+        with self._turn:
+            self._limit, self.held = number, False
+            self._turn.notify_all()
+
+    def kill(self):
+        stopped = self._server.stop(None)
+        with self._turn:
+            self._dead = True
+            self._turn.notify_all()
+        self.responsive.set()
+        stopped.wait()
+
+    def Info(self, request, context):
+        self._admit(context)
+        return self.info
+
+    def Warmup(self, request, context):
+        self._admit(context)
+        self.warmed_with = request.capacity
+        self._model = PagedModel(request.capacity.num_blocks)
+        return shard_pb2.WarmupResponse(prefill_tokens_per_second=1e6, free_rows=16)
+
+    def Health(self, request, context):
+        self._admit(context)
+        self.responsive.wait()
+        return shard_pb2.HealthResponse(steps_started=len(self.steps))
+
+    def Prefill(self, steps, context):
+        return self._serve("prefill", steps, context)
+
+    def Decode(self, steps, context):
+        return self._serve("decode", steps, context)
+
+    def _admit(self, context):
+        if dict(context.invocation_metadata()).get("lockstep-instance") != INSTANCE:
+            context.abort(grpc.StatusCode.PERMISSION_DENIED, "this shard belongs to another launch")
+
+    def _serve(self, method, steps, context):
+        self._admit(context)
+        for step in steps:
+            with self._turn:
+                while not self._dead and (step.number != len(self.steps) or step.number == self._limit):
+                    self.held |= step.number == self._limit
+                    self._turn.wait()
+                if self._dead:
+                    return
+                result = self._model.run(step)
+                self.steps.append((method, step))
+                self._turn.notify_all()
+            yield self.tamper(shard_pb2.StepResult(number=step.number) if self.info.rank else result)
