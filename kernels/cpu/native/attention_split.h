@@ -84,8 +84,8 @@ class SplitTile {
     const Stored* keys[kQueryVecs];
     const float* queries[Rows];
     UNROLL for (int v = 0; v < kQueryVecs; v++) {
-      keys[v] =
-          split_.cache.template keys<Format>(block_of(first + v * kLanes), split_.head) + v * kLanes % kBlockTokens;
+      Index token = first + v * kLanes;
+      keys[v] = split_.cache.template keys<Format>(block_of(token), split_.head) + token % kBlockTokens;
     }
     UNROLL for (int row = 0; row < Rows; row++) queries[row] = queries_[row].vector;
     Vec sums[Rows][kQueryVecs] = {};

@@ -28,7 +28,7 @@ struct Cache {
     type = tensor.type, data = reinterpret_cast<void*>(tensor.value), num_blocks = tensor.size[0];
     scales = in.array<float>();
     bool scaled = type == Type::E4m3 || type == Type::E5m2;
-    require(scaled || type == Type::F16 || type == Type::F32, "the cache must be float16, float32 or fp8");
+    require(scaled || type == Type::F16 || type == Type::Bf16 || type == Type::F32, "the cache must hold floats");
     require(tensor.dims == 4 && tensor.size[1] == kv_heads && tensor.size[2] == 2 && tensor.size[3] == half,
             "the cache does not fit the heads");
     require(scales.size == (scaled ? num_blocks * kv_heads * 2 * kBlockTokens : 0), "the cache's scales do not fit");
@@ -49,6 +49,7 @@ struct Cache {
   template <class Body>
   void with_format(Body body) const {
     if (type == Type::F16) return body(F16());
+    if (type == Type::Bf16) return body(Bf16());
     if (type == Type::F32) return body(F32());
     return type == Type::E4m3 ? body(E4m3()) : body(E5m2());
   }

@@ -17,9 +17,13 @@ struct F16 {
   static INLINE void shrink(Stored* to, Vec x) { store(to, to_half(x)); }
 };
 
-// Only for weights, which are packed so that two vectors widen from one load: see `weights.h`.
 struct Bf16 {
   using Stored = uint16_t;
+  static constexpr float kUnit = 1, kLargest = 1e30f;
+  static INLINE Vec widen(const Stored* from) { return Vec(__builtin_convertvector(load<Shorts>(from), Words) << 16); }
+  static INLINE void shrink(Stored* to, Vec x) {
+    for (int i = 0; i < kLanes; i++) to[i] = narrow<8, 7>(x[i]);
+  }
 };
 
 struct E4m3 {

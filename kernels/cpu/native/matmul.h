@@ -2,13 +2,6 @@
 #pragma once
 #include "tile.h"
 
-#ifndef AHEAD
-#define AHEAD 2048
-#endif
-#ifndef BLOCKKB
-#define BLOCKKB 480
-#endif
-
 class Product {
  public:
   // `order` lists the output rows, grouped by expert; null is all of them, in order.
@@ -57,7 +50,7 @@ class Product {
   }
 
  private:
-  static constexpr Index kBlockBytes = BLOCKKB << 10, kPrefetchBytes = AHEAD;
+  static constexpr Index kBlockBytes = 480 << 10, kPrefetchBytes = 8 << 10;
 
   struct Block {
     int32_t expert, first, rows;
@@ -86,7 +79,7 @@ class Product {
       Index first = block.tile_start(i), rows = block.tile_start(i + 1) - first;
       tile.x = packed_ + first * weight_.depth;
       // Several tiles share the fetching of the next panel, which keeps memory evenly busy.
-      tile.ahead = tile.weights + (tiles == 1 ? kPrefetchBytes : bytes + bytes * i / tiles);
+      tile.ahead = tile.weights + (tiles == 1 ? kPrefetchBytes / panels : bytes + bytes * i / tiles);
       (panels == 1 ? kernels_.one_panel[rows - 1] : kernels_.streams[rows - 1])(tile);
       for (int p = 0; p < panels; p++) finish(sums + p * rows * kPanel, block.expert, panel + p * gap, first, rows);
     }

@@ -6,10 +6,7 @@
 
 constexpr int kTileRows = kRegisters == 32 ? 12 : 6;
 // With few rows, one panel has too few chains to hide the FMA's latency, and too few reads in flight.
-#ifndef STREAMS
-#define STREAMS 3
-#endif
-constexpr int kStreams = STREAMS, kStreamRows = kTileRows / kStreams;
+constexpr int kStreams = 2, kStreamRows = kTileRows / kStreams;
 
 struct Tile {
   const float* x;  // [k / kDepthStep][row][k % kDepthStep]
