@@ -1,0 +1,1 @@
+"""What the router costs when the shards cost nothing."""
