@@ -1,0 +1,125 @@
+"""From flags to the settings that the children obey."""
+
+import os
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from lockstep.launcher.flags import Flags
+from lockstep.launcher.placement import Layout, Seat
+from lockstep.proto.settings import (
+    BatchLimits,
+    LogSettings,
+    MemorySettings,
+    ModelSettings,
+    RouterSettings,
+    ShardSettings,
+)
+
+_QUANTIZERS: dict[str | None, Any] = {"fp8": "fp8", "int8": "int8", "eetq": "int8"}  # others are read from the config
+_KV_TYPES: dict[str | None, Any] = {"fp8": "fp8_e4m3fn", "fp8_e4m3fn": "fp8_e4m3fn", "fp8_e5m2": "fp8_e5m2"}
+
+_LAUNCHER_BYTES = 48 << 20
+_ROUTER_BYTES = 256 << 20  # the process, its two sandbox workers, and the text and output in flight
+_TOKENIZER_GROWTH = 24  # from tokenizer.json to its tables in the router and the grammar compiler
+_SHARD_DEADLINE_MARGIN_S = 30.0  # the launcher's deadline must pass first, since it can tell which rank is to blame
+
+
+def log_settings(flags: Flags) -> LogSettings:
+    return LogSettings(level=flags.log_level, json=flags.json_output)
+
+
+def model_settings(flags: Flags, found: ModelSettings) -> ModelSettings:
+    overrides: dict[str, Any] = {}
+    if flags.rope_scaling or flags.rope_factor:
+        overrides["rope_scaling"] = {"rope_type": flags.rope_scaling or "linear", "factor": flags.rope_factor or 1.0}
+    return replace(
+        found,
+        dtype=flags.dtype,
+        quantize=_QUANTIZERS.get(flags.quantize),
+        kv_cache_dtype=_KV_TYPES.get(flags.kv_cache_dtype),
+        config_overrides=overrides | dict(flags.config_override),
+    )
+
+
+def batch_limits(flags: Flags) -> BatchLimits:
+    return BatchLimits(
+        max_input_tokens=flags.max_input_tokens or flags.max_input_length,
+        max_total_tokens=flags.max_total_tokens,
+        max_batch_prefill_tokens=flags.max_batch_prefill_tokens,
+        max_batch_total_tokens=flags.max_batch_total_tokens,
+        max_batch_size=flags.max_batch_size,
+        max_concurrent_requests=flags.max_concurrent_requests,
+        speculate=flags.speculate,
+    )
+
+
+def _reserved_bytes(flags: Flags, model: ModelSettings) -> int:
+    if flags.node_rank:
+        return _LAUNCHER_BYTES
+    tokenizer = Path(model.path, "tokenizer.json")
+    tokenizer_bytes = tokenizer.stat().st_size if os.path.isfile(tokenizer) else 0
+    return _LAUNCHER_BYTES + _ROUTER_BYTES + _TOKENIZER_GROWTH * tokenizer_bytes
+
+
+def shard_settings(
+    flags: Flags, model: ModelSettings, layout: Layout, seat: Seat, place: tuple[int, int]
+) -> ShardSettings:
+    """All that stays the same when a replica is restarted. `LocalNode` adds the instance and the run directory."""
+    return ShardSettings(
+        instance_id="",
+        run_dir="",
+        model=model,
+        limits=batch_limits(flags),
+        memory=MemorySettings(
+            limit_bytes=flags.memory_limit,
+            cuda_fraction=flags.cuda_memory_fraction,
+            local_shards=len(layout.ranks_on(flags.node_rank)),
+            reserved_bytes=_reserved_bytes(flags, model),
+        ),
+        log=log_settings(flags),
+        replica=place[0],
+        rank=place[1],
+        world_size=layout.shards,
+        device=seat.device,
+        threads=seat.threads,
+        cores=seat.cores,
+        cpu_isa=flags.cpu_isa,
+        cuda_graphs=flags.cuda_graphs,
+        startup_timeout_s=flags.startup_timeout + _SHARD_DEADLINE_MARGIN_S,
+    )
+
+
+def router_settings(flags: Flags, model: ModelSettings, layout: Layout, instance_id: str) -> RouterSettings:
+    """All but the ports and the secret."""
+    return RouterSettings(
+        instance_id=instance_id,
+        model=model,
+        limits=batch_limits(flags),
+        log=log_settings(flags),
+        num_replicas=layout.replicas,
+        num_shards=layout.shards,
+        prefix_caching=flags.prefix_caching,
+        prefill_chunking=flags.prefill_chunking,
+        step_timeout_s=flags.step_timeout,
+        replica_wait_s=flags.replica_timeout,
+        drain_timeout_s=flags.graceful_termination_timeout,
+        grpc_port=flags.grpc_port,
+        grpc_uds=flags.grpc_uds,
+        api_key=flags.api_key,
+        cors_allow_origin=flags.cors_allow_origin,
+        payload_limit=flags.payload_limit,
+        compute_type=flags.compute_type,
+        docker_label=flags.docker_label,
+        otlp_endpoint=flags.otlp_endpoint,
+        otlp_service_name=flags.otlp_service_name,
+        validation_workers=flags.validation_workers,
+        tokenizer_config_path=flags.tokenizer_config_path,
+        max_best_of=flags.max_best_of,
+        max_stop_sequences=flags.max_stop_sequences,
+        max_top_n_tokens=flags.max_top_n_tokens,
+        max_client_batch_size=flags.max_client_batch_size,
+        grammar_support=not flags.disable_grammar_support,
+        watermark_gamma=flags.watermark_gamma,
+        watermark_delta=flags.watermark_delta,
+    )

@@ -1,0 +1,95 @@
+"""Parsers for the values of flags. Each raises ValueError with what it expected."""
+
+import json
+import math
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Kind:
+    metavar: str
+    parse: Callable[[str], Any]
+
+
+def integer(least: int, most: int = 2**31 - 1, metavar: str = "N") -> Kind:
+    def parse(text: str) -> int:
+        if not re.fullmatch(r"\s*\+?[0-9]{1,20}\s*", text) or not least <= int(text) <= most:
+            raise ValueError(f"a whole number from {least} to {most}")
+        return int(text)
+
+    return Kind(metavar, parse)
+
+
+def number(expected: str = "a number", accepts: Callable[[float], bool] = math.isfinite, metavar: str = "X") -> Kind:
+    def parse(text: str) -> float:
+        try:
+            value = float(text)
+        except ValueError:
+            value = math.nan
+        if not (math.isfinite(value) and accepts(value)):
+            raise ValueError(expected)
+        return value
+
+    return Kind(metavar, parse)
+
+
+def choice(*names: str, metavar: str = "NAME") -> Kind:
+    def parse(text: str) -> str:
+        if text.lower() not in names:
+            raise ValueError(f"one of {', '.join(names)}")
+        return text.lower()
+
+    return Kind(metavar, parse)
+
+
+def text(metavar: str) -> Kind:
+    return Kind(metavar, str)
+
+
+def _boolean(text: str) -> bool:
+    if text.lower() not in ("true", "1", "yes", "on", "false", "0", "no", "off"):
+        raise ValueError("true or false")
+    return text.lower() in ("true", "1", "yes", "on")
+
+
+def _size(text: str) -> int:
+    found = re.fullmatch(r"([0-9]{1,15}(?:\.[0-9]+)?) *(?:([kmgt])(i?))?b?", text.strip().lower())
+    if found:
+        unit = (1024 if found[3] else 1000) ** " kmgt".index(found[2] or " ")
+        if size := int(float(found[1]) * unit):
+            return size
+    raise ValueError("a size such as 2GiB, 80GB or 512MiB")
+
+
+def _batch_sizes(text: str) -> tuple[int, ...]:
+    try:
+        return tuple(sorted({integer(0, 65536).parse(size) for size in text.split(",")} - {0}))
+    except ValueError:
+        raise ValueError("batch sizes such as 1,2,4,8, or 0 for none") from None
+
+
+def _assignment(text: str) -> tuple[str, Any]:
+    key, equals, value = text.partition("=")
+    if not (key.strip() and equals):
+        raise ValueError("KEY=VALUE, such as rope_theta=1e6")
+    try:
+        return key.strip(), json.loads(value)
+    except ValueError:
+        if value.lstrip().startswith(("{", "[")):
+            raise ValueError("KEY=VALUE with valid JSON after the equals sign") from None
+        return key.strip(), {"True": True, "False": False, "None": None}.get(value, value)
+
+
+BOOLEAN = Kind("BOOL", _boolean)
+SWITCH = Kind("", _boolean)  # takes no value on the command line, and true or false from the environment
+COUNT = integer(1)
+PORT = integer(0, 65535, "PORT")
+PATH = text("PATH")
+SIZE = Kind("SIZE", _size)
+SECONDS = number("seconds, above 0 and at most 1000000", lambda value: 0 < value <= 1e6, "SECONDS")
+FRACTION = number("a fraction above 0 and at most 1", lambda value: 0 < value <= 1)
+BATCH_SIZES = Kind("N,N", _batch_sizes)
+ASSIGNMENT = Kind("KEY=VALUE", _assignment)
