@@ -32,6 +32,7 @@ def main() -> NoReturn:
         server, address = start(settings, partial(_fail, channel))
     except Exception as error:
         _fail(channel, "start-up", error)
+    gc.freeze()  # what exists by now lasts, and a full collection over it would stall a step for 100 ms
     channel.send(Listening(address))
     channel.receive()  # until the launcher hangs up
     server.stop(grace=None)

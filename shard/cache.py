@@ -15,6 +15,13 @@ class Cache:
     layers: list[KvCache]
     slot_tokens: Tensor  # int32 [blocks, BLOCK_TOKENS]
 
+    def clear(self) -> None:
+        self.slot_tokens.zero_()
+        for layer in self.layers:
+            layer.data.view(torch.uint8).zero_()
+            if layer.scales is not None:
+                layer.scales.zero_()
+
 
 @dataclass(frozen=True)
 class CacheShape:

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from lockstep.shard.runner import Runner
 
 # Python, torch, gRPC and the messages in flight. A CUDA build of torch loads its GPU libraries even when unused.
-RUNTIME_BYTES = (640 if torch.version.cuda else 288) << 20
+RUNTIME_BYTES = (768 if torch.version.cuda else 320) << 20
 
 
 def footprint(settings: ShardSettings, dtype: torch.dtype) -> Footprint:

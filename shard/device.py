@@ -56,7 +56,7 @@ class Device(Protocol):
         """A function that waits, in any thread and without the GIL, for everything that is queued by now."""
 
     def connect(self, store: Store) -> AllGather | None:
-        """Join the other ranks on the device's own transport, which graphs can capture. None leaves it to the host's."""
+        """Join the other ranks on the device's own transport, which graphs can capture. None leaves it to gloo."""
 
     def self_test(self, runner: Runner, gather: Gather | None) -> None:
         """Called last in warm-up, by every rank at once. Raises StartupError rather than let the shard serve garbage.

@@ -126,7 +126,7 @@ class Packed:
 
 
 class Packer:
-    """The host's side. A decode step is a dozen memoryview copies, since each NumPy call costs more than all of them."""
+    """The host's side. A decode step is a dozen memoryview copies, which cost less than a few NumPy calls."""
 
     def __init__(self, shape: StepShape, num_blocks: int, words: Tensor) -> None:
         self._shape = shape

@@ -33,9 +33,7 @@ def render(planner: Planner, plan: MemoryPlan) -> str:
         ]
     else:
         rows.append(("each card", plan.rank_bytes, planner.describe_budget()))
-    title = (
-        f"Memory plan, for requests of {capacity.max_input_tokens:,} tokens in and {capacity.max_total_tokens:,} in all"
-    )
+    title = f"Memory plan for up to {capacity.max_input_tokens:,} tokens in and {capacity.max_total_tokens:,} in all"
     return "\n".join([title, *(f"{name:<22}{show_bytes(size):>11}  {note}".rstrip() for name, size, note in rows)])
 
 

@@ -45,7 +45,7 @@ class Runner:
         self.capacity = capacity
         self.vocab_size = shape.vocab_size
         self.shape = shape
-        self._model, self._device, self._cache = model, device, cache
+        self._model, self._device, self.cache = model, device, cache
         self._ops = ops = device.ops
         self._inputs = Inputs(shape, ops.empty)
         self._last_sampled = ops.empty((shape.sequences,), torch.int32).zero_()
@@ -136,8 +136,8 @@ class Runner:
     def _forward(self, tokens: int, sequences: int, rows: int) -> None:
         """The trunk and the first pass of the head, which is the only one unless many tokens are scored."""
         batch = self._inputs.batch(tokens, sequences)
-        self._ops.load_tokens(batch, self._last_sampled, self._cache.slot_tokens)
-        self._model.forward(batch, self._cache.layers)
+        self._ops.load_tokens(batch, self._last_sampled, self.cache.slot_tokens)
+        self._model.forward(batch, self.cache.layers)
         if rows:
             self._choose(batch, slice(0, rows))
 
@@ -145,7 +145,7 @@ class Runner:
         wanted = self._inputs.logit_rows(rows, len(batch.block_tables))
         logits = self._model.logits(wanted.tokens, wanted.count)
         choices = self._outputs.choices(rows)
-        self._ops.sample(logits, wanted, batch, self._cache.slot_tokens, self._last_sampled, choices)
+        self._ops.sample(logits, wanted, batch, self.cache.slot_tokens, self._last_sampled, choices)
 
     def _load_masks(self, masks: Tensor | None) -> None:
         if masks is not None:

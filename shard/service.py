@@ -1,12 +1,13 @@
 """The gRPC service of `shard.proto`: who may call, and in which order steps run."""
 
 import hmac
+import os
 import queue
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from typing import TypeVar
+from urllib.parse import quote
 
 import grpc
 
@@ -168,7 +169,7 @@ def serve(service: ShardService, settings: ShardSettings, device: Device) -> tup
     server = grpc.server(handlers, options=SERVER_OPTIONS)
     shard_pb2_grpc.add_ShardServicer_to_server(service, server)
     if (host := settings.bind_host) is None:
-        address = f"unix:{Path(settings.run_dir, f'shard-{settings.rank}')}"
+        address = "unix:" + quote(os.fsencode(f"{settings.run_dir}/shard-{settings.rank}"))  # gRPC reads it as a URI
         remedy = "use a short, writable --shard-uds-path"
     else:
         if settings.secret is None:

@@ -1,6 +1,5 @@
 """Warm-up: allocate what the plan promised, capture, prove that the largest step runs, and measure the device."""
 
-import gc
 import logging
 from dataclasses import replace
 from time import perf_counter
@@ -35,6 +34,7 @@ def warm_up(planner: Planner, device: Device, weights: Weights, capacity: Capaci
     runner = Runner(model, device, planner.cache_shape(partition).allocate(ops, capacity.num_blocks), shape, capacity)
 
     if not planner.on_cpu:
+        runner.cache.clear()  # the worst step attends to slots that nothing has written
         runner.run(worst_step(runner), replay=False)
     if link.capturable and ops.skips_padding:
         runner.capture([shape.tokens])
@@ -43,14 +43,11 @@ def warm_up(planner: Planner, device: Device, weights: Weights, capacity: Capaci
         log.info("Captured graphs for steps of %s tokens", ", ".join(map(str, runner.graph_sizes)) or "no")
     response = _measure(runner, MEASURED_TOKENS[planner.footprint.device_type])
     device.self_test(runner, link.gather)
-
-    # What exists by now lasts, and a full collection over torch's objects would stall a step for 50 ms.
-    gc.freeze()
     return runner, response
 
 
 def worst_step(runner: Runner) -> Step:
-    """The most tokens in the most sequences, each at its greatest length, with every row scored or sampled."""
+    """The most tokens in the most sequences, with every row scored or sampled and every option of the sampler on."""
     capacity, vocab_size = runner.capacity, runner.vocab_size
     sampling = Sampling(
         temperature=0.9,
@@ -64,20 +61,14 @@ def worst_step(runner: Runner) -> Step:
         top_n=MAX_TOP_N,
         logit_bias=tuple((token, 1.0) for token in range(min(MAX_LOGIT_BIASES, vocab_size))),
     )
-    table = [1 + index % (capacity.num_blocks - 1) for index in range(blocks_for(capacity.max_total_tokens))]
-    return build_step(
-        [
-            replace(
-                chunk,
-                start=capacity.max_total_tokens - len(chunk.token_ids),
-                blocks=table,
-                sampling=sampling,
-                targets=chunk.token_ids[1:],
-                masks=b"\xff" * 4 * runner.shape.mask_words,
-            )
-            for chunk in spread_chunks(capacity.max_step_tokens, capacity)
-        ]
+    mask = b"\xff" * 4 * runner.shape.mask_words
+    *others, last = (
+        replace(chunk, sampling=sampling, targets=chunk.token_ids[1:], masks=mask)
+        for chunk in spread_chunks(capacity.max_step_tokens, capacity)
     )
+    # No buffer grows with the context, so one long sequence proves what all would, in a fraction of the time.
+    table = [1 + index % (capacity.num_blocks - 1) for index in range(blocks_for(capacity.max_total_tokens))]
+    return build_step([*others, replace(last, start=capacity.max_total_tokens - len(last.token_ids), blocks=table)])
 
 
 def _measure(runner: Runner, tokens: int) -> WarmupResponse:

@@ -1,0 +1,86 @@
+"""A card without one: the CPU's kernels behind a queue, with captures that replay recorded calls and no Python.
+
+Nothing runs before a fence is waited for. So a result read too early, a staging buffer reused too soon, a scalar baked
+into a capture or a buffer that has moved each changes the answer, as it would on a GPU.
+"""
+
+import threading
+from collections import deque
+from functools import partial
+
+import torch
+
+from lockstep.kernels.checked import CheckedOps
+from lockstep.kernels.cpu.ops import CpuOps
+
+
+class QueuedOps:
+    device = torch.device("cpu")
+    activation_dtype = torch.float32
+    skips_padding = False
+
+    def __init__(self):
+        self._backend = CheckedOps(CpuOps())
+        self.empty, self.reserve, self.pack = self._backend.empty, self._backend.reserve, self._backend.pack
+        self.queue = deque()
+        self.eager_calls = 0
+
+    def __getattr__(self, op):
+        def enqueue(*arguments, **options):
+            self.eager_calls += 1
+            self.queue.append(partial(getattr(self._backend, op), *arguments, **options))
+
+        return enqueue
+
+    def capture(self, step):
+        queue, self.queue = self.queue, deque()
+        step()
+        record, self.queue = self.queue, queue
+        return lambda: queue.extend(record)
+
+
+class Card:
+    name = backend = "test card"
+    synchronous = False
+
+    def __init__(self):
+        self.ops = QueuedOps()
+        self.uploads = 0
+        self.running = threading.Event()  # clear it to stall the card
+        self.running.set()
+        self._pinned = []
+        self._draining = threading.Lock()
+
+    def bind_thread(self):
+        pass
+
+    def pinned(self, num_bytes):
+        self._pinned.append(torch.empty(num_bytes, dtype=torch.uint8))
+        return self._pinned[-1]
+
+    def copy(self, source, target):
+        if not self._is_pinned(target):
+            self.uploads += 1
+            source = source if self._is_pinned(source) else source.clone()
+        self.ops.queue.append(partial(target.copy_, source))
+
+    def fence(self):
+        reached = threading.Event()
+        self.ops.queue.append(reached.set)
+
+        def wait():
+            self.running.wait()
+            with self._draining:
+                while not reached.is_set():
+                    self.ops.queue.popleft()()
+
+        return wait
+
+    def connect(self, store):
+        return None
+
+    def self_test(self, runner, gather):
+        pass
+
+    def _is_pinned(self, tensor):
+        return any(tensor.untyped_storage().data_ptr() == buffer.data_ptr() for buffer in self._pinned)
