@@ -40,6 +40,8 @@ MAX_JSON_CONTAINERS = 100_000
 # How long a generate.v3 batch is kept after the last call that used it.
 BATCH_IDLE_SECONDS = 60.0
 DRAINING_BATCH_IDLE_SECONDS = 2.0
+MAX_GRPC_CONNECTIONS = 1024
+SPARE_GRPC_CALLS = 1024  # open at once, beyond one for each request that the replicas admit
 
 
 @dataclass(frozen=True)

@@ -35,7 +35,7 @@ class Gate:
         self._is_refused = is_refused
 
     def handler(self, service: ServiceDescriptor, servicer: object) -> grpc.GenericRpcHandler:
-        methods = {}
+        methods: dict[str, grpc.RpcMethodHandler[Any, Any]] = {}
         for method in service.methods:
             kind = (
                 grpc.unary_stream_rpc_method_handler if method.server_streaming else grpc.unary_unary_rpc_method_handler

@@ -5,6 +5,7 @@ from collections.abc import AsyncIterator, Collection
 
 import grpc
 from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
+from grpc_health.v1.health_pb2_grpc import HealthServicer
 
 from lockstep.router.rpc.calls import Context
 from lockstep.router.service import Service
@@ -12,7 +13,7 @@ from lockstep.router.service import Service
 _WATCH_INTERVAL_S = 1.0
 
 
-class Health:
+class Health(HealthServicer):
     def __init__(self, service: Service, names: Collection[str]) -> None:
         self._service = service
         self._names = {"", *names}

@@ -2,6 +2,7 @@
 
 import asyncio
 import socket
+from collections.abc import Callable
 from contextlib import suppress
 
 import grpc
@@ -11,7 +12,12 @@ from grpc_reflection.v1alpha import reflection
 from lockstep.proto import generate_pb2, lockstep_pb2
 from lockstep.proto.errors import StartupError
 from lockstep.proto.settings import RouterSettings
-from lockstep.router.limits import BATCH_IDLE_SECONDS, DRAINING_BATCH_IDLE_SECONDS
+from lockstep.router.limits import (
+    BATCH_IDLE_SECONDS,
+    DRAINING_BATCH_IDLE_SECONDS,
+    MAX_GRPC_CONNECTIONS,
+    SPARE_GRPC_CALLS,
+)
 from lockstep.router.rpc.batches import Batches
 from lockstep.router.rpc.calls import Gate
 from lockstep.router.rpc.health import Health
@@ -25,6 +31,7 @@ _TGIS = generate_pb2.DESCRIPTOR.services_by_name["TextGenerationService"]
 _HEALTH = health_pb2.DESCRIPTOR.services_by_name["Health"]
 
 _DRAIN_POLL_S = 0.02
+_STALLED_READER_S = 5.0  # for clients to take what was generated for them, once generating has ended
 _FLUSH_S = 1.0  # for the last replies to leave; health watchers and reflection streams are cut off after it
 
 
@@ -33,14 +40,17 @@ class RpcServer:
         self.port: int | None = None
         self._service = service
         self._settings = settings
-        self._batches = Batches(service.limits.max_concurrent_requests * settings.num_replicas, BATCH_IDLE_SECONDS)
+        max_requests = service.limits.max_concurrent_requests * settings.num_replicas
+        self._batches = Batches(max_requests, BATCH_IDLE_SECONDS)
         self._relay = UnixRelay(settings.grpc_uds, self._batches.drop_connection) if settings.grpc_uds else None
         self._gate = Gate(settings.api_key, self._relay.is_bypassed_by if self._relay else lambda peer: False)
         self._server = grpc.aio.server(
             options=[
                 ("grpc.so_reuseport", 0),  # on by default, which would let two launches share a port and its traffic
                 ("grpc.max_receive_message_length", min(settings.payload_limit, 2**31 - 1)),
-            ]
+                ("grpc.max_allowed_incoming_connections", MAX_GRPC_CONNECTIONS),
+            ],
+            maximum_concurrent_rpcs=max_requests + SPARE_GRPC_CALLS,
         )
 
     async def listen(self) -> None:
@@ -70,12 +80,13 @@ class RpcServer:
                 raise
 
     async def stop(self, grace: float) -> None:
-        """Call it when the service starts to drain. A batch that is still driven may finish, so Decode is served on."""
+        """Drains. A batch that its client still drives may finish, so calls are served until the end."""
         self._batches.expire_after(DRAINING_BATCH_IDLE_SECONDS)
         with suppress(TimeoutError):
             async with asyncio.timeout(grace):
-                while self._batches or self._gate.calls_in_flight:
-                    await asyncio.sleep(_DRAIN_POLL_S)
+                await self._service.drain()
+                await _wait_while(lambda: len(self._batches))
+                await asyncio.wait_for(_wait_while(lambda: self._gate.calls_in_flight), _STALLED_READER_S)
         await self._server.stop(_FLUSH_S)
         if self._relay:
             await self._relay.close()
@@ -95,6 +106,11 @@ async def start(service: Service, settings: RouterSettings) -> RpcServer:
     server = RpcServer(service, settings)
     await server.listen()
     return server
+
+
+async def _wait_while(count: Callable[[], int]) -> None:
+    while count():
+        await asyncio.sleep(_DRAIN_POLL_S)
 
 
 def _address(hostname: str, port: int) -> str:

@@ -48,15 +48,15 @@ def tool_grammar(use: ToolUse, tokenizer: Tokenizer) -> str:
 def _free_text_rules(use: ToolUse, added_tokens: Mapping[str, int], tags: Sequence[int]) -> list[str]:
     """`text` is a reply without a call, and `to_marker` all of a reply up to the end of its first marker."""
     form = use.format
-    excluded = [f"{_ANYTHING} {_literal(form.marker)} {_ANYTHING}"]
-    if form.marker_optional:
-        excluded += [f"{_literal(form.call_head(tool.name))} {_ANYTHING}" for tool in use.tools]
+    marked = f"{_ANYTHING} {_literal(form.marker)}"
+    bare_heads = [form.call_head(tool.name) for tool in use.tools if form.marker_optional]
+    no_bare_call = f" & ~(({' | '.join(map(_literal, bare_heads))}) {_ANYTHING})" if bare_heads else ""
     # No TEXT follows another, or a marker could be spelt across the two.
     tagged = f"(TEXT? <[{','.join(map(str, tags))}]>)*" if tags else ""
-    rules = ["TEXT: /(?s:.+)/ & " + " & ".join(f"~({pattern})" for pattern in excluded), f"text: {tagged} TEXT?"]
+    rules = [f"TEXT: /(?s:.+)/ & ~({marked} {_ANYTHING}){no_bare_call}", f"text: {tagged} TEXT?"]
     if form.marker in added_tokens:
         return [*rules, f"to_marker: text <[{added_tokens[form.marker]}]>"]
-    return [*rules, f"to_marker: {tagged} spelt_marker", f"spelt_marker[lazy]: {_ANYTHING} {_literal(form.marker)}"]
+    return [*rules, f"to_marker: {tagged} spelt", "spelt[lazy]: MARKED", f"MARKED: ({marked}){no_bare_call}"]
 
 
 def _arguments_schema(tool: Tool) -> dict[str, Any]:
