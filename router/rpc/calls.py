@@ -71,7 +71,7 @@ class Gate:
         return serve
 
     def _has_key(self, authorization: str) -> bool:
-        if self._api_key is None:
+        if not self._api_key:
             return True
         scheme, _, key = authorization.partition(" ")
         given, wanted = (text.encode(errors="surrogateescape") for text in (key, self._api_key))

@@ -1,6 +1,6 @@
 """POST /v1/chat/completions."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 
 from aiohttp import web
@@ -37,7 +37,7 @@ async def chat_completions(call: Call, body: ChatRequest) -> web.StreamResponse:
     head = envelope(service, "chatcmpl", "chat.completion.chunk", model)
 
     def frames(choice: _Choice, outputs: list[Output]) -> bytes:
-        return b"".join([sse.frame({**head, "choices": [choice.chunk(output)]}) for output in outputs])
+        return b"".join([sse.frame({**head, "choices": (chunk,)}) for chunk in choice.chunks(outputs)])
 
     def usage_frame() -> bytes:
         return sse.frame({**head, "choices": [], "usage": total_usage()}) if body.include_usage else b""
@@ -64,11 +64,14 @@ class _Choice:
         no_text = None if "tool_calls" in message else ""
         return {**self._details(outputs), "message": {"role": "assistant", "content": no_text, **message}}
 
-    def chunk(self, output: Output) -> replies.ChatChunkChoice:
-        delta = self._read(output.text, last=output.finish_reason is not None)
-        if self.tokens == 0:  # only once: the `openai` client joins the strings of all deltas
-            delta = {"role": "assistant", **delta}
-        return {**self._details((output,)), "delta": delta}
+    def chunks(self, outputs: Sequence[Output]) -> Iterator[replies.ChatChunkChoice]:
+        if self.tokens == 0:
+            # Once, and alone: the `openai` client joins all roles, and counts a first chunk's logprobs twice.
+            opening: replies.AssistantMessage = {"role": "assistant", "content": None if self._calls else ""}
+            yield {"index": self._index, "logprobs": None, "finish_reason": None, "delta": opening}
+        for output in outputs:
+            delta = self._read(output.text, last=output.finish_reason is not None)
+            yield {**self._details((output,)), "delta": delta}
 
     def _read(self, text: str, last: bool) -> replies.AssistantMessage:
         return self._calls.read(text, last) if self._calls else {"content": text}

@@ -53,11 +53,15 @@ def token_name(tokenizer: Tokenizer, token: Token) -> str:
     )
 
 
-def error_frames(error: RequestError) -> bytes:
-    """The `openai` client reads `error.message`, and huggingface_hub `error_type`."""
+def openai_error_body(error: RequestError) -> dict[str, object]:
+    """The `openai` client reads only `error.message`, and huggingface_hub `error_type`."""
     body = error_body(error)
     details = {"message": body["error"], "type": body["error_type"], "http_status_code": error.status}
-    return sse.frame({"error": details, "error_type": body["error_type"]}) + sse.DONE
+    return {"error": details, "error_type": body["error_type"]}
+
+
+def error_frames(error: RequestError) -> bytes:
+    return sse.frame(openai_error_body(error)) + sse.DONE
 
 
 async def stream_frames(
