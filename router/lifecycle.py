@@ -7,7 +7,6 @@ import signal
 import socket
 import threading
 from contextlib import AsyncExitStack, suppress
-from typing import TYPE_CHECKING
 
 from lockstep.proto.control import Channel, ReplicaLost, ReplicaStarted, Serving
 from lockstep.proto.settings import RouterSettings
@@ -17,9 +16,6 @@ from lockstep.router.observability.metrics import Metrics
 from lockstep.router.observability.observer import Observer
 from lockstep.router.service import Service
 from lockstep.router.text.loading import load_text
-
-if TYPE_CHECKING:
-    from lockstep.router.rpc.server import RpcServer
 
 log = logging.getLogger(__name__)
 
@@ -45,11 +41,12 @@ class Router:
                 starting.cancel()
                 await asyncio.wait([starting])
                 return
-            parts = starting.result()
+            starting.result()
             await stopped
-            await self._drain(*parts)
+            log.info("Draining: finishing the requests in flight")
 
-    async def _start(self) -> tuple[Service, HttpServer, "RpcServer | None"]:
+    async def _start(self) -> None:
+        """Each part registers its own end, and they end in reverse: drain, flush, close the ports, then the rest."""
         settings = self._settings
         # All this happens while the shards load.
         text = load_text(settings.model.path, settings.tokenizer_config_path)
@@ -72,25 +69,21 @@ class Router:
         gc.freeze()
         gc.set_threshold(_YOUNG_OBJECTS)
 
-        rpc = await start_rpc(service, settings) if start_rpc else None
-        if rpc is not None:
-            self._cleanup.push_async_callback(rpc.stop, 0)
         bounds = claim_connections(settings.limits.max_concurrent_requests * settings.num_replicas)
         http = HttpServer(service, observer.metrics, bounds)
-        self._cleanup.callback(http.close)
+        # The HTTP port stays open while draining, so that probes and new requests get a 503 and not a reset.
+        self._cleanup.push_async_callback(http.close, _FLUSH_S)
+        self._cleanup.push_async_callback(service.drain)
+        grpc_port = None
+        if start_rpc is not None:
+            rpc = await start_rpc(service, settings)
+            self._cleanup.push_async_callback(rpc.stop, settings.drain_timeout_s + _FLUSH_S)
+            grpc_port = rpc.port
         if settings.prometheus_fd is not None:
-            await http.listen_for_scrapes(_inherited(settings.prometheus_fd))
+            log.info("Metrics are at %s/metrics", await http.listen_for_scrapes(_inherited(settings.prometheus_fd)))
         url = await http.listen(_inherited(settings.http_fd))
-        self._channel.send(Serving(url, rpc.port if rpc else None))
+        self._channel.send(Serving(url, grpc_port))
         log.info("Connected: %s", url)
-        return service, http, rpc
-
-    async def _drain(self, service: Service, http: HttpServer, rpc: "RpcServer | None") -> None:
-        """The HTTP port stays open meanwhile, so that probes and new requests get a 503 and not a reset."""
-        log.info("Draining: finishing the requests in flight")
-        await asyncio.gather(service.drain(), *([rpc.stop(self._settings.drain_timeout_s + _FLUSH_S)] if rpc else []))
-        with suppress(TimeoutError):
-            await asyncio.wait_for(http.flush(), _FLUSH_S)
 
     def _observer(self) -> Observer:
         if not self._settings.otlp_endpoint:

@@ -4,6 +4,7 @@ import asyncio
 import resource
 import socket
 from collections.abc import Sequence
+from contextlib import suppress
 
 from lockstep.proto.errors import StartupError
 from lockstep.router import limits
@@ -38,29 +39,29 @@ class HttpServer:
     async def listen(self, bound: socket.socket) -> str:
         """Serves every route, and returns the URL."""
         routes = [*ROUTES, status.metrics_route(self._metrics)]
-        await self._serve(bound, [*routes, *openapi.docs_routes(routes, bool(self._service.settings.api_key))])
-        host, port = bound.getsockname()[:2]
-        return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+        docs = openapi.docs_routes(routes, has_key=bool(self._service.settings.api_key))
+        return await self._serve(bound, [*routes, *docs])
 
-    async def listen_for_scrapes(self, bound: socket.socket) -> None:
-        await self._serve(bound, [status.metrics_route(self._metrics, path) for path in ("/", "/metrics")])
+    async def listen_for_scrapes(self, bound: socket.socket) -> str:
+        return await self._serve(bound, [status.metrics_route(self._metrics, path) for path in ("/", "/metrics")])
 
-    async def flush(self) -> None:
-        await self._connections.flush()
-
-    def close(self) -> None:
+    async def close(self, grace_s: float) -> None:
+        """Answers that are still being sent get this long."""
         for listener in self._listeners:
             listener.close()
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self._connections.flush(), grace_s)
         self._connections.close()
 
-    async def _serve(self, bound: socket.socket, routes: Sequence[Route]) -> None:
+    async def _serve(self, bound: socket.socket, routes: Sequence[Route]) -> str:
         factory = self._connections.factory(Dispatcher(routes, self._service, self._metrics).handle)
-        port = bound.getsockname()[1]
+        host, port = bound.getsockname()[:2]
         try:
             bound.listen(_BACKLOG)
         except OSError as error:
-            raise StartupError(f"Cannot listen on port {port}: {error.strerror}. Choose another --port") from None
+            raise StartupError(f"Cannot listen on port {port}: {error.strerror}. Choose another") from None
         self._listeners.append(await asyncio.get_running_loop().create_server(factory, sock=bound, backlog=_BACKLOG))
+        return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
 
 def claim_connections(max_requests: int) -> ConnectionLimits:
