@@ -1,4 +1,4 @@
-"""Cases for rope, the cache and attention. A block's layout is the backend's, so attention reads back what was stored."""
+"""Cases for rope, the cache and attention. A block's layout is the backend's, so only attention reads it back."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -89,7 +89,7 @@ def extreme_values(rig: Rig, layer: Layer) -> Results:
 
 def by_chunks(rig: Rig, layer: Layer, context: int, tail: int) -> Results:
     """The last `tail` positions give the same bits as one chunk, as several, as decodes, and beside neighbours."""
-    scene, first = Scene(rig, layer, [context, 21, 70]), context - tail
+    scene, first = Scene(rig, layer, [context, 21, 260]), context - tail
 
     def restart() -> None:
         scene.reset()
@@ -101,9 +101,9 @@ def by_chunks(rig: Rig, layer: Layer, context: int, tail: int) -> Results:
     edges = [first, first + 1, first + 8, context - 6, context - 2, context - 1, context]
     pieces = [scene.step([Run(0, *edges[index : index + 2])], padding=index) for index in range(len(edges) - 1)]
     require_same_bits("chunking", torch.cat(pieces), whole)
-    for neighbour in (Run(1, 20, 21), Run(2, 0, 70)):
-        beside = scene.step([neighbour, Run(0, context - 1, context)], padding=1)
-        require_same_bits("a neighbour in the batch", beside[-1], whole[-1])
+    for neighbour in (Run(1, 20, 21), Run(2, 0, 260)):
+        beside = scene.step([neighbour, Run(0, first, context)], padding=1)
+        require_same_bits("a neighbour in the batch", beside[-tail:], whole)
     return {"attended": whole}
 
 

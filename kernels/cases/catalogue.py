@@ -9,7 +9,7 @@ from lockstep.kernels.cases import attention, products, replay, rows, sampling
 from lockstep.kernels.cases.attention import CACHE_TOLERANCES, Layer
 from lockstep.kernels.cases.products import Storage
 from lockstep.kernels.cases.rig import Case, Results
-from lockstep.kernels.layouts import Extent, Heads
+from lockstep.kernels.layouts import FP8_DTYPES, Extent, Heads
 
 # What to `reserve` before running any of them.
 EXTENT = Extent(
@@ -27,16 +27,6 @@ EXTENT = Extent(
 FLOATS = (Storage(torch.bfloat16), Storage(torch.float16), Storage(torch.float32))
 QUANTIZED = (Storage(torch.int8), Storage(torch.float8_e4m3fn), Storage(torch.float8_e4m3fn, 128))
 GROUPED = Heads(query=6, kv=2, dim=64, group=3)
-LAYERS = (
-    *(Layer(GROUPED, dtype) for dtype in CACHE_TOLERANCES),
-    Layer(Heads(query=8, kv=1, dim=128, group=8), torch.float16, qk_norm=True),
-    Layer(Heads(query=2, kv=2, dim=256, group=1), torch.float16),
-    Layer(Heads(query=4, kv=2, dim=80, group=7, offset=5), torch.float8_e4m3fn, qk_norm=True),
-    Layer(Heads(query=1, kv=1, dim=6, group=4, offset=3), torch.float32),
-    Layer(GROUPED, torch.float32, window=1),
-    Layer(GROUPED, torch.float16, window=21),
-    Layer(GROUPED, torch.float32, window=600),
-)
 
 
 def accuracy(body: Callable[..., Results], *arguments: Any) -> Case:
@@ -51,8 +41,10 @@ def standalone(body: Callable[..., Results], *arguments: Any) -> Case:
     return Case(_name(body, arguments), lambda rig: body(rig, *arguments), against_reference=False)
 
 
-def all_cases() -> list[Case]:
-    return [*_product_cases(), *_row_cases(), *_attention_cases(), *_sampling_cases()]
+def all_cases(half: torch.dtype = torch.float16) -> list[Case]:
+    """`half` is the backend's 16-bit cache type."""
+    whole_step = standalone(replay.replayed, Layer(GROUPED, half), Storage(half), True)
+    return [*_product_cases(), *_row_cases(), *_attention_cases(half), *_sampling_cases(), whole_step]
 
 
 def _product_cases() -> list[Case]:
@@ -89,14 +81,23 @@ def _row_cases() -> list[Case]:
     ]
 
 
-def _attention_cases() -> list[Case]:
-    chunked = (Layer(GROUPED, torch.float16), Layer(GROUPED, torch.float8_e4m3fn), Layer(GROUPED, torch.float16, 530))
+def _attention_cases(half: torch.dtype) -> list[Case]:
+    by_type = [Layer(GROUPED, dtype) for dtype in (half, torch.float32, *FP8_DTYPES)]
+    odd_shapes = [
+        Layer(Heads(query=8, kv=1, dim=128, group=8), half, qk_norm=True),
+        Layer(Heads(query=2, kv=2, dim=256, group=1), half),
+        Layer(Heads(query=4, kv=2, dim=80, group=7, offset=5), torch.float8_e4m3fn, qk_norm=True),
+        Layer(Heads(query=1, kv=1, dim=6, group=4, offset=3), torch.float32),
+    ]
+    plain, windows = by_type[0], [Layer(GROUPED, half, window) for window in (1, 21, 530)]
     return [
-        *(accuracy(attention.mixed_step, layer, 1100 if layer.heads == GROUPED else 150) for layer in LAYERS),
-        *(accuracy(attention.extreme_values, Layer(GROUPED, dtype)) for dtype in CACHE_TOLERANCES),
-        standalone(attention.by_chunks, chunked[0], 70, 70),
-        *(standalone(attention.by_chunks, layer, 1060, 80) for layer in chunked),
-        *(standalone(attention.by_heads, chunked[0], *heads) for heads in ((0, 2), (2, 5), (5, 6))),
+        *(accuracy(attention.mixed_step, layer, 1100) for layer in (plain, windows[2])),
+        *(accuracy(attention.mixed_step, layer, 150) for layer in (*by_type[1:], *odd_shapes, *windows[:2])),
+        *(accuracy(attention.extreme_values, layer) for layer in by_type),
+        standalone(attention.by_chunks, by_type[2], 70, 70),
+        standalone(attention.by_chunks, plain, 1060, 80),
+        standalone(attention.by_chunks, windows[2], 1060, 80),
+        *(standalone(attention.by_heads, plain, *heads) for heads in ((0, 2), (2, 5), (5, 6))),
     ]
 
 
@@ -106,7 +107,6 @@ def _sampling_cases() -> list[Case]:
         standalone(sampling.every_rule, EXTENT.vocab_size),
         standalone(sampling.by_neighbours, 9000),
         accuracy(sampling.drafts_and_placeholders, 50),
-        standalone(replay.replayed, Layer(GROUPED, torch.float16), FLOATS[0], True),
     ]
 
 

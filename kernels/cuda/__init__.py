@@ -1,1 +1,1 @@
-"""The op interface over the Triton kernels."""
+"""The GPU backend: Triton kernels, and `ops.py`, which launches them. `sizes.py` needs neither Triton nor a card."""
