@@ -18,7 +18,7 @@ def check_flags(flags: Flags) -> None:
     given = [
         (flags.sources[name], declared)
         for name, declared, _ in declarations(Flags)
-        if name in flags.sources and getattr(flags, name) not in (False, "")
+        if name in flags.sources and getattr(flags, name) is not False and getattr(flags, name) != ""
     ]
     for source, declared in given:
         if declared.refused:
@@ -35,6 +35,8 @@ def check_flags(flags: Flags) -> None:
         raise StartupError(f"--node-rank {flags.node_rank} must be below --nnodes, which is {flags.nnodes}")
     _check_token_limits(flags)
     _check_ports(flags)
+    if flags.api_key is None and os.environ.get("API_KEY") == "":
+        log.warning("API_KEY is set but empty, so no key is required")
     for source, declared in given:
         if declared.ignored:
             log.warning("%s is ignored: %s", source, declared.help)

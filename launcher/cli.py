@@ -162,5 +162,7 @@ def download_weights(
     for name, given in (("--auto-convert", auto_convert), ("--trust-remote-code", trust_remote_code)):
         if given:
             log.warning("%s is ignored: neither pickled weights nor remote code are ever loaded", name)
-    model = asyncio.run(models.resolve(flags, Need.WEIGHTS, refresh=True))
+    model = models.find(flags, Need.WEIGHTS)
+    if model is None or (model.sha and not flags.hf_hub_offline):
+        model = asyncio.run(models.download(flags, Need.WEIGHTS))
     log.info("Successfully downloaded weights for %s: they are in %s", model_id, model.path)

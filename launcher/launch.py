@@ -16,8 +16,10 @@ from lockstep.launcher.hub_cache import CONFIG, Need
 from lockstep.launcher.instance import Instance
 from lockstep.launcher.leader import Cluster
 from lockstep.launcher.link import Secret
+from lockstep.launcher.machine import Gpus
 from lockstep.launcher.node import LocalNode, Membership
 from lockstep.launcher.placement import Layout, Seat
+from lockstep.launcher.plan import run_planner
 from lockstep.launcher.process import Process, Spawner
 from lockstep.launcher.signals import Stopper
 from lockstep.launcher.supervisor import Supervisor
@@ -28,7 +30,7 @@ from lockstep.proto.settings import ModelSettings
 
 log = logging.getLogger(__name__)
 
-_LEADER_EXIT_S = 10.0  # beyond its drain, for node 0 to end the launch
+_LEADER_EXIT_S = 20.0  # beyond its drain, for node 0 to end the launch
 
 
 @dataclass(frozen=True)
@@ -54,13 +56,14 @@ async def launch(flags: Flags, spawner: Spawner, stopper: Stopper) -> None:
     if flags.node_rank:
         spawner.discard_first_shard()
     secret = Secret(flags) if flags.nnodes > 1 else None
+    gpus = Gpus() if flags.device == "cpu" else machine.find_gpus(os.environ)
     with ExitStack() as holdings:
-        layout, seats = _place(flags, holdings)
+        layout, seats = _place(flags, gpus, holdings)
         reserved = None if flags.node_rank else await _reserve_ports(flags, holdings)
         instance = holdings.enter_context(
             Instance(flags.shard_uds_path, flags.model_id, layout.shards, layout.replicas)
         )
-        model = await _find_model(flags, layout, instance)
+        model = await _find_model(flags, layout, gpus, instance)
         shards = [
             settings.shard_settings(flags, model, layout, seat, place)
             for seat, place in zip(seats, layout.ranks_on(flags.node_rank), strict=True)
@@ -72,9 +75,8 @@ async def launch(flags: Flags, spawner: Spawner, stopper: Stopper) -> None:
             await _follow(parts, secret)
 
 
-def _place(flags: Flags, holdings: ExitStack) -> tuple[Layout, list[Seat]]:
+def _place(flags: Flags, gpus: Gpus, holdings: ExitStack) -> tuple[Layout, list[Seat]]:
     cpus = machine.find_cpus()
-    gpus = machine.Gpus() if flags.device == "cpu" else machine.find_gpus(os.environ)
     layout = placement.lay_out(flags, placement.choose_device(flags, gpus), cpus, gpus)
     checks.warn_of_unused(flags, layout.device)
     count = len(layout.ranks_on(flags.node_rank))
@@ -129,8 +131,15 @@ async def _own_address(flags: Flags) -> str:
     return address
 
 
-async def _find_model(flags: Flags, layout: Layout, instance: Instance) -> ModelSettings:
-    found = await models.resolve(flags, Need.TOKENIZER if flags.weights_cache_override else Need.WEIGHTS)
+async def _find_model(flags: Flags, layout: Layout, gpus: Gpus, instance: Instance) -> ModelSettings:
+    need = Need.TOKENIZER if flags.weights_cache_override else Need.WEIGHTS
+    if not (found := models.find(flags, need)):
+        # Better to hear now than after 100 GB that the family is not supported, or that the model cannot fit.
+        if layout.device == "cpu":
+            await run_planner(flags, layout, None, show=False)
+        elif all(gpus.sizes):
+            await run_planner(flags, layout, min(gpus.sizes), show=False)
+        found = await models.download(flags, need)
     checks.check_config(flags, read_json(Path(found.path, CONFIG)), layout.shards)
     if flags.weights_cache_override:
         found = models.with_other_weights(found, Path(flags.weights_cache_override), instance.directory / "model")

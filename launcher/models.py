@@ -24,8 +24,8 @@ _HUB_ID = re.compile(rf"(?!.*(--|\.\.))(?:{_NAME}/)?{_NAME}", re.ASCII)
 _SAMPLES, _SAMPLE_BYTES = 64, 1 << 14
 
 
-async def resolve(flags: Flags, need: Need, *, refresh: bool = False) -> ModelSettings:
-    """`refresh` asks the hub for the revision's newest commit even if an older one is cached."""
+def find(flags: Flags, need: Need) -> ModelSettings | None:
+    """The model if it is a folder or cached; None if it takes a download."""
     folder = Path(os.path.expanduser(flags.model_id))
     if os.path.isdir(folder):
         _check_folder(folder, need)
@@ -36,27 +36,27 @@ async def resolve(flags: Flags, need: Need, *, refresh: bool = False) -> ModelSe
         raise StartupError(f"{folder} is a file; give --model-id the folder that holds {CONFIG} and the safetensors")
     if not _HUB_ID.fullmatch(flags.model_id):
         raise StartupError(f"{flags.model_id} is neither a folder nor a hub id like org/name; check --model-id")
-    repository = Repository(_cache_folder(flags), flags.model_id, flags.revision or "main")
-    if flags.hf_hub_offline or not refresh:
-        if cached := repository.find(need):
-            return cached
-        if flags.hf_hub_offline:
-            raise StartupError(
-                f"{repository} is not wholly in the cache at {repository.cache}, and HF_HUB_OFFLINE forbids "
-                "downloading it; unset that, or give a folder"
-            )
-    return await _download(repository, need, flags)
+    repository = _repository(flags)
+    cached = repository.find(need)
+    if flags.hf_hub_offline and not cached:
+        raise StartupError(
+            f"{repository} is not wholly in the cache at {repository.cache}, and HF_HUB_OFFLINE forbids "
+            "downloading it; unset that, or give a folder"
+        )
+    return cached
 
 
-def _cache_folder(flags: Flags) -> Path:
-    if flags.huggingface_hub_cache:
-        return Path(os.path.expanduser(flags.huggingface_hub_cache)).absolute()
-    from huggingface_hub.constants import HF_HUB_CACHE
+def _repository(flags: Flags) -> Repository:
+    if not (cache := flags.huggingface_hub_cache):
+        from huggingface_hub import constants
 
-    return Path(HF_HUB_CACHE).absolute()
+        cache = constants.HF_HUB_CACHE
+    return Repository(Path(os.path.expanduser(cache)).absolute(), flags.model_id, flags.revision or "main")
 
 
-async def _download(repository: Repository, need: Need, flags: Flags) -> ModelSettings:
+async def download(flags: Flags, need: Need) -> ModelSettings:
+    """Fetches what is missing of the revision's newest commit."""
+    repository = _repository(flags)
     # In a process of its own a download can be stopped at any point, and the hub client's memory goes with it.
     environment = {"HF_HUB_DISABLE_PROGRESS_BARS": "1", **({"HF_TOKEN": flags.hf_token} if flags.hf_token else {})}
     arguments = (str(repository.cache), repository.model_id, repository.revision, need.name)

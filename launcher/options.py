@@ -63,7 +63,7 @@ def as_command(flags_type: type, action: Callable[[dict[str, Any]], None]) -> Ca
     def command(**typed: Any) -> None:
         action(typed)
 
-    model = Annotated[str | None, typer.Argument(metavar="[MODEL]", help="Short for --model-id.", show_default=False)]
+    model = Annotated[str | None, typer.Argument(metavar="MODEL", help="Short for --model-id.", show_default=False)]
     annotations: dict[str, Any] = {"model": model}
     for name, declared, default in declarations(flags_type):
         if declared.option:

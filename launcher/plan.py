@@ -1,4 +1,4 @@
-"""`lockstep plan`: the memory plan of a launch, from config.json alone."""
+"""The memory plan of a launch, from config.json alone: for `lockstep plan`, and before weights are downloaded."""
 
 import os
 from dataclasses import replace
@@ -8,14 +8,13 @@ from lockstep.launcher import checks, machine, models, placement, settings
 from lockstep.launcher.child import Child
 from lockstep.launcher.flags import Flags
 from lockstep.launcher.hub_cache import CONFIG, Need
-from lockstep.launcher.placement import Seat
+from lockstep.launcher.placement import Layout, Seat
 from lockstep.launcher.process import Process
 from lockstep.proto.errors import StartupError
 from lockstep.proto.files import read_json
 
 
 async def plan(flags: Flags) -> None:
-    cpus = machine.find_cpus()
     if flags.device_memory:  # the device in question is not at hand
         gpus, device = machine.Gpus(), "cpu" if flags.device == "cpu" else "cuda"
     else:
@@ -24,16 +23,19 @@ async def plan(flags: Flags) -> None:
     device_bytes = flags.device_memory or min(gpus.sizes, default=None)
     if device == "cuda" and not device_bytes:
         raise StartupError("there is no GPU to read the size of; give one card's size, such as --device-memory 80GB")
-    layout = placement.lay_out(flags, device, cpus, gpus)
-    model = settings.model_settings(flags, await models.resolve(flags, Need.CONFIG))
-    checks.check_config(flags, read_json(Path(model.path, CONFIG)), layout.shards)
+    layout = placement.lay_out(flags, device, machine.find_cpus(), gpus)
+    await run_planner(flags, layout, device_bytes, show=True)
+
+
+async def run_planner(flags: Flags, layout: Layout, device_bytes: int | None, *, show: bool) -> None:
+    """Raises what a shard would, for a config that cannot be served or limits that cannot fit."""
+    found = models.find(flags, Need.CONFIG) or await models.download(flags, Need.CONFIG)
+    config = read_json(Path(found.path, CONFIG))
+    checks.check_config(flags, config, layout.shards)
     places = layout.ranks_on(flags.node_rank)
-    seat = (
-        Seat("cuda:0")
-        if device == "cuda"
-        else Seat(threads=flags.threads or placement.default_threads(len(places), cpus))
-    )
-    shard = settings.shard_settings(flags, model, layout, seat, places[0])
-    planner = Child(Process("lockstep.shard.plan"))
+    threads = flags.threads or placement.default_threads(len(places), machine.find_cpus())
+    seat = Seat("cuda:0") if layout.device == "cuda" else Seat(threads=threads)
+    shard = settings.shard_settings(flags, settings.model_settings(flags, found), layout, seat, places[0])
+    planner = Child(Process("lockstep.shard.plan", silent=not show))
     planner.send(replace(shard, memory=replace(shard.memory, device_bytes=device_bytes)))
     await planner.result("the planner")

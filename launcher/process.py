@@ -34,7 +34,12 @@ class Process:
     """
 
     def __init__(
-        self, module: str, *arguments: str, pass_fds: Sequence[int] = (), env: Mapping[str, str] | None = None
+        self,
+        module: str,
+        *arguments: str,
+        pass_fds: Sequence[int] = (),
+        env: Mapping[str, str] | None = None,
+        silent: bool = False,
     ) -> None:
         inherited = {name: value for name, value in os.environ.items() if name not in _SECRETS}
         self.connection, theirs = socket.socketpair()
@@ -43,6 +48,7 @@ class Process:
                 # -P: a `tokenizers.py` or a `kernels` folder in the current directory must not be imported.
                 [sys.executable, "-P", "-m", module, *arguments],
                 stdin=theirs,
+                stdout=subprocess.DEVNULL if silent else None,
                 pass_fds=pass_fds,
                 env={**_DEFAULTS, **inherited, **_QUIET_POOLS, **(env or {})},
                 start_new_session=True,

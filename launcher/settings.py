@@ -1,12 +1,13 @@
 """From flags to the settings that the children obey."""
 
-import os
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from lockstep.launcher.flags import Flags
+from lockstep.launcher.hub_cache import CONFIG
 from lockstep.launcher.placement import Layout, Seat
+from lockstep.proto.files import read_json
 from lockstep.proto.settings import (
     BatchLimits,
     LogSettings,
@@ -21,7 +22,7 @@ _KV_TYPES: dict[str | None, Any] = {"fp8": "fp8_e4m3fn", "fp8_e4m3fn": "fp8_e4m3
 
 _LAUNCHER_BYTES = 48 << 20
 _ROUTER_BYTES = 256 << 20  # the process, its two sandbox workers, and the text and output in flight
-_TOKENIZER_GROWTH = 24  # from tokenizer.json to its tables in the router and the grammar compiler
+_BYTES_A_TOKEN = 1024  # of the vocabulary, in the tokenizer's and the grammar compiler's tables
 _SHARD_DEADLINE_MARGIN_S = 30.0  # the launcher's deadline must pass first, since it can tell which rank is to blame
 
 
@@ -57,9 +58,8 @@ def batch_limits(flags: Flags) -> BatchLimits:
 def _reserved_bytes(flags: Flags, model: ModelSettings) -> int:
     if flags.node_rank:
         return _LAUNCHER_BYTES
-    tokenizer = Path(model.path, "tokenizer.json")
-    tokenizer_bytes = tokenizer.stat().st_size if os.path.isfile(tokenizer) else 0
-    return _LAUNCHER_BYTES + _ROUTER_BYTES + _TOKENIZER_GROWTH * tokenizer_bytes
+    vocab_size = read_json(Path(model.path, CONFIG)).get("vocab_size")
+    return _LAUNCHER_BYTES + _ROUTER_BYTES + _BYTES_A_TOKEN * (vocab_size if isinstance(vocab_size, int) else 0)
 
 
 def shard_settings(

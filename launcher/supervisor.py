@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 _FIRST_BACKOFF_S, _LONGEST_BACKOFF_S = 0.5, 30.0
 _STABLE_S = 60.0  # a replica that lived this long starts its back-off afresh
 _BLAME_DELAY_S = 0.3  # the router sees only that calls fail; the exit of the rank at fault, just behind, says more
-_ROUTER_EXIT_S = 5.0  # beyond its drain, to close its streams and flush its traces
+_ROUTER_EXIT_S = 10.0  # beyond its drain, to close its streams and flush its traces
 
 
 class Nodes(Protocol):
