@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from datetime import timedelta
 from itertools import pairwise
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -144,11 +144,11 @@ def _gloo(settings: ShardSettings, store: Store) -> AllGather:
     from torch.distributed import ProcessGroupGloo
 
     host = (settings.bind_host or settings.rendezvous.host) if settings.rendezvous else "127.0.0.1"
-    options = ProcessGroupGloo._Options()
+    options = ProcessGroupGloo._Options()  # type: ignore[attr-defined]
     options._devices = [ProcessGroupGloo.create_device(hostname=host)]
     options._timeout = timedelta(seconds=settings.startup_timeout_s)
     options._threads = 1
-    group = ProcessGroupGloo(store, settings.rank, settings.world_size, options)
+    group: Any = ProcessGroupGloo(store, settings.rank, settings.world_size, options)
 
     def all_gather(out: Tensor, part: Tensor) -> None:
         group.allgather([list(out.chunk(settings.world_size))], [part]).wait()

@@ -40,7 +40,7 @@ class Device(Protocol):
     ops: Ops
     name: str  # for people: "cpu (avx512)", "NVIDIA H100"
     backend: str  # equal wherever the bits are: "cpu", "cuda sm_90"
-    # Ops work on host memory and are done when they return. Then `pinned`, `copy` and `fence` are never called.
+    # Ops work on host memory and are done when they return. Then `pinned` and `fence` are never called.
     synchronous: bool
 
     def bind_thread(self) -> None:

@@ -9,13 +9,14 @@ import torch
 from torch import Tensor
 
 from lockstep.kernels.layouts import BLOCK_TOKENS, Batch, LogitRows
-from lockstep.kernels.sampling import RECORD, RECORD_WORDS
-from lockstep.proto.sampling import MAX_LOGIT_BIASES, MAX_TOP_N
+from lockstep.kernels.sampling import RECORD_WORDS
+from lockstep.proto.sampling import MAX_LOGIT_BIASES, MAX_TOP_N, RECORD_FIELDS
 from lockstep.proto.shard_pb2 import Step
 
 # Triton compiles a kernel anew for a pointer of another alignment, so every view starts on a 16-byte boundary.
 ALIGN_WORDS = 4
-TOP_N_WORD = (RECORD.fields or {})["top_n"][1] // 4
+FEW_BLOCKS = 1024  # Python scans this many in the time that a NumPy call takes once the weights have flushed the caches
+TOP_N_WORD = RECORD_FIELDS.index("top_n") + 1  # the seed takes two words
 
 
 class MalformedStep(ValueError):
@@ -204,7 +205,8 @@ class Packer:
         if tokens or taken != len(blocks):
             raise MalformedStep("the chunks' lengths do not add up to the token ids and block tables")
         # On a card, nothing else stands between a wrong id and another buffer's memory.
-        if np.frombuffer(packed, np.uint32).max() >= self._num_blocks:
+        unsigned = memoryview(packed).cast("I")
+        if (max(unsigned) if taken < FEW_BLOCKS else np.asarray(unsigned).max()) >= self._num_blocks:
             raise MalformedStep(f"a block id is outside the pool of {self._num_blocks}")
         return end
 

@@ -15,10 +15,10 @@ from lockstep.proto.shard_pb2 import Capacity, Step, StepResult
 from lockstep.shard.cache import Cache
 from lockstep.shard.device import Device
 from lockstep.shard.graphs import Graphs
-from lockstep.shard.inputs import Inputs, Packed, Packer, StepShape
+from lockstep.shard.inputs import Inputs, MalformedStep, Packed, Packer, StepShape
 from lockstep.shard.model import Model
 from lockstep.shard.outputs import HostOutputs, Outputs, output_words
-from lockstep.shard.synthetic import build_step, spread_chunks
+from lockstep.shard.synthetic import Chunk, build_step
 
 # One step runs, one is queued behind it, and one is being read.
 STEPS_IN_FLIGHT = 3
@@ -52,17 +52,13 @@ class Runner:
         self._graphs = Graphs({})
         written = ops.empty((output_words(shape),), torch.int32).zero_()
         self._outputs = Outputs(shape, written)
-        self._copy: Callable[[Tensor, Tensor], object]
-        if device.synchronous:
-            self._direct: _Staging | None = self._stage(self._inputs.words, written)
-            self._copy = lambda source, target: target.copy_(source)
-        else:
-            self._direct = None
-            self._copy = device.copy
-            self._idle_since_ns = 0
-            self._free: queue.SimpleQueue[_Staging] = queue.SimpleQueue()
+        # Where ops read host memory, steps are packed straight into their inputs.
+        self._direct = self._stage(self._inputs.words, written) if device.synchronous else None
+        self._free: queue.SimpleQueue[_Staging] = queue.SimpleQueue()
+        self._idle_since_ns = 0
+        if not device.synchronous:
             for _ in range(STEPS_IN_FLIGHT):
-                pinned = (device.pinned(4 * len(words)).view(torch.int32) for words in (self._inputs.words, written))
+                pinned = (device.pinned(words.nbytes).view(torch.int32) for words in (self._inputs.words, written))
                 self._free.put(self._stage(*(words.zero_() for words in pinned)))
 
     @property
@@ -73,11 +69,12 @@ class Runner:
         """Capture a step of each number of tokens. The largest goes first, so that the others fit in its memory."""
         replays = {}
         for tokens in sorted(sizes, reverse=True):
+            step = partial(self._forward, tokens, min(tokens, self.shape.sequences), min(tokens, self.shape.logit_rows))
             if not self._ops.skips_padding:
-                # Nothing may compile or connect during a capture, so the same calls run once before it.
-                self.run(build_step(spread_chunks(tokens, self.capacity)), replay=False)
-            rows = min(tokens, self.shape.logit_rows)
-            replays[tokens] = self._ops.capture(partial(self._forward, tokens, min(tokens, self.shape.sequences), rows))
+                # Nothing may compile or connect during a capture, so the same calls run first, on inputs that fit.
+                self.run(build_step([Chunk([0], blocks=[0])]), replay=False)
+                step()
+            replays[tokens] = self._ops.capture(step)
         self._graphs = Graphs(replays)
 
     def run(self, step: Step, replay: bool = True) -> StepResult:
@@ -94,13 +91,13 @@ class Runner:
         started_ns = perf_counter_ns()
         try:
             packed = staging.packer.pack(step)
-        except ValueError:
+        except MalformedStep:
             self._free.put(staging)
             raise
-        self._copy(staging.words[: packed.words], self._inputs.words[: packed.words])
+        self._device.copy(staging.words[: packed.words], self._inputs.words[: packed.words])
         self._compute(step, packed, staging.packer, replay)
         for source, target in zip(self._outputs.written_by(packed), staging.outputs.written_by(packed), strict=True):
-            self._copy(source, target)
+            self._device.copy(source, target)
         wait = self._device.fence()
 
         def result() -> StepResult:
@@ -149,9 +146,9 @@ class Runner:
 
     def _load_masks(self, masks: Tensor | None) -> None:
         if masks is not None:
-            self._copy(masks, self._inputs.masks[: len(masks)])
+            self._device.copy(masks, self._inputs.masks[: len(masks)])
 
     def _load_biases(self, step: Step) -> None:
         ids, values = np.frombuffer(step.bias_ids, np.int32), np.frombuffer(step.bias_values, np.float32)
-        self._copy(torch.from_numpy(ids.copy()), self._inputs.bias_ids[: len(ids)])
-        self._copy(torch.from_numpy(values.copy()), self._inputs.bias_values[: len(values)])
+        self._device.copy(torch.from_numpy(ids.copy()), self._inputs.bias_ids[: len(ids)])
+        self._device.copy(torch.from_numpy(values.copy()), self._inputs.bias_values[: len(values)])

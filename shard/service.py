@@ -6,7 +6,8 @@ import queue
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
+from functools import partial
+from typing import Any, TypeVar
 from urllib.parse import quote
 
 import grpc
@@ -29,7 +30,8 @@ SERVER_OPTIONS = (
     ("grpc.max_send_message_length", -1),
     ("grpc.so_reuseport", 0),  # with it, two launches could share a port
     ("grpc.http2.bdp_probe", 0),  # its pings wake both ends for nothing
-    ("grpc.http2.lookahead_bytes", 1 << 22),
+    ("grpc.http2.lookahead_bytes", 1 << 22),  # the next step can arrive whole while this one runs
+    ("grpc.enable_channelz", 0),
 )
 
 
@@ -51,15 +53,12 @@ class ShardService(shard_pb2_grpc.ShardServicer):
         self._steps_started = 0
 
     def Info(self, request: pb.InfoRequest, context: grpc.ServicerContext) -> pb.InfoResponse:
-        self._admit(context)
         return self._info
 
     def Health(self, request: pb.HealthRequest, context: grpc.ServicerContext) -> pb.HealthResponse:
-        self._admit(context)
         return pb.HealthResponse(steps_started=self._steps_started)
 
     def Warmup(self, request: pb.WarmupRequest, context: grpc.ServicerContext) -> pb.WarmupResponse:
-        self._admit(context)
         for field in pb.Capacity.DESCRIPTOR.fields:
             asked, planned = getattr(request.capacity, field.name), getattr(self._info.capacity, field.name)
             least = 2 if field.name in ("num_blocks", "max_total_tokens") else 1
@@ -75,7 +74,6 @@ class ShardService(shard_pb2_grpc.ShardServicer):
         return response
 
     def Prefill(self, steps: Iterator[pb.Step], context: grpc.ServicerContext) -> Iterator[pb.StepResult]:
-        self._admit(context)
         try:
             yield from (self._run_here if self._device.synchronous else self._run_ahead)(steps, context)
         except _NotWarm:
@@ -86,15 +84,6 @@ class ShardService(shard_pb2_grpc.ShardServicer):
             return
 
     Decode = Prefill  # a step's size decides whether a graph replays it
-
-    def _admit(self, context: grpc.ServicerContext) -> None:
-        given = dict(context.invocation_metadata())
-        for name, expected in (("instance", self._settings.instance_id), ("secret", self._settings.secret)):
-            if expected is not None and not hmac.compare_digest(
-                str(given.get(f"lockstep-{name}", "")).encode(), expected.encode()
-            ):
-                reason = "belongs to another launch" if name == "instance" else "needs the launch's shared secret"
-                context.abort(grpc.StatusCode.PERMISSION_DENIED, f"this shard {reason}")
 
     def _run_here(self, steps: Iterator[pb.Step], context: grpc.ServicerContext) -> Iterator[pb.StepResult]:
         """The kernels need every core, so no other thread is woken for a step."""
@@ -114,9 +103,9 @@ class ShardService(shard_pb2_grpc.ShardServicer):
             except Exception as error:
                 launched.put(error)
 
-        threading.Thread(target=launch_all, name="launcher of steps", daemon=True).start()
+        threading.Thread(target=launch_all, name="launches", daemon=True).start()
         while not isinstance(result := launched.get(), Exception):
-            yield self._answer(self._guarded("waiting for a step", result))
+            yield self._answer(self._await(result))
         raise result
 
     def _in_turn(
@@ -144,11 +133,11 @@ class ShardService(shard_pb2_grpc.ShardServicer):
             self._turn.notify_all()
         return outcome
 
-    def _guarded(self, doing: str, wait: Callable[[], pb.StepResult]) -> pb.StepResult:
+    def _await(self, result: Callable[[], pb.StepResult]) -> pb.StepResult:
         try:
-            return wait()
+            return result()
         except Exception as error:
-            self._fail(doing, error)
+            self._fail("waiting for a step", error)
             raise
 
     def _answer(self, result: pb.StepResult) -> pb.StepResult:
@@ -163,10 +152,30 @@ class _Abandoned(Exception):
     """The caller has no more steps, or is gone."""
 
 
+class _Gate(grpc.ServerInterceptor):
+    """Turns a stranger away by the call's metadata, before any message of it is read."""
+
+    def __init__(self, settings: ShardSettings) -> None:
+        self._required = [("lockstep-instance", settings.instance_id, "this shard belongs to another launch")]
+        if settings.secret is not None:
+            self._required.append(("lockstep-secret", settings.secret, "this shard needs the launch's shared secret"))
+
+    def intercept_service(self, continuation: Callable[..., Any], call: grpc.HandlerCallDetails) -> Any:
+        given = dict(call.invocation_metadata)
+        for key, expected, refusal in self._required:
+            if not hmac.compare_digest(str(given.get(key, "")).encode(), expected.encode()):
+                return grpc.stream_stream_rpc_method_handler(partial(_deny, refusal))
+        return continuation(call)
+
+
+def _deny(refusal: str, requests: object, context: grpc.ServicerContext) -> None:
+    context.abort(grpc.StatusCode.PERMISSION_DENIED, refusal)
+
+
 def serve(service: ShardService, settings: ShardSettings, device: Device) -> tuple[grpc.Server, str]:
     """Start serving, and return the target to dial."""
     handlers = ThreadPoolExecutor(HANDLER_THREADS, "shard", initializer=device.bind_thread)
-    server = grpc.server(handlers, options=SERVER_OPTIONS)
+    server = grpc.server(handlers, interceptors=[_Gate(settings)], options=SERVER_OPTIONS)
     shard_pb2_grpc.add_ShardServicer_to_server(service, server)
     if (host := settings.bind_host) is None:
         address = "unix:" + quote(os.fsencode(f"{settings.run_dir}/shard-{settings.rank}"))  # gRPC reads it as a URI

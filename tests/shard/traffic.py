@@ -12,7 +12,7 @@ VOCAB_SIZE = 300
 
 
 def table(sequence):
-    """Scattered blocks that no other of 8 sequences has. Sequence 0 starts in the last block of a pool of 1,024 slots."""
+    """Scattered blocks that no other of 8 sequences has. Sequence 0 starts in the pool's last block."""
     return [64 - sequence - 8 * index for index in range(8)]
 
 
