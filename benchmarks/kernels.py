@@ -1,0 +1,128 @@
+"""Times each CPU kernel at SmolLM2-360M's shapes against the machine's limits: `python -m benchmarks.kernels`."""
+
+import os
+import statistics
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Annotated
+
+import numpy as np
+import torch
+import typer
+from torch import Tensor
+
+from benchmarks.limits import measure_limits
+from lockstep.kernels.cpu.ops import CpuOps
+from lockstep.kernels.layouts import BLOCK_TOKENS, Batch, Choices, Extent, Heads, KvCache, LogitRows
+from lockstep.proto.sampling import Sampling
+
+LAYERS, VOCAB = 32, 49152
+HEADS = Heads(query=15, kv=5, dim=64, group=3)
+MATRICES = ((1600, 960), (960, 960), (5120, 960), (960, 2560))
+EXTENT = Extent(tokens=512, sequences=16, logit_rows=16, positions=8192, heads=HEADS, features=5120, vocab_size=VOCAB)
+
+
+@dataclass(frozen=True)
+class Trial:
+    name: str
+    run: Callable[[], None]
+    bytes_read: int = 0
+    flops: int = 0
+
+
+def integers(*values: int) -> Tensor:
+    return torch.tensor(values, dtype=torch.int32)
+
+
+def activations(ops: CpuOps, rows: int, width: int) -> Tensor:
+    return ops.empty((rows, width), torch.float32).normal_()
+
+
+def batch_of(sequences: int, new_tokens: int, length: int) -> Batch:
+    blocks, tokens = -(-length // BLOCK_TOKENS), torch.arange(sequences * new_tokens, dtype=torch.int32)
+    return Batch(
+        num_tokens=integers(len(tokens)),
+        num_sequences=integers(sequences),
+        token_ids=tokens,
+        positions=length - new_tokens + tokens % new_tokens,
+        sequences=tokens // new_tokens,
+        query_starts=integers(*range(0, len(tokens) + 1, new_tokens)),
+        block_tables=torch.arange(sequences * blocks, dtype=torch.int32).view(sequences, blocks),
+    )
+
+
+def products(ops: CpuOps, dtype: torch.dtype) -> Iterator[Trial]:
+    """All the layers' matrices in turn, so that none stays in a cache."""
+    matrices = [(torch.randn(shape) * 20).to(dtype) for shape in MATRICES]
+    weights = [ops.pack(each, torch.ones(len(each), 1) if dtype.itemsize == 1 else None) for each in matrices * LAYERS]
+    buffers = [(activations(ops, EXTENT.tokens, k), activations(ops, EXTENT.tokens, n)) for n, k in MATRICES] * LAYERS
+    live, size = integers(0), LAYERS * sum(each.numel() for each in matrices)
+
+    def step() -> None:
+        for weight, (x, out) in zip(weights, buffers, strict=True):
+            ops.matmul(x, weight, out, live)
+
+    for rows in (1, 8, 16, 64, 512):
+        live[0] = rows
+        yield Trial(f"matmul, {dtype}, {rows} rows", ops.capture(step), size * dtype.itemsize, 2 * size * rows)
+
+
+def attention(ops: CpuOps, sequences: int, new_tokens: int, length: int) -> Trial:
+    batch, width = batch_of(sequences, new_tokens, length), HEADS.query * HEADS.dim
+    block = torch.randn(HEADS.kv, 2, BLOCK_TOKENS * HEADS.dim)
+    shape = (batch.block_tables.numel(), *block.shape)
+    caches = [KvCache(ops.empty(shape, torch.float16).copy_(block)) for _ in range(LAYERS)]
+    q, out = (activations(ops, sequences * new_tokens, width) for _ in range(2))
+
+    def step() -> None:
+        for cache in caches:
+            ops.attention(q, HEADS, batch, cache, out)
+
+    name, flops = f"attention, {sequences} x {new_tokens} rows at {length}", 4 * width * int(batch.positions.sum())
+    return Trial(name, ops.capture(step), LAYERS * caches[0].data.nbytes, LAYERS * flops)
+
+
+def sampling(ops: CpuOps, name: str, settings: Sampling, rows: int = 8) -> Trial:
+    batch, zeros = batch_of(rows, 1, 1), integers(*[0] * (rows + 1))
+    records = torch.tensor(np.frombuffer(settings.record, np.int32)).repeat(rows, 1)
+    logit_rows = LogitRows(
+        batch.num_tokens, batch.sequences, zeros - 1, zeros, zeros[:, None], records, zeros, zeros, zeros.float()
+    )
+    out = Choices(zeros.clone(), zeros.float(), zeros[:, None].clone(), zeros[:, None].float())
+    logits, history = activations(ops, rows, VOCAB), zeros.repeat(BLOCK_TOKENS)
+    run = ops.capture(lambda: ops.sample(logits, logit_rows, batch, history, zeros.clone(), out))
+    return Trial(f"sample, {name}, {rows} rows", run)
+
+
+def trials(ops: CpuOps) -> Iterator[Trial]:
+    for dtype in (torch.bfloat16, torch.int8, torch.float8_e4m3fn):
+        yield from products(ops, dtype)
+    for shape in ((1, 1, 7000), (16, 1, 700), (1, 512, 512), (1, 128, 4000)):
+        yield attention(ops, *shape)
+    yield sampling(ops, "greedy", Sampling())
+    yield sampling(ops, "top-p", Sampling(temperature=0.8, top_p=0.95))
+
+
+def median_seconds(run: Callable[[], None]) -> float:
+    times: list[float] = []
+    while len(times) < 3 or sum(times) < 0.5:
+        start = time.perf_counter()
+        run()
+        times.append(time.perf_counter() - start)
+    return statistics.median(times)
+
+
+def main(isa: Annotated[str | None, typer.Option(help="avx512, avx2, neon or portable.")] = None) -> None:
+    torch.set_num_threads(1)
+    limits, cores = measure_limits(), tuple(os.sched_getaffinity(0))
+    ops = CpuOps(len(cores), cores, isa)
+    ops.reserve(EXTENT)
+    print(f"{ops.isa} on {len(cores)} cores; limits: {limits}")
+    for trial in trials(ops):
+        seconds, least = median_seconds(trial.run), limits.seconds(trial.bytes_read, trial.flops)
+        print(f"{trial.name:<44} {seconds * 1e3:8.2f} ms", f"{least / seconds:5.0%} of the limit" if least else "")
+
+
+if __name__ == "__main__":
+    typer.run(main)
