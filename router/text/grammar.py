@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import cached_property, lru_cache
+from functools import cached_property
 
 from llguidance import LLMatcher, LLTokenizer
 
@@ -11,10 +11,12 @@ from lockstep.router.errors import GenerationError, InvalidRequest
 from lockstep.router.limits import GRAMMAR_SECONDS
 from lockstep.router.request import Grammar
 from lockstep.router.text.grammar_source import PARSER_LIMITS
+from lockstep.router.text.grammar_vocabulary import build_vocabulary
 from lockstep.router.text.sandbox import Refused, Sandbox
 from lockstep.router.text.tokenizer import Tokenizer
 
 _CACHED_GRAMMARS = 16
+_CACHED_CHARS = 256 << 10
 
 
 class GrammarState:
@@ -23,7 +25,7 @@ class GrammarState:
     def __init__(self, matcher: LLMatcher, eos_ids: frozenset[int], vocab_size: int) -> None:
         self._matcher = matcher
         self._eos_ids = eos_ids
-        self._mask_bytes = (vocab_size + 31) // 32 * 4
+        self._mask_bytes = (vocab_size + 31) // 32 * 4  # the library may add a word
 
     def advance(self, token_id: int) -> None:
         if not self._matcher.consume_token(token_id):
@@ -59,15 +61,21 @@ class GrammarCompiler:
         self._vocab_size = vocab_size
         self._sandbox = Sandbox("lockstep.router.text.grammar_source:translate", GRAMMAR_SECONDS)
         self._thread = ThreadPoolExecutor(1, "grammar")
-        self._matcher = lru_cache(_CACHED_GRAMMARS)(self._build_matcher)
+        self._unused: dict[Grammar, LLMatcher] = {}  # by last use; each sequence gets a copy
 
     async def compile(self, grammar: Grammar) -> GrammarState:
-        try:
-            translated = await self._sandbox.call(grammar.kind, grammar.source)
-        except Refused as refusal:
-            raise InvalidRequest(f"grammar is not valid: {refusal}") from None
-        matcher = await asyncio.wrap_future(self._thread.submit(lambda: self._matcher(translated).deep_copy()))
-        return GrammarState(matcher, self._tokenizer.eos_ids, self._vocab_size)
+        matcher = self._unused.get(grammar)
+        if matcher is None:
+            try:
+                translated = await self._sandbox.call(grammar.kind, grammar.source)
+            except Refused as refusal:
+                raise InvalidRequest(f"grammar is not valid: {refusal}") from None
+            matcher = await asyncio.wrap_future(self._thread.submit(self._build_matcher, translated))
+        self._unused.pop(grammar, None)
+        self._unused[grammar] = matcher
+        while len(self._unused) > _CACHED_GRAMMARS or sum(len(each.source) for each in self._unused) > _CACHED_CHARS:
+            del self._unused[next(iter(self._unused))]
+        return GrammarState(matcher.deep_copy(), self._tokenizer.eos_ids, self._vocab_size)
 
     def close(self) -> None:
         self._sandbox.close()
@@ -85,8 +93,4 @@ class GrammarCompiler:
         eos_ids = sorted(token_id for token_id in self._tokenizer.eos_ids if token_id < self._vocab_size)
         if not eos_ids:
             raise InvalidRequest("grammar is not supported: the model has no end-of-sequence token")
-        size = max(self._vocab_size, max(self._tokenizer.added_tokens, default=0) + 1)
-        try:
-            return LLTokenizer(self._tokenizer.to_json(), n_vocab=size, eos_token=eos_ids)
-        except ValueError as error:
-            raise InvalidRequest(f"grammar is not supported with this model's tokenizer: {error}") from None
+        return build_vocabulary(self._tokenizer, self._vocab_size, eos_ids)

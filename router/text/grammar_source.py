@@ -1,31 +1,54 @@
-"""Puts a grammar into llguidance's own form. This runs in the sandbox process, which finds out what that costs."""
+"""Puts a grammar into llguidance's Lark form. This runs in the sandbox process, which finds out what that costs."""
 
 import json
+import re
 
-from llguidance import LLMatcher, LLParserLimits
+from llguidance import LLMatcher, LLParserLimits, regex_to_lark
 
 from lockstep.router.limits import MAX_JSON_WHITESPACE
 
-PARSER_LIMITS = LLParserLimits(verbose_errors=False)
+# An optional property takes four items of a row, so the default of 2,000 refuses objects that the other limits allow.
+PARSER_LIMITS = LLParserLimits(max_items_in_row=10_000, verbose_errors=False)
+
+_MAX_FORCED_CHARS = 32 << 10
+_LEAST_COUNT = re.compile(r'(?:\{|"min(?:Items|Length|Properties)":)\s*(\d+)')
+_UNCOUNTABLE = re.compile(r'"\$ref"|\(\?[a-zA-Z-]*x')  # references multiply, and flag x lets a count hold spaces
 
 
 def translate(kind: str, source: str) -> str:
     source.encode()  # refuses lone surrogates
     if kind == "regex":
-        grammar = LLMatcher.grammar_from_regex(source)
-    elif kind == "lark":
-        grammar = LLMatcher.grammar_from_lark(source)
+        grammar = f"start: /{regex_to_lark(source, '')}/"
+    elif kind == "json_schema":
+        grammar = f"start: %json {_bounded_schema(source)}"
     else:
-        grammar = _from_schema(source)
+        grammar = source
+    if _may_force_long_text(grammar):
+        grammar += '\n%llguidance {"no_forcing": true}'
     failed, messages = LLMatcher.validate_grammar_with_warnings(grammar, limits=PARSER_LIMITS)
     if failed:
         raise ValueError(messages[0])
     return grammar
 
 
-def _from_schema(source: str) -> str:
+def _bounded_schema(source: str) -> str:
     schema = json.loads(source)
     if not isinstance(schema, dict):
         raise ValueError("a JSON schema must be an object")
-    whitespace = rf"[\x20\x0A\x0D\x09]{{1,{MAX_JSON_WHITESPACE}}}"
-    return LLMatcher.grammar_from_json_schema(schema, defaults={"whitespace_pattern": whitespace})
+    whitespace = {"whitespace_pattern": rf"[\x20\x0A\x0D\x09]{{1,{MAX_JSON_WHITESPACE}}}"}
+    options = schema.get("x-guidance", {})
+    if isinstance(options, dict) and options.get("whitespace_flexible", True):
+        schema["x-guidance"] = whitespace | options
+    return json.dumps(schema, allow_nan=False)
+
+
+def _may_force_long_text(grammar: str) -> bool:
+    """Where only one text can follow, llguidance writes it all out, so as to allow only its usual tokens.
+
+    That suits a model best, but `(a{1000}){1000}` would take the router 200 MB. A grammar that might do the like allows
+    any tokens that spell the text instead.
+    """
+    longest = float(len(grammar))
+    for count in _LEAST_COUNT.findall(grammar):
+        longest = min(longest * max(float(count), 1), 2 * _MAX_FORCED_CHARS)
+    return longest > _MAX_FORCED_CHARS or bool(_UNCOUNTABLE.search(grammar))

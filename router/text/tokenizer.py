@@ -50,7 +50,7 @@ class Tokenizer:
         self.eos_ids = eos_ids
         self.added_tokens: dict[int, str] = {token_id: token.content for token_id, token in added.items()}
         self.special_ids = eos_ids | {token_id for token_id, token in added.items() if token.special}
-        self.token_bytes: dict[int, bytes] = _Table(self._bytes_of)
+        self.token_bytes: dict[int, bytes] = _Table(self.bytes_of)
         self.token_text: dict[int, str | None] = _Table(self._text_of)  # None where the bytes are no whole characters
 
         decode = backend.decoder.decode if backend.decoder else " ".join
@@ -62,9 +62,6 @@ class Tokenizer:
 
     def token_to_id(self, token: str) -> int | None:
         return self._backend.token_to_id(token)
-
-    def to_json(self) -> str:
-        return self._backend.to_str()
 
     def encode(
         self, text: str, add_special_tokens: bool, *, last: int | None = None, limit: int | None = None
@@ -96,6 +93,20 @@ class Tokenizer:
                 yield Piece(token_id, covered, position_bytes, position_bytes + len(covered.encode()))
         if add_special_tokens:
             yield from (Piece(token_id, "", 0, 0) for token_id in self._closing)
+
+    def bytes_of(self, token_id: int) -> bytes:
+        """`token_bytes` remembers these."""
+        token = self._backend.id_to_token(token_id)
+        if token is None:
+            return b""
+        if self._alphabet is not None:
+            if token_id in self.added_tokens or not all(letter in self._alphabet for letter in token):
+                return token.encode()
+            return bytes(self._alphabet[letter] for letter in token)
+        if self._byte_fallback and (match := _BYTE_TOKEN.fullmatch(token)):
+            return bytes.fromhex(match[1])
+        # After another token, because a decoder strips the space from the first.
+        return self._decode(["a", token])[1:].encode()
 
     def _encode(self, text: str) -> tokenizers.Encoding:
         # Only the batch call lets go of the GIL.
@@ -129,19 +140,6 @@ class Tokenizer:
                 ids, spans = self._window(text, start, stop)
         rest = bisect_left(spans, (seam,))
         yield ids[rest:], spans[rest:]
-
-    def _bytes_of(self, token_id: int) -> bytes:
-        token = self._backend.id_to_token(token_id)
-        if token is None:
-            return b""
-        if self._alphabet is not None:
-            if token_id in self.added_tokens or not all(letter in self._alphabet for letter in token):
-                return token.encode()
-            return bytes(self._alphabet[letter] for letter in token)
-        if self._byte_fallback and (match := _BYTE_TOKEN.fullmatch(token)):
-            return bytes.fromhex(match[1])
-        # After another token, because a decoder strips the space from the first.
-        return self._decode(["a", token])[1:].encode()
 
     def _text_of(self, token_id: int) -> str | None:
         try:
