@@ -37,3 +37,7 @@ class Sampling:
 _FIELDS = [item for item in fields(Sampling) if item.metadata.get("in_record", True)]
 RECORD_FIELDS = tuple(item.name for item in _FIELDS)
 RECORD = struct.Struct("<Q" + "".join("f" if item.type is float else "i" for item in _FIELDS[1:]))
+
+
+def blocks_for(num_tokens: int) -> int:
+    return -(-num_tokens // BLOCK_TOKENS)
