@@ -140,7 +140,7 @@ class Fleet:
         reply = await shards.describe()
         info = describe(reply, self._settings)
         self._agree(info)
-        logger.info("Warming up model" + (f" on replica {replica}" if self._settings.num_replicas > 1 else ""))
+        logger.info("Warming up model: replica %d, on %s", replica, info.device_name)
         speed = await shards.warm_up(reply.capacity)
         self._balancer.reset(replica, info.max_batch_total_tokens if self._settings.prefix_caching else 0)
         return build_driver(shards, info, speed, self._settings, self._workers, self._observer)

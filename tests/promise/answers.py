@@ -1,0 +1,107 @@
+"""Asks a server for answers in a form that can be compared bit for bit: JSON carries a float32 exactly."""
+
+import json
+import os
+import random
+import signal
+import socket
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from urllib.parse import urlsplit
+
+import psutil
+
+from tests.support.checkpoints import read_tensors, write_checkpoint, write_tensors
+from tests.support.server import wait_until
+
+SMALL_VOCAB_SIZE = 300
+SMALL_FLAGS = ("--threads", 1, "--max-client-batch-size", 32)
+ENDLESS = 32_000  # tokens; minutes of work
+STEPS = "tgi_batch_inference_count"
+GREEDY = {"temperature": 0}
+SEEDED = {"temperature": 0.9, "top_p": 0.95, "seed": 7}
+
+
+def write_small_model(folder, family="llama", seed=0):
+    """Eight KV heads, and so few likely tokens that it repeats itself: some drafts are kept and some are not."""
+    heads = {"num_attention_heads": 16, "num_key_value_heads": 8, "head_dim": 16}
+    write_checkpoint(folder, family, seed, vocab_size=SMALL_VOCAB_SIZE, max_position_embeddings=32768, **heads)
+    tensors = read_tensors(folder)
+    tensors["lm_head.weight"][:100] *= 0.1
+    tensors["lm_head.weight"][100:106] *= 3
+    tensors["lm_head.weight"][106:] *= 0.1
+    write_tensors(folder, tensors)
+    return folder
+
+
+def random_ids(count, seed):
+    return random.Random(seed).choices(range(3, SMALL_VOCAB_SIZE), k=count)
+
+
+@dataclass
+class Answer:
+    ids: list
+    logprobs: list
+    top_logprobs: list
+    cached_tokens: int = field(default=0, compare=False)  # of the whole call
+    replica: str = field(default="", compare=False)
+
+
+def body_for(prompt, new_tokens, options):
+    fixed = {"ignore_eos": True, "logprobs": 2, "return_token_ids": True}
+    return {"prompt": prompt, "max_tokens": new_tokens, **fixed, **GREEDY, **options}
+
+
+def ask_together(server, prompts, new_tokens, **options):
+    """The prompts of one call are admitted at once, so they are sure to share steps."""
+    response = server.post("/v1/completions", body_for(prompts, new_tokens, options))
+    assert response.status_code == 200, response.text
+    cached = response.json()["usage"]["prompt_tokens_details"]["cached_tokens"]
+    answers = []
+    for choice in response.json()["choices"]:
+        ids, scores = choice["token_ids"], choice["logprobs"]
+        assert len(ids) == new_tokens or "response_format" in options
+        assert None not in scores["token_logprobs"][1:], "a logprob is not finite"
+        answers.append(
+            Answer(ids, scores["token_logprobs"], scores["top_logprobs"], cached, response.headers["x-replica"])
+        )
+    return answers
+
+
+def ask(server, prompt, new_tokens, **options):
+    return ask_together(server, [prompt], new_tokens, **options)[0]
+
+
+def ask_all(server, requests, clients):
+    """Each request is (prompt, new tokens, options)."""
+    with ThreadPoolExecutor(clients) as pool:
+        return list(pool.map(lambda request: ask(server, *request[:2], **request[2]), requests))
+
+
+@contextmanager
+def stopped(*pids):
+    """Holds processes still, so that a test knows what has not happened yet."""
+    for pid in pids:
+        os.kill(pid, signal.SIGSTOP)
+        wait_until(lambda pid=pid: psutil.Process(pid).status() == psutil.STATUS_STOPPED)
+    try:
+        yield
+    finally:
+        for pid in filter(psutil.pid_exists, pids):
+            os.kill(pid, signal.SIGCONT)
+
+
+def send(server, prompt, new_tokens, **options):
+    """Sends a request and gives its socket, without waiting for a reply."""
+    url, body = urlsplit(server.url), json.dumps(body_for(prompt, new_tokens, options)).encode()
+    connection = socket.create_connection((url.hostname, url.port))
+    head = (
+        f"POST /v1/completions HTTP/1.1\r\nHost: test\r\nContent-Type: application/json\r\nContent-Length: {len(body)}"
+    )
+    connection.sendall(head.encode() + b"\r\n\r\n" + body)
+    return connection
+
+
+def wait_for_metric(server, name, value, **labels):
+    wait_until(lambda: server.metric(name, **labels) == value, f"{name} to be {value}")

@@ -1,0 +1,68 @@
+"""Features that work one at a time must work together: seeded random combinations, against a plain launch."""
+
+import random
+
+import pytest
+
+from tests.promise.answers import SMALL_FLAGS, ask_all, random_ids, write_small_model
+from tests.support.server import Server
+
+QUICK_SEEDS = (0, 1)
+SCHEMA = {"type": "object", "properties": {"items": {"type": "array", "items": {"enum": ["ab", "cd"]}, "minItems": 4}}}
+OPTIONS = {
+    "repetition_penalty": 1.1,
+    "frequency_penalty": 0.3,
+    "presence_penalty": -0.5,
+    "top_k": 20,
+    "top_p": 0.9,
+    "typical_p": 0.8,
+    "logit_bias": {"101": -2.0, "50": 3.0},
+    "echo": True,
+    "response_format": {"type": "json_schema", "json_schema": {"schema": {**SCHEMA, "required": ["items"]}}},
+}
+
+
+def flags_from(rng, choices):
+    chosen = {flag: rng.choice(values) for flag, values in choices.items()}
+    return [word for flag, value in chosen.items() if value is not None for word in (flag, value)]
+
+
+def random_requests(rng):
+    stems = [random_ids(150, rng.random()) for _ in range(2)]
+    requests = []
+    for seed in range(16):
+        prompt = rng.choice(stems)[: rng.randint(1, 150)] + random_ids(rng.randint(0, 20), seed)
+        options = {name: value for name, value in OPTIONS.items() if rng.random() < 0.25}
+        requests.append((prompt, rng.randint(1, 80), {"temperature": rng.choice([0, 0.7]), "seed": seed, **options}))
+    return requests
+
+
+@pytest.mark.parametrize(
+    "seed", [seed if seed in QUICK_SEEDS else pytest.param(seed, marks=pytest.mark.soak) for seed in range(40)]
+)
+def test_no_combination_changes_a_bit(tmp_path, seed):
+    rng = random.Random(seed)
+    model = write_small_model(
+        tmp_path, rng.choice(["llama", "mistral", "qwen2", "qwen3", "mixtral", "qwen3_moe"]), seed
+    )
+    deciding = flags_from(
+        rng, {"--quantize": [None, "fp8", "int8"], "--kv-cache-dtype": [None, "fp8_e4m3fn", "fp8_e5m2"]}
+    )
+    neutral = flags_from(
+        rng,
+        {
+            "--speculate": [None, 1, 3, 6],
+            "--num-shard": [1, 2, 3],
+            "--threads": [1, 2],
+            "--max-batch-prefill-tokens": [None, 5, 16, 47],
+            "--max-batch-total-tokens": [None, 256, 400],
+            "--max-batch-size": [None, None, 3],
+        },
+    )
+    env = {"PREFIX_CACHING": rng.choice("011")}
+    requests = random_requests(rng)
+    with Server(model, *SMALL_FLAGS, *deciding, env={"PREFIX_CACHING": "0"}) as server:
+        alone = ask_all(server, requests, clients=1)
+    with Server(model, *SMALL_FLAGS, *deciding, *neutral, env=env) as server:
+        for clients in (16, 2):  # a crowd, then few enough for drafts
+            assert ask_all(server, requests, clients) == alone, (deciding, neutral, env)
