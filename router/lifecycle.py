@@ -52,9 +52,9 @@ class Router:
         text = load_text(settings.model.path, settings.tokenizer_config_path)
         build_validators()
         observer = self._observer()
-        start_rpc = None
-        if settings.grpc_port is not None or settings.grpc_uds:
-            from lockstep.router.rpc.server import start as start_rpc
+        serves_grpc = settings.grpc_port is not None or settings.grpc_uds is not None
+        if serves_grpc:
+            from lockstep.router.rpc import server as rpc_server
 
         fleet = Fleet(settings, self._channel.send, observer.metrics)
         self._cleanup.push_async_callback(fleet.close)
@@ -75,8 +75,8 @@ class Router:
         self._cleanup.push_async_callback(http.close, _FLUSH_S)
         self._cleanup.push_async_callback(service.drain)
         grpc_port = None
-        if start_rpc is not None:
-            rpc = await start_rpc(service, settings)
+        if serves_grpc:
+            rpc = await rpc_server.start(service, settings)
             self._cleanup.push_async_callback(rpc.stop, settings.drain_timeout_s + _FLUSH_S)
             grpc_port = rpc.port
         if settings.prometheus_fd is not None:

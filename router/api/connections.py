@@ -2,7 +2,6 @@
 
 import asyncio
 import enum
-import time
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from http import HTTPStatus
@@ -98,16 +97,17 @@ class Connections:
                 self.drop(connection, "unsent_output")
 
     def _sweep(self) -> None:
-        now, bounds = time.monotonic(), self._limits
+        # Time is counted in sweeps, so that clients are not blamed for a pause of our own.
+        bounds = self._limits
         for connection in list(self._open):
-            age = now - connection.phase_since
-            if connection.phase is Phase.HEAD and age > bounds.header_s:
+            connection.age(bounds.sweep_s)
+            if connection.phase is Phase.HEAD and connection.phase_s > bounds.header_s:
                 error = HttpError(408, f"The request's headers did not arrive within {bounds.header_s:g} s")
                 self.drop(connection, "header_time", error)
-            elif connection.phase is Phase.BODY and age > bounds.body_s:
+            elif connection.phase is Phase.BODY and connection.phase_s > bounds.body_s:
                 error = HttpError(408, f"The request's body did not arrive within {bounds.body_s:g} s")
                 self.drop(connection, "body_time", error)
-            elif connection.stalled_for(now) > bounds.stalled_s:
+            elif connection.stalled_s > bounds.stalled_s:
                 self.drop(connection, "stalled_reader")
         self._sweep_timer = asyncio.get_running_loop().call_later(bounds.sweep_s, self._sweep) if self._open else None
 
@@ -119,7 +119,7 @@ class Connection(web.RequestHandler):
         super().__init__(
             server,
             loop=asyncio.get_running_loop(),
-            access_log=None,
+            access_log=None,  # type: ignore[arg-type]
             auto_decompress=False,
             keepalive_timeout=limits.IDLE_SECONDS,
             max_line_size=limits.MAX_HEADER_BYTES,
@@ -129,7 +129,8 @@ class Connection(web.RequestHandler):
         self._connections = connections
         self._wire: asyncio.Transport  # aiohttp forgets its own when it closes, though bytes may remain unsent
         self.phase = Phase.HEAD
-        self.phase_since = self._progress_at = time.monotonic()
+        self.phase_s = 0.0
+        self.stalled_s = 0.0  # for how long bytes have waited to be sent and not become fewer
         self._phase_bytes = 0
         self._head_tail = b""
         self._unsent_before = 0
@@ -139,17 +140,15 @@ class Connection(web.RequestHandler):
         return self._wire.get_write_buffer_size()
 
     def enter(self, phase: Phase) -> None:
-        self.phase, self.phase_since = phase, time.monotonic()
+        self.phase, self.phase_s = phase, 0.0
         self._phase_bytes, self._head_tail = 0, b""
         self._connections.move_last(self)
 
-    def stalled_for(self, now: float) -> float:
-        """For how long bytes have waited to be sent and not become fewer."""
+    def age(self, seconds: float) -> None:
         unsent = self.unsent_bytes
-        if not self._unsent_before or unsent < self._unsent_before:
-            self._progress_at = now
+        self.phase_s += seconds
+        self.stalled_s = self.stalled_s + seconds if 0 < self._unsent_before <= unsent else 0.0
         self._unsent_before = unsent
-        return now - self._progress_at
 
     def refuse(self, error: HttpError) -> None:
         """Answers where there is no complete request for aiohttp to answer."""
@@ -206,7 +205,9 @@ class Connection(web.RequestHandler):
     def handle_error(
         self, request: web.BaseRequest, status: int = 500, exc: BaseException | None = None, message: str | None = None
     ) -> web.StreamResponse:
-        """aiohttp would answer bad HTTP in plain text, and log the client's bytes as an error of ours."""
+        """aiohttp would answer bad HTTP in plain text, and log that, or a client's leaving, as an error of ours."""
+        if isinstance(exc, ConnectionError):
+            raise exc
         if status != HTTPStatus.BAD_REQUEST:
             return super().handle_error(request, status, exc, message)
         cause = (message or "").strip().partition("\n")[0].rstrip(":")[:200]

@@ -11,6 +11,7 @@ from aiohttp import web
 from lockstep.router.api import bodies
 from lockstep.router.api.connections import Connection, Phase
 from lockstep.router.api.errors import HttpError, error_body
+from lockstep.router.api.openai.common import openai_error_body
 from lockstep.router.api.routes import Call, Route
 from lockstep.router.api.uploads import Upload, UploadBudget
 from lockstep.router.errors import RequestError
@@ -41,14 +42,14 @@ class Dispatcher:
         try:
             response = await self._answer(request, headers)
         except RequestError as error:
-            response = _error_response(error, headers)
+            response = _error_response(request, error, headers)
         except ConnectionError:
-            raise  # the client left, which aiohttp passes over in silence
+            raise  # the client left
         except Exception as error:
             log.exception("A request to %s failed", self._label(request))
             if request.writer.output_size:
                 raise ConnectionAbortedError from error
-            response = _error_response(RequestError("Internal error: see the server's log"), headers)
+            response = _error_response(request, RequestError("Internal error: see the server's log"), headers)
         self._metrics.responded(self._label(request), response.status)
         if request.content.is_eof():
             connection.enter(Phase.IDLE)
@@ -125,10 +126,12 @@ def _preflight_response(headers: dict[str, str]) -> web.Response:
     return web.Response(headers=headers)
 
 
-def _error_response(error: RequestError, headers: dict[str, str]) -> web.Response:
+def _error_response(request: web.BaseRequest, error: RequestError, headers: dict[str, str]) -> web.Response:
+    # TGI's clients need `error` to be a string, and OpenAI's show the cause only if it is an object.
+    shape = openai_error_body if "OpenAI/" in request.headers.get("user-agent", "") else error_body
     return web.Response(
         status=error.status,
-        body=orjson.dumps(error_body(error)),
+        body=orjson.dumps(shape(error)),
         content_type="application/json",
         headers=headers | _HEADERS_BY_STATUS.get(error.status, {}),
     )

@@ -1,12 +1,12 @@
 """The OpenAPI document, generated from the route table, and Swagger UI over it."""
 
+import json
 from collections.abc import Sequence
 from functools import cache
 from importlib.metadata import version
 from importlib.resources import files
 from typing import Any, Literal
 
-import orjson
 from aiohttp import web
 from pydantic import TypeAdapter
 
@@ -58,7 +58,7 @@ def _operation(route: Route, schemas: dict[str, Any], error: dict[str, Any], gua
     if schemas["response"]:
         content["application/json"] = {"schema": schemas["response"]}
     if schemas["events"]:
-        content["text/event-stream"] = {"schema": schemas["events"]}
+        content["text/event-stream"] = {"schema": _event(schemas["events"], error)}
     errors = {429: "The server is at a limit; try again", **route.errors}
     operation: dict[str, Any] = {"summary": route.summary}
     if schemas["body"]:
@@ -68,16 +68,21 @@ def _operation(route: Route, schemas: dict[str, Any], error: dict[str, Any], gua
     if guarded:
         operation["security"] = [{"key": []}]
         errors[401] = "The API key is missing or wrong"
-    success = "Success. In a stream, the schema is that of each event's `data`." if schemas["events"] else "Success"
-    operation["responses"] = {"200": {"description": success, "content": content}} | {
+    operation["responses"] = {"200": {"description": "Success", "content": content}} | {
         str(status): {"description": meaning, "content": {"application/json": {"schema": error}}}
         for status, meaning in sorted(errors.items())
     }
     return operation
 
 
+def _event(data: dict[str, Any], error: dict[str, Any]) -> dict[str, Any]:
+    as_json = {"type": "string", "contentMediaType": "application/json", "contentSchema": {"anyOf": [data, error]}}
+    done = {"const": "[DONE]", "description": "Ends the streams of OpenAI's routes only"}
+    return {"type": "object", "required": ["data"], "properties": {"data": {"anyOf": [as_json, done]}}}
+
+
 def docs_routes(described: Sequence[Route], has_key: bool) -> list[Route]:
-    encoded = cache(lambda: orjson.dumps(document(described, has_key)))
+    encoded = cache(lambda: json.dumps(document(described, has_key)).encode())  # orjson refuses a bound of 2**64
 
     async def schema(call: Call) -> web.Response:
         return call.respond(encoded(), "application/json")

@@ -157,7 +157,7 @@ def test_a_stalled_reader_is_dropped_and_its_stream_closed(serve):
 
 
 def test_unread_answers_are_bounded_over_all_connections(serve):
-    site = serve(max_unsent_bytes=len(LARGE), stalled_s=TIMEOUT_S)
+    site = serve(max_unsent_bytes=len(LARGE) // 4, stalled_s=TIMEOUT_S)
     with ExitStack() as stack:
         readers = [stack.enter_context(raw_http.connect(site.url, receive_buffer=65536)) for _ in range(4)]
         for count, reader in enumerate(readers):

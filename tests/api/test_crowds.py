@@ -34,10 +34,11 @@ def launch(tmp_path_factory):
 
 @pytest.fixture
 def server(launch):
+    logged = len(launch.log())
     yield launch
     wait_until(lambda: in_flight(launch) == 0 and launch.metric("lockstep_kv_used_blocks") == 0, "every release")
     assert launch.get("/health").ok
-    assert "ERROR" not in launch.log()
+    assert "ERROR" not in launch.log()[logged:], launch.log()[logged:]
 
 
 @pytest.fixture

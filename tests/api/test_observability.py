@@ -28,7 +28,7 @@ def post(server, path, body, **headers):
 
 
 def records(server):
-    return [json.loads(line) for line in server.log().splitlines()]
+    return [json.loads(line) for line in server.log().splitlines() if '"route"' in line]
 
 
 def test_tgis_names_types_and_buckets(guarded):

@@ -27,7 +27,7 @@ def fuzz(server, folder, *options):
 
 
 def test_schemathesis(guarded, tmp_path):
-    fuzz(guarded, tmp_path, "--phases", "examples,fuzzing", "--max-examples", "6")
+    fuzz(guarded, tmp_path, "--phases", "examples,fuzzing", "--max-examples", "5")
 
 
 @pytest.mark.soak

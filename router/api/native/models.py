@@ -18,7 +18,7 @@ Count = Annotated[int, Field(ge=0)]
 
 class Parameters(Body):
     do_sample: bool = Field(
-        False, description="Sampling is also on when a temperature, top-k, top-p or typical-p acts."
+        default=False, description="Sampling is also on when a temperature, top-k, top-p or typical-p acts."
     )
     temperature: Positive | None = None
     top_k: AtLeastOne | None = None
@@ -27,17 +27,17 @@ class Parameters(Body):
     repetition_penalty: Positive | None = None
     frequency_penalty: Annotated[float, Field(ge=-2, le=2)] | None = None
     watermark: bool = False
-    seed: Annotated[int, Field(ge=0, lt=2**64)] | None = Field(None, description="Random if unset.")
-    best_of: Count | None = Field(None, description="Return the likeliest of this many samples.")
-    max_new_tokens: AtLeastOne | None = Field(None, description="All that fits if unset.")
-    stop: Items[str] = Field([], description="The text ends with the first of these.")
-    truncate: AtLeastOne | None = Field(None, description="Keep this many of the prompt's last tokens.")
+    seed: Annotated[int, Field(ge=0, lt=2**64)] | None = Field(default=None, description="Random if unset.")
+    best_of: Count | None = Field(default=None, description="Return the likeliest of this many samples.")
+    max_new_tokens: AtLeastOne | None = Field(default=None, description="All that fits if unset.")
+    stop: Items[str] = Field(default=[], description="The text ends with the first of these.")
+    truncate: AtLeastOne | None = Field(default=None, description="Keep this many of the prompt's last tokens.")
     grammar: ResponseFormat | None = None
-    return_full_text: bool | None = Field(None, description="Start `generated_text` with the prompt.")
+    return_full_text: bool | None = Field(default=None, description="Start `generated_text` with the prompt.")
     details: bool = False
-    decoder_input_details: bool = Field(False, description="Report the prompt's logprobs. Implies `details`.")
+    decoder_input_details: bool = Field(default=False, description="Report the prompt's logprobs. Implies `details`.")
     top_n_tokens: Count | None = None
-    adapter_id: str | None = Field(None, description="Refused: adapters are not served.")
+    adapter_id: str | None = Field(default=None, description="Refused: adapters are not served.")
 
     @property
     def samples(self) -> bool:
