@@ -1,0 +1,241 @@
+"""Mixed traffic on 2 replicas of 2 shards while ranks are killed and stopped. SOAK_SECONDS sets the long form's length.
+
+Nothing here depends on speed: a slow machine runs longer, until every kind of request and fault has been seen.
+"""
+
+import os
+import tempfile
+import threading
+import time
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+from random import Random
+
+import psutil
+import pytest
+
+from tests.soak import traffic
+from tests.support.server import Server, is_running, wait_until
+
+CLIENTS = 8
+SLOTS = 8  # a replica
+STEP_TIMEOUT_S = 8
+FLAGS = [
+    *("--num-replicas", 2, "--num-shard", 2, "--threads", 1, "--grpc-port", 0, "--speculate", 3),
+    *("--max-concurrent-requests", SLOTS, "--step-timeout", STEP_TIMEOUT_S, "--max-batch-prefill-tokens", 64),
+    *("--max-total-tokens", 640, "--max-batch-total-tokens", 640),  # so that blocks run out
+]
+SPARE_THREADS = 8  # pools start their threads on demand
+SPARE_MEMORY_BYTES = 48 << 20
+
+
+class Left(Exception):
+    """The client hung up on purpose."""
+
+
+class Soak:
+    def __init__(self, server, cases):
+        self.server = server
+        self.cases = cases
+        self.expected = {case: self.alone(case) for case in cases}
+        self.counts = Counter()
+        self.faults = Counter()
+        self.differing = []
+        self.slowest_health_s = 0.0
+        self._lock = threading.Lock()
+        self._done = threading.Event()
+        self._workers = []
+
+    def alone(self, case):
+        def attempt():
+            with suppress(traffic.Refused):  # on a starved machine, a healthy replica can miss its step deadline
+                return [case.ask(self.server, lambda: None)]
+
+        return wait_until(attempt, "a lone answer")[0]
+
+    def run(self, seed, meanwhile):
+        """Keeps up the traffic for as long as `meanwhile` runs."""
+        self._done.clear()
+        with ThreadPoolExecutor(CLIENTS + 1) as pool:
+            self._workers = [pool.submit(self._client, Random(f"{seed} {index}")) for index in range(CLIENTS)]
+            self._workers.append(pool.submit(self._probe))
+            try:
+                meanwhile()
+            finally:
+                self._done.set()
+        self._raise_findings()
+
+    def wait_for(self, condition, what):
+        wait_until(lambda: self._raise_findings() or condition() or time.sleep(0.25), what)
+
+    def wait_for_every_outcome(self):
+        wanted = {f"answered {case.kind}" for case in self.cases} | {"invalid", "left", "refused overloaded"}
+        self.wait_for(lambda: all(self.counts[outcome] for outcome in wanted), "every kind of request")
+
+    def disturb(self, random, seconds):
+        """One fault at a time, each kind at least once."""
+        deadline = time.monotonic() + seconds
+        plan = random.sample(["kill", "stop", "pause"], 3)
+        while plan or time.monotonic() < deadline:
+            time.sleep(random.uniform(1, 4))
+            self._raise_findings()
+            if plan or time.monotonic() + 2 * STEP_TIMEOUT_S < deadline:
+                self._fault(plan.pop() if plan else random.choice(["kill", "stop", "pause"]), random)
+        self.wait_for_every_outcome()
+
+    def _fault(self, kind, random):
+        self.wait_for(lambda: self.server.metric("lockstep_replica_up") == 2, "both replicas")
+        losses = self.server.metric("lockstep_replica_losses_total")
+        pid = random.choice(wait_until(self.server.shard_pids, "a rank"))
+        with suppress(psutil.NoSuchProcess):
+            rank = psutil.Process(pid)
+            rank.kill() if kind == "kill" else rank.suspend()
+            if kind == "pause":
+                time.sleep(random.uniform(0.1, 1))
+                rank.resume()
+        if kind != "pause":
+            self.wait_for(lambda: not is_running(pid), f"the end of the rank that got a {kind}")
+            self.wait_for(lambda: self.server.metric("lockstep_replica_losses_total") > losses, "the loss")
+        self.faults[kind] += 1
+
+    def _client(self, random):
+        while not self._done.is_set():
+            draw = random.random()
+            if draw < 0.05:
+                traffic.send_invalid(self.server, random)
+                self._count("invalid")
+            elif draw < 0.10:
+                traffic.send_and_leave(self.server, random, lambda: time.sleep(random.uniform(0, 0.05)))
+                self._count("left")
+            elif draw < 0.11:
+                with ThreadPoolExecutor(3 * SLOTS) as burst:
+                    list(burst.map(self._ask, random.choices(self.cases, k=3 * SLOTS)))
+            else:
+                self._ask(random.choice(self.cases), _pace(random))
+
+    def _ask(self, case, pace=lambda: None):
+        try:
+            answer = case.ask(self.server, pace)
+        except Left:
+            self._count("left")
+        except traffic.Refused as refusal:
+            self._count(f"refused {refusal}")
+            time.sleep(0.1)
+        else:
+            self._count(f"answered {case.kind}")
+            if answer != self.expected[case]:
+                self.differing.append((case.kind, self.expected[case], answer))
+
+    def _probe(self):
+        while not self._done.wait(0.25):
+            response = self.server.get("/health")
+            assert response.status_code in (200, 503)
+            self.slowest_health_s = max(self.slowest_health_s, response.elapsed.total_seconds())
+
+    def _count(self, outcome):
+        with self._lock:
+            self.counts[outcome] += 1
+
+    def _raise_findings(self):
+        for worker in self._workers:
+            if worker.done():
+                worker.result()
+
+
+def _pace(random):
+    def leave():
+        if random.random() < 0.2:
+            raise Left
+
+    return random.choices([lambda: None, lambda: time.sleep(0.02), leave], weights=[7, 1, 2])[0]
+
+
+def at_rest(server, run_root):
+    """What the launch holds once it has no work and both replicas are up; None before that."""
+    busy = ("tgi_queue_size", "tgi_batch_current_size", "lockstep_kv_used_blocks")
+    if server.metric("lockstep_replica_up") < 2 or any(map(server.metric, busy)):
+        return None
+    with suppress(psutil.NoSuchProcess):
+        launcher = psutil.Process(server.process.pid)
+        lasting = [launcher, psutil.Process(server.router_pid())]
+        return {
+            "processes": len(launcher.children(recursive=True)),
+            "descriptors": sum(process.num_fds() for process in lasting),
+            "threads": sum(process.num_threads() for process in lasting),
+            "files": sum(len(folders) + len(files) for _, folders, files in os.walk(run_root)),
+            "router and launcher bytes": sum(process.memory_info().rss for process in lasting),
+            "largest shard bytes": max(psutil.Process(pid).memory_info().rss for pid in server.shard_pids()),
+        }
+
+
+def leaks(before, after):
+    spare = {name: SPARE_MEMORY_BYTES for name in before if name.endswith("bytes")} | {"threads": SPARE_THREADS}
+    return {name: after[name] - before[name] for name in before if after[name] > before[name] + spare.get(name, 0)}
+
+
+def settle(server, run_root, before):
+    """Closing takes a moment, so a leak is what is still there at a generous deadline."""
+    deadline = time.monotonic() + 120
+    while True:
+        after = wait_until(lambda: at_rest(server, run_root), "no held block or sequence, and both replicas")
+        if not leaks(before, after) or time.monotonic() > deadline:
+            return after
+        time.sleep(0.2)
+
+
+def soak(model, seconds, num_cases):
+    random = Random(2024)
+    with (
+        tempfile.TemporaryDirectory(dir="/tmp") as run_root,  # short, for the sockets under it
+        Server(model, *FLAGS, "--shard-uds-path", f"{run_root}/run") as server,
+    ):
+        run = Soak(server, traffic.catalogue(random, num_cases))
+        run.run("warm-up", run.wait_for_every_outcome)
+        before = wait_until(lambda: at_rest(server, run_root), "rest after the warm-up")
+        run.counts.clear()
+        began = time.monotonic()
+        run.run("soak", lambda: run.disturb(random, seconds))
+        elapsed_s = time.monotonic() - began
+        after = settle(server, run_root, before)
+        report(run, elapsed_s, before, after)
+
+        assert not run.differing, f"{len(run.differing)} answers differ; the first: {run.differing[0]}"
+        assert not leaks(before, after)
+        _, found, traceback = server.log().partition("Traceback")
+        assert not found, traceback[:3000]
+        assert server.metric("lockstep_accepted_draft_tokens_total") > 0
+        assert server.metric("lockstep_cached_prompt_tokens_total") > 0
+        assert server.metric("lockstep_http_responses_total", status=500) == 0
+        pids = [child.pid for child in psutil.Process(server.process.pid).children(recursive=True)]
+        assert server.stop() == 0
+        wait_until(lambda: not any(map(is_running, pids)), "every process to end")
+        assert not list(Path(run_root).iterdir())
+
+
+def report(run, elapsed_s, before, after):
+    engine = ["generated_tokens", "resumed_requests", "preemptions", "accepted_draft_tokens", "replica_losses"]
+    rows = {
+        "seconds": round(elapsed_s),
+        "requests": run.counts.total(),
+        **{f"  {outcome}": count for outcome, count in sorted(run.counts.items())},
+        "faults": dict(run.faults),
+        **{name.replace("_", " "): int(run.server.metric(f"lockstep_{name}_total")) for name in engine},
+        "differing answers": len(run.differing),
+        "slowest /health": f"{run.slowest_health_s:.2f} s",
+        **{name: f"{before[name]:,} -> {after[name]:,}" for name in before},
+        "leaks": leaks(before, after) or "none",
+    }
+    print("", *(f"{name:30}{value}" for name, value in rows.items()), sep="\n")
+
+
+@pytest.mark.timeout(1800)
+def test_for_a_minute(tiny_model):
+    soak(tiny_model, seconds=45, num_cases=48)
+
+
+@pytest.mark.soak
+@pytest.mark.timeout(0)
+def test_for_twenty_minutes(tiny_model):
+    soak(tiny_model, seconds=float(os.environ.get("SOAK_SECONDS", 1200)), num_cases=400)
