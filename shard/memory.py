@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 import torch
 
-from lockstep.kernels.layouts import Extent
+from lockstep.kernels.layouts import BLOCK_TOKENS, Extent
 from lockstep.proto.errors import StartupError
 from lockstep.proto.settings import ShardSettings
 from lockstep.proto.shard_pb2 import Capacity
@@ -27,6 +27,8 @@ LOGIT_ROWS = {"cpu": 64, "cuda": 256}  # enough that a pass of the head is bound
 MAX_DERIVED_SEQUENCES = 512
 MIN_DERIVED_LENGTH = 256
 MAX_DERIVED_BLOCKS = 1 << 17  # the router keeps a record of each, and a tiny model's pool would have millions
+# What the router may hold for a block: its place in the prefix cache, and its tokens with their logprobs and top lists.
+ROUTER_BLOCK_BYTES = 320 * BLOCK_TOKENS
 KV_DTYPES = {"fp8_e4m3fn": torch.float8_e4m3fn, "fp8_e5m2": torch.float8_e5m2}
 KV_ROW = "KV cache"
 
@@ -48,6 +50,7 @@ class Planner:
         self.kv_dtype = KV_DTYPES.get(settings.model.kv_cache_dtype or "", footprint.kv_dtype)
         self.on_cpu = footprint.device_type == "cpu"
         self._block_bytes = max(self.cache_shape(partition).block_bytes for partition in self.partitions)
+        self._record_bytes = -(-ROUTER_BLOCK_BYTES // settings.world_size) * self.on_cpu  # a rank's share, a block
         self._weight_bytes = max(loading.weight_bytes(config, part, footprint.packed_bytes) for part in self.partitions)
         self._staging_bytes = max(loading.transient_bytes(config, part) for part in self.partitions) * self.on_cpu
 
@@ -59,8 +62,14 @@ class Planner:
 
     def charged_bytes(self, plan: MemoryPlan) -> int:
         """What a plan takes of `budget_bytes`."""
+        if not self.on_cpu:
+            return plan.rank_bytes
+        return self.front_bytes(plan) + self.settings.memory.local_shards * plan.rank_bytes
+
+    def front_bytes(self, plan: MemoryPlan) -> int:
+        """The launcher's and the router's part of a CPU launch."""
         memory = self.settings.memory
-        return memory.reserved_bytes + memory.local_shards * plan.rank_bytes if self.on_cpu else plan.rank_bytes
+        return memory.reserved_bytes + memory.local_shards * plan.capacity.num_blocks * self._record_bytes
 
     def plan(self) -> MemoryPlan:
         length = self._longest_sequence()
@@ -128,8 +137,7 @@ class Planner:
     def _pool_blocks(self, length: int) -> int:
         one_sequence = blocks_for(length)
         least = self._plan_for(length, one_sequence)
-        spare_bytes = self._spare_bytes(least) + least.rows.get("loading", 0)
-        fitting = one_sequence + spare_bytes // self._block_bytes
+        fitting = one_sequence + self._spare_bytes(least) // (self._block_bytes + self._record_bytes)
         if (pool := self.settings.limits.max_batch_total_tokens) is not None:
             return min(fitting, blocks_for(pool))
         wanted = MAX_DERIVED_BLOCKS
@@ -183,7 +191,7 @@ class Planner:
         if self.on_cpu:
             shards = f"each of {memory.local_shards} shards: " if memory.local_shards > 1 else ""
             need = f"the launch needs {show_bytes(needed)} ({shards}{parts}; "
-            need += f"launcher and router {show_bytes(memory.reserved_bytes)})"
+            need += f"launcher and router {show_bytes(self.front_bytes(least))})"
             if needed <= total:
                 remedies.append(f"raise --memory-limit to {-(-needed >> 20)}MiB")
         else:

@@ -28,7 +28,7 @@ def render(planner: Planner, plan: MemoryPlan) -> str:
     if planner.on_cpu:
         rows += [
             ("each shard", plan.rank_bytes, f"times {memory.local_shards}"),
-            ("launcher and router", memory.reserved_bytes, ""),
+            ("launcher and router", planner.front_bytes(plan), ""),
             ("whole launch", planner.charged_bytes(plan), planner.describe_budget()),
         ]
     else:

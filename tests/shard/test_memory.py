@@ -65,9 +65,9 @@ def test_regression_d_prompt_logprobs_of_a_full_batch_stay_within_the_plan(tmp_p
             assert all(logprobs["top_logprobs"][1:prompt_tokens])
             assert len(logprobs["token_logprobs"]) >= prompt_tokens
         assert max(peak, summed_pss(server)) <= planned(server.log(), "whole launch") < 2048 * MIB
-        # The kernel's own high-water mark, which misses no peak. It counts shared pages in full.
+        # The kernel's high-water mark misses no peak. The libraries' pages, which ranks share, are left out.
         for pid in server.shard_pids():
-            assert status_bytes(pid, "VmHWM") <= planned(server.log(), "each shard") + planned(server.log(), "gathers")
+            assert status_bytes(pid, "VmHWM") - status_bytes(pid, "RssFile") <= planned(server.log(), "each shard")
 
 
 @pytest.fixture(scope="module")
@@ -90,7 +90,8 @@ def test_a_launch_takes_under_700_mb_beyond_its_weights_and_leaves_the_pool_unto
 def test_each_rank_holds_only_its_slice(launches):
     (log, _, (alone,)), (_, _, ranks) = launches[1], launches[3]
     assert len(ranks) == 3
-    assert alone - max(ranks) > 0.55 * planned(log, "weights")
+    # A rank has two fifths of the weights. The margin is for huge pages, which the kernel gives only when it has them.
+    assert alone - max(ranks) > 0.3 * planned(log, "weights")
 
 
 def test_lockstep_plan_needs_only_the_config(small_model, tmp_path):

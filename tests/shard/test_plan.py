@@ -118,7 +118,8 @@ def test_the_default_cpu_pool_holds_one_longest_sequence(planner_for):
 def test_a_memory_limit_is_shared_by_every_process_and_filled(planner_for, local_shards):
     planner = planner_for(memory={"limit_bytes": 8 * GIB, "local_shards": local_shards})
     plan = planner.plan()
-    assert 8 * GIB - local_shards * MIB < 300 * MIB + local_shards * plan.rank_bytes <= 8 * GIB
+    assert planner.front_bytes(plan) > 300 * MIB + local_shards * 100 * pool_tokens(plan)
+    assert 8 * GIB - local_shards * MIB < planner.front_bytes(plan) + local_shards * plan.rank_bytes <= 8 * GIB
 
 
 def test_max_batch_total_tokens_caps_the_pool_and_the_derived_lengths(planner_for):

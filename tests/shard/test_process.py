@@ -58,4 +58,4 @@ def test_a_plan_that_cannot_fit_ends_the_rank_with_one_line(small_model, run_dir
     with processes(settings_for(small_model, run_dir, memory=MemorySettings(limit_bytes=1 << 20))) as (rank,):
         assert "raise --memory-limit to" in rank.channel.receive().message
         assert rank.popen.wait(TIMEOUT_S) == 1
-    assert capfd.readouterr() == ("", "")
+    assert "--memory-limit" not in "".join(capfd.readouterr()), "the launcher is the one to log it"

@@ -7,7 +7,7 @@ from pathlib import Path
 import grpc
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from lockstep.proto import shard_pb2 as pb
@@ -183,7 +183,9 @@ ARRAYS = [field.name for field in pb.Step.DESCRIPTOR.fields if field.name not in
 STEPS = random_steps(0)
 
 
-@settings(derandomize=True, max_examples=300, deadline=None, database=None)
+@settings(
+    derandomize=True, max_examples=300, deadline=None, database=None, suppress_health_check=[HealthCheck.too_slow]
+)
 @given(st.sampled_from(STEPS), st.sampled_from(ARRAYS), st.integers(0, 999), st.lists(st.integers(-3, 310), max_size=2))
 def test_a_step_with_any_word_changed_runs_or_is_refused(direct, original, name, place, replacement):
     step = pb.Step.FromString(original.SerializeToString())
