@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Self
+from typing import Any, Self
 
 from lockstep.proto.sampling import Sampling
 from lockstep.router.engine.job import Job, Top
@@ -169,7 +169,7 @@ class Generation:
             self._wake_reader()
             on_end(self)
             # The job points back here; without that cycle, memory is freed at once and not by the collector.
-            self.job.on_token, self.job.on_error = _ignore, _ignore
+            self.job.on_token = self.job.on_error = _ignore
             self.job.constraint = self._grammar = None
 
     def _on_token(self, token_id: int, logprob: float, top: Top) -> bool:
@@ -219,5 +219,5 @@ class Generation:
             reader.set_result(None)
 
 
-def _ignore(*_: object) -> bool:
+def _ignore(*_: object) -> Any:
     return True

@@ -35,7 +35,7 @@ class ChatTemplates:
         options = dict(options or {})
         _check(messages, tools, options)
         source = self.source(with_tools=bool(tools))
-        if source is None:
+        if not source:
             raise TemplateError(
                 "the model has no chat template; send a plain prompt, or start with --tokenizer-config-path naming a "
                 "config that has one"

@@ -102,8 +102,8 @@ def _add_tokens(backend: tokenizers.Tokenizer, config: dict[str, Any], named: di
 
 def _eos_ids(folder: Path, backend: tokenizers.Tokenizer, eos_token: str | None) -> frozenset[int]:
     ids = _configured_eos_ids(folder / "generation_config.json")
-    if eos_token is not None:
-        ids.append(backend.token_to_id(eos_token))
+    if eos_token is not None and (eos_id := backend.token_to_id(eos_token)) is not None:
+        ids.append(eos_id)
     return frozenset(ids or _configured_eos_ids(folder / "config.json"))
 
 

@@ -119,9 +119,10 @@ def test_refusals(rich, arguments, kind, message):
         render(rich[0], *arguments)
 
 
-def test_a_model_without_a_template_says_so():
+@pytest.mark.parametrize("sources", [{}, {"default": ""}])
+def test_a_model_without_a_template_says_so(sources):
     with pytest.raises(TemplateError, match="no chat template"):
-        render(ChatTemplates({}, {}), [USER])
+        render(ChatTemplates(sources, {}), [USER])
 
 
 def test_tools_in_plain_text_are_not_the_variable():

@@ -1,0 +1,41 @@
+"""Grammars through a real server."""
+
+import json
+from concurrent.futures import ThreadPoolExecutor
+
+from tests.support.server import Server
+
+LISTS = {f"list{n}": {"type": "array", "items": {"type": "boolean"}, "maxItems": 3} for n in range(14)}
+SCHEMA = {"type": "json", "value": {"type": "object", "properties": LISTS, "additionalProperties": False}}
+REPEATS = {"type": "regex", "value": "( one two three four){12}[ab]{5}"}  # so that drafts are found
+
+
+def tokens(answer):
+    return [(token["id"], token["logprob"]) for token in answer["details"]["tokens"]]
+
+
+def test_grammars_good_and_bad_leave_a_neighbour_alone(tiny):
+    def ask(grammar):
+        parameters = {"grammar": grammar, "do_sample": True, "seed": 1, "max_new_tokens": 1500}
+        return tiny.post("/generate", {"inputs": "Lists:", "parameters": parameters})
+
+    alone = tiny.generate("Neighbour", max_new_tokens=100)
+    bad = [{"type": "json", "value": {"type": "colour"}}, {"type": "regex", "value": "(ab"}]
+    # This one compiles, and then outgrows llguidance's budget for a step: at the first token or some later one.
+    too_hard = {"type": "regex", "value": "([a-z ]*[a-m][a-z ]{40}){50}"}
+    with ThreadPoolExecutor() as pool:
+        replies = pool.map(ask, [SCHEMA, *bad, too_hard])
+        assert tokens(tiny.generate("Neighbour", max_new_tokens=100)) == tokens(alone)
+        lists, *others = replies
+    assert set(json.loads(lists.json()["generated_text"])) <= set(LISTS)
+    assert [reply.status_code for reply in others] in ([422, 422, 422], [422, 422, 424])
+    assert all("grammar" in reply.json()["error"] for reply in others)
+
+
+def test_speculation_changes_nothing_under_a_grammar(tiny, tiny_model):
+    with Server(tiny_model, "--speculate", 4, "--threads", 1) as drafting:
+        for grammar in (REPEATS, SCHEMA):
+            for sampling in ({}, {"do_sample": True, "seed": 3}):
+                parameters = {"grammar": grammar, "max_new_tokens": 120, **sampling}
+                assert tokens(drafting.generate("Go:", **parameters)) == tokens(tiny.generate("Go:", **parameters))
+        assert drafting.metric("lockstep_accepted_draft_tokens_total") > 0
