@@ -1,7 +1,8 @@
 """How ranks exchange columns. They gather and never reduce, so no transport can change a bit.
 
-`gather(buffer, start, stop, live)`: this rank has written columns start:stop of a contiguous [rows, width] buffer, and
-afterwards every rank holds all columns. The ranks' ranges tile the width in rank order, and may be uneven or empty.
+`gather(buffer, start, stop, live)`: this rank has written columns start:stop of a contiguous buffer, [tokens, width]
+or [tokens, k, width], and afterwards every rank holds all columns. The ranks' ranges tile the width in rank order, and
+may be uneven or empty.
 """
 
 from __future__ import annotations
@@ -70,6 +71,7 @@ class PaddedGather:
         self._cuts: dict[tuple[int, int], list[int]] = {}
 
     def __call__(self, buffer: Tensor, start: int, stop: int, live: Tensor) -> None:
+        buffer = buffer.flatten(0, -2)
         rows, width = buffer.shape
         cuts = self._cuts_of(buffer, stop)
         widest = max(right - left for left, right in pairwise(cuts))

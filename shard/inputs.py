@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lockstep.kernels.layouts import BLOCK_TOKENS, Batch, LogitRows
+from lockstep.kernels.layouts import Batch, LogitRows
 from lockstep.kernels.sampling import RECORD_WORDS
-from lockstep.proto.sampling import MAX_LOGIT_BIASES, MAX_TOP_N, RECORD_FIELDS
+from lockstep.proto.sampling import MAX_LOGIT_BIASES, MAX_TOP_N, RECORD_FIELDS, blocks_for
 from lockstep.proto.shard_pb2 import Step
 
 # Triton compiles a kernel anew for a pointer of another alignment, so every view starts on a 16-byte boundary.
@@ -35,7 +35,7 @@ class StepShape:
 
     @property
     def table_width(self) -> int:
-        return -(-self.positions // BLOCK_TOKENS)
+        return blocks_for(self.positions)
 
     @property
     def mask_words(self) -> int:
@@ -194,7 +194,7 @@ class Packer:
         for start, length in zip(starts, lengths, strict=True):
             if start < 0 or length < 1 or start + length > positions:
                 raise MalformedStep(f"a chunk of {length} tokens starts at {start}; a sequence has at most {positions}")
-            count = (start + length + BLOCK_TOKENS - 1) // BLOCK_TOKENS
+            count = blocks_for(start + length)
             if taken + count > len(blocks):
                 raise MalformedStep("the block tables are too short for the chunks")
             end = row + count

@@ -12,6 +12,7 @@ import torch
 
 from lockstep.kernels.layouts import BLOCK_TOKENS, Extent
 from lockstep.proto.errors import StartupError
+from lockstep.proto.sampling import blocks_for
 from lockstep.proto.settings import ShardSettings
 from lockstep.proto.shard_pb2 import Capacity
 from lockstep.shard import collectives, loading, runner, workspace
@@ -20,7 +21,6 @@ from lockstep.shard.config import ModelConfig
 from lockstep.shard.device import Footprint
 from lockstep.shard.inputs import StepShape
 from lockstep.shard.partition import Partition
-from lockstep.shard.synthetic import blocks_for
 
 DEFAULT_STEP_TOKENS = {"cpu": 512, "cuda": 4096}
 LOGIT_ROWS = {"cpu": 64, "cuda": 256}  # enough that a pass of the head is bound by arithmetic

@@ -6,7 +6,7 @@ from itertools import cycle, islice
 
 import numpy as np
 
-from lockstep.proto.sampling import BLOCK_TOKENS, Sampling
+from lockstep.proto.sampling import Sampling, blocks_for
 from lockstep.proto.shard_pb2 import Capacity, Step
 
 
@@ -21,10 +21,6 @@ class Chunk:
     sampling: Sampling = Sampling()  # noqa: RUF009 (it is frozen)
     targets: Sequence[int] = ()  # for the first tokens; the others are not scored
     masks: bytes = b""  # one for each sampled row, or none
-
-
-def blocks_for(num_tokens: int) -> int:
-    return -(-num_tokens // BLOCK_TOKENS)
 
 
 def build_step(chunks: Sequence[Chunk], number: int = 0) -> Step:

@@ -4,7 +4,7 @@ import logging
 from dataclasses import replace
 from time import perf_counter
 
-from lockstep.proto.sampling import MAX_LOGIT_BIASES, MAX_TOP_N, Sampling
+from lockstep.proto.sampling import MAX_LOGIT_BIASES, MAX_TOP_N, Sampling, blocks_for
 from lockstep.proto.shard_pb2 import Capacity, Step, WarmupResponse
 from lockstep.shard.collectives import join_ranks
 from lockstep.shard.device import Device
@@ -13,7 +13,7 @@ from lockstep.shard.loading import Weights
 from lockstep.shard.memory import Planner
 from lockstep.shard.model import Model
 from lockstep.shard.runner import Runner
-from lockstep.shard.synthetic import Chunk, blocks_for, build_step, spread_chunks
+from lockstep.shard.synthetic import Chunk, build_step, spread_chunks
 from lockstep.shard.workspace import Workspace
 
 log = logging.getLogger(__name__)
