@@ -37,6 +37,7 @@ class Driver:
         self._sequences: dict[Job, Sequence] = {}
         self._in_flight: deque[tuple[Step, Method, float]] = deque()  # with when each was sent
         self._last_result_at = 0.0
+        self._job_ended = False  # during the last step
         self._masks_due: set[Sequence] = set()  # asked for since the last step was planned
         self._wake = asyncio.Event()
 
@@ -80,6 +81,7 @@ class Driver:
             del self._jobs[sequence]
             self._masks_due.discard(sequence)
             self._scheduler.release(sequence)
+            self._job_ended = True
             self._wake.set()
 
     def evacuate(self) -> list[Job]:
@@ -98,24 +100,36 @@ class Driver:
     async def run(self) -> None:
         """Until it is cancelled, or raises ShardError."""
         while True:
-            if self._masks_due and not self._in_flight:
-                await self._wait_for_masks()
-            self._wake.clear()
-            while step := self._next_step():
-                await self._shards.send(*step)
-            if self._in_flight:
-                oldest, method, _ = self._in_flight[0]
-                self._finish_step(await self._shards.receive(method, oldest.number))
-            else:
+            if not self._in_flight:
+                if self._masks_due:
+                    await self._wait_for_masks()
+                self._wake.clear()
+                self._start_step()
+            if not self._in_flight:
                 await self._wake.wait()
+                continue
+            step, method, _ = self._in_flight[0]
+            timer = self._look_ahead(step)
+            result = await self._shards.receive(method, step.number)
+            if timer:
+                timer.cancel()
+            self._finish_step(result)
 
-    def _next_step(self) -> tuple[Method, bytes] | None:
-        if self._in_flight and (len(self._in_flight) > 1 or self._pace.is_long(len(self._in_flight[0][0].token_ids))):
-            return None
+    def _look_ahead(self, running: Step) -> asyncio.TimerHandle | None:
+        # Requests come in bursts, and a client that has its answer asks again. Planning late lets them in sooner.
+        delay_s = self._pace.look_ahead_after(len(running.token_ids), bool(running.prompts) or self._job_ended)
+        self._job_ended = False
+        if delay_s:
+            return asyncio.get_running_loop().call_later(delay_s, self._start_step)
+        if delay_s is not None:
+            self._start_step()
+        return None
+
+    def _start_step(self) -> None:
         began = time.monotonic()
         step = self._scheduler.plan(self._pace.budget)
         if step is None:
-            return None
+            return
         for chunk in step.prompts:
             job = self._jobs[chunk.sequence]
             if job.started_at is None:
@@ -123,11 +137,11 @@ class Driver:
         method: Method = "prefill" if step.prompts else "decode"
         message = encode_step(step)
         now = time.monotonic()
+        self._shards.send(method, message)
         self._in_flight.append((step, method, now))
         self._observer.step_planned(method, now - began, 0 < len(step.prompts) < len(step.chunks))
         if step.preempted:
             self._observer.preempted(step.preempted)
-        return method, message
 
     def _finish_step(self, result: shard_pb2.StepResult) -> None:
         received_at = time.monotonic()

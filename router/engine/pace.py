@@ -1,4 +1,4 @@
-"""Turns a replica's measured speed into the size of its steps."""
+"""Turns a replica's measured speed into the size of its steps, and the moment to plan each."""
 
 from lockstep.router.scheduling.scheduler import PromptBudget
 
@@ -8,6 +8,8 @@ _CPU_PAUSE_S = 0.5
 _GPU_PAUSE_S = 0.05
 # Behind a step this long, planning ahead hides under 1%, and would make whoever arrives meanwhile wait a step more.
 _LONG_STEP_S = 0.15
+_SHORT_STEP_S = 0.01  # too short to be worth a timer
+_LATE = 0.6  # of a step; what is left covers a wrong estimate
 _MIN_CHUNK = 32
 _TILE_ROWS = 16
 
@@ -16,6 +18,7 @@ class Pace:
     def __init__(self, device_type: str, tokens_per_second: float, free_rows: int, step_timeout_s: float) -> None:
         self._pause_s = _CPU_PAUSE_S if device_type == "cpu" else _GPU_PAUSE_S
         self._longest_s = step_timeout_s / 4  # a healthy step must never look stuck
+        self._free_rows = free_rows
         self._min_chunk = max(_MIN_CHUNK, 2 * free_rows)  # below this a step's time says little about its arithmetic
         self._set_rate(tokens_per_second)
 
@@ -24,8 +27,12 @@ class Pace:
         if tokens >= self._min_chunk and seconds > 0:
             self._set_rate(min(tokens / seconds, (self._rate + tokens / seconds) / 2))  # slow down at once
 
-    def is_long(self, tokens: int) -> bool:
-        return tokens > max(self._min_chunk, self._rate * _LONG_STEP_S)
+    def look_ahead_after(self, tokens: int, arrivals_likely: bool) -> float | None:
+        """How many seconds into a step of that size to plan the next, or None to wait for its result."""
+        seconds = max(tokens, self._free_rows) / self._rate
+        if seconds > _LONG_STEP_S:
+            return None
+        return seconds * _LATE if arrivals_likely and seconds > _SHORT_STEP_S else 0
 
     def _set_rate(self, tokens_per_second: float) -> None:
         self._rate = tokens_per_second

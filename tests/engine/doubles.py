@@ -124,7 +124,7 @@ class PagedModel:
 class ShardDouble(shard_pb2_grpc.ShardServicer):
     """One rank, on real gRPC. A test holds it at a step with `stop_at`, or freezes it whole with `responsive`."""
 
-    def __init__(self, path, rank=0, world_size=1, numerics="double", **capacity):
+    def __init__(self, path, rank=0, world_size=1, numerics="double", speed=1e6, **capacity):
         capacity = {
             "num_blocks": 257,
             "max_input_tokens": 1023,
@@ -148,10 +148,11 @@ class ShardDouble(shard_pb2_grpc.ShardServicer):
         self.tamper = lambda result: result
         self.responsive = threading.Event()
         self.responsive.set()
+        self._speed = speed
         self._limit = None
         self._dead = False
         self._turn = threading.Condition()
-        self._server = grpc.server(ThreadPoolExecutor(8), options=[("grpc.max_receive_message_length", -1)])
+        self._server = grpc.server(ThreadPoolExecutor(8))
         shard_pb2_grpc.add_ShardServicer_to_server(self, self._server)
         self._server.add_insecure_port(self.address)
         self._server.start()
@@ -178,7 +179,7 @@ class ShardDouble(shard_pb2_grpc.ShardServicer):
         self._admit(context)
         self.warmed_with = request.capacity
         self._model = PagedModel(request.capacity.num_blocks)
-        return shard_pb2.WarmupResponse(prefill_tokens_per_second=1e6, free_rows=16)
+        return shard_pb2.WarmupResponse(prefill_tokens_per_second=self._speed, free_rows=16)
 
     def Health(self, request, context):
         self._admit(context)

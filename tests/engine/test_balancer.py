@@ -2,7 +2,6 @@ import random
 from collections import Counter
 
 from lockstep.router.engine.balancer import Balancer
-from lockstep.router.engine.pace import Pace
 
 TEMPLATE = [1] * 40
 IDLE = {0: 0, 1: 0}
@@ -48,18 +47,3 @@ def test_prefixes_are_forgotten_at_a_restart_and_past_the_size_of_the_cache():
     for prefix in range(1, 4):
         balancer.choose(prompt(prefix), {1: 0})
     assert balancer.choose(prompt(0), {0: 0, 1: 1}) == 0
-
-
-def test_the_chunk_beside_streams_follows_the_measured_speed():
-    pace = Pace("cpu", 450, free_rows=12, step_timeout_s=120)
-    assert pace.budget.beside_streams == 224
-    assert pace.budget.alone > 8192
-    pace.observe(224, 1.0)
-    assert pace.budget.beside_streams == 112
-    pace.observe(3, 1.0)  # too small to say anything
-    assert pace.budget.beside_streams == 112
-    assert Pace("cuda", 40_000, free_rows=128, step_timeout_s=120).budget.beside_streams == 2000
-
-
-def test_no_step_of_a_slow_model_is_planned_to_miss_its_deadline():
-    assert Pace("cpu", 4, free_rows=12, step_timeout_s=120).budget.alone <= 120

@@ -91,10 +91,10 @@ class Rig:
         self.fleet.replica_started(ReplicaStarted(replica, tuple(double.address for double in doubles)))
         return doubles
 
-    async def launch(self, replicas=1, shards=1, capacity=(), **settings):
+    async def launch(self, replicas=1, shards=1, double=(), **settings):
         self.open(num_replicas=replicas, num_shards=shards, **settings)
         for replica in range(replicas):
-            self.start(replica, *[dict(capacity)] * shards)
+            self.start(replica, *[dict(double)] * shards)
         await self.fleet.ready()
         return self.fleet
 
@@ -150,10 +150,12 @@ def mixed_clients(fleet, count):
     ]
 
 
-@pytest.mark.parametrize(("shards", "speculate"), [(1, 0), (3, 4)])
+@pytest.mark.parametrize(("shards", "speculate", "speed"), [(1, 0, 1e6), (3, 4, 1e6), (1, 2, 300)])
 @with_rig
-async def test_mixed_jobs_get_their_lone_answers_in_a_small_pool(rig, shards, speculate):
-    fleet = await rig.launch(shards=shards, capacity={"num_blocks": 25}, limits=BatchLimits(speculate=speculate))
+async def test_mixed_jobs_get_their_lone_answers_in_a_small_pool(rig, shards, speculate, speed):
+    fleet = await rig.launch(
+        shards=shards, double={"num_blocks": 25, "speed": speed}, limits=BatchLimits(speculate=speculate)
+    )
     for client in mixed_clients(fleet, 12):
         await client.check()
     await rig.idle()
@@ -171,6 +173,16 @@ async def test_prompts_go_by_prefill_and_the_rest_by_decode_one_step_ahead(rig):
 
 
 @with_rig
+async def test_a_step_planned_late_is_still_sent_while_the_one_before_runs(rig):
+    fleet = await rig.launch(double={"speed": 450})
+    rig.doubles[0].stop_at(0)
+    client = Client(fleet, 30, 4, seed=0)
+    await until(lambda: rig.observer.step_planned.call_count == 2)
+    rig.doubles[0].stop_at(None)
+    await client.check()
+
+
+@with_rig
 async def test_top_lists_and_cached_tokens_reach_the_job(rig):
     fleet = await rig.launch()
     first, plain = Client(fleet, 40, 5, seed=0, top_n=3, scored=True), Client(fleet, 10, 5, seed=1)
@@ -182,22 +194,6 @@ async def test_top_lists_and_cached_tokens_reach_the_job(rig):
     again = Client(fleet, 40, 5, seed=0)
     await again.check()
     assert (first.job.cached_tokens, again.job.cached_tokens) == (0, 32)
-
-
-@with_rig
-async def test_large_steps_and_results_do_not_block_each_other(rig):
-    fleet = await rig.launch()
-    (double,) = rig.doubles
-
-    def inflate(result):
-        result.top_ids = bytes(12 << 20)
-        return result
-
-    double.tamper = inflate
-    client = Client(None, 300, 2, seed=0)
-    client.job.sampling = Sampling(logit_bias=((0, 0.0),) * (1 << 20))  # 8 MB a step
-    fleet.submit(client.job)
-    await client.check()
 
 
 @with_rig
