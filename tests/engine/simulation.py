@@ -2,14 +2,15 @@
 
 from collections import Counter, deque
 from dataclasses import dataclass, field
+from itertools import accumulate
 
 from lockstep.proto import shard_pb2
 from lockstep.proto.sampling import BLOCK_TOKENS, Sampling
 from lockstep.router.engine.wire import Rows, encode_step
-from lockstep.router.scheduling.pool import BlockPool
+from lockstep.router.scheduling.pool import ROOT, BlockPool
 from lockstep.router.scheduling.scheduler import Policy, PromptBudget, Scheduler
 from lockstep.router.scheduling.sequence import Sequence, blocks_for
-from tests.engine.doubles import PagedModel, lone_answer, lone_scores, masks_after
+from tests.engine.doubles import PagedModel, ints, kv_of, lone_answer, lone_scores, masks_after
 
 UNBOUNDED = PromptBudget(alone=2**30, beside_streams=2**30)
 
@@ -101,6 +102,7 @@ class Simulation:
         while self.in_flight or self.scheduler.running or self.scheduler.waiting:
             self.turn()
         assert self.pool.available == self.pool.total
+        self.check_cache()
         for client in self.clients.values():
             count = len(client.answer) if client.cancelled else client.count
             assert client.answer == lone_answer(client.prompt, count, client.seed, client.constrained)
@@ -123,3 +125,13 @@ class Simulation:
             assert named <= holders.keys(), "freed while a step names it"
             assert all(holders[block] == 1 for block in written), "shared while written"
             assert not written & cached, "cached before it is written"
+
+    def check_cache(self):
+        """Whatever a prompt could find in the cache holds the KV of that prompt."""
+        last_kv = {ROOT: 0}  # by the name of a prefix; a name is given out after those before it
+        for key, block in sorted(self.pool._blocks.items()):
+            name, tokens = key[: len(ROOT)], ints(key[len(ROOT) :])
+            if name in last_kv:
+                expected = list(accumulate(tokens, kv_of, initial=last_kv[name]))[1:]
+                assert self.model.kv[block].tolist() == expected
+                last_kv[self.pool._names[block]] = expected[-1]
