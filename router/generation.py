@@ -132,11 +132,11 @@ class Generation:
         )
 
     def __aiter__(self) -> Self:
-        self._streaming = True
         self._max_unread = MAX_UNREAD_TOKENS // (1 + self.job.sampling.top_n)
         return self
 
     async def __anext__(self) -> list[Output]:
+        self._streaming = True
         if not self._unread and self._on_end:
             self._reader = asyncio.get_running_loop().create_future()
             await self._reader

@@ -24,7 +24,7 @@ _SECONDS_AT_A_RATE = 20
 def bench(
     urls: Annotated[list[str] | None, typer.Argument(help="The servers to compare.", show_default=DEFAULT_URL)] = None,
     workload: Annotated[
-        str | None, typer.Option(help=f"Some of {','.join(WORKLOADS)}.", show_default="all, unless lengths are given")
+        str | None, typer.Option(help=f"Some of: {', '.join(WORKLOADS)}.", show_default="all, unless lengths are given")
     ] = None,
     input_tokens: Annotated[str | None, typer.Option(help="Prompt length: 200, or a range such as 30-220.")] = None,
     output_tokens: Annotated[str | None, typer.Option(help="Answer length, written likewise.")] = None,

@@ -35,11 +35,29 @@ def _bounded_schema(source: str) -> str:
     schema = json.loads(source)
     if not isinstance(schema, dict):
         raise ValueError("a JSON schema must be an object")
+    _imply_objects(schema)
     whitespace = {"whitespace_pattern": rf"[\x20\x0A\x0D\x09]{{1,{MAX_JSON_WHITESPACE}}}"}
     options = schema.get("x-guidance", {})
     if isinstance(options, dict) and options.get("whitespace_flexible", True):
         schema["x-guidance"] = whitespace | options
     return json.dumps(schema, allow_nan=False)
+
+
+def _imply_objects(schema: object) -> None:
+    """Strictly, `properties` without a `type` lets any string or number pass. TGI and its users mean an object."""
+    if not isinstance(schema, dict):
+        return
+    if "properties" in schema:
+        schema.setdefault("type", "object")
+    for keyword, value in schema.items():
+        if keyword in ("properties", "$defs", "definitions") and isinstance(value, dict):
+            parts = list(value.values())
+        elif keyword in ("items", "prefixItems", "additionalProperties", "anyOf", "oneOf", "allOf"):
+            parts = value if isinstance(value, list) else [value]
+        else:
+            continue
+        for part in parts:
+            _imply_objects(part)
 
 
 def _may_force_long_text(grammar: str) -> bool:

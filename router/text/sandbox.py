@@ -13,6 +13,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
+from lockstep.router.errors import Unavailable
 from lockstep.router.limits import SANDBOX_MEMORY_BYTES
 
 
@@ -63,7 +64,10 @@ class Sandbox:
         if self._process is None or self._process.poll() is not None:
             self._end_process()
             pipe = subprocess.PIPE
-            self._process = subprocess.Popen(self._command, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL)
+            try:
+                self._process = subprocess.Popen(self._command, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL)
+            except OSError as error:
+                raise Unavailable(f"the server cannot start a helper process ({error.strerror}); try again") from None
         return self._process
 
     def _end_process(self) -> None:

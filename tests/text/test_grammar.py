@@ -60,6 +60,15 @@ def test_random_output_fits(tokenizer, start, seed):
     assert walk(tokenizer, start("lark", lark), choose)[1] in ("<|im_start|>yes", "<|im_start|>no")
 
 
+def test_properties_imply_an_object(tokenizer, start):
+    def holding(name, schema):
+        return {"properties": {name: schema}, "required": [name], "additionalProperties": False}
+
+    schema = holding("properties", holding("b", {"const": {"properties": 1}}))
+    text = walk(tokenizer, start("json_schema", schema), random.Random(0).choice)[1]
+    assert json.loads(text) == {"properties": {"b": {"properties": 1}}}
+
+
 def test_a_model_that_loves_whitespace_still_ends(tokenizer, start):
     def choose(ids):
         return next((token_id for token_id in ids if tokenizer.token_bytes[token_id] == b"\n"), ids[0])
@@ -168,3 +177,12 @@ def test_every_eos_may_end_a_grammar(copy):
     (copy / "generation_config.json").write_text('{"eos_token_id": [0, 2]}')
     with closing(GrammarCompiler(load_text(copy).tokenizer, VOCAB_SIZE)) as compiler:
         assert allowed(asyncio.run(compiler.compile(Grammar("regex", "a{0}"))).masks([])[0]) == [0, 2]
+
+
+def test_compiling_has_a_time_limit(copy, monkeypatch):
+    monkeypatch.setattr("lockstep.router.text.grammar.GRAMMAR_SECONDS", 0.1)
+    slow = {"type": "object", "properties": {f"k{n}": {"type": "string"} for n in range(10_000)}}  # takes seconds
+    with closing(GrammarCompiler(load_text(copy).tokenizer, VOCAB_SIZE)) as compiler:
+        with pytest.raises(InvalidRequest, match=r"more than the limit of 0\.1 s"):
+            asyncio.run(compiler.compile(Grammar("json_schema", json.dumps(slow))))
+        assert allowed(asyncio.run(compiler.compile(Grammar("regex", "a"))).masks([])[0])

@@ -43,7 +43,7 @@ HOSTILE = {
     "format": ("{{ '%*d' % (size * 20000, 1) }}", "MiB of memory"),
     "doubling": (
         "{% set n = namespace(s='x') %}{% for _ in range(60) %}{% set n.s = n.s ~ n.s %}{% endfor %}",
-        "MiB of memory",
+        "MiB of memory|limit of 2 s",  # whichever comes first
     ),
     "output": ("{% for _ in range(size) %}{{ 'x' * 1000 }}{% endfor %}", "longer than the limit"),
     "recursion": ("{% macro f() %}{{ f() }}{% endmacro %}{{ f() }}", "recursion"),

@@ -71,7 +71,7 @@ def test_a_text_over_the_limit_is_not_read_to_its_end(tokenizer):
 
 
 def test_a_huge_text_is_tokenized_in_little_memory(real_model):
-    # In one pass, this text takes the library over 300 MB.
+    # In one pass, this text takes the library about 300 MB.
     script = """
 import resource, sys
 from lockstep.router.text.loading import load_text
