@@ -1,26 +1,21 @@
 """What quantization costs: perplexity through the server's prompt logprobs, against the unquantized model's.
 
-    .venv/bin/python benchmarks/perplexity.py
+    .venv/bin/python -m benchmarks.perplexity
 
 The text is Python's language reference, which ships with the interpreter, so figures compare within one Python version.
 Exits 1 if a form is over its limit.
 """
 
-import json
 import math
 import platform
-import re
-import subprocess
 import sys
-import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
-from pathlib import Path
 from pydoc_data.topics import topics
-from typing import Annotated, Any
-from urllib.request import Request, urlopen
+from typing import Annotated
 
 import typer
+
+from benchmarks.launch import DEFAULT_MODEL, Launch, serve
 
 # Flags, and the largest rise allowed.
 FORMS = {
@@ -44,53 +39,27 @@ TOPICS = [
 ]
 
 
-@contextmanager
-def serve(model_id: str, flags: list[str]) -> Iterator[str]:
-    launcher = Path(sys.executable).with_name("text-generation-launcher")
-    command = [str(launcher), "--model-id", model_id, "--hostname", "127.0.0.1", "--port", "0", *flags]
-    process = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
-    try:
-        assert process.stdout
-        log = []
-        for line in process.stdout:
-            log.append(line)
-            if connected := re.search(r"Connected.*(http://[\d.:]+)", line):
-                break
-        else:
-            sys.exit("".join(log))
-        threading.Thread(target=process.stdout.read, daemon=True).start()  # or the log would fill its pipe
-        yield connected[1]
-    finally:
-        process.terminate()
-        process.wait()
-
-
-def post(url: str, body: dict[str, Any]) -> Any:
-    with urlopen(Request(url, json.dumps(body).encode(), {"content-type": "application/json"})) as response:
-        return json.load(response)
-
-
-def passages(url: str, window: int) -> Iterator[list[int]]:
+def passages(server: Launch, window: int) -> Iterator[list[int]]:
     for topic in TOPICS:
         # The manual is wrapped and indented for a terminal, and those spaces would be easy tokens.
         text = "\n\n".join(" ".join(paragraph.split()) for paragraph in topics[topic].split("\n\n"))
-        ids = [token["id"] for token in post(f"{url}/tokenize", {"inputs": text})]
+        ids = [token["id"] for token in server.post("/tokenize", {"inputs": text})]
         yield from (ids[start : start + window] for start in range(0, len(ids) - 1, window))
 
 
-def score(url: str, tokens: int, window: int) -> list[float]:
+def score(server: Launch, tokens: int, window: int) -> list[float]:
     """The logprobs of `tokens` tokens, each given those before it in its passage."""
     logprobs: list[float] = []
-    for ids in passages(url, window):
+    for ids in passages(server, window):
         body = {"prompt": ids[: tokens - len(logprobs) + 1], "echo": True, "logprobs": 0, "max_tokens": 0}
-        logprobs += post(f"{url}/v1/completions", body)["choices"][0]["logprobs"]["token_logprobs"][1:]
+        logprobs += server.post("/v1/completions", body)["choices"][0]["logprobs"]["token_logprobs"][1:]
         if len(logprobs) == tokens:
             return logprobs
     sys.exit(f"the text has only {len(logprobs)} tokens; lower --tokens")
 
 
 def main(
-    model_id: str = "HuggingFaceTB/SmolLM2-360M-Instruct",
+    model_id: str = DEFAULT_MODEL,
     tokens: Annotated[int, typer.Option(min=1, help="How many to score.")] = 12_000,
     window: Annotated[int, typer.Option(min=2, help="The longest passage, in tokens.")] = 1024,
 ) -> None:
@@ -98,8 +67,8 @@ def main(
     print("| Form | Perplexity | Change | Limit |\n|---|---|---|---|")
     baseline, passed = None, True
     for name, (flags, limit) in FORMS.items():
-        with serve(model_id, flags) as url:
-            perplexity = math.exp(-math.fsum(score(url, tokens, window)) / tokens)
+        with serve(model_id, flags) as server:
+            perplexity = math.exp(-math.fsum(score(server, tokens, window)) / tokens)
         baseline = baseline or perplexity
         change = perplexity / baseline - 1
         passed &= change <= limit

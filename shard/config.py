@@ -12,9 +12,9 @@ import torch
 from lockstep.proto.errors import StartupError
 from lockstep.proto.files import read_json
 from lockstep.proto.settings import ModelSettings
-from lockstep.shard.checkpoint import stored_dtype
+from lockstep.shard.checkpoint import WIDE_DTYPES, stored_dtype
 from lockstep.shard.fields import Fields, with_overrides
-from lockstep.shard.quantize import Fp8Scheme, read_scheme
+from lockstep.shard.quantize import NARROW_DTYPES, Fp8Scheme, read_scheme
 from lockstep.shard.rope import Rope, read_rope
 
 log = logging.getLogger(__name__)
@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 MAX_HEAD_DIM = 256
 MAX_LAYERS = 1024
 MAX_EXPERTS = 1024
-DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
+DTYPES_BY_NAME = {str(dtype).removeprefix("torch."): dtype for dtype in WIDE_DTYPES.values()}
 MLP_NAMES = ("gate_proj", "up_proj", "down_proj")
 
 
@@ -109,6 +109,11 @@ class ModelConfig:
         return "fp8" if self.published_fp8 else self.quantize
 
     @property
+    def projection_dtype(self) -> torch.dtype:
+        """Of the head, and of each projection that was not published as fp8."""
+        return NARROW_DTYPES[self.quantize] if self.quantize else self.dtype
+
+    @property
     def sliding_window(self) -> int | None:
         return next((window for window in self.windows if window), None)
 
@@ -185,7 +190,7 @@ def _read_config(name: str, fields: Fields, settings: ModelSettings) -> ModelCon
         qk_norm=family.qk_norm,
         tied=fields.flag("tie_word_embeddings"),
         experts=_read_experts(fields, num_layers) if family.experts_module else None,
-        dtype=DTYPES.get(settings.dtype or fields.text("dtype", "")) or stored_dtype(Path(settings.path)),
+        dtype=DTYPES_BY_NAME.get(settings.dtype or fields.text("dtype", "")) or stored_dtype(Path(settings.path)),
         quantize=settings.quantize,
         published_fp8=published_fp8,
     )

@@ -1,18 +1,16 @@
 """The decoder, for every family and device. It only calls ops and gathers on fixed buffers, so it can be captured."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
-import torch
 from torch import Tensor
 
 from lockstep.kernels.layouts import Batch, KvCache
 from lockstep.kernels.ops import Ops
 from lockstep.shard.config import Experts, ModelConfig
+from lockstep.shard.device import Gather
 from lockstep.shard.loading import Layer, Linear, Weights
 from lockstep.shard.partition import Partition
 from lockstep.shard.workspace import Workspace
-
-Gather = Callable[[Tensor, int, int, Tensor], None]
 
 
 class Model:
@@ -93,21 +91,13 @@ class Model:
         inner = space.inner(rows, experts.per_token, experts.intermediate_size)
         ops.expert_matmul(x, layer.gate_up.weight, chosen, gate_up, live)
         ops.silu_mul(gate_up, _own(inner, columns), live)
-        if self._all_gather:
-            self._gather(inner.flatten(0, 1), columns, self._count_pairs(live))
+        self._gather(inner, columns, live)
 
         outputs = space.projected(rows, experts.per_token, len(hidden))
         ops.expert_matmul(inner, layer.down.weight, chosen, outputs, live)
         ops.combine_experts(outputs, shares, _own(out, hidden), live)
         self._gather(out, hidden, live)
         return out
-
-    def _count_pairs(self, live: Tensor) -> Tensor:
-        """`live` times the experts a token, looked up by an op so that a replay follows it. The op only moves bits."""
-        space = self.workspace
-        counts, out = space.pair_counts.view(torch.float32), space.live_pairs.view(torch.float32)
-        self.ops.take_rows(counts, live, out[None], space.one)
-        return space.live_pairs
 
     def _add_and_norm(self, x: Tensor, residual: Tensor, weight: Tensor, live: Tensor, first: bool = False) -> Tensor:
         out = self.workspace.normed[: len(x)]

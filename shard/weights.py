@@ -29,10 +29,10 @@ class Matrix:
     stored_width: int
     columns: range
     dtype: torch.dtype
-    published: bool = False  # the checkpoint holds it as fp8
-    scale_block: int | None = None
     num_experts: int | None = None
     bias: bool = False
+    published: bool = False  # the checkpoint holds it as fp8
+    scale_block: int | None = None
 
     @property
     def height(self) -> int:
@@ -94,8 +94,7 @@ def head_matrix(partition: Partition) -> Matrix:
     """Equal to the embedding's when tied, unquantized and on one rank: then one weight serves as both."""
     config = partition.config
     rows = Rows(EMBEDDING if config.tied else HEAD, config.vocab_size, partition.vocab)
-    dtype = NARROW_DTYPES[config.quantize] if config.quantize else config.dtype
-    return Matrix([rows], config.hidden_size, range(config.hidden_size), dtype)
+    return Matrix([rows], config.hidden_size, range(config.hidden_size), config.projection_dtype)
 
 
 def all_matrices(partition: Partition) -> list[Matrix]:
@@ -112,6 +111,5 @@ def _projection(
     scheme = config.published_fp8
     if scheme and all(scheme.covers(part.module) for part in parts):
         scale_block = scheme.block[1] if scheme.block else None
-        return Matrix(parts, width, range(width), FP8, True, scale_block, num_experts, bias)
-    dtype = NARROW_DTYPES[config.quantize] if config.quantize else config.dtype
-    return Matrix(parts, width, range(width), dtype, num_experts=num_experts, bias=bias)
+        return Matrix(parts, width, range(width), FP8, num_experts, bias, published=True, scale_block=scale_block)
+    return Matrix(parts, width, range(width), config.projection_dtype, num_experts, bias)

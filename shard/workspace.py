@@ -52,6 +52,7 @@ class Workspace:
         layout = _layout(config, partition, extent, ops.activation_dtype)
         self.buffers = buffers = {name: ops.empty(shape, dtype).zero_() for name, (shape, dtype) in layout.items()}
         self.rotary = buffers["rotary"]
+        fill_rotary_table(config.rope, self.rotary)
         self.logits = buffers["logits"]
 
         # These two outlast `Model.forward`, and `Model.logits` picks its rows from them.
@@ -66,11 +67,6 @@ class Workspace:
         self.router_logits = buffers["router_logits"]
         self.expert_ids = buffers["expert_ids"]
         self.shares = buffers["shares"]
-        self.one = buffers["one"].fill_(1)
-        self.live_pairs = buffers["live_pairs"]
-        self.pair_counts = buffers["pair_counts"]  # row n: how many (token, expert) pairs n tokens make
-        self.pair_counts.copy_(torch.arange(len(self.pair_counts))[:, None] * extent.experts_per_token)
-        fill_rotary_table(config.rope, self.rotary)
 
     def projected(self, *shape: int) -> Tensor:
         """Holds qkv, then gate and up, then the experts' outputs. Each is used up before the next is written."""
@@ -86,7 +82,7 @@ def _layout(config: ModelConfig, partition: Partition, extent: Extent, activatio
     hidden, query, chosen = config.hidden_size, config.num_heads * config.head_dim, extent.experts_per_token
     gate_up = max(copies * 2 * len(partition.columns(width)) for copies, width in _mlp_shapes(config))
     inner = max(copies * width for copies, width in _mlp_shapes(config))
-    routed = rows if config.experts else 1
+    routed = rows if config.experts else 0
     return {
         "rotary": ((extent.positions, config.head_dim), torch.float32),
         "logits": ((picked, config.vocab_size), torch.float32),
@@ -98,12 +94,9 @@ def _layout(config: ModelConfig, partition: Partition, extent: Extent, activatio
         "update": ((rows, hidden), activation),
         "projected": ((rows * max(_qkv_width(partition), gate_up, chosen * len(partition.hidden)),), activation),
         "inner": ((rows * inner,), activation),
-        "router_logits": ((routed, max(extent.num_experts, 1)), torch.float32),
-        "expert_ids": ((routed, max(chosen, 1)), torch.int32),
-        "shares": ((routed, max(chosen, 1)), torch.float32),
-        "one": ((1,), torch.int32),
-        "live_pairs": ((1,), torch.int32),
-        "pair_counts": ((routed + 1, 1), torch.int32),
+        "router_logits": ((routed, extent.num_experts), torch.float32),
+        "expert_ids": ((routed, chosen), torch.int32),
+        "shares": ((routed, chosen), torch.float32),
     }
 
 

@@ -146,7 +146,7 @@ def test_c_long_contexts_on_eight_shards(tmp_path, prompt_tokens, new_tokens, ba
     prompts = random_prompts(32016, [prompt_tokens, prompt_tokens - 85, prompt_tokens // 2, prompt_tokens // 4])
     with Server(model, *C_FLAGS, env=NO_CACHE) as server:
         alone = [complete(server, [prompt], new_tokens, repetition_penalty=1.1)[0] for prompt in prompts]
-    assert all(len(set(ids)) > new_tokens / 4 for _, ids, _ in alone), "the answer loops"
+    assert all(len(set(ids[:16])) > 8 for _, ids, _ in alone), "an answer that loops would hide a fault"
 
     with Server(model, *C_FLAGS, "--num-shard", 8) as server:
         for batch_size in batch_sizes:

@@ -60,12 +60,12 @@ class ThreadGather:
         self.parts = {}
 
     def __call__(self, buffer, start, stop, live):
-        assert buffer.dim() == 2 and buffer.is_contiguous()
-        self.parts[threading.get_ident()] = start, stop, buffer[: int(live), start:stop].clone()
+        assert buffer.is_contiguous()
+        self.parts[threading.get_ident()] = start, stop, buffer[: int(live), ..., start:stop].clone()
         self.barrier.wait()
-        assert sum(stop - start for start, stop, _ in self.parts.values()) == buffer.shape[1]
+        assert sum(stop - start for start, stop, _ in self.parts.values()) == buffer.shape[-1]
         for start, stop, part in self.parts.values():
-            buffer[: int(live), start:stop] = part
+            buffer[: int(live), ..., start:stop] = part
         self.barrier.wait()
 
 

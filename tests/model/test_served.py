@@ -1,0 +1,21 @@
+"""The flags that change a model, from the command line to the logprobs."""
+
+import torch
+
+from tests.support.checkpoints import edit_config, write_checkpoint
+from tests.support.local_model import random_ids, their_logits
+from tests.support.server import Server
+
+
+def test_experts_on_two_shards_with_an_overridden_rope(tmp_path):
+    folder = write_checkpoint(tmp_path, "qwen3_moe", vocab_size=300, max_position_embeddings=64, files=2)
+    ids = random_ids(100)
+    body = {"prompt": ids.tolist(), "echo": True, "logprobs": 0, "max_tokens": 0}
+    with Server(folder, "--num-shard", 2, "--rope-factor", 2, "--config-override", "rope_theta=500") as server:
+        assert server.get("/info").json()["max_total_tokens"] == 128
+        (choice,) = server.post("/v1/completions", body).json()["choices"]
+
+    edit_config(folder, rope_theta=500, rope_scaling={"type": "linear", "factor": 2.0})
+    theirs = their_logits(folder, ids).log_softmax(-1)[range(len(ids) - 1), ids[1:]]
+    # The cache is float16, which moves a logprob by thousandths.
+    torch.testing.assert_close(torch.tensor(choice["logprobs"]["token_logprobs"][1:]), theirs, atol=0.02, rtol=0)
