@@ -15,6 +15,7 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from lockstep.proto.errors import StartupError
+from lockstep.router.limits import MAX_GRPC_CONNECTIONS
 
 _RELAY_BYTES = 1 << 16
 
@@ -59,6 +60,9 @@ class UnixRelay:
         await asyncio.gather(*tasks, return_exceptions=True)
 
     def _relay(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        if len(self._connections) >= MAX_GRPC_CONNECTIONS:
+            writer.close()
+            return
         name = f"lockstep-peer-{secrets.token_hex(12)}"
         peer = f"unix-abstract:{name}"
 

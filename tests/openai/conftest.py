@@ -1,0 +1,16 @@
+import openai
+import pytest
+
+from tests.support.server import TIMEOUT_S
+
+
+@pytest.fixture(scope="session")
+def connect():
+    """Gives OpenAI's own client for a server."""
+    return lambda server: openai.OpenAI(base_url=f"{server.url}/v1", api_key="-", max_retries=0, timeout=TIMEOUT_S)
+
+
+@pytest.fixture(scope="session")
+def client(connect, tiny):
+    with connect(tiny) as client:
+        yield client
