@@ -8,7 +8,7 @@ MAX_TOOLS = 1024
 MAX_CHOICES = 128  # `n` on the OpenAI routes
 
 # Text that waits for a tokenizer or template worker. Past this the server is overloaded.
-MAX_WAITING_TEXT_CHARS = 64 << 20
+MAX_WAITING_TEXT_CHARS = 16 << 20
 # What one call of the tokenize routes may return, unless the model takes longer prompts.
 MAX_TOKENIZE_TOKENS = 1 << 18
 
