@@ -17,6 +17,7 @@ from lockstep.router.observability.metrics import Metrics
 Handler = Callable[[web.BaseRequest], Awaitable[web.StreamResponse]]
 
 _END_OF_HEAD = b"\r\n\r\n"
+_BEHIND_BYTES = 64 << 10  # dropping a reader that is less far behind would free next to nothing
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -62,7 +63,7 @@ class Connections:
     def add(self, newcomer: "Connection") -> None:
         if len(self._open) >= self._limits.max_connections:
             # Refusing the newcomer would let idle sockets lock everybody out, health probes included.
-            holders = (each for each in self._open if each.phase is not Phase.SERVING or each.unsent_bytes)
+            holders = (each for each in self._open if each.phase is not Phase.SERVING or each.stalled_s)
             victim = next(holders, newcomer)
             message = f"Too many connections: the limit is {self._limits.max_connections}"
             self.drop(victim, "connections", HttpError(429, message, "overloaded"))
@@ -89,7 +90,7 @@ class Connections:
 
     def shed_unsent(self, spared: "Connection") -> None:
         """Drops the readers that fell behind first, until what all have left unread is within the limit."""
-        behind = [each for each in self._open if each.unsent_bytes]
+        behind = [each for each in self._open if each.unsent_bytes > _BEHIND_BYTES]
         excess = sum(each.unsent_bytes for each in behind) - self._limits.max_unsent_bytes
         for connection in behind:
             if excess > 0 and connection is not spared:

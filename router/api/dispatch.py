@@ -73,7 +73,7 @@ class Dispatcher:
 
         connection = cast(Connection, request.protocol)
         upload = Upload(self._uploads)
-        call = Call(self._service, request, headers, admitted=upload.release)
+        call = Call(self._service, request, headers, admitted=upload.admit)
         try:
             if route.needs_key:
                 self._check_key(request)

@@ -21,7 +21,7 @@ class Call:
     """One HTTP request. What it starts is closed when its handler returns, raises, or is cancelled by a disconnect."""
 
     def __init__(
-        self, service: "Service", request: web.BaseRequest, headers: Mapping[str, str], admitted: Callable[[], None]
+        self, service: "Service", request: web.BaseRequest, headers: Mapping[str, str], admitted: Callable[[int], None]
     ) -> None:
         self.service = service
         self._request = request
@@ -33,7 +33,7 @@ class Call:
         """Call this before `stream`, so that a refusal gets a real status."""
         generations = await self.service.start(list(requests))
         self._generations += generations
-        self._admitted()
+        self._admitted(sum(len(generation.prompt_ids) for generation in generations))
         return generations
 
     def json(self, payload: Any, headers: Mapping[str, str] | None = None) -> web.Response:

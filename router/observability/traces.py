@@ -17,7 +17,7 @@ from lockstep.proto.settings import RouterSettings
 from lockstep.router.observability.metrics import Summary
 from lockstep.router.observability.observer import Origin
 
-_EXPORT_TIMEOUT_S = 5  # also how long a collector that is down can delay the exit
+_EXPORT_TIMEOUT_S = 2  # a collector that is down delays the exit by up to twice this
 _EXPORT_EVERY_MS = 1000
 
 

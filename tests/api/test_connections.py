@@ -17,12 +17,20 @@ from lockstep.router.api.connections import ConnectionLimits, Connections
 from lockstep.router.api.dispatch import Dispatcher
 from lockstep.router.api.routes import Route
 from lockstep.router.errors import GenerationError
-from lockstep.router.limits import MAX_HEADER_BYTES
+from lockstep.router.limits import MAX_BODY_BYTES_IN_FLIGHT, MAX_HEADER_BYTES
 from lockstep.router.observability.metrics import Metrics
 from tests.support import raw_http
 from tests.support.server import TIMEOUT_S, wait_until
 
 LARGE = bytes(24 << 20)  # more than the kernel buffers
+
+
+class Held(Body):
+    prompt_tokens: int
+
+
+async def admit(token_counts):
+    return [SimpleNamespace(prompt_ids=range(count), close=lambda: None) for count in token_counts]
 
 
 class Site:
@@ -38,6 +46,10 @@ class Site:
     def routes(self):
         async def small(call, body=None):
             return call.json("fine")
+
+        async def held(call, body):
+            await call.start([body.prompt_tokens])
+            return await call.stream(silent())
 
         async def large(call):
             return call.respond(LARGE, "text/plain")
@@ -61,9 +73,15 @@ class Site:
             yield sse.frame({"logprob": float("-inf")})
             raise GenerationError("a rank died")
 
-        streams = [(frames.__name__, lambda call, f=frames: call.stream(f())) for frames in (silent, endless, failing)]
-        handlers = [("small", small), ("large", large), ("broken", broken), *streams]
-        return [Route("POST", "/small", small, "", Body), *(Route("GET", f"/{n}", h, "") for n, h in handlers)]
+        return [
+            Route("POST", "/small", small, "", Body),
+            Route("POST", "/held", held, "", Held),
+            *(Route("GET", f"/{handler.__name__}", handler, "") for handler in (small, large, broken)),
+            *(
+                Route("GET", f"/{frames.__name__}", lambda call, frames=frames: call.stream(frames()), "")
+                for frames in (silent, endless, failing)
+            ),
+        ]
 
 
 @pytest.fixture
@@ -76,7 +94,7 @@ def serve():
     async def start(bounds):
         site = Site()
         settings = RouterSettings(instance_id="test", model=ModelSettings(model_id="test", path=""))
-        dispatcher = Dispatcher(site.routes(), SimpleNamespace(settings=settings), site.metrics)
+        dispatcher = Dispatcher(site.routes(), SimpleNamespace(settings=settings, start=admit), site.metrics)
         connections = Connections(ConnectionLimits(sweep_s=0.02, **bounds), site.metrics)
         listener = await loop.create_server(connections.factory(dispatcher.handle), "127.0.0.1", 0)
         cleanup.callback(connections.close)
@@ -165,6 +183,18 @@ def test_unread_answers_are_bounded_over_all_connections(serve):
             assert reader.recv(1, socket.MSG_PEEK)
             wait_until(lambda count=count: site.dropped("unsent_output") == count, "the earlier reader's drop")
         assert raw_http.read_reply(readers[-1]).body == LARGE
+
+
+@pytest.mark.parametrize(("prompt_tokens", "statuses"), [(1, {200, 429}), (400_000, {200})])
+def test_an_admitted_body_still_counts_for_what_its_prompt_does_not_explain(serve, prompt_tokens, statuses):
+    site, seen = serve(), set()
+    request = raw_http.post("/held", {"prompt_tokens": prompt_tokens, "truncated": "x" * 1_900_000})
+    with ExitStack() as stack:
+        for _ in range(MAX_BODY_BYTES_IN_FLIGHT // 1_900_000 + 2):
+            connection = stack.enter_context(raw_http.connect(site.url))
+            connection.sendall(request)
+            seen.add(int(raw_http.read_until(connection, b"\r\n").split()[1]))
+    assert seen == statuses
 
 
 def test_requests_piled_up_behind_a_running_one_are_bounded(serve):
