@@ -82,6 +82,10 @@ def check_config(flags: Flags, config: dict[str, Any], num_shards: int) -> None:
             f"{flags.model_id} has {heads} query heads, too few for {num_shards} shards; "
             f"use --num-shard {heads} or fewer, and --num-replicas for more devices"
         )
+    if "medusa_num_heads" in config:
+        raise StartupError(
+            f"{flags.model_id} holds Medusa heads, which are not supported yet; serve its base model with --speculate"
+        )
     if flags.trust_remote_code and config.get("auto_map"):
         raise StartupError(
             f"--trust-remote-code is refused: {flags.model_id} brings its own code, and remote code is not supported "

@@ -164,5 +164,10 @@ def download_weights(
             log.warning("%s is ignored: neither pickled weights nor remote code are ever loaded", name)
     model = models.find(flags, Need.WEIGHTS)
     if model is None or (model.sha and not flags.hf_hub_offline):
-        model = asyncio.run(models.download(flags, Need.WEIGHTS))
+        try:
+            model = asyncio.run(models.download(flags, Need.WEIGHTS))
+        except StartupError as error:
+            if model is None:
+                raise
+            log.warning("The cached commit %s is kept, since it could not be updated: %s", model.sha, error)
     log.info("Successfully downloaded weights for %s: they are in %s", model_id, model.path)

@@ -22,6 +22,7 @@ from lockstep.launcher.values import (
     number,
     text,
 )
+from lockstep.proto.sampling import MAX_TOP_N
 
 UNSUPPORTED_QUANTIZERS = ("awq", "exl2", "gptq", "marlin", "bitsandbytes", "bitsandbytes-nf4", "bitsandbytes-fp4")
 
@@ -122,7 +123,9 @@ class Flags:
 
     max_best_of: int = _requests(COUNT, 2, "The largest best_of.")
     max_stop_sequences: int = _requests(integer(0), 4, "The most stop strings in a request.")
-    max_top_n_tokens: int = _requests(integer(0), 5, "The largest top_n_tokens or top_logprobs.")
+    max_top_n_tokens: int = _requests(
+        integer(0, MAX_TOP_N), 5, f"The largest top_n_tokens or top_logprobs, up to {MAX_TOP_N}."
+    )
     max_client_batch_size: int = _requests(COUNT, 4, "The most prompts in one /v1/completions call.")
     payload_limit: int = _requests(SIZE, 2_000_000, "The largest request body, in bytes.")
     validation_workers: int = _requests(integer(1, 1024), 2, "Threads that tokenize.")

@@ -101,6 +101,8 @@ async def _reserve_ports(flags: Flags, holdings: ExitStack) -> _Ports:
     http = reserve(flags.port, "--port")
     prometheus = None if flags.prometheus_port is None else reserve(flags.prometheus_port, "--prometheus-port")
     grpc = reserve(flags.grpc_port, "--grpc-port") if flags.grpc_port else None
+    if flags.grpc_uds:
+        ports.check_socket_is_free(flags.grpc_uds)
     master = None
     if flags.nnodes > 1:
         master = reserve(flags.master_port, "--master-port", await _own_address(flags), "on node 0, --master-addr")

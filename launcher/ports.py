@@ -1,5 +1,6 @@
 """Ports, taken before anything is loaded and opened only when the server is ready."""
 
+import contextlib
 import errno
 import ipaddress
 import logging
@@ -63,6 +64,14 @@ def reserve(host: str, port: int, flag: str, host_flag: str = "--hostname") -> R
             else:
                 remedy = f"{host_flag} must be an address of this machine"
                 raise StartupError(f"cannot bind {host}: {error.strerror}; {remedy}") from None
+
+
+def check_socket_is_free(path: str) -> None:
+    """The router takes the path under a lock once it can serve. This spares loading a model only to hear no."""
+    with socket.socket(socket.AF_UNIX) as probe, contextlib.suppress(OSError):
+        probe.setblocking(False)
+        probe.connect(path)
+        raise StartupError(f"another launch is serving {path}; stop it, or choose another --grpc-uds")
 
 
 def _reserve(host: str, port: int) -> Reservation:

@@ -7,6 +7,8 @@ import subprocess
 import sys
 from collections.abc import Mapping, Sequence
 
+from lockstep.proto.lifetime import die_with_launcher
+
 _SECRETS = {"API_KEY", "LOCKSTEP_SECRET", "NGROK_AUTHTOKEN", "HF_TOKEN", "HF_API_TOKEN", "HUGGING_FACE_HUB_TOKEN"}
 
 # Our kernels have their own pool. Other libraries would each start a thread a core, and spin on the cores we pin.
@@ -47,11 +49,12 @@ class Process:
             self.popen = subprocess.Popen(
                 # -P: a `tokenizers.py` or a `kernels` folder in the current directory must not be imported.
                 [sys.executable, "-P", "-m", module, *arguments],
-                stdin=theirs,
+                stdin=theirs.fileno(),
                 stdout=subprocess.DEVNULL if silent else None,
                 pass_fds=pass_fds,
                 env={**_DEFAULTS, **inherited, **_QUIET_POOLS, **(env or {})},
                 start_new_session=True,
+                preexec_fn=die_with_launcher,  # the child repeats this, but could be stopped before it gets there
             )
 
     def kill(self) -> None:
@@ -86,6 +89,8 @@ class Spawner:
         if self._first and (replica, rank) == (0, 0) and not pass_fds:
             process, self._first = self._first, None
             return process
+        if (replica, rank) == (0, 0):
+            self.discard_first_shard()  # it was started without the descriptor
         # systemd and Slurm signal every process of a job at once, and the router cannot drain without its shards.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT, signal.SIGTERM})
         try:
