@@ -1,4 +1,4 @@
-"""The Triton backend's entry points. Planning imports this, so it needs neither Triton nor a card until one is opened."""
+"""The Triton backend's entry points. Planning imports this, so Triton is imported only when a device is opened."""
 
 import os
 from importlib.util import find_spec

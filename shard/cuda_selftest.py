@@ -47,7 +47,7 @@ def run(planner: Planner, ops: Ops, runner: Runner, gather: Gather | None) -> No
             case.check(ops)
     except Mismatch as error:
         raise StartupError(
-            f"the GPU failed its self-test in {doing}: {error}; run `make gpu-check` and report it, or pass --device cpu"
+            f"the GPU failed its self-test in {doing}: {error}; run `make gpu-check`, or pass --device cpu"
         ) from error
     log.info("The GPU passed its self-test")
 
@@ -96,7 +96,9 @@ def check_model(runner: Runner) -> None:
     require_same_bits("replaying a graph", _last_row(runner, [decode], replay=True), alone)
 
     free_blocks = range(1 + blocks_for(length), capacity.num_blocks)
-    room = min(NEIGHBOUR_TOKENS, capacity.max_total_tokens, capacity.max_step_tokens - length, BLOCK_TOKENS * len(free_blocks))
+    room = min(
+        NEIGHBOUR_TOKENS, capacity.max_total_tokens, capacity.max_step_tokens - length, BLOCK_TOKENS * len(free_blocks)
+    )
     if room and capacity.max_step_sequences > 1:
         neighbour = Chunk(tokens[::-1][:room], free_blocks)
         require_same_bits("a neighbour in the batch", _last_row(runner, [neighbour, prompt], replay=False), alone)

@@ -94,9 +94,9 @@ def _attention_cases(half: torch.dtype) -> list[Case]:
         *(accuracy(attention.mixed_step, layer, 1100) for layer in (plain, windows[2])),
         *(accuracy(attention.mixed_step, layer, 150) for layer in (*by_type[1:], *odd_shapes, *windows[:2])),
         *(accuracy(attention.extreme_values, layer) for layer in by_type),
-        standalone(attention.by_chunks, by_type[2], 70, 70),
-        standalone(attention.by_chunks, plain, 1060, 80),
-        standalone(attention.by_chunks, windows[2], 1060, 80),
+        standalone(attention.by_chunks, by_type[2], 40, 40),
+        standalone(attention.by_chunks, plain, 1036, 24),
+        standalone(attention.by_chunks, Layer(GROUPED, half, 100), 620, 24),
         *(standalone(attention.by_heads, plain, *heads) for heads in ((0, 2), (2, 5), (5, 6))),
     ]
 

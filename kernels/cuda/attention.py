@@ -5,7 +5,7 @@ and the splits are folded in order: by the program that summed them, or by `merg
 """
 
 # Triton reads an annotation as an order to specialize, so kernels annotate only their constants.
-# ruff: noqa: ANN
+# ruff: noqa: ANN001, ANN201, ANN202
 # mypy: allow-untyped-defs
 
 import triton
@@ -51,7 +51,10 @@ def rope_and_store(
         high = tl.where(is_value, high, high * scale * tl.load(qk_norm + HALF, mask=mask, other=0.0))
     position = tl.load(positions + tokens, mask=is_live, other=0)
     rotary += position.to(tl.int64) * DIM + columns
-    cos, sin = tl.load(rotary, mask=mask & ~is_value, other=1.0), tl.load(rotary + HALF, mask=mask & ~is_value, other=0.0)
+    cos, sin = (
+        tl.load(rotary, mask=mask & ~is_value, other=1.0),
+        tl.load(rotary + HALF, mask=mask & ~is_value, other=0.0),
+    )
     low, high = tl.where(is_value, low, low * cos - high * sin), tl.where(is_value, high, high * cos + low * sin)
 
     tl.debug_barrier()  # the threads that store an element need not be those that loaded it
@@ -59,13 +62,16 @@ def rope_and_store(
     tl.store(qkv + HALF, high, mask=mask & is_query)
 
     stored = is_live & ~is_query
-    blocks = find_blocks(block_tables, table_stride, tl.load(sequences + tokens, mask=stored, other=0), position, stored)
+    blocks = find_blocks(
+        block_tables, table_stride, tl.load(sequences + tokens, mask=stored, other=0), position, stored
+    )
     slots = _slots(blocks, position, (heads - query_heads) % kv_heads, kv_heads, is_value.to(tl.int32))
     if cache_scales is not None:
-        scale = tl.max(tl.maximum(tl.abs(low), tl.abs(high)), 1, keep_dims=True) / LIMIT
+        # 16-bit values often land exactly between two codes, where the default, approximate division would choose.
+        scale = tl.div_rn(tl.max(tl.maximum(tl.abs(low), tl.abs(high)), 1, keep_dims=True), LIMIT)
         tl.store(cache_scales + slots, scale, mask=stored)
-        divisor = tl.where(scale > 0, scale, 1.0)
-        low, high = low / divisor, high / divisor
+        divisor = tl.broadcast_to(tl.where(scale > 0, scale, 1.0), low.shape)
+        low, high = tl.div_rn(low, divisor), tl.div_rn(high, divisor)
     low, high = tl.clamp(low, -LIMIT, LIMIT), tl.clamp(high, -LIMIT, LIMIT)
     if cache_scales is not None:
         low, high = to_fp8_code(low, FP8_MANTISSA), to_fp8_code(high, FP8_MANTISSA)

@@ -1,7 +1,7 @@
 """Conversions to and from fp8. sm_80 has no e4m3 type, so there it travels as uint8."""
 
 # Triton reads an annotation as an order to specialize, so kernels annotate only their constants.
-# ruff: noqa: ANN
+# ruff: noqa: ANN001, ANN201
 # mypy: allow-untyped-defs
 
 import triton

@@ -164,7 +164,9 @@ class CudaOps:
 
     def silu_mul(self, gate_up: Tensor, out: Tensor, live: Tensor) -> None:
         strides = _row_stride(gate_up), _row_stride(out)
-        _by_column_blocks(rowwise.silu_mul, out, gate_up, out, live, *strides, out.shape[-1], math.prod(out.shape[1:-1]))
+        _by_column_blocks(
+            rowwise.silu_mul, out, gate_up, out, live, *strides, out.shape[-1], math.prod(out.shape[1:-1])
+        )
 
     def route(self, logits: Tensor, normalize: bool, expert_ids: Tensor, shares: Tensor, live: Tensor) -> None:
         _launch(

@@ -5,7 +5,7 @@ same matrix instruction for one token as for thousands, and a narrow weight is w
 """
 
 # Triton reads an annotation as an order to specialize, so kernels annotate only their constants.
-# ruff: noqa: ANN
+# ruff: noqa: ANN001, ANN201, ANN202
 # mypy: allow-untyped-defs
 
 import triton
@@ -117,26 +117,31 @@ def matmul(
     weight += _row_offsets(expert * stored_rows + columns % stored_rows, inputs)[:, None] + depth[None, :]
     x += x_rows.to(tl.int64)[None, :] * x_stride + depth[:, None]
     scale_rows = expert * outputs + columns % outputs
+    # One loop over all splits keeps the loads' pipeline full. But where the weight is widened in registers, ptxas
+    # answers a reset of the accumulator within the loop by running the wgmmas one at a time.
+    RUN: tl.constexpr = 2**20 if scales is None else SPLIT_PANELS
     total = tl.zeros((TILE_COLUMNS, TILE_ROWS), tl.float32)
-    split = tl.zeros((TILE_COLUMNS, TILE_ROWS), tl.float32)
-    for panel in range(start, stop):
-        square = tl.load(weight + panel * (PANEL * PANEL))
-        if SCALE_BLOCK:
-            row_scales = scales + scale_rows[:, None] * tl.cdiv(inputs, SCALE_BLOCK)
-            if SCALE_BLOCK // PANEL * PANEL == SCALE_BLOCK:
-                square = widen(square) * tl.load(row_scales + panel * PANEL // SCALE_BLOCK)
-            else:
-                blocks = tl.minimum(panel * PANEL + depth, inputs - 1) // SCALE_BLOCK
-                square = widen(square) * tl.load(row_scales + blocks[None, :])
-        elif square.dtype != dtype:
-            square = widen(square)
-        inside = row_mask[None, :] & (depth[:, None] < inputs - panel * PANEL)
-        split = tl.dot(square.to(dtype), tl.load(x + panel * PANEL, mask=inside, other=0.0), split, "ieee")
-        done = panel + 1
-        if done % SPLIT_PANELS == 0:
-            total += split
-            split = tl.zeros((TILE_COLUMNS, TILE_ROWS), tl.float32)
-    total += split
+    for run_start in range(start, stop, RUN):
+        split = tl.zeros((TILE_COLUMNS, TILE_ROWS), tl.float32)
+        for panel in range(run_start, tl.minimum(run_start + RUN, stop)):
+            square = tl.load(weight + panel * (PANEL * PANEL))
+            if SCALE_BLOCK:
+                row_scales = scales + scale_rows[:, None] * tl.cdiv(inputs, SCALE_BLOCK)
+                if SCALE_BLOCK // PANEL * PANEL == SCALE_BLOCK:
+                    square = widen(square) * tl.load(row_scales + panel * PANEL // SCALE_BLOCK)
+                else:
+                    blocks = tl.minimum(panel * PANEL + depth, inputs - 1) // SCALE_BLOCK
+                    square = widen(square) * tl.load(row_scales + blocks[None, :])
+            elif square.dtype != dtype:
+                square = widen(square)
+            inside = row_mask[None, :] & (depth[:, None] < inputs - panel * PANEL)
+            split = tl.dot(square.to(dtype), tl.load(x + panel * PANEL, mask=inside, other=0.0), split, "ieee")
+            if RUN != SPLIT_PANELS:
+                done = panel + 1
+                if done % SPLIT_PANELS == 0:
+                    total += split
+                    split = tl.zeros((TILE_COLUMNS, TILE_ROWS), tl.float32)
+        total += split
 
     finished = tl.num_programs(1) == 1
     if not finished:

@@ -1,7 +1,7 @@
 """Kernels that work on one row at a time. Their blocks and warps follow the row's width, never the number of rows."""
 
 # Triton reads an annotation as an order to specialize, so kernels annotate only their constants.
-# ruff: noqa: ANN
+# ruff: noqa: ANN001, ANN201
 # mypy: allow-untyped-defs
 
 import triton
@@ -87,7 +87,9 @@ def combine_experts(x, shares, out, live, x_stride, out_stride, width, choices, 
         total = tl.zeros((BLOCK,), tl.float32)
         for choice in range(choices):
             pair = row * choices + choice
-            total += tl.load(x + pair * x_stride + columns, mask=columns < width).to(tl.float32) * tl.load(shares + pair)
+            total += tl.load(x + pair * x_stride + columns, mask=columns < width).to(tl.float32) * tl.load(
+                shares + pair
+            )
         tl.store(out + row * out_stride + columns, total, mask=columns < width)
 
 

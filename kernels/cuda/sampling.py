@@ -4,7 +4,7 @@ A pass reads what other threads wrote in the one before, so each that writes end
 """
 
 # Triton reads an annotation as an order to specialize, so kernels annotate only their constants.
-# ruff: noqa: ANN
+# ruff: noqa: ANN001, ANN201, ANN202
 # mypy: allow-untyped-defs
 
 import triton
@@ -153,7 +153,11 @@ def _keep_nearest(work, vocab_size, center, limit, by_mass):
     low, high = 0, INF_BITS
     while low < high:
         middle = low + (high - low) // 2
-        held, below, above = tl.zeros((BLOCK,), tl.float32), tl.zeros((BLOCK,), tl.int32), tl.full((BLOCK,), INF_BITS, tl.int32)
+        held, below, above = (
+            tl.zeros((BLOCK,), tl.float32),
+            tl.zeros((BLOCK,), tl.int32),
+            tl.full((BLOCK,), INF_BITS, tl.int32),
+        )
         for start in range(0, vocab_size, BLOCK):
             _, scores = _load_block(work, start, vocab_size)
             distances = tl.abs(scores - center).to(tl.int32, bitcast=True)

@@ -43,4 +43,4 @@ def attention_tile(dtype: torch.dtype, cache_dtype: torch.dtype, dim: int) -> At
         return AttentionTile(rows=32, keys=16, dim=dim, warps=8, stages=1)
     if dim > 128:
         return AttentionTile(rows=32, keys=32, dim=dim, warps=4, stages=2)
-    return AttentionTile(rows=64, keys=64, dim=dim, warps=4, stages=3)
+    return AttentionTile(rows=64, keys=64, dim=dim, warps=4, stages=5)

@@ -1,0 +1,1 @@
+"""`make gpu-check`: everything about the GPU path that only a card can show."""

@@ -1,0 +1,72 @@
+"""Seeded random checkpoints of real shapes, written a layer at a time, with a tokenizer that needs no download."""
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import save_file
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+from benchmarks.gpu_check.scale import Setup
+
+Shapes = dict[str, tuple[int, ...]]
+
+
+def checkpoint(setup: Setup, name: str) -> Path:
+    """`name` is one of the scale's models. An earlier check may have written it."""
+    folder, config = setup.folder / name, getattr(setup.scale, name)
+    if (folder / "config.json").exists():
+        return folder
+    folder.mkdir(exist_ok=True)
+    generator = torch.Generator(setup.device).manual_seed(0)
+    homes = {}
+    for index, shapes in enumerate(_files(config)):
+        file = f"model-{index:05}.safetensors"
+        save_file({name: _random(shape, generator) for name, shape in shapes.items()}, folder / file, {"format": "pt"})
+        homes |= dict.fromkeys(shapes, file)
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": homes}))
+    _write_tokenizer(folder, config["vocab_size"])
+    (folder / "config.json").write_text(json.dumps({**config, "eos_token_id": 0}))
+    return folder
+
+
+def streamed_bytes(config: dict[str, Any]) -> int:
+    """What a dense model reads for each token: every weight but the embedding."""
+    shapes = [shape for file in _files(config) for name, shape in file.items() if "embed" not in name]
+    return 2 * sum(torch.Size(shape).numel() for shape in shapes)
+
+
+def _files(config: dict[str, Any]) -> Iterator[Shapes]:
+    hidden, inner, experts = config["hidden_size"], config["intermediate_size"], config.get("num_local_experts")
+    kv = hidden // config["num_attention_heads"] * config["num_key_value_heads"]
+    layer: Shapes = {"input_layernorm": (hidden,), "post_attention_layernorm": (hidden,)}
+    layer |= {f"self_attn.{name}_proj": (kv if name in "kv" else hidden, hidden) for name in "qkvo"}
+    mlps = [("mlp.gate_proj", "mlp.up_proj", "mlp.down_proj")]
+    if experts:
+        layer["block_sparse_moe.gate"] = (experts, hidden)
+        prefixes = [f"block_sparse_moe.experts.{expert}" for expert in range(experts)]
+        mlps = [(f"{prefix}.w1", f"{prefix}.w3", f"{prefix}.w2") for prefix in prefixes]
+    for gate, up, down in mlps:
+        layer |= {gate: (inner, hidden), up: (inner, hidden), down: (hidden, inner)}
+
+    yield {"model.embed_tokens.weight": (config["vocab_size"], hidden)}
+    yield {"lm_head.weight": (config["vocab_size"], hidden), "model.norm.weight": (hidden,)}
+    for index in range(config["num_hidden_layers"]):
+        yield {f"model.layers.{index}.{name}.weight": shape for name, shape in layer.items()}
+
+
+def _random(shape: tuple[int, ...], generator: torch.Generator) -> torch.Tensor:
+    values = torch.randn(shape, generator=generator, device=generator.device, dtype=torch.bfloat16)
+    return (values.mul_(shape[1] ** -0.5) if len(shape) == 2 else values.mul_(0.1).add_(1)).cpu()
+
+
+def _write_tokenizer(folder: Path, vocab_size: int) -> None:
+    pieces = ["<eos>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
+    pieces += [f"Ġw{index}" for index in range(len(pieces), vocab_size)]
+    tokenizer = Tokenizer(models.BPE({piece: index for index, piece in enumerate(pieces)}, []))
+    tokenizer.add_special_tokens(["<eos>"])
+    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    tokenizer.save(str(folder / "tokenizer.json"))
+    (folder / "tokenizer_config.json").write_text(json.dumps({"eos_token": "<eos>"}))

@@ -1,0 +1,89 @@
+"""Ids and logprobs through the server, against those of lone requests with no graph, cache, chunk or draft."""
+
+import os
+from collections.abc import Iterator
+from contextlib import ExitStack
+
+from benchmarks.gpu_check.checkpoints import checkpoint
+from benchmarks.gpu_check.scale import Finding, Setup
+from benchmarks.gpu_check.server import Body, Server, random_prompt
+
+PLAIN_ENV = {"PREFIX_CACHING": "0", "PREFILL_CHUNKING": "0"}
+LATE_COMPILE = "compiled after warm-up"
+
+
+def check_dense(setup: Setup) -> Iterator[Finding]:
+    yield from _compare_features(setup, "dense")
+
+
+def check_quantized_experts(setup: Setup) -> Iterator[Finding]:
+    yield from _compare_features(setup, "experts", "--quantize", "fp8", "--kv-cache-dtype", "fp8")
+
+
+def check_several_cards(setup: Setup) -> Iterator[Finding]:
+    if setup.cards < 2:
+        yield Finding("not run: NCCL ranks, replicas and simultaneous launches need two cards")
+        return
+    model, requests, limits = checkpoint(setup, "dense"), _requests(setup), _limits(setup)
+    with ExitStack() as stack:
+        visible = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(setup.cards)))).split(",")
+        envs = [{**PLAIN_ENV, "CUDA_VISIBLE_DEVICES": card} for card in visible[: setup.cards]]
+        first, *others = [stack.enter_context(Server(setup, model, *limits, env=env)) for env in envs]
+        first.wait()
+        expected = [first.complete(request) for request in requests]
+        for index, server in enumerate(others, 1):
+            server.wait()
+            yield _compare(f"a simultaneous launch on card {index}", server.complete_together(requests), expected)
+    layouts = [("--num-shard", count) for count in (2, 4, 8) if count <= setup.cards]
+    for flag, count in [*layouts, ("--num-replicas", 2)]:
+        with Server(setup, model, *limits, flag, count, "--speculate", 3) as server:
+            server.wait()
+            yield _compare(f"{flag} {count}", server.complete_together(requests), expected)
+
+
+def _compare_features(setup: Setup, name: str, *flags: str) -> Iterator[Finding]:
+    """Both launches share one card and one cold compile cache."""
+    model, requests, shared = checkpoint(setup, name), _requests(setup), [*_limits(setup), *flags]
+    chunk = setup.scale.prompt_tokens // 4 + 1
+    with (
+        Server(setup, model, *shared, "--cuda-graphs", 0, env=PLAIN_ENV) as plain,
+        Server(setup, model, *shared, "--speculate", 3, "--max-batch-prefill-tokens", chunk) as full,
+    ):
+        plain.wait()
+        full.wait()
+        expected = [plain.complete(request) for request in requests]
+        yield _compare("in a batch", plain.complete_together(requests), expected)
+        yield _compare("with graphs, chunks and drafts", [full.complete(request) for request in requests], expected)
+        yield _compare("with those, cached and in a batch", full.complete_together(requests), expected)
+        drafts, cached = full.metric("lockstep_accepted_draft_tokens"), full.metric("lockstep_cached_prompt_tokens")
+        yield Finding(f"{drafts:.0f} drafts were accepted and {cached:.0f} tokens were cached", min(drafts, cached) > 0)
+        yield Finding("nothing compiles after warm-up", LATE_COMPILE not in plain.log() + full.log())
+
+
+def _limits(setup: Setup) -> list[object]:
+    length = setup.scale.prompt_tokens + setup.scale.new_tokens
+    return ["--max-total-tokens", length, "--max-batch-total-tokens", 16 * length, "--cuda-memory-fraction", 0.45]
+
+
+def _requests(setup: Setup) -> list[Body]:
+    longest = setup.scale.prompt_tokens
+    styles: list[Body] = [
+        {},
+        {"temperature": 0.8, "top_p": 0.9, "frequency_penalty": 0.3},
+        {"logit_bias": {"300": 100}},  # random weights seldom repeat themselves, and drafts come from repeats
+        {"temperature": 1, "logit_bias": {"300": 100, "301": 97}},
+    ]
+    common = {"max_tokens": setup.scale.new_tokens, "logprobs": 3}
+    return [
+        {**common, **style, "prompt": random_prompt(index, length), "seed": index}
+        for index, style in enumerate(styles)
+        for length in (3 + index, longest // (index + 1))
+    ]
+
+
+def _compare(what: str, actual: list[Body], expected: list[Body]) -> Finding:
+    differing = sum(ours["logprobs"] != theirs["logprobs"] for ours, theirs in zip(actual, expected, strict=True))
+    tokens = sum(len(answer["logprobs"]["token_logprobs"]) for answer in actual)
+    return Finding(
+        f"{what}: {differing} of {len(actual)} answers differ ({tokens} tokens)", tokens > 0 and not differing
+    )

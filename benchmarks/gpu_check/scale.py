@@ -1,0 +1,77 @@
+"""How large each check is: on a card, and in the rehearsal that runs the same code on the CPU."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from benchmarks.gpu_check.shapes import LLAMA_8B, MIXTRAL
+
+
+@dataclass(frozen=True)
+class Scale:
+    large: dict[str, Any]  # the model that speed and memory are measured on
+    dense: dict[str, Any]  # these two are compared bit for bit
+    experts: dict[str, Any]
+    prompt_tokens: int
+    new_tokens: int
+    longest_prompt: int
+    batch: int
+    bandwidth_bytes: int
+    product_rows: tuple[int, ...]
+
+
+_SHALLOW = {"num_hidden_layers": 2, "vocab_size": 32016}
+_TINY = {
+    **_SHALLOW,
+    "vocab_size": 512,
+    "hidden_size": 64,
+    "intermediate_size": 96,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 512,
+}
+SCALES = {
+    "cuda": Scale(
+        large=LLAMA_8B,
+        dense=LLAMA_8B | _SHALLOW,
+        experts=MIXTRAL | _SHALLOW | {"intermediate_size": 2560},
+        prompt_tokens=1200,
+        new_tokens=256,
+        longest_prompt=4000,
+        batch=32,
+        bandwidth_bytes=2**31,
+        product_rows=(1, 32, 256, 1024, 4096),
+    ),
+    "cpu": Scale(
+        large=LLAMA_8B | _TINY,
+        dense=LLAMA_8B | _TINY,
+        experts=MIXTRAL | _TINY,
+        prompt_tokens=120,
+        new_tokens=48,
+        longest_prompt=200,
+        batch=4,
+        bandwidth_bytes=2**22,
+        product_rows=(1, 256),
+    ),
+}
+
+
+@dataclass(frozen=True)
+class Setup:
+    device: str
+    cards: int
+    folder: Path  # shared by the checks, for checkpoints and compile caches
+
+    @property
+    def scale(self) -> Scale:
+        return SCALES[self.device]
+
+    @property
+    def on_card(self) -> bool:
+        return self.device == "cuda"
+
+
+@dataclass(frozen=True)
+class Finding:
+    text: str
+    passed: bool | None = None  # None: a figure that has no target

@@ -1,0 +1,101 @@
+"""A wrong shape is refused before any backend sees it, and on the CPU a wrong index never reaches memory."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from lockstep.kernels.cases.attention import Layer
+from lockstep.kernels.cases.catalogue import EXTENT, GROUPED
+from lockstep.kernels.cases.products import Storage
+from lockstep.kernels.cases.replay import STEPS, Step
+from lockstep.kernels.cases.rig import Rig
+from lockstep.kernels.checked import CheckedOps
+from lockstep.kernels.cpu.ops import CpuOps
+from lockstep.kernels.reference import ReferenceOps
+
+
+def make_step(ops):
+    ops.reserve(EXTENT)
+    step = Step(Rig(ops, torch.float32), Layer(GROUPED, torch.float16), Storage(torch.int8), experts=True)
+    step.load(STEPS[1])
+    return step
+
+
+@pytest.fixture(params=["checks on meta", "the CPU library alone"])
+def step(request):
+    if request.param == "checks on meta":
+        return make_step(ReferenceOps("meta"))
+    step = make_step(CpuOps())
+    step.rig.ops = step.rig.ops.backend
+    return step
+
+
+MISSHAPEN = {
+    "x": lambda x: x[:, 1:],
+    "normed": lambda normed: normed.double(),
+    "residual": lambda residual: residual.T.contiguous().T,
+    "norm": lambda norm: norm[1:],
+    "qkv": lambda qkv: qkv[:, 1:],
+    "rotary": lambda rotary: rotary[:, 2:].contiguous(),
+    "attended": lambda attended: attended[:2],
+    "cache": lambda cache: replace(cache, data=cache.data[:, :1].contiguous()),
+    "layer": lambda layer: replace(layer, heads=replace(layer.heads, offset=1)),
+    "expert_ids": lambda ids: ids.long(),
+    "shares": lambda shares: shares[:, :1].contiguous(),
+    "gate_up": lambda gate_up: gate_up[:, :, 2:],
+    "activated": lambda activated: activated.transpose(0, 1).contiguous().transpose(0, 1),
+    "logits": lambda logits: logits[:, 1:],
+    "rows": lambda rows: replace(rows, records=rows.records[:, 1:].contiguous()),
+    "choices": lambda choices: replace(choices, top_ids=choices.top_ids[:, 1:].contiguous()),
+}
+
+
+@pytest.mark.parametrize("name", MISSHAPEN)
+def test_a_misshapen_argument_is_refused(step, name):
+    step()
+    setattr(step, name, MISSHAPEN[name](getattr(step, name)))
+    with pytest.raises(ValueError):
+        step()
+
+
+@pytest.mark.parametrize("value", [-(2**31), 2**20])
+@pytest.mark.parametrize(
+    "field",
+    [
+        *(f"batch.{name}" for name in ("num_tokens", "num_sequences", "token_ids", "positions", "sequences")),
+        *("batch.query_starts", "batch.block_tables", "rows.count", "rows.tokens"),
+    ],
+)
+def test_an_index_out_of_range_is_refused_and_leaves_the_backend_usable(field, value):
+    step = make_step(CpuOps(threads=2))
+    replay = step.rig.ops.capture(step)
+    bundle, name = field.split(".")
+    getattr(getattr(step, bundle), name).view(-1)[0] = value
+    for run in (step, replay):
+        with pytest.raises(ValueError):
+            run()
+    step.load(STEPS[0])
+    replay()
+    assert step.choices.logprobs[0].isfinite()
+
+
+def test_an_expert_that_does_not_exist_is_refused():
+    step = make_step(CpuOps())
+    step.expert_ids[1, 1] = 4
+    with pytest.raises(ValueError, match="expert"):
+        step.rig.ops.expert_matmul(step.x, step.expert_weight, step.expert_ids, step.gate_up, step.batch.num_tokens)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "scales", "block", "problem"),
+    [
+        (torch.int8, None, None, "have scales"),
+        (torch.float16, torch.ones(4, 1), None, "have scales"),
+        (torch.int8, torch.ones(4, 1), 16, r"not \(4, 2\)"),
+        (torch.float64, None, None, "cannot be"),
+    ],
+)
+def test_a_weight_must_come_with_the_scales_of_its_type(dtype, scales, block, problem):
+    with pytest.raises(ValueError, match=problem):
+        CheckedOps(ReferenceOps()).pack(torch.zeros(4, 20, dtype=dtype), scales, block)

@@ -1,0 +1,61 @@
+"""The shared cases must be able to fail: each of these faults is caught by one of them."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from lockstep.kernels.cases.catalogue import all_cases
+from lockstep.kernels.cases.rig import Mismatch
+from lockstep.kernels.reference import ReferenceOps
+
+
+class LastBitFollowsTheBatch(ReferenceOps):
+    def matmul(self, x, weight, out, live, bias=None):
+        super().matmul(x, weight, out, live, bias)
+        out.view(torch.int32)[-1, -1] ^= int(live) > 16
+
+
+class WritesPastItsColumns(ReferenceOps):
+    def take_rows(self, x, rows, out, live):
+        super().take_rows(x, rows, out, live)
+        out.as_strided((out.shape[1] + 1,), (1,))[-1] = 0
+
+
+class WindowTooWide(ReferenceOps):
+    def attention(self, q, heads, batch, cache, out, window=None):
+        super().attention(q, heads, batch, cache, out, window and window + 1)
+
+
+class IgnoresTheHeadOffset(ReferenceOps):
+    def attention(self, q, heads, batch, cache, out, window=None):
+        super().attention(q, replace(heads, offset=0), batch, cache, out, window)
+
+
+class IgnoresGrammars(ReferenceOps):
+    def sample(self, logits, rows, *rest):
+        super().sample(logits, replace(rows, masked=rows.masked * 0), *rest)
+
+
+class ReplaysNothing(ReferenceOps):
+    def capture(self, step):
+        step()
+        return lambda: None
+
+
+@pytest.mark.parametrize(
+    ("faulty", "name"),
+    [
+        (LastBitFollowsTheBatch, "product_by_rows"),
+        (WritesPastItsColumns, "selection"),
+        (WindowTooWide, "window21"),
+        (IgnoresTheHeadOffset, "by_heads(6q2kv64-float16, 2, 5)"),
+        (IgnoresGrammars, "every_rule"),
+        (ReplaysNothing, "replayed"),
+    ],
+)
+def test_a_fault_is_caught(faulty, name):
+    case = next(case for case in all_cases() if name in case.name)
+    case.check(ReferenceOps())
+    with pytest.raises(Mismatch):
+        case.check(faulty())

@@ -1,0 +1,134 @@
+"""Runs real models' steps on `meta` while Triton compiles each launch for a card that is not there.
+
+It replaces Triton's driver, so call it through `tests.support.workers`.
+"""
+
+import json
+import re
+import subprocess
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+from types import SimpleNamespace
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from lockstep.kernels.cuda import ops as cuda_ops
+from lockstep.kernels.cuda.compile_cache import MovableCache
+from lockstep.proto.settings import BatchLimits, MemorySettings, ModelSettings, ShardSettings
+from lockstep.shard.loading import Layer, Linear, Weights
+from lockstep.shard.model import Model
+from lockstep.shard.plan import make_planner
+from lockstep.shard.runner import Runner
+from lockstep.shard.synthetic import build_step, spread_chunks
+from lockstep.shard.warmup import worst_step
+from lockstep.shard.weights import embedding_matrix, head_matrix, layer_matrices
+from lockstep.shard.workspace import Workspace
+
+
+@dataclass(frozen=True)
+class Binary:
+    kernel: str
+    tile: str
+    shared_bytes: int
+    registers: int
+    spilled_bytes: int
+    matrix_instructions: frozenset[str]
+    from_cache: bool
+    after_warm_up: bool
+
+
+def compile_model(architecture, cache, config, world_size=1, **model):
+    """Every binary that the last rank of a launch needs."""
+    compiled, cached = {}, set()
+    target = GPUTarget("cuda", architecture, 32)
+    # Triton keeps its kernels by device, so each architecture poses as one.
+    driver = SimpleNamespace(
+        get_current_device=lambda: architecture, get_current_stream=lambda _: 0, get_current_target=lambda: target
+    )
+    triton.runtime.driver.set_active(driver)
+    triton.knobs.cache.dir, triton.knobs.cache.manager_class = str(cache), MovableCache
+    triton.knobs.compilation.listener = lambda *, metadata, cache_hit, **_: cache_hit and cached.add(metadata["hash"])
+
+    def compile_only(kernel, grid, *arguments, **options):
+        binary = kernel.warmup(*arguments, grid=grid, **options, **cuda_ops.COMPILER_OPTIONS)
+        compiled.setdefault(binary.hash, (binary, options))
+
+    cuda_ops._launch = compile_only
+    runner = meta_runner(architecture, config, world_size, model)
+    runner.run(worst_step(runner), replay=False)
+    warm = set(compiled)
+    for tokens, sequences in [(1, 1), (2, 2), (16, 16), (17, 1), (48, 3), (129, 128), (257, 2), (1024, 1)]:
+        runner.run(build_step(spread_chunks(tokens, runner.capacity, sequences)), replay=False)
+    return [describe(*found, key in cached, key not in warm) for key, found in compiled.items()]
+
+
+def meta_runner(architecture, config, world_size, model):
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "config.json").write_text(json.dumps({**config, "num_hidden_layers": 2}))
+        settings = ShardSettings(
+            instance_id="",
+            run_dir="",
+            model=ModelSettings(model_id="", path=folder, **model),
+            limits=BatchLimits(max_batch_prefill_tokens=1024),
+            memory=MemorySettings(device_bytes=80 * 2**30),
+            device="cuda:0",
+            world_size=world_size,
+        )
+        planner = make_planner(settings)
+    ops = cuda_ops.CudaOps("meta", planner.config.dtype, divmod(architecture, 10))
+    capacity, partition = planner.plan().capacity, planner.partitions[-1]
+    shape = planner.step_shape(capacity)
+    extent = planner.extent(partition, shape)
+    ops.reserve(extent)
+    workspace = Workspace(planner.config, partition, extent, ops)
+    model = Model(planner.config, partition, meta_weights(ops, partition), workspace, ops, gather=lambda *_: None)
+    device = SimpleNamespace(
+        ops=ops,
+        synchronous=False,
+        pinned=lambda size: torch.empty(size, dtype=torch.uint8),
+        copy=lambda *_: None,
+        fence=lambda: lambda: None,
+    )
+    return Runner(model, device, planner.cache_shape(partition).allocate(ops, capacity.num_blocks), shape, capacity)
+
+
+def meta_weights(ops, partition):
+    config = partition.config
+
+    def floats(*shape):
+        return ops.empty(shape, torch.float32)
+
+    def linear(matrix):
+        rows = (matrix.num_experts, matrix.height // matrix.num_experts) if matrix.num_experts else (matrix.height,)
+        scales = floats(*rows, matrix.scales_per_row) if matrix.scales_per_row else None
+        weight = ops.pack(ops.empty((*rows, len(matrix.columns)), matrix.dtype), scales, matrix.scale_block)
+        return Linear(weight, floats(matrix.height) if matrix.bias else None)
+
+    def layer(index):
+        linears = {name: matrix and linear(matrix) for name, matrix in vars(layer_matrices(partition, index)).items()}
+        qk_norm = floats(2, config.head_dim) if config.qk_norm else None
+        return Layer(attention_norm=norm, mlp_norm=norm, qk_norm=qk_norm, **linears)
+
+    norm, embedding = floats(config.hidden_size), linear(embedding_matrix(partition)).weight
+    return Weights(embedding, [layer(0), layer(1)], norm, linear(head_matrix(partition)), digest="")
+
+
+def describe(binary, options, from_cache, after_warm_up):
+    cubin = next(path for name, path in binary.metadata_group.items() if name.endswith(".cubin"))
+    command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", cubin]
+    usage = dict(re.findall(r"(REG|STACK):(\d+)", subprocess.check_output(command, text=True)))
+    # The width of a wgmma is how many outputs it makes, and not how it sums one.
+    instructions = re.findall(r"\b(?:wgmma\.mma_async|mma\.sync)\S+", binary.asm["ptx"])
+    return Binary(
+        kernel=binary.name,
+        tile="x".join(str(size) for name, size in options.items() if name.startswith("TILE")),
+        shared_bytes=binary.metadata.shared,
+        registers=int(usage["REG"]),
+        spilled_bytes=int(usage["STACK"]),
+        matrix_instructions=frozenset(re.sub(r"m64n\d+", "m64nN", name) for name in instructions),
+        from_cache=from_cache,
+        after_warm_up=after_warm_up,
+    )
