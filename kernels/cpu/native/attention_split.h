@@ -57,13 +57,17 @@ class SplitTile {
         table_(split.table + split.first / kBlockTokens),
         begin_(local(queries[0].begin)),
         end_(local(queries[Rows - 1].end)),
-        base_(begin_ / kBlockTokens * kBlockTokens) {}
+        base_(begin_ / kBlockTokens * kBlockTokens),
+        shared_begin_(local(queries[Rows - 1].begin)),
+        shared_end_(local(queries[0].end)),
+        scale_(Format::kUnit / __builtin_sqrtf(float(split.dim))) {}
 
   void run() {
     if (begin_ >= end_) return;
-    for (Index first = base_; first < end_; first += kQueryVecs * kLanes) score(first);
+    std::fill_n(peaks_, Rows, splat(-kInfinity));
+    for (Index first = base_; first < round_up(end_, kBlockTokens); first += kQueryVecs * kLanes) score(first);
     float peaks[Rows], masses[Rows];
-    for (int row = 0; row < Rows; row++) peaks[row] = mask(row);
+    for (int row = 0; row < Rows; row++) peaks[row] = max_over(kLanes, [&](Index) { return peaks_[row]; });
     for (int row = 0; row < Rows; row++) masses[row] = weigh(row, peaks[row]);
     Index column = 0, dim = split_.dim;
     for (; column + kQueryVecs * kLanes <= dim; column += kQueryVecs * kLanes) sum_values<kQueryVecs>(column);
@@ -75,59 +79,60 @@ class SplitTile {
   Index local(Index position) const { return std::clamp<Index>(position - split_.first, 0, kSplitTokens); }
   Index block_of(Index token) const { return table_[std::min(token, end_ - 1) / kBlockTokens]; }
 
-  Ints attended(int row, Index token) const {
+  const Stored* keys_of(Index token) const {
+    return split_.cache.template keys<Format>(block_of(token), split_.head) + token % kBlockTokens;
+  }
+
+  void score(Index first) {
+    const Stored *keys[kQueryVecs], *ahead[kQueryVecs];
+    const float* queries[Rows];
+    UNROLL for (int v = 0; v < kQueryVecs; v++) {
+      keys[v] = keys_of(first + v * kLanes);
+      ahead[v] = kFromMemory ? keys[v] - split_.cache.half : keys_of(first + (kQueryVecs + v) * kLanes);
+    }
+    UNROLL for (int row = 0; row < Rows; row++) queries[row] = queries_[row].vector;
+    Vec sums[Rows][kQueryVecs] = {};
+    for (Index pair = 0, dim = split_.dim; pair < dim; pair += 2) {
+      UNROLL for (int v = 0; v < kQueryVecs; v += kBlockTokens / kLanes)
+          __builtin_prefetch(ahead[v] + pair * kBlockTokens);
+      UNROLL for (int i = 0; i < 2; i++) {
+        Vec key[kQueryVecs];
+        UNROLL for (int v = 0; v < kQueryVecs; v++) key[v] = Format::widen(keys[v] + (pair + i) * kBlockTokens);
+        UNROLL for (int row = 0; row < Rows; row++) {
+          Vec query = splat(queries[row][pair + i]);
+          UNROLL for (int v = 0; v < kQueryVecs; v++) sums[row][v] = fused(query, key[v], sums[row][v]);
+        }
+      }
+    }
+    UNROLL for (int v = 0; v < kQueryVecs; v++) {
+      Index token = first + v * kLanes;
+      Vec scale = splat(scale_);
+      if (kScaled<Format>) scale *= load(split_.cache.key_scales(block_of(token), split_.head) + token % kBlockTokens);
+      bool all_attend = token >= shared_begin_ && token + kLanes <= shared_end_;
+      UNROLL for (int row = 0; row < Rows; row++) {
+        Vec score = sums[row][v] * scale;
+        if (!all_attend) [[unlikely]]
+          score = attended(row, token) ? score : splat(-kInfinity);
+        store(&scores_[row][token], score);
+        peaks_[row] = larger(score, peaks_[row]);
+      }
+    }
+  }
+
+  INLINE Ints attended(int row, Index token) const {
     Index begin = local(queries_[row].begin), end = local(queries_[row].end);
     return Words(indices_from(token - begin)) < uint32_t(end - begin);
   }
 
-  void score(Index first) {
-    const Stored* keys[kQueryVecs];
-    const float* queries[Rows];
-    UNROLL for (int v = 0; v < kQueryVecs; v++) {
-      Index token = first + v * kLanes;
-      keys[v] = split_.cache.template keys<Format>(block_of(token), split_.head) + token % kBlockTokens;
-    }
-    UNROLL for (int row = 0; row < Rows; row++) queries[row] = queries_[row].vector;
-    Vec sums[Rows][kQueryVecs] = {};
-    for (Index d = 0, dim = split_.dim, half = split_.cache.half; d < dim; d++) {
-      Vec key[kQueryVecs];
-      UNROLL for (int v = 0; v < kQueryVecs; v++) {
-        if (kPrefetch && v * kLanes % kBlockTokens == 0) __builtin_prefetch(keys[v] + d * kBlockTokens - half);
-        key[v] = Format::widen(keys[v] + d * kBlockTokens);
-      }
-      UNROLL for (int row = 0; row < Rows; row++) {
-        Vec query = splat(queries[row][d]);
-        UNROLL for (int v = 0; v < kQueryVecs; v++) sums[row][v] = fused(query, key[v], sums[row][v]);
-      }
-    }
-    UNROLL for (int row = 0; row < Rows; row++) {
-      UNROLL for (int v = 0; v < kQueryVecs; v++) store(&scores_[row][first + v * kLanes], sums[row][v]);
-    }
-  }
-
-  // Scales a row's scores, hides those that it may not see, and returns the largest.
-  float mask(int row) {
-    float scale = Format::kUnit / __builtin_sqrtf(float(split_.dim));
-    return max_over(round_up(end_, kBlockTokens) - base_, [&](Index i) {
-      Index token = base_ + i;
-      Vec score = load(&scores_[row][token]) * scale;
-      if (kScaled<Format>) score *= load(split_.cache.key_scales(block_of(token), split_.head) + i % kBlockTokens);
-      score = attended(row, token) ? score : splat(-kInfinity);
-      store(&scores_[row][token], score);
-      return score;
-    });
-  }
-
   // Turns a row's scores into weights, and returns their sum.
-  float weigh(int row, float peak) {
+  INLINE float weigh(int row, float peak) {
     if (peak == -kInfinity) return 0;
-    return sum_over(end_ - base_, [&](Index i) {
-      Index token = base_ + i;
-      Vec weight = exponential(load(&scores_[row][token]) - peak), scaled = weight;
+    return sum_over(end_ - base_, [=, this, scores = &scores_[row][base_]](Index i) {
+      Vec weight = exponential(load(scores + i) - peak), scaled = weight;
       if (kScaled<Format>) {
-        scaled *= load(split_.cache.value_scales(block_of(token), split_.head) + i % kBlockTokens) * Format::kUnit;
+        scaled *= load(split_.cache.value_scales(block_of(base_ + i), split_.head) + i % kBlockTokens) * Format::kUnit;
       }
-      store(&scores_[row][token], scaled);
+      store(scores + i, scaled);
       return weight;
     });
   }
@@ -140,13 +145,15 @@ class SplitTile {
       Index block = token / kBlockTokens, stop = std::min(end_, (block + 1) * kBlockTokens);
       Index offset = token % kBlockTokens * dim + column;
       const Stored *values = split_.cache.template values<Format>(table_[block], split_.head) + offset, *ahead = values;
-      if (block < split_.next_blocks) {
+      if (!kFromMemory) {
+        ahead = split_.cache.template values<Format>(block_of(stop), split_.head) + offset;
+      } else if (block < split_.next_blocks) {
         ahead = split_.cache.template keys<Format>(split_.next_table[block], split_.next_head) + offset;
       }
       for (; token < stop; token++, values += dim, ahead += dim) {
         Vec value[Vecs];
         UNROLL for (int v = 0; v < Vecs; v++) {
-          if (kPrefetch && v * kLanes * sizeof(Stored) % 64 == 0) __builtin_prefetch(ahead + v * kLanes);
+          if (v * kLanes * sizeof(Stored) % 64 == 0) __builtin_prefetch(ahead + v * kLanes);
           value[v] = Format::widen(values + v * kLanes);
         }
         UNROLL for (int row = 0; row < Rows; row++) {
@@ -160,13 +167,16 @@ class SplitTile {
     }
   }
 
-  // A full tile is bound by arithmetic, and mostly rereads what the tile before it read.
-  static constexpr bool kPrefetch = Rows < kQueryRows;
+  // A small tile is decoding: each product prefetches what the next one reads, to keep memory busy. A full tile mostly
+  // rereads what the tile before it left in the L2 cache, and looks only a few blocks ahead.
+  static constexpr bool kFromMemory = Rows < kQueryRows;
 
   const Split& split_;
   const Query* queries_;
   const int32_t* table_;
-  const Index begin_, end_, base_;
+  const Index begin_, end_, base_, shared_begin_, shared_end_;
+  const float scale_;
+  Vec peaks_[Rows];
   alignas(64) float scores_[Rows][kSplitTokens + kQueryVecs * kLanes];
   alignas(64) float sums_[Rows][kMaxHeadDim];
 };
