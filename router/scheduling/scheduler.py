@@ -4,10 +4,10 @@ from collections import OrderedDict, deque
 from collections.abc import Collection
 from dataclasses import dataclass
 
-from lockstep.proto.sampling import BLOCK_TOKENS
+from lockstep.proto.sampling import BLOCK_TOKENS, blocks_for
 from lockstep.router.scheduling.drafts import Drafter
 from lockstep.router.scheduling.pool import ROOT, BlockPool
-from lockstep.router.scheduling.sequence import Chunk, Sequence, Step, blocks_for
+from lockstep.router.scheduling.sequence import Chunk, Sequence, Step
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -9,10 +9,6 @@ from lockstep.router.scheduling.drafts import Drafter
 from lockstep.router.scheduling.pool import ROOT
 
 
-def blocks_for(tokens: int) -> int:
-    return -(-tokens // BLOCK_TOKENS)
-
-
 class Sequence:
     __slots__ = (
         "blocks",

@@ -5,11 +5,11 @@ from dataclasses import dataclass, field
 from itertools import accumulate
 
 from lockstep.proto import shard_pb2
-from lockstep.proto.sampling import BLOCK_TOKENS, Sampling
+from lockstep.proto.sampling import BLOCK_TOKENS, Sampling, blocks_for
 from lockstep.router.engine.wire import Rows, encode_step
 from lockstep.router.scheduling.pool import ROOT, BlockPool
 from lockstep.router.scheduling.scheduler import Policy, PromptBudget, Scheduler
-from lockstep.router.scheduling.sequence import Sequence, blocks_for
+from lockstep.router.scheduling.sequence import Sequence
 from tests.engine.doubles import PagedModel, ints, kv_of, lone_answer, lone_scores, masks_after
 
 UNBOUNDED = PromptBudget(alone=2**30, beside_streams=2**30)

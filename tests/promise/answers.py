@@ -6,7 +6,7 @@ import random
 import signal
 import socket
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from urllib.parse import urlsplit
 
@@ -88,8 +88,9 @@ def stopped(*pids):
     try:
         yield
     finally:
-        for pid in filter(psutil.pid_exists, pids):
-            os.kill(pid, signal.SIGCONT)
+        for pid in pids:
+            with suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGCONT)
 
 
 def send(server, prompt, new_tokens, **options):
