@@ -21,6 +21,7 @@ class CallFormat:
     arguments_key: str = "arguments"
     end_marker: str = ""  # a part of `between` and `after` that may be a token of its own
     marker_optional: bool = False  # a reply may also open with a bare call
+    writes_ids: bool = False  # a call may end with an id of the model's own, which is dropped
     one_call_a_message: bool = False  # the template refuses a history with more
     id_prefix: str = "call_"
     id_digits: int = 24
@@ -45,7 +46,9 @@ LLAMA = CallFormat(
     marker="<|python_tag|>", between="; ", arguments_key="parameters", marker_optional=True, one_call_a_message=True
 )
 # Mistral's templates refuse a call id that is not nine letters and digits.
-MISTRAL = CallFormat(marker="[TOOL_CALLS]", before="[", between=", ", after="]", id_prefix="", id_digits=9)
+MISTRAL = CallFormat(
+    marker="[TOOL_CALLS]", before="[", between=", ", after="]", writes_ids=True, id_prefix="", id_digits=9
+)
 GENERIC = replace(HERMES, native=False)
 
 _HOW_TO_CALL = (

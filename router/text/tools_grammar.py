@@ -31,14 +31,16 @@ def tool_grammar(use: ToolUse, tokenizer: Tokenizer) -> str:
         return " ".join(f"<[{added_tokens[part]}]>" if part in markers else _literal(part) for part in parts if part)
 
     more_calls = f"({spell(form.between)} call)*" if use.parallel else ""
+    own_id = '/, "id": "[A-Za-z0-9]{9}"/?' if form.writes_ids else ""
     openings = [f"{spell(form.marker)} calls", *(["calls"] if form.marker_optional else [])]
     rules = [
         f"calls: {spell(form.before)} call {more_calls} {spell(form.after)}",
         "call: " + " | ".join(f"call_{index}" for index in range(len(use.tools))),
     ]
     for index, tool in enumerate(use.tools):
-        rules.append(f'call_{index}: {_literal(form.call_head(tool.name))} arguments_{index} "}}"')
-        rules.append(f"arguments_{index}: %json {json.dumps(_arguments_schema(tool))}")
+        rules.append(f'call_{index}: {_literal(form.call_head(tool.name))} arguments_{index} {own_id} "}}"')
+        schema = json.dumps(_arguments_schema(tool), ensure_ascii=False, separators=(",", ":"))
+        rules.append(f"arguments_{index}: %json {schema}")
     if not use.required:
         openings[0] = "text | to_marker calls"
         rules += _free_text_rules(use, added_tokens, text_tags)

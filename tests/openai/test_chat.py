@@ -39,6 +39,7 @@ def text_of(reply):
     return reply.choices[0].message.content, reply.choices[0].finish_reason
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning:text_generation")
 def test_three_clients_get_one_answer_from_a_real_model(real, connect):
     options = {"max_tokens": 20, "temperature": 0}
     reply = connect(real).chat.completions.create(model="gpt-4", messages=QUESTION, **options)
@@ -72,6 +73,7 @@ def test_the_stream_helper_accumulates_the_unstreamed_reply(client, chat):
     assert whole.choices[0].message.content != whole.choices[1].message.content
 
 
+@pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")
 def test_chat_is_completion_of_the_templated_text(tiny, client, chat):
     prompt = tiny.post("/chat_tokenize", {"messages": QUESTION}).json()["templated_text"]
     assert prompt.endswith("France?<|im_end|>\n<|im_start|>assistant\n")

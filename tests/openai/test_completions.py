@@ -9,6 +9,8 @@ import pytest
 PROMPT = "Once upon a time"
 EOS = 2
 
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")  # the client, of this whole route
+
 
 @pytest.fixture
 def complete(client):

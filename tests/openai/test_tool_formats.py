@@ -37,6 +37,7 @@ REPLIES = [
     (LLAMA, '{"name": "Ada", "age": 36}', '{"name": "Ada", "age": 36}', []),
     (LLAMA, '{"name": "no', '{"name": "no', []),
     (MISTRAL, f"[TOOL_CALLS][{', '.join(written())}]", "", CALLS),
+    (MISTRAL, "[TOOL_CALLS][" + ", ".join(call[:-1] + ', "id": "a1B2c3D4e"}' for call in written()) + "]", "", CALLS),
     (MISTRAL, "See [1].", "See [1].", []),
 ]
 

@@ -1,10 +1,12 @@
 """Who gets a port or a path, and what happens to gRPC clients when a launch ends."""
 
 import asyncio
+import re
 import signal
 import socket
 
 import grpc
+import psutil
 import pytest
 from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 from grpc_health.v1.health_pb2_grpc import HealthStub
@@ -13,7 +15,7 @@ from lockstep.proto.client import Client
 from lockstep.proto.errors import StartupError
 from lockstep.router.rpc.unix_socket import UnixRelay
 from tests.support.checkpoints import write_checkpoint
-from tests.support.rpc import KEY, TgiClient, tgi_request
+from tests.support.rpc import KEY, TgiClient, refused, tgi_request
 from tests.support.server import TIMEOUT_S, Server
 
 
@@ -43,6 +45,23 @@ def test_a_second_launch_is_refused_what_the_first_holds(small_model, guarded, s
     assert "Connected" not in second.log()
     with Client(f"unix://{socket_path}", api_key=KEY) as client:
         assert client.info().max_concurrent_requests == 4
+
+
+def test_a_launch_that_starts_at_the_same_time_cannot_share_either(guarded, socket_path):
+    """It would have passed the launcher's early check, and so meets the router's own."""
+    with pytest.raises(StartupError, match="Another launch is serving"):
+        listen_once(socket_path)
+    with pytest.raises(OSError, match="in use"):
+        socket.create_server(("127.0.0.1", guarded.grpc_port), reuse_port=True).close()
+    with Client(f"unix://{socket_path}", api_key=KEY) as client:
+        assert client.info().max_concurrent_requests == 4
+
+
+def test_the_socket_behind_the_path_serves_only_the_relay(guarded):
+    connections = psutil.Process(guarded.router_pid()).net_connections("unix")
+    [name] = {each.laddr[1:] for each in connections if re.fullmatch("@lockstep-[0-9a-f]+", each.laddr)}
+    with Client(f"unix-abstract:{name}", api_key=KEY) as client, refused("PERMISSION_DENIED"):
+        client.info()
 
 
 def test_only_a_dead_socket_is_replaced(tmp_path):
