@@ -1,5 +1,6 @@
 """From a request's bytes to its pydantic model, with errors that name the field."""
 
+import asyncio
 import json
 from itertools import accumulate
 from typing import Annotated, Any, TypeVar
@@ -20,12 +21,28 @@ Items = Annotated[list[T], Field(fail_fast=True)]
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
 _DEPTH_CHANGE = dict(zip(b"[{]}", (1, 1, -1, -1), strict=True))
 _ERRORS_SHOWN = 3
+_SLOW_TO_PARSE_BYTES = 64 << 10
+_BREATH_S = 0.002
 
 
 class Body(BaseModel):
     """As in TGI, unknown fields are ignored and nothing is coerced: neither "5" nor 0.5 is an integer."""
 
     model_config = ConfigDict(extra="ignore", strict=True, allow_inf_nan=False, defer_build=True)
+
+
+class Parser:
+    """Parsing holds the GIL, for up to 25 ms a megabyte. So large bodies take turns, and the loop runs between them."""
+
+    def __init__(self) -> None:
+        self._turn = asyncio.Lock()
+
+    async def parse(self, model: type[ModelT], raw: bytes) -> ModelT:
+        if len(raw) < _SLOW_TO_PARSE_BYTES:
+            return validate(model, parse_json(raw))
+        async with self._turn:
+            await asyncio.sleep(_BREATH_S)
+            return validate(model, parse_json(raw))
 
 
 def parse_json(raw: bytes) -> Any:

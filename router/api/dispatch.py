@@ -8,7 +8,7 @@ from typing import cast
 import orjson
 from aiohttp import web
 
-from lockstep.router.api import bodies
+from lockstep.router.api.bodies import Parser
 from lockstep.router.api.connections import Connection, Phase
 from lockstep.router.api.errors import HttpError, error_body
 from lockstep.router.api.openai.common import openai_error_body
@@ -29,6 +29,7 @@ class Dispatcher:
         self._service = service
         self._metrics = metrics
         self._uploads = UploadBudget(service.settings.payload_limit)
+        self._parser = Parser()
         self._api_key = service.settings.api_key
         self._origins = frozenset(service.settings.cors_allow_origin or ["*"])
         self._routes: dict[str, dict[str, Route]] = {}
@@ -77,12 +78,13 @@ class Dispatcher:
         try:
             if route.needs_key:
                 self._check_key(request)
-            body = []
-            if route.body is not None:
-                connection.enter(Phase.BODY)
-                body.append(bodies.validate(route.body, bodies.parse_json(await upload.read(request))))
+            if route.body is None:
+                connection.enter(Phase.SERVING)
+                return await route.handler(call)
+            connection.enter(Phase.BODY)
+            body = await self._parser.parse(route.body, await upload.read(request))
             connection.enter(Phase.SERVING)
-            return await route.handler(call, *body)
+            return await route.handler(call, body)
         except RequestError as error:
             if not source.observed:
                 fields = {"route": route.path, "status": error.status, "err": error.error_type}
