@@ -48,6 +48,7 @@ class RankEnded:
     replica: int
     attempt: int
     reason: str
+    maybe_victim: bool = False  # it raised an error, as a rank also does when another dies in a collective
 
 
 @dataclass(frozen=True)

@@ -112,14 +112,17 @@ class LocalNode:
     async def _watch(self, order: StartRanks, rank: int, child: Child, emit: Callable[[object], None]) -> None:
         started, name = time.monotonic(), self._layout.name(order.replica, rank)
 
-        def ended(reason: str) -> None:
+        def ended(reason: str, maybe_victim: bool = False) -> None:
             if (start := self._starts.get(order.replica)) and start.request is order:
-                emit(RankEnded(order.replica, order.attempt, reason))
+                emit(RankEnded(order.replica, order.attempt, reason, maybe_victim))
 
+        failed = False
         async for message in child.messages():
             if isinstance(message, Listening):
                 log.info("Shard ready in %.2fs (%s)", time.monotonic() - started, name)
                 emit(RankListening(order.replica, order.attempt, rank, message.address))
             elif isinstance(message, Failed):
-                ended(f"Shard {rank} failed ({name}): {message.message}")
-        ended(f"Shard {rank} crashed: {name} {child.describe_exit()}")
+                failed = True
+                ended(f"Shard {rank} failed ({name}): {message.message}", maybe_victim=self._layout.shards > 1)
+        if not failed:
+            ended(f"Shard {rank} crashed: {name} {child.describe_exit()}")

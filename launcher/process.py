@@ -20,7 +20,12 @@ _QUIET_POOLS = {
     "OPENBLAS_NUM_THREADS": "1",
     "TOKENIZERS_PARALLELISM": "false",
 }
-_DEFAULTS = {"PYTHONUNBUFFERED": "1", "GRPC_VERBOSITY": "ERROR", "HF_HUB_DISABLE_TELEMETRY": "1"}
+_DEFAULTS = {
+    "PYTHONUNBUFFERED": "1",
+    "GRPC_VERBOSITY": "ERROR",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "TORCH_DEVICE_BACKEND_AUTOLOAD": "0",  # spares a scan of every installed package for devices that we do not use
+}
 
 
 def stop_signals() -> list[signal.Signals]:

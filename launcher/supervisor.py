@@ -8,7 +8,7 @@ import enum
 import logging
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Protocol
 
 from lockstep.launcher import events
@@ -21,7 +21,9 @@ log = logging.getLogger(__name__)
 
 _FIRST_BACKOFF_S, _LONGEST_BACKOFF_S = 0.5, 30.0
 _STABLE_S = 60.0  # a replica that lived this long starts its back-off afresh
-_BLAME_DELAY_S = 0.3  # the router sees only that calls fail; the exit of the rank at fault, just behind, says more
+# The router and the other ranks see only that calls fail. The exit of the rank at fault, just behind, says more. No
+# request waits for this: the router acts on a loss at once.
+_BLAME_DELAY_S = 1.5
 _ROUTER_EXIT_S = 10.0  # beyond its drain, to close its streams and flush its traces
 
 
@@ -190,6 +192,8 @@ class Supervisor:
                 replica.listening[rank] = address
                 if len(replica.listening) == self._layout.shards:
                     self._router.send(control.ReplicaStarted(replica.index, replica.addresses))
+            case events.RankEnded(maybe_victim=True):
+                self._post(replace(event, maybe_victim=False), _BLAME_DELAY_S)
             case events.RankEnded(reason=reason):
                 self._lose(replica, reason)
             case _Deadline() if replica.phase is not _Phase.READY:

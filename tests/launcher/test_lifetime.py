@@ -71,6 +71,18 @@ def test_the_drain_has_a_deadline(small_model):
         assert server.wait() == 0
 
 
+def test_a_second_ctrl_c_cuts_the_drain_short(small_model):
+    with light_server(small_model, "-g", 10_000) as server:
+        pids, (shard,) = server.pids(), server.shard_pids()
+        frames = endless_stream(server)
+        os.kill(shard, signal.SIGSTOP)
+        wait_until(lambda: server.process.send_signal(signal.SIGINT) or server.process.poll() is not None, "the exit")
+        assert server.wait() == 0
+        frames.close()
+    assert "Traceback" not in server.log()
+    assert_all_end(pids)
+
+
 def test_sigterm_while_loading_exits_0(small_model):
     with started(light_server(small_model)) as (server,):
         hold_while_loading(server, 1)
@@ -93,6 +105,7 @@ def test_sigkill_leaves_no_child_and_the_port_and_run_directory_are_taken_over(s
         first.kill()
         same = (*prefix, "--port", port_of(first))
         with started(light_server(small_model, *same)) as (loading,):
+            hold_while_loading(loading, 1)
             loading.wait_for_log("Starting Webserver")
             pids += wait_until(lambda: len(found := loading.pids()) == 3 and found, "its children")
         with light_server(small_model, *same) as third:

@@ -25,7 +25,7 @@ from tests.launcher.helpers import (
 )
 from tests.launcher.mock_hub import MockHub
 from tests.support.checkpoints import write_checkpoint
-from tests.support.server import Server, wait_until
+from tests.support.server import TIMEOUT_S, Server, wait_until
 
 WEIGHTS = "model.safetensors"
 
@@ -47,7 +47,8 @@ def env(hub, tmp_path):
         "HF_TOKEN",
         "HF_API_TOKEN",
     )
-    return {**dict.fromkeys(unset), "HF_ENDPOINT": hub.url, "HF_HOME": tmp_path, "no_proxy": "127.0.0.1"}
+    patient = dict.fromkeys(("HF_HUB_DOWNLOAD_TIMEOUT", "HF_HUB_ETAG_TIMEOUT"), TIMEOUT_S)
+    return {**dict.fromkeys(unset), **patient, "HF_ENDPOINT": hub.url, "HF_HOME": tmp_path, "no_proxy": "127.0.0.1"}
 
 
 @pytest.fixture(scope="module")
