@@ -1,6 +1,11 @@
 """Fixtures that many folders share. A launch takes seconds, so share a server wherever a test leaves it unharmed."""
 
+import os
+
 import pytest
+
+# Otherwise the hub's client contacts the hub to build its User-Agent, even for a server on loopback.
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 

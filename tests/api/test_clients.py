@@ -5,18 +5,12 @@ import asyncio
 import huggingface_hub
 import pytest
 import text_generation
-from huggingface_hub import constants, errors
+from huggingface_hub import errors
 
 from tests.support.server import TIMEOUT_S
 
 PROMPT = "The capital of France is"
 SAMPLING = {"max_new_tokens": 6, "temperature": 0.7, "top_k": 20, "seed": 5}
-
-
-@pytest.fixture(autouse=True)
-def no_telemetry(monkeypatch):
-    """Otherwise the hub's client fetches a list from huggingface.co to build its User-Agent."""
-    monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
 
 
 @pytest.fixture(scope="module")

@@ -1,14 +1,7 @@
 import openai
 import pytest
-from huggingface_hub import constants
 
 from tests.support.server import TIMEOUT_S
-
-
-@pytest.fixture(autouse=True)
-def no_telemetry(monkeypatch):
-    """Otherwise the hub's client fetches a list from huggingface.co to build its User-Agent."""
-    monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
 
 
 @pytest.fixture(scope="session")

@@ -1,0 +1,59 @@
+"""The README's examples run, and the manual's links and file names lead somewhere."""
+
+import json
+import re
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.support.server import TIMEOUT_S
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def readme_commands(program):
+    blocks = re.findall(r"```sh\n(.*?)```", PAGES[0].read_text(), re.DOTALL)
+    lines = "".join(blocks).replace("\\\n", " ").splitlines()
+    return [words for line in lines if (words := shlex.split(line, comments=True)) and words[0] == program]
+
+
+def run(words, server):
+    words = [word.replace("localhost:3000", server.url.removeprefix("http://")) for word in words]
+    return subprocess.run(words, capture_output=True, text=True, timeout=TIMEOUT_S, check=True).stdout
+
+
+def test_the_readmes_requests_are_answered(real):
+    generated, chat = (json.loads(run(words, real)) for words in readme_commands("curl"))
+    assert "Paris" in generated["generated_text"]
+    assert chat["choices"][0]["message"]["content"]
+
+
+def test_the_readmes_check_passes(tiny):
+    [(_, *arguments)] = readme_commands(".venv/bin/lockstep")
+    assert "same" in run([str(Path(sys.executable).with_name("lockstep")), *arguments], tiny).lower()
+
+
+def test_the_readmes_make_targets_exist():
+    targets = [target for _, target in readme_commands("make")]
+    assert targets == ["run", "test"]
+    subprocess.run(["make", "--dry-run", *targets], cwd=ROOT, check=True, capture_output=True)
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_and_file_names_lead_somewhere(page):
+    text = page.read_text()
+    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", text):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        assert not anchor or anchor in anchors(target), f"{path}#{anchor}"
+    for path in re.findall(r"`((?:proto|kernels|shard|router|launcher|tests|benchmarks|deploy)/[\w./-]*)`", text):
+        assert (ROOT / path).exists(), path
