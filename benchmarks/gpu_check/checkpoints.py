@@ -21,7 +21,7 @@ def checkpoint(setup: Setup, name: str) -> Path:
         return folder
     folder.mkdir(exist_ok=True)
     generator = torch.Generator(setup.device).manual_seed(0)
-    homes = {}
+    homes: dict[str, str] = {}
     for index, shapes in enumerate(_files(config)):
         file = f"model-{index:05}.safetensors"
         save_file({name: _random(shape, generator) for name, shape in shapes.items()}, folder / file, {"format": "pt"})

@@ -87,7 +87,7 @@ def rules(rig: Rig, vocab_size: int) -> dict[str, Draw]:
     biases = {best[0]: -100.0, best[4]: 2.5, vocab_size - 1: 9.0}
     watermark = {"watermark_gamma": 0.5, "watermark_delta": 2}
 
-    def draw(values: Tensor = logits, **record: float) -> Draw:
+    def draw(values: Tensor = logits, /, **record: float) -> Draw:
         return Draw(values, {"top_n": 8, "seed": 0xFEDCBA9876543210, "prompt_length": 30, **record}, history)
 
     everything = replace(draw(**PENALTIES, **WARPERS, **watermark), allowed=range(1, vocab_size), biases=biases)

@@ -6,7 +6,7 @@ and the splits are folded in order: by the program that summed them, or by `merg
 
 # Triton reads an annotation as an order to specialize, so kernels annotate only their constants.
 # ruff: noqa: ANN001, ANN201, ANN202
-# mypy: allow-untyped-defs
+# mypy: allow-untyped-defs, disable-error-code="annotation-unchecked"
 
 import triton
 import triton.language as tl

@@ -209,7 +209,7 @@ class CudaOps:
             return
         scratch, experts, out_rows = self._scratch, weight.num_experts or 0, math.prod(out.shape[:-1])
         members, counts = (scratch["expert_members"], scratch["expert_counts"]) if experts else (None, None)
-        shapes = product_tiles(x.dtype, weight.data.dtype)
+        shapes = product_tiles(x.dtype, weight)
         chosen = next(tile for tile in shapes if out_rows <= tile.most_rows * max(experts, 1))
         # A weight's first product launches the other tiles on an empty grid, so that no later step has to compile.
         is_new = weight.data not in self._compiled_weights

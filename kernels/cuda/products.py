@@ -6,7 +6,7 @@ same matrix instruction for one token as for thousands, and a narrow weight is w
 
 # Triton reads an annotation as an order to specialize, so kernels annotate only their constants.
 # ruff: noqa: ANN001, ANN201, ANN202
-# mypy: allow-untyped-defs
+# mypy: allow-untyped-defs, disable-error-code="annotation-unchecked"
 
 import triton
 import triton.language as tl

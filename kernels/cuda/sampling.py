@@ -27,7 +27,8 @@ RECORD_WORDS = tl.constexpr(sampling.RECORD_WORDS)
 
 
 def _word(field: str) -> tl.constexpr:
-    return tl.constexpr((sampling.RECORD.fields or {})[field][1] // 4)
+    fields = dict(sampling.RECORD.fields or ())
+    return tl.constexpr(fields[field][1] // 4)
 
 
 SEED, TEMPERATURE, TOP_K, TOP_P, TYPICAL_P = map(_word, ("seed", "temperature", "top_k", "top_p", "typical_p"))

@@ -4,7 +4,8 @@ from typing import NamedTuple
 
 import torch
 
-from lockstep.kernels.cuda.sizes import power_of_two
+from lockstep.kernels.cuda.sizes import PANEL, power_of_two
+from lockstep.kernels.layouts import Weight
 
 
 class ProductTile(NamedTuple):
@@ -29,11 +30,13 @@ _HALF_TILES = (
     ProductTile(most_rows=128, rows=64, columns=64, warps=4, stages=6),
     ProductTile(most_rows=float("inf"), rows=128, columns=128, warps=8, stages=4),
 )
-_FLOAT_TILES = (ProductTile(most_rows=float("inf"), rows=16, columns=64, warps=4, stages=2),)
+# For float32, and for scales that change within a panel: both take far more shared memory a stage.
+_SHALLOW_TILES = (ProductTile(most_rows=float("inf"), rows=16, columns=64, warps=4, stages=2),)
 
 
-def product_tiles(dtype: torch.dtype, weight_dtype: torch.dtype) -> tuple[ProductTile, ...]:
-    return _FLOAT_TILES if torch.float32 in (dtype, weight_dtype) else _HALF_TILES
+def product_tiles(dtype: torch.dtype, weight: Weight) -> tuple[ProductTile, ...]:
+    is_wide = torch.float32 in (dtype, weight.data.dtype) or (weight.scale_block or 0) % PANEL
+    return _SHALLOW_TILES if is_wide else _HALF_TILES
 
 
 def attention_tile(dtype: torch.dtype, cache_dtype: torch.dtype, dim: int) -> AttentionTile:

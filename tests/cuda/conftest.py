@@ -12,6 +12,7 @@ LAUNCHES = {
         "quantize": "fp8",
         "kv_cache_dtype": "fp8_e4m3fn",
     },
+    "Mixtral, 2 shards": {"config": MIXTRAL, "world_size": 2},
     "Mixtral, int8, 2 shards": {"config": MIXTRAL, "world_size": 2, "quantize": "int8"},
     "Qwen3 8B, block fp8, float16": {
         "config": {**LLAMA_8B, "model_type": "qwen3", "quantization_config": BLOCK_SCALES},

@@ -35,10 +35,18 @@ def test_one_step_compiles_all_that_any_step_needs(target, compilations):
     assert len(binaries) <= 28
 
 
-def test_a_moved_cache_compiles_nothing(tmp_path):
+def test_the_hungriest_shapes_fit_and_a_moved_cache_compiles_nothing(tmp_path):
+    """The largest heads and small scale blocks, on the card with the least shared memory."""
+    config = {
+        **LLAMA_8B,
+        "head_dim": 256,
+        "quantization_config": {"quant_method": "fp8", "weight_block_size": [32, 32]},
+    }
+
     def launch(cache):
         with worker() as submit:
-            return submit("tests.support.cross_compile:compile_model", 90, cache, LLAMA_8B).result()
+            return submit("tests.support.cross_compile:compile_model", 89, cache, config).result()
 
-    assert not any(binary.from_cache for binary in launch(tmp_path / "first"))
+    binaries = launch(tmp_path / "first")
+    assert not [binary for binary in binaries if binary.shared_bytes > SHARED_BYTES[89] or binary.from_cache]
     assert all(binary.from_cache for binary in launch((tmp_path / "first").rename(tmp_path / "second")))
