@@ -103,9 +103,6 @@ def _absolute_prefix(given: str) -> str:
             f"--shard-uds-path {prefix} has {length} bytes, too long for the Unix sockets under it; "
             f"choose one of at most {_LONGEST_PREFIX}"
         )
-    if not re.fullmatch(r"[\w./~-]+", prefix, re.ASCII):
-        raise StartupError(
-            f"--shard-uds-path {prefix!r} cannot be part of a gRPC address as it is; "
-            "choose one of ASCII letters, digits and . _ - /"
-        )
+    if not prefix.isprintable() or set(prefix) & set("%?#"):
+        raise StartupError(f"--shard-uds-path {prefix!r} cannot be part of a gRPC address; choose one without % ? or #")
     return prefix

@@ -60,7 +60,7 @@ def running_router(model_path: str) -> Iterator[Router]:
 
         os.sched_setaffinity(0, cores[:1])
         command = [sys.executable, "-P", "-m", "lockstep.router"]
-        router = stack.enter_context(subprocess.Popen(command, stdin=theirs, pass_fds=[http.fileno()]))
+        router = stack.enter_context(subprocess.Popen(command, stdin=theirs.fileno(), pass_fds=[http.fileno()]))
         stack.callback(router.kill)
         theirs.close()
         os.sched_setaffinity(0, cores[1:] or cores)
@@ -115,6 +115,7 @@ def idle_share(router: Router, seconds: float) -> float:
 async def _stream(port: int, route: str, index: int, new_tokens: int) -> int:
     """Gives the number of frames. A real client would cost more than the router, and so hide its limit."""
     prompt = f"Request {index}: " + "tell me more about the history of the city and its people. " * 8
+    body: dict[str, object]
     if route == "/generate_stream":
         body = {"inputs": prompt, "parameters": {"max_new_tokens": new_tokens}}
     else:

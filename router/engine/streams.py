@@ -52,10 +52,12 @@ class Connection(asyncio.Protocol):
         self._unparsed = bytearray()
 
     async def connect(self, address: str) -> None:
-        """`address` is "unix:PATH" or "HOST:PORT". Raises OSError."""
+        """`address` is "unix:PATH", quoted as in a URI, or "HOST:PORT". Raises OSError."""
         loop = asyncio.get_running_loop()
         if address.startswith("unix:"):
-            await loop.create_unix_connection(lambda: self, address.removeprefix("unix:"))
+            await loop.create_unix_connection(
+                lambda: self, unquote(address.removeprefix("unix:"), errors="surrogateescape")
+            )
         else:
             host, _, port = address.rpartition(":")
             await loop.create_connection(lambda: self, host.strip("[]"), int(port))

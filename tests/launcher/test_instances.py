@@ -116,21 +116,16 @@ def test_ipv6(small_model):
         assert listening(server.pids()) == {("::1", port_of(server))}
 
 
-def test_the_longest_socket_prefix_works_in_a_new_folder_and_with_little_shared_memory(small_model, short_folder):
+def test_the_longest_socket_prefix_works_with_a_space_in_it_and_little_shared_memory(small_model, short_folder):
     launcher = (*with_mounts("mount -t tmpfs -o size=1m tmpfs /dev/shm"), LAUNCHER)
-    prefix = f"{short_folder}/new/".ljust(68, "x")
+    prefix = f"{short_folder}/new folder/".ljust(68, "x")
     with light_server(small_model, "--num-shard", 2, "--shard-uds-path", prefix, launcher=launcher) as server:
         assert answer(server)
 
 
 @pytest.mark.parametrize(
     ("prefix", "message"),
-    [
-        ("/tmp/" + "x" * 64, "69 bytes, too long"),
-        ("/tmp/50%", "gRPC address"),
-        ("/tmp/a b", "gRPC address"),
-        ("/dev/null/x", "cannot make the run"),
-    ],
+    [("/tmp/" + "x" * 64, "69 bytes, too long"), ("/tmp/50%", "gRPC address"), ("/dev/null/x", "cannot make the run")],
 )
 def test_a_socket_prefix_that_cannot_work_is_refused_by_name(prefix, message):
     with pytest.raises(StartupError, match=message) as refusal, Instance(prefix, "m", 1, 1):
