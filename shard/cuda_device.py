@@ -45,7 +45,8 @@ class Card:
         self.backend = f"cuda sm_{card.major}{card.minor} triton {triton.__version__}"
         self._claim = self._claim_memory(str(card.uuid), planner.plan().rank_bytes, card.total_memory)
         _prepare_compiler(self._settings)
-        self.ops: Ops = CheckedOps(CudaOps(self._device, planner.config.dtype))
+        # Unchecked, since Python's time bounds a small step that no graph holds. Shapes follow from the code alone.
+        self.ops: Ops = CudaOps(self._device, planner.config.dtype)
 
     def bind_thread(self) -> None:
         torch.cuda.set_device(self._device)

@@ -47,3 +47,7 @@ def test_fp8_rounds_as_torch_does_at_and_beside_every_value_and_midpoint(submit,
     assert codes == expected.view(torch.uint8).tolist()
     if dtype == torch.float8_e4m3fn:
         assert widened == expected.float().tolist()
+
+
+def test_offsets_past_32_bits(submit):
+    submit("tests.support.interpreter:check_large_offsets").result()

@@ -3,7 +3,9 @@
 Run as a module, it is a shard.
 """
 
+import mmap
 import os
+from dataclasses import replace
 
 os.environ["TRITON_INTERPRET"] = "1"
 
@@ -13,10 +15,14 @@ import triton
 import triton.language as tl
 from triton.runtime import interpreter
 
-from lockstep.kernels.cases.catalogue import EXTENT, all_cases
+from lockstep.kernels.cases.attention import Layer, Scene
+from lockstep.kernels.cases.catalogue import EXTENT, GROUPED, all_cases
+from lockstep.kernels.cases.pages import Run
+from lockstep.kernels.cases.rig import Rig, require_same_bits
 from lockstep.kernels.cuda.fp8 import to_fp8_code, widen
 from lockstep.kernels.cuda.ops import CudaOps
 
+MAP_NORESERVE = 0x4000
 TORCH_TYPES = {
     tl.float32: torch.float32,
     tl.float16: torch.float16,
@@ -78,6 +84,34 @@ def check_case(name, dtype, capability):
     ops.reserve(EXTENT)
     half = torch.bfloat16 if dtype == torch.bfloat16 else torch.float16
     next(case for case in all_cases(half) if case.name == name).check(ops)
+
+
+def far_from_the_start(tensor):
+    """The tensor again, behind more than 2**31 elements that are never touched and so take no memory."""
+    skipped = 2**31 // tensor[0].numel() + 1
+    memory = mmap.mmap(-1, (skipped + len(tensor)) * tensor[0].nbytes, flags=mmap.MAP_PRIVATE | MAP_NORESERVE)
+    larger = torch.frombuffer(memory, dtype=tensor.dtype).view(-1, *tensor.shape[1:])
+    larger[skipped:] = tensor
+    return larger, skipped
+
+
+def check_large_offsets():
+    rig = Rig(CudaOps("cpu", torch.float16), torch.float16)
+    rig.ops.reserve(EXTENT)
+    scene = Scene(rig, Layer(GROUPED, torch.float16), [20])
+    near = scene.step([Run(0, 0, 20)])
+    scene.reset()
+    data, skipped = far_from_the_start(scene.cache.data)
+    scene.cache = replace(scene.cache, data=data)
+    scene.pages.tables += skipped
+    scene.pages.spare += skipped
+    require_same_bits("a block past 2**31 elements", scene.step([Run(0, 0, 20)]), near)
+
+    matrix, out = rig.normal(64, 64).half(), rig.blank(1, 64)
+    table = rig.ops.pack(matrix)
+    data, skipped = far_from_the_start(table.data)
+    rig.ops.embed(rig.indices([64 * skipped + 5]), replace(table, data=data), out, rig.live(1))
+    require_same_bits("a weight's row past 2**31 elements", out[0], matrix[5])
 
 
 if __name__ == "__main__":
