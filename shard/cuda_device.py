@@ -20,6 +20,7 @@ from lockstep.kernels.ops import Ops
 from lockstep.proto.errors import StartupError
 from lockstep.proto.settings import ShardSettings
 from lockstep.shard import cuda_selftest
+from lockstep.shard.cpu import HostDevice
 from lockstep.shard.cuda import CONTEXT_BYTES
 from lockstep.shard.cuda_claims import Claim, claim_card, remedy
 from lockstep.shard.device import AllGather, Gather
@@ -105,30 +106,15 @@ class Card:
         return held
 
 
-class Interpreter:
+class Interpreter(HostDevice):
     """The same kernels on host tensors. Everything is done at once, but a shard treats it as it would a card."""
 
-    name = backend = "Triton's interpreter"
+    backend = "Triton's interpreter"
     synchronous = False
 
     def __init__(self, planner: Planner) -> None:
+        super().__init__(CheckedOps(CudaOps("cpu", planner.config.dtype)), self.backend)
         self._planner = planner
-        self.ops: Ops = CheckedOps(CudaOps("cpu", planner.config.dtype))
-
-    def bind_thread(self) -> None:
-        pass
-
-    def pinned(self, num_bytes: int) -> Tensor:
-        return torch.empty(num_bytes, dtype=torch.uint8)
-
-    def copy(self, source: Tensor, target: Tensor) -> None:
-        target.copy_(source)
-
-    def fence(self) -> Callable[[], None]:
-        return lambda: None
-
-    def connect(self, store: distributed.Store) -> AllGather | None:
-        return None
 
     def self_test(self, runner: Runner, gather: Gather | None) -> None:
         cuda_selftest.run(self._planner, CudaOps("cpu", self.ops.activation_dtype), runner, gather)
