@@ -12,7 +12,7 @@ from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from fnmatch import fnmatch
 from pathlib import Path
 
-from huggingface_hub import HfApi, constants, errors, hf_hub_download
+from huggingface_hub import HfApi, constants, errors, get_hf_file_metadata, hf_hub_download, hf_hub_url
 
 from lockstep.launcher.hub_cache import CONFIG, INDEX, TOKENIZER, Need, Repository, weight_files
 from lockstep.proto import logs
@@ -69,6 +69,7 @@ class Download:
             self._fetch_all([name for name in names if any(fnmatch(name, pattern) for pattern in _SMALL_FILES)])
             self._fetch(TOKENIZER)
         if missing := self._missing(weights):
+            self._sizes |= {name: self._ask_size(name) for name in missing if not self._sizes[name]}
             self._check_space(missing)
             log.info(
                 "Downloading %s of weights for %s to %s", _show(self._total(missing)), repository, repository.cache
@@ -83,6 +84,10 @@ class Download:
         return Path(
             hf_hub_download(self._repository.model_id, name, revision=self._sha, cache_dir=self._repository.cache)
         )
+
+    def _ask_size(self, name: str) -> int:
+        """Some mirrors list a model's files without their sizes."""
+        return get_hf_file_metadata(hf_hub_url(self._repository.model_id, name, revision=self._sha)).size or 0
 
     def _fetch_all(self, names: list[str]) -> None:
         started, total = time.monotonic(), self._total(names)

@@ -17,6 +17,7 @@ class MockHub(ThreadingHTTPServer):
         self.models = {}  # id -> {file name: bytes}
         self.tokens = {}  # id -> the token that a gated model needs
         self.claimed_size = None  # of every weights file, in listings
+        self.lists_sizes = True
         self.is_down = False
         self.cut_once = set()  # files whose next transfer ends half way
         self.flowing = threading.Event()  # while it is clear, transfers of weights stall half way
@@ -86,6 +87,8 @@ class _Handler(BaseHTTPRequestHandler):
             {"rfilename": name, "size": (name.endswith(".safetensors") and hub.claimed_size) or len(data)}
             for name, data in hub.models[model_id].items()
         ]
+        if not hub.lists_sizes:
+            files = [{"rfilename": file["rfilename"]} for file in files]
         listing = {"id": model_id, "sha": hub.commit(model_id), "pipeline_tag": "text-generation", "siblings": files}
         self._begin(200, len(body := json.dumps(listing).encode()))
         self.wfile.write(body)

@@ -67,6 +67,7 @@ def cached(tmp_path, model_id="acme/small", need=Need.WEIGHTS, **flags):
 
 def test_cold_launches_share_one_download_and_the_next_never_asks_the_hub(hub, env, expected):
     hub.models["acme/small"] |= {"pytorch_model.bin": b"a pickle", "onnx/model.safetensors": b"", "modeling.py": b""}
+    hub.lists_sizes = False  # as some mirrors do; progress is shown all the same
     hub.flowing.clear()
     with started(*(light_server("acme/small", env=env) for _ in range(2))) as servers:
         for server in servers:
