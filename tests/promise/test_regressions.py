@@ -23,6 +23,7 @@ A_SAMPLING = {"temperature": 0.3, "top_k": 50, "top_p": 0.8, "seed": 42}
 B_FLAGS = ["--dtype", "float16", "--quantize", "fp8", "--kv-cache-dtype", "fp8", "--max-batch-size", 256]
 B_FLAGS += ["--max-concurrent-requests", 256, "--max-client-batch-size", 256]
 C_FLAGS = ["--max-input-tokens", 13848, "--max-total-tokens", 16384, "--max-client-batch-size", 32]
+C_FLAGS += ["--payload-limit", "8MB"]  # one call carries all 32 prompts
 
 
 def download(name):
