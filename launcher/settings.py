@@ -21,7 +21,7 @@ _QUANTIZERS: dict[str | None, Any] = {"fp8": "fp8", "int8": "int8", "eetq": "int
 _KV_TYPES: dict[str | None, Any] = {"fp8": "fp8_e4m3fn", "fp8_e4m3fn": "fp8_e4m3fn", "fp8_e5m2": "fp8_e5m2"}
 
 _LAUNCHER_BYTES = 48 << 20
-_ROUTER_BYTES = 256 << 20  # the process, its two sandbox workers, and the text and output in flight
+_ROUTER_BYTES = 256 << 20  # the process, its two sandbox workers, its ledger, and the text and bytes in flight
 _BYTES_A_TOKEN = 1024  # of the vocabulary, in the tokenizer's and the grammar compiler's tables
 _SHARD_DEADLINE_MARGIN_S = 30.0  # the launcher's deadline must pass first, since it can tell which rank is to blame
 

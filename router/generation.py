@@ -1,22 +1,32 @@
-"""One admitted request: turns the engine's tokens into text, decides when it ends, and hands it to one reader."""
+"""One admitted request: records the engine's tokens, decides when it ends, and hands them to one reader."""
 
 import asyncio
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from itertools import islice
 from typing import Any, Self
 
 from lockstep.proto.sampling import Sampling
-from lockstep.router.engine.job import Job, Top
+from lockstep.router.engine.job import Job
+from lockstep.router.engine.scores import Scores, Top
 from lockstep.router.errors import GenerationError, RequestError
+from lockstep.router.ledger import Hold
 from lockstep.router.limits import MAX_UNREAD_TOKENS
 from lockstep.router.observability.metrics import Summary
-from lockstep.router.request import FinishReason, Output, Request, Token
+from lockstep.router.request import FinishReason, Output, Request
 from lockstep.router.text.detokenizer import Detokenizer
 from lockstep.router.text.grammar import GrammarState
 from lockstep.router.text.stops import StopMatcher
 from lockstep.router.text.tokenizer import Tokenizer
+from lockstep.router.transcript import Transcript
+
+_BATCH_TOKENS = 64  # read at a time, and entered in the ledger at a time
+
+# For the ledger.
+_SEQUENCE_BYTES = 8 << 10
+_PROMPT_TOKEN_BYTES = 8  # its id, here and in the scheduler
+_OUTPUT_TOKEN_BYTES = 16  # the same, and a stream's note of its text
 
 
 @dataclass(frozen=True)
@@ -38,17 +48,31 @@ class Prepared:
     """A request that has passed every check."""
 
     request: Request
-    prompt_ids: list[int]
+    prompt_ids: Sequence[int]
     sampling: Sampling
     max_new_tokens: int
     grammar: GrammarState | None
 
+    @property
+    def held_bytes(self) -> int:
+        """What its generation holds before it has any output."""
+        score_bytes = Scores(self.sampling.top_n).row_bytes if self.request.prompt_logprobs else 0
+        return _SEQUENCE_BYTES + len(self.prompt_ids) * (_PROMPT_TOKEN_BYTES + score_bytes)
+
 
 class Generation:
-    """Iterating gives lists of outputs, whatever has piled up, and raises RequestError if the generation fails."""
+    """Iterate to get lists of outputs as they come, or await `finished` and read the `transcript`.
+
+    Both raise RequestError if the generation fails. Either way, `close` it afterwards.
+    """
 
     def __init__(
-        self, prepared: Prepared, tokenizer: Tokenizer, arrived_at: float, on_end: Callable[["Generation"], None]
+        self,
+        prepared: Prepared,
+        tokenizer: Tokenizer,
+        hold: Hold,
+        arrived_at: float,
+        on_end: Callable[["Generation"], None],
     ) -> None:
         """`on_end` is called once, however it ends."""
         request = self.request = prepared.request
@@ -56,7 +80,6 @@ class Generation:
         self.seed = prepared.sampling.seed if prepared.sampling.temperature else None  # None when greedy
         self.max_new_tokens = prepared.max_new_tokens
         self.generated_tokens = 0
-        self.finish_reason: FinishReason | None = None
         self.job = Job(
             prompt=prepared.prompt_ids,
             sampling=prepared.sampling,
@@ -66,16 +89,18 @@ class Generation:
             prompt_logprobs=request.prompt_logprobs,
             constraint=prepared.grammar,
         )
+        self.transcript = Transcript(request, prepared.prompt_ids, self.job.scores, tokenizer)
 
-        self._tokenizer = tokenizer
+        self._hold = hold
+        hold.users.add(self._evict)
         self._detokenizer = Detokenizer(tokenizer, after=prepared.prompt_ids)
         self._stops = StopMatcher(request.stop) if request.stop else None
         self._grammar = prepared.grammar
         # A grammar allows an EOS only where nothing need follow, and nothing can after one.
         self._ending_ids = frozenset() if request.ignore_eos and not prepared.grammar else tokenizer.eos_ids
-        self._hidden_ids = tokenizer.eos_ids if request.keep_special_text else tokenizer.special_ids
 
-        self._unread: list[Output] = []
+        self._reading = self.transcript.outputs()
+        self._unread = 0
         self._max_unread = prepared.max_new_tokens  # until somebody streams
         self._reader: asyncio.Future[None] | None = None
         self._streaming = False
@@ -85,6 +110,10 @@ class Generation:
         self._admitted_at = time.monotonic()
         self._first_token_at: float | None = None
         self._ended_at: float | None = None
+
+    @property
+    def finish_reason(self) -> FinishReason | None:
+        return self.transcript.finish_reason
 
     @property
     def cached_tokens(self) -> int:
@@ -105,18 +134,6 @@ class Generation:
             inference_s=ended_at - started_at,
             first_token_s=self._first_token_at and self._first_token_at - self._arrived_at,
         )
-
-    @cached_property
-    def prompt_tokens(self) -> list[Token]:
-        """The prompt with its logprobs, or nothing if they were not asked for. Read it after the first output."""
-        if not self.request.prompt_logprobs:
-            return []
-        detokenizer = Detokenizer(self._tokenizer)
-        scores: list[tuple[float | None, Top]] = [(None, ()), *self.job.scores]
-        return [
-            self._token(detokenizer, token_id, logprob, top)
-            for token_id, (logprob, top) in zip(self.prompt_ids, scores, strict=True)
-        ]
 
     def summary(self) -> Summary:
         return Summary(
@@ -140,29 +157,37 @@ class Generation:
         if not self._unread and self._on_end:
             self._reader = asyncio.get_running_loop().create_future()
             await self._reader
-        if self._unread:
-            outputs, self._unread = self._unread, []
-            return outputs
+        if count := min(self._unread, _BATCH_TOKENS):
+            self._unread -= count
+            return list(islice(self._reading, count))
         raise self._error or StopAsyncIteration
 
-    async def collect(self) -> list[Output]:
-        """All outputs not yet read, once it has ended."""
-        self._streaming, self._max_unread = False, self.max_new_tokens
+    async def finished(self) -> Self:
         while self._on_end:
             self._reader = asyncio.get_running_loop().create_future()
             await self._reader
         if self._error:
             raise self._error
-        outputs, self._unread = self._unread, []
-        return outputs
+        return self
 
     def fail(self, error: RequestError) -> None:
         if self._on_end:
             self._error = error
-            self.close()
+            self._end()
 
     def close(self) -> None:
-        """The one way out, for a finish, a failure and a client that left. Safe to repeat."""
+        """The reader is done, or has left. Safe to repeat."""
+        self._end()
+        self._hold.leave(self._evict)
+
+    def _evict(self, error: RequestError) -> None:
+        if self._on_end or self._unread:
+            self._error, self._unread = self._error or error, 0
+        self.close()
+        self.transcript.discard(error)
+
+    def _end(self) -> None:
+        """The one way out of the engine, for a finish, a failure and a client that left."""
         on_end, self._on_end = self._on_end, None
         if on_end:
             self._ended_at = time.monotonic()
@@ -174,44 +199,35 @@ class Generation:
 
     def _on_token(self, token_id: int, logprob: float, top: Top) -> bool:
         # This runs for every token of every request.
-        token = self._token(self._detokenizer, token_id, logprob, top)
-        hidden = token_id in self._hidden_ids
-        output = Output(token, "" if hidden else token.text)
+        transcript = self.transcript
+        transcript.ids.append(token_id)
+        transcript.scores.append(logprob, top)
+        self._unread += 1
         self.generated_tokens = count = self.generated_tokens + 1
         if count == 1:
             self._first_token_at = time.monotonic()
 
-        stops = self._stops
-        if stops:
-            released = stops.push(token.text, hidden)
+        if stops := self._stops:
+            stops.push(self._detokenizer.push(token_id))
         if count == self.max_new_tokens:
-            output.finish_reason = "length"
+            transcript.finish_reason = "length"
         elif token_id in self._ending_ids:
-            output.finish_reason = "eos_token"
+            transcript.finish_reason = "eos_token"
         elif stops and stops.matched:
-            output.finish_reason = "stop_sequence"
+            transcript.finish_reason = "stop_sequence"
         elif self._grammar:
             self._grammar.advance(token_id)
-        if stops and not self.request.keep_stop_text:
-            output.text = released + stops.flush() if output.finish_reason else released
 
-        self._unread.append(output)
-        if output.finish_reason:
-            self.finish_reason = output.finish_reason
-            self.close()
-            return True
-        if len(self._unread) > self._max_unread:
-            self._unread = []
+        if transcript.finish_reason:
+            self._end()
+        elif self._unread > self._max_unread:
+            self._unread = 0
             self.fail(GenerationError(f"the client fell more than {self._max_unread} tokens behind the stream"))
-            return True
+        elif count % _BATCH_TOKENS == 0:
+            self._hold.grow(_BATCH_TOKENS * (_OUTPUT_TOKEN_BYTES + transcript.scores.row_bytes))
         if self._streaming:
             self._wake_reader()
-        return False
-
-    def _token(self, detokenizer: Detokenizer, token_id: int, logprob: float | None, top: Top) -> Token:
-        special = self._tokenizer.special_ids
-        others = tuple(Token(id, detokenizer.peek(id), value, id in special) for id, value in top) if top else ()
-        return Token(token_id, detokenizer.push(token_id), logprob, token_id in special, others)
+        return self._on_end is None
 
     def _wake_reader(self) -> None:
         reader, self._reader = self._reader, None

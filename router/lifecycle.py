@@ -64,6 +64,7 @@ class Router:
 
         observer.metrics.start(info.max_input_tokens, info.max_total_tokens, fleet.stats)
         service = Service(settings, text, fleet, info, observer)
+        observer.metrics.watch_ledger(lambda: service.ledger.held_bytes)
         self._cleanup.callback(service.close)
         # What exists now stays, and a full collection over it would stall every stream.
         gc.freeze()

@@ -21,6 +21,11 @@ GRAMMAR_SECONDS = 2.0
 MAX_GRAMMAR_CHARS = 512 << 10  # of a regex, schema or Lark grammar
 MAX_JSON_WHITESPACE = 40  # between two tokens of constrained JSON; unbounded, a model may never stop
 
+# What requests may hold in the router together. A GPU launch's host memory is plentiful, and not planned.
+MAX_HELD_BYTES = {"cpu": 64 << 20, "cuda": 1 << 30}
+HELD_BYTES_A_KV_TOKEN = 256  # on top, so that a sequence of any allowed length fits with the longest top lists
+SMALL_HOLD_BYTES = 32 << 10
+
 # Tokens, their alternatives included, that a stream may pile up while its reader has stalled.
 MAX_UNREAD_TOKENS = 16_384
 

@@ -5,6 +5,7 @@ import hashlib
 import itertools
 import secrets
 import time
+from array import array
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -18,13 +19,20 @@ from lockstep.router.engine.fleet import Fleet
 from lockstep.router.engine.reports import FleetInfo
 from lockstep.router.errors import InvalidRequest, Overloaded, RequestError, Unavailable
 from lockstep.router.generation import Generation, Prepared
-from lockstep.router.limits import MAX_TOKENIZE_TOKENS, MAX_WAITING_TEXT_CHARS, TokenLimits
+from lockstep.router.ledger import Ledger
+from lockstep.router.limits import (
+    HELD_BYTES_A_KV_TOKEN,
+    MAX_HELD_BYTES,
+    MAX_TOKENIZE_TOKENS,
+    MAX_WAITING_TEXT_CHARS,
+    TokenLimits,
+)
 from lockstep.router.observability.observer import Observation, Observer
 from lockstep.router.request import Request
 from lockstep.router.text.chat import Message
-from lockstep.router.text.grammar import GrammarCompiler
+from lockstep.router.text.grammar import COMPILED_BYTES_A_CHAR, GrammarCompiler
 from lockstep.router.text.loading import ModelText
-from lockstep.router.text.tokenizer import WINDOW_CHARS, Piece
+from lockstep.router.text.tokenizer import WINDOW_CHARS, Pieces
 
 # Up to here, tokenizing takes less of the event loop's time than waking a thread and being woken by it.
 _INLINE_CHARS = 512
@@ -49,6 +57,9 @@ class Service:
         deciding = (self.version, info.numerics, text.digest, settings.watermark_gamma, settings.watermark_delta)
         self.fingerprint = f"{self.version}-{hashlib.sha256(repr(deciding).encode()).hexdigest()[:12]}"
         self.draining = False
+        kv_tokens = info.max_batch_total_tokens * settings.num_replicas
+        base_bytes = max(MAX_HELD_BYTES[info.device_type], 4 * settings.payload_limit)
+        self.ledger = Ledger(base_bytes + HELD_BYTES_A_KV_TOKEN * kv_tokens)
 
         self._fleet = fleet
         self._observer = observer
@@ -59,8 +70,11 @@ class Service:
         self._running: set[Generation] = set()
         self._idle = asyncio.Event()
 
-    async def start(self, requests: Sequence[Request]) -> list[Generation]:
-        """Admits all or none. The caller must close each generation that it does not read to the end."""
+    async def start(self, requests: Sequence[Request], message_bytes: int = 0) -> list[Generation]:
+        """Admits all or none. The caller must close each generation.
+
+        `message_bytes` is what is kept of the client's message meanwhile, unless that is in the ledger already.
+        """
         arrived_at = time.monotonic()
         observation = self._observer.begin(len(requests))
         try:
@@ -69,6 +83,7 @@ class Service:
             self._take_slots(len(requests))
             try:
                 prepared = await self._prepare(requests)
+                hold = self.ledger.take(message_bytes + _held_bytes(prepared))
             except BaseException:
                 self._free_slots(len(requests))
                 raise
@@ -76,16 +91,16 @@ class Service:
             observation.refused(error)
             raise
         on_end = partial(self._release, observation)
-        generations = [Generation(each, self.tokenizer, arrived_at, on_end) for each in prepared]
+        generations = [Generation(each, self.tokenizer, hold, arrived_at, on_end) for each in prepared]
         self._running.update(generations)
         for generation in generations:
             self._fleet.submit(generation.job)
         return generations
 
-    async def tokenize(self, text: str, add_special_tokens: bool = True) -> list[Piece]:
+    async def tokenize(self, text: str, add_special_tokens: bool = True) -> Pieces:
         limit = max(MAX_TOKENIZE_TOKENS, self.limits.max_input_tokens)
         pieces = await self._with_text(
-            text, lambda: list(itertools.islice(self.tokenizer.pieces(text, add_special_tokens), limit + 1))
+            text, lambda: Pieces(text, itertools.islice(self.tokenizer.pieces(text, add_special_tokens), limit + 1))
         )
         if len(pieces) > limit:
             raise InvalidRequest(f"`inputs` must have at most {limit} tokens to be tokenized; send it in parts")
@@ -134,7 +149,9 @@ class Service:
             max_new_tokens = validation.new_token_limit(
                 len(ids), request.max_new_tokens, self.limits, counted_all or len(ids) <= self.limits.max_input_tokens
             )
-            validation.check_ids(ids, self.limits.vocab_size)
+            if not repeated:
+                validation.check_ids(ids, self.limits.vocab_size)
+                ids = array("i", ids)
             seed = secrets.randbits(64) if request.seed is None else request.seed % 2**64
             sampling = validation.sampling_record(request, self.settings, self.limits.vocab_size, seed, len(ids))
             grammar = await self._grammars.compile(request.grammar) if request.grammar else None
@@ -145,10 +162,10 @@ class Service:
             )
         return prepared
 
-    async def _prompt_ids(self, request: Request) -> list[int]:
+    async def _prompt_ids(self, request: Request) -> Sequence[int]:
         prompt = request.prompt
         if not isinstance(prompt, str):
-            return list(prompt[-request.truncate :] if request.truncate else prompt)
+            return prompt[-request.truncate :] if request.truncate else prompt
         encode = partial(self.tokenizer.encode, last=request.truncate, limit=self.limits.max_input_tokens)
         return await self._with_text(prompt, lambda: encode(prompt, request.add_special_tokens))
 
@@ -189,6 +206,12 @@ class Service:
         self._running.remove(generation)
         self._free_slots(1)
         observation.ended(generation.summary())
+
+
+def _held_bytes(prepared: Sequence[Prepared]) -> int:
+    grammars = {each.request.grammar for each in prepared}  # the copies of one share most of it
+    grammar_chars = sum(len(grammar.source) for grammar in grammars if grammar)
+    return sum(each.held_bytes for each in prepared) + COMPILED_BYTES_A_CHAR * grammar_chars
 
 
 def _prompt_key(request: Request) -> tuple[object, ...]:

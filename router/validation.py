@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Sequence
 
 from lockstep.proto.sampling import MAX_LOGIT_BIASES, MAX_TOP_N, Sampling
 from lockstep.proto.settings import RouterSettings
@@ -45,7 +46,7 @@ def check_text(text: str) -> None:
         raise InvalidRequest(f"`inputs` is not valid Unicode: character {error.start} is a lone surrogate") from None
 
 
-def check_ids(ids: list[int], vocab_size: int) -> None:
+def check_ids(ids: Sequence[int], vocab_size: int) -> None:
     _require(len(ids) > 0, "`inputs` cannot be empty: it has no tokens")
     for token_id in (min(ids), max(ids)):
         if not 0 <= token_id < vocab_size:

@@ -21,17 +21,17 @@ def report_scheduling(steps: int) -> None:
 
 
 def report_streaming(model_path: str, new_tokens: int, idle_s: float) -> None:
-    print("| Route | Streams | Tokens a second | Router CPU, us a token | Planning | Text | HTTP, gRPC, loop |")
+    print("| Route | Streams | Tokens a second | Router CPU, us a token | Planning | Commit | Text, HTTP, gRPC, loop |")
     print("|---|---|---|---|---|---|---|")
     with streaming.running_router(model_path) as router:
         for route in streaming.ROUTES:
             streaming.measure(router, route, 16, 16)
             for streams in (1, 256):
                 rate = streaming.measure(router, route, streams, new_tokens)
-                rest_us = rate.total_us - rate.planning_us - rate.text_us
+                rest_us = rate.total_us - rate.planning_us - rate.commit_us
                 print(
                     f"| {route} | {streams} | {rate.tokens_per_second:,.0f} | {rate.total_us:.1f} "
-                    f"| {rate.planning_us:.1f} | {rate.text_us:.1f} | {rest_us:.1f} |",
+                    f"| {rate.planning_us:.1f} | {rate.commit_us:.1f} | {rest_us:.1f} |",
                     flush=True,
                 )
         print(f"\nIdle, the router takes {streaming.idle_share(router, idle_s):.2%} of a core.")

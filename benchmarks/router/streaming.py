@@ -29,7 +29,7 @@ class Throughput:
     # The rest is the router's CPU time for a token. The parts are timed by the clock, so they need an idle machine.
     total_us: float
     planning_us: float
-    text_us: float  # committing, detokenizing and checking for stops
+    commit_us: float  # recording tokens, and ending sequences
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """From a request's bytes to its pydantic model, with errors that name the field."""
 
-import asyncio
 import json
+import sys
 from itertools import accumulate
 from typing import Annotated, Any, TypeVar
 
@@ -9,6 +9,7 @@ import orjson
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from lockstep.router.api.errors import HttpError
+from lockstep.router.api.turns import Turns
 from lockstep.router.errors import InvalidRequest
 from lockstep.router.limits import MAX_JSON_CONTAINERS, MAX_JSON_DEPTH
 
@@ -20,9 +21,9 @@ Items = Annotated[list[T], Field(fail_fast=True)]
 
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
 _DEPTH_CHANGE = dict(zip(b"[{]}", (1, 1, -1, -1), strict=True))
+_SCALARS = frozenset({str, int, float, bool, type(None)})
 _ERRORS_SHOWN = 3
 _SLOW_TO_PARSE_BYTES = 64 << 10
-_BREATH_S = 0.002
 
 
 class Body(BaseModel):
@@ -31,18 +32,11 @@ class Body(BaseModel):
     model_config = ConfigDict(extra="ignore", strict=True, allow_inf_nan=False, defer_build=True)
 
 
-class Parser:
-    """Parsing holds the GIL, for up to 25 ms a megabyte. So large bodies take turns, and the loop runs between them."""
-
-    def __init__(self) -> None:
-        self._turn = asyncio.Lock()
-
-    async def parse(self, model: type[ModelT], raw: bytes) -> ModelT:
-        if len(raw) < _SLOW_TO_PARSE_BYTES:
-            return validate(model, parse_json(raw))
-        async with self._turn:
-            await asyncio.sleep(_BREATH_S)
-            return validate(model, parse_json(raw))
+async def parse(model: type[ModelT], raw: bytes, turns: Turns) -> ModelT:
+    """Parsing holds the GIL, for up to 25 ms a megabyte, so large bodies take turns."""
+    if len(raw) >= _SLOW_TO_PARSE_BYTES:
+        await turns.wait()
+    return validate(model, parse_json(raw))
 
 
 def parse_json(raw: bytes) -> Any:
@@ -66,6 +60,25 @@ def validate(model: type[ModelT], data: Any) -> ModelT:
         problems.sort(key=lambda problem: -len(problem["loc"]))
         messages = dict.fromkeys(_describe(data, problem) for problem in problems[:_ERRORS_SHOWN])
         raise InvalidRequest("; ".join(messages)) from None
+
+
+def held_bytes(body: BaseModel) -> int:
+    """What a parsed body takes, which can be twenty times its JSON."""
+    total = 0
+    level: list[Any] = [body]
+    while level:
+        total += sum(map(sys.getsizeof, level))
+        containers = [each for each in level if type(each) not in _SCALARS]
+        level = []
+        for each in containers:
+            if isinstance(each, dict):
+                level += (*each, *each.values())
+            elif isinstance(each, list | tuple):
+                level += each
+            elif isinstance(each, BaseModel):  # its fields' names are shared
+                total += sys.getsizeof(vars(each)) + sys.getsizeof(each.model_fields_set)
+                level += filter(None, (*vars(each).values(), each.model_extra))
+    return total
 
 
 def _describe(data: Any, problem: Any) -> str:

@@ -8,11 +8,12 @@ from typing import cast
 import orjson
 from aiohttp import web
 
-from lockstep.router.api.bodies import Parser
+from lockstep.router.api.bodies import held_bytes, parse
 from lockstep.router.api.connections import Connection, Phase
 from lockstep.router.api.errors import HttpError, error_body
 from lockstep.router.api.openai.common import openai_error_body
 from lockstep.router.api.routes import Call, Route
+from lockstep.router.api.turns import Turns
 from lockstep.router.api.uploads import Upload, UploadBudget
 from lockstep.router.errors import RequestError
 from lockstep.router.observability.metrics import Metrics
@@ -29,7 +30,7 @@ class Dispatcher:
         self._service = service
         self._metrics = metrics
         self._uploads = UploadBudget(service.settings.payload_limit)
-        self._parser = Parser()
+        self._turns = Turns()
         self._api_key = service.settings.api_key
         self._origins = frozenset(service.settings.cors_allow_origin or ["*"])
         self._routes: dict[str, dict[str, Route]] = {}
@@ -74,7 +75,7 @@ class Dispatcher:
 
         connection = cast(Connection, request.protocol)
         upload = Upload(self._uploads)
-        call = Call(self._service, request, headers, admitted=upload.admit)
+        call = Call(self._service, request, headers, self._turns)
         try:
             if route.needs_key:
                 self._check_key(request)
@@ -82,7 +83,9 @@ class Dispatcher:
                 connection.enter(Phase.SERVING)
                 return await route.handler(call)
             connection.enter(Phase.BODY)
-            body = await self._parser.parse(route.body, await upload.read(request))
+            body = await parse(route.body, await upload.read(request), self._turns)
+            upload.release()
+            call.hold(held_bytes(body))
             connection.enter(Phase.SERVING)
             return await route.handler(call, body)
         except RequestError as error:

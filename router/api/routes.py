@@ -2,6 +2,7 @@
 
 from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import TYPE_CHECKING, Any, Literal
 
 import orjson
@@ -9,7 +10,10 @@ from aiohttp import web
 from pydantic import BaseModel
 
 from lockstep.router.api import sse
+from lockstep.router.api.encoding import PIECE_BYTES, json_parts, pieces
+from lockstep.router.api.turns import Turns
 from lockstep.router.errors import RequestError
+from lockstep.router.ledger import Hold
 from lockstep.router.request import Request
 
 if TYPE_CHECKING:
@@ -20,25 +24,43 @@ if TYPE_CHECKING:
 class Call:
     """One HTTP request. What it starts is closed when its handler returns, raises, or is cancelled by a disconnect."""
 
-    def __init__(
-        self, service: "Service", request: web.BaseRequest, headers: Mapping[str, str], admitted: Callable[[int], None]
-    ) -> None:
+    def __init__(self, service: "Service", request: web.BaseRequest, headers: Mapping[str, str], turns: Turns) -> None:
         self.service = service
         self._request = request
         self._headers = headers
-        self._admitted = admitted
+        self._turns = turns
+        self._holds: list[Hold] = []
         self._generations: list[Generation] = []
+
+    def hold(self, size: int) -> None:
+        """Enters bytes in the ledger until the call ends, or raises if they do not fit."""
+        self._holds.append(self.service.ledger.take(size))
 
     async def start(self, requests: Sequence[Request]) -> "list[Generation]":
         """Call this before `stream`, so that a refusal gets a real status."""
         generations = await self.service.start(list(requests))
         self._generations += generations
-        self._admitted(sum(len(generation.prompt_ids) for generation in generations))
         return generations
 
     def json(self, payload: Any, headers: Mapping[str, str] | None = None) -> web.Response:
         """`payload` is plain data. NaN and infinite numbers become null."""
         return self.respond(orjson.dumps(payload), "application/json", headers)
+
+    async def answer(self, payload: Any, headers: Mapping[str, str] | None = None) -> web.StreamResponse:
+        """JSON that may be large: see `json_parts`. Unless it turns out small, it is sent in chunks as it is made."""
+        body = pieces(json_parts(payload))
+        first = next(body)
+        if len(first) < PIECE_BYTES:
+            return self.respond(first, "application/json", headers)
+        response = web.StreamResponse(headers={**self._headers, **(headers or {}), "content-type": "application/json"})
+        await response.prepare(self._request)
+        try:
+            for piece in chain([first], body):
+                await response.write(piece)
+                await self._turns.wait()  # a write waits only for a reader that is behind
+        except RequestError as error:
+            raise ConnectionAbortedError from error  # the status is out, so only a missing last chunk can tell
+        return response
 
     def respond(self, body: bytes, content_type: str, headers: Mapping[str, str] | None = None) -> web.Response:
         return web.Response(body=body, headers={**self._headers, **(headers or {}), "content-type": content_type})
@@ -51,12 +73,14 @@ class Call:
     ) -> web.StreamResponse:
         """Each batch is one write: join the `sse.frame`s of all outputs that are at hand. It may be empty."""
         response = web.StreamResponse(headers={**self._headers, **(headers or {}), **sse.HEADERS})
-        await sse.send(self._request, response, batches, error_frames)
+        await sse.send(self._request, response, batches, error_frames, self._turns)
         return response
 
     def close(self) -> None:
         for generation in self._generations:
             generation.close()
+        for hold in self._holds:
+            hold.release()
 
 
 @dataclass(frozen=True)

@@ -6,8 +6,6 @@ from aiohttp.http import HttpProcessingError
 from lockstep.router import limits
 from lockstep.router.api.errors import HttpError
 
-_BYTES_PER_TOKEN = 8  # twice what prose takes
-
 
 class UploadBudget:
     def __init__(self, payload_limit: int) -> None:
@@ -17,7 +15,7 @@ class UploadBudget:
 
 
 class Upload:
-    """One body. It counts from its arrival until `release`, when its request has been answered.
+    """One body. It counts from its arrival until `release`, when it has been parsed.
 
     Bytes count as they come, not as they are announced, so a header alone reserves nothing. Small bodies do not count:
     the number of connections bounds them, and ordinary requests go on while large ones are refused.
@@ -42,10 +40,6 @@ class Upload:
         except (web.RequestPayloadError, HttpProcessingError):
             raise HttpError(400, "The body's chunked encoding is not valid") from None
         return bytes(body)
-
-    def admit(self, prompt_tokens: int) -> None:
-        """The token limits now bound the prompt. The rest, such as truncated text, stays and keeps counting."""
-        self._hold(max(self._held_bytes - _BYTES_PER_TOKEN * prompt_tokens, 0))
 
     def release(self) -> None:
         self._hold(0)

@@ -192,7 +192,7 @@ class Driver:
     def _deliver_chunk(self, job: Job, chunk: Chunk, rows: Rows, first_sampled: int) -> bool:
         top_n = job.sampling.top_n
         for row in range(first_sampled - len(chunk.scored), first_sampled):
-            job.scores.append((rows.logprobs[row], rows.top(row, top_n) if top_n else ()))
+            job.scores.append(rows.logprobs[row], rows.top(row, top_n) if top_n else ())
         for row in range(first_sampled, first_sampled + chunk.kept):
             top = rows.top(row, top_n) if top_n else ()
             if job.on_token(rows.token_ids[row], rows.logprobs[row], top) or chunk.sequence.released:

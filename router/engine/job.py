@@ -6,9 +6,8 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from lockstep.proto.sampling import Sampling
+from lockstep.router.engine.scores import Scores, Top
 from lockstep.router.errors import RequestError
-
-Top = Sequence[tuple[int, float]]  # (id, logprob), best first
 
 
 class Constraint(Protocol):
@@ -39,10 +38,13 @@ class Job:
     constraint: Constraint | None = None
 
     # The engine fills in the rest.
-    scores: list[tuple[float, Top]] = field(default_factory=list)  # of `prompt[1:]`, complete before the first token
+    scores: Scores = field(init=False)  # of `prompt[1:]`, complete before the first token
     replica: int | None = None  # set by `submit` if one is alive, and again by a failover
     cached_tokens: int = 0  # of the prompt, when it was first scheduled
     started_at: float | None = None  # `time.monotonic()` when it was first scheduled
     deaths: int = 0  # of replicas that were computing it
     resume_from: Sequence[int] = ()  # the prompt and the output so far, as the last of those left them
     masking: Future[list[bytes]] | None = None  # the call for its next token's masks, which a failover carries along
+
+    def __post_init__(self) -> None:
+        self.scores = Scores(self.sampling.top_n)

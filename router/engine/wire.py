@@ -3,7 +3,7 @@
 from array import array
 
 from lockstep.proto import shard_pb2
-from lockstep.router.engine.job import Top
+from lockstep.router.engine.scores import Top
 from lockstep.router.scheduling.sequence import Step
 
 

@@ -86,6 +86,12 @@ class Metrics:
         for replica in range(len(stats())):
             self._losses.labels(replica)
 
+    def watch_ledger(self, held_bytes: Callable[[], int]) -> None:
+        gauge = prometheus.Gauge(
+            "lockstep_held_bytes", "Bytes that requests hold in the router", registry=self._registry
+        )
+        gauge.set_function(held_bytes)
+
     def render(self) -> bytes:
         # The library insists on `_total`, which TGI's counters, and so its users' queries, lack.
         return _TGI_COUNTER_SUFFIX.sub(rb"\1", prometheus.generate_latest(self._registry))

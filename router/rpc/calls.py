@@ -6,7 +6,7 @@ from typing import Any
 
 import grpc
 from google.protobuf.descriptor import ServiceDescriptor
-from google.protobuf.message import DecodeError
+from google.protobuf.message import DecodeError, Message
 from google.protobuf.message_factory import GetMessageClass
 
 from lockstep.router.errors import RequestError
@@ -23,6 +23,11 @@ _STATUSES = {
     429: grpc.StatusCode.RESOURCE_EXHAUSTED,
     503: grpc.StatusCode.UNAVAILABLE,
 }
+
+
+def message_bytes(message: Message, token_ids: int = 0) -> int:
+    """What a running call keeps: the message as sent, as parsed and as text, and each token id as an object."""
+    return 3 * message.ByteSize() + 40 * token_ids
 
 
 class Gate:

@@ -11,7 +11,7 @@ from lockstep.router.errors import InvalidRequest, RequestError
 from lockstep.router.generation import Generation
 from lockstep.router.limits import MAX_MESSAGES
 from lockstep.router.request import Grammar, Request, Token
-from lockstep.router.rpc.calls import Context
+from lockstep.router.rpc.calls import Context, message_bytes
 from lockstep.router.service import Service
 
 
@@ -22,14 +22,15 @@ class TextGeneration:
     async def Generate(self, request: pb.GenerateRequest, context: Context) -> None:
         prompt = request.prompt
         source = tuple(prompt.token_ids.ids) if prompt.HasField("token_ids") else await self._text(prompt)
-        [generation] = await self._service.start([_request(source, prompt.HasField("text"), request.parameters)])
+        asked = _request(source, prompt.HasField("text"), request.parameters)
+        [generation] = await self._service.start([asked], message_bytes(request, len(prompt.token_ids.ids)))
         with closing(generation):
             first = True
             async for outputs in generation:
                 response = pb.GenerateResponse(
                     tokens=[_token(output.token) for output in outputs],
                     text="".join([output.text for output in outputs]),
-                    prompt_tokens=map(_token, generation.prompt_tokens) if first else None,
+                    prompt_tokens=map(_token, generation.transcript.prompt_tokens()) if first else None,
                     finish=_finish(generation) if outputs[-1].finish_reason else None,
                 )
                 first = False

@@ -10,7 +10,7 @@ from lockstep.proto.sampling import BLOCK_TOKENS, Sampling
 from lockstep.router.errors import InvalidRequest, Unavailable
 from lockstep.router.request import Grammar, Output, Request, Token
 from lockstep.router.rpc.batches import Batch, Batches, Key, Member, check_distinct
-from lockstep.router.rpc.calls import Context
+from lockstep.router.rpc.calls import Context, message_bytes
 from lockstep.router.service import Service
 
 Step = TypeVar("Step", pb.PrefillResponse, pb.DecodeResponse)
@@ -86,7 +86,8 @@ class TextGenerationService:
         request_ids = [each.id for each in request.batch.requests]
         check_distinct([*request_ids, *(each for old in joined for each in self._batches.find(old).members)])
         max_input_tokens = self._service.limits.max_input_tokens
-        generations = await self._service.start([_request(each, max_input_tokens) for each in request.batch.requests])
+        asked = [_request(each, max_input_tokens) for each in request.batch.requests]
+        generations = await self._service.start(asked, message_bytes(request))
         self._batches.add(key, request_ids, generations)
         try:
             return await self._step([*joined, key], pb.PrefillResponse(), started_ns)
@@ -156,8 +157,8 @@ def _request(request: pb.Request, max_input_tokens: int) -> Request:
 def _generation(request_id: int, member: Member, output: Output) -> pb.Generation:
     generation = member.generation
     reply = pb.Generation(request_id=request_id, tokens=_tokens([output.token]))
-    if len(member.texts) == 1 and generation.prompt_tokens:
-        reply.prefill_tokens.CopyFrom(_tokens(generation.prompt_tokens))
+    if len(member.texts) == 1 and generation.request.prompt_logprobs:
+        reply.prefill_tokens.CopyFrom(_tokens(list(generation.transcript.prompt_tokens(alternatives=False))))
     if output.token.top:
         reply.top_tokens.append(_tokens(output.token.top))
     if output.finish_reason:

@@ -17,6 +17,7 @@ from lockstep.router.text.tokenizer import Tokenizer
 
 _CACHED_GRAMMARS = 16
 _CACHED_CHARS = 256 << 10
+COMPILED_BYTES_A_CHAR = 16  # about what a matcher takes for its source
 
 
 class GrammarState:

@@ -1,6 +1,7 @@
 """The limits that take a minute to reach, shortened: the real HTTP stack, with routes of the test's own."""
 
 import asyncio
+import json
 import re
 import socket
 import threading
@@ -8,6 +9,7 @@ from contextlib import ExitStack, suppress
 from types import SimpleNamespace
 
 import pytest
+import requests
 import uvloop
 
 from lockstep.proto.settings import ModelSettings, RouterSettings
@@ -15,9 +17,11 @@ from lockstep.router.api import sse
 from lockstep.router.api.bodies import Body
 from lockstep.router.api.connections import ConnectionLimits, Connections
 from lockstep.router.api.dispatch import Dispatcher
+from lockstep.router.api.encoding import pieces
 from lockstep.router.api.routes import Route
-from lockstep.router.errors import GenerationError
-from lockstep.router.limits import MAX_BODY_BYTES_IN_FLIGHT, MAX_HEADER_BYTES
+from lockstep.router.errors import GenerationError, Overloaded
+from lockstep.router.ledger import Ledger
+from lockstep.router.limits import MAX_HEADER_BYTES
 from lockstep.router.observability.metrics import Metrics
 from tests.support import raw_http
 from tests.support.server import TIMEOUT_S, wait_until
@@ -26,11 +30,7 @@ LARGE = bytes(24 << 20)  # more than the kernel buffers
 
 
 class Held(Body):
-    prompt_tokens: int
-
-
-async def admit(token_counts):
-    return [SimpleNamespace(prompt_ids=range(count), close=lambda: None) for count in token_counts]
+    kept: list[dict[str, int]] | None = None
 
 
 class Site:
@@ -48,7 +48,6 @@ class Site:
             return call.json("fine")
 
         async def held(call, body):
-            await call.start([body.prompt_tokens])
             return await call.stream(silent())
 
         async def large(call):
@@ -73,10 +72,29 @@ class Site:
             yield sse.frame({"logprob": float("-inf")})
             raise GenerationError("a rank died")
 
+        def lost_midway():
+            yield from range(100_000)
+            raise Overloaded()
+
+        async def cut_answer(call):
+            return await call.answer({"items": lost_midway()})
+
+        async def cut_event(call):
+            return await call.stream(in_pieces(lost_midway()))
+
+        async def slow_event(call):
+            return await call.stream(in_pieces(range(100_000)))
+
+        async def in_pieces(items):
+            for piece in pieces(sse.frame_parts(items)):
+                yield piece
+                await asyncio.sleep(0.02)
+
+        handlers = (small, large, broken, cut_answer, cut_event, slow_event)
         return [
             Route("POST", "/small", small, "", Body),
             Route("POST", "/held", held, "", Held),
-            *(Route("GET", f"/{handler.__name__}", handler, "") for handler in (small, large, broken)),
+            *(Route("GET", f"/{handler.__name__}", handler, "") for handler in handlers),
             *(
                 Route("GET", f"/{frames.__name__}", lambda call, frames=frames: call.stream(frames()), "")
                 for frames in (silent, endless, failing)
@@ -94,7 +112,7 @@ def serve():
     async def start(bounds):
         site = Site()
         settings = RouterSettings(instance_id="test", model=ModelSettings(model_id="test", path=""))
-        dispatcher = Dispatcher(site.routes(), SimpleNamespace(settings=settings, start=admit), site.metrics)
+        dispatcher = Dispatcher(site.routes(), SimpleNamespace(settings=settings, ledger=Ledger(8 << 20)), site.metrics)
         connections = Connections(ConnectionLimits(sweep_s=0.02, **bounds), site.metrics)
         listener = await loop.create_server(connections.factory(dispatcher.handle), "127.0.0.1", 0)
         cleanup.callback(connections.close)
@@ -185,16 +203,30 @@ def test_unread_answers_are_bounded_over_all_connections(serve):
         assert raw_http.read_reply(readers[-1]).body == LARGE
 
 
-@pytest.mark.parametrize(("prompt_tokens", "statuses"), [(1, {200, 429}), (400_000, {200})])
-def test_an_admitted_body_still_counts_for_what_its_prompt_does_not_explain(serve, prompt_tokens, statuses):
+@pytest.mark.parametrize(("field", "statuses"), [("kept", {200, 429}), ("ignored", {200})])
+def test_a_running_request_counts_for_what_its_parsed_body_keeps(serve, field, statuses):
     site, seen = serve(), set()
-    request = raw_http.post("/held", {"prompt_tokens": prompt_tokens, "truncated": "x" * 1_900_000})
+    request = raw_http.post("/held", {field: [{"a": 1}] * 10_000})  # 100 kB, and 2 MB once parsed
     with ExitStack() as stack:
-        for _ in range(MAX_BODY_BYTES_IN_FLIGHT // 1_900_000 + 2):
+        for _ in range(6):
             connection = stack.enter_context(raw_http.connect(site.url))
             connection.sendall(request)
             seen.add(int(raw_http.read_until(connection, b"\r\n").split()[1]))
+        assert raw_http.exchange(site.url, raw_http.post("/small", {})).status == 200
     assert seen == statuses
+
+
+@pytest.mark.parametrize("path", ["/cut_answer", "/cut_event"])
+def test_an_answer_lost_while_it_is_sent_does_not_look_complete(serve, path):
+    with pytest.raises(requests.exceptions.ChunkedEncodingError):
+        requests.get(serve().url + path, timeout=TIMEOUT_S)
+
+
+def test_no_comment_falls_inside_a_large_event(serve, monkeypatch):
+    monkeypatch.setattr(sse, "KEEP_ALIVE_S", 0.005)
+    lines = requests.get(serve().url + "/slow_event", timeout=TIMEOUT_S).text.splitlines()
+    (event,) = [line for line in lines if line not in ("", ":")]
+    assert json.loads(event.removeprefix("data: ")) == list(range(100_000))
 
 
 def test_requests_piled_up_behind_a_running_one_are_bounded(serve):

@@ -37,6 +37,7 @@ def server(launch):
     logged = len(launch.log())
     yield launch
     wait_until(lambda: in_flight(launch) == 0 and launch.metric("lockstep_kv_used_blocks") == 0, "every release")
+    wait_until(lambda: launch.metric("lockstep_held_bytes") == 0, "an empty ledger")
     assert launch.get("/health").ok
     assert "ERROR" not in launch.log()[logged:], launch.log()[logged:]
 

@@ -154,7 +154,7 @@ def _pace(random):
 
 def at_rest(server, run_root):
     """What the launch holds once it has no work and both replicas are up; None before that."""
-    busy = ("tgi_queue_size", "tgi_batch_current_size", "lockstep_kv_used_blocks")
+    busy = ("tgi_queue_size", "tgi_batch_current_size", "lockstep_kv_used_blocks", "lockstep_held_bytes")
     if server.metric("lockstep_replica_up") < 2 or any(map(server.metric, busy)):
         return None
     with suppress(psutil.NoSuchProcess):

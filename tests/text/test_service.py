@@ -18,6 +18,7 @@ from lockstep.router.observability.observer import Observer
 from lockstep.router.request import Grammar, Request
 from lockstep.router.service import Service
 from lockstep.router.text.loading import load_text
+from lockstep.router.text.tokenizer import Pieces
 
 SETTINGS = RouterSettings(
     instance_id="test", model=ModelSettings(model_id="m", path="."), limits=BatchLimits(max_concurrent_requests=4)
@@ -74,7 +75,7 @@ class Rig:
     def answer(self, text, **fields):
         generation = self.start(**fields)
         self.feed(generation, text)
-        outputs = self.run(generation.collect())
+        outputs = list(self.run(generation.finished()).transcript.outputs())
         return "".join(output.text for output in outputs), outputs[-1].finish_reason
 
 
@@ -195,9 +196,9 @@ def test_seeds(rig):
 
 
 def test_prompt_tokens_carry_their_scores(rig):
-    generation = rig.start("one two", prompt_logprobs=True)
-    generation.job.scores.append((-2.0, [(rig.tokenizer.token_to_id("Ġday"), -0.5)]))
-    first, second = generation.prompt_tokens
+    generation = rig.start("one two", prompt_logprobs=True, sampling=Sampling(top_n=2))
+    generation.job.scores.append(-2.0, [(rig.tokenizer.token_to_id("Ġday"), -0.5)])
+    first, second = generation.transcript.prompt_tokens()
     assert [(token.text, token.logprob) for token in (first, second, *second.top)] == [
         ("one", None),
         (" two", -2.0),
@@ -216,7 +217,7 @@ def test_every_way_out_frees_the_slot_once(rig):
     for generation in (finished, left, failed):
         generation.close()
     with pytest.raises(GenerationError, match="lost"):
-        rig.run(failed.collect())
+        rig.run(failed.finished())
     with pytest.raises(Overloaded):
         rig.run(rig.service.start([Request(prompt="Hi")] * 4))
     assert len(rig.run(rig.service.start([Request(prompt="Hi")] * 3))) == 3
@@ -241,7 +242,7 @@ def test_waiting_text_is_bounded(rig, monkeypatch):
 
     monkeypatch.setattr("lockstep.router.service.MAX_WAITING_TEXT_CHARS", 2000)
     for _ in range(2):
-        assert [type(result) for result in rig.run(scenario())] == [list, list, Overloaded]
+        assert [type(result) for result in rig.run(scenario())] == [Pieces, Pieces, Overloaded]
 
 
 def test_tokenizing_has_a_limit(text, monkeypatch):
@@ -262,10 +263,42 @@ def test_a_stream_gets_what_piled_up_until_its_reader_stalls(rig):
             rig.feed(generation, "7" * (MAX_UNREAD_TOKENS + 9))
         with pytest.raises(GenerationError, match="behind"):
             await anext(stream)
-        assert len(await collected.collect()) == MAX_UNREAD_TOKENS + 9
+        assert (await collected.finished()).transcript.text() == "7" * (MAX_UNREAD_TOKENS + 9)
 
     rig.run(scenario())
     assert not rig.fleet.jobs
+
+
+def test_the_largest_answer_gives_way_and_the_others_go_on(rig):
+    large = rig.run(rig.service.start([Request(prompt="Hi", max_new_tokens=n) for n in (2000, 9000)]))
+    small = rig.start(max_new_tokens=1000)
+    for generation in large:
+        rig.feed(generation, "7" * 2000)
+    reading = large[0].transcript.outputs()
+    assert next(reading).text == "7"
+    rig.service.ledger.limit_bytes = rig.service.ledger.held_bytes
+    rig.feed(small, "8" * 1000)
+    assert rig.run(small.finished()).transcript.text() == "8" * 1000
+    for read in (lambda: list(reading), lambda: rig.run(large[1].finished())):
+        with pytest.raises(Overloaded, match="this was the largest; ask for fewer"):
+            read()
+    small.close()
+    assert (rig.service.ledger.held_bytes, rig.fleet.jobs) == (0, set())
+
+
+def test_an_answer_is_held_until_its_reader_is_done_and_newcomers_wait_for_that(rig):
+    scored = {"prompt": (7,) * 10_000, "prompt_logprobs": True, "max_new_tokens": 1}
+    first = rig.start(**scored)
+    rig.feed(first, "7")
+    rig.service.ledger.limit_bytes = 2 * rig.service.ledger.held_bytes
+    with pytest.raises(Overloaded, match="requests in flight hold"):
+        rig.start(**scored)
+    with pytest.raises(InvalidRequest, match="fewer choices, tokens or logprobs"):
+        rig.start(**scored, sampling=Sampling(top_n=5))
+    for small in [rig.start() for _ in range(4)]:  # they pass, and the refusals kept no slot
+        small.close()
+    first.close()
+    assert rig.start(**scored).job in rig.fleet.jobs
 
 
 def test_draining_refuses_new_work_and_waits_for_the_rest(rig):
@@ -287,7 +320,7 @@ def test_what_outlasts_the_drain_gets_an_error(text):
         generation = rig.start()
         rig.run(rig.service.drain())
         with pytest.raises(Unavailable, match="shut down"):
-            rig.run(generation.collect())
+            rig.run(generation.finished())
 
 
 def test_the_fingerprint_follows_the_bits_and_nothing_else(text):

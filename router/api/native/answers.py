@@ -1,7 +1,6 @@
-"""TGI's response bodies. They are plain dicts, typed here for the checker and the OpenAPI document."""
+"""TGI's response bodies. They are dicts, typed here for the checker and the OpenAPI document."""
 
-from collections.abc import AsyncGenerator, Sequence
-from dataclasses import dataclass
+from collections.abc import AsyncGenerator, Iterable, Sequence
 from typing import NotRequired
 
 from typing_extensions import TypedDict
@@ -10,7 +9,7 @@ from lockstep.router import request
 from lockstep.router.api import sse
 from lockstep.router.api.native.models import Parameters
 from lockstep.router.generation import Generation
-from lockstep.router.request import FinishReason, Output
+from lockstep.router.request import FinishReason
 
 
 class PrefillToken(TypedDict):
@@ -27,9 +26,9 @@ class SequenceDetails(TypedDict):
     finish_reason: FinishReason
     generated_tokens: int
     seed: int | None
-    prefill: list[PrefillToken]
-    tokens: list[Token]
-    top_tokens: NotRequired[list[list[Token]]]
+    prefill: Iterable[PrefillToken]
+    tokens: Iterable[Token]
+    top_tokens: NotRequired[Iterable[list[Token]]]
 
 
 class BestOfSequence(SequenceDetails):
@@ -37,7 +36,7 @@ class BestOfSequence(SequenceDetails):
 
 
 class Details(SequenceDetails):
-    best_of_sequences: NotRequired[list[BestOfSequence]]
+    best_of_sequences: NotRequired[Iterable[BestOfSequence]]
 
 
 class GenerateResponse(TypedDict):
@@ -60,35 +59,21 @@ class StreamResponse(TypedDict):
     details: StreamDetails | None
 
 
-@dataclass(frozen=True)
-class Candidate:
-    generation: Generation
-    outputs: Sequence[Output]
-
-    @property
-    def text(self) -> str:
-        return "".join([output.text for output in self.outputs])
-
-    @property
-    def mean_logprob(self) -> float:
-        return sum(output.token.logprob or 0.0 for output in self.outputs) / len(self.outputs)
-
-
-async def ranked(generations: Sequence[Generation]) -> list[Candidate]:
+async def ranked(generations: Sequence[Generation]) -> list[Generation]:
     """Waits for them all. The likeliest comes first."""
-    candidates = [Candidate(generation, await generation.collect()) for generation in generations]
-    return sorted(candidates, key=lambda candidate: -candidate.mean_logprob)
+    finished = [await generation.finished() for generation in generations]
+    return sorted(finished, key=lambda generation: -generation.transcript.mean_logprob())
 
 
-def whole(candidates: Sequence[Candidate], parameters: Parameters, prefix: str) -> GenerateResponse:
+def whole(candidates: Sequence[Generation], parameters: Parameters, prefix: str) -> GenerateResponse:
     best, *others = candidates
-    response: GenerateResponse = {"generated_text": prefix + best.text}
+    response: GenerateResponse = {"generated_text": prefix + best.transcript.text()}
     if parameters.details or parameters.decoder_input_details:
         details: Details = {**_details(best, parameters)}
         if others:
-            details["best_of_sequences"] = [
-                {"generated_text": prefix + other.text, **_details(other, parameters)} for other in others
-            ]
+            details["best_of_sequences"] = (
+                {"generated_text": prefix + other.transcript.text(), **_details(other, parameters)} for other in others
+            )
         response["details"] = details
     return response
 
@@ -117,20 +102,19 @@ async def frames(generation: Generation, parameters: Parameters, prefix: str) ->
         yield b"".join(batch)
 
 
-def _details(candidate: Candidate, parameters: Parameters) -> SequenceDetails:
-    generation, outputs = candidate.generation, candidate.outputs
-    finish_reason = outputs[-1].finish_reason
-    assert finish_reason is not None
-    prompt = generation.prompt_tokens
+def _details(generation: Generation, parameters: Parameters) -> SequenceDetails:
+    transcript = generation.transcript
+    assert transcript.finish_reason is not None
+    prompt = transcript.prompt_tokens(alternatives=False)
     details: SequenceDetails = {
-        "finish_reason": finish_reason,
-        "generated_tokens": len(outputs),
+        "finish_reason": transcript.finish_reason,
+        "generated_tokens": generation.generated_tokens,
         "seed": generation.seed,
-        "prefill": [{"id": token.id, "text": token.text, "logprob": token.logprob} for token in prompt],
-        "tokens": [_token(output.token) for output in outputs],
+        "prefill": ({"id": token.id, "text": token.text, "logprob": token.logprob} for token in prompt),
+        "tokens": (_token(output.token) for output in transcript.outputs(alternatives=False)),
     }
     if parameters.top_n_tokens:
-        details["top_tokens"] = [[_token(each) for each in output.token.top] for output in outputs]
+        details["top_tokens"] = ([_token(each) for each in output.token.top] for output in transcript.outputs())
     return details
 
 

@@ -1,5 +1,6 @@
 """TGI's routes that generate, and the two that wrap them for SageMaker and Vertex AI."""
 
+from collections.abc import Iterable
 from itertools import islice
 
 from aiohttp import web
@@ -18,11 +19,11 @@ from lockstep.router.request import Request
 
 
 class VertexResponse(TypedDict):
-    predictions: list[str]
+    predictions: Iterable[str]
 
 
 async def generate(call: Call, body: GenerateRequest) -> web.StreamResponse:
-    return call.json(*await _answer(call, body))
+    return await call.answer(*await _answer(call, body))
 
 
 async def generate_stream(call: Call, body: GenerateRequest) -> web.StreamResponse:
@@ -37,7 +38,7 @@ async def compat_generate(call: Call, body: CompatGenerateRequest) -> web.Stream
     if body.stream:
         return await generate_stream(call, body)
     response, headers = await _answer(call, body)
-    return call.json([response], headers)
+    return await call.answer([response], headers)
 
 
 async def invocations(call: Call, body: Invocation) -> web.StreamResponse:
@@ -53,12 +54,13 @@ async def vertex(call: Call, body: VertexRequest) -> web.StreamResponse:
     requests = [request for group in groups for request in group]
     generations = await call.start(requests)
     remaining = iter(generations)
-    predictions = []
-    for instance, group in zip(body.instances, groups, strict=True):
-        best, *_ = await answers.ranked(list(islice(remaining, len(group))))
-        predictions.append(best.text if isinstance(instance, ChatRequest) else _prefix(instance) + best.text)
+    best = [(await answers.ranked(list(islice(remaining, len(group)))))[0] for group in groups]
+    prefixes = ["" if isinstance(instance, ChatRequest) else _prefix(instance) for instance in body.instances]
+    predictions = (prefix + each.transcript.text() for prefix, each in zip(prefixes, best, strict=True))
     characters = sum(len(group[0].prompt) for group in groups)
-    return call.json(VertexResponse(predictions=predictions), answer_headers(call.service, generations, characters))
+    return await call.answer(
+        VertexResponse(predictions=predictions), answer_headers(call.service, generations, characters)
+    )
 
 
 async def _instance_requests(call: Call, instance: GenerateRequest | ChatRequest) -> list[Request]:
@@ -71,7 +73,7 @@ async def _instance_requests(call: Call, instance: GenerateRequest | ChatRequest
 
 async def _answer(call: Call, body: GenerateRequest) -> tuple[GenerateResponse, dict[str, str]]:
     candidates = await answers.ranked(await call.start(body.to_requests(call.service.settings.max_best_of)))
-    headers = answer_headers(call.service, [candidates[0].generation], len(body.inputs))
+    headers = answer_headers(call.service, candidates[:1], len(body.inputs))
     return answers.whole(candidates, body.parameters, _prefix(body)), headers
 
 

@@ -1,5 +1,7 @@
 """The routes that show a text's tokens without generating."""
 
+from collections.abc import Iterable
+
 from aiohttp import web
 from typing_extensions import TypedDict
 
@@ -11,18 +13,21 @@ from lockstep.router.text.tokenizer import Piece
 
 
 class ChatTokenizeResponse(TypedDict):
-    tokenize_response: list[Piece]
+    tokenize_response: Iterable[Piece]
     templated_text: str
 
 
-async def tokenize(call: Call, body: GenerateRequest) -> web.Response:
-    return call.json(await call.service.tokenize(body.inputs, add_special_tokens=True))
+async def tokenize(call: Call, body: GenerateRequest) -> web.StreamResponse:
+    pieces = await call.service.tokenize(body.inputs, add_special_tokens=True)
+    call.hold(pieces.held_bytes)
+    return await call.answer(pieces)
 
 
-async def chat_tokenize(call: Call, body: ChatRequest) -> web.Response:
+async def chat_tokenize(call: Call, body: ChatRequest) -> web.StreamResponse:
     text = (await prepare_chat(call.service, body)).text
     pieces = await call.service.tokenize(text, add_special_tokens=False)
-    return call.json(ChatTokenizeResponse(tokenize_response=pieces, templated_text=text))
+    call.hold(pieces.held_bytes + len(text))
+    return await call.answer(ChatTokenizeResponse(tokenize_response=pieces, templated_text=text))
 
 
 ROUTES = (

@@ -1,6 +1,6 @@
 """POST /v1/chat/completions."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from functools import partial
 
 from aiohttp import web
@@ -12,10 +12,11 @@ from lockstep.router.api.openai.common import FINISH_REASONS, envelope, error_fr
 from lockstep.router.api.openai.models import ChatRequest
 from lockstep.router.api.openai.prompt import copies, prepare_chat
 from lockstep.router.api.routes import Call
-from lockstep.router.request import Output, Token
+from lockstep.router.request import FinishReason, Output, Token
 from lockstep.router.text.tokenizer import Tokenizer
 from lockstep.router.text.tools import ToolUse
 from lockstep.router.text.tools_parser import CallStart, Content, ToolCallParser
+from lockstep.router.transcript import Transcript
 
 
 async def chat_completions(call: Call, body: ChatRequest) -> web.StreamResponse:
@@ -26,18 +27,18 @@ async def chat_completions(call: Call, body: ChatRequest) -> web.StreamResponse:
     model = None if body.model == "tgi" else body.model
 
     def total_usage() -> replies.Usage:
-        return usage(generations[:1], sum(choice.tokens for choice in choices))
+        return usage(generations[:1], sum(each.generated_tokens for each in generations))
 
     if not body.stream:
-        answers = [choice.whole(await each.collect()) for choice, each in zip(choices, generations, strict=True)]
+        answers = map(_Choice.whole, choices, [(await each.finished()).transcript for each in generations])
         head = envelope(service, "chatcmpl", "chat.completion", model)
         reply: replies.ChatCompletion = {**head, "choices": answers, "usage": total_usage()}
-        return call.json(reply, answer_headers(service, generations, len(chat.text)))
+        return await call.answer(reply, answer_headers(service, generations, len(chat.text)))
 
     head = envelope(service, "chatcmpl", "chat.completion.chunk", model)
 
-    def frames(choice: _Choice, outputs: list[Output]) -> bytes:
-        return b"".join([sse.frame({**head, "choices": (chunk,)}) for chunk in choice.chunks(outputs)])
+    def frames(choice: _Choice, outputs: list[Output]) -> list[bytes]:
+        return [sse.frame({**head, "choices": (chunk,)}) for chunk in choice.chunks(outputs)]
 
     def usage_frame() -> bytes:
         return sse.frame({**head, "choices": [], "usage": total_usage()}) if body.include_usage else b""
@@ -50,47 +51,49 @@ class _Choice:
     """One generation as a choice: whole, or as a chunk for each token."""
 
     def __init__(self, index: int, body: ChatRequest, tokenizer: Tokenizer, tools: ToolUse | None) -> None:
-        self.tokens = 0
+        self._opened = False
         self._index = index
         self._with_logprobs = bool(body.logprobs)
         self._with_ids = bool(body.return_token_ids)
         self._tokenizer = tokenizer
         self._calls = tools and _Calls(tools)
 
-    def whole(self, outputs: Sequence[Output]) -> replies.ChatChoice:
-        message = self._read("".join(output.text for output in outputs), last=True)
+    def whole(self, transcript: Transcript) -> replies.ChatChoice:
+        message = self._read(transcript.text(), last=True)
         for call in message.get("tool_calls", ()):
             del call["index"]
         no_text = None if "tool_calls" in message else ""
-        return {**self._details(outputs), "message": {"role": "assistant", "content": no_text, **message}}
+        details = self._details(transcript.outputs(), transcript.ids, transcript.finish_reason)
+        return {**details, "message": {"role": "assistant", "content": no_text, **message}}
 
-    def chunks(self, outputs: Sequence[Output]) -> Iterator[replies.ChatChunkChoice]:
-        if self.tokens == 0:
+    def chunks(self, outputs: Iterable[Output]) -> Iterator[replies.ChatChunkChoice]:
+        if not self._opened:
+            self._opened = True
             # Once, and alone: the `openai` client joins all roles, and counts a first chunk's logprobs twice.
             opening: replies.AssistantMessage = {"role": "assistant", "content": None if self._calls else ""}
             yield {"index": self._index, "logprobs": None, "finish_reason": None, "delta": opening}
         for output in outputs:
             delta = self._read(output.text, last=output.finish_reason is not None)
-            yield {**self._details((output,)), "delta": delta}
+            yield {**self._details((output,), (output.token.id,), output.finish_reason), "delta": delta}
 
     def _read(self, text: str, last: bool) -> replies.AssistantMessage:
         return self._calls.read(text, last) if self._calls else {"content": text}
 
-    def _details(self, outputs: Sequence[Output]) -> replies.ChoiceDetails:
-        self.tokens += len(outputs)
-        reason = FINISH_REASONS[outputs[-1].finish_reason]
+    def _details(
+        self, outputs: Iterable[Output], ids: Iterable[int], finish_reason: FinishReason | None
+    ) -> replies.ChoiceDetails:
+        reason = FINISH_REASONS[finish_reason]
         if reason == "stop" and self._calls and self._calls.parser.made_calls:
             reason = "tool_calls"
         details: replies.ChoiceDetails = {"index": self._index, "logprobs": None, "finish_reason": reason}
         if self._with_logprobs:
-            tokens = [output.token for output in outputs]
-            scores: list[replies.TokenLogprob] = [
-                {**self._score(token), "top_logprobs": [self._score(other) for other in token.top]} for token in tokens
-            ]
-            details["logprobs"] = {"content": scores}
+            details["logprobs"] = {"content": (self._scores(output.token) for output in outputs)}
         if self._with_ids:
-            details["token_ids"] = [output.token.id for output in outputs]
+            details["token_ids"] = ids
         return details
+
+    def _scores(self, token: Token) -> replies.TokenLogprob:
+        return {**self._score(token), "top_logprobs": [self._score(other) for other in token.top]}
 
     def _score(self, token: Token) -> replies.TopLogprob:
         raw = self._tokenizer.token_bytes[token.id]

@@ -3,10 +3,12 @@
 import asyncio
 import secrets
 import time
-from collections.abc import AsyncGenerator, AsyncIterable, Callable, Sequence
+from collections.abc import AsyncGenerator, AsyncIterable, Callable, Iterable, Sequence
 from contextlib import aclosing
+from itertools import chain
 
 from lockstep.router.api import sse
+from lockstep.router.api.encoding import pieces
 from lockstep.router.api.errors import error_body
 from lockstep.router.api.openai import replies
 from lockstep.router.errors import RequestError
@@ -66,18 +68,20 @@ def error_frames(error: RequestError) -> bytes:
 
 async def stream_frames(
     generations: Sequence[Generation],
-    frames: Sequence[Callable[[list[Output]], bytes]],
+    frames: Sequence[Callable[[list[Output]], Iterable[bytes]]],
     closing_frames: Callable[[], bytes],
 ) -> AsyncGenerator[bytes, None]:
     """Each generation's outputs through its own `frames`, in the order they come, and then the stream's end."""
     if len(generations) == 1:
         async for outputs in generations[0]:
             end = closing_frames() + sse.DONE if outputs[-1].finish_reason else b""
-            yield frames[0](outputs) + end
+            for piece in pieces(chain(frames[0](outputs), (end,))):
+                yield piece
         return
     async with aclosing(_interleave(generations)) as rounds:
         async for ready in rounds:
-            yield b"".join([frames[index](outputs) for index, outputs in ready])
+            for piece in pieces(part for index, outputs in ready for part in frames[index](outputs)):
+                yield piece
     yield closing_frames() + sse.DONE
 
 

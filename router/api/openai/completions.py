@@ -1,9 +1,9 @@
 """POST /v1/completions."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
-from statistics import fmean
+from itertools import chain
 from typing import cast
 
 from aiohttp import web
@@ -19,11 +19,12 @@ from lockstep.router.api.openai.prompt import base_request, check_top_n, copies
 from lockstep.router.api.routes import Call
 from lockstep.router.errors import InvalidRequest
 from lockstep.router.generation import Generation
-from lockstep.router.request import Output, Token
+from lockstep.router.request import FinishReason, Output, Token
 from lockstep.router.text.detokenizer import decode
 from lockstep.router.text.tokenizer import Tokenizer
 
 Prompt = str | tuple[int, ...]
+Reading = Callable[[bool], Iterable[Output]]  # the same outputs at each call; told whether alternatives are needed
 
 
 async def completions(call: Call, body: CompletionRequest) -> web.StreamResponse:
@@ -44,23 +45,22 @@ async def completions(call: Call, body: CompletionRequest) -> web.StreamResponse
         return usage(group[::tries], 0 if body.max_tokens == 0 else sum(each.generated_tokens for each in group))
 
     if not body.stream:
-        answers = [(generation, await generation.collect()) for generation in generations]
-        choices = [
-            _Choice(index, body, service.tokenizer, generation).render(outputs)
-            for index, (generation, outputs) in enumerate(_best(answers, tries, body.n or 1))
-        ]
+        kept = _best([await generation.finished() for generation in generations], tries, body.n or 1)
+        choices = (_Choice(index, body, service.tokenizer, each).whole() for index, each in enumerate(kept))
         reply: replies.Completion = {**head, "choices": choices, "usage": usage_of(generations)}
-        return call.json(reply, answer_headers(service, generations, characters))
+        return await call.answer(reply, answer_headers(service, generations, characters))
 
-    def frames(choice: _Choice, outputs: list[Output]) -> bytes:
+    def frames(choice: _Choice, outputs: list[Output]) -> Iterator[bytes]:
         # This runs for every token of every stream.
-        events = []
         for output in outputs:
-            chunk = {**head, "choices": (choice.render((output,)),)}
+            with_prompt = choice.echo_due
+            chunk = {**head, "choices": (choice.chunk(output),)}
             if output.finish_reason and not body.include_usage:
                 chunk["usage"] = usage_of([choice.generation])  # where TGI's clients look for it
-            events.append(sse.frame(chunk))
-        return b"".join(events)
+            if with_prompt:
+                yield from sse.frame_parts(chunk)
+            else:
+                yield sse.frame(chunk)
 
     def usage_frame() -> bytes:
         return sse.frame({**head, "choices": [], "usage": usage_of(generations)}) if body.include_usage else b""
@@ -100,76 +100,80 @@ def _tries_per_prompt(body: CompletionRequest, settings: RouterSettings) -> int:
     return body.best_of
 
 
-def _best(
-    answers: list[tuple[Generation, list[Output]]], tries: int, wanted: int
-) -> list[tuple[Generation, list[Output]]]:
+def _best(answers: list[Generation], tries: int, wanted: int) -> list[Generation]:
     """Of each prompt's `tries` answers, the `wanted` with the highest mean logprob."""
     if tries == wanted:
         return answers
     kept = []
     for start in range(0, len(answers), tries):
-        group = answers[start : start + tries]
-        kept += sorted(group, key=lambda answer: -fmean(output.token.logprob or 0 for output in answer[1]))[:wanted]
+        kept += sorted(answers[start : start + tries], key=lambda answer: -answer.transcript.mean_logprob())[:wanted]
     return kept
 
 
 class _Choice:
-    """One generation as a choice. Each call renders the outputs that follow those of the call before."""
+    """One generation as a choice: whole, or as a chunk for each token. Encode each chunk before asking for the next."""
 
     def __init__(self, index: int, body: CompletionRequest, tokenizer: Tokenizer, generation: Generation) -> None:
         self.generation = generation
+        self.echo_due = bool(body.echo)
         self._index = index
         self._tokenizer = tokenizer
-        self._echo_due = bool(body.echo)
         self._drops_outputs = body.max_tokens == 0
         self._with_logprobs = body.logprobs is not None
         self._with_ids = bool(body.return_token_ids)
         self._offset = 0  # of the next token in the choice's whole text
 
-    def render(self, outputs: Sequence[Output]) -> replies.CompletionChoice:
-        reason = FINISH_REASONS[outputs[-1].finish_reason]
+    def whole(self) -> replies.CompletionChoice:
+        transcript = self.generation.transcript
+        return self._render(transcript.text(), transcript.outputs, transcript.finish_reason)
+
+    def chunk(self, output: Output) -> replies.CompletionChoice:
+        return self._render(output.text, lambda _: (output,), output.finish_reason)
+
+    def _render(self, text: str, outputs: Reading, finish_reason: FinishReason | None) -> replies.CompletionChoice:
         if self._drops_outputs:
-            outputs = ()
-        text = outputs[0].text if len(outputs) == 1 else "".join([output.text for output in outputs])
+            text, outputs = "", lambda _: ()
+        echoed = self._prompt_text() if self.echo_due else None
+        self.echo_due = False
         choice: replies.CompletionChoice = {
             "index": self._index,
-            "text": text,
+            "text": echoed + text if echoed else text,
             "logprobs": None,
-            "finish_reason": reason,
+            "finish_reason": FINISH_REASONS[finish_reason],
         }
-        echoed = self._prompt_text() if self._echo_due else ""
         if self._with_logprobs:
             choice["logprobs"] = self._logprobs(echoed, outputs)
         if self._with_ids:
-            choice["token_ids"] = [output.token.id for output in outputs]
-        if self._echo_due:
-            choice["text"], self._echo_due = echoed + text, False
+            choice["token_ids"] = (output.token.id for output in outputs(False))
         return choice
 
     def _prompt_text(self) -> str:
         prompt = self.generation.request.prompt
         return prompt if isinstance(prompt, str) else decode(self._tokenizer, prompt)
 
-    def _logprobs(self, echoed: str, outputs: Sequence[Output]) -> replies.CompletionLogprobs:
-        tokens = list(self.generation.prompt_tokens) if self._echo_due else []
-        offsets = []
-        for token in tokens:
-            offsets.append(self._offset)
-            # A special token that the tokenizer added, such as BOS, is not in the text.
-            if not token.special or echoed.startswith(token.text, self._offset):
-                self._offset = min(self._offset + len(token.text), len(echoed))
-        if self._echo_due:
+    def _logprobs(self, echoed: str | None, outputs: Reading) -> replies.CompletionLogprobs:
+        def tokens(alternatives: bool = False) -> Iterator[Token]:
+            prompt = () if echoed is None else self.generation.transcript.prompt_tokens(alternatives)
+            return chain(prompt, (output.token for output in outputs(alternatives)))
+
+        return {
+            "tokens": (token_name(self._tokenizer, token) for token in tokens()),
+            "token_logprobs": (token.logprob for token in tokens()),
+            "top_logprobs": (None if token.logprob is None else self._alternatives(token) for token in tokens(True)),
+            "text_offset": self._offsets(echoed, outputs(False)),
+        }
+
+    def _offsets(self, echoed: str | None, outputs: Iterable[Output]) -> Iterator[int]:
+        if echoed is not None:
+            for token in self.generation.transcript.prompt_tokens(alternatives=False):
+                yield self._offset
+                # A special token that the tokenizer added, such as BOS, is not in the text.
+                if not token.special or echoed.startswith(token.text, self._offset):
+                    self._offset = min(self._offset + len(token.text), len(echoed))
             self._offset = len(echoed)
         for output in outputs:
-            tokens.append(output.token)
-            offsets.append(self._offset)
+            yield self._offset
             self._offset += 0 if output.token.special else len(output.token.text)
-        return {
-            "tokens": [token_name(self._tokenizer, token) for token in tokens],
-            "token_logprobs": [token.logprob for token in tokens],
-            "top_logprobs": [None if token.logprob is None else self._alternatives(token) for token in tokens],
-            "text_offset": offsets,
-        }
 
     def _alternatives(self, token: Token) -> dict[str, float | None]:
         """Best first, and as at OpenAI always with the token itself. Of two ids with one text, the better stays."""

@@ -1,5 +1,6 @@
-"""The shapes of the replies. They are plain dictionaries at run time."""
+"""The shapes of the replies. They are dictionaries at run time, and what is `Iterable` is made as it is sent."""
 
+from collections.abc import Iterable
 from typing import Literal, NotRequired
 
 from typing_extensions import TypedDict
@@ -28,10 +29,10 @@ class Envelope(TypedDict):
 
 
 class CompletionLogprobs(TypedDict):
-    tokens: list[str]
-    token_logprobs: list[float | None]
-    top_logprobs: list[dict[str, float | None] | None]
-    text_offset: list[int]
+    tokens: Iterable[str]
+    token_logprobs: Iterable[float | None]
+    top_logprobs: Iterable[dict[str, float | None] | None]
+    text_offset: Iterable[int]
 
 
 class CompletionChoice(TypedDict):
@@ -39,11 +40,11 @@ class CompletionChoice(TypedDict):
     text: str
     logprobs: CompletionLogprobs | None
     finish_reason: FinishReason | None
-    token_ids: NotRequired[list[int]]
+    token_ids: NotRequired[Iterable[int]]
 
 
 class Completion(Envelope):
-    choices: list[CompletionChoice]
+    choices: Iterable[CompletionChoice]
 
 
 class TopLogprob(TypedDict):
@@ -57,7 +58,7 @@ class TokenLogprob(TopLogprob):
 
 
 class ChatLogprobs(TypedDict):
-    content: list[TokenLogprob]
+    content: Iterable[TokenLogprob]
 
 
 class CalledFunction(TypedDict):
@@ -84,7 +85,7 @@ class ChoiceDetails(TypedDict):
     index: int
     logprobs: ChatLogprobs | None
     finish_reason: FinishReason | None
-    token_ids: NotRequired[list[int]]
+    token_ids: NotRequired[Iterable[int]]
 
 
 class ChatChoice(ChoiceDetails):
@@ -96,7 +97,7 @@ class ChatChunkChoice(ChoiceDetails):
 
 
 class ChatCompletion(Envelope):
-    choices: list[ChatChoice]
+    choices: Iterable[ChatChoice]
 
 
 class ChatCompletionChunk(Envelope):

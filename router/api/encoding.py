@@ -1,0 +1,58 @@
+"""JSON that is made as it is sent, so that a large answer is never whole in memory and never holds up the loop."""
+
+from collections.abc import Iterable, Iterator
+from itertools import islice
+from typing import Any
+
+import orjson
+
+PIECE_BYTES = 64 << 10
+
+_BATCH_BYTES = 8 << 10
+_GAP = b"\0"  # JSON has no bare NUL
+
+
+def json_parts(payload: Any) -> Iterator[bytes]:
+    """Any iterable that is not plain data becomes an array, read as it is needed. NaN and infinities become null.
+
+    No part ends inside a string.
+    """
+    return _parts(payload, slice(None))
+
+
+def _parts(payload: Any, kept: slice) -> Iterator[bytes]:
+    arrays: list[Iterable[Any]] = []
+
+    def defer(items: Iterable[Any]) -> orjson.Fragment:
+        arrays.append(items)
+        return orjson.Fragment(b"[%b]" % _GAP)
+
+    head, *tails = orjson.dumps(payload, default=defer)[kept].split(_GAP)
+    yield head
+    for items, tail in zip(arrays, tails, strict=True):
+        yield from _item_parts(iter(items))
+        yield tail
+
+
+def _item_parts(items: Iterator[Any]) -> Iterator[bytes]:
+    """Small items are encoded in batches, which grow for as long as they stay small."""
+    count, separator = 1, b""
+    while batch := list(islice(items, count)):
+        yield separator
+        size, separator = 0, b","
+        for part in _parts(batch, slice(1, -1)):
+            size += len(part)
+            yield part
+        count = 2 * count if size < _BATCH_BYTES else (count + 1) // 2
+
+
+def pieces(parts: Iterable[bytes]) -> Iterator[bytes]:
+    """The parts, joined into writes. All but the last have PIECE_BYTES or more."""
+    piece = bytearray()
+    for part in parts:
+        piece += part
+        if len(piece) >= PIECE_BYTES:
+            yield bytes(piece)
+            piece.clear()
+    if piece:
+        yield bytes(piece)

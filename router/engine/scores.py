@@ -1,0 +1,44 @@
+"""Logprobs and top lists, packed as the shards send them. As Python objects they would take twenty times as much."""
+
+from array import array
+from collections.abc import Iterator, Sequence
+
+Top = Sequence[tuple[int, float]]  # (id, logprob), best first
+
+_NO_TOKEN = (-1, 0.0)  # fills up a top list that a grammar or a warper cut short
+
+
+class Scores:
+    """One row for each token, with up to `top_n` alternatives."""
+
+    __slots__ = ("_top_ids", "_top_logprobs", "_top_n", "logprobs")
+
+    def __init__(self, top_n: int) -> None:
+        self.logprobs = array("f")
+        self._top_n = top_n
+        self._top_ids = array("i")
+        self._top_logprobs = array("f")
+
+    def __len__(self) -> int:
+        return len(self.logprobs)
+
+    def __iter__(self) -> Iterator[tuple[float, Top]]:
+        return ((logprob, self.top(row)) for row, logprob in enumerate(self.logprobs))
+
+    @property
+    def row_bytes(self) -> int:
+        return 4 + 8 * self._top_n
+
+    def append(self, logprob: float, top: Top) -> None:
+        self.logprobs.append(logprob)
+        if self._top_n:
+            ids, logprobs = zip(*top, *[_NO_TOKEN] * (self._top_n - len(top)), strict=True)
+            self._top_ids.extend(ids)
+            self._top_logprobs.extend(logprobs)
+
+    def top(self, row: int) -> Top:
+        cells = slice(row * self._top_n, (row + 1) * self._top_n)
+        return [pair for pair in zip(self._top_ids[cells], self._top_logprobs[cells], strict=True) if pair[0] >= 0]
+
+    def clear(self) -> None:
+        del self.logprobs[:], self._top_ids[:], self._top_logprobs[:]

@@ -1,0 +1,69 @@
+"""Small requests whose answers are tens of megabytes."""
+
+import json
+import random
+
+import pytest
+
+from tests.shard.test_memory import status_bytes
+from tests.support.checkpoints import write_checkpoint
+from tests.support.server import Server, wait_until
+
+CHOICES = 64
+GROWTH_BYTES = 48 << 20  # as Python objects, each of these answers takes three times that or more
+PROMPT = random.Random(0).choices(range(3, 300), k=1500)
+SCORED = {"prompt": PROMPT, "echo": True, "logprobs": 5, "max_tokens": 1, "temperature": 0}
+CHAT = {
+    "messages": [{"role": "user", "content": "Hi"}],
+    "logprobs": True,
+    "top_logprobs": 5,
+    "max_tokens": 1000,
+    "ignore_eos": True,
+    "temperature": 0,
+}
+
+
+@pytest.fixture(scope="module")
+def launch(tmp_path_factory):
+    model = write_checkpoint(tmp_path_factory.mktemp("model"), vocab_size=300, max_position_embeddings=1 << 14)
+    with Server(model, "--threads", 1, "--max-batch-total-tokens", 1 << 17) as server:
+        yield server, status_bytes(server.router_pid(), "VmHWM")
+
+
+@pytest.fixture
+def server(launch):
+    server, peak_at_start = launch
+    yield server
+    assert status_bytes(server.router_pid(), "VmHWM") - peak_at_start < GROWTH_BYTES
+    wait_until(lambda: server.metric("lockstep_held_bytes") == 0, "an empty ledger")
+
+
+def choices(response):
+    assert response.status_code == 200, response.text
+    if response.headers["content-type"] == "application/json":
+        return response.json()["choices"]
+    events = [line.removeprefix(b"data: ") for line in response.content.split(b"\n") if line.startswith(b"data: {")]
+    return sorted((json.loads(event)["choices"][0] for event in events), key=lambda choice: choice["index"])
+
+
+@pytest.mark.parametrize(
+    ("path", "body", "stream"),
+    [("/v1/completions", SCORED, False), ("/v1/completions", SCORED, True), ("/v1/chat/completions", CHAT, False)],
+)
+def test_many_choices_with_top_lists(server, path, body, stream):
+    (alone,) = choices(server.post(path, body))
+    assert len(alone["logprobs"].get("tokens") or alone["logprobs"]["content"]) in (len(PROMPT) + 1, 1000)
+    together = choices(server.post(path, {**body, "n": CHOICES, "stream": stream}))
+    assert [choice["index"] for choice in together] == list(range(CHOICES))
+    assert all({**choice, "index": 0} == alone for choice in together)
+
+
+def test_scores_that_could_never_fit_are_refused_before_any_work(server):
+    response = server.post("/v1/completions", {**SCORED, "prompt": PROMPT * 10, "n": 128})
+    assert response.status_code == 422
+    assert "ask for fewer choices, tokens or logprobs" in response.json()["error"]
+
+
+def test_a_small_answer_has_a_length(server):
+    response = server.post("/v1/completions", {**SCORED, "prompt": PROMPT[:9]})
+    assert int(response.headers["content-length"]) == len(response.content)
