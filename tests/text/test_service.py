@@ -10,6 +10,9 @@ import pytest
 
 from lockstep.proto.sampling import RECORD, RECORD_FIELDS, Sampling
 from lockstep.proto.settings import BatchLimits, ModelSettings, RouterSettings
+from lockstep.router.api.encoding import json_parts
+from lockstep.router.api.openai import chat
+from lockstep.router.api.openai.models import ChatRequest
 from lockstep.router.engine.reports import FleetInfo
 from lockstep.router.errors import GenerationError, InvalidRequest, Overloaded, Unavailable
 from lockstep.router.limits import MAX_GRAMMAR_CHARS, MAX_STOP_CHARS, MAX_UNREAD_TOKENS
@@ -284,6 +287,18 @@ def test_the_largest_answer_gives_way_and_the_others_go_on(rig):
             read()
     small.close()
     assert (rig.service.ledger.held_bytes, rig.fleet.jobs) == (0, set())
+
+
+@pytest.mark.parametrize("field", ["return_token_ids", "logprobs"])
+def test_a_chat_answer_that_gives_way_while_it_is_sent_is_not_merely_shorter(rig, field):
+    generation = rig.start(max_new_tokens=3)
+    rig.feed(generation, "123")
+    body = ChatRequest.model_validate({"messages": [{"role": "user", "content": "Hi"}], field: True})
+    parts = json_parts(chat._Choice(0, body, rig.tokenizer, None).whole(generation.transcript))
+    next(parts)
+    generation.transcript.discard(Overloaded())
+    with pytest.raises(Overloaded):
+        list(parts)
 
 
 def test_an_answer_is_held_until_its_reader_is_done_and_newcomers_wait_for_that(rig):

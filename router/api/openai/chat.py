@@ -63,7 +63,8 @@ class _Choice:
         for call in message.get("tool_calls", ()):
             del call["index"]
         no_text = None if "tool_calls" in message else ""
-        details = self._details(transcript.outputs(), transcript.ids, transcript.finish_reason)
+        ids = (output.token.id for output in transcript.outputs(alternatives=False))
+        details = self._details(transcript.outputs(), ids, transcript.finish_reason)
         return {**details, "message": {"role": "assistant", "content": no_text, **message}}
 
     def chunks(self, outputs: Iterable[Output]) -> Iterator[replies.ChatChunkChoice]:
