@@ -9,7 +9,7 @@ from typing import Any, Self
 
 from lockstep.proto.sampling import Sampling
 from lockstep.router.engine.job import Job
-from lockstep.router.engine.scores import Scores, Top
+from lockstep.router.engine.scores import Top, row_bytes
 from lockstep.router.errors import GenerationError, RequestError
 from lockstep.router.ledger import Hold
 from lockstep.router.limits import MAX_UNREAD_TOKENS
@@ -56,7 +56,7 @@ class Prepared:
     @property
     def held_bytes(self) -> int:
         """What its generation holds before it has any output."""
-        score_bytes = Scores(self.sampling.top_n).row_bytes if self.request.prompt_logprobs else 0
+        score_bytes = row_bytes(self.sampling.top_n) if self.request.prompt_logprobs else 0
         return _SEQUENCE_BYTES + len(self.prompt_ids) * (_PROMPT_TOKEN_BYTES + score_bytes)
 
 
@@ -224,7 +224,7 @@ class Generation:
             self._unread = 0
             self.fail(GenerationError(f"the client fell more than {self._max_unread} tokens behind the stream"))
         elif count % _BATCH_TOKENS == 0:
-            self._hold.grow(_BATCH_TOKENS * (_OUTPUT_TOKEN_BYTES + transcript.scores.row_bytes))
+            self._hold.grow(_BATCH_TOKENS * (_OUTPUT_TOKEN_BYTES + row_bytes(self.job.sampling.top_n)))
         if self._streaming:
             self._wake_reader()
         return self._on_end is None
@@ -233,6 +233,12 @@ class Generation:
         reader, self._reader = self._reader, None
         if reader and not reader.done():
             reader.set_result(None)
+
+
+async def ranked(generations: Sequence[Generation]) -> list[Generation]:
+    """Waits for them all. The likeliest comes first."""
+    finished = [await generation.finished() for generation in generations]
+    return sorted(finished, key=lambda generation: -generation.transcript.mean_logprob())
 
 
 def _ignore(*_: object) -> Any:

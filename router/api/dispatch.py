@@ -43,15 +43,17 @@ class Dispatcher:
         headers = self._cors_headers(request)
         try:
             response = await self._answer(request, headers)
-        except RequestError as error:
-            response = _error_response(request, error, headers)
         except ConnectionError:
             raise  # the client left
         except Exception as error:
-            log.exception("A request to %s failed", self._label(request))
-            if request.writer.output_size:
+            if isinstance(error, RequestError):
+                shown = error
+            else:
+                log.exception("A request to %s failed", self._label(request))
+                shown = RequestError("Internal error: see the server's log")
+            if request.writer.output_size:  # the status is out, so only a missing last chunk can tell
                 raise ConnectionAbortedError from error
-            response = _error_response(request, RequestError("Internal error: see the server's log"), headers)
+            response = _error_response(request, shown, headers)
         self._metrics.responded(self._label(request), response.status)
         if request.content.is_eof():
             connection.enter(Phase.IDLE)

@@ -5,7 +5,6 @@ from dataclasses import dataclass, field
 from itertools import chain
 from typing import TYPE_CHECKING, Any, Literal
 
-import orjson
 from aiohttp import web
 from pydantic import BaseModel
 
@@ -42,24 +41,17 @@ class Call:
         self._generations += generations
         return generations
 
-    def json(self, payload: Any, headers: Mapping[str, str] | None = None) -> web.Response:
-        """`payload` is plain data. NaN and infinite numbers become null."""
-        return self.respond(orjson.dumps(payload), "application/json", headers)
-
     async def answer(self, payload: Any, headers: Mapping[str, str] | None = None) -> web.StreamResponse:
-        """JSON that may be large: see `json_parts`. Unless it turns out small, it is sent in chunks as it is made."""
+        """JSON of any size: see `json_parts`. Unless it turns out small, it is sent in chunks as it is made."""
         body = pieces(json_parts(payload))
         first = next(body)
         if len(first) < PIECE_BYTES:
             return self.respond(first, "application/json", headers)
         response = web.StreamResponse(headers={**self._headers, **(headers or {}), "content-type": "application/json"})
         await response.prepare(self._request)
-        try:
-            for piece in chain([first], body):
-                await response.write(piece)
-                await self._turns.wait()  # a write waits only for a reader that is behind
-        except RequestError as error:
-            raise ConnectionAbortedError from error  # the status is out, so only a missing last chunk can tell
+        for piece in chain([first], body):
+            await response.write(piece)
+            await self._turns.wait()  # a write waits only for a reader that is behind
         return response
 
     def respond(self, body: bytes, content_type: str, headers: Mapping[str, str] | None = None) -> web.Response:
@@ -71,7 +63,7 @@ class Call:
         headers: Mapping[str, str] | None = None,
         error_frames: Callable[[RequestError], bytes] = sse.native_error,
     ) -> web.StreamResponse:
-        """Each batch is one write: join the `sse.frame`s of all outputs that are at hand. It may be empty."""
+        """Each batch is one write: the `sse.frame`s of the outputs at hand, or a piece of a large one."""
         response = web.StreamResponse(headers={**self._headers, **(headers or {}), **sse.HEADERS})
         await sse.send(self._request, response, batches, error_frames, self._turns)
         return response

@@ -18,7 +18,6 @@ KEEP_ALIVE_S = 15.0
 DONE = b"data: [DONE]\n\n"
 HEADERS = {"content-type": "text/event-stream", "cache-control": "no-cache", "x-accel-buffering": "no"}
 
-_NEWLINE = ord("\n")
 # Valid inside a JSON string, but clients that use `str.splitlines` would cut the frame there.
 _LINE_BREAKS = [(char.encode(), b"\\u%04x" % ord(char)) for char in "\x85\u2028\u2029"]
 
@@ -74,14 +73,14 @@ async def send(
     try:
         async with aclosing(batches):
             async for batch in batches:
-                inside_frame = batch[-1] != _NEWLINE if batch else inside_frame
+                inside_frame = not batch.endswith(b"\n")
                 await writer.write(batch)
                 written_at = time.monotonic()
                 if len(batch) >= PIECE_BYTES:
                     await turns.wait()  # more is at hand, and a write waits only for a reader that is behind
     except RequestError as error:
         if inside_frame:
-            raise ConnectionAbortedError from error
+            raise
         await writer.write(error_frames(error))
     finally:
         comments.cancel()

@@ -1,11 +1,20 @@
 """Logprobs and top lists, packed as the shards send them. As Python objects they would take twenty times as much."""
 
 from array import array
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Sequence
 
 Top = Sequence[tuple[int, float]]  # (id, logprob), best first
 
 _NO_TOKEN = (-1, 0.0)  # fills up a top list that a grammar or a warper cut short
+
+
+def row_bytes(top_n: int) -> int:
+    return 4 + 8 * top_n
+
+
+def top_list(ids: Iterable[int], logprobs: Iterable[float]) -> Top:
+    """A packed row, without its filling."""
+    return [pair for pair in zip(ids, logprobs, strict=True) if pair[0] >= 0]
 
 
 class Scores:
@@ -22,13 +31,6 @@ class Scores:
     def __len__(self) -> int:
         return len(self.logprobs)
 
-    def __iter__(self) -> Iterator[tuple[float, Top]]:
-        return ((logprob, self.top(row)) for row, logprob in enumerate(self.logprobs))
-
-    @property
-    def row_bytes(self) -> int:
-        return 4 + 8 * self._top_n
-
     def append(self, logprob: float, top: Top) -> None:
         self.logprobs.append(logprob)
         if self._top_n:
@@ -38,7 +40,7 @@ class Scores:
 
     def top(self, row: int) -> Top:
         cells = slice(row * self._top_n, (row + 1) * self._top_n)
-        return [pair for pair in zip(self._top_ids[cells], self._top_logprobs[cells], strict=True) if pair[0] >= 0]
+        return top_list(self._top_ids[cells], self._top_logprobs[cells])
 
     def clear(self) -> None:
         del self.logprobs[:], self._top_ids[:], self._top_logprobs[:]

@@ -3,7 +3,7 @@
 from array import array
 
 from lockstep.proto import shard_pb2
-from lockstep.router.engine.scores import Top
+from lockstep.router.engine.scores import Top, top_list
 from lockstep.router.scheduling.sequence import Step
 
 
@@ -60,4 +60,4 @@ class Rows:
 
     def top(self, row: int, count: int) -> Top:
         cells = slice(row * self._width, row * self._width + count)
-        return [pair for pair in zip(self._top_ids[cells], self._top_logprobs[cells], strict=True) if pair[0] >= 0]
+        return top_list(self._top_ids[cells], self._top_logprobs[cells])

@@ -45,7 +45,7 @@ class Site:
 
     def routes(self):
         async def small(call, body=None):
-            return call.json("fine")
+            return await call.answer("fine")
 
         async def held(call, body):
             return await call.stream(silent())

@@ -10,7 +10,7 @@ from tests.support.checkpoints import write_checkpoint
 from tests.support.server import Server, wait_until
 
 CHOICES = 64
-GROWTH_BYTES = 48 << 20  # as Python objects, each of these answers takes three times that or more
+GROWTH_BYTES = 48 << 20  # as Python objects, each of these answers takes over twice that
 PROMPT = random.Random(0).choices(range(3, 300), k=1500)
 SCORED = {"prompt": PROMPT, "echo": True, "logprobs": 5, "max_tokens": 1, "temperature": 0}
 CHAT = {
@@ -47,12 +47,16 @@ def choices(response):
 
 
 @pytest.mark.parametrize(
-    ("path", "body", "stream"),
-    [("/v1/completions", SCORED, False), ("/v1/completions", SCORED, True), ("/v1/chat/completions", CHAT, False)],
+    ("path", "body", "stream", "tokens"),
+    [
+        ("/v1/completions", SCORED, False, len(PROMPT) + 1),
+        ("/v1/completions", SCORED, True, len(PROMPT) + 1),
+        ("/v1/chat/completions", CHAT, False, CHAT["max_tokens"]),
+    ],
 )
-def test_many_choices_with_top_lists(server, path, body, stream):
+def test_many_choices_with_top_lists(server, path, body, stream, tokens):
     (alone,) = choices(server.post(path, body))
-    assert len(alone["logprobs"].get("tokens") or alone["logprobs"]["content"]) in (len(PROMPT) + 1, 1000)
+    assert len(alone["logprobs"].get("tokens") or alone["logprobs"]["content"]) == tokens
     together = choices(server.post(path, {**body, "n": CHOICES, "stream": stream}))
     assert [choice["index"] for choice in together] == list(range(CHOICES))
     assert all({**choice, "index": 0} == alone for choice in together)

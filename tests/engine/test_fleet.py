@@ -61,7 +61,7 @@ class Client:
         await until(lambda: self.errors or len(self.answer) >= len(self.expected))
         assert (self.errors, self.answer) == ([], self.expected)
         if self.job.prompt_logprobs:
-            assert [logprob for logprob, _ in self.job.scores] == lone_scores(self.prompt)
+            assert list(self.job.scores.logprobs) == lone_scores(self.prompt)
 
     async def error(self):
         (error,) = await until(lambda: self.errors)
@@ -189,7 +189,7 @@ async def test_top_lists_and_cached_tokens_reach_the_job(rig):
     await first.check()
     await plain.check()
     assert first.tops == [[pair] for pair in first.answer]
-    assert [top[0][0] for _, top in first.job.scores] == first.prompt[1:]
+    assert [first.job.scores.top(row)[0][0] for row in range(len(first.job.scores))] == first.prompt[1:]
     assert plain.tops == [[]] * 5
     again = Client(fleet, 40, 5, seed=0)
     await again.check()

@@ -59,12 +59,6 @@ class StreamResponse(TypedDict):
     details: StreamDetails | None
 
 
-async def ranked(generations: Sequence[Generation]) -> list[Generation]:
-    """Waits for them all. The likeliest comes first."""
-    finished = [await generation.finished() for generation in generations]
-    return sorted(finished, key=lambda generation: -generation.transcript.mean_logprob())
-
-
 def whole(candidates: Sequence[Generation], parameters: Parameters, prefix: str) -> GenerateResponse:
     best, *others = candidates
     response: GenerateResponse = {"generated_text": prefix + best.transcript.text()}

@@ -15,6 +15,7 @@ from lockstep.router.api.openai.models import ChatRequest
 from lockstep.router.api.openai.prompt import prepare_chat
 from lockstep.router.api.routes import Call, Route
 from lockstep.router.errors import InvalidRequest
+from lockstep.router.generation import ranked
 from lockstep.router.request import Request
 
 
@@ -54,7 +55,7 @@ async def vertex(call: Call, body: VertexRequest) -> web.StreamResponse:
     requests = [request for group in groups for request in group]
     generations = await call.start(requests)
     remaining = iter(generations)
-    best = [(await answers.ranked(list(islice(remaining, len(group)))))[0] for group in groups]
+    best = [(await ranked(list(islice(remaining, len(group)))))[0] for group in groups]
     prefixes = ["" if isinstance(instance, ChatRequest) else _prefix(instance) for instance in body.instances]
     predictions = (prefix + each.transcript.text() for prefix, each in zip(prefixes, best, strict=True))
     characters = sum(len(group[0].prompt) for group in groups)
@@ -72,7 +73,7 @@ async def _instance_requests(call: Call, instance: GenerateRequest | ChatRequest
 
 
 async def _answer(call: Call, body: GenerateRequest) -> tuple[GenerateResponse, dict[str, str]]:
-    candidates = await answers.ranked(await call.start(body.to_requests(call.service.settings.max_best_of)))
+    candidates = await ranked(await call.start(body.to_requests(call.service.settings.max_best_of)))
     headers = answer_headers(call.service, candidates[:1], len(body.inputs))
     return answers.whole(candidates, body.parameters, _prefix(body)), headers
 

@@ -42,10 +42,10 @@ async def health(call: Call) -> web.Response:
     return call.respond(b"", "text/plain")
 
 
-async def info(call: Call) -> web.Response:
+async def info(call: Call) -> web.StreamResponse:
     service = call.service
     settings, shards = service.settings, service.info
-    return call.json(
+    return await call.answer(
         Info(
             model_id=settings.model.model_id,
             model_sha=settings.model.sha,

@@ -14,7 +14,7 @@ async def list_models(call: Call) -> web.StreamResponse:
     model = replies.Model(
         id=name, object="model", created=0, owned_by=name, max_model_len=call.service.limits.max_total_tokens
     )
-    return call.json(replies.ModelList(object="list", data=[model]))
+    return await call.answer(replies.ModelList(object="list", data=[model]))
 
 
 ROUTES = (

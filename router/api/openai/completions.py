@@ -18,7 +18,7 @@ from lockstep.router.api.openai.models import CompletionRequest
 from lockstep.router.api.openai.prompt import base_request, check_top_n, copies
 from lockstep.router.api.routes import Call
 from lockstep.router.errors import InvalidRequest
-from lockstep.router.generation import Generation
+from lockstep.router.generation import Generation, ranked
 from lockstep.router.request import FinishReason, Output, Token
 from lockstep.router.text.detokenizer import decode
 from lockstep.router.text.tokenizer import Tokenizer
@@ -45,7 +45,7 @@ async def completions(call: Call, body: CompletionRequest) -> web.StreamResponse
         return usage(group[::tries], 0 if body.max_tokens == 0 else sum(each.generated_tokens for each in group))
 
     if not body.stream:
-        kept = _best([await generation.finished() for generation in generations], tries, body.n or 1)
+        kept = await _best(generations, tries, body.n or 1)
         choices = (_Choice(index, body, service.tokenizer, each).whole() for index, each in enumerate(kept))
         reply: replies.Completion = {**head, "choices": choices, "usage": usage_of(generations)}
         return await call.answer(reply, answer_headers(service, generations, characters))
@@ -100,13 +100,13 @@ def _tries_per_prompt(body: CompletionRequest, settings: RouterSettings) -> int:
     return body.best_of
 
 
-def _best(answers: list[Generation], tries: int, wanted: int) -> list[Generation]:
-    """Of each prompt's `tries` answers, the `wanted` with the highest mean logprob."""
+async def _best(generations: list[Generation], tries: int, wanted: int) -> list[Generation]:
+    """Waits for them all. Of each prompt's `tries` answers, the `wanted` with the highest mean logprob."""
     if tries == wanted:
-        return answers
+        return [await generation.finished() for generation in generations]
     kept = []
-    for start in range(0, len(answers), tries):
-        kept += sorted(answers[start : start + tries], key=lambda answer: -answer.transcript.mean_logprob())[:wanted]
+    for start in range(0, len(generations), tries):
+        kept += (await ranked(generations[start : start + tries]))[:wanted]
     return kept
 
 
