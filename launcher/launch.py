@@ -9,23 +9,28 @@ from contextlib import ExitStack
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
-from lockstep.launcher import about, checks, events, machine, models, placement, ports, settings, worker
-from lockstep.launcher.child import Child
-from lockstep.launcher.flags import Flags
-from lockstep.launcher.hub_cache import CONFIG, Need
-from lockstep.launcher.instance import Instance
-from lockstep.launcher.leader import Cluster
-from lockstep.launcher.link import Secret
-from lockstep.launcher.machine import Gpus
-from lockstep.launcher.node import LocalNode, Membership
-from lockstep.launcher.placement import Layout, Seat
+from lockstep.launcher import settings
+from lockstep.launcher.cli import checks
+from lockstep.launcher.cli.flags import Flags
+from lockstep.launcher.cluster import follower
+from lockstep.launcher.cluster.leader import Cluster
+from lockstep.launcher.cluster.link import Secret
+from lockstep.launcher.host import about, machine, placement, ports
+from lockstep.launcher.host.instance import Instance
+from lockstep.launcher.host.machine import Gpus
+from lockstep.launcher.host.placement import Layout, Seat
+from lockstep.launcher.hub import models
+from lockstep.launcher.hub.cache import CONFIG, Need
 from lockstep.launcher.plan import run_planner
-from lockstep.launcher.process import Process, Spawner
-from lockstep.launcher.signals import Stopper
-from lockstep.launcher.supervisor import Supervisor
+from lockstep.launcher.supervise import events
+from lockstep.launcher.supervise.child import Child
+from lockstep.launcher.supervise.node import LocalNode, Membership
+from lockstep.launcher.supervise.process import Process, Spawner
+from lockstep.launcher.supervise.signals import Stopper
+from lockstep.launcher.supervise.supervisor import Supervisor
 from lockstep.proto.control import Serving
-from lockstep.proto.errors import StartupError
-from lockstep.proto.files import read_json
+from lockstep.proto.runtime.errors import StartupError
+from lockstep.proto.runtime.files import read_json
 from lockstep.proto.settings import ModelSettings
 
 log = logging.getLogger(__name__)
@@ -166,7 +171,7 @@ def _facts(parts: _Launch) -> dict[str, str]:
     }
     return {
         "Lockstep version": about.version(),
-        "model (by config and weights)": models.fingerprint(Path(model.path)),
+        "model (by config and weights)": models.sample_hash(Path(model.path)),
         "model's commit": model.sha or "none (a folder)",
         **{"--" + name.replace("_", "-"): "unset" if value is None else str(value) for name, value in flags.items()},
     }
@@ -231,9 +236,9 @@ async def _lead(parts: _Launch, reserved: _Ports, secret: Secret | None) -> None
 async def _follow(parts: _Launch, secret: Secret) -> None:
     flags = parts.flags
     parts.instance.publish(f"node {flags.node_rank}, joining")
-    leader, membership = await worker.join(flags, secret, _facts(parts))
+    leader, membership = await follower.join(flags, secret, _facts(parts))
     parts.instance.publish(f"node {flags.node_rank} of {membership.instance_id}")
-    working = asyncio.create_task(worker.work(leader, parts.local, membership))
+    working = asyncio.create_task(follower.work(leader, parts.local, membership))
 
     def leave() -> None:
         # Node 0 may need these shards to finish its requests, so it says when they can go.

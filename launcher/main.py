@@ -4,32 +4,32 @@ import signal
 import sys
 from typing import NoReturn
 
-from lockstep.launcher.process import Spawner, stop_signals
+from lockstep.launcher.supervise.process import Spawner, stop_signals
 
 _NOT_SERVING = {"-h", "--help", "-V", "--version"}
 
 
 def launcher() -> int:
     spawner = _prepare_to_serve()
-    from lockstep.launcher import cli
+    from lockstep.launcher import commands
 
     with spawner:
-        return cli.run(cli.launcher_app(spawner))
+        return commands.run(commands.launcher_app(spawner))
 
 
 def lockstep() -> int:
     command = sys.argv[1] if len(sys.argv) > 1 else None
     spawner = _prepare_to_serve() if command == "serve" else Spawner()
-    from lockstep.launcher import cli
+    from lockstep.launcher import commands
 
     with spawner:
-        return cli.run(cli.lockstep_app(spawner, with_tools=command not in ("serve", "plan", "ps")))
+        return commands.run(commands.lockstep_app(spawner, with_tools=command not in ("serve", "plan", "ps")))
 
 
 def server() -> int:
-    from lockstep.launcher import cli
+    from lockstep.launcher import commands
 
-    return cli.run(cli.server_app())
+    return commands.run(commands.server_app())
 
 
 def _prepare_to_serve() -> Spawner:

@@ -4,14 +4,17 @@ import os
 from dataclasses import replace
 from pathlib import Path
 
-from lockstep.launcher import checks, machine, models, placement, settings
-from lockstep.launcher.child import Child
-from lockstep.launcher.flags import Flags
-from lockstep.launcher.hub_cache import CONFIG, Need
-from lockstep.launcher.placement import Layout, Seat
-from lockstep.launcher.process import Process
-from lockstep.proto.errors import StartupError
-from lockstep.proto.files import read_json
+from lockstep.launcher import settings
+from lockstep.launcher.cli import checks
+from lockstep.launcher.cli.flags import Flags
+from lockstep.launcher.host import machine, placement
+from lockstep.launcher.host.placement import Layout, Seat
+from lockstep.launcher.hub import models
+from lockstep.launcher.hub.cache import CONFIG, Need
+from lockstep.launcher.supervise.child import Child
+from lockstep.launcher.supervise.process import Process
+from lockstep.proto.runtime.errors import StartupError
+from lockstep.proto.runtime.files import read_json
 
 
 async def plan(flags: Flags) -> None:

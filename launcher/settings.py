@@ -4,10 +4,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from lockstep.launcher.flags import Flags
-from lockstep.launcher.hub_cache import CONFIG
-from lockstep.launcher.placement import Layout, Seat
-from lockstep.proto.files import read_json
+from lockstep.launcher.cli.flags import Flags
+from lockstep.launcher.host.placement import Layout, Seat
+from lockstep.launcher.hub.cache import CONFIG
+from lockstep.proto.runtime.files import read_json
 from lockstep.proto.settings import (
     BatchLimits,
     LogSettings,

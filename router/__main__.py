@@ -3,10 +3,10 @@
 import gc
 import sys
 
-from lockstep.proto import logs
 from lockstep.proto.control import Channel, Failed
-from lockstep.proto.errors import StartupError
-from lockstep.proto.lifetime import die_with_launcher
+from lockstep.proto.runtime import logs
+from lockstep.proto.runtime.errors import StartupError
+from lockstep.proto.runtime.lifetime import die_with_launcher
 
 
 def main() -> int:

@@ -7,10 +7,10 @@ import sys
 from functools import partial
 from typing import NoReturn
 
-from lockstep.proto import logs
 from lockstep.proto.control import Channel, Failed, Listening
-from lockstep.proto.errors import StartupError
-from lockstep.proto.lifetime import die_with_launcher
+from lockstep.proto.runtime import logs
+from lockstep.proto.runtime.errors import StartupError
+from lockstep.proto.runtime.lifetime import die_with_launcher
 
 log = logging.getLogger("lockstep.shard")
 

@@ -17,8 +17,8 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from lockstep.proto.errors import StartupError
-from lockstep.proto.files import read_json
+from lockstep.proto.runtime.errors import StartupError
+from lockstep.proto.runtime.files import read_json
 
 INDEX = "model.safetensors.index.json"
 WIDE_DTYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}

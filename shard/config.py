@@ -9,8 +9,8 @@ from typing import Any, Literal
 
 import torch
 
-from lockstep.proto.errors import StartupError
-from lockstep.proto.files import read_json
+from lockstep.proto.runtime.errors import StartupError
+from lockstep.proto.runtime.files import read_json
 from lockstep.proto.settings import ModelSettings
 from lockstep.shard.checkpoint import WIDE_DTYPES, stored_dtype
 from lockstep.shard.fields import Fields, with_overrides

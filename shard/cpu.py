@@ -13,7 +13,7 @@ from torch import Tensor
 
 from lockstep.kernels.cpu import ops as cpu_ops
 from lockstep.kernels.ops import Ops
-from lockstep.proto.errors import StartupError
+from lockstep.proto.runtime.errors import StartupError
 from lockstep.proto.settings import ShardSettings
 from lockstep.shard.device import Footprint, Gather
 

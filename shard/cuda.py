@@ -6,7 +6,7 @@ from importlib.util import find_spec
 import torch
 
 from lockstep.kernels.cuda import sizes
-from lockstep.proto.errors import StartupError
+from lockstep.proto.runtime.errors import StartupError
 from lockstep.proto.settings import ShardSettings
 from lockstep.shard.device import Device, Footprint
 

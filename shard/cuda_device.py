@@ -17,7 +17,7 @@ from lockstep.kernels.checked import CheckedOps
 from lockstep.kernels.cuda.compile_cache import MovableCache
 from lockstep.kernels.cuda.ops import CudaOps
 from lockstep.kernels.ops import Ops
-from lockstep.proto.errors import StartupError
+from lockstep.proto.runtime.errors import StartupError
 from lockstep.proto.settings import ShardSettings
 from lockstep.shard import cuda_selftest
 from lockstep.shard.cpu import HostDevice

@@ -14,7 +14,7 @@ from lockstep.kernels.cases.rig import Case, Mismatch, require_same_bits
 from lockstep.kernels.cuda.sizes import ATTENTION_SPLIT, PRODUCT_SPLIT
 from lockstep.kernels.layouts import Extent
 from lockstep.kernels.ops import Ops
-from lockstep.proto.errors import StartupError
+from lockstep.proto.runtime.errors import StartupError
 from lockstep.proto.sampling import BLOCK_TOKENS, Sampling
 from lockstep.shard.device import Gather
 from lockstep.shard.memory import Planner

@@ -6,7 +6,7 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from lockstep.proto.errors import StartupError
+from lockstep.proto.runtime.errors import StartupError
 
 
 class Fields:

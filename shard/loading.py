@@ -11,7 +11,7 @@ from torch import Tensor
 
 from lockstep.kernels.layouts import Weight
 from lockstep.kernels.ops import Ops
-from lockstep.proto.errors import StartupError
+from lockstep.proto.runtime.errors import StartupError
 from lockstep.shard.checkpoint import Checkpoint, Stored
 from lockstep.shard.config import ModelConfig
 from lockstep.shard.partition import Partition

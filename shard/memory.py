@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import torch
 
 from lockstep.kernels.layouts import BLOCK_TOKENS, Extent
-from lockstep.proto.errors import StartupError
+from lockstep.proto.runtime.errors import StartupError
 from lockstep.proto.sampling import blocks_for
 from lockstep.proto.settings import ShardSettings
 from lockstep.proto.shard_pb2 import Capacity

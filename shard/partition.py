@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from lockstep.kernels.layouts import Heads
-from lockstep.proto.errors import StartupError
+from lockstep.proto.runtime.errors import StartupError
 from lockstep.shard.config import ModelConfig
 
 PANEL_COLUMNS = 32  # the kernels' tiles are whole on multiples of this

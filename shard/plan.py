@@ -3,8 +3,8 @@
 import sys
 
 from lockstep.proto.control import Channel, Failed
-from lockstep.proto.errors import StartupError
-from lockstep.proto.lifetime import die_with_launcher
+from lockstep.proto.runtime.errors import StartupError
+from lockstep.proto.runtime.lifetime import die_with_launcher
 from lockstep.proto.sampling import BLOCK_TOKENS
 from lockstep.proto.settings import ShardSettings
 from lockstep.shard.config import load_config

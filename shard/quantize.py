@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from lockstep.proto.errors import StartupError
+from lockstep.proto.runtime.errors import StartupError
 from lockstep.shard.checkpoint import Checkpoint, Stored
 from lockstep.shard.fields import Fields
 

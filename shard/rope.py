@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lockstep.proto.errors import StartupError
+from lockstep.proto.runtime.errors import StartupError
 from lockstep.shard.fields import Fields
 
 TABLE_CHUNK = 1 << 14  # values computed at once: few enough to stay in the cache

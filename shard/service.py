@@ -14,7 +14,7 @@ import grpc
 
 from lockstep.proto import shard_pb2 as pb
 from lockstep.proto import shard_pb2_grpc
-from lockstep.proto.errors import StartupError
+from lockstep.proto.runtime.errors import StartupError
 from lockstep.proto.settings import ShardSettings
 from lockstep.shard.device import Device
 from lockstep.shard.inputs import MalformedStep

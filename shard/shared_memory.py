@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from lockstep.proto.errors import StartupError
+from lockstep.proto.runtime.errors import StartupError
 from lockstep.proto.settings import ShardSettings
 
 RETRY_S = 0.002

@@ -1,1 +1,1 @@
-"""Commands that talk to a running server."""
+"""The public Python names of `lockstep bench`."""

@@ -6,7 +6,7 @@ import socket
 from collections.abc import Sequence
 from contextlib import suppress
 
-from lockstep.proto.errors import StartupError
+from lockstep.proto.runtime.errors import StartupError
 from lockstep.router import limits
 from lockstep.router.api import openai, openapi
 from lockstep.router.api.connections import ConnectionLimits, Connections

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 
 from lockstep.proto.control import ReplicaLost, ReplicaReady, ReplicaStarted
-from lockstep.proto.errors import StartupError
+from lockstep.proto.runtime.errors import StartupError
 from lockstep.proto.settings import RouterSettings
 from lockstep.router.engine.balancer import Balancer
 from lockstep.router.engine.driver import Driver

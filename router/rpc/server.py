@@ -10,7 +10,7 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from lockstep.proto import generate_pb2, lockstep_pb2
-from lockstep.proto.errors import StartupError
+from lockstep.proto.runtime.errors import StartupError
 from lockstep.proto.settings import RouterSettings
 from lockstep.router.limits import (
     BATCH_IDLE_SECONDS,

@@ -9,8 +9,8 @@ from typing import Any
 
 import tokenizers
 
-from lockstep.proto.errors import StartupError
-from lockstep.proto.files import read_json, read_text
+from lockstep.proto.runtime.errors import StartupError
+from lockstep.proto.runtime.files import read_json, read_text
 from lockstep.router.text.chat import ChatTemplates
 from lockstep.router.text.tokenizer import Tokenizer
 

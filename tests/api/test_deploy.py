@@ -10,8 +10,8 @@ import pytest
 import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
-from lockstep.launcher import options
-from lockstep.launcher.flags import Flags
+from lockstep.launcher.cli import options
+from lockstep.launcher.cli.flags import Flags
 
 DEPLOY = Path(__file__).parents[2] / "deploy"
 DASHBOARD = json.loads((DEPLOY / "grafana/dashboard.json").read_text())

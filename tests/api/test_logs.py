@@ -5,8 +5,8 @@ import sys
 
 import pytest
 
-from lockstep.proto.errors import StartupError
-from lockstep.proto.logs import parse_filter
+from lockstep.proto.runtime.errors import StartupError
+from lockstep.proto.runtime.logs import parse_filter
 
 HOSTILE = "100%s {x} \x1b[2J\r\n2026-01-01T00:00:00.000000Z ERROR forged \u2028\ud83e é"
 
@@ -14,7 +14,8 @@ HOSTILE = "100%s {x} \x1b[2J\r\n2026-01-01T00:00:00.000000Z ERROR forged \u2028\
 def logged(statements, **settings):
     """In a process of its own, since logging is configured for a whole process."""
     program = (
-        "from logging import getLogger\nfrom lockstep.proto import logs, settings\n"
+        "from logging import getLogger\nfrom lockstep.proto import settings\n"
+        "from lockstep.proto.runtime import logs\n"
         f"logs.configure(settings.LogSettings(**{settings!r}), 'shard 0')\n{statements}"
     )
     done = subprocess.run([sys.executable, "-P", "-X", "utf8", "-c", program], capture_output=True, check=True)

@@ -5,7 +5,7 @@ from contextlib import suppress
 
 import pytest
 
-from lockstep.proto.errors import StartupError
+from lockstep.proto.runtime.errors import StartupError
 from lockstep.shard.cuda_claims import Claim, claim_card
 
 GIB = 2**30

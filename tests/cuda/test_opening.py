@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from lockstep.kernels.cuda import sizes
-from lockstep.proto.errors import StartupError
+from lockstep.proto.runtime.errors import StartupError
 from lockstep.proto.settings import BatchLimits
 from lockstep.shard import cuda
 from tests.shard.harness import settings_for

@@ -5,7 +5,7 @@ import torch
 
 from lockstep.kernels.cases.rig import Mismatch
 from lockstep.kernels.cpu.ops import CpuOps
-from lockstep.proto.errors import StartupError
+from lockstep.proto.runtime.errors import StartupError
 from lockstep.proto.settings import BatchLimits
 from lockstep.shard import cuda_selftest
 from tests.shard import harness

@@ -13,7 +13,7 @@ import uvloop
 
 from lockstep.proto import shard_pb2
 from lockstep.proto.control import ReplicaLost, ReplicaReady, ReplicaStarted
-from lockstep.proto.errors import StartupError
+from lockstep.proto.runtime.errors import StartupError
 from lockstep.proto.sampling import Sampling
 from lockstep.proto.settings import BatchLimits, ModelSettings, RouterSettings
 from lockstep.router.engine.fleet import Fleet

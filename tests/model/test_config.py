@@ -4,7 +4,7 @@ import json
 import pytest
 import torch
 
-from lockstep.proto.errors import StartupError
+from lockstep.proto.runtime.errors import StartupError
 from lockstep.shard.config import FAMILIES
 from lockstep.shard.partition import Partition
 from tests.support.checkpoints import edit_config, write_checkpoint

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from lockstep.kernels.cpu.ops import CpuOps, packed_bytes
-from lockstep.proto.errors import StartupError
+from lockstep.proto.runtime.errors import StartupError
 from lockstep.shard.loading import load_weights, transient_bytes, weight_bytes
 from lockstep.shard.partition import Partition
 from lockstep.shard.workspace import Workspace, step_extent, workspace_bytes

@@ -5,7 +5,7 @@ import shutil
 import pytest
 import torch
 
-from lockstep.proto.errors import StartupError
+from lockstep.proto.runtime.errors import StartupError
 from lockstep.shard.partition import Partition
 from lockstep.shard.weights import all_matrices
 from tests.support.checkpoints import edit_config, read_tensors, write_checkpoint, write_tensors

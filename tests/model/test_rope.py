@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from lockstep.proto.errors import StartupError
+from lockstep.proto.runtime.errors import StartupError
 from lockstep.shard.rope import fill_rotary_table
 from tests.support.checkpoints import edit_config, write_checkpoint
 from tests.support.local_model import our_logits, random_ids, read_config, their_logits

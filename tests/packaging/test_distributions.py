@@ -17,7 +17,7 @@ from packaging.requirements import Requirement
 
 from lockstep.proto.client import Client
 from tests.launcher.helpers import answer, light_server, with_mounts
-from tests.launcher.mock_hub import MockHub
+from tests.launcher.hub.mock_hub import MockHub
 from tests.support.checkpoints import write_checkpoint
 
 pytestmark = pytest.mark.dist

@@ -12,7 +12,7 @@ from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 from grpc_health.v1.health_pb2_grpc import HealthStub
 
 from lockstep.proto.client import Client
-from lockstep.proto.errors import StartupError
+from lockstep.proto.runtime.errors import StartupError
 from lockstep.router.rpc.unix_socket import UnixRelay
 from tests.support.checkpoints import write_checkpoint
 from tests.support.rpc import KEY, TgiClient, refused, tgi_request

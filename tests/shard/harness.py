@@ -10,7 +10,7 @@ import grpc
 import numpy as np
 
 from lockstep.kernels.cpu.ops import CpuOps
-from lockstep.launcher.process import Process
+from lockstep.launcher.supervise.process import Process
 from lockstep.proto import shard_pb2 as pb
 from lockstep.proto.control import Channel
 from lockstep.proto.settings import BatchLimits, ModelSettings, ShardSettings

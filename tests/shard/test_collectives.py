@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from lockstep.proto.errors import StartupError
+from lockstep.proto.runtime.errors import StartupError
 from lockstep.shard.collectives import join_ranks
 from lockstep.shard.shared_memory import share_memory
 from tests.shard.card import Card

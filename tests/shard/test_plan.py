@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 
 from lockstep.kernels.cpu.ops import CpuOps
-from lockstep.proto.errors import StartupError
+from lockstep.proto.runtime.errors import StartupError
 from lockstep.proto.settings import BatchLimits, MemorySettings, ModelSettings
 from lockstep.shard import cpu
 from lockstep.shard.memory import KV_ROW

@@ -11,7 +11,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from lockstep.proto import shard_pb2 as pb
-from lockstep.proto.errors import StartupError
+from lockstep.proto.runtime.errors import StartupError
 from lockstep.proto.sampling import Sampling
 from lockstep.shard.inputs import MalformedStep
 from lockstep.shard.synthetic import Chunk, build_step

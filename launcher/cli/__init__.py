@@ -1,0 +1,1 @@
+"""The flags: how they are declared, read, checked and documented."""

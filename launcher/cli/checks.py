@@ -1,0 +1,116 @@
+"""What can be refused or warned about from the flags and config.json, before any weight is read."""
+
+import logging
+import os
+from itertools import combinations
+from typing import Any
+
+from lockstep.launcher.cli.flags import UNSUPPORTED_QUANTIZERS, Flags
+from lockstep.launcher.cli.options import UsageError, declarations
+from lockstep.proto.runtime.errors import StartupError
+
+log = logging.getLogger(__name__)
+
+
+def check_flags(flags: Flags) -> None:
+    if not flags.model_id:
+        raise UsageError("no model was named; give a hub id or a folder with --model-id or MODEL_ID")
+    given = [
+        (flags.sources[name], declared)
+        for name, declared, _ in declarations(Flags)
+        if name in flags.sources and getattr(flags, name) is not False and getattr(flags, name) != ""
+    ]
+    for source, declared in given:
+        if declared.refused:
+            raise StartupError(f"{source} is refused: {declared.help}")
+    if flags.quantize in UNSUPPORTED_QUANTIZERS:
+        raise StartupError(
+            f"--quantize {flags.quantize} is not supported yet; use fp8 or int8 on an unquantized checkpoint"
+        )
+    if flags.api_key is not None and not flags.api_key.strip():
+        raise UsageError("the API key is empty; give a key, or leave --api-key out to serve without one")
+    if flags.tokenizer_config_path and not os.path.isfile(flags.tokenizer_config_path):
+        raise StartupError(f"--tokenizer-config-path {flags.tokenizer_config_path} is not a file; check the path")
+    if flags.node_rank >= flags.nnodes:
+        raise StartupError(f"--node-rank {flags.node_rank} must be below --nnodes, which is {flags.nnodes}")
+    _check_token_limits(flags)
+    _check_ports(flags)
+    if flags.api_key is None and os.environ.get("API_KEY") == "":
+        log.warning("API_KEY is set but empty, so no key is required")
+    for source, declared in given:
+        if declared.ignored:
+            log.warning("%s is ignored: %s", source, declared.help)
+
+
+def _check_token_limits(flags: Flags) -> None:
+    if flags.max_input_tokens and flags.max_input_length:
+        raise StartupError("--max-input-length is the old name of --max-input-tokens; set only one of them")
+    longest_input = flags.max_input_tokens or flags.max_input_length
+    total, pool, step = flags.max_total_tokens, flags.max_batch_total_tokens, flags.max_batch_prefill_tokens
+    if longest_input and total and longest_input >= total:
+        raise StartupError(f"--max-input-tokens {longest_input} must be below --max-total-tokens {total}; change one")
+    if longest_input and pool and longest_input >= pool:
+        raise StartupError(
+            f"--max-input-tokens {longest_input} must be below --max-batch-total-tokens {pool}; change one"
+        )
+    for name, value in (("--max-total-tokens", total), ("--max-batch-prefill-tokens", step)):
+        if value and pool and value > pool:
+            raise StartupError(f"{name} {value} must be at most --max-batch-total-tokens {pool}; change one")
+    if not flags.prefill_chunking and longest_input and step and step < longest_input:
+        raise StartupError(
+            f"without PREFILL_CHUNKING, --max-batch-prefill-tokens {step} must be at least "
+            f"--max-input-tokens {longest_input}; raise it or turn chunking on"
+        )
+
+
+def _check_ports(flags: Flags) -> None:
+    ports = {"--port": flags.port, "--grpc-port": flags.grpc_port, "--prometheus-port": flags.prometheus_port}
+    if flags.nnodes > 1:
+        if not flags.master_port:
+            raise StartupError("--master-port 0 cannot be found by the other nodes; choose a port")
+        ports["--master-port"] = flags.master_port
+    for first, second in combinations(ports, 2):
+        if ports[first] and ports[first] == ports[second]:
+            raise StartupError(f"{first} and {second} are both {ports[first]}; give each its own port")
+
+
+def check_config(flags: Flags, config: dict[str, Any], num_shards: int) -> None:
+    """The shards judge the config in full. This is what concerns flags, and spares starting too many of them."""
+    heads = dict(flags.config_override).get("num_attention_heads", config.get("num_attention_heads"))
+    if isinstance(heads, int) and 0 < heads < num_shards:
+        raise StartupError(
+            f"{flags.model_id} has {heads} query heads, too few for {num_shards} shards; "
+            f"use --num-shard {heads} or fewer, and --num-replicas for more devices"
+        )
+    if "medusa_num_heads" in config:
+        raise StartupError(
+            f"{flags.model_id} holds Medusa heads, which are not supported yet; serve its base model with --speculate"
+        )
+    if flags.trust_remote_code and config.get("auto_map"):
+        raise StartupError(
+            f"--trust-remote-code is refused: {flags.model_id} brings its own code, and remote code is not supported "
+            "yet; without the flag, a model of a supported family runs on Lockstep's own code"
+        )
+    if flags.quantize == "compressed-tensors" and not (
+        config.get("quantization_config") or config.get("compression_config")
+    ):
+        raise StartupError(
+            f"--quantize compressed-tensors needs a checkpoint in that format, which {flags.model_id} is not; "
+            "use --quantize fp8 or int8"
+        )
+
+
+def warn_of_unused(flags: Flags, device: str) -> None:
+    unused = {"device_memory": "it is for `lockstep plan`"}
+    if device == "cpu":
+        unused["cuda_graphs"] = "this launch is on the CPU"
+        unused["cuda_memory_fraction"] = "this launch is on the CPU, where --memory-limit caps memory"
+    else:
+        unused["cpu_isa"] = "this launch is on GPUs"
+        unused["memory_limit"] = "this launch is on GPUs, where --cuda-memory-fraction caps memory"
+    if flags.nnodes == 1:
+        for name in ("master_addr", "master_port", "secret_file"):
+            unused[name] = "on a single node, shards meet in the run directory"
+    for name, reason in unused.items():
+        if name in flags.sources:
+            log.warning("%s is ignored: %s", flags.sources[name], reason)

@@ -1,0 +1,137 @@
+"""Sends the same seeded requests alone, again and amid other traffic, and finds where the answers part."""
+
+import asyncio
+import itertools
+import random
+from collections.abc import Awaitable, Callable, Iterator
+from dataclasses import dataclass, field
+
+from lockstep.launcher.clients.http import HttpClient
+from lockstep.launcher.clients.probes import Answer, Probe, Token, ask
+from lockstep.launcher.clients.terminal import ServerError
+from lockstep.launcher.clients.workloads import random_text
+
+_BUSY_WAIT_S = 0.05
+
+Ask = Callable[[Probe], Awaitable[Answer]]
+
+
+@dataclass
+class Trial:
+    probe: Probe
+    alone: Answer
+    repeats: list[tuple[str, Answer]] = field(default_factory=list)  # each with its circumstance
+
+    @property
+    def differing(self) -> list[tuple[str, Answer]]:
+        # By repr, so that a NaN equals itself and 0.0 does not equal -0.0.
+        return [(when, answer) for when, answer in self.repeats if repr(answer) != repr(self.alone)]
+
+
+@dataclass(frozen=True)
+class Findings:
+    api: str
+    trials: list[Trial]
+    other_requests: int
+
+
+async def examine(
+    client: HttpClient,
+    *,
+    api: str,
+    model: str | None,
+    seed: int,
+    max_tokens: int,
+    rounds: int,
+    traffic: int,
+    timeout_s: float,
+) -> Findings:
+    async with client:
+        if api == "auto":
+            api = "tgi" if "max_total_tokens" in await client.optional("/info") else "completions"
+        name = model or await client.default_model()
+
+        async def send(probe: Probe) -> Answer:
+            # Overload is no answer, so it is waited out.
+            deadline = asyncio.get_running_loop().time() + timeout_s
+            while True:
+                try:
+                    return await ask(client, api, name, probe)
+                except ServerError as error:
+                    if error.status != 429 or asyncio.get_running_loop().time() > deadline:
+                        raise
+                await asyncio.sleep(_BUSY_WAIT_S)
+
+        rng = random.Random(seed)
+        trials = [Trial(probe, await send(probe)) for probe in _probes(rng, max_tokens)]
+        for trial in trials:
+            trial.repeats.append(("sent again", await send(trial.probe)))
+        return Findings(api, trials, await _amid_traffic(send, trials, rng, rounds, traffic))
+
+
+def first_differences(expected: Answer, actual: Answer) -> Iterator[str]:
+    """A logprob usually moves some tokens before the text does, so both places are told."""
+    for number, (ours, theirs) in enumerate(zip(expected.tokens, actual.tokens, strict=False), 1):
+        if _identity(ours) != _identity(theirs):
+            break
+        if repr(ours.logprob) != repr(theirs.logprob):
+            yield f"token {number}, {_shown(ours)}: logprob {ours.logprob!r} became {theirs.logprob!r}"
+            break
+    for number, (one, other) in enumerate(itertools.zip_longest(expected.tokens, actual.tokens), 1):
+        if _identity(one) != _identity(other):
+            yield f"token {number}: {_shown(one, scored=True)} became {_shown(other, scored=True)}"
+            return
+    if expected.text != actual.text:
+        pairs = itertools.zip_longest(expected.text, actual.text)
+        start = next(index for index, (left, right) in enumerate(pairs) if left != right)
+        yield f"character {start + 1}: {expected.text[start : start + 30]!r} became {actual.text[start : start + 30]!r}"
+
+
+def _probes(rng: random.Random, max_tokens: int) -> list[Probe]:
+    def story(words: int) -> str:
+        return f"Words: {random_text(rng, words)}.\n\nA long story that uses all these words:\n\nThe"
+
+    return [
+        Probe("greedy", story(20), max_tokens, None),
+        Probe("sampled", story(20), max_tokens, rng.randrange(2**31)),
+        # Long enough to span cache blocks and prefill chunks.
+        Probe("sampled, long prompt", story(300), max_tokens, rng.randrange(2**31)),
+    ]
+
+
+async def _amid_traffic(send: Ask, trials: list[Trial], rng: random.Random, rounds: int, clients: int) -> int:
+    """Other clients send requests of mixed sizes for as long as any probe runs. Returns how many they sent."""
+    probing = True
+    sent = 0
+
+    async def disturb() -> None:
+        nonlocal sent
+        while probing:
+            length = rng.randint(1, trials[0].probe.max_tokens)
+            sent += 1
+            await send(Probe("other", random_text(rng, rng.randint(4, 100)), length, rng.choice([None, sent])))
+
+    async def repeat(trial: Trial) -> None:
+        for _ in range(rounds):
+            trial.repeats.append(("amid traffic", await send(trial.probe)))
+
+    try:
+        async with asyncio.TaskGroup() as tasks:
+            for _ in range(clients):
+                tasks.create_task(disturb())
+            await asyncio.wait([tasks.create_task(repeat(trial)) for trial in trials])
+            probing = False
+    except ExceptionGroup as failures:
+        raise failures.exceptions[0] from None
+    return sent
+
+
+def _identity(token: Token | None) -> tuple[int | None, str] | None:
+    return None if token is None else (token.id, token.text)
+
+
+def _shown(token: Token | None, scored: bool = False) -> str:
+    if token is None:
+        return "the end"
+    details = [f"id {token.id}"] * (token.id is not None) + [f"logprob {token.logprob!r}"] * scored
+    return f"{token.text!r} ({', '.join(details)})" if details else repr(token.text)

@@ -1,0 +1,108 @@
+"""A launch's private run directory, and the record in it that `lockstep ps` reads."""
+
+import contextlib
+import fcntl
+import json
+import os
+import re
+import secrets
+import shutil
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from lockstep.launcher.host import claims
+from lockstep.proto.runtime.errors import StartupError
+
+_LOCK = "lockstep.lock"
+_RECORD = "instance.json"
+_ID_LENGTH = 12
+# A socket's path has 107 bytes at most, and ours end like "-<id>/1023.9999/shard-1023.sock".
+_LONGEST_PREFIX = 107 - (1 + _ID_LENGTH) - 26
+
+
+@dataclass(kw_only=True)
+class Record:
+    id: str
+    pid: int
+    model: str
+    url: str | None = None
+    shards: int
+    replicas: int
+    state: str = "loading"
+
+
+class Instance:
+    def __init__(self, prefix: str, model: str, shards: int, replicas: int) -> None:
+        prefix = _absolute_prefix(prefix)
+        self.id = secrets.token_hex(_ID_LENGTH // 2)
+        self.directory = Path(f"{prefix}-{self.id}")
+        self._record = Record(id=self.id, pid=os.getpid(), model=model, shards=shards, replicas=replicas)
+
+    def __enter__(self) -> "Instance":
+        with contextlib.ExitStack() as cleanup:
+            try:
+                self.directory.parent.mkdir(parents=True, exist_ok=True)
+                self._reclaim_stale_directories()
+                self.directory.mkdir(mode=0o700)
+                cleanup.callback(shutil.rmtree, self.directory, ignore_errors=True)
+                # The lock gets its name only once it is held, so that nobody can take this directory for stale.
+                lock = cleanup.enter_context((self.directory / "new").open("w"))
+                fcntl.flock(lock, fcntl.LOCK_EX)
+                os.rename(lock.name, self.directory / _LOCK)
+                self._write_record()
+            except OSError as error:
+                raise StartupError(
+                    f"cannot make the run directory {self.directory}: {error.strerror}; "
+                    "point --shard-uds-path into a writable folder with free space"
+                ) from None
+            if listing := claims.claim(f"run:{self.directory}"):
+                cleanup.enter_context(listing)
+            self._cleanup = cleanup.pop_all()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._cleanup.close()
+
+    def publish(self, state: str, url: str | None = None) -> None:
+        self._record.state, self._record.url = state, url or self._record.url
+        with contextlib.suppress(OSError):  # a full disk may leave `lockstep ps` behind, but must not stop serving
+            self._write_record()
+
+    def _write_record(self) -> None:
+        draft = self.directory / "new"
+        draft.write_text(json.dumps(asdict(self._record)))
+        draft.replace(self.directory / _RECORD)
+
+    def _reclaim_stale_directories(self) -> None:
+        sibling = re.compile(re.escape(self.directory.name[:-_ID_LENGTH]) + f"[0-9a-f]{{{_ID_LENGTH}}}")
+        for directory in self.directory.parent.iterdir():
+            if sibling.fullmatch(directory.name):
+                # Any error means that it is alive, another user's, not ours at all, or reclaimed by someone else.
+                with contextlib.suppress(OSError):
+                    if directory.lstat().st_uid == os.getuid():
+                        with (directory / _LOCK).open("r+") as lock:
+                            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                            shutil.rmtree(directory)
+
+
+def running() -> list[Record]:
+    """The live instances whose run directories this user can read."""
+    records = []
+    for directory in claims.held("run:"):
+        with contextlib.suppress(OSError, ValueError, TypeError):
+            records.append(Record(**json.loads(Path(directory, _RECORD).read_text())))
+    return sorted(records, key=lambda record: record.pid)
+
+
+def _absolute_prefix(given: str) -> str:
+    prefix = os.path.abspath(os.path.expanduser(given))
+    if given.endswith(("/", ".")) or os.path.isdir(prefix):
+        prefix = os.path.join(prefix, "lockstep")  # a folder may be the only writable place, so stay inside it
+    if (length := len(os.fsencode(prefix))) > _LONGEST_PREFIX:
+        raise StartupError(
+            f"--shard-uds-path {prefix} has {length} bytes, too long for the Unix sockets under it; "
+            f"choose one of at most {_LONGEST_PREFIX}"
+        )
+    if not prefix.isprintable() or set(prefix) & set("%?#"):
+        raise StartupError(f"--shard-uds-path {prefix!r} cannot be part of a gRPC address; choose one without % ? or #")
+    return prefix

@@ -1,0 +1,120 @@
+"""From --model-id to a folder on disk. A model that is already there is served without a word to the hub."""
+
+import hashlib
+import json
+import logging
+import os
+import re
+from collections.abc import Collection
+from dataclasses import replace
+from pathlib import Path
+
+from lockstep.launcher.cli.flags import Flags
+from lockstep.launcher.hub.cache import CONFIG, INDEX, Need, Repository, weight_files
+from lockstep.launcher.supervise.child import Child
+from lockstep.launcher.supervise.process import Process
+from lockstep.proto.runtime.errors import StartupError
+from lockstep.proto.runtime.files import read_json
+from lockstep.proto.settings import LogSettings, ModelSettings
+
+log = logging.getLogger(__name__)
+
+_NAME = r"\w(?:[\w.-]*\w)?"
+_HUB_ID = re.compile(rf"(?!.*(--|\.\.))(?:{_NAME}/)?{_NAME}", re.ASCII)
+_SAMPLES, _SAMPLE_BYTES = 64, 1 << 14
+
+
+def find(flags: Flags, need: Need) -> ModelSettings | None:
+    """The model if it is a folder or cached; None if it takes a download."""
+    folder = Path(os.path.expanduser(flags.model_id))
+    if os.path.isdir(folder):
+        _check_folder(folder, need)
+        if flags.revision:
+            log.warning("--revision is ignored: %s is a folder", folder)
+        return ModelSettings(model_id=flags.model_id, path=str(folder.absolute()))
+    if os.path.isfile(folder):
+        raise StartupError(f"{folder} is a file; give --model-id the folder that holds {CONFIG} and the safetensors")
+    if not _HUB_ID.fullmatch(flags.model_id):
+        raise StartupError(f"{flags.model_id} is neither a folder nor a hub id like org/name; check --model-id")
+    repository = _repository(flags)
+    cached = repository.find(need)
+    if flags.hf_hub_offline and not cached:
+        raise StartupError(
+            f"{repository} is not wholly in the cache at {repository.cache}, and HF_HUB_OFFLINE forbids "
+            "downloading it; unset that, or give a folder"
+        )
+    return cached
+
+
+def _repository(flags: Flags) -> Repository:
+    if not (cache := flags.huggingface_hub_cache):
+        from huggingface_hub import constants
+
+        cache = constants.HF_HUB_CACHE
+    return Repository(Path(os.path.expanduser(cache)).absolute(), flags.model_id, flags.revision or "main")
+
+
+async def download(flags: Flags, need: Need) -> ModelSettings:
+    """Fetches what is missing of the revision's newest commit."""
+    repository = _repository(flags)
+    # In a process of its own a download can be stopped at any point, and the hub client's memory goes with it.
+    environment = {"HF_HUB_DISABLE_PROGRESS_BARS": "1", **({"HF_TOKEN": flags.hf_token} if flags.hf_token else {})}
+    arguments = (str(repository.cache), repository.model_id, repository.revision, need.name)
+    child = Child(Process("lockstep.launcher.hub.download", *arguments, env=environment))
+    child.send(LogSettings(level=flags.log_level, json=flags.json_output))
+    model: ModelSettings = await child.result("the download")
+    return model
+
+
+def _list(folder: Path) -> list[str]:
+    try:
+        return os.listdir(folder)
+    except OSError as error:
+        raise StartupError(
+            f"cannot read the folder {folder}: {error.strerror}; check the path and its permissions"
+        ) from None
+
+
+def _check_folder(folder: Path, need: Need) -> None:
+    names = _list(folder)
+    if CONFIG not in names and "adapter_config.json" in names:
+        raise StartupError(f"{folder} is a LoRA adapter, which is not supported yet; merge it into its base model")
+    if CONFIG not in names:
+        hint = "one of its snapshots/ folders" if "snapshots" in names else "the folder that holds it and the weights"
+        raise StartupError(f"{folder} has no {CONFIG}; give --model-id {hint}")
+    if need is Need.WEIGHTS:
+        _weights_in(folder, names)
+
+
+def _weights_in(folder: Path, names: Collection[str]) -> list[str]:
+    return weight_files(str(folder), names, lambda: folder / INDEX)
+
+
+def with_other_weights(model: ModelSettings, weights: Path, merged: Path) -> ModelSettings:
+    """For --weights-cache-override: makes `merged` a folder of links to the model's other files and these weights."""
+
+    def is_weights(name: str) -> bool:
+        return name.endswith(".safetensors") or name == INDEX
+
+    _weights_in(weights, names := _list(weights))
+    sources = [weights.absolute() / name for name in names if is_weights(name)]
+    sources += [path for path in Path(model.path).iterdir() if not is_weights(path.name)]
+    merged.mkdir()
+    for source in sources:
+        (merged / source.name).symlink_to(source)
+    return replace(model, path=str(merged))
+
+
+def sample_hash(folder: Path) -> str:
+    """Tells nodes whether they hold the same model, wherever each keeps it. Samples the weights, so it is quick."""
+    digest = hashlib.sha256(json.dumps(read_json(folder / CONFIG), sort_keys=True).encode())
+    for name in _weights_in(folder, _list(folder)):
+        try:
+            with (folder / name).open("rb") as file:
+                size = os.fstat(file.fileno()).st_size
+                digest.update(f"{size}".encode())
+                for sample in range(_SAMPLES):
+                    digest.update(os.pread(file.fileno(), _SAMPLE_BYTES, size * sample // _SAMPLES))
+        except OSError as error:
+            raise StartupError(f"cannot read {folder / name}: {error.strerror}; download it again") from None
+    return digest.hexdigest()[:12]

@@ -1,0 +1,1 @@
+"""What every process needs: logs, text files, its lifetime and its errors."""

@@ -1,0 +1,250 @@
+"""Flags and variables: what they become, and how bad ones are refused."""
+
+import json
+import logging
+import re
+from pathlib import Path
+
+import pytest
+
+from lockstep.launcher import settings
+from lockstep.launcher.cli import checks, manual
+from lockstep.launcher.cli.flags import Flags
+from lockstep.launcher.cli.options import UsageError, declarations
+from lockstep.launcher.host.placement import Layout
+from lockstep.proto.runtime.errors import StartupError
+from lockstep.proto.settings import ModelSettings
+from tests.launcher.helpers import answer, failure, light_server, listening, port_of, run, the_error
+from tests.support.checkpoints import edit_config, write_checkpoint
+from tests.support.server import Server
+
+# Every flag of TGI 3.3's launcher, with a value that it takes.
+TGI_FLAGS = {
+    "model-id": "org/name", "revision": "main", "sharded": "true", "num-shard": "2", "quantize": "eetq",
+    "speculate": "2", "dtype": "bfloat16", "kv-cache-dtype": "fp8_e5m2", "trust-remote-code": "true",
+    "validation-workers": "3", "max-concurrent-requests": "7", "max-best-of": "3", "max-stop-sequences": "6",
+    "max-top-n-tokens": "9", "max-client-batch-size": "8", "max-input-tokens": "10", "max-input-length": "10",
+    "max-total-tokens": "20", "max-batch-prefill-tokens": "30", "max-batch-total-tokens": "40", "max-batch-size": "5",
+    "waiting-served-ratio": "1.2", "max-waiting-tokens": "20", "cuda-graphs": "1,2", "cuda-memory-fraction": "0.5",
+    "hostname": "::", "port": "80", "prometheus-port": "9000", "shard-uds-path": "/run/x", "master-addr": "head",
+    "master-port": "29501", "huggingface-hub-cache": "/data", "weights-cache-override": "/weights",
+    "disable-custom-kernels": "true", "disable-grammar-support": "true", "rope-scaling": "dynamic", "rope-factor": "2",
+    "json-output": "true", "otlp-endpoint": "http://127.0.0.1:4317", "otlp-service-name": "x", "cors-allow-origin": "*",
+    "api-key": "k", "watermark-gamma": "0.25", "watermark-delta": "3", "ngrok": "true", "ngrok-authtoken": "t",
+    "ngrok-edge": "e", "tokenizer-config-path": "/t.json", "lora-adapters": "a,b", "usage-stats": "no-stack",
+    "payload-limit": "1000", "enable-prefill-logprobs": "true", "graceful-termination-timeout": "5",
+}  # fmt: skip
+MODEL = ModelSettings(model_id="m", path="/m")
+
+
+def read(**environ):
+    return Flags.read({}, {"MODEL_ID": "m", **environ})
+
+
+def test_help_lists_every_tgi_flag_in_groups():
+    result = run("text-generation-launcher", "-h", env={"COLUMNS": 160, "NO_COLOR": 1, "TERM": "dumb"})
+    text = re.sub(r"\x1b\[[0-9;]*m", "", result.stdout)
+    assert result.returncode == 0
+    assert set(re.findall(r"^\W --([a-z-]+)", text, re.MULTILINE)) >= {*TGI_FLAGS, "env", "version"}
+    assert all(declared.group in text for _, declared, _ in declarations(Flags))
+
+
+@pytest.mark.parametrize(("flag", "value"), TGI_FLAGS.items())
+def test_each_tgi_flag_has_its_variable(flag, value):
+    name = flag.replace("-", "_")
+    from_variable, default = Flags.read({}, {name.upper(): value}), getattr(Flags(), name)
+    assert from_variable.sources == {name: name.upper()}
+    assert getattr(from_variable, name) != default
+
+
+def test_the_command_line_wins_and_empty_variables_are_unset():
+    flags = Flags.read({"port": "1"}, {"PORT": "2", "MAX_BEST_OF": "", "ENV": "production", "VERSION": "1.2"})
+    assert (flags.port, flags.max_best_of, flags.env, flags.version) == (1, 2, False, False)
+
+
+def test_variables_that_other_software_sets():
+    assert read(PROMETHEUS_PORT="tcp://10.0.0.7:9090").prometheus_port is None
+    sagemaker = Flags.read({}, {"HF_MODEL_ID": "a/b", "HF_MODEL_QUANTIZE": "fp8", "SM_NUM_GPUS": "4"})
+    assert (sagemaker.model_id, sagemaker.quantize, sagemaker.num_shard) == ("a/b", "fp8", 4)
+    assert read(HF_TOKEN="b", HF_API_TOKEN="a", HUGGING_FACE_HUB_TOKEN="c").hf_token == "a"
+
+
+@pytest.mark.parametrize(
+    ("text", "size"), [("2GiB", 2 << 30), ("79.15 GiB", int(79.15 * 2**30)), ("80GB", 80 * 10**9), ("512Mi", 512 << 20)]
+)
+def test_sizes(text, size):
+    assert read(MEMORY_LIMIT=text).memory_limit == size
+
+
+def test_flags_become_settings():
+    flags = read(
+        QUANTIZE="eetq",
+        KV_CACHE_DTYPE="fp8",
+        ROPE_FACTOR="2",
+        CONFIG_OVERRIDE='rope_theta=1e6; hidden_act=silu; x={"a": [1, 2]}',
+        MAX_INPUT_LENGTH="9",
+        PREFIX_CACHING="0",
+        CUDA_GRAPHS="0",
+        CORS_ALLOW_ORIGIN="http://a, http://b",
+        DISABLE_GRAMMAR_SUPPORT="TRUE",
+    )
+    model = settings.model_settings(flags, MODEL)
+    assert (model.quantize, model.kv_cache_dtype, flags.cuda_graphs) == ("int8", "fp8_e4m3fn", ())
+    assert model.config_overrides == {
+        "rope_scaling": {"rope_type": "linear", "factor": 2.0},
+        "rope_theta": 1e6,
+        "hidden_act": "silu",
+        "x": {"a": [1, 2]},
+    }
+    router = settings.router_settings(flags, model, Layout("cpu", 1, 1, 1), "id")
+    assert (router.limits.max_input_tokens, router.prefix_caching, router.grammar_support) == (9, False, False)
+    assert router.cors_allow_origin == ("http://a", "http://b")
+
+
+@pytest.mark.parametrize(
+    ("variable", "text"),
+    [
+        ("PORT", "65536"),
+        ("PORT", "８０"),
+        ("NUM_SHARD", "0"),
+        ("MAX_TOTAL_TOKENS", "1.5"),
+        ("CUDA_MEMORY_FRACTION", "nan"),
+        ("CUDA_GRAPHS", "1,,2"),
+        ("MEMORY_LIMIT", "-1GiB"),
+        ("DTYPE", "float8"),
+        ("JSON_OUTPUT", "maybe"),
+        ("CONFIG_OVERRIDE", "rope_theta"),
+        ("CONFIG_OVERRIDE", "rope_scaling={"),
+        ("STEP_TIMEOUT", "inf"),
+    ],
+)
+def test_a_bad_value_names_its_source(variable, text):
+    with pytest.raises(UsageError, match=f"^{variable} is .*; it must be "):
+        read(**{variable: text})
+
+
+@pytest.mark.parametrize(
+    ("environ", "message"),
+    [
+        ({"LORA_ADAPTERS": "a"}, "LORA_ADAPTERS is refused: LoRA adapters are not supported yet"),
+        ({"NGROK": "true"}, "NGROK is refused"),
+        *(({"QUANTIZE": name}, f"{name} is not supported yet") for name in ("awq", "gptq", "bitsandbytes-nf4")),
+        ({"MAX_INPUT_TOKENS": "5", "MAX_INPUT_LENGTH": "5"}, "only one"),
+        ({"MAX_INPUT_TOKENS": "64", "MAX_TOTAL_TOKENS": "64"}, "64 must be below --max-total-tokens 64"),
+        ({"MAX_TOTAL_TOKENS": "65", "MAX_BATCH_TOTAL_TOKENS": "64"}, "65 must be at most"),
+        ({"MAX_BATCH_PREFILL_TOKENS": "65", "MAX_BATCH_TOTAL_TOKENS": "64"}, "prefill-tokens 65 must be at most"),
+        ({"PREFILL_CHUNKING": "0", "MAX_INPUT_TOKENS": "9", "MAX_BATCH_PREFILL_TOKENS": "8"}, "PREFILL_CHUNKING"),
+        ({"GRPC_PORT": "3000"}, "--port and --grpc-port are both 3000"),
+        ({"NODE_RANK": "1"}, "below --nnodes"),
+        ({"TOKENIZER_CONFIG_PATH": "/no/such.json"}, "/no/such.json is not a file"),
+    ],
+)
+def test_refusals(environ, message):
+    with pytest.raises(StartupError, match=message):
+        checks.check_flags(read(**environ))
+
+
+def test_what_cannot_matter_warns_once(caplog):
+    ignored = {"ATTENTION": "paged", "TGI_WIGGLE_ROOM": "0.9", "USE_FLASH_ATTENTION": "false", "NGROK_AUTHTOKEN": "s3"}
+    flags = read(**ignored, MAX_WAITING_TOKENS="0", MASTER_PORT="1", NGROK="false", DISABLE_CUSTOM_KERNELS="false")
+    with caplog.at_level(logging.WARNING):
+        checks.check_flags(flags)
+        checks.warn_of_unused(flags, "cpu")
+    assert sorted(message.split()[0] for message in caplog.messages) == sorted(
+        [*ignored, "MAX_WAITING_TOKENS", "MASTER_PORT"]
+    )
+    assert "s3" not in caplog.text + repr(flags)
+
+
+def test_medusa_heads_are_refused():
+    with pytest.raises(StartupError, match="Medusa heads, which are not supported yet"):
+        checks.check_config(read(), {"medusa_num_heads": 2, "base_model_name_or_path": "a/b"}, 1)
+
+
+def test_remote_code_is_refused_where_the_flag_would_matter():
+    flags = read(TRUST_REMOTE_CODE="true")
+    checks.check_config(flags, {}, 1)
+    with pytest.raises(StartupError, match="remote code is not supported"):
+        checks.check_config(flags, {"auto_map": {"AutoModel": "modeling.Model"}}, 1)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "status", "message"),
+    [
+        (["text-generation-launcher"], 2, "no model was named"),
+        (["text-generation-launcher", "--model-id", "m", "--max-tokens", "5"], 2, "--max-tokens"),
+        (["lockstep", "serve", "m", "-p", "http"], 2, "--port is 'http'; it must be a whole number"),
+        (["lockstep", "serve", "./no/such/folder"], 1, "neither a folder nor a hub id"),
+        (["text-generation-server", "serve", "m", "--sharded"], 1, "--grpc-uds"),
+        (["text-generation-server", "download-weights", "m", "--merge-lora"], 1, "LoRA"),
+    ],
+)
+def test_a_bad_command_is_one_line(arguments, status, message):
+    result = run(*arguments, env={"MODEL_ID": None})
+    assert result.returncode == status
+    assert message in the_error(result.stdout)
+
+
+def test_too_many_shards_are_refused_before_any_loads(small_model):
+    server = light_server(small_model, "--num-shard", 5)
+    assert "4 query heads, too few for 5 shards" in failure(server)
+    assert "Starting Webserver" not in server.log()
+
+
+def test_an_unknown_architecture_is_one_line_however_many_shards_say_so(tmp_path):
+    edit_config(write_checkpoint(tmp_path, vocab_size=300), model_type="bloom", architectures=["BloomForCausalLM"])
+    assert "bloom" in failure(light_server(tmp_path, "--num-shard", 2))
+
+
+def test_a_typical_tgi_launch_line_serves(small_model):
+    line = (
+        "--quantize fp8 --speculate 6 --max-input-tokens 7000 --max-total-tokens 7999 --max-batch-prefill-tokens 8000 "
+        "--waiting-served-ratio 0.3 --max-waiting-tokens 20 --cuda-memory-fraction 0.85 --usage-stats on"
+    )
+    server = Server(small_model, env={"HOSTNAME": "3f2367249b02", "MODEL_ID": small_model, "PORT": 0, "DEVICE": "cpu"})
+    server.command[1:] = line.split()
+    with server:
+        assert listening(server.pids()) == {("0.0.0.0", port_of(server))}
+        server.url = f"http://127.0.0.1:{port_of(server)}"
+        assert answer(server)
+        info = server.get("/info").json()
+    assert (info["max_input_tokens"], info["max_total_tokens"]) == (7000, 7999)
+    log = server.log()
+    for word in ("--waiting-served-ratio is", "--max-waiting-tokens is", "--usage-stats is", "3f2367249b02"):
+        assert log.count(word) == 1
+    # Scripts written for TGI wait for these, and give up on any ERROR.
+    landmarks = ["Successfully downloaded weights", "Shard ready in", "Warming up model", "Connected"]
+    assert sorted(landmarks, key=log.index) == landmarks
+    assert "Starting Webserver" in log and "ERROR" not in log
+
+
+def test_secrets_stay_out_of_logs_and_children_and_json_logs_are_json(small_model):
+    secrets = {"API_KEY": "hunter2-api", "HF_TOKEN": "hunter2-hub", "LOCKSTEP_SECRET": "hunter2-nodes"}
+    with light_server(small_model, "--env", "--json-output", env={**secrets, "LOG_LEVEL": "debug"}) as server:
+        assert server.post("/generate", {"inputs": "a"}).status_code == 401
+        for pid in server.pids()[1:]:
+            assert (
+                b"hunter2" not in Path(f"/proc/{pid}/cmdline").read_bytes() + Path(f"/proc/{pid}/environ").read_bytes()
+            )
+    assert "hunter2" not in server.log()
+    assert any("API_KEY=(hidden)" in json.loads(line)["message"] for line in server.log().splitlines())
+    assert all(json.loads(line)["level"] for line in server.log().splitlines())
+
+
+def test_plan_needs_only_a_config_and_no_card(tmp_path):
+    llama_70b = {
+        "model_type": "llama", "hidden_size": 8192, "intermediate_size": 28672, "num_hidden_layers": 80,
+        "num_attention_heads": 64, "num_key_value_heads": 8, "vocab_size": 128256, "max_position_embeddings": 131072,
+        "torch_dtype": "bfloat16",
+    }  # fmt: skip
+    (tmp_path / "config.json").write_text(json.dumps(llama_70b))
+    flags = ("lockstep", "plan", "--model-id", tmp_path, "--device-memory", "80GiB", "--max-total-tokens", 8000)
+    fits, too_small = run(*flags, "--num-shard", 2), run(*flags)
+    assert fits.returncode == 0, fits.stdout
+    assert re.search(r"weights +65\.\d+ GiB", fits.stdout) and "each card" in fits.stdout
+    assert too_small.returncode == 1 and "--num-shard" in the_error(too_small.stdout)
+
+
+def test_the_manual_is_current():
+    page = (Path(__file__).parents[3] / "docs/usage.md").read_text()
+    assert page == manual.updated(page), "run: python -m lockstep.launcher.cli.manual docs/usage.md"
