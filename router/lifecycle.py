@@ -10,11 +10,11 @@ from contextlib import AsyncExitStack, suppress
 
 from lockstep.proto.control import Channel, ReplicaLost, ReplicaStarted, Serving
 from lockstep.proto.settings import RouterSettings
-from lockstep.router.api.server import HttpServer, build_validators, claim_connections
 from lockstep.router.engine.fleet import Fleet
+from lockstep.router.http.server import HttpServer, build_validators, claim_connections
 from lockstep.router.observability.metrics import Metrics
 from lockstep.router.observability.observer import Observer
-from lockstep.router.service import Service
+from lockstep.router.requests.service import Service
 from lockstep.router.text.loading import load_text
 
 log = logging.getLogger(__name__)
@@ -54,7 +54,7 @@ class Router:
         observer = self._observer()
         serves_grpc = settings.grpc_port is not None or settings.grpc_uds is not None
         if serves_grpc:
-            from lockstep.router.rpc import server as rpc_server
+            from lockstep.router.api.grpc import server as rpc_server
 
         fleet = Fleet(settings, self._channel.send, observer.metrics)
         self._cleanup.push_async_callback(fleet.close)

@@ -1,1 +1,1 @@
-"""The HTTP APIs."""
+"""The APIs. Each translates its own requests and replies, and does nothing else."""

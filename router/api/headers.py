@@ -3,8 +3,8 @@
 import re
 from collections.abc import Sequence
 
-from lockstep.router.generation import Generation
-from lockstep.router.service import Service
+from lockstep.router.requests.generation import Generation
+from lockstep.router.requests.service import Service
 
 
 def stream_headers(service: Service, generations: Sequence[Generation], characters: int) -> dict[str, str]:

@@ -10,8 +10,8 @@ from typing import Any, Literal
 from aiohttp import web
 from pydantic import TypeAdapter
 
-from lockstep.router.api.errors import ErrorBody
-from lockstep.router.api.routes import Call, Route
+from lockstep.router.http.errors import ErrorBody
+from lockstep.router.http.routes import Call, Route
 
 _ERRORS_WITH_A_BODY = {
     400: "The body is not JSON",

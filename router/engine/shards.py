@@ -7,8 +7,8 @@ from typing import Any, TypeVar, get_args
 import grpc
 
 from lockstep.proto import shard_pb2
+from lockstep.router.engine.http2 import Connection, Stream
 from lockstep.router.engine.reports import Method
-from lockstep.router.engine.streams import Connection, Stream
 
 _T = TypeVar("_T")
 _SERVICE = "/lockstep.shard.Shard/"

@@ -11,7 +11,7 @@ import tokenizers
 
 from lockstep.proto.runtime.errors import StartupError
 from lockstep.proto.runtime.files import read_json, read_text
-from lockstep.router.text.chat import ChatTemplates
+from lockstep.router.text.chat_templates import ChatTemplates
 from lockstep.router.text.tokenizer import Tokenizer
 
 _NAMED_TOKENS = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")

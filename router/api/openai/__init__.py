@@ -3,10 +3,10 @@
 from aiohttp import web
 
 from lockstep.router.api.openai import replies
+from lockstep.router.api.openai.bodies import ChatRequest, CompletionRequest
 from lockstep.router.api.openai.chat import chat_completions
 from lockstep.router.api.openai.completions import completions
-from lockstep.router.api.openai.models import ChatRequest, CompletionRequest
-from lockstep.router.api.routes import Call, Route
+from lockstep.router.http.routes import Call, Route
 
 
 async def list_models(call: Call) -> web.StreamResponse:

@@ -5,18 +5,18 @@ from functools import partial
 
 from aiohttp import web
 
-from lockstep.router.api import sse
 from lockstep.router.api.headers import answer_headers, stream_headers
 from lockstep.router.api.openai import replies
+from lockstep.router.api.openai.bodies import ChatRequest
 from lockstep.router.api.openai.common import FINISH_REASONS, envelope, error_frames, stream_frames, token_name, usage
-from lockstep.router.api.openai.models import ChatRequest
 from lockstep.router.api.openai.prompt import copies, prepare_chat
-from lockstep.router.api.routes import Call
-from lockstep.router.request import FinishReason, Output, Token
+from lockstep.router.chat.tool_parser import CallStart, Content, ToolCallParser
+from lockstep.router.chat.tools import ToolUse
+from lockstep.router.http import sse
+from lockstep.router.http.routes import Call
+from lockstep.router.requests.request import FinishReason, Output, Token
+from lockstep.router.requests.transcript import Transcript
 from lockstep.router.text.tokenizer import Tokenizer
-from lockstep.router.text.tools import ToolUse
-from lockstep.router.text.tools_parser import CallStart, Content, ToolCallParser
-from lockstep.router.transcript import Transcript
 
 
 async def chat_completions(call: Call, body: ChatRequest) -> web.StreamResponse:

@@ -7,14 +7,14 @@ from collections.abc import AsyncGenerator, AsyncIterable, Callable, Iterable, S
 from contextlib import aclosing
 from itertools import chain
 
-from lockstep.router.api import sse
-from lockstep.router.api.encoding import pieces
-from lockstep.router.api.errors import error_body
 from lockstep.router.api.openai import replies
 from lockstep.router.errors import RequestError
-from lockstep.router.generation import Generation
-from lockstep.router.request import FinishReason, Output, Token
-from lockstep.router.service import Service
+from lockstep.router.http import sse
+from lockstep.router.http.encoding import pieces
+from lockstep.router.http.errors import error_body
+from lockstep.router.requests.generation import Generation
+from lockstep.router.requests.request import FinishReason, Output, Token
+from lockstep.router.requests.service import Service
 from lockstep.router.text.tokenizer import Tokenizer
 
 FINISH_REASONS: dict[FinishReason | None, replies.FinishReason | None] = {

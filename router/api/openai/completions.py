@@ -9,17 +9,17 @@ from typing import cast
 from aiohttp import web
 
 from lockstep.proto.settings import RouterSettings
-from lockstep.router.api import sse
-from lockstep.router.api.errors import HttpError
 from lockstep.router.api.headers import answer_headers, stream_headers
 from lockstep.router.api.openai import replies
+from lockstep.router.api.openai.bodies import CompletionRequest
 from lockstep.router.api.openai.common import FINISH_REASONS, envelope, error_frames, stream_frames, token_name, usage
-from lockstep.router.api.openai.models import CompletionRequest
 from lockstep.router.api.openai.prompt import base_request, check_top_n, copies
-from lockstep.router.api.routes import Call
 from lockstep.router.errors import InvalidRequest
-from lockstep.router.generation import Generation, ranked
-from lockstep.router.request import FinishReason, Output, Token
+from lockstep.router.http import sse
+from lockstep.router.http.errors import HttpError
+from lockstep.router.http.routes import Call
+from lockstep.router.requests.generation import Generation, ranked
+from lockstep.router.requests.request import FinishReason, Output, Token
 from lockstep.router.text.detokenizer import decode
 from lockstep.router.text.tokenizer import Tokenizer
 

@@ -6,13 +6,13 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from lockstep.proto.sampling import Sampling
-from lockstep.router.api.bodies import parse_json
-from lockstep.router.api.openai import models
+from lockstep.router.api.openai import bodies
+from lockstep.router.chat.tool_grammar import tool_grammar
+from lockstep.router.chat.tools import Message, Tool, ToolUse, call_format, explain_tools, fit_history
 from lockstep.router.errors import InvalidRequest, RequestError, ToolError
-from lockstep.router.request import Grammar, Request
-from lockstep.router.service import Service
-from lockstep.router.text.tools import Message, Tool, ToolUse, call_format, explain_tools, fit_history
-from lockstep.router.text.tools_grammar import tool_grammar
+from lockstep.router.http.parsing import parse_json
+from lockstep.router.requests.request import Grammar, Request
+from lockstep.router.requests.service import Service
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,7 @@ class PreparedChat:
 
 
 def base_request(
-    body: models.CommonRequest, prompt: str | tuple[int, ...], max_tokens: int | None, top_n: int
+    body: bodies.CommonRequest, prompt: str | tuple[int, ...], max_tokens: int | None, top_n: int
 ) -> Request:
     """All that chat and completions have in common."""
     greedy = body.temperature == 0 or body.top_p == 0
@@ -65,7 +65,7 @@ def check_top_n(service: Service, field: str, count: int | None) -> int:
     return count or 0
 
 
-async def prepare_chat(service: Service, body: models.ChatRequest) -> PreparedChat:
+async def prepare_chat(service: Service, body: bodies.ChatRequest) -> PreparedChat:
     top_n = check_top_n(service, "top_logprobs", body.top_logprobs)
     request = base_request(body, "", body.max_completion_tokens or body.max_tokens, top_n if body.logprobs else 0)
     offered = [] if body.tool_choice == "none" else body.tools or []
@@ -88,7 +88,7 @@ async def prepare_chat(service: Service, body: models.ChatRequest) -> PreparedCh
     return PreparedChat(text, replace(request, prompt=text, add_special_tokens=False), use)
 
 
-def _tool_use(body: models.ChatRequest, template: str) -> ToolUse | None:
+def _tool_use(body: bodies.ChatRequest, template: str) -> ToolUse | None:
     choice = body.tool_choice or "auto"
     if choice == "none" or (choice == "auto" and not body.tools):
         return None
@@ -114,11 +114,11 @@ def _tool_use(body: models.ChatRequest, template: str) -> ToolUse | None:
     )
 
 
-def _plain_tool(tool: models.Tool) -> dict[str, Any]:
+def _plain_tool(tool: bodies.Tool) -> dict[str, Any]:
     return {"type": "function", "function": tool.function.model_dump(exclude_none=True, exclude={"strict"})}
 
 
-def _plain_message(message: models.Message) -> Message:
+def _plain_message(message: bodies.Message) -> Message:
     """As transformers' templates expect it: content is a string, and a call's arguments are an object."""
     content = message.content or ""
     plain: Message = {
@@ -136,7 +136,7 @@ def _plain_message(message: models.Message) -> Message:
     return plain
 
 
-def _plain_call(call: models.ToolCall) -> dict[str, Any]:
+def _plain_call(call: bodies.ToolCall) -> dict[str, Any]:
     arguments = call.function.arguments or {}
     if isinstance(arguments, str):
         # A call that was cut short is no JSON, and stays the text that it is.

@@ -1,0 +1,192 @@
+"""generate.v3.TextGenerationService: the router poses as a TGI model with one shard."""
+
+import math
+import time
+from collections.abc import Sequence
+from typing import TypeVar
+
+from lockstep.proto import generate_pb2 as pb
+from lockstep.proto.sampling import BLOCK_TOKENS, Sampling
+from lockstep.router.api.grpc.batches import Batch, Batches, Key, Member, check_distinct
+from lockstep.router.api.grpc.gate import Context, message_bytes
+from lockstep.router.errors import InvalidRequest, Unavailable
+from lockstep.router.requests.request import Grammar, Output, Request, Token
+from lockstep.router.requests.service import Service
+
+Step = TypeVar("Step", pb.PrefillResponse, pb.DecodeResponse)
+
+
+class TextGenerationService:
+    def __init__(self, service: Service, batches: Batches, unix_url: str | None, tcp_url: str | None) -> None:
+        self._service = service
+        self._batches = batches
+        self._unix_url = unix_url
+        self._tcp_url = tcp_url
+
+    async def Info(self, request: pb.InfoRequest, context: Context) -> pb.InfoResponse:
+        info = self._service.info
+        # Chunking, prefix caching and speculation happen here, out of sight: the client must not plan them too.
+        return pb.InfoResponse(
+            dtype=f"torch.{info.dtype}",
+            device_type=info.device_type,
+            window_size=info.sliding_window,
+            attention_impl="paged",
+            block_size=BLOCK_TOKENS,
+        )
+
+    async def ServiceDiscovery(
+        self, request: pb.ServiceDiscoveryRequest, context: Context
+    ) -> pb.ServiceDiscoveryResponse:
+        url = self._unix_url if context.peer().startswith("unix") else self._tcp_url
+        return pb.ServiceDiscoveryResponse(urls=[url] if url else [])
+
+    async def Health(self, request: pb.HealthRequest, context: Context) -> pb.HealthResponse:
+        if not await self._service.healthy():
+            raise Unavailable("unhealthy")
+        return pb.HealthResponse()
+
+    async def Warmup(self, request: pb.WarmupRequest, context: Context) -> pb.WarmupResponse:
+        info = self._service.info
+        total = request.max_total_tokens if request.HasField("max_total_tokens") else info.max_total_tokens
+        derived_input = min(info.max_input_tokens, total - 1)
+        inputs = request.max_input_tokens if request.HasField("max_input_tokens") else derived_input
+        if not (0 < inputs < total <= info.max_total_tokens and inputs <= info.max_input_tokens):
+            raise InvalidRequest(
+                f"`max_input_tokens` must be 1 to {info.max_input_tokens}, and `max_total_tokens` above it and at most "
+                f"{info.max_total_tokens}; launch the server with higher limits for more. Given: {inputs} and {total}"
+            )
+        return pb.WarmupResponse(
+            max_supported_total_tokens=info.max_batch_total_tokens, max_input_tokens=inputs, max_total_tokens=total
+        )
+
+    async def ClearCache(self, request: pb.ClearCacheRequest, context: Context) -> pb.ClearCacheResponse:
+        if request.HasField("id"):
+            self._batches.drop((context.peer(), request.id))
+        else:
+            self._batches.drop_connection(context.peer())
+        return pb.ClearCacheResponse()
+
+    async def FilterBatch(self, request: pb.FilterBatchRequest, context: Context) -> pb.FilterBatchResponse:
+        batch = self._batches.find((context.peer(), request.batch_id))
+        if not request.request_ids or not batch.members.keys() >= set(request.request_ids):
+            raise InvalidRequest(f"`request_ids` must name one or more requests of batch {request.batch_id}")
+        with self._batches.in_use(batch):
+            batch.keep(request.request_ids)
+            return pb.FilterBatchResponse(batch=_describe(batch))
+
+    async def Prefill(self, request: pb.PrefillRequest, context: Context) -> pb.PrefillResponse:
+        started_ns = time.monotonic_ns()
+        key = (context.peer(), request.batch.id)
+        joined = [(context.peer(), request.cached_batch.id)] if request.HasField("cached_batch") else []
+        if not request.batch.requests:
+            raise InvalidRequest("`batch` must have at least one request")
+        if key in joined:
+            raise InvalidRequest("`batch` and `cached_batch` must have different ids")
+        self._batches.check_room(len(request.batch.requests))
+        request_ids = [each.id for each in request.batch.requests]
+        check_distinct([*request_ids, *(each for old in joined for each in self._batches.find(old).members)])
+        max_input_tokens = self._service.limits.max_input_tokens
+        asked = [_request(each, max_input_tokens) for each in request.batch.requests]
+        generations = await self._service.start(asked, message_bytes(request))
+        self._batches.add(key, request_ids, generations)
+        try:
+            return await self._step([*joined, key], pb.PrefillResponse(), started_ns)
+        except BaseException:
+            self._batches.drop(key)
+            raise
+
+    async def Decode(self, request: pb.DecodeRequest, context: Context) -> pb.DecodeResponse:
+        if not request.batches:
+            raise InvalidRequest("`batches` must have at least one batch")
+        keys = [(context.peer(), batch.id) for batch in request.batches]
+        return await self._step(keys, pb.DecodeResponse(), time.monotonic_ns())
+
+    async def _step(self, keys: Sequence[Key], response: Step, started_ns: int) -> Step:
+        batch = self._batches.merge(keys)
+        if len(keys) > 1:
+            response.concat_ns = time.monotonic_ns() - started_ns
+        with self._batches.in_use(batch):
+            members = {request_id: member for request_id, member in batch.members.items() if not member.finished}
+            outputs = [await member.step() for member in members.values()]
+            response.forward_ns = time.monotonic_ns() - started_ns
+            response.generations.extend(map(_generation, members, members.values(), outputs))
+            if not all(member.finished for member in members.values()):
+                response.batch.CopyFrom(_describe(batch))
+        response.total_ns = time.monotonic_ns() - started_ns
+        response.decode_ns = response.total_ns - response.forward_ns
+        return response
+
+
+def _request(request: pb.Request, max_input_tokens: int) -> Request:
+    chunks, given, stopping = request.input_chunks.chunks, request.parameters, request.stopping_parameters
+    if any(chunk.HasField("image") for chunk in chunks):
+        raise InvalidRequest("images are not served yet; send only text chunks")
+    if request.adapter_id:
+        raise InvalidRequest("LoRA adapters are not served yet; leave `adapter_id` unset")
+    if given.grammar_type not in pb.GrammarType.values():
+        raise InvalidRequest(f"`grammar_type` {given.grammar_type} is unknown")
+    grammar = None
+    if given.grammar_type != pb.GRAMMAR_TYPE_NONE:
+        grammar = Grammar("regex" if given.grammar_type == pb.GRAMMAR_TYPE_REGEX else "json_schema", given.grammar)
+    temperature, top_p, typical_p = given.temperature or 1.0, given.top_p or 1.0, given.typical_p or 1.0
+    sampled = given.do_sample or given.top_k or (temperature, top_p, typical_p) != (1, 1, 1)
+    sampling = Sampling(
+        temperature=temperature if sampled else 0.0,
+        top_k=given.top_k,
+        top_p=top_p,
+        typical_p=typical_p,
+        repetition_penalty=given.repetition_penalty or 1.0,
+        frequency_penalty=given.frequency_penalty,
+        top_n=request.top_n_tokens,
+    )
+    return Request(
+        prompt="".join(chunk.text for chunk in chunks) if chunks else request.inputs,
+        add_special_tokens=request.add_special_tokens,
+        truncate=min(request.truncate, max_input_tokens) or None,
+        max_new_tokens=stopping.max_new_tokens,
+        sampling=sampling,
+        seed=given.seed,
+        watermark=given.watermark,
+        stop=tuple(stopping.stop_sequences),
+        ignore_eos=stopping.ignore_eos_token,
+        grammar=grammar,
+        prompt_logprobs=request.prefill_logprobs,
+    )
+
+
+def _generation(request_id: int, member: Member, output: Output) -> pb.Generation:
+    generation = member.generation
+    reply = pb.Generation(request_id=request_id, tokens=_tokens([output.token]))
+    if len(member.texts) == 1 and generation.request.prompt_logprobs:
+        reply.prefill_tokens.CopyFrom(_tokens(list(generation.transcript.prompt_tokens(alternatives=False))))
+    if output.token.top:
+        reply.top_tokens.append(_tokens(output.token.top))
+    if output.finish_reason:
+        text = pb.GeneratedText(
+            text="".join(member.texts),
+            generated_tokens=len(member.texts),
+            finish_reason=f"FINISH_REASON_{output.finish_reason}".upper(),
+            seed=generation.seed,
+        )
+        reply.generated_text.CopyFrom(text)
+    return reply
+
+
+def _tokens(tokens: Sequence[Token]) -> pb.Tokens:
+    return pb.Tokens(
+        ids=[token.id for token in tokens],
+        logprobs=[math.nan if token.logprob is None else token.logprob for token in tokens],
+        texts=[token.text for token in tokens],
+        is_special=[token.special for token in tokens],
+    )
+
+
+def _describe(batch: Batch) -> pb.CachedBatch:
+    generations = [member.generation for member in batch.members.values()]
+    return pb.CachedBatch(
+        id=batch.key[1],
+        request_ids=batch.members,
+        size=len(generations),
+        max_tokens=sum(len(each.prompt_ids) + each.max_new_tokens for each in generations),
+        current_tokens=len(generations),
+    )

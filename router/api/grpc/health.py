@@ -1,0 +1,37 @@
+"""grpc.health.v1, with the answers of GET /health."""
+
+import asyncio
+from collections.abc import AsyncIterator, Collection
+
+import grpc
+from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
+from grpc_health.v1.health_pb2_grpc import HealthServicer
+
+from lockstep.router.api.grpc.gate import Context
+from lockstep.router.requests.service import Service
+
+_WATCH_INTERVAL_S = 1.0
+
+
+class Health(HealthServicer):
+    def __init__(self, service: Service, names: Collection[str]) -> None:
+        self._service = service
+        self._names = {"", *names}
+
+    async def Check(self, request: HealthCheckRequest, context: Context) -> HealthCheckResponse:
+        if request.service not in self._names:
+            await context.abort(grpc.StatusCode.NOT_FOUND, "unknown service")
+        return HealthCheckResponse(status=await self._status(request.service))
+
+    async def Watch(self, request: HealthCheckRequest, context: Context) -> AsyncIterator[HealthCheckResponse]:
+        reported = None
+        while True:
+            if (status := await self._status(request.service)) != reported:
+                reported = status
+                yield HealthCheckResponse(status=status)
+            await asyncio.sleep(_WATCH_INTERVAL_S)
+
+    async def _status(self, name: str) -> str:
+        if name not in self._names:
+            return "SERVICE_UNKNOWN"
+        return "SERVING" if await self._service.healthy() else "NOT_SERVING"

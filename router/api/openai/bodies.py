@@ -1,0 +1,184 @@
+"""The request bodies, in every form that OpenAI's and TGI's clients send. Null always means unset."""
+
+import json
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+from pydantic import AliasChoices, Field, StringConstraints, model_validator
+
+from lockstep.proto.sampling import MAX_LOGIT_BIASES
+from lockstep.router.http.parsing import Body, Items
+from lockstep.router.limits import MAX_CHOICES, MAX_MESSAGES, MAX_TOOLS
+from lockstep.router.requests.request import Grammar
+
+JsonObject = dict[str, Any]
+Penalty = Annotated[float, Field(ge=-2, le=2)]
+Count = Annotated[int, Field(ge=0, lt=2**31)]
+TokenIdText = Annotated[str, StringConstraints(pattern=r"^[0-9]{1,9}$")]
+Name = Annotated[str, Field(min_length=1, max_length=256)]
+
+
+class NamedSchema(Body):
+    json_schema: JsonObject = Field(alias="schema")
+
+
+class ResponseFormat(Body):
+    """OpenAI's `text`, `json_object` and `json_schema`, and TGI's `{type, value}`."""
+
+    type: Literal["text", "json_object", "json_schema", "json", "regex"]
+    json_schema: NamedSchema | None = None
+    value: str | JsonObject | None = None
+
+    @model_validator(mode="after")
+    def _has_its_source(self) -> Self:
+        if self.type == "regex" and not isinstance(self.value, str):
+            raise ValueError("type `regex` needs the pattern as a string in `value`")
+        if self.type == "json_schema" and self.json_schema is None and self.value is None:
+            raise ValueError("type `json_schema` needs `json_schema.schema`")
+        return self
+
+    def grammar(self) -> Grammar | None:
+        if self.type == "text":
+            return None
+        source = self.value
+        if self.type == "json_schema" and isinstance(source, dict):
+            source = source.get("schema", source)
+        if source is None:
+            source = self.json_schema.json_schema if self.json_schema else {"type": "object"}
+        kind: Literal["regex", "json_schema"] = "regex" if self.type == "regex" else "json_schema"
+        return Grammar(kind, source if isinstance(source, str) else json.dumps(source))
+
+
+class StreamOptions(Body):
+    include_usage: bool | None = None
+
+
+class CommonRequest(Body):
+    # Other servers act on these, so ignoring them would quietly give another answer than the client asked for.
+    refused: ClassVar[dict[str, str]] = {
+        "min_p": "use `top_p` or `top_k`",
+        "min_tokens": "use `ignore_eos` with `max_tokens`",
+        "functions": "use `tools`",
+        "audio": "this server generates only text",
+        "guided_json": "use `response_format`",
+        "guided_regex": "use `response_format`",
+        "guided_choice": "use `response_format`",
+        "guided_grammar": "use `response_format`",
+        "structured_outputs": "use `response_format`",
+    }
+
+    model: str | None = Field(None, description="Any name is accepted: a server has one model.")
+    n: Annotated[int, Field(ge=1, le=MAX_CHOICES)] | None = Field(None, description="Choice i is seeded `seed` + i.")
+    temperature: Annotated[float, Field(ge=0)] | None = Field(None, description="1 if unset; 0 is greedy.")
+    top_p: Annotated[float, Field(ge=0, le=1)] | None = None
+    top_k: Annotated[int, Field(ge=-1)] | None = Field(None, description="0 and -1 are off.")
+    typical_p: Annotated[float, Field(gt=0, le=1)] | None = None
+    seed: Annotated[int, Field(ge=-(2**63), lt=2**64)] | None = None
+    frequency_penalty: Penalty | None = None
+    presence_penalty: Penalty | None = None
+    repetition_penalty: Annotated[float, Field(gt=0)] | None = None
+    logit_bias: dict[TokenIdText, Annotated[float, Field(ge=-100, le=100)]] | None = None
+    stop: str | Items[str] | None = Field(None, description="The text ends before the first of these.")
+    ignore_eos: bool | None = None
+    response_format: ResponseFormat | None = None
+    return_token_ids: bool | None = Field(None, description="Adds `token_ids` to each choice.")
+    stream: bool | None = None
+    stream_options: StreamOptions | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _screen(cls, data: Any) -> Any:
+        if not isinstance(data, dict):
+            return data
+        for name, remedy in cls.refused.items():
+            if data.get(name):
+                raise ValueError(f"`{name}` is not supported: {remedy}")
+        biases = data.get("logit_bias")
+        if biases == []:  # TGI's schema has a list here
+            return {**data, "logit_bias": None}
+        if isinstance(biases, list) or (isinstance(biases, dict) and len(biases) > MAX_LOGIT_BIASES):
+            raise ValueError(f"`logit_bias` must be an object that maps at most {MAX_LOGIT_BIASES} token ids to biases")
+        return data
+
+    @property
+    def include_usage(self) -> bool:
+        return bool(self.stream_options and self.stream_options.include_usage)
+
+
+class CompletionRequest(CommonRequest):
+    prompt: Annotated[str | Items[Count] | Items[str] | Items[Items[Count]], Field(union_mode="left_to_right")]
+    max_tokens: Count | None = Field(None, description="All that fits if unset.")
+    best_of: Annotated[int, Field(ge=1)] | None = Field(None, description="Return the `n` likeliest of this many.")
+    logprobs: Count | None = Field(None, description="Report logprobs, with this many alternatives.")
+    echo: bool | None = Field(None, description="Start the text, and the logprobs, with the prompt's.")
+    suffix: str | None = Field(None, description="Refused.")
+
+
+class ContentPart(Body):
+    type: str = Field(description="Only `text`: images and audio are refused.")
+    text: str | None = None
+
+    @model_validator(mode="after")
+    def _is_text(self) -> Self:
+        if self.type != "text":
+            raise ValueError("only `text` parts are supported; images, audio and files are not served yet")
+        if self.text is None:
+            raise ValueError("a `text` part needs `text`")
+        return self
+
+
+class FunctionCall(Body):
+    name: Name
+    arguments: str | JsonObject | None = Field(None, validation_alias=AliasChoices("arguments", "parameters"))
+
+
+class ToolCall(Body):
+    id: str | int | None = None
+    function: FunctionCall
+
+
+class Message(Body):
+    role: str
+    content: str | Items[ContentPart] | None = None
+    name: str | None = None
+    reasoning_content: str | None = None
+    tool_calls: Items[ToolCall] | None = None
+    tool_call_id: str | int | None = None
+
+    @model_validator(mode="after")
+    def _says_something(self) -> Self:
+        if self.content is None and self.role != "assistant":
+            raise ValueError("`content` is required, except in an assistant's message")
+        return self
+
+
+class Function(Body):
+    name: Name
+    description: str | None = None
+    parameters: JsonObject | None = Field(None, validation_alias=AliasChoices("parameters", "arguments"))
+    strict: bool | None = Field(None, description="Refuse a schema with keywords that cannot be enforced.")
+
+
+class Tool(Body):
+    type: Literal["function"] = "function"
+    function: Function
+
+
+class FunctionName(Body):
+    name: str
+
+
+class NamedToolChoice(Body):
+    function: FunctionName
+
+
+class ChatRequest(CommonRequest):
+    messages: Annotated[Items[Message], Field(min_length=1, max_length=MAX_MESSAGES)]
+    max_tokens: Annotated[Count, Field(ge=1)] | None = Field(None, description="All that fits if unset.")
+    max_completion_tokens: Annotated[Count, Field(ge=1)] | None = Field(None, description="Wins over `max_tokens`.")
+    logprobs: bool | None = None
+    top_logprobs: Count | None = None
+    chat_template_kwargs: JsonObject | None = None
+    tools: Annotated[Items[Tool], Field(max_length=MAX_TOOLS)] | None = None
+    tool_choice: str | NamedToolChoice | None = Field(None, description="`auto`, `none`, `required` or a tool's name.")
+    parallel_tool_calls: bool | None = None
+    tool_prompt: str | None = Field(None, description="Appended to the last message when tools are offered.")

@@ -1,0 +1,129 @@
+"""TGI's request bodies, and how they translate. Limits that depend on flags or the model are the service's to check."""
+
+from typing import Annotated, Any
+
+from pydantic import Discriminator, Field, RootModel, Tag
+
+from lockstep.proto.sampling import Sampling
+from lockstep.router.api.openai.bodies import ChatRequest, CompletionRequest, ResponseFormat
+from lockstep.router.errors import InvalidRequest
+from lockstep.router.http.parsing import Body, Items
+from lockstep.router.requests.request import Request
+
+Positive = Annotated[float, Field(gt=0)]
+Share = Annotated[float, Field(gt=0, le=1)]
+AtLeastOne = Annotated[int, Field(ge=1)]
+Count = Annotated[int, Field(ge=0)]
+
+
+class Parameters(Body):
+    do_sample: bool = Field(
+        default=False, description="Sampling is also on when a temperature, top-k, top-p or typical-p acts."
+    )
+    temperature: Positive | None = None
+    top_k: AtLeastOne | None = None
+    top_p: Share | None = None
+    typical_p: Share | None = None
+    repetition_penalty: Positive | None = None
+    frequency_penalty: Annotated[float, Field(ge=-2, le=2)] | None = None
+    watermark: bool = False
+    seed: Annotated[int, Field(ge=0, lt=2**64)] | None = Field(default=None, description="Random if unset.")
+    best_of: Count | None = Field(default=None, description="Return the likeliest of this many samples.")
+    max_new_tokens: AtLeastOne | None = Field(default=None, description="All that fits if unset.")
+    stop: Items[str] = Field(default=[], description="The text ends with the first of these.")
+    truncate: AtLeastOne | None = Field(default=None, description="Keep this many of the prompt's last tokens.")
+    grammar: ResponseFormat | None = None
+    return_full_text: bool | None = Field(default=None, description="Start `generated_text` with the prompt.")
+    details: bool = False
+    decoder_input_details: bool = Field(default=False, description="Report the prompt's logprobs. Implies `details`.")
+    top_n_tokens: Count | None = None
+    adapter_id: str | None = Field(default=None, description="Refused: adapters are not served.")
+
+    @property
+    def samples(self) -> bool:
+        warpers = (self.temperature, self.top_p, self.typical_p)
+        return self.do_sample or self.top_k is not None or any(value not in (None, 1) for value in warpers)
+
+
+class GenerateRequest(Body):
+    inputs: Annotated[str, Field(min_length=1)]
+    parameters: Parameters = Field(
+        default_factory=lambda: Parameters(do_sample=True),
+        description="As in TGI, leaving this out samples, and `{}` is greedy.",
+    )
+
+    def to_requests(self, max_best_of: int, streamed: bool = False) -> list[Request]:
+        """One for each candidate of `best_of`."""
+        given = self.parameters
+        if given.adapter_id:
+            raise InvalidRequest("`adapter_id` is not supported: LoRA adapters are set aside for a later release")
+        if streamed and given.decoder_input_details:
+            raise InvalidRequest("`decoder_input_details` == true is not supported when streaming tokens")
+        sampling = Sampling(
+            temperature=(given.temperature or 1.0) if given.samples else 0.0,
+            top_k=given.top_k or 0,
+            top_p=given.top_p or 1.0,
+            typical_p=given.typical_p or 1.0,
+            repetition_penalty=given.repetition_penalty or 1.0,
+            frequency_penalty=given.frequency_penalty or 0.0,
+            top_n=given.top_n_tokens or 0,
+        )
+        request = Request(
+            prompt=self.inputs,
+            truncate=given.truncate,
+            max_new_tokens=given.max_new_tokens,
+            sampling=sampling,
+            seed=given.seed,
+            watermark=given.watermark,
+            stop=tuple(given.stop),
+            grammar=given.grammar.grammar() if given.grammar else None,
+            prompt_logprobs=given.decoder_input_details,
+        )
+        return [request] * self._candidates(max_best_of, streamed)
+
+    def _candidates(self, max_best_of: int, streamed: bool) -> int:
+        best_of = self.parameters.best_of or 1
+        if best_of == 1:
+            return 1
+        if best_of > max_best_of:
+            raise InvalidRequest(f"`best_of` must be > 0 and <= {max_best_of}. Given: {best_of}")
+        if streamed:
+            raise InvalidRequest("`best_of` != 1 is not supported when streaming tokens")
+        if not self.parameters.samples:
+            raise InvalidRequest("you must use sampling when `best_of` is > 1")
+        if self.parameters.seed is not None:
+            raise InvalidRequest("`seed` must not be set when `best_of` > 1")
+        return best_of
+
+
+class CompatGenerateRequest(GenerateRequest):
+    stream: bool = False
+
+
+def _by_key(*keys: str) -> Discriminator:
+    """Picks a union's branch by the first of these keys that a body has, so that errors are about that branch alone."""
+
+    def choose(body: Any) -> str | None:
+        return next((f"with {key}" for key in keys if key in body), None) if isinstance(body, dict) else None
+
+    message = "One of these is required: " + ", ".join(f"`{key}`" for key in keys)
+    return Discriminator(choose, custom_error_type="missing_key", custom_error_message=message)
+
+
+class Invocation(RootModel[Any], defer_build=True):
+    root: Annotated[
+        Annotated[CompatGenerateRequest, Tag("with inputs")]
+        | Annotated[ChatRequest, Tag("with messages")]
+        | Annotated[CompletionRequest, Tag("with prompt")],
+        _by_key("inputs", "messages", "prompt"),
+    ]
+
+
+VertexInstance = Annotated[
+    Annotated[GenerateRequest, Tag("with inputs")] | Annotated[ChatRequest, Tag("with messages")],
+    _by_key("inputs", "messages"),
+]
+
+
+class VertexRequest(Body):
+    instances: Annotated[Items[VertexInstance], Field(min_length=1)]

@@ -1,0 +1,98 @@
+"""The routes that describe the server. None needs the API key, since probes and scrapers have none."""
+
+from aiohttp import web
+from typing_extensions import TypedDict
+
+from lockstep.router.errors import Unavailable
+from lockstep.router.http.routes import Call, Route
+from lockstep.router.observability.metrics import CONTENT_TYPE, Metrics
+
+
+class Info(TypedDict):
+    model_id: str
+    model_sha: str | None
+    model_pipeline_tag: str | None
+    max_concurrent_requests: int
+    max_best_of: int
+    max_stop_sequences: int
+    max_input_tokens: int
+    max_total_tokens: int
+    validation_workers: int
+    max_client_batch_size: int
+    router: str
+    version: str
+    sha: str | None
+    docker_label: str | None
+    # The rest is not in TGI.
+    system_fingerprint: str
+    model_dtype: str
+    model_device_type: str
+    model_device_name: str
+    num_shards: int
+    num_replicas: int
+    max_top_n_tokens: int
+    max_batch_prefill_tokens: int
+    max_batch_total_tokens: int
+    max_batch_size: int
+
+
+async def health(call: Call) -> web.Response:
+    if not await call.service.healthy():
+        raise Unavailable("unhealthy")
+    return call.respond(b"", "text/plain")
+
+
+async def info(call: Call) -> web.StreamResponse:
+    service = call.service
+    settings, shards = service.settings, service.info
+    return await call.answer(
+        Info(
+            model_id=settings.model.model_id,
+            model_sha=settings.model.sha,
+            model_pipeline_tag=settings.model.pipeline_tag,
+            max_concurrent_requests=service.limits.max_concurrent_requests,
+            max_best_of=settings.max_best_of,
+            max_stop_sequences=settings.max_stop_sequences,
+            max_input_tokens=service.limits.max_input_tokens,
+            max_total_tokens=service.limits.max_total_tokens,
+            validation_workers=settings.validation_workers,
+            max_client_batch_size=settings.max_client_batch_size,
+            router="text-generation-router",
+            version=service.version,
+            sha=None,
+            docker_label=settings.docker_label,
+            system_fingerprint=service.fingerprint,
+            model_dtype=shards.dtype,
+            model_device_type=shards.device_type,
+            model_device_name=shards.device_name,
+            num_shards=settings.num_shards,
+            num_replicas=settings.num_replicas,
+            max_top_n_tokens=settings.max_top_n_tokens,
+            max_batch_prefill_tokens=shards.max_batch_prefill_tokens,
+            max_batch_total_tokens=shards.max_batch_total_tokens,
+            max_batch_size=shards.max_batch_size,
+        )
+    )
+
+
+def metrics_route(metrics: Metrics, path: str = "/metrics") -> Route:
+    async def scrape(call: Call) -> web.Response:
+        return call.respond(metrics.render(), CONTENT_TYPE)
+
+    return Route("GET", path, scrape, "Prometheus metrics", content_type="text/plain", needs_key=False)
+
+
+ROUTES = (
+    *(
+        Route(
+            "GET",
+            path,
+            health,
+            "An empty 200 while a replica can serve",
+            errors={503: "The server is draining, or has no live replica"},
+            needs_key=False,
+        )
+        for path in ("/", "/health", "/ping")
+    ),
+    Route("GET", "/info", info, "The model and the limits", response=Info, needs_key=False),
+)

@@ -1,0 +1,1 @@
+"""Chat for any API: a conversation in, events out."""

@@ -1,0 +1,111 @@
+"""From a request's bytes to its pydantic model, with errors that name the field."""
+
+import json
+import sys
+from itertools import accumulate
+from typing import Annotated, Any, TypeVar
+
+import orjson
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from lockstep.router.errors import InvalidRequest
+from lockstep.router.http.errors import HttpError
+from lockstep.router.http.turns import Turns
+from lockstep.router.limits import MAX_JSON_CONTAINERS, MAX_JSON_DEPTH
+
+T = TypeVar("T")
+ModelT = TypeVar("ModelT", bound=BaseModel)
+
+# Use this for every list in a body: a million wrong items must cost one error, not a million.
+Items = Annotated[list[T], Field(fail_fast=True)]
+
+_NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
+_DEPTH_CHANGE = dict(zip(b"[{]}", (1, 1, -1, -1), strict=True))
+_SCALARS = frozenset({str, int, float, bool, type(None)})
+_ERRORS_SHOWN = 3
+_SLOW_TO_PARSE_BYTES = 64 << 10
+
+
+class Body(BaseModel):
+    """As in TGI, unknown fields are ignored and nothing is coerced: neither "5" nor 0.5 is an integer."""
+
+    model_config = ConfigDict(extra="ignore", strict=True, allow_inf_nan=False, defer_build=True)
+
+
+async def parse(model: type[ModelT], raw: bytes, turns: Turns) -> ModelT:
+    """Parsing holds the GIL, for up to 25 ms a megabyte, so large bodies take turns."""
+    if len(raw) >= _SLOW_TO_PARSE_BYTES:
+        await turns.wait()
+    return validate(model, parse_json(raw))
+
+
+def parse_json(raw: bytes) -> Any:
+    try:
+        encoding = json.detect_encoding(raw)
+        utf8 = raw if encoding == "utf-8" else raw.decode(encoding).encode()
+        _check_structure(utf8)
+        return orjson.loads(utf8)
+    except ValueError as error:
+        raise HttpError(400, f"The body is not valid JSON: {error}") from None
+
+
+def validate(model: type[ModelT], data: Any) -> ModelT:
+    if not isinstance(data, dict):
+        raise InvalidRequest("the body must be a JSON object")
+    try:
+        return model.model_validate(data)
+    except ValidationError as error:
+        problems = error.errors(include_url=False, include_input=False, include_context=False)
+        # Of a union's branches, the one that got deepest is the one that the client meant.
+        problems.sort(key=lambda problem: -len(problem["loc"]))
+        messages = dict.fromkeys(_describe(data, problem) for problem in problems[:_ERRORS_SHOWN])
+        raise InvalidRequest("; ".join(messages)) from None
+
+
+def held_bytes(body: BaseModel) -> int:
+    """What a parsed body takes, which can be twenty times its JSON."""
+    total = 0
+    level: list[Any] = [body]
+    while level:
+        total += sum(map(sys.getsizeof, level))
+        containers = [each for each in level if type(each) not in _SCALARS]
+        level = []
+        for each in containers:
+            if isinstance(each, dict):
+                level += (*each, *each.values())
+            elif isinstance(each, list | tuple):
+                level += each
+            elif isinstance(each, BaseModel):  # its fields' names are shared
+                total += sys.getsizeof(vars(each)) + sys.getsizeof(each.model_fields_set)
+                level += filter(None, (*vars(each).values(), each.model_extra))
+    return total
+
+
+def _describe(data: Any, problem: Any) -> str:
+    """Pydantic's locations also name the branches of unions. Keep only what is in the client's JSON."""
+    path = ""
+    for index, part in enumerate(problem["loc"], 1):
+        if isinstance(data, list) and isinstance(part, int):
+            path, data = f"{path}[{part}]", data[part]
+        elif isinstance(data, dict) and part in data:
+            path, data = f"{path}.{part[:60]}", data[part]
+        elif problem["type"] == "missing" and index == len(problem["loc"]):
+            return f"`{f'{path}.{part}'.lstrip('.')}` is required"
+    message = problem["msg"].removeprefix("Value error, ")[:300]
+    if problem["type"] == "model_type":
+        message = "Input should be an object"
+    if not path:
+        return message
+    return f"`{path.lstrip('.')}`" + (message.removeprefix("Input") if message.startswith("Input ") else f": {message}")
+
+
+def _check_structure(utf8: bytes) -> None:
+    """Before parsing, since two bytes of brackets become a hundred bytes of Python, and depth becomes recursion."""
+    if utf8.count(b"[") + utf8.count(b"{") <= MAX_JSON_DEPTH:
+        return
+    quotes_and_brackets = utf8.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, _NOT_STRUCTURE)
+    brackets = b"".join(quotes_and_brackets.replace(b'""', b"").split(b'"')[::2])
+    if max(accumulate(map(_DEPTH_CHANGE.__getitem__, brackets[: 2 * MAX_JSON_CONTAINERS])), default=0) > MAX_JSON_DEPTH:
+        raise InvalidRequest(f"the body must not be nested more than {MAX_JSON_DEPTH} deep")
+    if len(brackets) > 2 * MAX_JSON_CONTAINERS:
+        raise InvalidRequest(f"the body must have at most {MAX_JSON_CONTAINERS} objects and arrays")

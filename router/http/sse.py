@@ -1,0 +1,86 @@
+"""Server-sent events."""
+
+import asyncio
+import time
+from collections.abc import AsyncGenerator, Callable, Iterator
+from contextlib import aclosing, suppress
+from typing import Any
+
+import orjson
+from aiohttp import web
+
+from lockstep.router.errors import RequestError
+from lockstep.router.http.encoding import PIECE_BYTES, json_parts
+from lockstep.router.http.errors import error_body
+from lockstep.router.http.turns import Turns
+
+KEEP_ALIVE_S = 15.0
+DONE = b"data: [DONE]\n\n"
+HEADERS = {"content-type": "text/event-stream", "cache-control": "no-cache", "x-accel-buffering": "no"}
+
+# Valid inside a JSON string, but clients that use `str.splitlines` would cut the frame there.
+_LINE_BREAKS = [(char.encode(), b"\\u%04x" % ord(char)) for char in "\x85\u2028\u2029"]
+
+
+def frame(payload: Any) -> bytes:
+    """One event. NaN and infinite numbers become null."""
+    return b"data: %b\n\n" % _on_one_line(orjson.dumps(payload, default=list))
+
+
+def frame_parts(payload: Any) -> Iterator[bytes]:
+    """One event that may be large: see `json_parts`."""
+    yield b"data: "
+    yield from map(_on_one_line, json_parts(payload))
+    yield b"\n\n"
+
+
+def _on_one_line(data: bytes) -> bytes:
+    if not data.isascii():
+        for raw, escaped in _LINE_BREAKS:
+            data = data.replace(raw, escaped)
+    return data
+
+
+def native_error(error: RequestError) -> bytes:
+    return frame(error_body(error))
+
+
+async def send(
+    request: web.BaseRequest,
+    response: web.StreamResponse,
+    batches: AsyncGenerator[bytes, None],
+    error_frames: Callable[[RequestError], bytes],
+    turns: Turns,
+) -> None:
+    """Writes each batch at once; one may end inside a frame. A failure becomes the stream's last frames."""
+    writer = await response.prepare(request)
+    assert writer is not None
+    written_at = time.monotonic()
+    inside_frame = False
+
+    async def keep_alive() -> None:
+        nonlocal written_at
+        with suppress(ConnectionError):
+            while True:
+                await asyncio.sleep(written_at + KEEP_ALIVE_S - time.monotonic())
+                if time.monotonic() >= written_at + KEEP_ALIVE_S:
+                    written_at = time.monotonic()
+                    if not inside_frame:
+                        # Never wait here: cancelling this task would cancel the wait that it shares with the stream.
+                        await writer.write(b":\n\n", drain=False)  # type: ignore[call-arg]
+
+    comments = asyncio.create_task(keep_alive())
+    try:
+        async with aclosing(batches):
+            async for batch in batches:
+                inside_frame = not batch.endswith(b"\n")
+                await writer.write(batch)
+                written_at = time.monotonic()
+                if len(batch) >= PIECE_BYTES:
+                    await turns.wait()  # more is at hand, and a write waits only for a reader that is behind
+    except RequestError as error:
+        if inside_frame:
+            raise
+        await writer.write(error_frames(error))
+    finally:
+        comments.cancel()

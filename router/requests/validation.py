@@ -1,0 +1,127 @@
+"""The range of every request field. Messages are TGI's wherever it has one. Comparisons are written to refuse NaN."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+
+from lockstep.proto.sampling import MAX_LOGIT_BIASES, MAX_TOP_N, Sampling
+from lockstep.proto.settings import RouterSettings
+from lockstep.router.errors import InvalidRequest
+from lockstep.router.limits import MAX_GRAMMAR_CHARS, MAX_STOP_CHARS, TokenLimits
+from lockstep.router.requests.request import Request
+
+# TGI generates this many tokens at a time and checks only the first slice, so its clients may ask for any more.
+_TGI_SLICE_TOKENS = 1024
+
+# The kernels compute in float32. Beyond these a value would round to 0 or overflow, and at them it already does all
+# that it can: a temperature of 1e-6 is greedy, and a top_p of 1e-9 keeps the best token alone.
+_MIN_TEMPERATURE = 1e-6
+_MIN_MASS = 1e-9
+_MIN_FACTOR, _MAX_FACTOR = 1e-30, 1e30
+
+
+def check_request(request: Request, settings: RouterSettings, limits: TokenLimits) -> None:
+    """All that can be told without tokenizing."""
+    _check_sampling(request.sampling, min(settings.max_top_n_tokens, MAX_TOP_N))
+    _check_logit_bias(request.sampling.logit_bias, limits.vocab_size)
+    _check_stops(request.stop, settings.max_stop_sequences)
+    _require(request.max_new_tokens is None or request.max_new_tokens > 0, "`max_new_tokens` must be strictly positive")
+    _require(request.seed is None or -(2**63) <= request.seed < 2**64, "`seed` must fit in 64 bits")
+    _require(len(request.prompt) > 0, "`inputs` cannot be empty")
+    if request.truncate is not None and not 0 < request.truncate <= limits.max_input_tokens:
+        raise InvalidRequest(
+            f"`truncate` must be strictly positive and less than {limits.max_input_tokens}. "
+            f"Given: {_shown(request.truncate)}"
+        )
+    if request.grammar is not None:
+        _require(settings.grammar_support, "grammar is not supported: the server runs with --disable-grammar-support")
+        if (size := len(request.grammar.source)) > MAX_GRAMMAR_CHARS:
+            raise InvalidRequest(f"`grammar` must have at most {MAX_GRAMMAR_CHARS} characters. Given: {size}")
+
+
+def check_text(text: str) -> None:
+    try:
+        text.isascii() or text.encode()
+    except UnicodeEncodeError as error:
+        raise InvalidRequest(f"`inputs` is not valid Unicode: character {error.start} is a lone surrogate") from None
+
+
+def check_ids(ids: Sequence[int], vocab_size: int) -> None:
+    _require(len(ids) > 0, "`inputs` cannot be empty: it has no tokens")
+    for token_id in (min(ids), max(ids)):
+        if not 0 <= token_id < vocab_size:
+            raise InvalidRequest(f"`inputs` has token id {_shown(token_id)}; the model knows 0 to {vocab_size - 1}")
+
+
+def new_token_limit(prompt_tokens: int, wanted: int | None, limits: TokenLimits, counted_all: bool = True) -> int:
+    """How many tokens the request may generate. `counted_all` is false where a long prompt was not read to its end."""
+    given = str(prompt_tokens) if counted_all else f"at least {prompt_tokens}"
+    room = limits.max_total_tokens - prompt_tokens
+    if min(wanted or 0, _TGI_SLICE_TOKENS) > room:
+        raise InvalidRequest(
+            f"`inputs` tokens + `max_new_tokens` must be <= {limits.max_total_tokens}. "
+            f"Given: {given} `inputs` tokens and {_shown(wanted or 0)} `max_new_tokens`"
+        )
+    if prompt_tokens > limits.max_input_tokens or room == 0:
+        raise InvalidRequest(f"`inputs` must have less than {limits.max_input_tokens} tokens. Given: {given}")
+    return min(wanted or room, room)
+
+
+def sampling_record(
+    request: Request, settings: RouterSettings, vocab_size: int, seed: int, prompt_length: int
+) -> Sampling:
+    """A checked request's sampling as the shards get it, with every value inside what its 32 bits hold."""
+    asked = request.sampling
+    return dataclasses.replace(
+        asked,
+        seed=seed,
+        prompt_length=prompt_length,
+        temperature=asked.temperature and min(max(asked.temperature, _MIN_TEMPERATURE), _MAX_FACTOR),
+        top_k=asked.top_k if asked.top_k < vocab_size else 0,
+        top_p=max(asked.top_p, _MIN_MASS),
+        typical_p=max(asked.typical_p, _MIN_MASS),
+        repetition_penalty=min(max(asked.repetition_penalty, _MIN_FACTOR), _MAX_FACTOR),
+        watermark_gamma=settings.watermark_gamma if request.watermark else 0.0,
+        watermark_delta=settings.watermark_delta if request.watermark else 0.0,
+        logit_bias=tuple(dict(asked.logit_bias).items()),
+    )
+
+
+def _check_sampling(sampling: Sampling, max_top_n: int) -> None:
+    _require(0 <= sampling.temperature < math.inf, "`temperature` must be strictly positive")
+    _require(0 < sampling.repetition_penalty < math.inf, "`repetition_penalty` must be strictly positive")
+    for penalty in (sampling.frequency_penalty, sampling.count_penalty):
+        _require(-2 <= penalty <= 2, "`frequency_penalty` must be >= -2.0 and <= 2.0")
+    _require(-2 <= sampling.presence_penalty <= 2, "`presence_penalty` must be >= -2.0 and <= 2.0")
+    _require(0 < sampling.top_p <= 1, "`top_p` must be > 0.0 and <= 1.0")
+    _require(0 < sampling.typical_p <= 1, "`typical_p` must be > 0.0 and <= 1.0")
+    _require(sampling.top_k >= 0, "`top_k` must be strictly positive")
+    if not 0 <= sampling.top_n <= max_top_n:
+        raise InvalidRequest(f"`top_n_tokens` must be >= 0 and <= {max_top_n}. Given: {_shown(sampling.top_n)}")
+
+
+def _check_logit_bias(biases: tuple[tuple[int, float], ...], vocab_size: int) -> None:
+    if len(biases) > MAX_LOGIT_BIASES:
+        raise InvalidRequest(f"`logit_bias` supports up to {MAX_LOGIT_BIASES} tokens. Given: {len(biases)}")
+    for token_id, bias in biases:
+        if not 0 <= token_id < vocab_size:
+            raise InvalidRequest(f"`logit_bias` has token id {_shown(token_id)}; the model knows 0 to {vocab_size - 1}")
+        _require(-100 <= bias <= 100, "`logit_bias` values must be >= -100 and <= 100")
+
+
+def _check_stops(stops: tuple[str, ...], max_stops: int) -> None:
+    if len(stops) > max_stops:
+        raise InvalidRequest(f"`stop` supports up to {max_stops} stop sequences. Given: {len(stops)}")
+    for stop in stops:
+        if not 0 < len(stop) <= MAX_STOP_CHARS:
+            raise InvalidRequest(f"a `stop` sequence must have 1 to {MAX_STOP_CHARS} characters. Given: {len(stop)}")
+
+
+def _require(condition: bool, message: str) -> None:
+    if not condition:
+        raise InvalidRequest(message)
+
+
+def _shown(number: int) -> str:
+    # Python refuses to print an integer of thousands of digits.
+    return str(number) if abs(number) <= 2**64 else "a number beyond 64 bits"

@@ -1,0 +1,1 @@
+"""Structured output: regular expressions, JSON schemas and Lark grammars."""

@@ -1,0 +1,137 @@
+"""Drives a scheduler against the paged model, with no I/O, and checks its books after every move."""
+
+from collections import Counter, deque
+from dataclasses import dataclass, field
+from itertools import accumulate
+
+from lockstep.proto import shard_pb2
+from lockstep.proto.sampling import BLOCK_TOKENS, Sampling, blocks_for
+from lockstep.router.engine.wire import Rows, encode_step
+from lockstep.router.scheduling.pool import ROOT, BlockPool
+from lockstep.router.scheduling.scheduler import Policy, PromptBudget, Scheduler
+from lockstep.router.scheduling.sequence import Sequence
+from tests.router.engine.doubles import PagedModel, ints, kv_of, lone_answer, lone_scores, masks_after
+
+UNBOUNDED = PromptBudget(alone=2**30, beside_streams=2**30)
+
+
+@dataclass
+class Client:
+    prompt: list
+    count: int  # where it stops, which may be before the limit that the scheduler knows
+    seed: int
+    constrained: bool
+    scored: bool
+    sequence: Sequence
+    answer: list = field(default_factory=list)
+    scores: list = field(default_factory=list)
+    cancelled: bool = False
+
+
+class Simulation:
+    def __init__(self, blocks=64, budget=UNBOUNDED, **policy):
+        self.policy = Policy(**{"max_step_tokens": 64, "max_sequences": 16, **policy})
+        self.pool = BlockPool(blocks + 1)
+        self.scheduler = Scheduler(self.pool, self.policy)
+        self.model = PagedModel(blocks + 1)
+        self.budget = budget
+        self.clients = {}
+        self.in_flight = deque()  # (step, its message, the blocks that it names, those that it writes)
+        self.steps = []
+
+    def add(self, prompt, count, *, slack=0, constrained=False, scored=False):
+        seed = len(self.clients)
+        unscored = range(len(prompt) - 1 if scored else 0)
+        length = len(prompt) + count + slack
+        sequence = Sequence(prompt, length, Sampling(seed=seed), unscored=unscored, constrained=constrained)
+        client = self.clients[sequence] = Client(prompt, count, seed, constrained, scored, sequence)
+        self.scheduler.add(sequence)
+        return client
+
+    def cancel(self, client):
+        client.cancelled |= not client.sequence.released
+        self.scheduler.release(client.sequence)
+        self.check_books()
+
+    def give_masks(self, chosen=lambda: True):
+        for sequence in [*self.scheduler.running, *self.scheduler.waiting]:
+            if sequence.constrained and not sequence.masks and chosen():
+                sequence.masks = masks_after(sequence.tokens[-1], sequence.draft)
+
+    def plan(self):
+        step = self.scheduler.plan(self.budget)
+        if step:
+            assert len(step.token_ids) == sum(chunk.length for chunk in step.chunks) <= self.policy.max_step_tokens
+            assert len({chunk.sequence for chunk in step.chunks}) == len(step.chunks) <= self.policy.max_sequences
+            named = {block for chunk in step.chunks for block in chunk.sequence.blocks}
+            written = set()
+            for chunk in step.chunks:
+                assert len(chunk.sequence.blocks) == blocks_for(chunk.start + chunk.length)
+                assert chunk.start + chunk.length < chunk.sequence.max_length, "a row past the last token"
+                written.update(chunk.sequence.blocks[chunk.start // BLOCK_TOKENS :])
+            self.in_flight.append((step, shard_pb2.Step.FromString(encode_step(step)), named, written))
+            self.steps.append(step)
+        self.check_books()
+        return step
+
+    def commit(self):
+        planned, message, _, _ = self.in_flight.popleft()
+        rows = Rows(self.model.run(message))
+        assert len(rows.token_ids) == planned.result_rows
+        assert self.scheduler.commit(rows.token_ids) is planned
+        pairs = list(zip(rows.token_ids, rows.logprobs, strict=True))
+        for chunk in planned.chunks:
+            client, scored = self.clients[chunk.sequence], len(chunk.scored)
+            if not chunk.sequence.released:
+                client.scores += [logprob for _, logprob in pairs[:scored]]
+                client.answer = (client.answer + pairs[scored : scored + chunk.kept])[: client.count]
+                if len(client.answer) == client.count:
+                    self.scheduler.release(chunk.sequence)
+            del pairs[: scored + chunk.sampled]
+        self.check_books()
+
+    def turn(self):
+        """As the driver does it."""
+        self.give_masks()
+        while self.plan():
+            pass
+        assert self.in_flight, "there is work, yet nothing can be planned"
+        self.commit()
+
+    def finish(self):
+        while self.in_flight or self.scheduler.running or self.scheduler.waiting:
+            self.turn()
+        assert self.pool.available == self.pool.total
+        self.check_cache()
+        for client in self.clients.values():
+            count = len(client.answer) if client.cancelled else client.count
+            assert client.answer == lone_answer(client.prompt, count, client.seed, client.constrained)
+            if client.answer:
+                assert client.scores == (lone_scores(client.prompt) if client.scored else [])
+        return self
+
+    @property
+    def prompt_rows(self):
+        return sum(chunk.length for step in self.steps for chunk in step.prompts)
+
+    def check_books(self):
+        pool = self.pool
+        holders = Counter(block for sequence in self.clients for block in sequence.blocks)
+        assert sorted([*holders, *pool._free, *pool._evictable]) == list(range(1, pool.total + 1)), "leaked or twice"
+        assert all(pool._holders[block] == count for block, count in holders.items())
+        assert not any(sequence.blocks for sequence in self.scheduler.waiting)
+        cached = set(pool._blocks.values())
+        for _, _, named, written in self.in_flight:
+            assert named <= holders.keys(), "freed while a step names it"
+            assert all(holders[block] == 1 for block in written), "shared while written"
+            assert not written & cached, "cached before it is written"
+
+    def check_cache(self):
+        """Whatever a prompt could find in the cache holds the KV of that prompt."""
+        last_kv = {ROOT: 0}  # by the name of a prefix; a name is given out after those before it
+        for key, block in sorted(self.pool._blocks.items()):
+            name, tokens = key[: len(ROOT)], ints(key[len(ROOT) :])
+            if name in last_kv:
+                expected = list(accumulate(tokens, kv_of, initial=last_kv[name]))[1:]
+                assert self.model.kv[block].tolist() == expected
+                last_kv[self.pool._names[block]] = expected[-1]

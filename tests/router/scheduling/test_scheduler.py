@@ -1,0 +1,194 @@
+import random
+
+import pytest
+
+from lockstep.router.scheduling.scheduler import PromptBudget
+from tests.router.engine.doubles import VOCAB_SIZE
+from tests.router.scheduling.simulation import Simulation
+
+
+def tokens(count, seed=0):
+    return random.Random(seed).choices(range(VOCAB_SIZE), k=count)
+
+
+def random_traffic(seed, moves):
+    rng = random.Random(seed)
+    step_tokens = rng.choice([1, 3, 16, 17, 50, 256])
+    simulation = Simulation(
+        blocks=rng.choice([8, 9, 14, 30, 100]),
+        budget=PromptBudget(alone=rng.choice([40, 999]), beside_streams=rng.choice([5, 32, 999])),
+        max_step_tokens=step_tokens,
+        max_sequences=min(step_tokens, rng.choice([1, 3, 8, 32])),
+        prefix_caching=rng.random() < 0.8,
+        chunking=rng.random() < 0.8,
+        speculate=rng.choice([0, 0, 1, 6, 20]),
+        free_rows=rng.choice([8, 64]),
+    )
+    stems = [tokens(80, rng.random()) for _ in range(3)]
+    arrivals = rng.choice([0.02, 0.1])
+    for _ in range(moves):
+        clients = list(simulation.clients.values())
+        move = rng.random()
+        if move < arrivals:
+            # Some go on from an earlier answer, as a chat does.
+            stem = rng.choice([*stems, *(list(client.sequence.tokens) for client in clients[-2:])])
+            prompt = stem[: rng.choice([1, 15, 16, 17, 32, 33, 80])] + tokens(rng.choice([0, 0, 5]), rng.random())
+            count, slack = rng.randint(1, 40), rng.choice([0, 3])
+            simulation.add(prompt, count, slack=slack, constrained=rng.random() < 0.15, scored=rng.random() < 0.15)
+        elif move < arrivals * 1.2 and clients:
+            simulation.cancel(rng.choice(clients[-6:]))
+        elif move < 0.6:
+            simulation.give_masks(lambda: rng.random() < 0.6)
+            simulation.plan()
+        elif simulation.in_flight:
+            simulation.commit()
+    return simulation.finish()
+
+
+def check_random_traffic(seeds, moves):
+    steps = [step for seed in seeds for step in random_traffic(seed, moves).steps]
+    drafted = [chunk for step in steps for chunk in step.chunks if chunk.sampled > 1]
+    # The traffic reached each of the paths that it is meant to try.
+    assert any(step.preempted for step in steps)
+    assert any(min(step.token_ids) < 0 for step in steps)
+    assert any(chunk.kept == chunk.sampled for chunk in drafted)
+    assert any(1 < chunk.kept < chunk.sampled for chunk in drafted)
+    assert any(chunk.sequence.constrained for chunk in drafted)
+
+
+def test_random_traffic_keeps_the_books_and_every_answer():
+    check_random_traffic(range(100), moves=300)
+
+
+@pytest.mark.soak
+@pytest.mark.parametrize("batch", range(1, 6))
+def test_random_traffic_at_length(batch):
+    check_random_traffic(range(1000 * batch, 1000 * batch + 400), moves=1000)
+
+
+def test_a_long_request_is_not_starved_by_a_flood_of_short_ones():
+    simulation = Simulation(blocks=10)
+    for index in range(4):
+        simulation.add(tokens(20, index), 20)
+    long = simulation.add(tokens(120), 40)  # needs the whole pool
+    for index in range(120):
+        simulation.add(tokens(5, index), 10)
+        simulation.turn()
+    assert len(long.answer) == 40
+    simulation.finish()
+
+
+def test_the_youngest_is_preempted_and_all_finish():
+    simulation = Simulation(blocks=32)
+    clients = [simulation.add(tokens(40, index), 200) for index in range(8)]
+    simulation.finish()
+    assert sum(step.preempted for step in simulation.steps) >= 4
+    prefilled = [chunk.sequence for step in simulation.steps for chunk in step.prompts if chunk.sampled]
+    assert prefilled.count(clients[0].sequence) == 1
+
+
+@pytest.mark.parametrize("step_tokens", [16, 50, 1024])
+def test_requests_that_arrive_together_compute_their_prefix_once(step_tokens):
+    simulation = Simulation(blocks=100, max_step_tokens=step_tokens)
+    for index in range(8):
+        simulation.add(tokens(160) + tokens(10, index + 1), 4)
+    assert simulation.finish().prompt_rows == 160 + 8 * 10
+
+
+def test_one_that_waits_for_a_prefix_holds_up_nobody_behind_it():
+    simulation = Simulation(blocks=100, max_step_tokens=1024)
+    first, _, third = (simulation.add(prompt, 4) for prompt in (tokens(100), tokens(100), tokens(100, 1)))
+    assert [chunk.sequence for chunk in simulation.plan().chunks] == [first.sequence, third.sequence]
+
+
+@pytest.mark.parametrize(("shared", "reused"), [(15, 0), (16, 16), (17, 16), (32, 32), (48, 32)])
+def test_only_whole_equal_blocks_are_reused_and_never_the_last_token(shared, reused):
+    simulation = Simulation()
+    prompt = tokens(48)
+    simulation.add(prompt, 1)
+    simulation.finish()
+    simulation.add(prompt[:shared] + [(token + 1) % VOCAB_SIZE for token in prompt[shared:]], 1)
+    assert simulation.finish().prompt_rows == 48 + 48 - reused
+
+
+def test_equal_blocks_after_other_tokens_are_not_reused():
+    simulation = Simulation()
+    simulation.add(tokens(16, 1) + tokens(20), 1)
+    simulation.add(tokens(16, 2) + tokens(20, 3), 1)
+    simulation.finish()
+    simulation.add(tokens(16, 2) + tokens(20), 1)
+    assert simulation.finish().prompt_rows == 36 + 36 + 20
+
+
+def test_an_answer_is_cached_for_the_next_turn():
+    simulation = Simulation()
+    first = simulation.add(tokens(10), 40)
+    simulation.finish()
+    simulation.add([*first.sequence.tokens, 1], 1)
+    assert simulation.finish().prompt_rows == 10 + 51 - 48
+
+
+def test_eviction_takes_the_end_of_the_oldest_prefix_first():
+    simulation = Simulation(blocks=8)
+    for prompt in (tokens(65), tokens(33, 1), tokens(33, 2)):
+        simulation.add(prompt, 1)
+        simulation.finish()
+    simulation.add(tokens(65), 1)
+    assert simulation.plan().prompts[0].start == 48
+
+
+def test_the_next_step_is_planned_ahead_but_none_past_the_limit():
+    simulation = Simulation()
+    simulation.add(tokens(5), 3)
+    simulation.add(tokens(7), 2)
+    assert simulation.plan().token_ids == tokens(5) + tokens(7)
+    assert simulation.plan().token_ids == [-1, -2]
+    assert simulation.plan() is None
+    simulation.commit()
+    assert simulation.plan().token_ids == [-1]
+    simulation.commit()
+    assert simulation.plan() is None
+    assert len(simulation.finish().steps) == 3
+
+
+def test_prompts_are_paced_only_beside_streams():
+    simulation = Simulation(max_step_tokens=128, budget=PromptBudget(alone=999, beside_streams=32))
+    simulation.add(tokens(200), 50)
+    simulation.add(tokens(200, 1), 1)
+    simulation.finish()
+    sizes = [len(step.token_ids) for step in simulation.steps if step.prompts]
+    assert sizes == [128, 128, 33, 33, 33, 33, 17]
+
+
+def test_without_chunking_a_prompt_waits_for_a_step_that_holds_it():
+    simulation = Simulation(max_step_tokens=100, chunking=False, budget=PromptBudget(alone=16, beside_streams=16))
+    for index in range(3):
+        simulation.add(tokens(60, index), 5)
+    assert [[chunk.length for chunk in step.prompts] for step in simulation.finish().steps[:3]] == [[60]] * 3
+
+
+def test_no_more_run_than_the_batch_size():
+    simulation = Simulation(max_sequences=3)
+    for index in range(10):
+        simulation.add(tokens(5, index), 5)
+    assert max(len(step.chunks) for step in simulation.finish().steps) == 3
+
+
+def test_a_sequence_without_its_mask_holds_up_nobody():
+    simulation = Simulation()
+    late = simulation.add(tokens(5), 5, constrained=True)
+    other = simulation.add(tokens(5, 1), 5)
+    while simulation.plan():
+        simulation.commit()
+    assert (len(late.answer), len(other.answer)) == (0, 5)
+    simulation.finish()
+
+
+def test_drafts_save_steps_but_not_in_a_compute_bound_batch():
+    alone = Simulation(speculate=6, free_rows=8)
+    alone.add([0, 1, 2, 3] * 10, 200)
+    assert len(alone.finish().steps) < 130
+    crowd = Simulation(blocks=200, max_step_tokens=512, speculate=6, free_rows=8)
+    for _ in range(8):
+        crowd.add([0, 1, 2, 3] * 3, 50)
+    assert not any(step.drafts for step in crowd.finish().steps)
