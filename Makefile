@@ -5,7 +5,7 @@ PIP := $(BIN)/pip install --quiet --constraint .ci/constraints.txt
 PYTEST := $(BIN)/pytest
 PACKAGES := proto kernels shard router launcher
 NATIVE := $(shell find kernels/cpu/native -type f)
-CPP := $(filter %.h %.cpp,$(NATIVE)) $(wildcard tests/native/*.cpp benchmarks/*.cpp)
+CPP := $(filter %.h %.cpp,$(NATIVE)) $(wildcard tests/kernels/cpu/*.cpp benchmarks/*.cpp)
 
 # With a card, ask for exactly the published build of torch, so that a "+cpu" one lying about is not taken.
 ifeq ($(shell nvidia-smi --list-gpus >/dev/null 2>&1 && echo yes),yes)

@@ -39,6 +39,6 @@ async def run_planner(flags: Flags, layout: Layout, device_bytes: int | None, *,
     threads = flags.threads or placement.default_threads(len(places), machine.find_cpus())
     seat = Seat("cuda:0") if layout.device == "cuda" else Seat(threads=threads)
     shard = settings.shard_settings(flags, settings.model_settings(flags, found), layout, seat, places[0])
-    planner = Child(Process("lockstep.shard.plan", silent=not show))
+    planner = Child(Process("lockstep.shard.planning", silent=not show))
     planner.send(replace(shard, memory=replace(shard.memory, device_bytes=device_bytes)))
     await planner.result("the planner")

@@ -9,12 +9,12 @@ import torch
 
 from lockstep.proto.settings import ShardSettings
 from lockstep.proto.shard_pb2 import Capacity, InfoResponse
-from lockstep.shard.device import Device, find_backend
-from lockstep.shard.loading import Weights, load_weights
-from lockstep.shard.memory import Planner
-from lockstep.shard.plan import make_planner, render
-from lockstep.shard.service import ShardService, serve
+from lockstep.shard.devices.device import Device, find_backend
+from lockstep.shard.planning.planner import Planner, make_planner
+from lockstep.shard.planning.report import render
+from lockstep.shard.server import ShardService, serve
 from lockstep.shard.warmup import warm_up
+from lockstep.shard.weights.loader import ModelWeights, load_weights
 
 log = logging.getLogger(__name__)
 
@@ -26,14 +26,14 @@ def start(settings: ShardSettings, fail: Callable[[str, Exception], None]) -> tu
     plan = planner.plan()
     if settings.replica == settings.rank == 0:
         log.info("%s", render(planner, plan))
-    device = find_backend(settings.device).open_device(settings, planner.config.dtype)
+    device = find_backend(settings.device).open_device(settings, planner.config.dtype, plan.rank_bytes)
     weights = load_weights(planner.config, settings.model.path, planner.partitions[settings.rank], device.ops)
     info = describe(planner, device, weights, plan.capacity)
     service = ShardService(settings, device, info, partial(warm_up, planner, device, weights), fail)
     return serve(service, settings, device)
 
 
-def describe(planner: Planner, device: Device, weights: Weights, capacity: Capacity) -> InfoResponse:
+def describe(planner: Planner, device: Device, weights: ModelWeights, capacity: Capacity) -> InfoResponse:
     config = planner.config
     return InfoResponse(
         rank=planner.settings.rank,

@@ -2,19 +2,21 @@
 
 import logging
 from dataclasses import replace
+from functools import partial
 from time import perf_counter
 
 from lockstep.proto.sampling import MAX_LOGIT_BIASES, MAX_TOP_N, Sampling, blocks_for
 from lockstep.proto.shard_pb2 import Capacity, Step, WarmupResponse
-from lockstep.shard.collectives import join_ranks
-from lockstep.shard.device import Device
-from lockstep.shard.graphs import bucket_sizes
-from lockstep.shard.loading import Weights
-from lockstep.shard.memory import Planner
-from lockstep.shard.model import Model
-from lockstep.shard.runner import Runner
-from lockstep.shard.synthetic import Chunk, build_step, spread_chunks
-from lockstep.shard.workspace import Workspace
+from lockstep.shard import self_test
+from lockstep.shard.devices.collectives import join_ranks
+from lockstep.shard.devices.device import Device
+from lockstep.shard.execution.graphs import bucket_sizes
+from lockstep.shard.execution.runner import Runner
+from lockstep.shard.execution.synthetic import SyntheticChunk, build_step, spread_chunks
+from lockstep.shard.model.decoder import Decoder
+from lockstep.shard.model.workspace import Workspace
+from lockstep.shard.planning.planner import Planner
+from lockstep.shard.weights.loader import ModelWeights
 
 log = logging.getLogger(__name__)
 
@@ -22,7 +24,9 @@ log = logging.getLogger(__name__)
 MEASURED_TOKENS = {"cpu": 48, "cuda": 2048}
 
 
-def warm_up(planner: Planner, device: Device, weights: Weights, capacity: Capacity) -> tuple[Runner, WarmupResponse]:
+def warm_up(
+    planner: Planner, device: Device, weights: ModelWeights, capacity: Capacity
+) -> tuple[Runner, WarmupResponse]:
     """Every rank runs the same steps here, so they may depend on `capacity` but never on a timing."""
     settings, ops = planner.settings, device.ops
     partition, shape = planner.partitions[settings.rank], planner.step_shape(capacity)
@@ -30,7 +34,7 @@ def warm_up(planner: Planner, device: Device, weights: Weights, capacity: Capaci
     ops.reserve(extent)
     link = join_ranks(settings, device, planner.partitions, extent)
     workspace = Workspace(planner.config, partition, extent, ops)
-    model = Model(planner.config, partition, weights, workspace, ops, link.gather)
+    model = Decoder(planner.config, partition, weights, workspace, ops, link.gather)
     runner = Runner(model, device, planner.cache_shape(partition).allocate(ops, capacity.num_blocks), shape, capacity)
 
     if not planner.on_cpu:
@@ -42,7 +46,7 @@ def warm_up(planner: Planner, device: Device, weights: Weights, capacity: Capaci
         runner.capture(bucket_sizes(settings.cuda_graphs, settings.limits.speculate, shape))
         log.info("Captured graphs for steps of %s tokens", ", ".join(map(str, runner.graph_sizes)) or "no")
     response = _measure(runner, MEASURED_TOKENS[planner.footprint.device_type])
-    device.self_test(runner, link.gather)
+    device.self_test(partial(self_test.run, planner, runner, link.gather))
     return runner, response
 
 
@@ -73,7 +77,7 @@ def worst_step(runner: Runner) -> Step:
 
 def _measure(runner: Runner, tokens: int) -> WarmupResponse:
     prompt = spread_chunks(min(tokens, runner.capacity.max_step_tokens), runner.capacity, sequences=1)
-    decode = [Chunk([0], [1])]
+    decode = [SyntheticChunk([0], [1])]
     decode_s, prompt_s, again_s = (_time(runner, build_step(chunks)) for chunks in (decode, prompt, decode))
     rate = len(prompt[0].token_ids) / prompt_s
     return WarmupResponse(prefill_tokens_per_second=rate, free_rows=max(1, round(min(decode_s, again_s) * rate)))

@@ -7,10 +7,10 @@ from functools import partial
 import torch
 
 from benchmarks.gpu_check.scale import Finding, Setup
-from lockstep.kernels.cases import products
-from lockstep.kernels.cases.catalogue import EXTENT, all_cases, standalone
-from lockstep.kernels.cases.rig import Case, Mismatch
 from lockstep.kernels.ops import Ops
+from lockstep.kernels.testing import matmul
+from lockstep.kernels.testing.catalogue import EXTENT, all_cases, standalone
+from lockstep.kernels.testing.rig import Case, Mismatch
 
 CUBLAS_SHARE = 0.85
 CUBLAS_FROM_ROWS = 256
@@ -22,10 +22,10 @@ def check_cases(setup: Setup) -> Iterator[Finding]:
     width = setup.scale.large["hidden_size"]
     for dtype in (torch.bfloat16, torch.float16):
         cases = all_cases(dtype) if dtype == torch.bfloat16 else []
-        for storage in map(products.Storage, (dtype, torch.float8_e4m3fn)):
+        for storage in map(matmul.Storage, (dtype, torch.float8_e4m3fn)):
             cases += [
-                standalone(products.product_by_rows, storage, (1, 16, 17, 128, 129, 1100), width, width),
-                standalone(products.product_by_columns, storage, 300, (0, width // 8, width // 2, 2 * width), width),
+                standalone(matmul.product_by_rows, storage, (1, 16, 17, 128, 129, 1100), width, width),
+                standalone(matmul.product_by_columns, storage, 300, (0, width // 8, width // 2, 2 * width), width),
             ]
         failures = list(_failures(cases, _backend(setup, dtype)))
         yield from failures

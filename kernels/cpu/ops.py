@@ -6,9 +6,9 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from lockstep.kernels.cpu.arena import Arena
 from lockstep.kernels.cpu.calls import Argument, Program
 from lockstep.kernels.cpu.library import Runtime, available_isas
-from lockstep.kernels.cpu.memory import Arena
 from lockstep.kernels.layouts import Batch, Choices, Extent, Heads, KvCache, LogitRows, Weight
 
 __all__ = ["CpuOps", "available_isas", "packed_bytes", "scratch_bytes"]

@@ -5,19 +5,21 @@ from dataclasses import replace
 import pytest
 import torch
 
-from lockstep.kernels.cases.attention import Layer
-from lockstep.kernels.cases.catalogue import EXTENT, GROUPED
-from lockstep.kernels.cases.products import Storage
-from lockstep.kernels.cases.replay import STEPS, Step
-from lockstep.kernels.cases.rig import Rig
-from lockstep.kernels.checked import CheckedOps
 from lockstep.kernels.cpu.ops import CpuOps
 from lockstep.kernels.reference import ReferenceOps
+from lockstep.kernels.testing.attention import AttentionShape
+from lockstep.kernels.testing.catalogue import EXTENT, GROUPED
+from lockstep.kernels.testing.checked import CheckedOps
+from lockstep.kernels.testing.matmul import Storage
+from lockstep.kernels.testing.replay import STEPS, ReplayedStep
+from lockstep.kernels.testing.rig import Rig
 
 
 def make_step(ops):
     ops.reserve(EXTENT)
-    step = Step(Rig(ops, torch.float32), Layer(GROUPED, torch.float16), Storage(torch.int8), experts=True)
+    step = ReplayedStep(
+        Rig(ops, torch.float32), AttentionShape(GROUPED, torch.float16), Storage(torch.int8), experts=True
+    )
     step.load(STEPS[1])
     return step
 

@@ -5,9 +5,9 @@ from dataclasses import replace
 import pytest
 import torch
 
-from lockstep.kernels.cases.catalogue import all_cases
-from lockstep.kernels.cases.rig import Mismatch
 from lockstep.kernels.reference import ReferenceOps
+from lockstep.kernels.testing.catalogue import all_cases
+from lockstep.kernels.testing.rig import Mismatch
 
 
 class LastBitFollowsTheBatch(ReferenceOps):

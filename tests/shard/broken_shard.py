@@ -1,7 +1,7 @@
 """A shard whose second step raises."""
 
 from lockstep.shard import __main__ as process
-from lockstep.shard.runner import Runner
+from lockstep.shard.execution.runner import Runner
 
 run = Runner.run
 

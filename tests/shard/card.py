@@ -10,8 +10,8 @@ from functools import partial
 
 import torch
 
-from lockstep.kernels.checked import CheckedOps
 from lockstep.kernels.cpu.ops import CpuOps
+from lockstep.kernels.testing.checked import CheckedOps
 
 
 class QueuedOps:
@@ -79,7 +79,7 @@ class Card:
     def connect(self, store):
         return None
 
-    def self_test(self, runner, gather):
+    def self_test(self, check):
         pass
 
     def _is_pinned(self, tensor):

@@ -15,13 +15,12 @@ from lockstep.proto import shard_pb2 as pb
 from lockstep.proto.control import Channel
 from lockstep.proto.settings import BatchLimits, ModelSettings, ShardSettings
 from lockstep.proto.shard_pb2_grpc import ShardStub
-from lockstep.shard.cpu import HostDevice
-from lockstep.shard.loading import load_weights
-from lockstep.shard.memory import Planner
-from lockstep.shard.plan import make_planner
-from lockstep.shard.service import ShardService, serve
+from lockstep.shard.devices.cpu import HostDevice
+from lockstep.shard.planning.planner import Planner, make_planner
+from lockstep.shard.server import ShardService, serve
 from lockstep.shard.startup import describe
 from lockstep.shard.warmup import warm_up
+from lockstep.shard.weights.loader import load_weights
 
 INSTANCE = "test-launch"
 CREDENTIALS = (("lockstep-instance", INSTANCE),)

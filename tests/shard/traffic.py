@@ -5,7 +5,7 @@ import random
 import numpy as np
 
 from lockstep.proto.sampling import Sampling
-from lockstep.shard.synthetic import Chunk, build_step
+from lockstep.shard.execution.synthetic import SyntheticChunk, build_step
 from tests.shard.harness import numbered
 
 VOCAB_SIZE = 300
@@ -45,7 +45,7 @@ def random_chunks(seed, steps=12):
             masks = [mask_of(rng.sample(range(VOCAB_SIZE), 9)) for _ in range(sampled * (rng.random() < 0.3))]
             targets = [rng.randrange(VOCAB_SIZE) for _ in range((length - sampled) * (rng.random() < 0.7))]
             start = computed[sequence]
-            chunks[sequence] = Chunk(
+            chunks[sequence] = SyntheticChunk(
                 tokens, table(sequence), start, sampled, samplings[sequence], targets, b"".join(masks)
             )
             computed[sequence] += length
@@ -59,6 +59,6 @@ def random_steps(seed):
 def generation(steps):
     """One sequence whose every token after the prompt is a placeholder, so that any change of order shows."""
     sampling = Sampling(seed=1, temperature=1.0)
-    chunks = [Chunk([5, 6, 7], table(0), sampling=sampling)]
-    chunks += [Chunk([-1], table(0), start=3 + index, sampling=sampling) for index in range(steps - 1)]
+    chunks = [SyntheticChunk([5, 6, 7], table(0), sampling=sampling)]
+    chunks += [SyntheticChunk([-1], table(0), start=3 + index, sampling=sampling) for index in range(steps - 1)]
     return numbered([build_step([chunk]) for chunk in chunks])

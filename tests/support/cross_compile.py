@@ -18,14 +18,14 @@ from triton.backends.compiler import GPUTarget
 from lockstep.kernels.cuda import ops as cuda_ops
 from lockstep.kernels.cuda.compile_cache import MovableCache
 from lockstep.proto.settings import BatchLimits, MemorySettings, ModelSettings, ShardSettings
-from lockstep.shard.loading import Layer, Linear, Weights
-from lockstep.shard.model import Model
-from lockstep.shard.plan import make_planner
-from lockstep.shard.runner import Runner
-from lockstep.shard.synthetic import build_step, spread_chunks
+from lockstep.shard.execution.runner import Runner
+from lockstep.shard.execution.synthetic import build_step, spread_chunks
+from lockstep.shard.model.decoder import Decoder
+from lockstep.shard.model.tensors import embedding_matrix, head_matrix, layer_matrices
+from lockstep.shard.model.workspace import Workspace
+from lockstep.shard.planning.planner import make_planner
 from lockstep.shard.warmup import worst_step
-from lockstep.shard.weights import embedding_matrix, head_matrix, layer_matrices
-from lockstep.shard.workspace import Workspace
+from lockstep.shard.weights.loader import Layer, Linear, ModelWeights
 
 
 @dataclass(frozen=True)
@@ -84,7 +84,7 @@ def meta_runner(architecture, config, world_size, model):
     extent = planner.extent(partition, shape)
     ops.reserve(extent)
     workspace = Workspace(planner.config, partition, extent, ops)
-    model = Model(planner.config, partition, meta_weights(ops, partition), workspace, ops, gather=lambda *_: None)
+    model = Decoder(planner.config, partition, meta_weights(ops, partition), workspace, ops, gather=lambda *_: None)
     device = SimpleNamespace(
         ops=ops,
         synchronous=False,
@@ -113,7 +113,7 @@ def meta_weights(ops, partition):
         return Layer(attention_norm=norm, mlp_norm=norm, qk_norm=qk_norm, **linears)
 
     norm, embedding = floats(config.hidden_size), linear(embedding_matrix(partition)).weight
-    return Weights(embedding, [layer(0), layer(1)], norm, linear(head_matrix(partition)), digest="")
+    return ModelWeights(embedding, [layer(0), layer(1)], norm, linear(head_matrix(partition)), digest="")
 
 
 def describe(binary, options, from_cache, after_warm_up):

@@ -15,12 +15,12 @@ import triton
 import triton.language as tl
 from triton.runtime import interpreter
 
-from lockstep.kernels.cases.attention import Layer, Scene
-from lockstep.kernels.cases.catalogue import EXTENT, GROUPED, all_cases
-from lockstep.kernels.cases.pages import Run
-from lockstep.kernels.cases.rig import Rig, require_same_bits
 from lockstep.kernels.cuda.fp8 import to_fp8_code, widen
 from lockstep.kernels.cuda.ops import CudaOps
+from lockstep.kernels.testing.attention import AttentionShape, Scene
+from lockstep.kernels.testing.catalogue import EXTENT, GROUPED, all_cases
+from lockstep.kernels.testing.pages import Run
+from lockstep.kernels.testing.rig import Rig, require_same_bits
 
 MAP_NORESERVE = 0x4000
 TORCH_TYPES = {
@@ -98,7 +98,7 @@ def far_from_the_start(tensor):
 def check_large_offsets():
     rig = Rig(CudaOps("cpu", torch.float16), torch.float16)
     rig.ops.reserve(EXTENT)
-    scene = Scene(rig, Layer(GROUPED, torch.float16), [20])
+    scene = Scene(rig, AttentionShape(GROUPED, torch.float16), [20])
     near = scene.step([Run(0, 0, 20)])
     scene.reset()
     data, skipped = far_from_the_start(scene.cache.data)

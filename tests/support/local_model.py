@@ -5,15 +5,15 @@ from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
-from lockstep.kernels.checked import CheckedOps
 from lockstep.kernels.cpu.ops import CpuOps
 from lockstep.kernels.layouts import BLOCK_TOKENS, Batch, KvCache
+from lockstep.kernels.testing.checked import CheckedOps
 from lockstep.proto.settings import ModelSettings
-from lockstep.shard.config import load_config
-from lockstep.shard.loading import load_weights
-from lockstep.shard.model import Model
-from lockstep.shard.partition import Partition
-from lockstep.shard.workspace import Workspace, step_extent
+from lockstep.shard.model.config import load_config
+from lockstep.shard.model.decoder import Decoder
+from lockstep.shard.model.partition import Partition
+from lockstep.shard.model.workspace import Workspace, step_extent
+from lockstep.shard.weights.loader import load_weights
 
 PADDING_ROWS = 3
 LOGIT_ROWS = 32
@@ -91,7 +91,7 @@ def _build_model(folder, partition, tokens, gather):
     extent = step_extent(config, partition, **sizes)
     ops.reserve(extent)
     weights = load_weights(config, folder, partition, ops)
-    return Model(config, partition, weights, Workspace(config, partition, extent, ops), ops, gather)
+    return Decoder(config, partition, weights, Workspace(config, partition, extent, ops), ops, gather)
 
 
 def _one_sequence(ids, blocks):

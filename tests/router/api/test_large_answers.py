@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from tests.shard.test_memory import status_bytes
+from tests.shard.planning.test_memory import status_bytes
 from tests.support.checkpoints import write_checkpoint
 from tests.support.server import Server, wait_until
 

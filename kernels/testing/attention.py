@@ -1,0 +1,122 @@
+"""Cases for rope, the cache and attention. A block's layout is the backend's, so only attention reads it back."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from lockstep.kernels.layouts import Heads
+from lockstep.kernels.testing.pages import Pages, Run
+from lockstep.kernels.testing.rig import Mismatch, Results, Rig, require_same_bits
+
+# A key that lands beside a rounding boundary may be stored one step away from the reference's.
+CACHE_TOLERANCES = {
+    torch.float32: 0.0,
+    torch.float16: 1e-3,
+    torch.bfloat16: 8e-3,
+    torch.float8_e4m3fn: 2e-2,
+    torch.float8_e5m2: 4e-2,
+}
+
+
+@dataclass(frozen=True)
+class AttentionShape:
+    heads: Heads
+    cache_dtype: torch.dtype
+    window: int | None = None
+    qk_norm: bool = False
+
+    def __str__(self) -> str:
+        heads = self.heads
+        shape = f"{heads.query}q{heads.kv}kv{heads.dim}" + (f"+{heads.offset}" if heads.offset else "")
+        extras = [f"window{self.window}"] * bool(self.window) + ["normed"] * self.qk_norm
+        return "-".join([shape, str(self.cache_dtype).removeprefix("torch."), *extras])
+
+
+class Scene:
+    """Sequences with fixed projections, which steps of any shape store and attend to."""
+
+    def __init__(self, rig: Rig, layer: AttentionShape, lengths: Sequence[int]) -> None:
+        heads = layer.heads
+        self.rig, self.layer, self.lengths = rig, layer, lengths
+        self.qkv = [rig.normal(length, heads.query + 2 * heads.kv, heads.dim) for length in lengths]
+        self.rotary = rotary_table(rig, max(lengths), heads.dim)
+        self.qk_norm = rig.put(1 + rig.normal(2, heads.dim) / 4) if layer.qk_norm else None
+        self.reset()
+
+    def reset(self) -> None:
+        """Empty the cache, and deal the blocks out anew."""
+        self.pages = Pages(self.rig, self.lengths)
+        self.cache = self.pages.cache(self.layer.heads, self.layer.cache_dtype)
+
+    def store(self, runs: Sequence[Run], padding: int = 0) -> Tensor:
+        """Returns the rotated queries."""
+        heads, batch = self.layer.heads, self.pages.batch(runs, padding)
+        qkv = self.rig.matrix(torch.cat([self.qkv[s][start:stop] for s, start, stop in runs]).flatten(1), padding)
+        self.rig.ops.rope_and_store(qkv, self.rotary, heads, batch, self.cache, self.qk_norm, 1e-6)
+        if not bool((self.cache.data[self.pages.spare].view(torch.uint8) == 0xFF).all()):
+            raise Mismatch("a block that no sequence owns was written")
+        return qkv[:, : heads.query * heads.dim]
+
+    def step(self, runs: Sequence[Run], padding: int = 0) -> Tensor:
+        q = self.store(runs, padding)
+        out = self.rig.blank(*q.shape)
+        self.rig.ops.attention(q, self.layer.heads, self.pages.batch(runs, padding), self.cache, out, self.layer.window)
+        return out[: len(out) - padding]
+
+
+def rotary_table(rig: Rig, positions: int, dim: int) -> Tensor:
+    angles = torch.arange(positions)[:, None] * 1e4 ** (-torch.arange(0, dim, 2) / dim)
+    return rig.put(torch.cat([angles.cos(), angles.sin()], dim=1))
+
+
+def mixed_step(rig: Rig, layer: AttentionShape, context: int) -> Results:
+    """A decode at a long context, a first token, a fresh prompt, drafts across a block's end, and a later chunk."""
+    runs = [Run(0, context - 1, context), Run(1, 0, 1), Run(2, 0, 19), Run(3, 14, 18), Run(4, 16, 49)]
+    scene = Scene(rig, layer, [run.stop for run in runs])
+    queries = scene.store([Run(run.sequence, 0, run.start) for run in runs if run.start])
+    return {"queries": queries, "attended": scene.step(runs, padding=3)}
+
+
+def extreme_values(rig: Rig, layer: AttentionShape) -> Results:
+    """A head of zeros has no scale to divide by, and values beyond the cache's type saturate."""
+    scene = Scene(rig, layer, [2, 1])
+    scene.qkv[0][0] = 0
+    scene.qkv[1][:, -layer.heads.kv :, :2] = torch.tensor([1, -1]) * min(2.0**20, torch.finfo(rig.precision).max)
+    return {"zeros": scene.step([Run(0, 0, 2)]), "large": scene.step([Run(1, 0, 1)])}
+
+
+def by_chunks(rig: Rig, layer: AttentionShape, context: int, tail: int) -> Results:
+    """The last `tail` positions give the same bits as one chunk, as several, as decodes, and beside neighbours."""
+    scene, first = Scene(rig, layer, [context, 21, 260]), context - tail
+
+    def restart() -> None:
+        scene.reset()
+        scene.store([Run(1, 0, 20), *[Run(0, 0, first)] * bool(first)])
+
+    restart()
+    whole = scene.step([Run(0, first, context)])
+    restart()
+    edges = [first, first + 1, first + 8, context - 6, context - 2, context - 1, context]
+    pieces = [scene.step([Run(0, *edges[index : index + 2])], padding=index) for index in range(len(edges) - 1)]
+    require_same_bits("chunking", torch.cat(pieces), whole)
+    for neighbour in (Run(1, 20, 21), Run(2, 0, 260)):
+        beside = scene.step([neighbour, Run(0, first, context)], padding=1)
+        require_same_bits("a neighbour in the batch", beside[-tail:], whole)
+    return {"attended": whole}
+
+
+def by_heads(rig: Rig, layer: AttentionShape, start: int, stop: int) -> Results:
+    """A rank that holds query heads `start` to `stop` gives the bits of one that holds them all."""
+    heads, runs = layer.heads, [Run(0, 0, 37), Run(1, 0, 1)]
+    scene = Scene(rig, layer, [37, 1])
+    whole = scene.step(runs)
+
+    kv = range(start // heads.group, (stop - 1) // heads.group + 1)
+    kept = [*range(start, stop), *(heads.query + h for h in kv), *(heads.query + heads.kv + h for h in kv)]
+    scene.layer = replace(layer, heads=replace(heads, query=stop - start, kv=len(kv), offset=start % heads.group))
+    scene.qkv = [qkv[:, kept] for qkv in scene.qkv]
+    scene.reset()
+    require_same_bits("splitting the heads", scene.step(runs), whole[:, start * heads.dim : stop * heads.dim])
+    return {"attended": whole}

@@ -1,0 +1,114 @@
+"""The cases, with their sizes: odd ones, and ones on each side of where a backend changes its schedule."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from lockstep.kernels.layouts import FP8_DTYPES, Extent, Heads
+from lockstep.kernels.testing import attention, matmul, replay, rows, sampling
+from lockstep.kernels.testing.attention import CACHE_TOLERANCES, AttentionShape
+from lockstep.kernels.testing.matmul import Storage
+from lockstep.kernels.testing.rig import Case, Results
+
+# What to `reserve` before running any of them.
+EXTENT = Extent(
+    tokens=1280,
+    sequences=40,
+    logit_rows=40,
+    positions=1280,
+    heads=Heads(query=16, kv=4, dim=256, group=4),
+    features=4608,
+    vocab_size=20_011,
+    num_experts=60,
+    experts_per_token=8,
+)
+
+FLOATS = (Storage(torch.bfloat16), Storage(torch.float16), Storage(torch.float32))
+QUANTIZED = (Storage(torch.int8), Storage(torch.float8_e4m3fn), Storage(torch.float8_e4m3fn, 128))
+GROUPED = Heads(query=6, kv=2, dim=64, group=3)
+
+
+def accuracy(body: Callable[..., Results], *arguments: Any) -> Case:
+    """A case that is compared with the reference."""
+    layers = [argument for argument in arguments if isinstance(argument, AttentionShape)]
+    tolerance = max((CACHE_TOLERANCES[layer.cache_dtype] for layer in layers), default=0.0)
+    return Case(_name(body, arguments), lambda rig: body(rig, *arguments), tolerance=tolerance)
+
+
+def standalone(body: Callable[..., Results], *arguments: Any) -> Case:
+    """A case that makes its own comparisons."""
+    return Case(_name(body, arguments), lambda rig: body(rig, *arguments), against_reference=False)
+
+
+def all_cases(half: torch.dtype = torch.float16) -> list[Case]:
+    """`half` is the backend's 16-bit cache type."""
+    whole_step = standalone(replay.replayed, AttentionShape(GROUPED, half), Storage(half), True)
+    return [*_product_cases(), *_row_cases(), *_attention_cases(half), *_sampling_cases(), whole_step]
+
+
+def _product_cases() -> list[Case]:
+    cases = [accuracy(matmul.embedding, storage, 131, width) for storage in FLOATS for width in (7, 1100)]
+    for storage in (*FLOATS, *QUANTIZED):
+        cases += [
+            accuracy(matmul.product, storage, 1, 80, 4160),
+            accuracy(matmul.product, storage, 19, 131, 333, True),
+            standalone(matmul.product_by_rows, storage, (1, 2, 7, 17, 131), 48, 2112),
+            standalone(matmul.product_by_columns, storage, 5, (0, 1, 50, 67, 150), 200),
+            accuracy(matmul.expert_product, storage, 23, 5, 2, 70, 150),
+        ]
+    return [
+        *cases,
+        accuracy(matmul.product, FLOATS[0], 3, 1, 1, True),
+        accuracy(matmul.product, FLOATS[0], 1160, 200, 96),
+        accuracy(matmul.product, Storage(torch.int8, 32), 4, 40, 100),
+        accuracy(matmul.expert_product, FLOATS[0], 3, 60, 8, 32, 48),
+        accuracy(matmul.expert_product, FLOATS[0], 300, 3, 2, 32, 2080),
+    ]
+
+
+def _row_cases() -> list[Case]:
+    return [
+        *(accuracy(rows.norm, width, first) for width in (7, 576, 4099) for first in (False, True)),
+        *(accuracy(rows.activation, shape) for shape in ((5,), (2051,), (3, 77))),
+        *(
+            accuracy(rows.routing, *shape, normalize)
+            for shape in ((2, 2), (8, 2), (60, 7))
+            for normalize in (False, True)
+        ),
+        *(accuracy(rows.combination, k, width) for k, width in ((1, 5), (3, 1100))),
+        *(accuracy(rows.selection, width) for width in (5, 1100)),
+    ]
+
+
+def _attention_cases(half: torch.dtype) -> list[Case]:
+    by_type = [AttentionShape(GROUPED, dtype) for dtype in (half, torch.float32, *FP8_DTYPES)]
+    odd_shapes = [
+        AttentionShape(Heads(query=8, kv=1, dim=128, group=8), half, qk_norm=True),
+        AttentionShape(Heads(query=2, kv=2, dim=256, group=1), half),
+        AttentionShape(Heads(query=4, kv=2, dim=80, group=7, offset=5), torch.float8_e4m3fn, qk_norm=True),
+        AttentionShape(Heads(query=1, kv=1, dim=6, group=4, offset=3), torch.float32),
+    ]
+    plain, windows = by_type[0], [AttentionShape(GROUPED, half, window) for window in (1, 21, 530)]
+    return [
+        *(accuracy(attention.mixed_step, layer, 1100) for layer in (plain, windows[2])),
+        *(accuracy(attention.mixed_step, layer, 150) for layer in (*by_type[1:], *odd_shapes, *windows[:2])),
+        *(accuracy(attention.extreme_values, layer) for layer in by_type),
+        standalone(attention.by_chunks, by_type[2], 40, 40),
+        standalone(attention.by_chunks, plain, 1036, 24),
+        standalone(attention.by_chunks, AttentionShape(GROUPED, half, 100), 620, 24),
+        *(standalone(attention.by_heads, plain, *heads) for heads in ((0, 2), (2, 5), (5, 6))),
+    ]
+
+
+def _sampling_cases() -> list[Case]:
+    return [
+        standalone(sampling.every_rule, 77),
+        standalone(sampling.every_rule, EXTENT.vocab_size),
+        standalone(sampling.by_neighbours, 9000),
+        accuracy(sampling.drafts_and_placeholders, 50),
+    ]
+
+
+def _name(body: Callable[..., Results], arguments: tuple[Any, ...]) -> str:
+    return f"{body.__name__}({', '.join(map(str, arguments))})"

@@ -1,0 +1,100 @@
+"""Cases for the ops that read weights."""
+
+from dataclasses import dataclass
+from itertools import pairwise
+
+import torch
+from torch import Tensor
+
+from lockstep.kernels.layouts import Weight
+from lockstep.kernels.testing.rig import Results, Rig, require_same_bits
+
+
+@dataclass(frozen=True)
+class Storage:
+    dtype: torch.dtype
+    scale_block: int | None = None
+
+    def __str__(self) -> str:
+        return str(self.dtype).removeprefix("torch.") + (f"/{self.scale_block}" if self.scale_block else "")
+
+
+class RandomWeight:
+    """A host matrix, [out, in] or [experts, out, in], whose products with unit inputs are of unit size."""
+
+    def __init__(self, rig: Rig, storage: Storage, *shape: int) -> None:
+        self._rig, self._block = rig, storage.scale_block
+        self._scales: Tensor | None = None
+        size = shape[-1] ** -0.5
+        if storage.dtype.itemsize > 1:
+            self._matrix = (rig.normal(*shape) * size).to(rig.precision).to(storage.dtype)
+            return
+        codes = rig.integers(256, *shape).to(torch.uint8)
+        codes[codes % 128 == 127] = 0  # NaN in fp8; every other code occurs, subnormals too
+        self._matrix = codes.view(storage.dtype)
+        blocks = -(-shape[-1] // (storage.scale_block or shape[-1]))
+        self._scales = (rig.normal(*shape[:-1], blocks).abs() + 0.5) * size / 100
+
+    def pack(self, columns: slice = slice(None)) -> Weight:
+        scales = None if self._scales is None else self._scales[..., columns, :].contiguous()
+        return self._rig.ops.pack(self._matrix[..., columns, :].contiguous(), scales, self._block)
+
+
+def product(rig: Rig, storage: Storage, rows: int, outputs: int, inputs: int, extras: bool = False) -> Results:
+    """`extras` adds a bias and asks for a float32 result."""
+    weight = RandomWeight(rig, storage, outputs, inputs).pack()
+    out = rig.blank(rows + 2, outputs, dtype=torch.float32 if extras else None)
+    bias = rig.put(rig.normal(outputs)) if extras else None
+    rig.ops.matmul(rig.matrix(rig.normal(rows, inputs), padding=2), weight, out, rig.live(rows), bias)
+    return {"product": out[:rows]}
+
+
+def product_by_rows(rig: Rig, storage: Storage, counts: tuple[int, ...], outputs: int, inputs: int) -> Results:
+    """The last rows of a matrix give the same bits however many come before them."""
+    weight = RandomWeight(rig, storage, outputs, inputs).pack()
+    x = rig.normal(max(counts), inputs)
+
+    def multiply(count: int) -> Tensor:
+        out = rig.blank(count, outputs)
+        rig.ops.matmul(rig.matrix(x[-count:]), weight, out, rig.live(count))
+        return out
+
+    whole = multiply(len(x))
+    for count in sorted(counts)[:-1]:
+        require_same_bits(f"multiplying {count} rows instead of {len(x)}", multiply(count), whole[-count:])
+    return {"product": whole}
+
+
+def product_by_columns(rig: Rig, storage: Storage, rows: int, edges: tuple[int, ...], inputs: int) -> Results:
+    """Ranks that each hold the columns between two edges give the bits of one that holds them all."""
+    weight = RandomWeight(rig, storage, edges[-1], inputs)
+    x, live = rig.matrix(rig.normal(rows, inputs)), rig.live(rows)
+    whole, pieced = rig.blank(rows, edges[-1]), rig.blank(rows, edges[-1])
+    rig.ops.matmul(x, weight.pack(), whole, live)
+    for start, stop in reversed(list(pairwise(edges))):  # backwards, so that a write past `stop` would show
+        rig.ops.matmul(x, weight.pack(slice(start, stop)), pieced[:, start:stop], live)
+    require_same_bits(f"splitting the columns at {edges}", pieced, whole)
+    return {"product": whole}
+
+
+def embedding(rig: Rig, storage: Storage, vocab_size: int, width: int) -> Results:
+    ids = [0, vocab_size - 1, *rig.integers(vocab_size, 5).tolist()]
+    out = rig.blank(len(ids) + 2, width)
+    table = RandomWeight(rig, storage, vocab_size, width).pack()
+    rig.ops.embed(rig.indices(ids, padding=2), table, out, rig.live(len(ids)))
+    return {"rows": out[: len(ids)]}
+
+
+def expert_product(rig: Rig, storage: Storage, rows: int, experts: int, k: int, outputs: int, inputs: int) -> Results:
+    """Both forms of input, with one expert idle; then the last token alone, on a rank's share of the columns."""
+    weight = RandomWeight(rig, storage, experts, outputs, inputs)
+    ids = torch.stack([(rig.shuffled(experts - 1)[:k] + 2) % experts for _ in range(rows)])
+    share = slice(outputs // 2, outputs)
+    results = {}
+    for name, x in {"shared input": rig.normal(rows, inputs), "own input": rig.normal(rows, k, inputs)}.items():
+        out, alone = rig.blank(rows + 2, k, outputs), rig.blank(1, k, outputs - share.start)
+        rig.ops.expert_matmul(rig.matrix(x, padding=2), weight.pack(), rig.indices(ids, 2), out, rig.live(rows))
+        rig.ops.expert_matmul(rig.matrix(x[-1:]), weight.pack(share), rig.indices(ids[-1:]), alone, rig.live(1))
+        require_same_bits("running one token on half of the columns", alone[0], out[rows - 1, :, share])
+        results[name] = out[:rows]
+    return results

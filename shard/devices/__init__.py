@@ -1,0 +1,1 @@
+"""The devices that a rank runs on, and the transports between ranks."""

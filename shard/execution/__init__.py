@@ -1,0 +1,1 @@
+"""Running steps: their buffers, the KV pool and captured graphs."""

@@ -1,0 +1,104 @@
+"""Which heads and output columns each rank computes. Every weight is split by output, so no sum crosses ranks."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+
+from torch import Tensor
+
+from lockstep.kernels.layouts import Heads
+from lockstep.proto.runtime.errors import StartupError
+from lockstep.shard.model.config import ModelConfig
+
+Gather = Callable[[Tensor, int, int, Tensor], None]  # (buffer, start, stop, live): see `devices/collectives.py`
+PANEL_COLUMNS = 32  # the kernels' tiles are whole on multiples of this
+
+
+@dataclass(frozen=True)
+class Partition:
+    config: ModelConfig
+    rank: int = 0
+    world_size: int = 1
+
+    def __post_init__(self) -> None:
+        config = self.config
+        limits = {
+            "attention heads": config.num_heads,
+            "hidden columns": config.hidden_size,
+            "MLP columns": min(config.intermediate_size, (config.experts or config).intermediate_size),
+            "tokens in its vocabulary": config.vocab_size,
+        }
+        for name, count in limits.items():
+            if self.world_size > count:
+                raise StartupError(
+                    f"the model has {count} {name}, too few for {self.world_size} shards; "
+                    f"pass --num-shard {count} or less, or use --num-replicas"
+                )
+
+    @cached_property
+    def query_heads(self) -> range:
+        """An even share, unless cutting between KV heads leaves the fullest rank fewer of them to cache."""
+        config, ranks = self.config, range(self.world_size)
+        even = [_share(config.num_heads, rank, self.world_size) for rank in ranks]
+        grouped = [self._whole_groups(rank) for rank in ranks]
+        best = min(even, grouped, key=lambda split: max(len(self._kv_heads_of(heads)) for heads in split))
+        return best[self.rank]
+
+    @cached_property
+    def kv_heads(self) -> range:
+        """Those that its query heads read. A KV head whose group is cut is held by each rank that has a part."""
+        return self._kv_heads_of(self.query_heads)
+
+    @cached_property
+    def heads(self) -> Heads:
+        offset = self.query_heads.start % self._group
+        return Heads(len(self.query_heads), len(self.kv_heads), self.config.head_dim, self._group, offset)
+
+    @cached_property
+    def query(self) -> range:
+        return range(self.query_heads.start * self.config.head_dim, self.query_heads.stop * self.config.head_dim)
+
+    @cached_property
+    def kv(self) -> range:
+        return range(self.kv_heads.start * self.config.head_dim, self.kv_heads.stop * self.config.head_dim)
+
+    @cached_property
+    def hidden(self) -> range:
+        return self.columns(self.config.hidden_size)
+
+    @cached_property
+    def vocab(self) -> range:
+        return self.columns(self.config.vocab_size)
+
+    def columns(self, width: int) -> range:
+        """The rank's share of `width` outputs, cut between whole panels where there are enough to go round."""
+        unit = PANEL_COLUMNS
+        while width // unit < self.world_size:
+            unit //= 2
+        units = _share(-(-width // unit), self.rank, self.world_size)
+        return range(units.start * unit, min(units.stop * unit, width))
+
+    @property
+    def _group(self) -> int:
+        return self.config.num_heads // self.config.num_kv_heads
+
+    def _kv_heads_of(self, query_heads: range) -> range:
+        return range(query_heads.start // self._group, (query_heads.stop - 1) // self._group + 1)
+
+    def _whole_groups(self, rank: int) -> range:
+        """Deal KV heads to ranks or, with more ranks than KV heads, ranks to KV heads."""
+        num_kv_heads, group = self.config.num_kv_heads, self._group
+        if self.world_size <= num_kv_heads:
+            kv_heads = _share(num_kv_heads, rank, self.world_size)
+            return range(kv_heads.start * group, kv_heads.stop * group)
+        teams = (_share(self.world_size, kv_head, num_kv_heads) for kv_head in range(num_kv_heads))
+        kv_head, team = next((kv_head, team) for kv_head, team in enumerate(teams) if rank in team)
+        part = _share(group, rank - team.start, len(team))
+        return range(kv_head * group + part.start, kv_head * group + part.stop)
+
+
+def _share(count: int, index: int, parts: int) -> range:
+    """Part `index` of `count` things, the earlier parts taking the remainder."""
+    size, extra = divmod(count, parts)
+    start = index * size + min(index, extra)
+    return range(start, start + size + (index < extra))

@@ -1,0 +1,27 @@
+"""What `lockstep plan` starts. It reads config.json and nothing else."""
+
+import sys
+
+from lockstep.proto.control import Channel, Failed
+from lockstep.proto.runtime.errors import StartupError
+from lockstep.proto.runtime.lifetime import die_with_launcher
+from lockstep.shard.planning.planner import make_planner
+from lockstep.shard.planning.report import render
+
+
+def main() -> int:
+    die_with_launcher()
+    channel = Channel.to_launcher()
+    if (settings := channel.receive()) is None:
+        return 0
+    try:
+        planner = make_planner(settings)
+        print(render(planner, planner.plan()))
+    except StartupError as error:
+        channel.send(Failed(str(error)))
+        return 1
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

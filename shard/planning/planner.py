@@ -1,0 +1,223 @@
+"""The memory plan: from the config and the budget alone, what a rank allocates and which limits it can serve.
+
+Every rank plans for the fullest one, so all reach the same plan. Nothing depends on what is free at the moment, so a
+launch gets the same KV cache whether it starts before, after or beside another.
+"""
+
+import math
+from bisect import bisect_right
+from dataclasses import dataclass
+
+import torch
+
+from lockstep.kernels.layouts import BLOCK_TOKENS, Extent
+from lockstep.proto.runtime.errors import StartupError
+from lockstep.proto.sampling import blocks_for
+from lockstep.proto.settings import ShardSettings
+from lockstep.proto.shard_pb2 import Capacity
+from lockstep.shard.devices import collectives
+from lockstep.shard.devices.device import Footprint, find_backend
+from lockstep.shard.execution import runner
+from lockstep.shard.execution.inputs import StepShape
+from lockstep.shard.execution.kv_pool import KvShape
+from lockstep.shard.model import workspace
+from lockstep.shard.model.config import ModelConfig, load_config
+from lockstep.shard.model.partition import Partition
+from lockstep.shard.units import show_bytes
+from lockstep.shard.weights import loader
+
+DEFAULT_STEP_TOKENS = {"cpu": 512, "cuda": 4096}
+LOGIT_ROWS = {"cpu": 64, "cuda": 256}  # enough that a pass of the head is bound by arithmetic
+MAX_DERIVED_SEQUENCES = 512
+MIN_DERIVED_LENGTH = 256
+MAX_DERIVED_BLOCKS = 1 << 17  # the router keeps a record of each, and a tiny model's pool would have millions
+# What the router may hold for a block: its place in the prefix cache, and its share of the ledger.
+ROUTER_BLOCK_BYTES = 320 * BLOCK_TOKENS
+KV_DTYPES = {"fp8_e4m3fn": torch.float8_e4m3fn, "fp8_e5m2": torch.float8_e5m2}
+KV_ROW = "KV cache"
+
+
+@dataclass(frozen=True)
+class MemoryPlan:
+    capacity: Capacity
+    rows: dict[str, int]  # bytes of one rank
+
+    @property
+    def rank_bytes(self) -> int:
+        return sum(self.rows.values())
+
+
+class Planner:
+    def __init__(self, settings: ShardSettings, config: ModelConfig, footprint: Footprint) -> None:
+        self.settings, self.config, self.footprint = settings, config, footprint
+        self.partitions = [Partition(config, rank, settings.world_size) for rank in range(settings.world_size)]
+        self.kv_dtype = KV_DTYPES.get(settings.model.kv_cache_dtype or "", footprint.kv_dtype)
+        self.on_cpu = footprint.device_type == "cpu"
+        self._block_bytes = max(self.cache_shape(partition).block_bytes for partition in self.partitions)
+        self._record_bytes = -(-ROUTER_BLOCK_BYTES // settings.world_size) * self.on_cpu  # a rank's share, a block
+        self._weight_bytes = max(loader.weight_bytes(config, part, footprint.packed_bytes) for part in self.partitions)
+        self._staging_bytes = max(loader.transient_bytes(config, part) for part in self.partitions) * self.on_cpu
+
+    @property
+    def budget_bytes(self) -> int:
+        """The whole launch's on the CPU, and one card's otherwise."""
+        memory, total = self.settings.memory, self.footprint.total_bytes
+        return min(memory.limit_bytes or total, total) if self.on_cpu else int(total * memory.cuda_fraction)
+
+    def charged_bytes(self, plan: MemoryPlan) -> int:
+        """What a plan takes of `budget_bytes`."""
+        if not self.on_cpu:
+            return plan.rank_bytes
+        return self.front_bytes(plan) + self.settings.memory.local_shards * plan.rank_bytes
+
+    def front_bytes(self, plan: MemoryPlan) -> int:
+        """The launcher's and the router's part of a CPU launch."""
+        memory = self.settings.memory
+        return memory.reserved_bytes + memory.local_shards * plan.capacity.num_blocks * self._record_bytes
+
+    def plan(self) -> MemoryPlan:
+        length = self._longest_sequence()
+        return self._plan_for(length, self._pool_blocks(length))
+
+    def cache_shape(self, partition: Partition) -> KvShape:
+        return KvShape(self.config.num_layers, partition.heads, self.kv_dtype)
+
+    def step_shape(self, capacity: Capacity) -> StepShape:
+        return StepShape(
+            tokens=capacity.max_step_tokens,
+            sequences=capacity.max_step_sequences,
+            positions=capacity.max_total_tokens,
+            logit_rows=min(LOGIT_ROWS[self.footprint.device_type], capacity.max_step_tokens),
+            vocab_size=self.config.vocab_size,
+        )
+
+    def extent(self, partition: Partition, shape: StepShape) -> Extent:
+        return workspace.step_extent(
+            self.config,
+            partition,
+            tokens=shape.tokens,
+            sequences=shape.sequences,
+            logit_rows=shape.logit_rows,
+            positions=shape.positions,
+        )
+
+    def _longest_sequence(self) -> int:
+        shortest, longest = self._length_range()
+        least = self._plan_for(shortest, blocks_for(shortest))
+        if self._spare_bytes(least) < 0:
+            raise StartupError(self._explain_shortfall(least))
+        # With no limit given, the machine has other tenants: a length that nobody asked for takes half of what is left.
+        kept_free = self._spare_bytes(least) // 2 if self._uses_default_pool else 0
+
+        def too_long(length: int) -> bool:
+            return self._spare_bytes(self._plan_for(length, blocks_for(length))) < kept_free
+
+        if not too_long(longest):
+            return longest
+        return shortest + bisect_right(range(shortest + 1, longest), False, key=too_long)
+
+    def _length_range(self) -> tuple[int, int]:
+        """What the flags and the model leave open for --max-total-tokens."""
+        limits = self.settings.limits
+        pool = limits.max_batch_total_tokens
+        if (total := limits.max_total_tokens) is not None:
+            self.config.check_length(total)
+            shortest = longest = total
+            asked = f"--max-total-tokens is {total}"
+        else:
+            longest = min(self.config.max_positions, pool or self.config.max_positions)
+            shortest = max(min(MIN_DERIVED_LENGTH, longest), 2)
+            asked = "a prompt and its answer take at least 2 tokens"
+        if (prompt := limits.max_input_tokens) is not None:
+            if prompt >= (total or self.config.max_positions):
+                bound = asked if total else f"the model has {self.config.max_positions} positions"
+                raise StartupError(f"--max-input-tokens is {prompt}, but {bound}; lower it to leave room for an answer")
+            if prompt >= shortest:
+                shortest, asked = prompt + 1, f"--max-input-tokens is {prompt}"
+        if pool is not None and pool < shortest:
+            raise StartupError(f"--max-batch-total-tokens is {pool}, but {asked}; raise it to {shortest} or more")
+        return shortest, longest
+
+    def _pool_blocks(self, length: int) -> int:
+        one_sequence = blocks_for(length)
+        least = self._plan_for(length, one_sequence)
+        fitting = one_sequence + self._spare_bytes(least) // (self._block_bytes + self._record_bytes)
+        if (pool := self.settings.limits.max_batch_total_tokens) is not None:
+            return min(fitting, blocks_for(pool))
+        wanted = MAX_DERIVED_BLOCKS
+        if self._uses_default_pool:
+            tenth = self.footprint.total_bytes // 10 // self.settings.memory.local_shards
+            wanted = min(wanted, tenth // self._block_bytes - 1)
+        return min(fitting, max(wanted, one_sequence))
+
+    @property
+    def _uses_default_pool(self) -> bool:
+        return self.on_cpu and self.settings.memory.limit_bytes is None
+
+    def _spare_bytes(self, plan: MemoryPlan) -> int:
+        sharers = self.settings.memory.local_shards if self.on_cpu else 1
+        return (self.budget_bytes - self.charged_bytes(plan)) // sharers
+
+    def _plan_for(self, length: int, pool_blocks: int) -> MemoryPlan:
+        limits, footprint = self.settings.limits, self.footprint
+        step_tokens = limits.max_batch_prefill_tokens or DEFAULT_STEP_TOKENS[footprint.device_type]
+        sequences = limits.max_batch_size or min(limits.max_concurrent_requests, MAX_DERIVED_SEQUENCES)
+        capacity = Capacity(
+            num_blocks=pool_blocks + 1,
+            max_input_tokens=limits.max_input_tokens or length - 1,
+            max_total_tokens=length,
+            max_step_tokens=step_tokens,
+            max_step_sequences=min(sequences, step_tokens),
+        )
+        shape, dtype = self.step_shape(capacity), footprint.activation_dtype
+        extents = [self.extent(partition, shape) for partition in self.partitions]
+        arena_bytes = runner.buffer_bytes(shape) + max(
+            workspace.workspace_bytes(self.config, partition, extent, dtype) + footprint.scratch_bytes(extent)
+            for partition, extent in zip(self.partitions, extents, strict=True)
+        )
+        kv_bytes = capacity.num_blocks * self._block_bytes
+        rows = {
+            "weights": self._weight_bytes,
+            KV_ROW: kv_bytes,
+            "workspace": arena_bytes,
+            "gathers": collectives.link_bytes(self.settings, self.partitions, extents[0], dtype),
+            # Loading is over before the cache and the workspace exist, so it borrows their room.
+            "loading": self._staging_bytes - kv_bytes - arena_bytes,
+            **footprint.runtime_bytes,
+        }
+        return MemoryPlan(capacity, {name: size for name, size in rows.items() if size > 0})
+
+    def _explain_shortfall(self, least: MemoryPlan) -> str:
+        needed, memory, total = self.charged_bytes(least), self.settings.memory, self.footprint.total_bytes
+        names = {KV_ROW: f"KV cache for one sequence of {least.capacity.max_total_tokens:,} tokens"}
+        parts = ", ".join(f"{names.get(name, name)} {show_bytes(size)}" for name, size in least.rows.items())
+        remedies = []
+        if self.on_cpu:
+            shards = f"each of {memory.local_shards} shards: " if memory.local_shards > 1 else ""
+            need = f"the launch needs {show_bytes(needed)} ({shards}{parts}; "
+            need += f"launcher and router {show_bytes(self.front_bytes(least))})"
+            if needed <= total:
+                remedies.append(f"raise --memory-limit to {-(-needed >> 20)}MiB")
+        else:
+            need = f"each card needs {show_bytes(needed)} ({parts})"
+            fraction = math.ceil(100 * needed / total) / 100
+            remedies.append(f"raise --cuda-memory-fraction to {fraction:g}" if fraction <= 1 else "raise --num-shard")
+        missing = -self._spare_bytes(least)
+        if least.rows[KV_ROW] > missing:
+            remedies.append(f"lower --max-{'total' if self.settings.limits.max_total_tokens else 'input'}-tokens")
+        if least.rows["workspace"] > missing:
+            remedies.append("lower --max-batch-prefill-tokens")
+        if self.config.quantization is None and least.rows["weights"] // 2 > missing:
+            remedies.append("pass --quantize fp8 or int8")
+        return f"{need}, but {self.describe_budget()}; {', or '.join(remedies or ['choose a smaller model'])}"
+
+    def describe_budget(self) -> str:
+        total, budget = self.footprint.total_bytes, show_bytes(self.budget_bytes)
+        if not self.on_cpu:
+            return f"--cuda-memory-fraction {self.settings.memory.cuda_fraction:g} of {show_bytes(total)} is {budget}"
+        return f"--memory-limit is {budget}" if self.budget_bytes < total else f"the machine or cgroup has {budget}"
+
+
+def make_planner(settings: ShardSettings) -> Planner:
+    config = load_config(settings.model)
+    return Planner(settings, config, find_backend(settings.device).footprint(settings, config.dtype))

@@ -1,0 +1,110 @@
+"""The checks that end a GPU's warm-up. They use the model's own types and heads, so they need few further compiles."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lockstep.kernels.cuda.sizes import ATTENTION_SPLIT, PRODUCT_SPLIT
+from lockstep.kernels.layouts import Extent
+from lockstep.kernels.ops import Ops
+from lockstep.kernels.testing import attention, matmul, rows, sampling
+from lockstep.kernels.testing.catalogue import accuracy, standalone
+from lockstep.kernels.testing.rig import Case, Mismatch, require_same_bits
+from lockstep.proto.runtime.errors import StartupError
+from lockstep.proto.sampling import BLOCK_TOKENS, Sampling
+from lockstep.shard.execution.runner import Runner
+from lockstep.shard.execution.synthetic import SyntheticChunk, blocks_for, build_step
+from lockstep.shard.model.partition import Gather
+from lockstep.shard.model.tensors import layer_matrices
+from lockstep.shard.planning.planner import Planner
+
+log = logging.getLogger(__name__)
+
+CONTEXT = ATTENTION_SPLIT + 40
+PROMPT_TOKENS = 20
+NEIGHBOUR_TOKENS = 272  # enough for the largest product tile, and to take attention off its parallel path
+SAMPLING = Sampling(seed=1, temperature=1.0, top_n=4, raw_logprobs=True)
+
+
+def run(planner: Planner, runner: Runner, gather: Gather | None, ops: Ops) -> None:
+    """`ops` is a new backend on the runner's device, since the model's may have too little scratch for the cases."""
+    settings, config = planner.settings, planner.config
+    experts = 4 if config.experts else 0
+    heads = planner.partitions[settings.rank].heads
+    ops.reserve(Extent(2 * CONTEXT, 8, 8, CONTEXT, heads, 2 * PRODUCT_SPLIT, config.vocab_size, experts, experts // 2))
+    doing = "a gather"
+    try:
+        if gather:
+            check_gather(gather, ops, settings.rank, settings.world_size)
+        doing = "the model"
+        check_model(runner)
+        for case in kernel_cases(planner):
+            doing = case.name
+            case.check(ops)
+    except Mismatch as error:
+        raise StartupError(
+            f"the GPU failed its self-test in {doing}: {error}; run `make gpu-check`, or pass --device cpu"
+        ) from error
+    log.info("The GPU passed its self-test")
+
+
+def kernel_cases(planner: Planner) -> list[Case]:
+    config, partition = planner.config, planner.partitions[planner.settings.rank]
+    matrix = layer_matrices(partition, 0).down
+    storage = matmul.Storage(matrix.dtype, matrix.scale_block)
+    layer = attention.AttentionShape(partition.heads, planner.kv_dtype, config.sliding_window, config.qk_norm)
+    cases = [
+        accuracy(matmul.embedding, matmul.Storage(config.dtype), 100, 128),
+        accuracy(matmul.product, storage, 3, 64, PRODUCT_SPLIT + 64),
+        accuracy(rows.norm, config.hidden_size),
+        accuracy(rows.activation, (64,)),
+        accuracy(attention.mixed_step, layer, CONTEXT),
+        standalone(sampling.every_rule, config.vocab_size, ("greedy", "everything")),
+    ]
+    if experts := config.experts:
+        cases += [
+            accuracy(rows.routing, experts.count, experts.per_token, experts.normalize),
+            accuracy(matmul.expert_product, storage, 5, 4, 2, 64, 128),
+            accuracy(rows.combination, experts.per_token, 64),
+        ]
+    return cases
+
+
+def check_gather(gather: Gather, ops: Ops, rank: int, world_size: int) -> None:
+    expected = torch.arange(world_size, dtype=torch.float32)[None] + 1
+    buffer = (expected * (expected == rank + 1)).to(ops.device)
+    gather(buffer, rank, rank + 1, ops.empty((1,), torch.int32).fill_(1))
+    require_same_bits("passing between ranks", buffer, expected)
+
+
+def check_model(runner: Runner) -> None:
+    """One position's logprobs: at the end of a prompt, after a neighbour, and as a decode, eager and replayed."""
+    capacity = runner.capacity
+    length = min(PROMPT_TOKENS, capacity.max_total_tokens, capacity.max_step_tokens)
+    tokens = [(37 * index + 11) % runner.vocab_size for index in range(max(length, NEIGHBOUR_TOKENS))]
+    prompt = SyntheticChunk(tokens[:length], range(1, 1 + blocks_for(length)), sampling=SAMPLING)
+    decode = replace(prompt, token_ids=prompt.token_ids[-1:], start=length - 1)
+
+    alone = _last_row(runner, [prompt], replay=False)
+    if not alone.isfinite().all():
+        raise Mismatch("its logprobs are not finite; if its type is float16, try --dtype bfloat16")
+    require_same_bits("decoding instead of prefilling", _last_row(runner, [decode], replay=False), alone)
+    require_same_bits("replaying a graph", _last_row(runner, [decode], replay=True), alone)
+
+    free_blocks = range(1 + blocks_for(length), capacity.num_blocks)
+    room = min(
+        NEIGHBOUR_TOKENS, capacity.max_total_tokens, capacity.max_step_tokens - length, BLOCK_TOKENS * len(free_blocks)
+    )
+    if room and capacity.max_step_sequences > 1:
+        neighbour = SyntheticChunk(tokens[::-1][:room], free_blocks)
+        require_same_bits("a neighbour in the batch", _last_row(runner, [neighbour, prompt], replay=False), alone)
+
+
+def _last_row(runner: Runner, chunks: Sequence[SyntheticChunk], replay: bool) -> Tensor:
+    result = runner.run(build_step(chunks), replay)
+    chosen, top = np.frombuffer(result.logprobs, np.float32), np.frombuffer(result.top_logprobs, np.float32)
+    return torch.tensor([chosen[-1], *top[-SAMPLING.top_n :]])

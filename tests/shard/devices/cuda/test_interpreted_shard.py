@@ -1,0 +1,68 @@
+"""Tiny models through real shard processes whose device is Triton's interpreter, warm-up and self-test included."""
+
+from contextlib import ExitStack
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from lockstep.proto.control import Listening
+from lockstep.proto.sampling import Sampling
+from lockstep.proto.settings import BatchLimits, ModelSettings
+from lockstep.shard.execution.synthetic import SyntheticChunk, build_step
+from tests.shard import harness
+from tests.support.checkpoints import write_checkpoint
+
+pytestmark = pytest.mark.triton
+
+LIMITS = BatchLimits(max_total_tokens=32, max_batch_total_tokens=96, max_batch_prefill_tokens=12, max_batch_size=2)
+GREEDY, SEEDED = Sampling(top_n=3), Sampling(seed=5, temperature=0.7, repetition_penalty=1.2, top_n=3)
+PROMPT = list(range(40, 57))
+
+
+def steps():
+    """A prompt in two scored chunks with another beside it, then decodes that read their tokens on the device."""
+    first, second = [4, 2], [3]
+    chunks = [
+        [SyntheticChunk(PROMPT[:10], first, sampled_rows=0, targets=PROMPT[1:11])],
+        [SyntheticChunk(PROMPT[10:], first, 10, sampling=GREEDY), SyntheticChunk([7, 8, 9], second, sampling=SEEDED)],
+        [SyntheticChunk([-2], second, 3, sampling=SEEDED), SyntheticChunk([-1], first, 17, sampling=GREEDY)],
+        [SyntheticChunk([-2, 5, 6], first, 18, sampled_rows=3, sampling=GREEDY)],
+    ]
+    return harness.numbered([build_step(step) for step in chunks])
+
+
+def serve(model, device, world_size):
+    module = "lockstep.shard" if device == "cpu" else "tests.support.interpreter"
+    with ExitStack() as stack:
+        run_dir = stack.enter_context(harness.short_folder())
+        settings = harness.settings_for(model, run_dir, LIMITS, device=device, world_size=world_size)
+        stubs = []
+        for process in stack.enter_context(harness.processes(settings, module)):
+            message = process.channel.receive()
+            assert isinstance(message, Listening), message
+            stubs.append(stack.enter_context(harness.dial(message.address)))
+        harness.warm(stubs)
+        streams = [harness.call(stub.Prefill, iter(steps())) for stub in stubs]
+        return [list(stream) for stream in streams][0]  # noqa: RUF015 (every rank must finish)
+
+
+@pytest.mark.parametrize(
+    ("family", "shape", "quantize"),
+    [
+        ("qwen2", {"num_attention_heads": 3, "num_key_value_heads": 1, "hidden_size": 48}, None),
+        ("qwen3_moe", {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}, "int8"),
+    ],
+)
+def test_matches_the_cpu_and_gives_the_same_bits_on_two_ranks(tmp_path, monkeypatch, family, shape, quantize):
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[4]), prepend=":")
+    folder = write_checkpoint(tmp_path, family, vocab_size=301, torch_dtype="float16", **shape)
+    model = ModelSettings(model_id="tiny", path=str(folder), quantize=quantize)
+    on_cpu, one_rank, two_ranks = serve(model, "cpu", 1), serve(model, "interpreter", 1), serve(model, "interpreter", 2)
+
+    assert [len(harness.ids(result)) for result in one_rank] == [10, 2, 2, 3]
+    assert list(map(harness.bits, two_ranks)) == list(map(harness.bits, one_rank))
+    for actual, expected in zip(one_rank, on_cpu, strict=True):
+        assert harness.ids(actual) == harness.ids(expected)
+        logprobs = (np.frombuffer(result.logprobs, np.float32) for result in (actual, expected))
+        np.testing.assert_allclose(*logprobs, atol=0.05)

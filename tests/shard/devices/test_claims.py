@@ -1,0 +1,58 @@
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+
+import pytest
+
+from lockstep.proto.runtime.errors import StartupError
+from lockstep.shard.devices.claims import Claim, claim_card
+
+GIB = 2**30
+HOLDER = """
+import sys, pathlib
+from lockstep.shard.devices.claims import Claim, claim_card
+held = claim_card(pathlib.Path(sys.argv[1]), "one", "cuda:0", 80 << 30, Claim("first", "org/model", 77, 48 << 30))
+print(flush=True)
+input()
+"""
+
+
+def claim(folder, gib, uuid="one"):
+    return claim_card(folder, uuid, "cuda:0", 80 * GIB, Claim("other", "model", 1, gib * GIB))
+
+
+def test_a_launch_that_cannot_fit_names_the_holder_whose_claim_dies_with_it(tmp_path):
+    command = [sys.executable, "-P", "-c", HOLDER, tmp_path]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as holder:
+        assert holder.stdout.readline()
+        with pytest.raises(StartupError) as refusal:
+            claim(tmp_path, 33)
+        assert "launch first of org/model (pid 77) holds 48.00 GiB" in str(refusal.value)
+        assert str(refusal.value).endswith("CUDA_VISIBLE_DEVICES, or pass --cuda-memory-fraction 0.4")
+        claim(tmp_path, 32).close()
+        claim(tmp_path, 80, uuid="another").close()
+        holder.kill()
+    with claim(tmp_path, 80):
+        assert len(list(tmp_path.glob("one.*"))) == 1
+
+
+def test_of_launches_that_start_together_exactly_those_that_fit_get_the_card(tmp_path):
+    def attempt(_):
+        with suppress(StartupError):
+            return claim(tmp_path / "new", 24)
+
+    with ThreadPoolExecutor(8) as pool:
+        held = [file for file in pool.map(attempt, range(8)) if file]
+    assert len(held) == 3
+    for file in held:
+        file.close()
+
+
+def test_strays_in_the_folder_hold_nothing_and_links_are_not_followed(tmp_path):
+    (tmp_path / "kept").write_text("not a claim")
+    (tmp_path / "one.link").symlink_to(tmp_path / "kept")
+    (tmp_path / "one.text").write_text("{")
+    (tmp_path / "one.folder").mkdir()
+    claim(tmp_path, 80).close()
+    assert (tmp_path / "kept").read_text() == "not a claim"

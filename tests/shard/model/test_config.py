@@ -1,0 +1,140 @@
+import itertools
+import json
+
+import pytest
+import torch
+
+from lockstep.proto.runtime.errors import StartupError
+from lockstep.shard.model.config import FAMILIES
+from lockstep.shard.model.partition import Partition
+from tests.support.checkpoints import edit_config, write_checkpoint
+from tests.support.local_model import read_config
+
+SIZES = {"vocab_size": 32016, "hidden_size": 8192, "intermediate_size": 28672, "num_hidden_layers": 30}
+
+
+def bare_config(folder, model_type="llama", **values):
+    config = {"model_type": model_type, "num_attention_heads": 64, **SIZES, **values}
+    (folder / "config.json").write_text(json.dumps(config))
+    return folder
+
+
+@pytest.mark.parametrize("windowed", [False, True])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_keys_that_are_left_out_have_transformers_defaults(tmp_path, family, windowed):
+    from transformers import AutoConfig
+
+    bare_config(tmp_path, family, **({"use_sliding_window": True} if windowed else {}))
+    ours, theirs = read_config(tmp_path), AutoConfig.from_pretrained(tmp_path)
+    assert ours.num_kv_heads == theirs.num_key_value_heads
+    assert ours.head_dim == (getattr(theirs, "head_dim", None) or 128)
+    assert ours.max_positions == theirs.max_position_embeddings
+    assert ours.norm_eps == theirs.rms_norm_eps
+    assert ours.rope.base == theirs.rope_parameters["rope_theta"]
+    assert ours.tied == theirs.tie_word_embeddings
+    kinds = getattr(theirs, "layer_types", None) or ["sliding_attention"] * 30
+    window = getattr(theirs, "sliding_window", None)
+    assert ours.windows == tuple(window if kind == "sliding_attention" else None for kind in kinds)
+    if hasattr(theirs, "num_experts"):
+        assert (ours.experts.count, ours.experts.per_token) == (theirs.num_experts, theirs.num_experts_per_tok)
+        assert ours.experts.intermediate_size == getattr(theirs, "moe_intermediate_size", theirs.intermediate_size)
+        assert ours.experts.normalize == getattr(theirs, "norm_topk_prob", True)
+
+
+OLD = {"torch_dtype": "float16", "rope_theta": 5e5, "rope_scaling": {"type": "linear", "factor": 2.0}}
+NEW = {"dtype": "float16", "rope_parameters": {"rope_type": "linear", "factor": 2, "rope_theta": 500000}}
+
+
+@pytest.mark.parametrize("stored", [OLD, NEW])
+def test_an_override_in_either_spelling_reaches_a_config_in_either(tmp_path, stored):
+    def read(overrides):
+        return read_config(bare_config(tmp_path, **stored), config_overrides=overrides)
+
+    for key in ("rope_theta", "rope_parameters.rope_theta"):
+        assert (read({key: 1e6}).rope.base, read({key: 1e6}).rope.factor) == (1e6, 2)
+    for name in ("rope_scaling", "rope_parameters"):
+        assert read({f"{name}.factor": 8}).rope.factor == 8
+        assert read({f"{name}.type": "yarn"}).rope.kind == read({f"{name}.rope_type": "yarn"}).rope.kind == "yarn"
+        for scaling, kind in [(None, "default"), ({"type": "dynamic", "factor": 3}, "dynamic")]:
+            assert (read({name: scaling}).rope.kind, read({name: scaling}).rope.base) == (kind, 5e5)
+    assert read({"dtype": "float32"}).dtype == read({"torch_dtype": "float32"}).dtype == torch.float32
+
+
+def test_dotted_overrides_make_the_objects_they_need(tmp_path):
+    bare_config(tmp_path, rope_scaling=None)
+    config = read_config(tmp_path, config_overrides={"rope_scaling.type": "linear", "rope_scaling.factor": 2})
+    assert config.max_positions == 4096
+    with pytest.raises(StartupError, match=r"cannot set hidden_size\.x: hidden_size is not an object"):
+        read_config(tmp_path, config_overrides={"hidden_size.x": 1})
+
+
+def test_an_override_without_effect_is_warned_about(tmp_path, caplog):
+    overrides = {"rope_tehta": 5, "sliding_window": 8, "rope_theta": 5, "eos_token_id": 7, "torch_dtype": "float16"}
+    read_config(bare_config(tmp_path), config_overrides=overrides)
+    assert [record.args[0] for record in caplog.records] == ["rope_tehta", "sliding_window"]
+
+
+def test_the_digest_follows_what_decides_the_bits_and_nothing_else(tmp_path):
+    digest = read_config(bare_config(tmp_path, **NEW)).digest
+    bare_config(tmp_path, **OLD, transformers_version="4.31", max_position_embeddings=99)
+    assert read_config(tmp_path).digest == digest
+    edits = [{"rope_theta": 1e6}, {"rope_scaling.factor": 3}, {"rms_norm_eps": 1e-5}, {"tie_word_embeddings": True}]
+    changes = [{"dtype": "bfloat16"}, {"quantize": "int8"}, {"quantize": "fp8"}]
+    changes += [{"config_overrides": edit} for edit in edits]
+    assert len({digest, *(read_config(tmp_path, **change).digest for change in changes)}) == len(changes) + 1
+
+
+def test_without_a_dtype_in_the_config_the_weights_decide(tmp_path):
+    folder = write_checkpoint(tmp_path, vocab_size=300, torch_dtype="float16")
+    edit_config(folder, drop=["torch_dtype"])
+    assert read_config(folder).dtype == torch.float16
+    (folder / "model.safetensors").unlink()
+    assert read_config(folder).dtype == torch.bfloat16
+
+
+def test_a_config_saved_on_windows(tmp_path):
+    config, path = read_config(bare_config(tmp_path)), tmp_path / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()), indent=2), encoding="utf-8-sig", newline="\r\n")
+    assert read_config(tmp_path) == config
+
+
+@pytest.mark.parametrize(
+    ("values", "message"),
+    [
+        ({"model_type": "gpt2"}, "'gpt2' is not supported.*llama, mistral"),
+        ({"model_type": None}, "model_type .* is missing"),
+        ({"architectures": ["LlamaForSequenceClassification"]}, "'LlamaForSequenceClassification' does not generate"),
+        ({"hidden_act": "gelu"}, 'hidden_act .* is "gelu", but must be silu'),
+        ({"hidden_size": None}, "hidden_size .* is missing"),
+        ({"hidden_size": "8192"}, 'hidden_size .* is "8192", but must be a whole number'),
+        ({"num_hidden_layers": 10**9}, "num_hidden_layers .* from 1 to 1024"),
+        ({"num_attention_heads": 0}, "num_attention_heads .* is 0"),
+        ({"num_key_value_heads": 5}, "num_key_value_heads .* divisor of the 64"),
+        ({"head_dim": 512}, "head_dim .* at most 256"),
+        ({"rms_norm_eps": float("nan")}, "rms_norm_eps .* is NaN"),
+        ({"tie_word_embeddings": "yes"}, "tie_word_embeddings .* true or false"),
+        ({"model_type": "mixtral", "num_experts_per_tok": 9}, "num_experts_per_tok .* at most the 8 experts"),
+        ({"model_type": "mistral", "layer_types": ["linear_attention"]}, "layer_types"),
+    ],
+)
+def test_a_bad_value_is_named(tmp_path, values, message):
+    with pytest.raises(StartupError, match=message):
+        read_config(bare_config(tmp_path, **values))
+
+
+@pytest.mark.parametrize(("heads", "kv_heads"), [(4, 1), (9, 3), (15, 5), (28, 4), (32, 32), (64, 8)])
+def test_every_shard_count_tiles_the_model(tmp_path, heads, kv_heads):
+    config = read_config(bare_config(tmp_path, num_attention_heads=heads, num_key_value_heads=kv_heads, head_dim=64))
+    for shards in range(1, heads + 1):
+        ranks = [Partition(config, rank, shards) for rank in range(shards)]
+        for name, width in [("query_heads", heads), ("hidden", 8192), ("vocab", 32016)]:
+            parts = [getattr(rank, name) for rank in ranks]
+            assert all(parts) and parts[0].start == 0 and parts[-1].stop == width
+            assert all(left.stop == right.start for left, right in itertools.pairwise(parts))
+        assert max(len(rank.kv_heads) for rank in ranks) == -(-kv_heads // shards)
+        for rank in ranks:
+            assert rank.hidden.start % 32 == rank.vocab.start % 32 == 0
+            read = [rank.kv_heads[(head + rank.heads.offset) // rank.heads.group] for head in range(rank.heads.query)]
+            assert read == [head * kv_heads // heads for head in rank.query_heads]
+    with pytest.raises(StartupError, match=f"{heads} attention heads, too few for {heads + 1} shards"):
+        Partition(config, 0, heads + 1)

@@ -1,0 +1,211 @@
+"""The memory plan, from config.json alone."""
+
+import json
+import re
+from dataclasses import replace
+
+import pytest
+
+from lockstep.kernels.cpu.ops import CpuOps
+from lockstep.proto.runtime.errors import StartupError
+from lockstep.proto.settings import BatchLimits, MemorySettings, ModelSettings
+from lockstep.shard.devices import cpu
+from lockstep.shard.planning.planner import KV_ROW, make_planner
+from lockstep.shard.planning.report import render
+from tests.shard.harness import Loaded, settings_for
+
+MIB, GIB = 1 << 20, 1 << 30
+LLAMA = {"model_type": "llama", "torch_dtype": "bfloat16"}
+SMOLLM2_360M = LLAMA | {
+    "vocab_size": 49152,
+    "hidden_size": 960,
+    "intermediate_size": 2560,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 15,
+    "num_key_value_heads": 5,
+    "max_position_embeddings": 8192,
+    "tie_word_embeddings": True,
+}
+LLAMA_8B = LLAMA | {
+    "vocab_size": 128256,
+    "hidden_size": 4096,
+    "intermediate_size": 14336,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "max_position_embeddings": 131072,
+}
+LLAMA_70B = LLAMA_8B | {
+    "hidden_size": 8192,
+    "intermediate_size": 28672,
+    "num_hidden_layers": 80,
+    "num_attention_heads": 64,
+}
+CARD_BYTES = int(79.15 * GIB)
+
+
+@pytest.fixture
+def planner_for(tmp_path):
+    def make(config=SMOLLM2_360M, device="cpu", world_size=1, model=None, memory=None, **limits):
+        (tmp_path / "config.json").write_text(json.dumps(config))
+        usual = {"device_bytes": 256 * GIB if device == "cpu" else CARD_BYTES, "reserved_bytes": 300 * MIB}
+        settings = settings_for(
+            ModelSettings(model_id="planned", path=str(tmp_path), **model or {}),
+            limits=BatchLimits(**limits),
+            memory=MemorySettings(**usual | {"local_shards": world_size} | (memory or {})),
+            device=device,
+            world_size=world_size,
+        )
+        return make_planner(settings)
+
+    return make
+
+
+def pool_tokens(plan):
+    return 16 * (plan.capacity.num_blocks - 1)
+
+
+def write_tree(root, files):
+    for name, text in files.items():
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_text(f"{text}\n")
+
+
+@pytest.mark.parametrize(
+    ("groups", "files"),
+    [
+        ("0::/", {"memory.max": 2 * GIB}),
+        ("0::/pod/app", {"pod/memory.max": 2 * GIB, "pod/app/memory.max": "max"}),
+        ("0::/pod/app", {"pod/memory.max": 3 * GIB, "pod/app/memory.high": 2 * GIB, "other/memory.max": GIB}),
+        ("4:memory:/docker/3f2\n3:cpu,cpuacct:/\n0::/", {"memory/memory.limit_in_bytes": 2 * GIB}),
+        ("4:memory:/a:b", {"memory/a:b/memory.limit_in_bytes": 2 * GIB, "memory/memory.limit_in_bytes": 2**63 - 4096}),
+    ],
+)
+def test_memory_follows_the_cgroup(tmp_path, monkeypatch, groups, files):
+    monkeypatch.setattr(cpu.os, "sysconf", {"SC_PHYS_PAGES": 256 * GIB // 4096, "SC_PAGE_SIZE": 4096}.get)
+    assert cpu.memory_bytes(tmp_path) == 256 * GIB
+    write_tree(tmp_path, {"proc/self/cgroup": groups} | {f"sys/fs/cgroup/{name}": text for name, text in files.items()})
+    assert cpu.memory_bytes(tmp_path) == 2 * GIB
+
+
+def test_a_launch_fits_a_small_cgroup_whatever_limit_it_is_given(planner_for, monkeypatch):
+    monkeypatch.setattr(cpu, "memory_bytes", lambda: 2 * GIB)
+    monkeypatch.setattr(cpu, "RUNTIME_BYTES", 320 * MIB)
+    for limit in (None, 64 * GIB):
+        planner = planner_for(memory={"device_bytes": None, "limit_bytes": limit})
+        plan = planner.plan()
+        assert planner.charged_bytes(plan) <= 2 * GIB
+        assert pool_tokens(plan) >= plan.capacity.max_total_tokens >= 4096
+
+
+@pytest.mark.parametrize("world_size", [1, 2])
+def test_the_default_cpu_pool_is_a_tenth_of_memory(planner_for, world_size):
+    plan = planner_for(world_size=world_size, memory={"device_bytes": 24 * GIB}).plan()
+    assert 0.099 * 24 * GIB < world_size * plan.rows[KV_ROW] <= 0.1 * 24 * GIB
+    capacity = plan.capacity
+    assert (capacity.max_input_tokens, capacity.max_total_tokens, capacity.max_step_tokens) == (8191, 8192, 512)
+
+
+def test_the_default_cpu_pool_holds_one_longest_sequence(planner_for):
+    assert pool_tokens(planner_for(LLAMA_8B, memory={"device_bytes": 64 * GIB}).plan()) == 131072
+    tight = planner_for(LLAMA_8B, memory={"device_bytes": 24 * GIB})
+    plan = tight.plan()
+    assert 16384 < plan.capacity.max_total_tokens <= pool_tokens(plan) < 131072
+    assert tight.charged_bytes(plan) < 21 * GIB
+
+
+@pytest.mark.parametrize("local_shards", [1, 2, 4])
+def test_a_memory_limit_is_shared_by_every_process_and_filled(planner_for, local_shards):
+    planner = planner_for(memory={"limit_bytes": 8 * GIB, "local_shards": local_shards})
+    plan = planner.plan()
+    assert planner.front_bytes(plan) > 300 * MIB + local_shards * 100 * pool_tokens(plan)
+    assert 8 * GIB - local_shards * MIB < planner.front_bytes(plan) + local_shards * plan.rank_bytes <= 8 * GIB
+
+
+def test_max_batch_total_tokens_caps_the_pool_and_the_derived_lengths(planner_for):
+    plan = planner_for(max_batch_total_tokens=512).plan()
+    assert (pool_tokens(plan), plan.capacity.max_total_tokens, plan.capacity.max_input_tokens) == (512, 512, 511)
+    planner = planner_for(max_batch_total_tokens=10**9, memory={"limit_bytes": 4 * GIB})
+    assert planner.charged_bytes(planner.plan()) <= 4 * GIB
+
+
+def test_given_limits_are_kept(planner_for):
+    limits = {"max_input_tokens": 7000, "max_total_tokens": 7999, "max_batch_prefill_tokens": 8000, "max_batch_size": 3}
+    capacity = planner_for(**limits).plan().capacity
+    assert [value for _, value in capacity.ListFields()][1:] == list(limits.values())
+
+
+@pytest.mark.parametrize(
+    ("limits", "message"),
+    [
+        ({"max_total_tokens": 9000}, "--max-total-tokens is 9000, but the model has 8192 positions"),
+        ({"max_input_tokens": 8192}, "--max-input-tokens is 8192, but the model has 8192 positions"),
+        ({"max_input_tokens": 64, "max_total_tokens": 64}, "--max-input-tokens is 64, but --max-total-tokens is 64"),
+        ({"max_total_tokens": 600, "max_batch_total_tokens": 512}, "is 512, but --max-total-tokens is 600"),
+        ({"max_input_tokens": 600, "max_batch_total_tokens": 512}, "is 512, but --max-input-tokens is 600"),
+    ],
+)
+def test_limits_that_contradict_are_named(planner_for, limits, message):
+    with pytest.raises(StartupError, match=message):
+        planner_for(**limits).plan()
+
+
+@pytest.mark.parametrize("limits", [{}, {"max_total_tokens": 8000}])
+def test_the_memory_limit_that_a_refusal_names_is_the_least_that_fits(planner_for, limits):
+    with pytest.raises(StartupError, match=r"weights \d.* MiB.*but --memory-limit is 512.0 MiB") as refused:
+        planner_for(world_size=2, memory={"limit_bytes": 512 * MIB}, **limits).plan()
+    least = int(re.search(r"raise --memory-limit to (\d+)MiB", str(refused.value))[1]) * MIB
+    planner = planner_for(world_size=2, memory={"limit_bytes": least}, **limits)
+    assert planner.charged_bytes(planner.plan()) <= least
+    with pytest.raises(StartupError):
+        planner_for(world_size=2, memory={"limit_bytes": least - MIB}, **limits).plan()
+
+
+def test_llama_70b_on_two_cards_is_told_which_fraction_fits(planner_for):
+    def plan_at(fraction, world_size=2):
+        limits = {"max_input_tokens": 7000, "max_total_tokens": 8000, "max_batch_prefill_tokens": 8000}
+        return planner_for(LLAMA_70B, "cuda:0", world_size, memory={"cuda_fraction": fraction}, **limits).plan()
+
+    with pytest.raises(StartupError, match=r"weights 65.7\d GiB.*0.85 of 79.15 GiB is 67.28 GiB") as refused:
+        plan_at(0.85)
+    fraction = float(re.search(r"raise --cuda-memory-fraction to (0\.\d+)", str(refused.value))[1])
+    plan = plan_at(fraction)
+    assert plan.rank_bytes <= fraction * CARD_BYTES
+    assert pool_tokens(plan) >= 8000
+    with pytest.raises(StartupError):
+        plan_at(fraction - 0.01)
+    with pytest.raises(StartupError, match="raise --num-shard, or pass --quantize"):
+        plan_at(1.0, world_size=1)
+
+
+def test_a_share_of_a_card_gives_one_kv_size_whatever_is_free(planner_for):
+    planner = planner_for(LLAMA_8B, "cuda:0", memory={"cuda_fraction": 0.3})
+    plan = planner.plan()
+    assert 0.3 * CARD_BYTES - 3 * MIB < plan.rank_bytes <= 0.3 * CARD_BYTES
+    assert re.search(r"each card +23.7\d GiB +--cuda-memory-fraction 0.3 of 79.15 GiB", render(planner, plan))
+
+
+def test_narrow_types_make_room(planner_for):
+    wide = planner_for(memory={"limit_bytes": 4 * GIB}).plan()
+    narrow = planner_for(
+        memory={"limit_bytes": 4 * GIB}, model={"quantize": "int8", "kv_cache_dtype": "fp8_e5m2"}
+    ).plan()
+    assert narrow.rows["weights"] < 0.65 * wide.rows["weights"]
+    assert pool_tokens(narrow) > 1.9 * pool_tokens(wide)
+
+
+@pytest.mark.parametrize("options", [{}, {"quantize": "fp8", "kv_cache_dtype": "fp8_e4m3fn"}])
+def test_the_plan_counts_every_byte_that_a_shard_allocates(expert_model, options):
+    sizes = []
+
+    class CountingOps(CpuOps):
+        def empty(self, shape, dtype):
+            tensor = super().empty(shape, dtype)
+            sizes.append(tensor.nbytes)
+            return tensor
+
+    settings = settings_for(expert_model)
+    shard = Loaded(replace(settings, model=replace(settings.model, **options)), cpu.HostDevice(CountingOps(), "cpu"))
+    shard.runner()
+    rows = shard.planner.plan().rows
+    assert sum(sizes) == rows["weights"] + rows[KV_ROW] + rows["workspace"]
