@@ -82,7 +82,9 @@ class Fleet:
 
     def submit(self, job: Job) -> None:
         """Never raises, and calls no listener before it returns. Admission against `max_jobs` is the caller's."""
-        if len(self._drivers) > 1:
+        if job.wanted_replica in self._drivers:
+            job.replica = job.wanted_replica
+        elif len(self._drivers) > 1:
             loads = {replica: driver.load for replica, driver in self._drivers.items()}
             job.replica = self._balancer.choose(job.prompt, loads)
         else:

@@ -36,6 +36,7 @@ class Job:
     on_error: Callable[[RequestError], None]  # at most once, and the job is already released
     prompt_logprobs: bool = False
     constraint: Constraint | None = None
+    wanted_replica: int | None = None  # taken if it is alive, in place of the balancer's choice
 
     # The engine fills in the rest.
     scores: Scores = field(init=False)  # of `prompt[1:]`, complete before the first token

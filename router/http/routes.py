@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal
 from aiohttp import web
 from pydantic import BaseModel
 
-from lockstep.router.errors import RequestError
+from lockstep.router.errors import InvalidRequest, RequestError
 from lockstep.router.http import sse
 from lockstep.router.http.encoding import PIECE_BYTES, json_parts, pieces
 from lockstep.router.http.turns import Turns
@@ -37,9 +37,15 @@ class Call:
 
     async def start(self, requests: Sequence[Request]) -> "list[Generation]":
         """Call this before `stream`, so that a refusal gets a real status."""
-        generations = await self.service.start(list(requests))
+        generations = await self.service.start(list(requests), replica=self._wanted_replica())
         self._generations += generations
         return generations
+
+    def _wanted_replica(self) -> int | None:
+        given, count = self._request.headers.get("x-replica"), self.service.settings.num_replicas
+        if given is not None and given not in map(str, range(count)):
+            raise InvalidRequest(f"the header `x-replica` must be a number from 0 to {count - 1}")
+        return None if given is None else int(given)
 
     async def answer(self, payload: Any, headers: Mapping[str, str] | None = None) -> web.StreamResponse:
         """JSON of any size: see `json_parts`. Unless it turns out small, it is sent in chunks as it is made."""

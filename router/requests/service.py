@@ -70,7 +70,9 @@ class Service:
         self._running: set[Generation] = set()
         self._idle = asyncio.Event()
 
-    async def start(self, requests: Sequence[Request], message_bytes: int = 0) -> list[Generation]:
+    async def start(
+        self, requests: Sequence[Request], message_bytes: int = 0, replica: int | None = None
+    ) -> list[Generation]:
         """Admits all or none. The caller must close each generation.
 
         `message_bytes` is what is kept of the client's message meanwhile, unless that is in the ledger already.
@@ -80,6 +82,8 @@ class Service:
         try:
             for request in requests:
                 validation.check_request(request, self.settings, self.limits)
+            if replica is not None and not self._fleet.stats()[replica].alive:
+                raise Unavailable(f"replica {replica} is down; try again, or leave out `x-replica`")
             self._take_slots(len(requests))
             try:
                 prepared = await self._prepare(requests)
@@ -94,6 +98,7 @@ class Service:
         generations = [Generation(each, self.tokenizer, hold, arrived_at, on_end) for each in prepared]
         self._running.update(generations)
         for generation in generations:
+            generation.job.wanted_replica = replica
             self._fleet.submit(generation.job)
         return generations
 
