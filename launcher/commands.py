@@ -15,7 +15,7 @@ from lockstep.launcher.cli import checks, options
 from lockstep.launcher.cli.flags import Flags
 from lockstep.launcher.host import about, instance
 from lockstep.launcher.hub import models
-from lockstep.launcher.hub.cache import Need
+from lockstep.launcher.hub.contents import Need
 from lockstep.launcher.launch import launch
 from lockstep.launcher.plan import plan
 from lockstep.launcher.supervise.process import Spawner
@@ -165,12 +165,5 @@ def download_weights(
     for name, given in (("--auto-convert", auto_convert), ("--trust-remote-code", trust_remote_code)):
         if given:
             log.warning("%s is ignored: neither pickled weights nor remote code are ever loaded", name)
-    model = models.find(flags, Need.WEIGHTS)
-    if model is None or (model.sha and not flags.hf_hub_offline):
-        try:
-            model = asyncio.run(models.download(flags, Need.WEIGHTS))
-        except StartupError as error:
-            if model is None:
-                raise
-            log.warning("The cached commit %s is kept, since it could not be updated: %s", model.sha, error)
+    model = asyncio.run(models.fetch(flags, Need.WEIGHTS, models.find(flags, Need.WEIGHTS), update=True))
     log.info("Successfully downloaded weights for %s: they are in %s", model_id, model.path)

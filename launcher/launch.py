@@ -20,7 +20,7 @@ from lockstep.launcher.host.instance import Instance
 from lockstep.launcher.host.machine import Gpus
 from lockstep.launcher.host.placement import Layout, Seat
 from lockstep.launcher.hub import models
-from lockstep.launcher.hub.cache import CONFIG, Need
+from lockstep.launcher.hub.contents import CONFIG, Need
 from lockstep.launcher.plan import run_planner
 from lockstep.launcher.supervise import events
 from lockstep.launcher.supervise.child import Child
@@ -146,7 +146,7 @@ async def _find_model(flags: Flags, layout: Layout, gpus: Gpus, instance: Instan
             await run_planner(flags, layout, None, show=False)
         elif all(gpus.sizes):
             await run_planner(flags, layout, min(gpus.sizes), show=False)
-        found = await models.download(flags, need)
+    found = await models.fetch(flags, need, found)
     checks.check_config(flags, read_json(Path(found.path, CONFIG)), layout.shards)
     if flags.weights_cache_override:
         found = models.with_other_weights(found, Path(flags.weights_cache_override), instance.directory / "model")

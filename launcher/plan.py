@@ -10,7 +10,7 @@ from lockstep.launcher.cli.flags import Flags
 from lockstep.launcher.host import machine, placement
 from lockstep.launcher.host.placement import Layout, Seat
 from lockstep.launcher.hub import models
-from lockstep.launcher.hub.cache import CONFIG, Need
+from lockstep.launcher.hub.contents import CONFIG, Need
 from lockstep.launcher.supervise.child import Child
 from lockstep.launcher.supervise.process import Process
 from lockstep.proto.runtime.errors import StartupError
@@ -32,7 +32,7 @@ async def plan(flags: Flags) -> None:
 
 async def run_planner(flags: Flags, layout: Layout, device_bytes: int | None, *, show: bool) -> None:
     """Raises what a shard would, for a config that cannot be served or limits that cannot fit."""
-    found = models.find(flags, Need.CONFIG) or await models.download(flags, Need.CONFIG)
+    found = models.find(flags, Need.CONFIG) or await models.fetch(flags, Need.CONFIG, None)
     config = read_json(Path(found.path, CONFIG))
     checks.check_config(flags, config, layout.shards)
     places = layout.ranks_on(flags.node_rank)
@@ -41,4 +41,4 @@ async def run_planner(flags: Flags, layout: Layout, device_bytes: int | None, *,
     shard = settings.shard_settings(flags, settings.model_settings(flags, found), layout, seat, places[0])
     planner = Child(Process("lockstep.shard.planning", silent=not show))
     planner.send(replace(shard, memory=replace(shard.memory, device_bytes=device_bytes)))
-    await planner.result("the planner")
+    await planner.result("the planner", flags.startup_timeout)

@@ -6,7 +6,7 @@ from typing import Any
 
 from lockstep.launcher.cli.flags import Flags
 from lockstep.launcher.host.placement import Layout, Seat
-from lockstep.launcher.hub.cache import CONFIG
+from lockstep.launcher.hub.contents import CONFIG
 from lockstep.proto.runtime.files import read_json
 from lockstep.proto.settings import (
     BatchLimits,

@@ -21,6 +21,11 @@ class Listening:
 
 
 @dataclass(frozen=True)
+class Working:
+    """Child to launcher: a long job is still under way."""
+
+
+@dataclass(frozen=True)
 class Failed:
     """Child to launcher, before it exits 1: the cause and the remedy, in one line."""
 

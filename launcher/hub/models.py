@@ -1,4 +1,4 @@
-"""From --model-id to a folder on disk. A model that is already there is served without a word to the hub."""
+"""From --model-id to a folder on disk. A model that is known to be whole is served without asking the hub."""
 
 import hashlib
 import json
@@ -10,7 +10,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from lockstep.launcher.cli.flags import Flags
-from lockstep.launcher.hub.cache import CONFIG, INDEX, Need, Repository, weight_files
+from lockstep.launcher.hub.cache import Repository
+from lockstep.launcher.hub.contents import CONFIG, GGUF_REFUSAL, INDEX, Need, check_config_exists, weight_files
 from lockstep.launcher.supervise.child import Child
 from lockstep.launcher.supervise.process import Process
 from lockstep.proto.runtime.errors import StartupError
@@ -21,6 +22,7 @@ log = logging.getLogger(__name__)
 
 _NAME = r"\w(?:[\w.-]*\w)?"
 _HUB_ID = re.compile(rf"(?!.*(--|\.\.))(?:{_NAME}/)?{_NAME}", re.ASCII)
+_HUB_SILENCE_S = 30.0  # where the cache can be served without the hub; else --startup-timeout
 _SAMPLES, _SAMPLE_BYTES = 64, 1 << 14
 
 
@@ -32,6 +34,8 @@ def find(flags: Flags, need: Need) -> ModelSettings | None:
         if flags.revision:
             log.warning("--revision is ignored: %s is a folder", folder)
         return ModelSettings(model_id=flags.model_id, path=str(folder.absolute()))
+    if flags.model_id.lower().endswith(".gguf"):
+        raise StartupError(f"{flags.model_id} {GGUF_REFUSAL}")
     if os.path.isfile(folder):
         raise StartupError(f"{folder} is a file; give --model-id the folder that holds {CONFIG} and the safetensors")
     if not _HUB_ID.fullmatch(flags.model_id):
@@ -54,16 +58,26 @@ def _repository(flags: Flags) -> Repository:
     return Repository(Path(os.path.expanduser(cache)).absolute(), flags.model_id, flags.revision or "main")
 
 
-async def download(flags: Flags, need: Need) -> ModelSettings:
-    """Fetches what is missing of the revision's newest commit."""
+async def fetch(flags: Flags, need: Need, found: ModelSettings | None, *, update: bool = False) -> ModelSettings:
+    """Downloads what `found` lacks or may lack. A cached revision stays at its commit, unless it is to be updated."""
+    if found and (not found.sha or flags.hf_hub_offline):
+        return found
     repository = _repository(flags)
+    commit = None if update else repository.cached_commit()
+    if found and commit and repository.listing(commit):
+        return found
     # In a process of its own a download can be stopped at any point, and the hub client's memory goes with it.
-    environment = {"HF_HUB_DISABLE_PROGRESS_BARS": "1", **({"HF_TOKEN": flags.hf_token} if flags.hf_token else {})}
-    arguments = (str(repository.cache), repository.model_id, repository.revision, need.name)
-    child = Child(Process("lockstep.launcher.hub.download", *arguments, env=environment))
+    arguments = (str(repository.cache), flags.model_id, repository.revision, commit or repository.revision, need.name)
+    token = {"HF_TOKEN": flags.hf_token} if flags.hf_token else {}
+    child = Child(Process("lockstep.launcher.hub.download", *arguments, env=token))
     child.send(LogSettings(level=flags.log_level, json=flags.json_output))
-    model: ModelSettings = await child.result("the download")
-    return model
+    try:
+        return await child.result("the download", _HUB_SILENCE_S if found and commit else flags.startup_timeout)
+    except StartupError as error:
+        if not found:
+            raise
+        log.warning("The cached commit %s is kept as it is: %s", found.sha, error)
+        return found
 
 
 def _list(folder: Path) -> list[str]:
@@ -77,11 +91,8 @@ def _list(folder: Path) -> list[str]:
 
 def _check_folder(folder: Path, need: Need) -> None:
     names = _list(folder)
-    if CONFIG not in names and "adapter_config.json" in names:
-        raise StartupError(f"{folder} is a LoRA adapter, which is not supported yet; merge it into its base model")
-    if CONFIG not in names:
-        hint = "one of its snapshots/ folders" if "snapshots" in names else "the folder that holds it and the weights"
-        raise StartupError(f"{folder} has no {CONFIG}; give --model-id {hint}")
+    hint = "one of its snapshots/ folders" if "snapshots" in names else "the folder that holds it and the weights"
+    check_config_exists(str(folder), names, f"give --model-id {hint}")
     if need is Need.WEIGHTS:
         _weights_in(folder, names)
 

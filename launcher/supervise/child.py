@@ -35,12 +35,16 @@ class Child:
                     yield control.decode(line)
         await self.wait(_EXIT_GRACE_S)
 
-    async def result(self, name: str) -> Any:
-        """Runs a child that does one job, and returns its last message."""
+    async def result(self, name: str, silence_s: float) -> Any:
+        """Runs a child that does one job, and returns its last message. Each message renews the deadline."""
         last = None
         try:
-            async for message in self.messages():
-                last = message
+            async with asyncio.timeout(silence_s) as deadline:
+                async for message in self.messages():
+                    last = message
+                    deadline.reschedule(asyncio.get_running_loop().time() + silence_s)
+        except TimeoutError:
+            raise StartupError(f"{name} did not answer within {silence_s:g} s; try again") from None
         finally:
             await self.wait(0)
         if isinstance(last, control.Failed):

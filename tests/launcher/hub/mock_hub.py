@@ -16,8 +16,8 @@ class MockHub(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.models = {}  # id -> {file name: bytes}
         self.tokens = {}  # id -> the token that a gated model needs
-        self.claimed_size = None  # of every weights file, in listings
-        self.lists_sizes = True
+        self.claimed_size = None  # of every weights file, in answers to HEAD
+        self.failures = 0  # of the next requests, with a 503
         self.is_down = False
         self.cut_once = set()  # files whose next transfer ends half way
         self.flowing = threading.Event()  # while it is clear, transfers of weights stall half way
@@ -55,18 +55,19 @@ class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         hub, path = self.server, self.path.partition("?")[0]
         hub.requests.append(path)
-        found = re.fullmatch(r"/api/models/(.+)/revision/([^/]+)()", path) or re.fullmatch(
+        found = re.fullmatch(r"/api/models/(.+)/(?:revision|tree)/([^/]+)()", path) or re.fullmatch(
             r"/(.+)/resolve/(\w+)/(.+)", path
         )
         model_id, revision, name = found.groups() if found else (None, None, None)
-        if hub.is_down:
+        if hub.is_down or hub.failures:
+            hub.failures = max(hub.failures - 1, 0)
             self._refuse(503, "Down")
         elif model_id not in hub.models:
             self._refuse(401, "RepoNotFound")
         elif revision not in ("main", hub.commit(model_id)):
             self._refuse(404, "RevisionNotFound")
         elif not name:
-            self._list(model_id)
+            self._list(model_id, "/tree/" in path)
         elif model_id in hub.tokens and self.headers["Authorization"] != f"Bearer {hub.tokens[model_id]}":
             self._refuse(403, "GatedRepo")
         else:
@@ -81,15 +82,14 @@ class _Handler(BaseHTTPRequestHandler):
     def _refuse(self, status, code):
         self._begin(status, 0, X_Error_Code=code)
 
-    def _list(self, model_id):
+    def _list(self, model_id, as_tree):
         hub = self.server
         files = [
-            {"rfilename": name, "size": (name.endswith(".safetensors") and hub.claimed_size) or len(data)}
+            {"type": "file", "path": name, "rfilename": name, "size": len(data), "oid": hashlib.sha1(data).hexdigest()}
             for name, data in hub.models[model_id].items()
         ]
-        if not hub.lists_sizes:
-            files = [{"rfilename": file["rfilename"]} for file in files]
-        listing = {"id": model_id, "sha": hub.commit(model_id), "pipeline_tag": "text-generation", "siblings": files}
+        info = {"id": model_id, "sha": hub.commit(model_id), "pipeline_tag": "text-generation", "siblings": files}
+        listing = files if as_tree else info
         self._begin(200, len(body := json.dumps(listing).encode()))
         self.wfile.write(body)
 
@@ -98,7 +98,8 @@ class _Handler(BaseHTTPRequestHandler):
         data = hub.models[model_id][name]
         start = int(re.match(r"bytes=(\d+)", self.headers["Range"] or "bytes=0")[1])
         etag = f'"{hashlib.sha256(data).hexdigest()}"'
-        self._begin(206 if start else 200, len(data) - start, ETag=etag, X_Repo_Commit=hub.commit(model_id))
+        size = (name.endswith(".safetensors") and hub.claimed_size) or len(data) - start
+        self._begin(206 if start else 200, size, ETag=etag, X_Repo_Commit=hub.commit(model_id))
         if self.command == "HEAD":
             return
         hub.transfers[name] += 1

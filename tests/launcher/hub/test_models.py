@@ -9,7 +9,7 @@ import pytest
 
 from lockstep.launcher.cli.flags import Flags
 from lockstep.launcher.hub import models
-from lockstep.launcher.hub.cache import Need
+from lockstep.launcher.hub.contents import Need
 from lockstep.proto.runtime.errors import StartupError
 from tests.launcher.helpers import (
     answer,
@@ -66,11 +66,10 @@ def cached(tmp_path, model_id="acme/small", need=Need.WEIGHTS, **flags):
 
 def test_cold_launches_share_one_download_and_the_next_never_asks_the_hub(hub, env, expected):
     hub.models["acme/small"] |= {"pytorch_model.bin": b"a pickle", "onnx/model.safetensors": b"", "modeling.py": b""}
-    hub.lists_sizes = False  # as some mirrors do; progress is shown all the same
     hub.flowing.clear()
     with started(*(light_server("acme/small", env=env) for _ in range(2))) as servers:
         for server in servers:
-            server.wait_for_log("Downloaded ")  # progress, also from the one that waits for the other
+            server.wait_for_log("Downloaded ")  # also from the one that waits for the other
         hub.flowing.set()
         assert [answer(server.wait_until_ready()) for server in servers] == [expected] * 2
         cold_info = servers[0].get("/info").json()
@@ -88,7 +87,7 @@ def test_cold_launches_share_one_download_and_the_next_never_asks_the_hub(hub, e
 def test_a_download_that_is_stopped_or_cut_short_is_never_taken_for_whole(hub, env, tmp_path, small_model):
     hub.flowing.clear()
     with started(light_server("acme/small", env=env)) as (server,):
-        wait_until(lambda: hub.transfers[WEIGHTS] and list(tmp_path.rglob("*.incomplete")), "the transfer")
+        wait_until(lambda: hub.transfers[WEIGHTS], "the transfer")
         pids = server.pids()
         assert server.stop() == 0
     assert_all_end(pids)
@@ -102,7 +101,52 @@ def test_a_download_that_is_stopped_or_cut_short_is_never_taken_for_whole(hub, e
     assert (
         Path(cached(tmp_path, hf_hub_offline=True).path, WEIGHTS).read_bytes() == (small_model / WEIGHTS).read_bytes()
     )
-    assert not list(tmp_path.rglob("*.incomplete"))
+
+
+def leave_in_cache(hub, tmp_path, keep):
+    """The cache as another program leaves it, having fetched only some files."""
+    folder, sha = tmp_path / "hub/models--acme--small", hub.commit("acme/small")
+    for part in ("refs", f"snapshots/{sha}"):
+        (folder / part).mkdir(parents=True)
+    (folder / "refs/main").write_text(sha)
+    for name in filter(keep, hub.models["acme/small"]):
+        (folder / "snapshots" / sha / name).write_bytes(hub.models["acme/small"][name])
+    return folder / "snapshots" / sha
+
+
+def test_a_cache_that_tgi_left_serves_offline_or_while_the_hub_is_down(hub, env, tmp_path, expected):
+    hub.publish("acme/small", write_checkpoint(tmp_path / "m", vocab_size=300, max_position_embeddings=65536, files=3))
+    snapshot = leave_in_cache(hub, tmp_path, lambda name: "index" not in name)
+    with light_server("acme/small", env={**env, "HF_HUB_OFFLINE": 1}) as server:
+        assert answer(server) == expected and hub.requests == []
+    hub.is_down = True
+    with light_server("acme/small", env=env) as server:
+        assert answer(server) == expected and "is kept as it is" in server.log()
+    sorted(snapshot.glob("*.safetensors"))[1].unlink()
+    assert cached(tmp_path) is None
+
+
+@pytest.mark.parametrize("absent", [WEIGHTS, "chat_template.jinja"])
+def test_what_another_program_left_out_is_fetched(hub, env, tmp_path, absent):
+    hub.models["acme/small"] |= {"consolidated.safetensors": b"other names", "chat_template.jinja": b"From the file"}
+    leave_in_cache(hub, tmp_path, lambda name: name != absent)
+    with light_server("acme/small", env=env) as server:
+        chat = server.post("/chat_tokenize", {"messages": [{"role": "user", "content": "Hi"}]})
+        assert chat.json()["templated_text"] == "From the file"
+    assert set(hub.transfers) == {absent}
+
+
+def test_a_503_is_retried(hub, env, tmp_path):
+    hub.failures = 1
+    result = download(env)
+    assert result.returncode == 0 and cached(tmp_path) and not hub.failures
+
+
+def test_a_hub_that_never_answers_meets_a_deadline(env):
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        endpoint = f"http://127.0.0.1:{silent.getsockname()[1]}"
+        result = download({**env, "HF_ENDPOINT": endpoint, "STARTUP_TIMEOUT": 2})
+    assert "the download did not answer within 2 s" in the_error(result.stdout)
 
 
 def test_download_weights_updates_a_revision_once_all_of_it_is_there(hub, env, tmp_path):
@@ -192,6 +236,9 @@ def test_a_read_only_folder_with_spaces_links_and_windows_text(small_model, othe
     [
         ({}, "has no config.json"),
         ({"adapter_config.json": "{}"}, "LoRA adapter"),
+        ({"model-Q4_K_M.gguf": ""}, "GGUF format.*safetensors"),
+        ({"config.json": "{}", "model.gguf": ""}, "GGUF format"),
+        ({"config.json": "{}", "model-00002-of-00002.safetensors": ""}, "has 1 of its 2 weight files"),
         ({"config.json": "{}"}, "no .safetensors"),
         ({"config.json": "{}", "pytorch_model.bin": ""}, "only pickled weights"),
         (
@@ -215,6 +262,8 @@ def test_ids_and_revisions_stay_inside_the_cache(tmp_path, small_model):
     for revision in ("../../x", "/etc/passwd", "a b"):
         with pytest.raises(StartupError, match="--revision"):
             cached(tmp_path, revision=revision)
+    with pytest.raises(StartupError, match="GGUF format"):
+        cached(tmp_path, "models/llama.Q8_0.gguf")
     with pytest.raises(StartupError, match="is a file"):
         cached(tmp_path, str(small_model / WEIGHTS))
 
