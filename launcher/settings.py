@@ -9,6 +9,8 @@ from lockstep.launcher.host.placement import Layout, Seat
 from lockstep.launcher.hub.contents import CONFIG
 from lockstep.proto.runtime.files import read_json
 from lockstep.proto.settings import (
+    CPU_HELPER_BYTES,
+    GPU_HELPER_BYTES,
     BatchLimits,
     LogSettings,
     MemorySettings,
@@ -21,8 +23,8 @@ _QUANTIZERS: dict[str | None, Any] = {"fp8": "fp8", "int8": "int8", "eetq": "int
 _KV_TYPES: dict[str | None, Any] = {"fp8": "fp8_e4m3fn", "fp8_e4m3fn": "fp8_e4m3fn", "fp8_e5m2": "fp8_e5m2"}
 
 _LAUNCHER_BYTES = 48 << 20
-_ROUTER_BYTES = 256 << 20  # the process, its two sandbox workers, its ledger, and the text and bytes in flight
-_BYTES_A_TOKEN = 1024  # of the vocabulary, in the tokenizer's and the grammar compiler's tables
+_ROUTER_BYTES = (160 << 20) + CPU_HELPER_BYTES  # five Python processes, what requests hold, and the helpers' caps
+_BYTES_A_TOKEN = 1280  # of the vocabulary, in the tokenizer's and the two grammar helpers' tables
 _SHARD_DEADLINE_MARGIN_S = 30.0  # the launcher's deadline must pass first, since it can tell which rank is to blame
 
 
@@ -114,6 +116,7 @@ def router_settings(flags: Flags, model: ModelSettings, layout: Layout, instance
         otlp_endpoint=flags.otlp_endpoint,
         otlp_service_name=flags.otlp_service_name,
         validation_workers=flags.validation_workers,
+        helper_bytes=CPU_HELPER_BYTES if layout.device == "cpu" else GPU_HELPER_BYTES,
         tokenizer_config_path=flags.tokenizer_config_path,
         max_best_of=flags.max_best_of,
         max_stop_sequences=flags.max_stop_sequences,

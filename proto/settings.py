@@ -3,6 +3,10 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+# What the router's helper processes may allocate together, for templates and grammars.
+CPU_HELPER_BYTES = 160 << 20
+GPU_HELPER_BYTES = 1 << 30
+
 
 @dataclass(frozen=True, kw_only=True)
 class LogSettings:
@@ -104,6 +108,7 @@ class RouterSettings:
     otlp_service_name: str = "text-generation-inference.router"
 
     validation_workers: int = 2
+    helper_bytes: int = CPU_HELPER_BYTES
     tokenizer_config_path: str | None = None
     max_best_of: int = 2
     max_stop_sequences: int = 4

@@ -49,7 +49,7 @@ class Router:
         """Each part registers its own end, and they end in reverse: drain, flush, close the ports, then the rest."""
         settings = self._settings
         # All this happens while the shards load.
-        text = load_text(settings.model.path, settings.tokenizer_config_path)
+        text = load_text(settings.model.path, settings.tokenizer_config_path, settings.helper_bytes)
         build_validators()
         observer = self._observer()
         serves_grpc = settings.grpc_port is not None or settings.grpc_uds is not None

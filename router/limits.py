@@ -12,9 +12,10 @@ MAX_WAITING_TEXT_CHARS = 16 << 20
 # What one call of the tokenize routes may return, unless the model takes longer prompts.
 MAX_TOKENIZE_TOKENS = 1 << 18
 
-# Templates are rendered, and grammars first compiled, in a process that the kernel holds to these. The times are
+# Templates are rendered, and grammars followed, in helper processes that the kernel holds to these. The times are
 # processor time, so a busy machine refuses nothing that an idle one accepts.
-SANDBOX_MEMORY_BYTES = 256 << 20
+HELPER_MEMORY_SHARES = {"small template": 0.05, "large template": 0.35, "quick grammars": 0.2, "slow grammars": 0.4}
+HELPER_STALL_SECONDS = 4.0  # without an answer or any processor time, after which a helper is replaced
 TEMPLATE_SECONDS = 2.0
 MAX_TEMPLATE_OUTPUT_CHARS = 8 << 20
 GRAMMAR_SECONDS = 2.0

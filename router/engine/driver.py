@@ -4,8 +4,6 @@ import asyncio
 import logging
 import time
 from collections import deque
-from collections.abc import Callable
-from concurrent.futures import Executor, Future
 from functools import partial
 
 from lockstep.proto import shard_pb2
@@ -27,11 +25,10 @@ _MASK_GRACE_S = 0.005
 class Driver:
     """One task does it all, since on a CPU every wake-up of the router is taken from the kernels."""
 
-    def __init__(self, shards: Shards, scheduler: Scheduler, pace: Pace, workers: Executor, observer: Observer) -> None:
+    def __init__(self, shards: Shards, scheduler: Scheduler, pace: Pace, observer: Observer) -> None:
         self._shards = shards
         self._scheduler = scheduler
         self._pace = pace
-        self._workers = workers
         self._observer = observer
         self._jobs: dict[Sequence, Job] = {}
         self._sequences: dict[Job, Sequence] = {}
@@ -202,11 +199,11 @@ class Driver:
     def _ask_for_masks(self, job: Job, sequence: Sequence) -> None:
         assert job.constraint is not None
         if job.masking is None:
-            job.masking = self._workers.submit(job.constraint.masks, sequence.draft)
+            job.masking = job.constraint.masks(sequence.draft)
         self._masks_due.add(sequence)
-        job.masking.add_done_callback(partial(_on_loop, asyncio.get_running_loop(), partial(self._take_masks, job)))
+        job.masking.add_done_callback(partial(self._take_masks, job))
 
-    def _take_masks(self, job: Job, masking: Future[list[bytes]]) -> None:
+    def _take_masks(self, job: Job, masking: asyncio.Future[list[bytes]]) -> None:
         sequence = self._sequences.get(job)
         if sequence is None:
             return
@@ -233,10 +230,3 @@ class Driver:
             error = GenerationError(f"{type(error).__name__}: {error}")
         self.release(job)
         job.on_error(error)
-
-
-def _on_loop(
-    loop: asyncio.AbstractEventLoop, callback: Callable[[Future[list[bytes]]], None], masking: Future[list[bytes]]
-) -> None:
-    if not masking.cancelled() and not loop.is_closed():
-        loop.call_soon_threadsafe(callback, masking)

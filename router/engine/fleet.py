@@ -3,7 +3,6 @@
 import asyncio
 import logging
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 
 from lockstep.proto.control import ReplicaLost, ReplicaReady, ReplicaStarted
@@ -19,7 +18,6 @@ from lockstep.router.errors import GenerationError, Unavailable
 
 logger = logging.getLogger(__name__)
 
-_MASK_WORKERS = 4
 _MAX_DEATHS = 2  # a request that is there each time may be the cause
 _LIMITS = (
     "max_input_tokens",
@@ -47,7 +45,6 @@ class Fleet:
         self._tasks: set[asyncio.Task[None]] = set()  # those that are still closing too
         self._parked: dict[Job, asyncio.TimerHandle] = {}  # with no replica to go to
         self._balancer = Balancer(settings.limits.max_concurrent_requests)
-        self._workers = ThreadPoolExecutor(_MASK_WORKERS, thread_name_prefix="masks")
         self._info: FleetInfo | None = None
         self._launched = asyncio.Event()
         self._launch_failure: str | None = None
@@ -119,7 +116,6 @@ class Fleet:
             self.release(job)
             job.on_error(Unavailable("The server is shutting down"))
         await asyncio.gather(*self._tasks, return_exceptions=True)
-        self._workers.shutdown(wait=False, cancel_futures=True)
 
     async def _run(self, replica: int, addresses: tuple[str, ...]) -> None:
         shards = Shards(addresses, self._settings.instance_id, self._settings.secret)
@@ -145,7 +141,7 @@ class Fleet:
         logger.info("Warming up model: replica %d, on %s", replica, info.device_name)
         speed = await shards.warm_up(reply.capacity)
         self._balancer.reset(replica, info.max_batch_total_tokens if self._settings.prefix_caching else 0)
-        return build_driver(shards, info, speed, self._settings, self._workers, self._observer)
+        return build_driver(shards, info, speed, self._settings, self._observer)
 
     def _agree(self, info: FleetInfo) -> None:
         """Any job must be able to run on any replica, with the same bits."""

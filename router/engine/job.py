@@ -1,7 +1,7 @@
 """A request as the engine sees it: token ids in, token ids out. It outlives any one replica."""
 
+from asyncio import Future
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -13,12 +13,11 @@ from lockstep.router.errors import RequestError
 class Constraint(Protocol):
     """A grammar's state. The job's listener advances it; the engine only looks ahead."""
 
-    def masks(self, drafts: Sequence[int]) -> list[bytes]:
+    def masks(self, drafts: Sequence[int]) -> Future[list[bytes]]:
         """The tokens allowed next, then those allowed after each draft, for as long as the drafts are allowed.
 
-        So between 1 and `len(drafts) + 1` masks, of `ceil(vocab_size / 32)` words each. This runs on a worker thread,
-        never beside the job's listener or another call of its own, and must leave the state as it found it. If it
-        raises, the job fails alone.
+        So between 1 and `len(drafts) + 1` masks, of `ceil(vocab_size / 32)` words each. If the future fails, the
+        job fails alone.
         """
         ...
 

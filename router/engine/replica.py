@@ -1,7 +1,6 @@
 """One start of one replica, from the handshake to its end."""
 
 import asyncio
-from concurrent.futures import Executor
 
 from lockstep.proto import shard_pb2
 from lockstep.proto.sampling import BLOCK_TOKENS
@@ -41,7 +40,6 @@ def build_driver(
     info: FleetInfo,
     speed: shard_pb2.WarmupResponse,
     settings: RouterSettings,
-    workers: Executor,
     observer: Observer,
 ) -> Driver:
     speculate = settings.limits.speculate
@@ -55,7 +53,7 @@ def build_driver(
     )
     scheduler = Scheduler(BlockPool(info.max_batch_total_tokens // BLOCK_TOKENS + 1), policy)
     pace = Pace(info.device_type, speed.prefill_tokens_per_second, speed.free_rows, settings.step_timeout_s)
-    return Driver(shards, scheduler, pace, workers, observer)
+    return Driver(shards, scheduler, pace, observer)
 
 
 async def serve(shards: Shards, driver: Driver, step_timeout_s: float) -> None:

@@ -17,7 +17,7 @@ from lockstep.router.requests.ledger import Hold
 from lockstep.router.requests.request import FinishReason, Output, Request
 from lockstep.router.requests.transcript import Transcript
 from lockstep.router.text.detokenizer import Detokenizer
-from lockstep.router.text.grammar.compiler import GrammarState
+from lockstep.router.text.grammar.lane import GrammarState
 from lockstep.router.text.stops import StopMatcher
 from lockstep.router.text.tokenizer import Tokenizer
 
@@ -195,6 +195,8 @@ class Generation:
             on_end(self)
             # The job points back here; without that cycle, memory is freed at once and not by the collector.
             self.job.on_token = self.job.on_error = _ignore
+            if self._grammar:
+                self._grammar.close()
             self.job.constraint = self._grammar = None
 
     def _on_token(self, token_id: int, logprob: float, top: Top) -> bool:

@@ -6,6 +6,7 @@ import itertools
 import secrets
 import time
 from array import array
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -63,7 +64,7 @@ class Service:
 
         self._fleet = fleet
         self._observer = observer
-        self._grammars = GrammarCompiler(text.tokenizer, info.vocab_size)
+        self._grammars = GrammarCompiler(text.tokenizer, info.vocab_size, settings.helper_bytes)
         self._workers = ThreadPoolExecutor(settings.validation_workers, "tokenize")
         self._waiting_chars = 0
         self._slots_taken = 0  # by requests being checked, queued or running
@@ -146,6 +147,8 @@ class Service:
 
     async def _prepare(self, requests: Sequence[Request]) -> list[Prepared]:
         prepared: list[Prepared] = []
+        counts = Counter(request.grammar for request in requests)
+        states = {each: await self._grammars.compile(each, count) for each, count in counts.items() if each}
         for request in requests:
             # The choices of one call share their prompt.
             repeated = prepared and _prompt_key(prepared[-1].request) == _prompt_key(request)
@@ -159,7 +162,7 @@ class Service:
                 ids = array("i", ids)
             seed = secrets.randbits(64) if request.seed is None else request.seed % 2**64
             sampling = validation.sampling_record(request, self.settings, self.limits.vocab_size, seed, len(ids))
-            grammar = await self._grammars.compile(request.grammar) if request.grammar else None
+            grammar = states[request.grammar].pop() if request.grammar else None
             prepared.append(
                 Prepared(
                     request=request, prompt_ids=ids, sampling=sampling, max_new_tokens=max_new_tokens, grammar=grammar

@@ -4,9 +4,11 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from lockstep.proto.settings import CPU_HELPER_BYTES
 from lockstep.router.errors import InvalidRequest, TemplateError
-from lockstep.router.limits import MAX_MESSAGES, MAX_TEMPLATE_OUTPUT_CHARS, MAX_TOOLS, TEMPLATE_SECONDS
-from lockstep.router.text.sandbox import Refused, Sandbox
+from lockstep.router.limits import MAX_MESSAGES, MAX_TOOLS
+from lockstep.router.text.renderers import Renderers
+from lockstep.router.text.sandbox import Refused
 
 Message = Mapping[str, Any]
 
@@ -17,10 +19,12 @@ _STRING_LITERAL = re.compile(r"'(?:\\.|[^'\\])*'|\"(?:\\.|[^\"\\])*\"", re.DOTAL
 
 
 class ChatTemplates:
-    def __init__(self, sources: Mapping[str, str], special_tokens: Mapping[str, str]) -> None:
+    def __init__(
+        self, sources: Mapping[str, str], special_tokens: Mapping[str, str], helper_bytes: int = CPU_HELPER_BYTES
+    ) -> None:
         self._sources = sources
         self._special_tokens = special_tokens
-        self._sandbox = Sandbox("lockstep.router.text.jinja:render", TEMPLATE_SECONDS)
+        self._renderers = Renderers(helper_bytes)
         self.uses_tools = _reads_variable(self.source(with_tools=True) or "", "tools")
 
     def source(self, with_tools: bool = False) -> str | None:
@@ -50,15 +54,15 @@ class ChatTemplates:
                 raise TemplateError("the final message has no text to continue")
             last["content"] += _END_MARK + " "
         variables = {**self._special_tokens, "documents": None, "add_generation_prompt": not continued, **options}
-        variables |= {"messages": conversation, "tools": tools or None}
+        variables |= {"messages": conversation, "tools": list(tools) if tools else None}
         try:
-            prompt = await self._sandbox.call(source, variables, MAX_TEMPLATE_OUTPUT_CHARS)
+            prompt = await self._renderers.render(source, variables)
         except Refused as refusal:
             raise TemplateError(str(refusal)) from None
         return _cut_at_mark(prompt) if continued else prompt
 
     def close(self) -> None:
-        self._sandbox.close()
+        self._renderers.close()
 
 
 def _check(messages: Sequence[Message], tools: Sequence[Any] | None, options: Mapping[str, Any]) -> None:

@@ -1,4 +1,4 @@
-"""Jinja as transformers sets it up for chat templates. This runs in the sandbox process."""
+"""Jinja as transformers sets it up for chat templates. This runs in a helper process."""
 
 import json
 from datetime import datetime
@@ -11,15 +11,19 @@ from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 
-def render(source: str, variables: dict[str, Any], max_chars: int) -> str:
-    parts = []
-    size = 0
-    for part in _compile(source).generate(variables):
-        size += len(part)
-        if size > max_chars:
-            raise jinja2.TemplateError(f"its output is longer than the limit of {max_chars} characters")
-        parts.append(part)
-    return "".join(parts)
+class Renderer:
+    def __init__(self, _worker: object) -> None:
+        """A template has nothing to ask of the router."""
+
+    def render(self, source: str, variables: dict[str, Any], max_chars: int) -> str:
+        parts = []
+        size = 0
+        for part in _compile(source).generate(variables):
+            size += len(part)
+            if size > max_chars:
+                raise jinja2.TemplateError(f"its output is longer than the limit of {max_chars} characters")
+            parts.append(part)
+        return "".join(parts)
 
 
 class _GenerationBlock(Extension):

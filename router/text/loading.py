@@ -11,6 +11,7 @@ import tokenizers
 
 from lockstep.proto.runtime.errors import StartupError
 from lockstep.proto.runtime.files import read_json, read_text
+from lockstep.proto.settings import CPU_HELPER_BYTES
 from lockstep.router.text.chat_templates import ChatTemplates
 from lockstep.router.text.tokenizer import Tokenizer
 
@@ -26,7 +27,9 @@ class ModelText:
     digest: str  # of all that decides which ids a request becomes, and where it ends
 
 
-def load_text(model_path: str | os.PathLike[str], tokenizer_config_path: str | None = None) -> ModelText:
+def load_text(
+    model_path: str | os.PathLike[str], tokenizer_config_path: str | None = None, helper_bytes: int = CPU_HELPER_BYTES
+) -> ModelText:
     """Raises StartupError. Takes a few tenths of a second."""
     # Each call brings one text, so the library's pool of a thread a core would only cost memory.
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
@@ -49,7 +52,7 @@ def load_text(model_path: str | os.PathLike[str], tokenizer_config_path: str | N
     digest = hashlib.sha256(
         source.encode() + ascii([deciding, sorted(named.items()), sorted(sources.items())]).encode()
     )
-    return ModelText(tokenizer, ChatTemplates(sources, named), digest.hexdigest())
+    return ModelText(tokenizer, ChatTemplates(sources, named, helper_bytes), digest.hexdigest())
 
 
 def _read_optional(path: Path) -> dict[str, Any]:

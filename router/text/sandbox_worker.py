@@ -1,40 +1,75 @@
-"""The inside of `sandbox.py`: answers one JSON line with another, and ends when the router's pipe closes."""
+"""The inside of `sandbox.py`: answers the router's calls, and ends when its socket closes."""
 
-import json
+import ctypes
+import marshal
 import os
+import pickle
 import pkgutil
 import resource
+import select
 import signal
+import socket
 import sys
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 _MAX_ERROR_CHARS = 1000
+_IDLE_S = 1.0
 
 
-def serve(function: Callable[..., Any], seconds: float, memory_bytes: int) -> None:
-    # A signal to the whole process group asks the router to drain, and it needs this process to do so.
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)
-    _limit(resource.RLIMIT_CORE, 0)
-    _limit(resource.RLIMIT_AS, _address_space_bytes() + memory_bytes)
-    for line in sys.stdin.buffer:
+class Worker:
+    """What the object in a helper is given: its limits, and its way back to the router."""
+
+    def __init__(self, seconds: float, memory_bytes: int) -> None:
+        self.memory_bytes = memory_bytes
+        self._seconds = seconds
+        self._socket = socket.socket(fileno=sys.stdin.fileno())
+        self._messages = self._socket.makefile("rb")
+
+    def ask(self, method: str, *arguments: Any) -> Any:
+        """Calls a method of the sandbox's host."""
+        self._send("ask", (method, *arguments))
+        return self._receive()
+
+    def restart_timer(self, multiple: float = 1) -> None:
         # Unhandled, the timer's signal ends the process even in the middle of native code.
-        signal.setitimer(signal.ITIMER_PROF, seconds)
-        answer = _answer(function, line)
-        signal.setitimer(signal.ITIMER_PROF, 0)
-        print(json.dumps(answer), flush=True)
+        signal.setitimer(signal.ITIMER_PROF, self._seconds * multiple)
 
+    def serve(self, target: type) -> None:
+        served = target(self)
+        _limit(resource.RLIMIT_AS, _address_space_bytes() + self.memory_bytes)
+        self._send("result", None)  # ready
+        while True:
+            if not select.select([self._socket], [], [], _IDLE_S)[0]:
+                ctypes.CDLL(None).malloc_trim(0)
+            self.restart_timer()
+            self._answer(served, *self._receive())
 
-def _answer(function: Callable[..., Any], line: bytes) -> dict[str, Any]:
-    try:
-        return {"result": function(*json.loads(line))}
-    except MemoryError:
-        os._exit(1)  # a fresh process gives the memory back
-    except Exception as error:
-        message = str(error)[:_MAX_ERROR_CHARS] or type(error).__name__
-        return {"error": message.encode(errors="replace").decode()}
+    def _answer(self, served: object, method: str, *arguments: Any) -> None:
+        try:
+            result = getattr(served, method)(*arguments)
+        except MemoryError:
+            os.abort()  # as Rust does
+        except Exception as error:
+            message = str(error)[:_MAX_ERROR_CHARS] or type(error).__name__
+            self._send("error", message.encode(errors="replace").decode())
+        else:
+            self._send("result", result)
+
+    def _send(self, kind: str, value: Any) -> None:
+        try:
+            message = marshal.dumps((kind, value))
+            self._socket.sendall(len(message).to_bytes(8) + message)
+        except MemoryError:
+            os.abort()
+
+    def _receive(self) -> Any:
+        try:
+            return pickle.load(self._messages)
+        except MemoryError:
+            os.abort()
+        except EOFError:
+            os._exit(0)
 
 
 def _address_space_bytes() -> int:
@@ -48,4 +83,8 @@ def _limit(kind: int, value: int) -> None:
 
 
 if __name__ == "__main__":
-    serve(pkgutil.resolve_name(sys.argv[1]), float(sys.argv[2]), int(sys.argv[3]))
+    # A signal to the whole process group asks the router to drain, and it needs this process to do so.
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, signal.SIG_IGN)
+    _limit(resource.RLIMIT_CORE, 0)
+    Worker(float(sys.argv[2]), int(sys.argv[3])).serve(pkgutil.resolve_name(sys.argv[1]))

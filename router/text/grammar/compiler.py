@@ -1,97 +1,58 @@
-"""Structured output: compiles grammars, and says which tokens one allows next."""
+"""Checks a request's grammar, and gives each of its sequences a place in a helper process."""
 
 import asyncio
-from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
-from functools import cached_property
+import hashlib
+import itertools
 
-from llguidance import LLMatcher, LLTokenizer
-
-from lockstep.router.errors import GenerationError, InvalidRequest
-from lockstep.router.limits import GRAMMAR_SECONDS
+from lockstep.proto.settings import CPU_HELPER_BYTES
+from lockstep.router.errors import InvalidRequest
+from lockstep.router.limits import HELPER_MEMORY_SHARES
 from lockstep.router.requests.request import Grammar
-from lockstep.router.text.grammar.source import PARSER_LIMITS
-from lockstep.router.text.grammar.vocabulary import build_vocabulary
-from lockstep.router.text.sandbox import Refused, Sandbox
+from lockstep.router.text.grammar.lane import QUICK_S, GrammarState, Lane
+from lockstep.router.text.grammar.vocabulary import Vocabulary
+from lockstep.router.text.sandbox import Refused
 from lockstep.router.text.tokenizer import Tokenizer
 
-_CACHED_GRAMMARS = 16
-_CACHED_CHARS = 256 << 10
-COMPILED_BYTES_A_CHAR = 16  # about what a matcher takes for its source
+COMPILED_BYTES_A_CHAR = 16  # the most that a source and its copies on the way to a helper take in the router
 
-
-class GrammarState:
-    """One sequence's place in its grammar."""
-
-    def __init__(self, matcher: LLMatcher, eos_ids: frozenset[int], vocab_size: int) -> None:
-        self._matcher = matcher
-        self._eos_ids = eos_ids
-        self._mask_bytes = (vocab_size + 31) // 32 * 4  # the library may add a word
-
-    def advance(self, token_id: int) -> None:
-        if not self._matcher.consume_token(token_id):
-            raise self._failure()
-
-    def masks(self, drafts: Sequence[int]) -> list[bytes]:
-        """The tokens allowed next, then those allowed after each draft for as long as the drafts are allowed."""
-        masks = [self._matcher.compute_bitmask()[: self._mask_bytes]]
-        if self._matcher.is_error():
-            raise self._failure()
-        ahead = None
-        for draft in drafts:
-            if draft in self._eos_ids or not masks[-1][draft >> 3] >> (draft & 7) & 1:
-                break
-            # On a copy, because a rollback does not undo an error, and a draft must not change the answer.
-            ahead = ahead or self._matcher.deep_copy()
-            ahead.consume_token(draft)
-            mask = ahead.compute_bitmask()[: self._mask_bytes]
-            if ahead.is_error():
-                break
-            masks.append(mask)
-        return masks
-
-    def _failure(self) -> GenerationError:
-        return GenerationError(
-            f"the grammar cannot be followed further; simplify it: {self._matcher.get_error()[:300]}"
-        )
+_REMEMBERED_GRAMMARS = 1024
+_QUICK_LANE_BYTES = 48 << 20  # where there is memory for several, they keep up with a GPU
 
 
 class GrammarCompiler:
-    def __init__(self, tokenizer: Tokenizer, vocab_size: int) -> None:
-        self._tokenizer = tokenizer
-        self._vocab_size = vocab_size
-        self._sandbox = Sandbox("lockstep.router.text.grammar.source:translate", GRAMMAR_SECONDS)
-        self._thread = ThreadPoolExecutor(1, "grammar")
-        self._unused: dict[Grammar, LLMatcher] = {}  # by last use; each sequence gets a copy
+    def __init__(self, tokenizer: Tokenizer, vocab_size: int, helper_bytes: int = CPU_HELPER_BYTES) -> None:
+        self._vocabulary = Vocabulary(tokenizer, vocab_size)
+        self._slow_lane = Lane(self._vocabulary, int(HELPER_MEMORY_SHARES["slow grammars"] * helper_bytes))
+        quick_bytes = int(HELPER_MEMORY_SHARES["quick grammars"] * helper_bytes)
+        count = max(1, quick_bytes // _QUICK_LANE_BYTES)
+        self._quick_lanes = [Lane(self._vocabulary, quick_bytes // count, self._slow_lane) for _ in range(count)]
+        self._build_seconds: dict[bytes, float] = {}  # of the grammars that passed the check, by digest
+        self._request_ids = itertools.count()
 
-    async def compile(self, grammar: Grammar) -> GrammarState:
-        matcher = self._unused.get(grammar)
-        if matcher is None:
-            try:
-                translated = await self._sandbox.call(grammar.kind, grammar.source)
-            except Refused as refusal:
-                raise InvalidRequest(f"grammar is not valid: {refusal}") from None
-            matcher = await asyncio.wrap_future(self._thread.submit(self._build_matcher, translated))
-        self._unused.pop(grammar, None)
-        self._unused[grammar] = matcher
-        while len(self._unused) > _CACHED_GRAMMARS or sum(len(each.source) for each in self._unused) > _CACHED_CHARS:
-            del self._unused[next(iter(self._unused))]
-        return GrammarState(matcher.deep_copy(), self._tokenizer.eos_ids, self._vocab_size)
+    async def compile(self, grammar: Grammar, count: int = 1) -> list[GrammarState]:
+        """A state for each of a request's `count` choices. Close each one that has been asked for masks."""
+        if not self._vocabulary.eos_ids:
+            raise InvalidRequest("grammar is not supported: the model has no end-of-sequence token")
+        digest = hashlib.sha256(f"{grammar.kind} {grammar.source}".encode(errors="surrogatepass")).digest()
+        seconds = self._build_seconds.get(digest)
+        if seconds is None:
+            self._quick_lanes[0].start_helper()  # meanwhile, if this is the first grammar
+            seconds = await asyncio.wrap_future(self._slow_lane.thread.submit(self._check, grammar, digest))
+        lane = min(self._quick_lanes, key=lambda each: len(each.sequence_ids)) if seconds < QUICK_S else self._slow_lane
+        request_id = next(self._request_ids)
+        return [GrammarState(grammar, request_id, lane) for _ in range(count)]
 
     def close(self) -> None:
-        self._sandbox.close()
-        self._thread.shutdown(cancel_futures=True)
+        for lane in (self._slow_lane, *self._quick_lanes):
+            lane.close()
 
-    def _build_matcher(self, translated: str) -> LLMatcher:
-        matcher = LLMatcher(self._vocabulary, translated, log_level=0, limits=PARSER_LIMITS)
-        matcher.compute_bitmask()  # a grammar that nothing satisfies fails here, before the request is admitted
-        if matcher.is_error():
-            raise InvalidRequest(f"grammar is not valid: {matcher.get_error()[:1000]}")
-        return matcher
-
-    @cached_property
-    def _vocabulary(self) -> LLTokenizer:
-        eos_ids = sorted(token_id for token_id in self._tokenizer.eos_ids if token_id < self._vocab_size)
-        if not eos_ids:
-            raise InvalidRequest("grammar is not supported: the model has no end-of-sequence token")
-        return build_vocabulary(self._tokenizer, self._vocab_size, eos_ids)
+    def _check(self, grammar: Grammar, digest: bytes) -> float:
+        """On the slow lane's thread. A request ahead in its queue may have brought the same grammar."""
+        if digest not in self._build_seconds:
+            try:
+                self._build_seconds[digest] = self._slow_lane.sandbox.call("check", grammar.kind, grammar.source)
+            except Refused as refusal:
+                raise InvalidRequest(f"grammar is not valid: {refusal}") from None
+            if len(self._build_seconds) > _REMEMBERED_GRAMMARS:
+                del self._build_seconds[next(iter(self._build_seconds))]
+        return self._build_seconds[digest]

@@ -1,14 +1,11 @@
-"""Puts a grammar into llguidance's Lark form. This runs in the sandbox process, which finds out what that costs."""
+"""Puts a grammar into llguidance's Lark form. This runs in a helper process."""
 
 import json
 import re
 
-from llguidance import LLMatcher, LLParserLimits, regex_to_lark
+from llguidance import regex_to_lark
 
 from lockstep.router.limits import MAX_JSON_WHITESPACE
-
-# An optional property takes four items of a row, so the default of 2,000 refuses objects that the other limits allow.
-PARSER_LIMITS = LLParserLimits(max_items_in_row=10_000, verbose_errors=False)
 
 _MAX_FORCED_CHARS = 32 << 10
 _LEAST_COUNT = re.compile(r'(?:\{|"min(?:Items|Length|Properties)":)\s*(\d+)')
@@ -25,9 +22,6 @@ def translate(kind: str, source: str) -> str:
         grammar = source
     if _may_force_long_text(grammar):
         grammar += '\n%llguidance {"no_forcing": true}'
-    failed, messages = LLMatcher.validate_grammar_with_warnings(grammar, limits=PARSER_LIMITS)
-    if failed:
-        raise ValueError(messages[0])
     return grammar
 
 

@@ -5,7 +5,6 @@ import functools
 import itertools
 import random
 import tempfile
-import threading
 from unittest import mock
 
 import pytest
@@ -54,7 +53,9 @@ class Client:
         return len(self.answer) == self._stop_at
 
     def masks(self, drafts):
-        assert threading.current_thread() is not threading.main_thread()
+        return asyncio.create_task(self.compute_masks(drafts))
+
+    async def compute_masks(self, drafts):
         return masks_after(self.answer[-1][0] if self.answer else self.prompt[-1], drafts)
 
     async def check(self):
@@ -245,9 +246,14 @@ async def test_a_failing_listener_or_grammar_fails_alone_and_a_slow_one_stalls_n
     fleet = await rig.launch()
     listener, grammar, slow = (Client(None, 10, 30, seed, constrained=True) for seed in range(3))
     listener.job.on_token = mock.Mock(side_effect=ValueError("listener"))
-    grammar.masks = mock.Mock(side_effect=ValueError("grammar"))
-    go, masks = threading.Event(), slow.masks
-    slow.masks = lambda drafts: go.wait(170) and masks(drafts)
+    grammar.compute_masks = mock.AsyncMock(side_effect=ValueError("grammar"))
+    go = asyncio.Event()
+
+    async def late_masks(drafts):
+        await go.wait()
+        return await Client.compute_masks(slow, drafts)
+
+    slow.compute_masks = late_masks
     for client in (listener, grammar, slow):
         fleet.submit(client.job)
     await Client(fleet, 10, 30, seed=4, constrained=True).check()

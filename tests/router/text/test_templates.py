@@ -134,7 +134,7 @@ def test_tools_in_plain_text_are_not_the_variable():
 def test_a_hostile_template_is_refused_and_the_next_one_renders(name, monkeypatch):
     source, message = HOSTILE[name]
     if "more than the limit of" in message:
-        monkeypatch.setattr("lockstep.router.text.chat_templates.TEMPLATE_SECONDS", 0.3)
+        monkeypatch.setattr("lockstep.router.text.renderers.TEMPLATE_SECONDS", 0.3)
     with closing(ChatTemplates({"tool_use": source, "default": "fine"}, {})) as templates:
         with pytest.raises(TemplateError, match=message):
             render(templates, [USER], TOOLS, {"size": 100_000})
@@ -143,7 +143,7 @@ def test_a_hostile_template_is_refused_and_the_next_one_renders(name, monkeypatc
 
 def test_a_cancelled_call_leaves_no_answer_for_the_next_and_closing_leaves_no_process():
     def helpers():
-        return {child for child in psutil.Process().children() if "jinja:render" in " ".join(child.cmdline())}
+        return {child for child in psutil.Process().children() if "jinja:Renderer" in " ".join(child.cmdline())}
 
     async def scenario():
         first = asyncio.create_task(templates.render([{"content": "first"}]))

@@ -5,6 +5,7 @@ import json
 import random
 import re
 from contextlib import closing
+from types import SimpleNamespace
 
 import jsonschema_rs
 import numpy as np
@@ -25,12 +26,32 @@ SCHEMA = {
 }
 
 
+class Grammars:
+    """A compiler and its states, without `await`."""
+
+    def __init__(self, tokenizer, vocab_size=VOCAB_SIZE, **options):
+        self.compiler = GrammarCompiler(tokenizer, vocab_size, **options)
+        self._runner = asyncio.Runner()
+        self.run = self._runner.run
+
+    def __call__(self, kind, source):
+        grammar = Grammar(kind, source if isinstance(source, str) else json.dumps(source))
+        [state] = self.run(self.compiler.compile(grammar))
+
+        async def masks(drafts):
+            return await state.masks(drafts)
+
+        return SimpleNamespace(advance=state.advance, masks=lambda drafts: self.run(masks(drafts)))
+
+    def close(self):
+        self.compiler.close()
+        self._runner.close()
+
+
 @pytest.fixture(scope="module")
 def start(tokenizer):
-    with closing(GrammarCompiler(tokenizer, VOCAB_SIZE)) as compiler:
-        yield lambda kind, source: asyncio.run(
-            compiler.compile(Grammar(kind, source if isinstance(source, str) else json.dumps(source)))
-        )
+    with closing(Grammars(tokenizer)) as grammars:
+        yield grammars
 
 
 def allowed(mask):
@@ -95,8 +116,10 @@ def test_masks_for_drafts_are_those_of_stepping_and_leave_no_trace(tokenizer, st
 
 
 def test_a_forbidden_token_fails_the_generation(tokenizer, start):
+    state = start("regex", "a")
+    state.advance(tokenizer.token_to_id("b"))
     with pytest.raises(GenerationError, match="grammar"):
-        start("regex", "a").advance(tokenizer.token_to_id("b"))
+        state.masks([])
 
 
 @pytest.mark.parametrize("lists", [14, 140])
@@ -167,22 +190,22 @@ def test_an_endless_forced_text_is_not_written_out(tokenizer, start, kind, sourc
 
 @pytest.mark.parametrize("vocab_size", [1024, 1999])
 def test_masks_fit_a_model_that_has_fewer_ids_than_its_tokenizer(tokenizer, vocab_size):
-    with closing(GrammarCompiler(tokenizer, vocab_size)) as compiler:
-        [mask] = asyncio.run(compiler.compile(Grammar("regex", " zebras"))).masks([])
+    with closing(Grammars(tokenizer, vocab_size)) as start:
+        [mask] = start("regex", " zebras").masks([])
     assert len(mask) == (vocab_size + 31) // 32 * 4
     assert 0 < int.from_bytes(mask, "little") < 1 << vocab_size
 
 
 def test_every_eos_may_end_a_grammar(copy):
     (copy / "generation_config.json").write_text('{"eos_token_id": [0, 2]}')
-    with closing(GrammarCompiler(load_text(copy).tokenizer, VOCAB_SIZE)) as compiler:
-        assert allowed(asyncio.run(compiler.compile(Grammar("regex", "a{0}"))).masks([])[0]) == [0, 2]
+    with closing(Grammars(load_text(copy).tokenizer, VOCAB_SIZE)) as start:
+        assert allowed(start("regex", "a{0}").masks([])[0]) == [0, 2]
 
 
 def test_compiling_has_a_time_limit(copy, monkeypatch):
-    monkeypatch.setattr("lockstep.router.text.grammar.compiler.GRAMMAR_SECONDS", 0.1)
+    monkeypatch.setattr("lockstep.router.text.grammar.lane.GRAMMAR_SECONDS", 0.1)
     slow = {"type": "object", "properties": {f"k{n}": {"type": "string"} for n in range(10_000)}}  # takes seconds
-    with closing(GrammarCompiler(load_text(copy).tokenizer, VOCAB_SIZE)) as compiler:
+    with closing(Grammars(load_text(copy).tokenizer, VOCAB_SIZE)) as start:
         with pytest.raises(InvalidRequest, match=r"more than the limit of 0\.1 s"):
-            asyncio.run(compiler.compile(Grammar("json_schema", json.dumps(slow))))
-        assert allowed(asyncio.run(compiler.compile(Grammar("regex", "a"))).masks([])[0])
+            start("json_schema", json.dumps(slow))
+        assert allowed(start("regex", "a").masks([])[0])

@@ -1,6 +1,7 @@
 """Grammars through a real server."""
 
 import json
+import re
 from concurrent.futures import ThreadPoolExecutor
 
 from tests.support.server import Server
@@ -15,21 +16,22 @@ def tokens(answer):
 
 
 def test_grammars_good_and_bad_leave_a_neighbour_alone(tiny):
-    def ask(grammar):
-        parameters = {"grammar": grammar, "do_sample": True, "seed": 1, "max_new_tokens": 1500}
+    def ask(grammar, count=1500):
+        parameters = {"grammar": grammar, "do_sample": True, "seed": 1, "max_new_tokens": count}
         return tiny.post("/generate", {"inputs": "Lists:", "parameters": parameters})
 
     alone = tiny.generate("Neighbour", max_new_tokens=100)
     bad = [{"type": "json", "value": {"type": "colour"}}, {"type": "regex", "value": "(ab"}]
-    # This one compiles, and then outgrows llguidance's budget for a step: at the first token or some later one.
-    too_hard = {"type": "regex", "value": "([a-z ]*[a-m][a-z ]{40}){50}"}
+    # This one compiles, and then outgrows llguidance's usual budget for a step.
+    hard = {"type": "regex", "value": "([a-z ]*[a-m][a-z ]{40}){50}"}
     with ThreadPoolExecutor() as pool:
-        replies = pool.map(ask, [SCHEMA, *bad, too_hard])
+        replies, slow = pool.map(ask, [SCHEMA, *bad]), pool.submit(ask, hard, 12)
         assert tokens(tiny.generate("Neighbour", max_new_tokens=100)) == tokens(alone)
         lists, *others = replies
     assert set(json.loads(lists.json()["generated_text"])) <= set(LISTS)
-    assert [reply.status_code for reply in others] in ([422, 422, 422], [422, 422, 424])
+    assert [reply.status_code for reply in others] == [422, 422]
     assert all("grammar" in reply.json()["error"] for reply in others)
+    assert re.fullmatch("[a-z ]+", slow.result().json()["generated_text"])
 
 
 def test_speculation_changes_nothing_under_a_grammar(tiny, tiny_model):
