@@ -19,7 +19,7 @@ endif
 install: .venv/installed
 dev: .venv/installed-dev
 
-.venv/installed: pyproject.toml setup.py .ci/constraints.txt $(wildcard proto/*.proto) $(NATIVE)
+.venv/installed: pyproject.toml setup.py .ci/constraints.txt $(wildcard proto/*.proto) proto/sampling.py $(NATIVE)
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(PIP) $(RUNTIME)
 	$(BIN)/python -m compileall -q $(PACKAGES)

@@ -3,6 +3,7 @@
 import os
 import platform
 import re
+import runpy
 import shlex
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
@@ -38,6 +39,12 @@ def generate_stubs() -> None:
         (Path("proto") / stub.name).write_text(VERSION_CHECKS.sub("", stub.read_text()))
 
 
+def generate_record() -> None:
+    types = {"Q": "uint64_t", "f": "float", "i": "int32_t"}
+    members = runpy.run_path("proto/sampling.py")["RECORD_FIELDS"]
+    (NATIVE / "record.inc").write_text("".join(f"{types[code]} {name};\n" for name, code in members.items()))
+
+
 class BuildWithStubs(build_py):
     def run(self) -> None:
         generate_stubs()
@@ -51,6 +58,7 @@ class BuildKernels(build_ext):
         return os.path.join(*fullname.split(".")) + ".so"
 
     def build_extensions(self) -> None:
+        generate_record()
         with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
             list(pool.map(self.build_extension, self.extensions))
 

@@ -87,7 +87,7 @@ def sampling(ops: CpuOps, name: str, settings: Sampling, rows: int = 8) -> Trial
     batch, zeros = batch_of(rows, 1, 1), integers(*[0] * (rows + 1))
     records = torch.tensor(np.frombuffer(settings.record, np.int32)).repeat(rows, 1)
     logit_rows = LogitRows(
-        batch.num_tokens, batch.sequences, zeros - 1, zeros, zeros[:, None], records, zeros, zeros, zeros.float()
+        batch.sequences, zeros - 1, zeros, zeros[:, None], records, zeros, zeros, zeros.float(), batch.num_tokens
     )
     out = Choices(zeros.clone(), zeros.float(), zeros[:, None].clone(), zeros[:, None].float())
     logits, history = activations(ops, rows, VOCAB), zeros.repeat(BLOCK_TOKENS)

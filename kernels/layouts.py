@@ -1,12 +1,17 @@
-"""The bundles of tensors and sizes that ops take."""
+"""The bundles of tensors and sizes that ops take. `ops.py` explains the annotations."""
 
 from dataclasses import dataclass
+from typing import Annotated
 
 import torch
 from torch import Tensor
 
-BLOCK_TOKENS = 16
+from lockstep.proto.sampling import BLOCK_TOKENS as BLOCK_TOKENS
+
+MAX_HEAD_DIM = 256
 FP8_DTYPES = (torch.float8_e4m3fn, torch.float8_e5m2)
+
+Count = Annotated[Tensor, "i32[1]"]  # of live rows; the rest are padding
 
 
 @dataclass(frozen=True)
@@ -26,10 +31,10 @@ class Heads:
     """A rank's attention heads. Its query head h reads its KV head (h + offset) // group."""
 
     query: int
-    kv: int
-    dim: int  # even, and at most 256
+    kv: Annotated[int, "kv == (query - 1 + offset) // group + 1"]
+    dim: Annotated[int, "dim % 2 == 0 and 0 < dim <= MAX_HEAD_DIM"]
     group: int  # query heads a KV head, in the whole model
-    offset: int = 0  # how many heads of the first group belong to earlier ranks
+    offset: Annotated[int, "0 <= offset < group"] = 0  # how many heads of the first group belong to earlier ranks
 
 
 @dataclass(frozen=True)
@@ -39,46 +44,48 @@ class KvCache:
     An fp8 cache has a scale for each token and head: the largest magnitude over the type's largest value.
     """
 
-    data: Tensor  # [blocks, kv heads, 2, BLOCK_TOKENS * dim]; a 16-bit float, float32 or fp8
-    scales: Tensor | None = None  # float32 [blocks, kv heads, 2, BLOCK_TOKENS]
+    data: Annotated[
+        Tensor, "float[B, heads.kv, 2, BLOCK_TOKENS * heads.dim]", "(scales is not None) == (data.dtype in FP8_DTYPES)"
+    ]
+    scales: Annotated[Tensor | None, "f32[B, heads.kv, 2, BLOCK_TOKENS]"] = None
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Batch:
-    """A step's tokens: one run of consecutive positions from each sequence. All int32."""
+    """A step's tokens: one run of consecutive positions from each sequence."""
 
-    num_tokens: Tensor  # [1]; the rest are padding
-    num_sequences: Tensor  # [1]; likewise
-    token_ids: Tensor  # [tokens]
-    positions: Tensor  # [tokens]
-    sequences: Tensor  # [tokens]: the sequence that each belongs to
-    query_starts: Tensor  # [sequences + 1]: where each sequence's tokens start, and the last one's end
-    block_tables: Tensor  # [sequences, blocks]; entries past a sequence's end may be stale
+    token_ids: Annotated[Tensor, "i32[T]"]
+    positions: Annotated[Tensor, "i32[T]"]
+    sequences: Annotated[Tensor, "i32[T]"]  # the one that each token belongs to
+    block_tables: Annotated[Tensor, "i32[S, _] strided"]  # entries past a sequence's end may be stale
+    query_starts: Annotated[Tensor, "i32[S + 1]"]  # where each sequence's tokens start, and the last one's end
+    num_tokens: Count
+    num_sequences: Count
 
 
 @dataclass(frozen=True)
 class LogitRows:
-    """What to do with each row of the logits buffer. All int32 but `bias_values`."""
+    """What to do with each row of the logits buffer."""
 
-    count: Tensor  # [1]; the rest are padding
-    tokens: Tensor  # [rows]: the batch token that the row follows
-    targets: Tensor  # [rows]: the id to score, or -1 to sample
-    masked: Tensor  # [rows]: 1 if the same row of `masks` applies
-    masks: Tensor  # [rows, ceil(vocab / 32)]: bit id % 32 of word id // 32 allows a token
-    records: Tensor  # [sequences, RECORD_WORDS]: see `sampling.RECORD`
-    bias_starts: Tensor  # [sequences + 1], into the next two
-    bias_ids: Tensor  # distinct within a sequence
-    bias_values: Tensor  # float32
+    tokens: Annotated[Tensor, "i32[R]"]  # the batch token that the row follows
+    targets: Annotated[Tensor, "i32[R]"]  # the id to score, or -1 to sample
+    masked: Annotated[Tensor, "i32[R]"]  # 1 if the same row of `masks` applies
+    masks: Annotated[Tensor, "i32[R, (V + 31) // 32]"]  # bit id % 32 of word id // 32 allows a token
+    records: Annotated[Tensor, "i32[Q, RECORD_WORDS]"]  # one per sequence: see `sampling.RECORD`
+    bias_starts: Annotated[Tensor, "i32[Q + 1]"]  # into the next two
+    bias_ids: Annotated[Tensor, "i32[B]"]  # distinct within a sequence
+    bias_values: Annotated[Tensor, "f32[B]"]
+    count: Count
 
 
 @dataclass(frozen=True)
 class Choices:
-    """The sampler's output. Top lists are best first, ties to the lower id, and filled up with id -1."""
+    """The sampler's output. Top logprobs are best first, ties to the lower id, and filled up with id -1."""
 
-    token_ids: Tensor  # int32 [rows]
-    logprobs: Tensor  # float32 [rows]
-    top_ids: Tensor  # int32 [rows, n]
-    top_logprobs: Tensor  # float32 [rows, n]
+    token_ids: Annotated[Tensor, "i32[R]"]
+    logprobs: Annotated[Tensor, "f32[R]"]
+    top_ids: Annotated[Tensor, "i32[R, N]"]
+    top_logprobs: Annotated[Tensor, "f32[R, N]"]
 
 
 @dataclass(frozen=True)

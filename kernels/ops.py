@@ -7,30 +7,57 @@ Ops write into buffers that the caller owns and read per-step values from tensor
 `live` is an int32 tensor of one element: rows from that index on are padding. Padding may hold anything, NaN too; an
 op may skip it or write garbage to the same rows of `out`, and touches nothing else on its behalf.
 
-Index tensors are int32. Matrices of activations may be column slices: only their last dimension is contiguous.
-Activations have the backend's `activation_dtype`; residuals, logits, biases, scales and norm weights are float32.
+Each op is declared here once. `testing/checked.py` enforces the annotations, and the C++ op of the same name gets the
+arguments in this order, with each bundle of `layouts.py` spread into its fields. An annotation is:
+
+- A tensor's type and shape, such as `f32[T, N]`, or several joined by `|`. `act` is the backend's `activation_dtype`.
+  A capital letter is one size throughout a call, `_` is any size, and anything else is an expression. A tensor is
+  contiguous, except that in an `act` or a `strided` one only the last dimension must be.
+- Or a condition on the arguments, which must hold unless this one is None.
 """
 
+import functools
+import inspect
+from abc import abstractmethod
 from collections.abc import Callable
-from typing import Protocol
+from typing import Annotated, Any, TypeVar, cast
 
 import torch
 from torch import Tensor
 
-from lockstep.kernels.layouts import Batch, Choices, Extent, Heads, KvCache, LogitRows, Weight
+from lockstep.kernels.layouts import Batch, Choices, Count, Extent, Heads, KvCache, LogitRows, Weight
+
+Declaration = TypeVar("Declaration", bound=Callable[..., None])
+SlotTokens = Annotated[Tensor, "i32[_, BLOCK_TOKENS]"]
 
 
-class Ops(Protocol):
+def op(declaration: Declaration) -> Declaration:
+    """A backend that does not override the op gets it as `call(name, *arguments)`, defaults filled in."""
+    signature = inspect.signature(declaration)
+
+    @functools.wraps(declaration)
+    def forward(self: "Ops", *arguments: Any, **keywords: Any) -> None:
+        bound = signature.bind(self, *arguments, **keywords)
+        bound.apply_defaults()
+        self.call(declaration.__name__, *bound.args[1:])
+
+    return cast(Declaration, forward)
+
+
+class Ops:
     device: torch.device
     activation_dtype: torch.dtype
     skips_padding: bool  # padding costs nothing, so one capture at the largest size serves every step
 
+    @abstractmethod
     def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         """Allocate a long-lived buffer in the way that suits the device. Never called during a step."""
 
+    @abstractmethod
     def reserve(self, extent: Extent) -> None:
         """Allocate the backend's scratch memory, once, before any op runs. See its `scratch_bytes(extent)`."""
 
+    @abstractmethod
     def pack(self, matrix: Tensor, scales: Tensor | None = None, scale_block: int | None = None) -> Weight:
         """Copy a host matrix, [out, in] or [experts, out, in], to the device in the backend's layout.
 
@@ -38,74 +65,153 @@ class Ops(Protocol):
         [..., out, ceil(in / scale_block)]; a `scale_block` of None means one scale a row.
         """
 
+    @abstractmethod
     def capture(self, step: Callable[[], None]) -> Callable[[], None]:
         """Record the ops that `step` calls and return a function that replays them. Recording need not run them."""
 
-    def load_tokens(self, batch: Batch, last_sampled: Tensor, slot_tokens: Tensor) -> None:
+    def call(self, op: str, *arguments: Any) -> None:
+        raise NotImplementedError(f"{type(self).__name__} has no {op}")
+
+    @op
+    def load_tokens(self, batch: Batch, last_sampled: Annotated[Tensor, "i32[_]"], slot_tokens: SlotTokens) -> None:
         """Replace each id `-1 - i` in the batch with `last_sampled[i]`, then store every id in `slot_tokens`.
 
-        `slot_tokens` is [blocks, BLOCK_TOKENS]: penalties read a sequence's history from it, through the block table.
+        Penalties read a sequence's history from `slot_tokens`, through the block table.
         """
 
-    def embed(self, token_ids: Tensor, table: Weight, out: Tensor, live: Tensor) -> None:
-        """out[t] = table[token_ids[t]]. The table is not quantized, and may be the head's own weight."""
+    @op
+    def embed(
+        self,
+        token_ids: Annotated[Tensor, "i32[T]"],
+        table: Annotated[Weight, "table.scales is None and table.num_experts is None"],
+        out: Annotated[Tensor, "act[T, table.in_features]"],
+        live: Count,
+    ) -> None:
+        """out[t] = table[token_ids[t]]. The table may be the head's own weight."""
 
+    @op
     def add_rms_norm(
-        self, x: Tensor, residual: Tensor, weight: Tensor, eps: float, out: Tensor, live: Tensor, first: bool = False
+        self,
+        x: Annotated[Tensor, "act[T, N]"],
+        residual: Annotated[Tensor, "f32[T, N] strided"],
+        weight: Annotated[Tensor, "f32[N]"],
+        eps: float,
+        out: Annotated[Tensor, "act[T, N]"],
+        live: Count,
+        first: bool = False,
     ) -> None:
         """residual += x (or residual = x, if `first`), then out = rms_norm(residual) * weight."""
 
-    def matmul(self, x: Tensor, weight: Weight, out: Tensor, live: Tensor, bias: Tensor | None = None) -> None:
-        """out = x @ weight.T + bias. `out` is of the activation type or float32."""
+    @op
+    def matmul(
+        self,
+        x: Annotated[Tensor, "act[T, weight.in_features]"],
+        weight: Annotated[Weight, "weight.num_experts is None"],
+        out: Annotated[Tensor, "act[T, weight.out_features] | f32[T, weight.out_features] strided"],
+        live: Count,
+        bias: Annotated[Tensor | None, "f32[weight.out_features]"] = None,
+    ) -> None:
+        """out = x @ weight.T + bias."""
 
+    @op
     def rope_and_store(
         self,
-        qkv: Tensor,
-        rotary: Tensor,
+        qkv: Annotated[Tensor, "act[T, (heads.query + 2 * heads.kv) * heads.dim]"],
+        rotary: Annotated[Tensor, "f32[_, heads.dim]"],
         heads: Heads,
         batch: Batch,
         cache: KvCache,
-        qk_norm: Tensor | None = None,
+        qk_norm: Annotated[Tensor | None, "f32[2, heads.dim]"] = None,
         eps: float = 0.0,
     ) -> None:
         """Rotate the queries in place, and write the rotated keys and the values to their slots.
 
-        A row of `qkv` is the query heads, the key heads, then the value heads. `rotary` is float32 [positions, dim]:
-        cosines, then sines, for the hub's half-split layout. `qk_norm` is [2, dim]: weights of an RMS norm applied
+        A row of `qkv` is the query heads, the key heads, then the value heads. A row of `rotary` is a position's
+        cosines, then sines, for the hub's half-split layout. `qk_norm` holds the weights of an RMS norm that is applied
         first to each query head and each key head. Values too large for the cache's type saturate.
         """
 
+    @op
     def attention(
-        self, q: Tensor, heads: Heads, batch: Batch, cache: KvCache, out: Tensor, window: int | None = None
+        self,
+        q: Annotated[Tensor, "act[T, heads.query * heads.dim]"],
+        heads: Heads,
+        batch: Batch,
+        cache: KvCache,
+        out: Annotated[Tensor, "act[T, heads.query * heads.dim]"],
+        window: Annotated[int | None, "window > 0"] = None,
     ) -> None:
         """Causal attention through the cache, scaled by dim ** -0.5, over at most the last `window` positions.
 
-        `q` and `out` are [tokens, heads.query * dim]. Slots that a row does not attend to may hold NaN.
+        Slots that a row does not attend to may hold NaN.
         """
 
-    def silu_mul(self, gate_up: Tensor, out: Tensor, live: Tensor) -> None:
-        """out = silu(first half) * second half, along the last dimension: [tokens, 2n] or [tokens, k, 2n]."""
+    @op
+    def silu_mul(
+        self,
+        gate_up: Annotated[Tensor, "act[T, N] | act[T, K, N]"],
+        out: Annotated[Tensor, "act[T, N / 2] | act[T, K, N / 2]", "out.ndim == gate_up.ndim"],
+        live: Count,
+    ) -> None:
+        """out = silu(first half) * second half, along the last dimension."""
 
-    def route(self, logits: Tensor, normalize: bool, expert_ids: Tensor, shares: Tensor, live: Tensor) -> None:
-        """Softmax, then each token's k best experts, best first, ties to the lower index. Outputs are [tokens, k].
+    @op
+    def route(
+        self,
+        logits: Annotated[Tensor, "f32[T, E] strided"],
+        normalize: bool,
+        expert_ids: Annotated[Tensor, "i32[T, K]", "0 < K <= E"],
+        shares: Annotated[Tensor, "f32[T, K]"],
+        live: Count,
+    ) -> None:
+        """Softmax, then each token's K best experts, best first, ties to the lower index.
 
-        With `normalize`, a token's float32 shares are divided by their sum.
+        With `normalize`, a token's routing weights are divided by their sum.
         """
 
-    def expert_matmul(self, x: Tensor, weight: Weight, expert_ids: Tensor, out: Tensor, live: Tensor) -> None:
+    @op
+    def expert_matmul(
+        self,
+        x: Annotated[Tensor, "act[T, weight.in_features] | act[T, K, weight.in_features]"],
+        weight: Annotated[Weight, "weight.num_experts is not None"],
+        expert_ids: Annotated[Tensor, "i32[T, K]"],
+        out: Annotated[Tensor, "act[T, K, weight.out_features]"],
+        live: Count,
+    ) -> None:
         """out[t, j] = x[t] @ weight[expert_ids[t, j]].T, grouped by expert; with x[t, j] if `x` has three dimensions.
 
-        In a [tokens, k, n] activation, stride(0) equals k * stride(1).
+        In a [T, K, N] activation, stride(0) equals K * stride(1).
         """
 
-    def combine_experts(self, x: Tensor, shares: Tensor, out: Tensor, live: Tensor) -> None:
+    @op
+    def combine_experts(
+        self,
+        x: Annotated[Tensor, "act[T, K, N]"],
+        shares: Annotated[Tensor, "f32[T, K]"],
+        out: Annotated[Tensor, "act[T, N]"],
+        live: Count,
+    ) -> None:
         """out[t] = the sum of x[t, j] * shares[t, j], in the order of j."""
 
-    def take_rows(self, x: Tensor, rows: Tensor, out: Tensor, live: Tensor) -> None:
+    @op
+    def take_rows(
+        self,
+        x: Annotated[Tensor, "act[_, N] | f32[_, N] strided"],
+        rows: Annotated[Tensor, "i32[R]"],
+        out: Annotated[Tensor, "act[R, N] | f32[R, N] strided", "out.dtype == x.dtype"],
+        live: Count,
+    ) -> None:
         """out[i] = x[rows[i]], for activations or residuals."""
 
+    @op
     def sample(
-        self, logits: Tensor, rows: LogitRows, batch: Batch, slot_tokens: Tensor, last_sampled: Tensor, out: Choices
+        self,
+        logits: Annotated[Tensor, "f32[R, V] strided"],
+        rows: LogitRows,
+        batch: Batch,
+        slot_tokens: SlotTokens,
+        last_sampled: Annotated[Tensor, "i32[_]"],
+        out: Choices,
     ) -> None:
         """Choose or score one token a row of `logits`, which it may overwrite. `kernels/sampling.py` has the rules.
 

@@ -11,10 +11,11 @@ import torch
 from torch import Tensor
 
 from lockstep.kernels.layouts import BLOCK_TOKENS, Batch, Choices, Extent, Heads, KvCache, LogitRows, Weight
+from lockstep.kernels.ops import Ops
 from lockstep.kernels.sampling import LOGIT_LIMIT, MIX32, MIX64, RECORD, WATERMARK_SEED
 
 
-class ReferenceOps:
+class ReferenceOps(Ops):
     """`kernels/ops.py` documents each op. On `meta`, wrap it in `CheckedOps`."""
 
     activation_dtype = torch.float32

@@ -21,28 +21,13 @@ high32(key))`, it is `((bits >> 9) + 0.5) / 2**23`: exact in float32, and strict
 
 import numpy as np
 
+from lockstep.proto.sampling import RECORD_FIELDS
+
 LOGIT_LIMIT = 1e30
 WATERMARK_SEED = 15485863
 # A mix is: x ^= x >> a; x *= b; x ^= x >> c; x *= d; x ^= x >> e. These are SplitMix64's and MurmurHash3's constants.
 MIX64 = (30, 0xBF58476D1CE4E5B9, 27, 0x94D049BB133111EB, 31)
 MIX32 = (16, 0x85EBCA6B, 13, 0xC2B2AE35, 16)
 
-RECORD = np.dtype(
-    [
-        ("seed", "<u8"),
-        ("temperature", "<f4"),
-        ("top_k", "<i4"),
-        ("top_p", "<f4"),
-        ("typical_p", "<f4"),
-        ("repetition_penalty", "<f4"),
-        ("frequency_penalty", "<f4"),
-        ("count_penalty", "<f4"),
-        ("presence_penalty", "<f4"),
-        ("watermark_gamma", "<f4"),
-        ("watermark_delta", "<f4"),
-        ("top_n", "<i4"),
-        ("raw_logprobs", "<i4"),
-        ("prompt_length", "<i4"),
-    ]
-)
+RECORD = np.dtype([(name, f"<{code}") for name, code in RECORD_FIELDS.items()])
 RECORD_WORDS = RECORD.itemsize // 4

@@ -1,11 +1,11 @@
 """Writes calls in the form that `native/arguments.h` reads."""
 
 import struct
+from dataclasses import is_dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
-
-from lockstep.kernels.layouts import Batch, Heads, KvCache, Weight
 
 Argument = Tensor | int | float | None
 
@@ -32,27 +32,16 @@ class Program:
     def __init__(self, scratch: Tensor | None) -> None:
         self.arguments: list[Argument] = [scratch]
 
-    def add(self, op_number: int, *values: Argument | Weight | Heads | Batch | KvCache) -> None:
-        arguments = [argument for value in values for argument in _flatten(value)]
+    def add(self, op_number: int, *values: Any) -> None:
+        arguments = [argument for value in values for argument in _spread(value)]
         self.arguments += [op_number, len(arguments), *arguments]
 
     def encode(self) -> bytes:
         return b"".join(map(_encode, self.arguments))
 
 
-def _flatten(value: Argument | Weight | Heads | Batch | KvCache) -> tuple[Argument, ...]:
-    match value:
-        case Weight():
-            sizes = value.out_features, value.in_features, value.scale_block or 0, value.num_experts or 1
-            return value.data, value.scales, *sizes
-        case Heads():
-            return value.query, value.kv, value.dim, value.group, value.offset
-        case Batch():
-            rows = value.token_ids, value.positions, value.sequences, value.query_starts, value.block_tables
-            return *rows, value.num_tokens, value.num_sequences
-        case KvCache():
-            return value.data, value.scales
-    return (value,)
+def _spread(value: Any) -> list[Argument]:
+    return list(vars(value).values()) if is_dataclass(value) else [value]
 
 
 def _encode(value: Argument) -> bytes:

@@ -1,4 +1,4 @@
-"""`Ops` on the CPU. Each method only orders its arguments; the library checks them and does the work."""
+"""`Ops` on the CPU. Every declared op goes through `call` to the library, which checks it and does the work."""
 
 import os
 from collections.abc import Callable
@@ -7,15 +7,15 @@ import torch
 from torch import Tensor
 
 from lockstep.kernels.cpu.arena import Arena
-from lockstep.kernels.cpu.calls import Argument, Program
+from lockstep.kernels.cpu.calls import Program
 from lockstep.kernels.cpu.library import Runtime, available_isas
-from lockstep.kernels.layouts import Batch, Choices, Extent, Heads, KvCache, LogitRows, Weight
+from lockstep.kernels.layouts import Extent, Weight
+from lockstep.kernels.ops import Ops
 
 __all__ = ["CpuOps", "available_isas", "packed_bytes", "scratch_bytes"]
 
 _PANEL = 32  # the widest instruction set's; the others' divide it
 _DEPTH_STEP = 16
-_NO_WINDOW = 2**31
 # How long a thread with nothing to do spins before it sleeps. On its own cores that outlasts the usual gap between
 # two ops; on shared ones the core is better given to whoever is being waited for.
 _OWN_CORES_SPIN_NS = 100_000
@@ -47,7 +47,7 @@ def scratch_bytes(extent: Extent, threads: int) -> int:
     return max(product, sampling, attention) + 1024
 
 
-class CpuOps:
+class CpuOps(Ops):
     device = torch.device("cpu")
     activation_dtype = torch.float32
     skips_padding = True
@@ -90,7 +90,7 @@ class CpuOps:
             self._recording = None
         return self._runnable(program)
 
-    def call(self, op: str, *values: Argument | Weight | Heads | Batch | KvCache) -> None:
+    def call(self, op: str, *values: object) -> None:
         """Run an op of the library, or record it."""
         program = self._recording or Program(self._scratch)
         program.add(self._runtime.op_numbers[op], *values)
@@ -100,58 +100,3 @@ class CpuOps:
     def _runnable(self, program: Program) -> Callable[[], None]:
         encoded = program.encode()
         return lambda: self._runtime.run(encoded, len(program.arguments))
-
-    def load_tokens(self, batch: Batch, last_sampled: Tensor, slot_tokens: Tensor) -> None:
-        self.call("load_tokens", batch, last_sampled, slot_tokens)
-
-    def embed(self, token_ids: Tensor, table: Weight, out: Tensor, live: Tensor) -> None:
-        self.call("embed", token_ids, table, out, live)
-
-    def add_rms_norm(
-        self, x: Tensor, residual: Tensor, weight: Tensor, eps: float, out: Tensor, live: Tensor, first: bool = False
-    ) -> None:
-        self.call("add_rms_norm", x, residual, weight, float(eps), out, live, first)
-
-    def matmul(self, x: Tensor, weight: Weight, out: Tensor, live: Tensor, bias: Tensor | None = None) -> None:
-        self.call("matmul", x, weight, out, live, bias)
-
-    def rope_and_store(
-        self,
-        qkv: Tensor,
-        rotary: Tensor,
-        heads: Heads,
-        batch: Batch,
-        cache: KvCache,
-        qk_norm: Tensor | None = None,
-        eps: float = 0.0,
-    ) -> None:
-        self.call("rope_and_store", qkv, rotary, heads, batch, cache, qk_norm, float(eps))
-
-    def attention(
-        self, q: Tensor, heads: Heads, batch: Batch, cache: KvCache, out: Tensor, window: int | None = None
-    ) -> None:
-        self.call("attention", q, heads, batch, cache, out, _NO_WINDOW if window is None else window)
-
-    def silu_mul(self, gate_up: Tensor, out: Tensor, live: Tensor) -> None:
-        self.call("silu_mul", gate_up, out, live)
-
-    def route(self, logits: Tensor, normalize: bool, expert_ids: Tensor, shares: Tensor, live: Tensor) -> None:
-        self.call("route", logits, normalize, expert_ids, shares, live)
-
-    def expert_matmul(self, x: Tensor, weight: Weight, expert_ids: Tensor, out: Tensor, live: Tensor) -> None:
-        self.call("expert_matmul", x, weight, expert_ids, out, live)
-
-    def combine_experts(self, x: Tensor, shares: Tensor, out: Tensor, live: Tensor) -> None:
-        self.call("combine_experts", x, shares, out, live)
-
-    def take_rows(self, x: Tensor, rows: Tensor, out: Tensor, live: Tensor) -> None:
-        self.call("take_rows", x, rows, out, live)
-
-    def sample(
-        self, logits: Tensor, rows: LogitRows, batch: Batch, slot_tokens: Tensor, last_sampled: Tensor, out: Choices
-    ) -> None:
-        inputs = rows.tokens, rows.targets, rows.masked, rows.bias_starts, rows.bias_ids, rows.bias_values
-        outputs = out.token_ids, out.logprobs, out.top_ids, out.top_logprobs
-        self.call(
-            "sample", batch, logits, slot_tokens, last_sampled, *inputs, rows.masks, rows.records, *outputs, rows.count
-        )

@@ -16,6 +16,7 @@ from lockstep.kernels.cuda import attention, products, rowwise, sampling, sizes
 from lockstep.kernels.cuda.sizes import PANEL, ceil_div, power_of_two
 from lockstep.kernels.cuda.tiles import attention_tile, product_tiles
 from lockstep.kernels.layouts import Batch, Choices, Extent, Heads, KvCache, LogitRows, Weight
+from lockstep.kernels.ops import Ops
 
 COLUMN_BLOCK = 1024
 TOKEN_BLOCK = 128
@@ -29,7 +30,7 @@ FP8_MANTISSAS = {torch.float8_e4m3fn: 3, torch.float8_e5m2: 2}
 COMPILER_OPTIONS = {"enable_fp_fusion": False}
 
 
-class CudaOps:
+class CudaOps(Ops):
     """`kernels/ops.py` documents each op. Kernels run on the calling thread's current device and stream.
 
     Host tensors need Triton's interpreter. Off a card, `capability` and `multiprocessors` say which one to act as.

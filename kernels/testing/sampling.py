@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from itertools import accumulate
+from typing import Any
 
 import numpy as np
 import torch
@@ -10,12 +11,11 @@ from torch import Tensor
 
 from lockstep.kernels.layouts import BLOCK_TOKENS, Choices, LogitRows
 from lockstep.kernels.reference import ReferenceOps
-from lockstep.kernels.sampling import RECORD
 from lockstep.kernels.testing.pages import Pages, Run
 from lockstep.kernels.testing.rig import Results, Rig, require_close, require_same_bits
+from lockstep.proto.sampling import Sampling
 
 TOP_N = 20
-NEUTRAL = {"top_p": 1, "typical_p": 1, "repetition_penalty": 1}
 PENALTIES = {"repetition_penalty": 1.3, "frequency_penalty": 4, "count_penalty": 0.4, "presence_penalty": -0.7}
 WARPERS = {"temperature": 0.8, "top_k": 40, "top_p": 0.9, "typical_p": 0.8}
 
@@ -25,7 +25,7 @@ class Draw:
     """A sequence whose last token has a row of logits."""
 
     logits: Tensor
-    record: Mapping[str, float] = field(default_factory=dict)
+    record: Mapping[str, Any] = field(default_factory=dict)
     history: Sequence[int] = (0,)
     target: int = -1
     allowed: Sequence[int] | None = None
@@ -33,11 +33,9 @@ class Draw:
 
 
 def logit_rows(rig: Rig, draws: Sequence[Draw], tokens: Sequence[int], padding: int) -> LogitRows:
-    records = np.zeros(len(draws), RECORD)
+    records = np.frombuffer(bytearray().join(Sampling(**draw.record).record for draw in draws), np.int32)
     allowed = np.zeros((len(draws), -(-len(draws[0].logits) // 32) * 32), bool)
     for index, draw in enumerate(draws):
-        for name, value in {**NEUTRAL, **draw.record}.items():
-            records[name][index] = value
         allowed[index, list(draw.allowed or ())] = True
     masks = np.packbits(allowed, axis=1, bitorder="little").view(np.int32)
     return LogitRows(
@@ -46,7 +44,7 @@ def logit_rows(rig: Rig, draws: Sequence[Draw], tokens: Sequence[int], padding: 
         targets=rig.indices([draw.target for draw in draws], padding),
         masked=rig.indices([draw.allowed is not None for draw in draws], padding),
         masks=rig.indices(torch.from_numpy(masks), padding),
-        records=rig.indices(torch.from_numpy(records.view(np.int32).reshape(len(draws), -1)), padding),
+        records=rig.indices(torch.from_numpy(records.reshape(len(draws), -1)), padding),
         bias_starts=rig.indices([0, *accumulate(len(draw.biases) for draw in draws)], padding),
         bias_ids=rig.indices([token for draw in draws for token in draw.biases], 1),
         bias_values=rig.put(torch.tensor([*(bias for draw in draws for bias in draw.biases.values()), torch.nan])),

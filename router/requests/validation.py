@@ -1,10 +1,10 @@
 """The range of every request field. Messages are TGI's wherever it has one. Comparisons are written to refuse NaN."""
 
 import dataclasses
-import math
 from collections.abc import Sequence
+from typing import Any
 
-from lockstep.proto.sampling import MAX_LOGIT_BIASES, MAX_TOP_N, Sampling
+from lockstep.proto.sampling import MAX_LOGIT_BIASES, MAX_TOP_N, RANGES, Sampling
 from lockstep.proto.settings import RouterSettings
 from lockstep.router.errors import InvalidRequest
 from lockstep.router.limits import MAX_GRAMMAR_CHARS, MAX_STOP_CHARS, TokenLimits
@@ -12,12 +12,6 @@ from lockstep.router.requests.request import Request
 
 # TGI generates this many tokens at a time and checks only the first slice, so its clients may ask for any more.
 _TGI_SLICE_TOKENS = 1024
-
-# The kernels compute in float32. Beyond these a value would round to 0 or overflow, and at them it already does all
-# that it can: a temperature of 1e-6 is greedy, and a top_p of 1e-9 keeps the best token alone.
-_MIN_TEMPERATURE = 1e-6
-_MIN_MASS = 1e-9
-_MIN_FACTOR, _MAX_FACTOR = 1e-30, 1e30
 
 
 def check_request(request: Request, settings: RouterSettings, limits: TokenLimits) -> None:
@@ -72,15 +66,13 @@ def sampling_record(
 ) -> Sampling:
     """A checked request's sampling as the shards get it, with every value inside what its 32 bits hold."""
     asked = request.sampling
+    fitted: dict[str, Any] = {name: limits.fitted(getattr(asked, name)) for name, limits in RANGES.items()}
+    fitted["top_k"] = asked.top_k if asked.top_k < vocab_size else 0
     return dataclasses.replace(
         asked,
+        **fitted,
         seed=seed,
         prompt_length=prompt_length,
-        temperature=asked.temperature and min(max(asked.temperature, _MIN_TEMPERATURE), _MAX_FACTOR),
-        top_k=asked.top_k if asked.top_k < vocab_size else 0,
-        top_p=max(asked.top_p, _MIN_MASS),
-        typical_p=max(asked.typical_p, _MIN_MASS),
-        repetition_penalty=min(max(asked.repetition_penalty, _MIN_FACTOR), _MAX_FACTOR),
         watermark_gamma=settings.watermark_gamma if request.watermark else 0.0,
         watermark_delta=settings.watermark_delta if request.watermark else 0.0,
         logit_bias=tuple(dict(asked.logit_bias).items()),
@@ -88,14 +80,9 @@ def sampling_record(
 
 
 def _check_sampling(sampling: Sampling, max_top_n: int) -> None:
-    _require(0 <= sampling.temperature < math.inf, "`temperature` must be strictly positive")
-    _require(0 < sampling.repetition_penalty < math.inf, "`repetition_penalty` must be strictly positive")
-    for penalty in (sampling.frequency_penalty, sampling.count_penalty):
-        _require(-2 <= penalty <= 2, "`frequency_penalty` must be >= -2.0 and <= 2.0")
-    _require(-2 <= sampling.presence_penalty <= 2, "`presence_penalty` must be >= -2.0 and <= 2.0")
-    _require(0 < sampling.top_p <= 1, "`top_p` must be > 0.0 and <= 1.0")
-    _require(0 < sampling.typical_p <= 1, "`typical_p` must be > 0.0 and <= 1.0")
-    _require(sampling.top_k >= 0, "`top_k` must be strictly positive")
+    for name, limits in RANGES.items():
+        if problem := limits.problem(name, getattr(sampling, name)):
+            raise InvalidRequest(problem)
     if not 0 <= sampling.top_n <= max_top_n:
         raise InvalidRequest(f"`top_n_tokens` must be >= 0 and <= {max_top_n}. Given: {_shown(sampling.top_n)}")
 

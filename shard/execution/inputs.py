@@ -16,7 +16,7 @@ from lockstep.proto.shard_pb2 import Step
 # Triton compiles a kernel anew for a pointer of another alignment, so every view starts on a 16-byte boundary.
 ALIGN_WORDS = 4
 FEW_BLOCKS = 1024  # Python scans this many in the time that a NumPy call takes once the weights have flushed the caches
-TOP_N_WORD = RECORD_FIELDS.index("top_n") + 1  # the seed takes two words
+TOP_N_WORD = list(RECORD_FIELDS).index("top_n") + 1  # the seed takes two words
 
 
 class MalformedStep(ValueError):

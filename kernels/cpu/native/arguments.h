@@ -51,6 +51,7 @@ class Arguments {
   }
 
   Index integer() { return take(Type::Integer).value; }
+  Index integer_or(Index absent) { return !empty() && next_->type == Type::None ? (any(), absent) : integer(); }
   float real() { return float(std::bit_cast<double>(take(Type::Real).value)); }
 
   const Argument& any() { return *split(1).next_; }
@@ -83,8 +84,8 @@ class Arguments {
   }
 
   // Reads a count of live rows, which none of the given capacities may be below.
-  Index live(std::initializer_list<Index> capacities) {
-    Array<int32_t> count = array<int32_t>();
+  Index live(std::initializer_list<Index> capacities) { return live(array<int32_t>(), capacities); }
+  static Index live(Array<int32_t> count, std::initializer_list<Index> capacities) {
     require(count.size == 1, "a row count must have one element");
     require(count[0] >= 0 && count[0] <= std::min(capacities), "more live rows than a tensor has");
     return count[0];

@@ -6,7 +6,12 @@
 class Attention {
  public:
   Attention(Context& context, Arguments& in)
-      : q_(in.matrix()), heads_(in), batch_(in), cache_(in, heads_), out_(in.matrix()), window_(in.integer()) {
+      : q_(in.matrix()),
+        heads_(in),
+        batch_(in),
+        cache_(in, heads_),
+        out_(in.matrix()),
+        window_(in.integer_or(1L << 31)) {
     batch_.check(cache_.num_blocks);
     require(q_.columns == heads_.query * heads_.dim && out_.columns == q_.columns, "the matrices do not fit the heads");
     require(std::min(q_.tokens, out_.tokens) >= batch_.num_tokens, "more live rows than a tensor has");

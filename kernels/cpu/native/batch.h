@@ -9,8 +9,8 @@ struct Batch {
       : token_ids(in.array<int32_t>()),
         positions(in.array<int32_t>()),
         sequences(in.array<int32_t>()),
-        query_starts(in.array<int32_t>()),
         tables(in.matrix<int32_t>()),
+        query_starts(in.array<int32_t>()),
         num_tokens(in.live({token_ids.size, positions.size, sequences.size})),
         num_sequences(in.live({query_starts.size - 1, tables.tokens})) {}
 
@@ -35,8 +35,9 @@ struct Batch {
   }
   Index slot(Index token) const { return slot(sequences[token], positions[token]); }
 
-  Array<int32_t> token_ids, positions, sequences, query_starts;
+  Array<int32_t> token_ids, positions, sequences;
   Matrix<int32_t> tables;
+  Array<int32_t> query_starts;
   Index num_tokens, num_sequences;
 };
 

@@ -4,48 +4,62 @@
 #include "logits.h"
 
 struct __attribute__((packed)) Record {
-  uint64_t seed;
-  float temperature;
-  int32_t top_k;
-  float top_p, typical_p, repetition_penalty, frequency_penalty, count_penalty, presence_penalty;
-  float watermark_gamma, watermark_delta;
-  int32_t top_n, raw_logprobs, prompt_length;
+#include "record.inc"  // the build writes it from `proto/sampling.py`
+};
+
+// These two read their fields in the order of `layouts.py`.
+struct LogitRows {
+  Arguments& in;
+  Array<int32_t> tokens = in.array<int32_t>(), targets = in.array<int32_t>(), masked = in.array<int32_t>();
+  Matrix<int32_t> masks = in.matrix<int32_t>(), records = in.matrix<int32_t>();
+  Array<int32_t> bias_starts = in.array<int32_t>(), bias_ids = in.array<int32_t>();
+  Array<float> bias_values = in.array<float>();
+  Array<int32_t> count = in.array<int32_t>();
+};
+
+struct Choices {
+  Arguments& in;
+  Array<int32_t> ids = in.array<int32_t>();
+  Array<float> logprobs = in.array<float>();
+  Matrix<int32_t> top_ids = in.matrix<int32_t>();
+  Matrix<float> top_logprobs = in.matrix();
 };
 
 class Sampler {
  public:
-  Sampler(Context& context, Arguments& in) : batch_(in) {
-    logits_ = in.matrix(), vocab_ = logits_.columns;
-    for (auto* array : {&slot_tokens_, &last_sampled_, &tokens_, &targets_, &masked_, &bias_starts_, &bias_ids_}) {
-      *array = in.array<int32_t>();
-    }
-    bias_values_ = in.array<float>(), masks_ = in.matrix<int32_t>(), records_ = in.matrix<int32_t>();
-    ids_ = in.array<int32_t>(), logprobs_ = in.array<float>();
-    top_ids_ = in.matrix<int32_t>(), top_logprobs_ = in.matrix();
-    rows = in.live({logits_.tokens, tokens_.size, targets_.size, masked_.size, ids_.size, logprobs_.size,
-                    top_ids_.tokens, top_logprobs_.tokens});
+  Sampler(Context& context, Arguments& in)
+      : logits_(in.matrix()),
+        rows_{in},
+        batch_(in),
+        slot_tokens_(in.array<int32_t>()),
+        last_sampled_(in.array<int32_t>()),
+        out_{in},
+        vocab_(logits_.columns) {
+    rows = Arguments::live(rows_.count,
+                           {logits_.tokens, rows_.tokens.size, rows_.targets.size, rows_.masked.size, out_.ids.size,
+                            out_.logprobs.size, out_.top_ids.tokens, out_.top_logprobs.tokens});
     check();
     buffers_ = context.take<float>(context.threads * buffer_floats());
   }
 
   void run(Index row, int thread) const {
-    Index token = tokens_[row], sequence = batch_.sequences[token], id = targets_[row];
-    Record record = load<Record>(records_[sequence]);
+    Index token = rows_.tokens[row], sequence = batch_.sequences[token], id = rows_.targets[row];
+    Record record = load<Record>(rows_.records[sequence]);
     Logits logits(buffers_ + thread * buffer_floats(), vocab_);
     logits.read(logits_[row]);
     if (id < 0) {
       adjust(logits, record, token);
-      if (masked_[row]) logits.allow_only(masks_[row]);
+      if (rows_.masked[row]) logits.allow_only(rows_.masks[row]);
       id = choose(logits, record, batch_.positions[token]);
       if (token + 1 == batch_.query_starts[sequence + 1]) last_sampled_[sequence] = id;
       if (record.raw_logprobs) logits.read(logits_[row]);
     }
     logits.log_softmax();
-    ids_[row] = id, logprobs_[row] = logits[id];
-    Index count = logits.top(std::min<Index>(record.top_n, top_ids_.columns), top_ids_[row]);
-    for (Index i = 0; i < top_ids_.columns; i++) {
-      if (i >= count) top_ids_[row][i] = -1;
-      top_logprobs_[row][i] = i < count ? logits[top_ids_[row][i]] : -kInfinity;
+    out_.ids[row] = id, out_.logprobs[row] = logits[id];
+    Index count = logits.top(std::min<Index>(record.top_n, out_.top_ids.columns), out_.top_ids[row]);
+    for (Index i = 0; i < out_.top_ids.columns; i++) {
+      if (i >= count) out_.top_ids[row][i] = -1;
+      out_.top_logprobs[row][i] = i < count ? logits[out_.top_ids[row][i]] : -kInfinity;
     }
   }
 
@@ -60,20 +74,22 @@ class Sampler {
     Index sequences = batch_.num_sequences;
     batch_.check(slot_tokens_.size / kBlockTokens);
     require(vocab_ > 0 && vocab_ <= 1 << 24, "the vocabulary's size is out of range");
-    require(records_.columns * sizeof(int32_t) == sizeof(Record), "the sampling records have the wrong size");
-    require(std::min({records_.tokens, last_sampled_.size, bias_starts_.size - 1}) >= sequences,
+    require(rows_.records.columns * sizeof(int32_t) == sizeof(Record), "the sampling records have the wrong size");
+    require(std::min({rows_.records.tokens, last_sampled_.size, rows_.bias_starts.size - 1}) >= sequences,
             "more live sequences than a tensor has");
-    require(top_ids_.columns == top_logprobs_.columns, "the top lists differ in width");
+    require(out_.top_ids.columns == out_.top_logprobs.columns, "the top lists differ in width");
     for (Index row = 0; row < rows; row++) {
-      require_index(tokens_[row], batch_.num_tokens, "a logit row follows no token");
-      require(targets_[row] < vocab_, "a target is out of range");
-      require(!masked_[row] || (row < masks_.tokens && masks_.columns * 32 >= vocab_), "a mask is missing or short");
+      require_index(rows_.tokens[row], batch_.num_tokens, "a logit row follows no token");
+      require(rows_.targets[row] < vocab_, "a target is out of range");
+      require(!rows_.masked[row] || (row < rows_.masks.tokens && rows_.masks.columns * 32 >= vocab_),
+              "a mask is missing or short");
     }
     for (Index s = 0; s < sequences; s++) {
-      require(bias_starts_[s] >= 0 && bias_starts_[s + 1] <= std::min(bias_ids_.size, bias_values_.size),
+      require(rows_.bias_starts[s] >= 0 &&
+                  rows_.bias_starts[s + 1] <= std::min(rows_.bias_ids.size, rows_.bias_values.size),
               "the biases are out of range");
-      for (Index i = bias_starts_[s]; i < bias_starts_[s + 1]; i++) {
-        require_index(bias_ids_[i], vocab_, "a biased token id is out of range");
+      for (Index i = rows_.bias_starts[s]; i < rows_.bias_starts[s + 1]; i++) {
+        require_index(rows_.bias_ids[i], vocab_, "a biased token id is out of range");
       }
     }
   }
@@ -89,7 +105,8 @@ class Sampler {
         record.presence_penalty != 0) {
       penalize(logits, record, sequence, batch_.positions[token] + 1);
     }
-    for (Index i = bias_starts_[sequence]; i < bias_starts_[sequence + 1]; i++) logits[bias_ids_[i]] += bias_values_[i];
+    for (Index i = rows_.bias_starts[sequence]; i < rows_.bias_starts[sequence + 1]; i++)
+      logits[rows_.bias_ids[i]] += rows_.bias_values[i];
     logits.bound();
   }
 
@@ -125,12 +142,12 @@ class Sampler {
     return logits.draw(Noise(record.seed, position));
   }
 
+  Matrix<float> logits_;
+  LogitRows rows_;
   Batch batch_;
+  Array<int32_t> slot_tokens_, last_sampled_;
+  Choices out_;
   Index vocab_;
-  Matrix<float> logits_, top_logprobs_;
-  Matrix<int32_t> masks_, records_, top_ids_;
-  Array<int32_t> slot_tokens_, last_sampled_, tokens_, targets_, masked_, bias_starts_, bias_ids_, ids_;
-  Array<float> bias_values_, logprobs_;
   float* buffers_;
 };
 

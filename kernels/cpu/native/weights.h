@@ -27,7 +27,7 @@ struct Weight {
     type = packed.type;
     data = reinterpret_cast<uint8_t*>(packed.value);
     scales = in.array<float>();
-    columns = in.integer(), inputs = in.integer(), scale_block = in.integer(), experts = in.integer();
+    columns = in.integer(), inputs = in.integer(), scale_block = in.integer_or(0), experts = in.integer_or(1);
     require(columns >= 0 && inputs > 0 && experts > 0 && scale_block >= 0, "a weight's sizes must be positive");
     require(scale_block % kDepthStep == 0, "a scale block must be a multiple of 16");
     width = type == Type::F32 ? 4 : type == Type::F16 || type == Type::Bf16 ? 2 : 1;

@@ -1,4 +1,3 @@
-import dataclasses
 from dataclasses import replace
 
 import numpy as np
@@ -6,7 +5,6 @@ import pytest
 import torch
 
 from lockstep.kernels import layouts
-from lockstep.kernels import sampling as kernel_sampling
 from lockstep.kernels.reference import ReferenceOps
 from lockstep.kernels.testing.checked import CheckedOps
 from lockstep.proto import sampling as wire_sampling
@@ -48,15 +46,6 @@ def rows_of(result):
     tops = (np.frombuffer(each, np.int32).reshape(len(logprobs), result.top_width) for each in bits(result)[2:])
     top_lists = [[pair for pair in zip(*row, strict=True) if pair[0] >= 0] for row in zip(*tops, strict=True)]
     return list(zip(ids(result), logprobs, top_lists, strict=True))
-
-
-def test_the_wire_and_the_kernels_agree_on_the_sampling_record():
-    assert kernel_sampling.RECORD.names == wire_sampling.RECORD_FIELDS
-    assert wire_sampling.BLOCK_TOKENS == layouts.BLOCK_TOKENS
-    fields = [field for field in dataclasses.fields(Sampling) if field.name in wire_sampling.RECORD_FIELDS]
-    values = {field.name: field.type(index + 1.5) for index, field in enumerate(fields)} | {"seed": 2**64 - 3}
-    (record,) = np.frombuffer(Sampling(**values).record, kernel_sampling.RECORD)
-    assert {name: record[name].item() for name in values} == values
 
 
 @pytest.mark.parametrize("seed", range(3))
