@@ -20,10 +20,15 @@ class Weight:
 
     data: Tensor
     scales: Tensor | None
-    out_features: int
+    out_features: int  # the width that a matmul writes
     in_features: int
     scale_block: int | None = None
     num_experts: int | None = None
+    gated: bool = False
+
+    @property
+    def rows(self) -> int:
+        return self.out_features * (1 + self.gated)
 
 
 @dataclass(frozen=True)
@@ -97,7 +102,7 @@ class Extent:
     logit_rows: int
     positions: int
     heads: Heads
-    features: int  # the widest input or output of a layer's matrix
+    features: int  # the widest input or output of a layer's matrix; of a gated one, its inputs and rows together
     vocab_size: int
     num_experts: int = 0
     experts_per_token: int = 0

@@ -58,11 +58,15 @@ class Ops:
         """Allocate the backend's scratch memory, once, before any op runs. See its `scratch_bytes(extent)`."""
 
     @abstractmethod
-    def pack(self, matrix: Tensor, scales: Tensor | None = None, scale_block: int | None = None) -> Weight:
+    def pack(
+        self, matrix: Tensor, scales: Tensor | None = None, scale_block: int | None = None, gated: bool = False
+    ) -> Weight:
         """Copy a host matrix, [out, in] or [experts, out, in], to the device in the backend's layout.
 
         It is float32, float16, bfloat16, float8_e4m3fn or int8. The last two come with float32 `scales`, shaped
-        [..., out, ceil(in / scale_block)]; a `scale_block` of None means one scale a row.
+        [..., out, ceil(in / scale_block)]; a `scale_block` of None means one scale per row.
+
+        The rows of a `gated` matrix are gate, then up. Its matmuls write silu(gate) * up, which is half as wide.
         """
 
     @abstractmethod
@@ -107,11 +111,15 @@ class Ops:
         self,
         x: Annotated[Tensor, "act[T, weight.in_features]"],
         weight: Annotated[Weight, "weight.num_experts is None"],
-        out: Annotated[Tensor, "act[T, weight.out_features] | f32[T, weight.out_features] strided"],
+        out: Annotated[
+            Tensor,
+            "act[T, weight.out_features] | f32[T, weight.out_features] strided",
+            "not weight.gated or out.dtype == x.dtype",
+        ],
         live: Count,
-        bias: Annotated[Tensor | None, "f32[weight.out_features]"] = None,
+        bias: Annotated[Tensor | None, "f32[weight.rows]"] = None,
     ) -> None:
-        """out = x @ weight.T + bias."""
+        """out = x @ weight.T + bias, and then the activation of a gated weight."""
 
     @op
     def rope_and_store(
@@ -145,15 +153,6 @@ class Ops:
 
         Slots that a row does not attend to may hold NaN.
         """
-
-    @op
-    def silu_mul(
-        self,
-        gate_up: Annotated[Tensor, "act[T, N] | act[T, K, N]"],
-        out: Annotated[Tensor, "act[T, N / 2] | act[T, K, N / 2]", "out.ndim == gate_up.ndim"],
-        live: Count,
-    ) -> None:
-        """out = silu(first half) * second half, along the last dimension."""
 
     @op
     def route(

@@ -30,14 +30,17 @@ class ReferenceOps(Ops):
     def reserve(self, extent: Extent) -> None:
         """The reference keeps no scratch memory."""
 
-    def pack(self, matrix: Tensor, scales: Tensor | None = None, scale_block: int | None = None) -> Weight:
+    def pack(
+        self, matrix: Tensor, scales: Tensor | None = None, scale_block: int | None = None, gated: bool = False
+    ) -> Weight:
         return Weight(
             data=matrix.to(self.device, copy=True),
             scales=None if scales is None else scales.to(self.device, copy=True),
-            out_features=matrix.shape[-2],
+            out_features=matrix.shape[-2] // (1 + gated),
             in_features=matrix.shape[-1],
             scale_block=scale_block,
             num_experts=matrix.shape[0] if matrix.dim() == 3 else None,
+            gated=gated,
         )
 
     def capture(self, step: Callable[[], None]) -> Callable[[], None]:
@@ -62,8 +65,8 @@ class ReferenceOps(Ops):
 
     def matmul(self, x: Tensor, weight: Weight, out: Tensor, live: Tensor, bias: Tensor | None = None) -> None:
         n = int(live)
-        product = x[:n].double() @ _widen(weight).T
-        out[:n] = product if bias is None else product + bias
+        product = x[:n].double() @ _dequantize(weight).T
+        out[:n] = _activate(product if bias is None else product + bias, weight)
 
     def rope_and_store(
         self,
@@ -114,11 +117,6 @@ class ReferenceOps(Ops):
             scores = scores.masked_fill((age < 0) | (age >= reach), -math.inf)
             out[rows] = torch.einsum("htc,chd->thd", scores.softmax(-1), values).flatten(1)
 
-    def silu_mul(self, gate_up: Tensor, out: Tensor, live: Tensor) -> None:
-        n = int(live)
-        gate, up = gate_up[:n].double().tensor_split(2, dim=-1)
-        out[:n] = gate * gate.sigmoid() * up
-
     def route(self, logits: Tensor, normalize: bool, expert_ids: Tensor, shares: Tensor, live: Tensor) -> None:
         n = int(live)
         best = logits[:n].argsort(dim=-1, descending=True, stable=True)[:, : expert_ids.shape[1]]
@@ -127,10 +125,10 @@ class ReferenceOps(Ops):
         shares[:n] = chosen / chosen.sum(-1, keepdim=True) if normalize else chosen
 
     def expert_matmul(self, x: Tensor, weight: Weight, expert_ids: Tensor, out: Tensor, live: Tensor) -> None:
-        for expert, matrix in enumerate(_widen(weight)):
+        for expert, matrix in enumerate(_dequantize(weight)):
             tokens, choices = (expert_ids[: int(live)] == expert).nonzero(as_tuple=True)
             inputs = x[tokens, choices] if x.dim() == 3 else x[tokens]
-            out[tokens, choices] = (inputs.double() @ matrix.T).to(out.dtype)
+            out[tokens, choices] = _activate(inputs.double() @ matrix.T, weight).to(out.dtype)
 
     def combine_experts(self, x: Tensor, shares: Tensor, out: Tensor, live: Tensor) -> None:
         n = int(live)
@@ -179,11 +177,18 @@ def _mix(x: np.ndarray, constants: tuple[int, ...]) -> np.ndarray:
     return x ^ (x >> e)
 
 
-def _widen(weight: Weight) -> Tensor:
+def _dequantize(weight: Weight) -> Tensor:
     matrix = weight.data.double()
     if weight.scales is None:
         return matrix
     return matrix * weight.scales[..., torch.arange(weight.in_features) // (weight.scale_block or weight.in_features)]
+
+
+def _activate(product: Tensor, weight: Weight) -> Tensor:
+    if not weight.gated:
+        return product
+    gate, up = product.tensor_split(2, dim=-1)
+    return gate * gate.sigmoid() * up
 
 
 def _rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:

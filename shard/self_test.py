@@ -61,7 +61,7 @@ def kernel_cases(planner: Planner) -> list[Case]:
         accuracy(matmul.embedding, matmul.Storage(config.dtype), 100, 128),
         accuracy(matmul.product, storage, 3, 64, PRODUCT_SPLIT + 64),
         accuracy(rows.norm, config.hidden_size),
-        accuracy(rows.activation, (64,)),
+        accuracy(matmul.product, replace(storage, gated=True), 3, 64, 128),
         accuracy(attention.mixed_step, layer, CONTEXT),
         standalone(sampling.every_rule, config.vocab_size, ("greedy", "everything")),
     ]

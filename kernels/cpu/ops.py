@@ -41,7 +41,7 @@ def packed_bytes(out_features: int, in_features: int, dtype: torch.dtype, scale_
 def scratch_bytes(extent: Extent, threads: int) -> int:
     """Ops run one at a time, so they share the scratch memory and the hungriest decides its size."""
     rows = max(extent.tokens, extent.logit_rows) * max(extent.experts_per_token, 1)
-    product = 4 * (rows * (_round_up(extent.features, _DEPTH_STEP) + 4) + extent.num_experts)
+    product = 4 * (rows * (_round_up(extent.features, _DEPTH_STEP) + _DEPTH_STEP + 4) + extent.num_experts)
     sampling = 4 * threads * 3 * _round_up(extent.vocab_size, 16)
     attention = 8 * extent.tokens + (4 << 20)  # splits are computed apart only when their results fit
     return max(product, sampling, attention) + 1024
@@ -72,13 +72,15 @@ class CpuOps(Ops):
     def reserve(self, extent: Extent) -> None:
         self._scratch = self.empty((scratch_bytes(extent, self.threads),), torch.uint8).zero_()
 
-    def pack(self, matrix: Tensor, scales: Tensor | None = None, scale_block: int | None = None) -> Weight:
-        *stack, out_features, in_features = matrix.shape
+    def pack(
+        self, matrix: Tensor, scales: Tensor | None = None, scale_block: int | None = None, gated: bool = False
+    ) -> Weight:
+        *stack, rows, in_features = matrix.shape
         experts = stack[0] if stack else None
-        num_weights, num_scales = _packed_sizes(out_features, in_features, matrix.dtype, scale_block)
+        num_weights, num_scales = _packed_sizes(rows, in_features, matrix.dtype, scale_block)
         data = self.empty((experts or 1, num_weights), matrix.dtype)
         packed_scales = None if scales is None else self.empty((experts or 1, num_scales), torch.float32)
-        weight = Weight(data, packed_scales, out_features, in_features, scale_block, experts)
+        weight = Weight(data, packed_scales, rows // (1 + gated), in_features, scale_block, experts, gated)
         self.call("pack", matrix.contiguous(), None if scales is None else scales.contiguous(), weight)
         return weight
 

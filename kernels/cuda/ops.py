@@ -6,6 +6,7 @@ integer that follows the batch is therefore exempted in its kernel's `do_not_spe
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -65,7 +66,9 @@ class CudaOps(Ops):
         self._spread_tokens = sizes.spread_tokens(extent)
         self._max_splits = sizes.attention_splits(extent)
 
-    def pack(self, matrix: Tensor, scales: Tensor | None = None, scale_block: int | None = None) -> Weight:
+    def pack(
+        self, matrix: Tensor, scales: Tensor | None = None, scale_block: int | None = None, gated: bool = False
+    ) -> Weight:
         *experts, outputs, inputs = matrix.shape
         panels = ceil_div(inputs, PANEL)
         data = self.empty((math.prod(experts), ceil_div(outputs, PANEL), panels, PANEL, PANEL), matrix.dtype)
@@ -79,7 +82,8 @@ class CudaOps(Ops):
                 target[start : start + step] = part.reshape(-1, PANEL, panels, PANEL).transpose(1, 2)
         if scales is not None:
             scales = self.empty(scales.shape, torch.float32).copy_(scales)
-        return Weight(self._readable(data), scales, outputs, inputs, scale_block, experts[0] if experts else None)
+        stack = experts[0] if experts else None
+        return Weight(self._readable(data), scales, outputs // (1 + gated), inputs, scale_block, stack, gated)
 
     def capture(self, step: Callable[[], None]) -> Callable[[], None]:
         """The same calls must have run once before: a capture can neither load a kernel nor connect NCCL."""
@@ -163,12 +167,6 @@ class CudaOps(Ops):
             DIM=heads.dim, DIM_BLOCK=tile.dim, HEADS=MERGE_HEADS,
         )  # fmt: skip
 
-    def silu_mul(self, gate_up: Tensor, out: Tensor, live: Tensor) -> None:
-        strides = _row_stride(gate_up), _row_stride(out)
-        _by_column_blocks(
-            rowwise.silu_mul, out, gate_up, out, live, *strides, out.shape[-1], math.prod(out.shape[1:-1])
-        )
-
     def route(self, logits: Tensor, normalize: bool, expert_ids: Tensor, shares: Tensor, live: Tensor) -> None:
         _launch(
             rowwise.route, (len(logits),),
@@ -208,6 +206,12 @@ class CudaOps(Ops):
     def _multiply(self, x: Tensor, weight: Weight, out: Tensor, live: Tensor, bias: Tensor | None) -> None:
         if not weight.out_features:
             return
+        if weight.gated:
+            shape = (*out.shape[:-1], weight.rows)
+            gate_up = self._scratch["gate_up"].view(out.dtype)[: math.prod(shape)].view(shape)
+            self._multiply(x, replace(weight, out_features=weight.rows, gated=False), gate_up, live, bias)
+            layout = _row_stride(gate_up), _row_stride(out), out.shape[-1], math.prod(out.shape[1:-1])
+            return _by_column_blocks(rowwise.silu_mul, out, gate_up, out, live, *layout)
         scratch, experts, out_rows = self._scratch, weight.num_experts or 0, math.prod(out.shape[:-1])
         members, counts = (scratch["expert_members"], scratch["expert_counts"]) if experts else (None, None)
         shapes = product_tiles(x.dtype, weight)

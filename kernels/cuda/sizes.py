@@ -45,9 +45,11 @@ def spread_tokens(extent: Extent) -> int:
 
 def scratch_layout(extent: Extent) -> dict[str, tuple[tuple[int, ...], torch.dtype]]:
     parts = spread_tokens(extent) * extent.heads.query * attention_splits(extent)
+    routed_rows = max(extent.tokens, extent.logit_rows) * max(extent.experts_per_token, 1)
     return {
         "product_partials": ((PRODUCT_PARTIALS,), torch.float32),
         "product_tickets": ((PRODUCT_TICKETS,), torch.int32),
+        "gate_up": ((routed_rows * extent.features,), torch.float32),
         "attention_sums": ((parts, extent.heads.dim), torch.float32),
         "attention_stats": ((parts, 2), torch.float32),
         "expert_members": ((extent.num_experts, max(extent.tokens, extent.logit_rows)), torch.int32),

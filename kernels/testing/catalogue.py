@@ -1,6 +1,7 @@
 """The cases, with their sizes: odd ones, and ones on each side of where a backend changes its schedule."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -57,8 +58,15 @@ def _product_cases() -> list[Case]:
             standalone(matmul.product_by_columns, storage, 5, (0, 1, 50, 67, 150), 200),
             accuracy(matmul.expert_product, storage, 23, 5, 2, 70, 150),
         ]
+        gated = replace(storage, gated=True)
+        cases += [
+            accuracy(matmul.product, gated, 19, 77, 333, True),
+            standalone(matmul.product_by_columns, gated, 5, (0, 1, 50, 77), 200),
+            accuracy(matmul.expert_product, gated, 23, 5, 2, 77, 150),
+        ]
     return [
         *cases,
+        standalone(matmul.product_by_rows, Storage(torch.bfloat16, gated=True), (1, 2, 7, 17, 131), 48, 2112),
         accuracy(matmul.product, FLOATS[0], 3, 1, 1, True),
         accuracy(matmul.product, FLOATS[0], 1160, 200, 96),
         accuracy(matmul.product, Storage(torch.int8, 32), 4, 40, 100),
@@ -70,7 +78,6 @@ def _product_cases() -> list[Case]:
 def _row_cases() -> list[Case]:
     return [
         *(accuracy(rows.norm, width, first) for width in (7, 576, 4099) for first in (False, True)),
-        *(accuracy(rows.activation, shape) for shape in ((5,), (2051,), (3, 77))),
         *(
             accuracy(rows.routing, *shape, normalize)
             for shape in ((2, 2), (8, 2), (60, 7))

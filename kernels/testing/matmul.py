@@ -14,16 +14,19 @@ from lockstep.kernels.testing.rig import Results, Rig, require_same_bits
 class Storage:
     dtype: torch.dtype
     scale_block: int | None = None
+    gated: bool = False
 
     def __str__(self) -> str:
-        return str(self.dtype).removeprefix("torch.") + (f"/{self.scale_block}" if self.scale_block else "")
+        block = f"/{self.scale_block}" if self.scale_block else ""
+        return str(self.dtype).removeprefix("torch.") + block + " gated" * self.gated
 
 
 class RandomWeight:
     """A host matrix, [out, in] or [experts, out, in], whose products with unit inputs are of unit size."""
 
     def __init__(self, rig: Rig, storage: Storage, *shape: int) -> None:
-        self._rig, self._block = rig, storage.scale_block
+        self._rig, self._storage = rig, storage
+        shape = (*shape[:-2], shape[-2] * (1 + storage.gated), shape[-1])
         self._scales: Tensor | None = None
         size = shape[-1] ** -0.5
         if storage.dtype.itemsize > 1:
@@ -36,15 +39,18 @@ class RandomWeight:
         self._scales = (rig.normal(*shape[:-1], blocks).abs() + 0.5) * size / 100
 
     def pack(self, columns: slice = slice(None)) -> Weight:
-        scales = None if self._scales is None else self._scales[..., columns, :].contiguous()
-        return self._rig.ops.pack(self._matrix[..., columns, :].contiguous(), scales, self._block)
+        rows = torch.arange(self._matrix.shape[-2]).view(1 + self._storage.gated, -1)[:, columns].flatten()
+        scales = None if self._scales is None else self._scales[..., rows, :]
+        return self._rig.ops.pack(self._matrix[..., rows, :], scales, self._storage.scale_block, self._storage.gated)
 
 
 def product(rig: Rig, storage: Storage, rows: int, outputs: int, inputs: int, extras: bool = False) -> Results:
-    """`extras` adds a bias and asks for a float32 result."""
+    """`extras` adds a bias and, unless the weight is gated, asks for a float32 result."""
     weight = RandomWeight(rig, storage, outputs, inputs).pack()
-    out = rig.blank(rows + 2, outputs, dtype=torch.float32 if extras else None)
-    bias = rig.put(rig.normal(outputs)) if extras else None
+    out = rig.blank(rows + 2, outputs, dtype=torch.float32 if extras and not storage.gated else None)
+    bias = rig.put(rig.normal(weight.rows)) if extras else None
+    if bias is not None and storage.gated:
+        bias[0] = -1024  # the activation's exp overflows
     rig.ops.matmul(rig.matrix(rig.normal(rows, inputs), padding=2), weight, out, rig.live(rows), bias)
     return {"product": out[:rows]}
 

@@ -1,6 +1,6 @@
 """A whole step, captured on one batch and replayed on others."""
 
-from dataclasses import fields
+from dataclasses import fields, replace
 
 import torch
 
@@ -37,7 +37,7 @@ class ReplayedStep:
         self.x, self.normed = rig.blank(ROWS, WIDTH), rig.blank(ROWS, WIDTH)
         self.residual, self.scores = (rig.blank(ROWS, width, dtype=torch.float32) for width in (WIDTH, EXPERTS))
         self.expert_ids, self.shares = rig.indices(torch.zeros(ROWS, 2)), rig.put(torch.zeros(ROWS, 2))
-        self.gate_up, self.activated = rig.blank(ROWS, 2, 2 * WIDTH), rig.blank(ROWS, 2, WIDTH)
+        self.activated = rig.blank(ROWS, 2, WIDTH)
         self.last, self.logits = rig.blank(2, WIDTH), rig.blank(2, VOCAB_SIZE, dtype=torch.float32)
 
         self.table, self.norm = RandomWeight(rig, plain, VOCAB_SIZE, WIDTH).pack(), rig.put(rig.normal(WIDTH))
@@ -45,7 +45,7 @@ class ReplayedStep:
         self.out_weight = RandomWeight(rig, storage, WIDTH, self.attended.shape[1]).pack()
         self.head = RandomWeight(rig, storage, VOCAB_SIZE, WIDTH).pack()
         self.router = RandomWeight(rig, plain, EXPERTS, WIDTH).pack()
-        self.expert_weight = RandomWeight(rig, storage, EXPERTS, 2 * WIDTH, WIDTH).pack()
+        self.expert_weight = RandomWeight(rig, replace(storage, gated=True), EXPERTS, WIDTH, WIDTH).pack()
 
     def load(self, runs: list[Run]) -> None:
         tokens = sum(run.stop - run.start for run in runs)
@@ -68,8 +68,7 @@ class ReplayedStep:
         if self.experts:
             ops.matmul(self.x, self.router, self.scores, live)
             ops.route(self.scores, True, self.expert_ids, self.shares, live)
-            ops.expert_matmul(self.x, self.expert_weight, self.expert_ids, self.gate_up, live)
-            ops.silu_mul(self.gate_up, self.activated, live)
+            ops.expert_matmul(self.x, self.expert_weight, self.expert_ids, self.activated, live)
             ops.combine_experts(self.activated, self.shares, self.x, live)
         ops.take_rows(self.x, self.rows.tokens, self.last, self.rows.count)
         ops.matmul(self.last, self.head, self.logits, self.rows.count)

@@ -23,18 +23,6 @@ def norm(rig: Rig, width: int, first: bool = False) -> Results:
     return _together_and_alone(run)
 
 
-def activation(rig: Rig, shape: tuple[int, ...]) -> Results:
-    gate_up = rig.normal(ROWS, *shape[:-1], 2 * shape[-1]) * 2
-    gate_up[0, ..., 0] = -1024  # exp overflows
-
-    def run(rows: slice, count: int) -> Results:
-        out = rig.blank(count + PADDING, *shape)
-        rig.ops.silu_mul(rig.matrix(gate_up[rows], PADDING), out, rig.live(count))
-        return {"activated": out[:count]}
-
-    return _together_and_alone(run)
-
-
 def routing(rig: Rig, experts: int, k: int, normalize: bool) -> Results:
     logits = rig.normal(ROWS, experts)
     logits[0], logits[1], logits[2] = 0, logits[1].round(), logits[2] + 200  # ties, and an exp that would overflow

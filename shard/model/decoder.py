@@ -72,9 +72,8 @@ class Decoder:
     def _mlp(self, layer: Layer, x: Tensor, out: Tensor, live: Tensor) -> Tensor:
         width = self.config.intermediate_size
         columns = self.partition.columns(width)
-        gate_up, inner = self.workspace.projected(len(x), 2 * len(columns)), self.workspace.inner(len(x), width)
-        self.ops.matmul(x, layer.gate_up.weight, gate_up, live, layer.gate_up.bias)
-        self.ops.silu_mul(gate_up, _own(inner, columns), live)
+        inner = self.workspace.inner(len(x), width)
+        self.ops.matmul(x, layer.gate_up.weight, _own(inner, columns), live, layer.gate_up.bias)
         self._gather(inner, columns, live)
         return self._project(inner, layer.down, out, self.partition.hidden, live)
 
@@ -86,10 +85,8 @@ class Decoder:
         ops.route(scores, experts.normalize, chosen, shares, live)
 
         columns, hidden = self.partition.columns(experts.intermediate_size), self.partition.hidden
-        gate_up = space.projected(rows, experts.per_token, 2 * len(columns))
         inner = space.inner(rows, experts.per_token, experts.intermediate_size)
-        ops.expert_matmul(x, layer.gate_up.weight, chosen, gate_up, live)
-        ops.silu_mul(gate_up, _own(inner, columns), live)
+        ops.expert_matmul(x, layer.gate_up.weight, chosen, _own(inner, columns), live)
         self._gather(inner, columns, live)
 
         outputs = space.projected(rows, experts.per_token, len(hidden))

@@ -1,7 +1,7 @@
 """Which of a checkpoint's tensors make up each of a rank's weights, and in what type. Known from the config alone."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -31,6 +31,7 @@ class Matrix:
     dtype: torch.dtype
     num_experts: int | None = None
     bias: bool = False
+    gated: bool = False
     published: bool = False  # the checkpoint holds it as fp8
     scale_block: int | None = None
 
@@ -78,7 +79,7 @@ def layer_matrices(partition: Partition, index: int) -> LayerMatrices:
     return LayerMatrices(
         qkv=_projection(partition, qkv, hidden, config.qkv_bias),
         output=_projection(partition, output, query, config.output_bias),
-        gate_up=_projection(partition, gate_ups, hidden, config.mlp_bias, count),
+        gate_up=replace(_projection(partition, gate_ups, hidden, config.mlp_bias, count), gated=True),
         down=_projection(partition, downs, width, config.mlp_bias, count),
         router=router,
     )

@@ -20,7 +20,7 @@ def step_extent(
     experts = config.experts
     widths = [config.hidden_size, config.num_heads * config.head_dim, _qkv_width(partition)]
     for _, width in _mlp_shapes(config):
-        widths += [width, 2 * len(partition.columns(width))]
+        widths += [width, config.hidden_size + 2 * len(partition.columns(width))]
     return Extent(
         tokens=tokens,
         sequences=sequences,
@@ -69,7 +69,7 @@ class Workspace:
         self.shares = buffers["shares"]
 
     def projected(self, *shape: int) -> Tensor:
-        """Holds qkv, then gate and up, then the experts' outputs. Each is used up before the next is written."""
+        """Holds qkv, then the experts' outputs. Each is used up before the next is written."""
         return self.buffers["projected"][: math.prod(shape)].view(shape)
 
     def inner(self, *shape: int) -> Tensor:
@@ -80,7 +80,6 @@ class Workspace:
 def _layout(config: ModelConfig, partition: Partition, extent: Extent, activation: torch.dtype) -> Layout:
     rows, picked = max(extent.tokens, extent.logit_rows), extent.logit_rows
     hidden, query, chosen = config.hidden_size, config.num_heads * config.head_dim, extent.experts_per_token
-    gate_up = max(copies * 2 * len(partition.columns(width)) for copies, width in _mlp_shapes(config))
     inner = max(copies * width for copies, width in _mlp_shapes(config))
     routed = rows if config.experts else 0
     return {
@@ -92,7 +91,7 @@ def _layout(config: ModelConfig, partition: Partition, extent: Extent, activatio
         "picked_attended": ((picked, query), activation),
         "normed": ((rows, hidden), activation),
         "update": ((rows, hidden), activation),
-        "projected": ((rows * max(_qkv_width(partition), gate_up, chosen * len(partition.hidden)),), activation),
+        "projected": ((rows * max(_qkv_width(partition), chosen * len(partition.hidden)),), activation),
         "inner": ((rows * inner,), activation),
         "router_logits": ((routed, extent.num_experts), torch.float32),
         "expert_ids": ((routed, chosen), torch.int32),

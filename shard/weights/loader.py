@@ -154,7 +154,7 @@ class _Loader:
                 self._convert(stored, part.taken, matrix.columns, part_values, part_scales)
         if matrix.num_experts:
             values, scales = (tensor.unflatten(0, (matrix.num_experts, -1)) for tensor in (values, scales))
-        weight = self._ops.pack(values, scales if matrix.scales_per_row else None, matrix.scale_block)
+        weight = self._ops.pack(values, scales if matrix.scales_per_row else None, matrix.scale_block, matrix.gated)
         return Linear(weight, self._bias(matrix) if matrix.bias else None)
 
     def find_parts(self, matrix: Matrix) -> list[Stored]:

@@ -45,7 +45,7 @@ MISSHAPEN = {
     "layer": lambda layer: replace(layer, heads=replace(layer.heads, offset=1)),
     "expert_ids": lambda ids: ids.long(),
     "shares": lambda shares: shares[:, :1].contiguous(),
-    "gate_up": lambda gate_up: gate_up[:, :, 2:],
+    "expert_weight": lambda weight: replace(weight, out_features=weight.out_features - 2),
     "activated": lambda activated: activated.transpose(0, 1).contiguous().transpose(0, 1),
     "logits": lambda logits: logits[:, 1:],
     "rows": lambda rows: replace(rows, records=rows.records[:, 1:].contiguous()),
@@ -86,7 +86,7 @@ def test_an_expert_that_does_not_exist_is_refused():
     step = make_step(CpuOps())
     step.expert_ids[1, 1] = 4
     with pytest.raises(ValueError, match="expert"):
-        step.rig.ops.expert_matmul(step.x, step.expert_weight, step.expert_ids, step.gate_up, step.batch.num_tokens)
+        step.rig.ops.expert_matmul(step.x, step.expert_weight, step.expert_ids, step.activated, step.batch.num_tokens)
 
 
 @pytest.mark.parametrize(

@@ -45,9 +45,9 @@ def overflows(card):
     card.ops.sample = spoiled
 
 
-def wrong_activation(card):
+def wrong_norm(card):
     ops = CpuOps()
-    ops.silu_mul = lambda gate_up, out, live: out.fill_(0)
+    ops.add_rms_norm = lambda x, residual, weight, eps, out, live, first: out.fill_(0)
     return ops
 
 
@@ -63,7 +63,7 @@ def test_sound_kernels_pass_whatever_the_limits(model, limits, caplog):
     [
         (last_bit_follows_the_batch, "the model: a neighbour in the batch changed"),
         (overflows, "not finite"),
-        (wrong_activation, "activation.*differs from the reference"),
+        (wrong_norm, "norm.*differs from the reference"),
     ],
 )
 def test_a_fault_stops_the_launch(model, spoil, problem):

@@ -104,7 +104,9 @@ def meta_weights(ops, partition):
     def linear(matrix):
         rows = (matrix.num_experts, matrix.height // matrix.num_experts) if matrix.num_experts else (matrix.height,)
         scales = floats(*rows, matrix.scales_per_row) if matrix.scales_per_row else None
-        weight = ops.pack(ops.empty((*rows, len(matrix.columns)), matrix.dtype), scales, matrix.scale_block)
+        weight = ops.pack(
+            ops.empty((*rows, len(matrix.columns)), matrix.dtype), scales, matrix.scale_block, matrix.gated
+        )
         return Linear(weight, floats(matrix.height) if matrix.bias else None)
 
     def layer(index):

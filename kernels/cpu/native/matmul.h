@@ -1,5 +1,6 @@
 // Matrix products, dense and by expert: which rows meet which panels, and when. Threads split outputs, never K.
 #pragma once
+#include "rows.h"
 #include "tile.h"
 
 class Product {
@@ -7,8 +8,10 @@ class Product {
   // `order` lists the output rows, grouped by expert; null is all of them, in order.
   Product(Context& context, Matrix<float> x, const Weight& weight, Matrix<float> out, Index rows,
           const int32_t* order = nullptr, const float* bias = nullptr)
-      : x_(x), out_(out), weight_(weight), kernels_(tile_kernels(weight)), order_(order), bias_(bias) {
-    require(x.columns == weight.inputs && out.columns == weight.columns, "the matrices do not fit the weight");
+      : x_(x), out_(out), activated_(out), weight_(weight), kernels_(tile_kernels(weight)), order_(order), bias_(bias) {
+    if (weight.gated)
+      out_ = {context.take<float>(rows * weight.columns), out.tokens, out.per_token, 2 * out.columns, weight.columns};
+    require(x.columns == weight.inputs && out_.columns == weight.columns, "the matrices do not fit the weight");
     blocks_ = context.take<Block>(rows);
     packed_ = context.take<float>(rows * weight.depth);
   }
@@ -48,6 +51,8 @@ class Product {
     if (streaming() && panel + (kStreams - 1) * gap < weight_.panels) return multiply(block, panel, kStreams, gap);
     for (; panel < weight_.panels; panel += gap) multiply(block, panel, 1, 0);
   }
+
+  void activate(Index row) const { silu_mul(out_[row], activated_[row], activated_.columns); }
 
  private:
   static constexpr Index kBlockBytes = 480 << 10, kPrefetchBytes = 8 << 10;
@@ -98,7 +103,7 @@ class Product {
     }
   }
 
-  Matrix<float> x_, out_;
+  Matrix<float> x_, out_, activated_;
   const Weight& weight_;
   const TileKernels& kernels_;
   const int32_t* order_;
@@ -120,8 +125,10 @@ inline Op matmul(Context context, Arguments in) {
   product.add_rows(0, 0, rows);
   auto pack = [&](Index task, int) { product.pack(task); };
   auto multiply = [&](Index task, int) { product.multiply(task); };
+  auto activate = [&](Index row, int) { product.activate(row); };
   co_yield Tasks(product.num_packs(), pack);
   co_yield Tasks(product.num_tasks(), multiply);
+  if (weight.gated) co_yield each_row(rows, weight.columns, activate);
 }
 
 inline Op expert_matmul(Context context, Arguments in) {
@@ -146,6 +153,8 @@ inline Op expert_matmul(Context context, Arguments in) {
   for (Index e = 0; e < weight.experts; e++) product.add_rows(e, starts[e], starts[e + 1] - starts[e]);
   auto pack = [&](Index task, int) { product.pack(task); };
   auto multiply = [&](Index task, int) { product.multiply(task); };
+  auto activate = [&](Index row, int) { product.activate(row); };
   co_yield Tasks(product.num_packs(), pack).shared_if(rows > kTileRows);
   co_yield Tasks(product.num_tasks(), multiply);
+  if (weight.gated) co_yield each_row(rows, weight.columns, activate);
 }

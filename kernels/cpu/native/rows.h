@@ -33,19 +33,11 @@ inline Op add_rms_norm(Context, Arguments in) {
   co_yield each_row(rows, size, body);
 }
 
-inline Op silu_mul(Context, Arguments in) {
-  Matrix gate_up = in.matrix(), out = in.matrix();
-  Index rows = out.per_token * in.live({gate_up.tokens, out.tokens});
-  require(gate_up.columns == 2 * out.columns && gate_up.per_token == out.per_token, "the input must be twice as wide");
-  auto body = [&](Index row, int) {
-    const float* from = gate_up[row];
-    float* to = out[row];
-    for (Index i = 0, size = out.columns; i < size; i += kLanes) {
-      Vec gate = load_up_to(from + i, size - i), up = load_up_to(from + size + i, size - i);
-      store_up_to(to + i, gate / (1.0f + exponential(-gate)) * up, size - i);
-    }
-  };
-  co_yield each_row(rows, gate_up.columns, body);
+inline void silu_mul(const float* gate_up, float* out, Index size) {
+  for (Index i = 0; i < size; i += kLanes) {
+    Vec gate = load_up_to(gate_up + i, size - i), up = load_up_to(gate_up + size + i, size - i);
+    store_up_to(out + i, gate / (1.0f + exponential(-gate)) * up, size - i);
+  }
 }
 
 inline Op take_rows(Context, Arguments in) {

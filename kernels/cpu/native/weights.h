@@ -28,6 +28,7 @@ struct Weight {
     data = reinterpret_cast<uint8_t*>(packed.value);
     scales = in.array<float>();
     columns = in.integer(), inputs = in.integer(), scale_block = in.integer_or(0), experts = in.integer_or(1);
+    gated = in.integer(), columns <<= gated;
     require(columns >= 0 && inputs > 0 && experts > 0 && scale_block >= 0, "a weight's sizes must be positive");
     require(scale_block % kDepthStep == 0, "a scale block must be a multiple of 16");
     width = type == Type::F32 ? 4 : type == Type::F16 || type == Type::Bf16 ? 2 : 1;
@@ -48,6 +49,7 @@ struct Weight {
   int place(int column) const { return type == Type::Bf16 ? column % kLanes * 2 + column / kLanes : column; }
 
   Type type;
+  bool gated;  // the columns are gate, then up
   uint8_t* data;
   Array<float> scales;  // [expert][panel][scale row][column]
   Index columns, inputs, scale_block, experts, width, panels, depth, scale_rows;
