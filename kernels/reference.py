@@ -240,6 +240,7 @@ def _constrain(scores: Tensor, rows: LogitRows, row: int, sequence: int) -> Tens
 
 def _warp(scores: Tensor, record: np.void) -> Tensor:
     scores = (scores - scores.max()) / float(record["temperature"])
+    scores = scores.masked_fill(scores.double().exp() < float(record["min_p"]), -math.inf)
     if record["top_k"] > 0:
         scores = _keep_best(scores, -scores, torch.ones_like(scores), int(record["top_k"]))
     if record["top_p"] < 1:

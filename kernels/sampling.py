@@ -8,9 +8,10 @@ A row with a target reports the target's raw logprob and the raw top list. Any o
    subtract `count_penalty * count + presence_penalty` where that count is not zero.
 3. Logit biases. Logits are then clamped to +-LOGIT_LIMIT, and NaN counts as the lower bound.
 4. The grammar mask.
-5. Unless greedy (temperature 0): subtract the best logit and divide by the temperature. Top-k keeps the ids that fewer
-   than k others beat; top-p those whose betters hold less than p of the mass; typical-p the same, where better means
-   a surprise closer to the entropy. Each sees what the one before left, and keeps ties together.
+5. Unless greedy (temperature 0): subtract the best logit and divide by the temperature. Min-p keeps the ids with
+   exp(logit) >= `min_p`; top-k those that fewer than k others beat; top-p those whose betters hold less than p of the
+   mass; typical-p the same, where better means a surprise closer to the entropy. Each sees what the one before left,
+   and keeps ties together.
 6. The choice is the argmax, ties to the lower id; unless greedy, of logit - log(-log(uniform(seed, position, id))).
 
 Logprobs are the log-softmax of what step 5 left or, with `raw_logprobs`, of the logits as they came.

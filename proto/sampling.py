@@ -57,6 +57,7 @@ class Sampling:
 
     seed: int = 0
     temperature: Annotated[float, Range(ge=0.0, least=1e-6, message=_positive("temperature"))] = 0.0  # 0 is greedy
+    min_p: Annotated[float, Range(ge=0.0, le=1.0, least=1e-30)] = 0.0
     top_k: Annotated[int, Range(ge=0, message=_positive("top_k"))] = 0  # 0 is off
     top_p: Annotated[float, _MASS] = 1.0
     typical_p: Annotated[float, _MASS] = 1.0

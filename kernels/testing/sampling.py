@@ -91,13 +91,16 @@ def rules(rig: Rig, vocab_size: int) -> dict[str, Draw]:
     everything = replace(draw(**PENALTIES, **WARPERS, **watermark), allowed=range(1, vocab_size), biases=biases)
     return {
         "greedy": draw(top_n=TOP_N),
-        "greedy ignores warpers": draw(top_k=1, top_p=0.1, typical_p=0.1),
+        "greedy ignores warpers": draw(min_p=1, top_k=1, top_p=0.1, typical_p=0.1),
         "greedy tie": draw(tied),
         "no top list": draw(top_n=0),
         "target": replace(draw(**PENALTIES, **WARPERS), target=vocab_size - 1, biases=biases),
         **{f"seed {seed}": draw(temperature=2, seed=seed, top_n=0) for seed in (0, 1, 2**32, 2**64 - 1)},
         "cold": draw(temperature=1e-30, top_n=1),
         "hot": draw(temperature=100),
+        "min-p": draw(temperature=1.5, min_p=0.2),
+        "min-p of 1": draw(tied, temperature=1, min_p=1),
+        "min-p, then top-p": draw(temperature=2, min_p=0.3, top_p=0.5),
         "top-k": draw(temperature=1, top_k=3),
         "top-k tie": draw(tied, temperature=1, top_k=2),
         "top-k above the vocabulary": draw(temperature=1, top_k=2**31 - 1),

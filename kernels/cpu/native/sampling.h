@@ -136,6 +136,8 @@ class Sampler {
   Index choose(Logits& logits, const Record& record, Index position) const {
     if (record.temperature == 0) return logits.argmax();
     logits.apply_temperature(record.temperature);
+    if (record.min_p > 0)
+      logits.update([&](Vec x, Index) { return exponential(x) >= record.min_p ? x : splat(-kInfinity); });
     if (record.top_k > 0 && record.top_k < vocab_) logits.keep_top_k(record.top_k);
     if (record.top_p < 1) logits.keep_top_p(record.top_p);
     if (record.typical_p < 1) logits.keep_typical(record.typical_p);
