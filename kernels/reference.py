@@ -160,6 +160,8 @@ class ReferenceOps(Ops):
                 if token == int(batch.query_starts[sequence + 1]) - 1:
                     last_sampled[sequence] = choice
             _report(reported, choice, int(record["top_n"]), out, row)
+            if not logits[row].isfinite().all():
+                out.logprobs[row] = math.nan
 
 
 def uniform(seed: int, counter: int, vocab_size: int) -> Tensor:

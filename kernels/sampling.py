@@ -14,7 +14,9 @@ A row with a target reports the target's raw logprob and the raw top list. Any o
    and keeps ties together.
 6. The choice is the argmax, ties to the lower id; unless greedy, of logit - log(-log(uniform(seed, position, id))).
 
-Logprobs are the log-softmax of what step 5 left or, with `raw_logprobs`, of the logits as they came.
+Logprobs are the log-softmax of what step 5 left or, with `raw_logprobs`, of the logits as they came. If any of
+those is NaN or infinite, the row's own logprob is NaN, which fails its request. Its id is chosen as usual, since the
+next step may already be on its way.
 
 `uniform` has no state. With `key = mix64(seed ^ mix64(counter + 1))` and `bits = mix32(mix32(id ^ low32(key)) +
 high32(key))`, it is `((bits >> 9) + 0.5) / 2**23`: exact in float32, and strictly inside (0, 1).

@@ -71,6 +71,7 @@ def sample(rig: Rig, draws: Sequence[Draw], padding: int = 1) -> Results:
     rig.ops.sample(logits, rows, batch, slot_tokens, last_sampled, out)
     results = {item.name: getattr(out, item.name)[: len(draws)].cpu() for item in fields(out)}
     results["top_logprobs"][results["top_ids"] < 0] = 0  # unspecified
+    results["logprobs"][results["logprobs"].isnan()] = 1  # no logprob is, and NaN would equal nothing
     return {**results, "last_sampled": last_sampled[: len(draws)].cpu()}
 
 
@@ -82,7 +83,7 @@ def rules(rig: Rig, vocab_size: int) -> dict[str, Draw]:
     tied = logits.clamp(max=logits[best[5]])
     broken = logits.index_put((torch.tensor(best[:3]),), torch.tensor([torch.nan, -torch.inf, torch.inf]))
     allowed = sorted({*best[2:7], 31, vocab_size - 1})
-    biases = {best[0]: -100.0, best[4]: 2.5, vocab_size - 1: 9.0}
+    biases = {best[0]: -100.0, best[4]: 2.5, best[1]: -torch.inf, vocab_size - 1: 9.0}
     watermark = {"watermark_gamma": 0.5, "watermark_delta": 2}
 
     def draw(values: Tensor = logits, /, **record: float) -> Draw:
@@ -114,7 +115,9 @@ def rules(rig: Rig, vocab_size: int) -> dict[str, Draw]:
         "biases": replace(draw(), biases=biases),
         "grammar": replace(draw(), allowed=allowed),
         "grammar of one token": replace(draw(**WARPERS), allowed=[vocab_size - 1]),
+        "grammar of one banned token": replace(draw(**WARPERS), allowed=[best[1]], biases=biases),
         "not finite": draw(broken, temperature=1, top_n=1),
+        "one infinity, scored": replace(draw(logits.index_fill(0, torch.tensor(vocab_size - 1), -torch.inf)), target=0),
         "everything": everything,
         "everything, raw": replace(everything, record={**everything.record, "raw_logprobs": 1}),
     }

@@ -55,7 +55,7 @@ class Sampler {
       if (record.raw_logprobs) logits.read(logits_[row]);
     }
     logits.log_softmax();
-    out_.ids[row] = id, out_.logprobs[row] = logits[id];
+    out_.ids[row] = id, out_.logprobs[row] = all_finite(logits_[row]) ? logits[id] : __builtin_nanf("");
     Index count = logits.top(std::min<Index>(record.top_n, out_.top_ids.columns), out_.top_ids[row]);
     for (Index i = 0; i < out_.top_ids.columns; i++) {
       if (i >= count) out_.top_ids[row][i] = -1;
@@ -69,6 +69,10 @@ class Sampler {
   static constexpr uint64_t kWatermarkSeed = 15485863;
 
   Index buffer_floats() const { return Logits::kBuffers * round_up(vocab_, kSumLanes); }
+
+  bool all_finite(const float* row) const {
+    return sum_over(vocab_, [&](Index i) { return load_up_to(row + i, vocab_ - i) * 0.0f; }) == 0;
+  }
 
   void check() const {
     Index sequences = batch_.num_sequences;
