@@ -47,6 +47,8 @@ def _positive(name: str) -> str:
     return f"`{name}` must be strictly positive"
 
 
+Biases = tuple[tuple[int, float], ...]
+_BESIDE = {"in_record": False}
 _MASS = Range(gt=0.0, le=1.0, least=1e-9)
 _PENALTY = Range(ge=-2.0, le=2.0)
 
@@ -71,7 +73,21 @@ class Sampling:
     top_n: int = 0
     raw_logprobs: bool = False  # report logprobs from before the logits processors
     prompt_length: int = 0  # where the output starts
-    logit_bias: tuple[tuple[int, float], ...] = field(default=(), metadata={"in_record": False})
+
+    # These reach the kernels as logit biases, beside the record.
+    logit_bias: Biases = field(default=(), metadata=_BESIDE)
+    min_tokens: Annotated[int, Range(ge=0)] = field(default=0, metadata=_BESIDE)
+    end_ids: tuple[int, ...] = field(default=(), metadata=_BESIDE)  # banned until there are `min_tokens`
+
+    @property
+    def min_length(self) -> int:
+        return self.prompt_length + self.min_tokens
+
+    def biases_after(self, length: int) -> Biases:
+        """For the token that follows `length` others."""
+        if length >= self.min_length:
+            return self.logit_bias
+        return tuple((dict(self.logit_bias) | dict.fromkeys(self.end_ids, -math.inf)).items())
 
     @cached_property
     def record(self) -> bytes:
@@ -85,7 +101,7 @@ RANGES: dict[str, Range] = {
 RECORD_FIELDS = {
     item.name: "Q" if item.name == "seed" else "f" if isinstance(item.default, float) else "i"
     for item in fields(Sampling)
-    if item.metadata.get("in_record", True)
+    if item.metadata != _BESIDE
 }
 RECORD = struct.Struct("<" + "".join(RECORD_FIELDS.values()))
 

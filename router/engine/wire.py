@@ -25,7 +25,7 @@ def encode_step(step: Step) -> bytes:
     if step.constrained:
         message.masked = _ints([chunk.sequence.constrained and chunk.sampled > 0 for chunk in chunks])
         message.masks = b"".join([mask for chunk in chunks for mask in chunk.sequence.masks[: chunk.sampled]])
-    biases = [sequence.sampling.logit_bias for sequence in sequences]
+    biases = [chunk.sequence.sampling.biases_after(chunk.start + chunk.length) for chunk in chunks]
     if any(biases):
         message.bias_counts = _ints([len(pairs) for pairs in biases])
         message.bias_ids = _ints([token for pairs in biases for token, _ in pairs])

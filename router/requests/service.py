@@ -161,7 +161,9 @@ class Service:
                 validation.check_ids(ids, self.limits.vocab_size)
                 ids = array("i", ids)
             seed = secrets.randbits(64) if request.seed is None else request.seed % 2**64
-            sampling = validation.sampling_record(request, self.settings, self.limits.vocab_size, seed, len(ids))
+            sampling = validation.sampling_record(
+                request, self.settings, self.limits.vocab_size, seed, len(ids), self.tokenizer.eos_ids
+            )
             grammar = states[request.grammar].pop() if request.grammar else None
             prepared.append(
                 Prepared(

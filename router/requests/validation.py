@@ -1,7 +1,7 @@
 """The range of every request field. Messages are TGI's wherever it has one. Comparisons are written to refuse NaN."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from typing import Any
 
 from lockstep.proto.sampling import MAX_LOGIT_BIASES, MAX_TOP_N, RANGES, Sampling
@@ -20,6 +20,8 @@ def check_request(request: Request, settings: RouterSettings, limits: TokenLimit
     _check_logit_bias(request.sampling.logit_bias, limits.vocab_size)
     _check_stops(request.stop, settings.max_stop_sequences)
     _require(request.max_new_tokens is None or request.max_new_tokens > 0, "`max_new_tokens` must be strictly positive")
+    if request.max_new_tokens is not None and request.sampling.min_tokens > request.max_new_tokens:
+        raise InvalidRequest(f"`min_tokens` must be <= the {_shown(request.max_new_tokens)} tokens that are asked for")
     _require(request.seed is None or -(2**63) <= request.seed < 2**64, "`seed` must fit in 64 bits")
     _require(len(request.prompt) > 0, "`inputs` cannot be empty")
     if request.truncate is not None and not 0 < request.truncate <= limits.max_input_tokens:
@@ -62,16 +64,20 @@ def new_token_limit(prompt_tokens: int, wanted: int | None, limits: TokenLimits,
 
 
 def sampling_record(
-    request: Request, settings: RouterSettings, vocab_size: int, seed: int, prompt_length: int
+    request: Request, settings: RouterSettings, vocab_size: int, seed: int, prompt_length: int, eos_ids: Set[int]
 ) -> Sampling:
     """A checked request's sampling as the shards get it, with every value inside what its 32 bits hold."""
     asked = request.sampling
+    end_ids = {token for token in eos_ids if token < vocab_size} if asked.min_tokens else set()
+    if len(end_ids | dict(asked.logit_bias).keys()) > MAX_LOGIT_BIASES:
+        raise InvalidRequest(f"with `min_tokens`, `logit_bias` supports up to {MAX_LOGIT_BIASES - len(end_ids)} tokens")
     fitted: dict[str, Any] = {name: limits.fitted(getattr(asked, name)) for name, limits in RANGES.items()}
     fitted["top_k"] = asked.top_k if asked.top_k < vocab_size else 0
     return dataclasses.replace(
         asked,
         **fitted,
         seed=seed,
+        end_ids=tuple(sorted(end_ids)),
         prompt_length=prompt_length,
         watermark_gamma=settings.watermark_gamma if request.watermark else 0.0,
         watermark_delta=settings.watermark_delta if request.watermark else 0.0,

@@ -238,6 +238,8 @@ class Scheduler:
             if spare_rows > 0 and not sequence.released:
                 drafter = sequence.drafter = sequence.drafter or Drafter()
                 limit = min(self._policy.speculate, spare_rows, sequence.max_length - len(sequence.tokens) - 1)
+                if (owed := sequence.sampling.min_length - len(sequence.tokens)) > 0:
+                    limit = min(limit, owed - 1)  # a chunk's rows share their biases, which change there
                 sequence.draft = drafter.propose(sequence.tokens, limit)
                 self._drafts_likely |= bool(sequence.draft) or drafter.copying
 
