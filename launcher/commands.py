@@ -29,6 +29,25 @@ log = logging.getLogger(__name__)
 _SERVE = "Serve a model over HTTP and gRPC, with the same answer under any load."
 _PLAN = "Print the memory plan of a launch with these flags, from config.json alone."
 _VARIABLES = "Each flag is also read from the environment: --max-best-of from MAX_BEST_OF. The command line wins."
+# What vLLM, SGLang and llama.cpp call our flags.
+_OUR_FLAGS = {
+    theirs: ours
+    for ours, names in {
+        "--model-id": "--model --model-path",
+        "--hostname": "--host",
+        "--num-shard": "--tensor-parallel-size --tp-size --tp",
+        "--num-replicas": "--data-parallel-size --dp-size --dp",
+        "--max-total-tokens": "--max-model-len --context-length --ctx-size",
+        "--max-batch-size": "--max-num-seqs --max-running-requests --parallel",
+        "--max-batch-prefill-tokens": "--max-num-batched-tokens --chunked-prefill-size",
+        "--cuda-memory-fraction": "--gpu-memory-utilization --mem-fraction-static",
+        "--quantize": "--quantization",
+        "--speculate": "--speculative-config --num-speculative-tokens",
+        "--huggingface-hub-cache": "--download-dir",
+    }.items()
+    for theirs in names.split()
+}
+_AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 _SyntaxError: Any = typer.BadParameter.__base__  # typer does not export its parser's own usage error
 
 
@@ -38,6 +57,9 @@ def run(app: typer.Typer) -> int:
         return app(standalone_mode=False) or 0
     except (_SyntaxError, options.UsageError) as error:
         message = str(error) if isinstance(error, options.UsageError) else error.format_message()
+        theirs = getattr(error, "option_name", "")
+        if theirs in _OUR_FLAGS and error.ctx.command.name in ("serve", "plan"):
+            message = f"there is no {theirs}; Lockstep's flag for that is {_OUR_FLAGS[theirs]}"
         print(f"Error: {message.rstrip('.')}. See --help.", file=sys.stderr)
         return 2
     except StartupError as error:
@@ -106,7 +128,7 @@ def lockstep_app(spawner: Spawner, *, with_tools: bool) -> typer.Typer:
             typer.echo(context.get_help())
 
     _add_serve(app, spawner)
-    command = options.as_command(Flags, lambda typed: asyncio.run(plan(_checked_flags(typed))))
+    command = options.as_command(Flags, _plan, as_json=_AsJson)
     app.command("plan", help=_PLAN, epilog=_VARIABLES)(command)
     app.command()(ps)
     if with_tools:
@@ -117,7 +139,14 @@ def lockstep_app(spawner: Spawner, *, with_tools: bool) -> typer.Typer:
     return app
 
 
-def ps(as_json: Annotated[bool, typer.Option("--json", help="Print a JSON list.")] = False) -> None:
+def _plan(typed: dict[str, Any]) -> None:
+    output = os.dup(1)
+    if typed["as_json"]:
+        os.dup2(2, 1)  # the log, ours and a download's, must not get into the JSON
+    asyncio.run(plan(_checked_flags(typed), output, as_json=bool(typed["as_json"])))
+
+
+def ps(as_json: _AsJson = False) -> None:
     """List the instances that run on this machine."""
     records = instance.running()
     if as_json:
@@ -150,7 +179,7 @@ def download_weights(
     extension: Annotated[str, typer.Option(help="Only .safetensors.")] = ".safetensors",
     auto_convert: Annotated[bool | None, typer.Option(help="Ignored: pickled weights are never loaded.")] = None,
     logger_level: Annotated[str | None, typer.Option(help="debug, info, warning or error.")] = None,
-    json_output: Annotated[bool, typer.Option("--json-output", help="Log one JSON object a line.")] = False,
+    json_output: Annotated[bool, typer.Option("--json-output", help="Log one JSON object per line.")] = False,
     trust_remote_code: Annotated[bool, typer.Option("--trust-remote-code", help="Ignored: none is run.")] = False,
     merge_lora: Annotated[bool, typer.Option("--merge-lora", help="Refused: LoRA is not supported yet.")] = False,
 ) -> None:

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import os
+import signal
 import socket
 import time
 from contextlib import ExitStack
@@ -73,7 +74,7 @@ async def launch(flags: Flags, spawner: Spawner, stopper: Stopper) -> None:
             settings.shard_settings(flags, model, layout, seat, place)
             for seat, place in zip(seats, layout.ranks_on(flags.node_rank), strict=True)
         ]
-        parts = _Launch(flags, layout, model, instance, LocalNode(shards, layout, instance.directory, spawner), stopper)
+        parts = _Launch(flags, layout, model, instance, LocalNode(shards, layout, instance, spawner), stopper)
         if reserved:
             await _lead(parts, reserved, secret)
         elif secret:
@@ -143,13 +144,14 @@ async def _find_model(flags: Flags, layout: Layout, gpus: Gpus, instance: Instan
     if not (found := models.find(flags, need)):
         # Better to hear now than after 100 GB that the family is not supported, or that the model cannot fit.
         if layout.device == "cpu":
-            await run_planner(flags, layout, None, show=False)
+            await run_planner(flags, layout, None)
         elif all(gpus.sizes):
-            await run_planner(flags, layout, min(gpus.sizes), show=False)
+            await run_planner(flags, layout, min(gpus.sizes))
     found = await models.fetch(flags, need, found)
     checks.check_config(flags, read_json(Path(found.path, CONFIG)), layout.shards)
     if flags.weights_cache_override:
-        found = models.with_other_weights(found, Path(flags.weights_cache_override), instance.directory / "model")
+        files = models.with_other_weights(found, Path(flags.weights_cache_override))
+        found = replace(found, path=str(instance.link_model(files)))
     log.info("Successfully downloaded weights for %s: they are in %s", flags.model_id, found.path)
     return settings.model_settings(flags, found)
 
@@ -180,7 +182,8 @@ def _facts(parts: _Launch) -> dict[str, str]:
 def _start_router(parts: _Launch, reserved: _Ports, membership: Membership) -> Child:
     log.info("Starting Webserver")
     handed_over = [reservation.bound for reservation in (reserved.http, reserved.prometheus) if reservation]
-    router = Child(Process("lockstep.router", pass_fds=[bound.fileno() for bound in handed_over]))
+    descriptors = [bound.fileno() for bound in handed_over]
+    router = Child(Process("lockstep.router", pass_fds=descriptors, heeds=[signal.SIGTERM]))
     router.send(
         replace(
             settings.router_settings(parts.flags, parts.model, parts.layout, membership.instance_id),
@@ -208,7 +211,7 @@ async def _lead(parts: _Launch, reserved: _Ports, secret: Secret | None) -> None
     def serving(message: Serving) -> None:
         for reservation in filter(None, (reserved.http, reserved.prometheus, reserved.grpc)):
             reservation.close()  # the kernel guards a port that listens, and a successor may have it once we drain
-        instance.publish("serving", message.url)
+        instance.publish("serving", url=message.url, fingerprint=message.fingerprint)
         grpc = f", gRPC port {message.grpc_port}" if message.grpc_port else ""
         log.info("Instance %s is serving %s at %s%s", instance.id, flags.model_id, message.url, grpc)
 

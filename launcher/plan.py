@@ -1,6 +1,8 @@
 """The memory plan of a launch, from config.json alone: for `lockstep plan`, and before weights are downloaded."""
 
+import logging
 import os
+import subprocess
 from dataclasses import replace
 from pathlib import Path
 
@@ -13,11 +15,16 @@ from lockstep.launcher.hub import models
 from lockstep.launcher.hub.contents import CONFIG, Need
 from lockstep.launcher.supervise.child import Child
 from lockstep.launcher.supervise.process import Process
+from lockstep.proto.runtime import logs
 from lockstep.proto.runtime.errors import StartupError
 from lockstep.proto.runtime.files import read_json
 
+log = logging.getLogger(__name__)
 
-async def plan(flags: Flags) -> None:
+
+async def plan(flags: Flags, output: int, *, as_json: bool) -> None:
+    if flags.device_memory and flags.device_memory % 10**9 == 0 and flags.device != "cpu":
+        log.warning("GB means 10^9 bytes, but a GPU sold as 80GB has about 80GiB; write GiB, or give the GPU's name")
     if flags.device_memory:  # the device in question is not at hand
         gpus, device = machine.Gpus(), "cpu" if flags.device == "cpu" else "cuda"
     else:
@@ -25,12 +32,14 @@ async def plan(flags: Flags) -> None:
         device = "cuda" if gpus.sizes or flags.device == "cuda" else "cpu"
     device_bytes = flags.device_memory or min(gpus.sizes, default=None)
     if device == "cuda" and not device_bytes:
-        raise StartupError("there is no GPU to read the size of; give one card's size, such as --device-memory 80GB")
+        raise StartupError("there is no GPU to read the size of; give one, such as --device-memory H100 or 80GiB")
     layout = placement.lay_out(flags, device, machine.find_cpus(), gpus)
-    await run_planner(flags, layout, device_bytes, show=True)
+    await run_planner(flags, layout, device_bytes, output, as_json=as_json)
 
 
-async def run_planner(flags: Flags, layout: Layout, device_bytes: int | None, *, show: bool) -> None:
+async def run_planner(
+    flags: Flags, layout: Layout, device_bytes: int | None, output: int = subprocess.DEVNULL, *, as_json: bool = False
+) -> None:
     """Raises what a shard would, for a config that cannot be served or limits that cannot fit."""
     found = models.find(flags, Need.CONFIG) or await models.fetch(flags, Need.CONFIG, None)
     config = read_json(Path(found.path, CONFIG))
@@ -39,6 +48,7 @@ async def run_planner(flags: Flags, layout: Layout, device_bytes: int | None, *,
     threads = flags.threads or placement.default_threads(len(places), machine.find_cpus())
     seat = Seat("cuda:0") if layout.device == "cuda" else Seat(threads=threads)
     shard = settings.shard_settings(flags, settings.model_settings(flags, found), layout, seat, places[0])
-    planner = Child(Process("lockstep.shard.planning", silent=not show))
+    logs.flush()  # warnings come before the plan
+    planner = Child(Process("lockstep.shard.planning", *["--json"] * as_json, stdout=output))
     planner.send(replace(shard, memory=replace(shard.memory, device_bytes=device_bytes)))
     await planner.result("the planner", flags.startup_timeout)

@@ -62,6 +62,7 @@ class Serving:
 
     url: str
     grpc_port: int | None = None
+    fingerprint: str | None = None
 
 
 _TYPES = {

@@ -83,7 +83,7 @@ class Router:
         if settings.prometheus_fd is not None:
             log.info("Metrics are at %s/metrics", await http.listen_for_scrapes(_inherited(settings.prometheus_fd)))
         url = await http.listen(_inherited(settings.http_fd))
-        self._channel.send(Serving(url, grpc_port))
+        self._channel.send(Serving(url, grpc_port, service.fingerprint))
         log.info("Connected: %s", url)
 
     def _observer(self) -> Observer:

@@ -3,7 +3,6 @@
 import gc
 import logging
 import os
-import sys
 from functools import partial
 from typing import NoReturn
 
@@ -43,9 +42,11 @@ def _fail(channel: Channel, doing: str, error: Exception) -> NoReturn:
     """The launcher logs the message, with the rank. A rank that has broken cannot go on: the others are out of step."""
     try:
         if isinstance(error, StartupError):
+            logs.flush()
             channel.send(Failed(str(error)))
         else:
             log.error("%s failed", doing.capitalize(), exc_info=error)
+            logs.flush()
             cause = str(error).strip().partition("\n")[0]
             channel.send(Failed(f"{doing} raised {type(error).__name__}: {cause}"))
     finally:
@@ -55,7 +56,7 @@ def _fail(channel: Channel, doing: str, error: Exception) -> NoReturn:
 def _exit(status: int) -> NoReturn:
     """At once and from any thread. An orderly exit would wait for threads that may be inside a gather."""
     try:
-        sys.stdout.flush()
+        logs.flush()
     finally:
         os._exit(status)
 

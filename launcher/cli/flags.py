@@ -12,6 +12,8 @@ from lockstep.launcher.cli.values import (
     BOOLEAN,
     COUNT,
     FRACTION,
+    GPU_NAMES,
+    GPU_SIZE,
     PATH,
     PORT,
     SECONDS,
@@ -48,9 +50,9 @@ class Flags:
         choice("float16", "bfloat16", "float32"), None, "float16, bfloat16 or float32. Unset: the checkpoint's."
     )
     quantize: str | None = _model(
-        choice("fp8", "int8", "eetq", "compressed-tensors", *UNSUPPORTED_QUANTIZERS),
+        choice("fp8", "int8", "eetq", "compressed-tensors", unlisted=UNSUPPORTED_QUANTIZERS),
         None,
-        "Narrow the weights at load: fp8 or int8 (also spelt eetq). An fp8 checkpoint needs no flag.",
+        "Quantize the weights at load: fp8 or int8 (also spelt eetq). An fp8 checkpoint needs no flag.",
         env=("QUANTIZE", "HF_MODEL_QUANTIZE"),
     )
     kv_cache_dtype: str | None = _model(
@@ -87,15 +89,15 @@ class Flags:
     num_shard: int | None = _devices(
         integer(1, 1024),
         None,
-        "Tensor-parallel shards a replica. Unset: the GPUs that CUDA_VISIBLE_DEVICES or NVIDIA_VISIBLE_DEVICES "
+        "Tensor-parallel shards per replica. Unset: the GPUs that CUDA_VISIBLE_DEVICES or NVIDIA_VISIBLE_DEVICES "
         "lists, divided by the replicas; else 1.",
         env=("NUM_SHARD", "SM_NUM_GPUS"),
     )
     sharded: bool | None = _devices(
-        BOOLEAN, None, "Without --num-shard: false is one shard; true is one a GPU or NUMA node, and at least two."
+        BOOLEAN, None, "Without --num-shard: false is one shard; true is one per GPU or NUMA node, and at least two."
     )
     num_replicas: int = _devices(integer(1, 1024), 1, "Copies of the model behind the one port.")
-    threads: int | None = _devices(integer(1, 1024), None, "CPU threads a shard. Unset: its share of the cores.")
+    threads: int | None = _devices(integer(1, 1024), None, "CPU threads per shard. Unset: its share of the cores.")
     cpu_isa: str | None = _devices(
         choice("avx512", "avx2", "neon", "portable"), None, "avx512, avx2, neon or portable. Unset: the best at hand."
     )
@@ -104,7 +106,9 @@ class Flags:
     cuda_graphs: tuple[int, ...] = _devices(
         BATCH_SIZES, (1, 2, 4, 8, 16, 32), "Batch sizes to capture as CUDA graphs; 0 is off."
     )
-    device_memory: int | None = _devices(SIZE, None, "For lockstep plan: the size of one card, such as 80GB.")
+    device_memory: int | None = _devices(
+        GPU_SIZE, None, f"For lockstep plan: one GPU's memory, such as 80GiB, or its name: {GPU_NAMES}."
+    )
 
     max_input_tokens: int | None = _batching(COUNT, None, "The longest prompt. Unset: --max-total-tokens less one.")
     max_input_length: int | None = _batching(COUNT, None, "The old name of --max-input-tokens.")
@@ -116,10 +120,14 @@ class Flags:
         COUNT, None, "The tokens that a replica's KV cache holds. Unset: from the memory plan."
     )
     max_batch_size: int | None = _batching(COUNT, None, "The most sequences in one step.")
-    max_concurrent_requests: int = _batching(COUNT, 128, "Running plus waiting requests a replica; more get a 429.")
-    speculate: int = _batching(integer(0, 64), 0, "Tokens to draft a step, from n-grams of the prompt and output.")
-    prefix_caching: bool = _batching(BOOLEAN, True, "Reuse the KV of prompts that start alike.", option=False)
-    prefill_chunking: bool = _batching(BOOLEAN, True, "Spread a long prompt over several steps.", option=False)
+    max_concurrent_requests: int = _batching(COUNT, 128, "Running plus waiting requests per replica; more get a 429.")
+    speculate: int = _batching(
+        integer(0, 64), 0, "Speculative decoding: tokens to draft per step, from n-grams of the prompt and output."
+    )
+    prefix_caching: bool = _batching(BOOLEAN, True, "Reuse the KV cache of prompts that share a prefix.", option=False)
+    prefill_chunking: bool = _batching(
+        BOOLEAN, True, "Chunked prefill: spread a long prompt over several steps.", option=False
+    )
 
     max_best_of: int = _requests(COUNT, 2, "The largest best_of.")
     max_stop_sequences: int = _requests(integer(0), 4, "The most stop strings in a request.")
@@ -166,7 +174,7 @@ class Flags:
         short="-g",
     )
 
-    json_output: bool = _logs(SWITCH, False, "Log one JSON object a line.")
+    json_output: bool = _logs(SWITCH, False, "Log one JSON object per line.")
     log_level: str = _logs(
         text("FILTER"), "info", "A level, or a list like info,text_generation_router=debug.", option=False
     )

@@ -57,14 +57,17 @@ def show_default(default: Any) -> str:
     return f"{default:g}" if isinstance(default, float) else str(default).replace("True", "true")
 
 
-def as_command(flags_type: type, action: Callable[[dict[str, Any]], None]) -> Callable[..., None]:
-    """A function from which typer builds a command with these flags. The action gets them as they were typed."""
+def as_command(flags_type: type, action: Callable[[dict[str, Any]], None], **more: Any) -> Callable[..., None]:
+    """A function from which typer builds a command with these flags, and `more` options by their annotations.
+
+    The action gets them as they were typed.
+    """
 
     def command(**typed: Any) -> None:
         action(typed)
 
     model = Annotated[str | None, typer.Argument(metavar="MODEL", help="Short for --model-id.", show_default=False)]
-    annotations: dict[str, Any] = {"model": model}
+    annotations: dict[str, Any] = {"model": model, **more}
     for name, declared, default in declarations(flags_type):
         if declared.option:
             option = typer.Option(

@@ -7,6 +7,20 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+_FLOAT32_RANGE = (1.2e-38, 3.4e38)  # numbers reach the kernels in that type
+_MAX_BYTES = 1 << 60
+# In MiB, as nvidia-smi reports them.
+_GPU_SIZES = {
+    "L4": 23034,
+    "L40S": 46068,
+    "A100-40GB": 40960,
+    "A100-80GB": 81920,
+    "H100": 81559,
+    "H200": 143771,
+    "B200": 183359,
+}
+GPU_NAMES = ", ".join(_GPU_SIZES)
+
 
 @dataclass(frozen=True)
 class Kind:
@@ -31,18 +45,22 @@ def number(expected: str = "a number", accepts: Callable[[float], bool] = math.i
             value = math.nan
         if not (math.isfinite(value) and accepts(value)):
             raise ValueError(expected)
+        if value and not _FLOAT32_RANGE[0] <= abs(value) <= _FLOAT32_RANGE[1]:
+            raise ValueError(f"{expected}, within the range of a 32-bit float")
         return value
 
     return Kind(metavar, parse)
 
 
-def choice(*names: str, metavar: str = "NAME") -> Kind:
+def choice(*names: str, unlisted: tuple[str, ...] = ()) -> Kind:
+    """`unlisted` names are read but never offered: a later check says more about them than this could."""
+
     def parse(text: str) -> str:
-        if text.lower() not in names:
+        if text.lower() not in names + unlisted:
             raise ValueError(f"one of {', '.join(names)}")
         return text.lower()
 
-    return Kind(metavar, parse)
+    return Kind("NAME", parse)
 
 
 def text(metavar: str) -> Kind:
@@ -59,9 +77,17 @@ def _size(text: str) -> int:
     found = re.fullmatch(r"([0-9]{1,15}(?:\.[0-9]+)?) *(?:([kmgt])(i?))?b?", text.strip().lower())
     if found:
         unit = (1024 if found[3] else 1000) ** " kmgt".index(found[2] or " ")
-        if size := int(float(found[1]) * unit):
+        if 0 < (size := int(float(found[1]) * unit)) <= _MAX_BYTES:
             return size
     raise ValueError("a size such as 2GiB, 80GB or 512MiB")
+
+
+def _gpu_size(text: str) -> int:
+    name = re.sub(r"[ _-]+", "-", text.strip().upper()).removeprefix("NVIDIA-")
+    try:
+        return _GPU_SIZES[name] << 20 if name in _GPU_SIZES else _size(text)
+    except ValueError:
+        raise ValueError(f"a size such as 80GiB, or one of {GPU_NAMES}") from None
 
 
 def _batch_sizes(text: str) -> tuple[int, ...]:
@@ -89,6 +115,7 @@ COUNT = integer(1)
 PORT = integer(0, 65535, "PORT")
 PATH = text("PATH")
 SIZE = Kind("SIZE", _size)
+GPU_SIZE = Kind("GPU", _gpu_size)
 SECONDS = number("seconds, above 0 and at most 1000000", lambda value: 0 < value <= 1e6, "SECONDS")
 FRACTION = number("a fraction above 0 and at most 1", lambda value: 0 < value <= 1)
 BATCH_SIZES = Kind("N,N", _batch_sizes)

@@ -1,13 +1,15 @@
 """A launch's private run directory, and the record in it that `lockstep ps` reads."""
 
 import contextlib
+import errno
 import fcntl
 import json
 import os
 import re
 import secrets
 import shutil
-from dataclasses import asdict, dataclass
+import stat
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 from lockstep.launcher.host import claims
@@ -15,6 +17,7 @@ from lockstep.proto.runtime.errors import StartupError
 
 _LOCK = "lockstep.lock"
 _RECORD = "instance.json"
+_MODEL = "model"
 _ID_LENGTH = 12
 # A socket's path has 107 bytes at most, and ours end like "-<id>/1023.9999/shard-1023.sock".
 _LONGEST_PREFIX = 107 - (1 + _ID_LENGTH) - 26
@@ -29,6 +32,7 @@ class Record:
     shards: int
     replicas: int
     state: str = "loading"
+    fingerprint: str | None = None
 
 
 class Instance:
@@ -37,36 +41,62 @@ class Instance:
         self.id = secrets.token_hex(_ID_LENGTH // 2)
         self.directory = Path(f"{prefix}-{self.id}")
         self._record = Record(id=self.id, pid=os.getpid(), model=model, shards=shards, replicas=replicas)
+        self._model_files: list[Path] = []
+        self._holdings = contextlib.ExitStack()
 
     def __enter__(self) -> "Instance":
-        with contextlib.ExitStack() as cleanup:
-            try:
-                self.directory.parent.mkdir(parents=True, exist_ok=True)
-                self._reclaim_stale_directories()
-                self.directory.mkdir(mode=0o700)
-                cleanup.callback(shutil.rmtree, self.directory, ignore_errors=True)
-                # The lock gets its name only once it is held, so that nobody can take this directory for stale.
-                lock = cleanup.enter_context((self.directory / "new").open("w"))
-                fcntl.flock(lock, fcntl.LOCK_EX)
-                os.rename(lock.name, self.directory / _LOCK)
-                self._write_record()
-            except OSError as error:
-                raise StartupError(
-                    f"cannot make the run directory {self.directory}: {error.strerror}; "
-                    "point --shard-uds-path into a writable folder with free space"
-                ) from None
-            if listing := claims.claim(f"run:{self.directory}"):
-                cleanup.enter_context(listing)
-            self._cleanup = cleanup.pop_all()
+        try:
+            self.restore()
+            self._reclaim_stale_directories()
+        except OSError as error:
+            self.__exit__()
+            raise StartupError(
+                f"cannot make the run directory {self.directory}: {error.strerror}; "
+                "point --shard-uds-path into a writable folder with free space"
+            ) from None
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._cleanup.close()
+        shutil.rmtree(self.directory, ignore_errors=True)
+        self._holdings.close()
 
-    def publish(self, state: str, url: str | None = None) -> None:
-        self._record.state, self._record.url = state, url or self._record.url
-        with contextlib.suppress(OSError):  # a full disk may leave `lockstep ps` behind, but must not stop serving
+    def restore(self) -> None:
+        """Makes the directory and what belongs in it, or makes again whatever a cleaner of /tmp has removed."""
+        self.directory.mkdir(mode=0o700, parents=True, exist_ok=True)
+        if (found := self.directory.lstat()).st_uid != os.geteuid() or not stat.S_ISDIR(found.st_mode):
+            raise PermissionError(errno.EPERM, "something else has taken its place", str(self.directory))
+        if not (self.directory / _LOCK).exists():
+            self._hold()
+        for source in self._model_files:
+            (link := self.directory / _MODEL / source.name).parent.mkdir(exist_ok=True)
+            if not link.is_symlink():
+                link.symlink_to(source)
+        if not (self.directory / _RECORD).exists():
             self._write_record()
+
+    def link_model(self, files: list[Path]) -> Path:
+        """A folder of links to these files, which lasts as long as the launch."""
+        self._model_files = files
+        self.restore()
+        return self.directory / _MODEL
+
+    def publish(self, state: str, **facts: str | None) -> None:
+        self._record = replace(self._record, state=state, **facts)  # type: ignore[arg-type]
+        with contextlib.suppress(OSError):  # a full disk may leave `lockstep ps` behind, but must not stop serving
+            self.restore()
+            self._write_record()
+
+    def _hold(self) -> None:
+        self._holdings.close()
+        # The lock gets its name only once it is held, so that nobody can take this directory for stale.
+        lock = self._holdings.enter_context((self.directory / "new").open("w"))
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        os.rename(lock.name, self.directory / _LOCK)
+        self._holdings.callback(os.close, folder := os.open(self.directory, os.O_RDONLY))
+        with contextlib.suppress(OSError):
+            fcntl.flock(folder, fcntl.LOCK_SH | fcntl.LOCK_NB)  # systemd-tmpfiles leaves a locked directory alone
+        if listing := claims.claim(f"run:{self.directory}"):
+            self._holdings.enter_context(listing)
 
     def _write_record(self) -> None:
         draft = self.directory / "new"

@@ -66,7 +66,9 @@ def choose_device(flags: Flags, gpus: Gpus) -> str:
 def lay_out(flags: Flags, device: str, cpus: Cpus, gpus: Gpus) -> Layout:
     layout = Layout(device, _count_shards(flags, device, cpus, gpus), flags.num_replicas, flags.nnodes)
     if flags.sharded and layout.shards < 2:
-        raise StartupError("--sharded true needs at least 2 shards a replica; raise --num-shard or leave --sharded out")
+        raise StartupError(
+            "--sharded true needs at least 2 shards per replica; raise --num-shard or leave --sharded out"
+        )
     if layout.shards * layout.replicas < layout.nodes:
         raise StartupError(
             f"--nnodes {layout.nodes} is more than the {layout.shards * layout.replicas} shard(s) to place; "

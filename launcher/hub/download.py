@@ -126,5 +126,5 @@ def main() -> int:
 
 if __name__ == "__main__":
     status = main()
-    logging.shutdown()
+    logs.flush()
     os._exit(status)  # after one file has failed, the threads that fetch the others are not waited for

@@ -6,7 +6,6 @@ import logging
 import os
 import re
 from collections.abc import Collection
-from dataclasses import replace
 from pathlib import Path
 
 from lockstep.launcher.cli.flags import Flags
@@ -101,19 +100,15 @@ def _weights_in(folder: Path, names: Collection[str]) -> list[str]:
     return weight_files(str(folder), names, lambda: folder / INDEX)
 
 
-def with_other_weights(model: ModelSettings, weights: Path, merged: Path) -> ModelSettings:
-    """For --weights-cache-override: makes `merged` a folder of links to the model's other files and these weights."""
+def with_other_weights(model: ModelSettings, weights: Path) -> list[Path]:
+    """For --weights-cache-override: the weights in this folder, and the model's other files."""
 
     def is_weights(name: str) -> bool:
         return name.endswith(".safetensors") or name == INDEX
 
     _weights_in(weights, names := _list(weights))
     sources = [weights.absolute() / name for name in names if is_weights(name)]
-    sources += [path for path in Path(model.path).iterdir() if not is_weights(path.name)]
-    merged.mkdir()
-    for source in sources:
-        (merged / source.name).symlink_to(source)
-    return replace(model, path=str(merged))
+    return sources + [path for path in Path(model.path).iterdir() if not is_weights(path.name)]
 
 
 def sample_hash(folder: Path) -> str:

@@ -11,6 +11,7 @@ from lockstep.launcher.supervise.process import Process
 from lockstep.proto import control
 from lockstep.proto.runtime.errors import StartupError
 
+KILL_GRACE_S = 60.0  # a process that is stuck in the kernel may never die
 _EXIT_GRACE_S = 10.0  # from closing its channel to exiting
 
 
@@ -60,9 +61,9 @@ class Child:
         self._process.kill()
 
     async def wait(self, grace_s: float) -> None:
-        """Returns once the child has exited, killing it if that takes longer than the grace."""
+        """Returns once the child has exited or cannot be killed. It is killed if it takes longer than the grace."""
         deadline = asyncio.get_running_loop().time() + grace_s
-        while self.status is None:
+        while self.status is None and asyncio.get_running_loop().time() < deadline + KILL_GRACE_S:
             if asyncio.get_running_loop().time() >= deadline:
                 self.kill()
             await asyncio.sleep(0.01)

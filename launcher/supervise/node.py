@@ -10,8 +10,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from lockstep.launcher.host.instance import Instance
 from lockstep.launcher.host.placement import Layout
-from lockstep.launcher.supervise.child import Child
+from lockstep.launcher.supervise.child import KILL_GRACE_S, Child
 from lockstep.launcher.supervise.events import RankEnded, RankListening, StartRanks, StopRanks, StoreOpened
 from lockstep.launcher.supervise.process import Spawner
 from lockstep.proto.control import Failed, Listening
@@ -37,10 +38,10 @@ class _Start:
 
 
 class LocalNode:
-    def __init__(self, shards: list[ShardSettings], layout: Layout, directory: Path, spawner: Spawner) -> None:
+    def __init__(self, shards: list[ShardSettings], layout: Layout, instance: Instance, spawner: Spawner) -> None:
         self._shards = shards
         self._layout = layout
-        self._directory = directory
+        self._instance = instance
         self._spawner = spawner
         self._starts: dict[int, _Start] = {}
         self._tasks: set[asyncio.Task[None]] = set()
@@ -49,7 +50,7 @@ class LocalNode:
         """Either order first ends the replica's current ranks. `emit` hears what becomes of the new ones."""
         self._stop(order.replica)
         if isinstance(order, StartRanks):
-            start = _Start(order, self._directory / f"{order.replica}.{order.attempt % 10_000}")
+            start = _Start(order, self._instance.directory / f"{order.replica}.{order.attempt % 10_000}")
             self._starts[order.replica] = start
             try:
                 self._start(start, membership, emit)
@@ -67,10 +68,12 @@ class LocalNode:
     async def close(self) -> None:
         for replica in list(self._starts):
             self._stop(replica)
-        await asyncio.gather(*self._tasks)
+        if self._tasks and (await asyncio.wait(self._tasks, timeout=KILL_GRACE_S))[1]:
+            log.warning("A shard has outlived SIGKILL, so it is stuck in a driver or a file system; it is left behind")
 
     def _start(self, start: _Start, membership: Membership, emit: Callable[[object], None]) -> None:
         order = start.request
+        self._instance.restore()
         start.directory.mkdir()
         nodes = self._layout.nodes_of(order.replica)
         with contextlib.ExitStack() as inherited:

@@ -5,10 +5,11 @@ import signal
 import socket
 import subprocess
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from lockstep.proto.runtime.lifetime import die_with_launcher
 
+_STOP_SIGNALS = frozenset({signal.SIGINT, signal.SIGTERM, signal.SIGHUP})
 _SECRETS = {"API_KEY", "LOCKSTEP_SECRET", "NGROK_AUTHTOKEN", "HF_TOKEN", "HF_API_TOKEN", "HUGGING_FACE_HUB_TOKEN"}
 
 # Our kernels have their own pool. Other libraries would each start a thread a core, and spin on the cores we pin.
@@ -30,14 +31,16 @@ _DEFAULTS = {
 
 def stop_signals() -> list[signal.Signals]:
     """The signals that ask for a clean stop. Under `nohup`, SIGHUP is not one."""
-    hangup = [] if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else [signal.SIGHUP]
-    return [signal.SIGINT, signal.SIGTERM, *hangup]
+    under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+    return sorted(_STOP_SIGNALS - {signal.SIGHUP} if under_nohup else _STOP_SIGNALS)
 
 
 class Process:
     """`python -m module` in a session of its own, with the control channel as its stdin.
 
     The kernel ties a child's life to the thread that started it, so only the main thread may make one.
+    systemd, Slurm and a closing terminal may signal every process of a job at once. It is for the launcher to order the
+    stop, since the router cannot drain without its shards, so a child blocks each stop signal unless it `heeds` it.
     """
 
     def __init__(
@@ -46,8 +49,13 @@ class Process:
         *arguments: str,
         pass_fds: Sequence[int] = (),
         env: Mapping[str, str] | None = None,
-        silent: bool = False,
+        stdout: int | None = None,
+        heeds: Collection[signal.Signals] = (),
     ) -> None:
+        def prepare() -> None:
+            die_with_launcher()  # the child repeats this, but could be stopped before it gets there
+            signal.pthread_sigmask(signal.SIG_SETMASK, _STOP_SIGNALS.difference(heeds))
+
         inherited = {name: value for name, value in os.environ.items() if name not in _SECRETS}
         self.connection, theirs = socket.socketpair()
         with theirs:
@@ -55,11 +63,11 @@ class Process:
                 # -P: a `tokenizers.py` or a `kernels` folder in the current directory must not be imported.
                 [sys.executable, "-P", "-m", module, *arguments],
                 stdin=theirs.fileno(),
-                stdout=subprocess.DEVNULL if silent else None,
+                stdout=stdout,
                 pass_fds=pass_fds,
                 env={**_DEFAULTS, **inherited, **_QUIET_POOLS, **(env or {})},
                 start_new_session=True,
-                preexec_fn=die_with_launcher,  # the child repeats this, but could be stopped before it gets there
+                preexec_fn=prepare,
             )
 
     def kill(self) -> None:
@@ -96,9 +104,4 @@ class Spawner:
             return process
         if (replica, rank) == (0, 0):
             self.discard_first_shard()  # it was started without the descriptor
-        # systemd and Slurm signal every process of a job at once, and the router cannot drain without its shards.
-        mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT, signal.SIGTERM})
-        try:
-            return Process("lockstep.shard", f"replica={replica}", f"rank={rank}", pass_fds=pass_fds)
-        finally:
-            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        return Process("lockstep.shard", f"replica={replica}", f"rank={rank}", pass_fds=pass_fds)

@@ -121,7 +121,7 @@ class Supervisor:
             raise
         finally:
             await self._router.wait(0)
-            await watcher
+            watcher.cancel()
 
     async def _watch_router(self) -> None:
         failure = None

@@ -3,11 +3,11 @@
 import json
 import logging
 import re
-import sys
 from datetime import UTC, datetime
 from typing import Any
 
 from lockstep.proto.runtime.errors import StartupError
+from lockstep.proto.runtime.output import QueuedOutput
 from lockstep.proto.settings import LogSettings
 
 _LEVELS = {
@@ -29,6 +29,7 @@ _TGI_TARGETS = {
 # Whatever could forge a line, drive a terminal, reorder what is shown or fail to encode.
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 _BARE_VALUE = re.compile(r"[\w./:+,-]+")
+_OUTPUT = QueuedOutput()  # a process has one stdout, however often it is configured
 
 
 def configure(settings: LogSettings, name: str) -> None:
@@ -37,13 +38,23 @@ def configure(settings: LogSettings, name: str) -> None:
     A record may carry `extra={"fields": {...}}`, which becomes `key=value` pairs in text and members in JSON.
     """
     default, by_logger = parse_filter(settings.level)
-    handler = logging.StreamHandler(sys.stdout)
-    handler.setFormatter(_JsonFormatter(name) if settings.json else _TextFormatter(name))
+    handler = _Handler(_JsonFormatter(name) if settings.json else _TextFormatter(name))
+    _OUTPUT.describe_gap = handler.describe_gap
     # Libraries say too much below a warning, URLs and headers included, so they must be asked for by name.
     logging.basicConfig(handlers=[handler], level=max(default, logging.WARNING), force=True)
     logging.captureWarnings(True)
     for logger, level in {"lockstep": default, "__main__": default, **by_logger}.items():
         logging.getLogger(logger).setLevel(level)
+
+
+def flush() -> None:
+    """Before `os._exit`, or a message on which the launcher kills this process. An ordinary exit does it by itself."""
+    _OUTPUT.flush()
+
+
+def dropped_lines() -> int:
+    """How many of this process's lines stdout did not take."""
+    return _OUTPUT.dropped_lines
 
 
 def parse_filter(text: str) -> tuple[int, dict[str, int]]:
@@ -62,6 +73,30 @@ def parse_filter(text: str) -> tuple[int, dict[str, int]]:
         else:
             default = level
     return default, by_logger
+
+
+class _Handler(logging.Handler):
+    def __init__(self, formatter: logging.Formatter) -> None:
+        super().__init__()
+        self.setFormatter(formatter)
+
+    def handle(self, record: logging.LogRecord) -> bool:
+        """Without the handler's lock: a finalizer may log from the writing thread, which holds the output's."""
+        try:
+            _OUTPUT.write(self._encode(record))
+        except Exception:
+            self.handleError(record)
+        return True
+
+    def flush(self) -> None:
+        _OUTPUT.flush()
+
+    def describe_gap(self, count: int) -> bytes:
+        message = "%d log lines were dropped here, because the output was not being read"
+        return self._encode(logging.LogRecord(__name__, logging.WARNING, "", 0, message, (count,), None))
+
+    def _encode(self, record: logging.LogRecord) -> bytes:
+        return f"{self.format(record)}\n".encode()
 
 
 class _Formatter(logging.Formatter):

@@ -9,8 +9,10 @@ from dataclasses import dataclass
 from typing import Literal, Protocol
 
 import prometheus_client as prometheus
-from prometheus_client.core import GaugeMetricFamily
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
+
+from lockstep.proto.runtime import logs
 
 Method = Literal["prefill", "decode"]
 Failure = Literal["validation", "overloaded", "template", "incomplete", "generation", "dropped"]
@@ -244,7 +246,8 @@ class _Gauges(Collector):
     def __init__(self, stats: Callable[[], Sequence[ReplicaStats]]) -> None:
         self._stats = stats
 
-    def collect(self) -> Iterator[GaugeMetricFamily]:
+    def collect(self) -> Iterator[prometheus.Metric]:
+        yield CounterMetricFamily("lockstep_dropped_log_lines", "Lines that nobody read", logs.dropped_lines())
         replicas = self._stats()
         for name, meaning, field in self._SUMMED:
             yield GaugeMetricFamily(name, meaning, value=sum(getattr(replica, field) for replica in replicas))

@@ -76,6 +76,11 @@ def test_sizes(text, size):
     assert read(MEMORY_LIMIT=text).memory_limit == size
 
 
+@pytest.mark.parametrize("text", ["80GiB", "A100-80GB", "NVIDIA A100 80GB", "a100_80gb"])
+def test_a_gpu_by_its_size_or_name(text):
+    assert read(DEVICE_MEMORY=text).device_memory == 80 << 30
+
+
 def test_flags_become_settings():
     flags = read(
         QUANTIZE="eetq",
@@ -116,6 +121,12 @@ def test_flags_become_settings():
         ("CONFIG_OVERRIDE", "rope_theta"),
         ("CONFIG_OVERRIDE", "rope_scaling={"),
         ("STEP_TIMEOUT", "inf"),
+        ("WATERMARK_DELTA", "1e39"),
+        ("WATERMARK_DELTA", "-1e39"),
+        ("ROPE_FACTOR", "1e39"),
+        ("ROPE_FACTOR", "1e-50"),
+        ("MEMORY_LIMIT", "999999999TiB"),
+        ("DEVICE_MEMORY", "A100"),
     ],
 )
 def test_a_bad_value_names_its_source(variable, text):
@@ -174,6 +185,8 @@ def test_remote_code_is_refused_where_the_flag_would_matter():
         (["text-generation-launcher"], 2, "no model was named"),
         (["text-generation-launcher", "--model-id", "m", "--max-tokens", "5"], 2, "--max-tokens"),
         (["lockstep", "serve", "m", "-p", "http"], 2, "--port is 'http'; it must be a whole number"),
+        (["lockstep", "serve", "m", "--quantize", "int3"], 2, "one of fp8, int8, eetq, compressed-tensors. See"),
+        (["text-generation-launcher", "m", "--tensor-parallel-size=2"], 2, "flag for that is --num-shard"),
         (["lockstep", "serve", "./no/such/folder"], 1, "neither a folder nor a hub id"),
         (["text-generation-server", "serve", "m", "--sharded"], 1, "--grpc-uds"),
         (["text-generation-server", "download-weights", "m", "--merge-lora"], 1, "LoRA"),
@@ -239,10 +252,11 @@ def test_plan_needs_only_a_config_and_no_card(tmp_path):
     }  # fmt: skip
     (tmp_path / "config.json").write_text(json.dumps(llama_70b))
     flags = ("lockstep", "plan", "--model-id", tmp_path, "--device-memory", "80GiB", "--max-total-tokens", 8000)
-    fits, too_small = run(*flags, "--num-shard", 2), run(*flags)
+    fits, too_small = run(*flags, "--num-shard", 2), run(*flags, "--device-memory", "80GB")
     assert fits.returncode == 0, fits.stdout
     assert re.search(r"weights +65\.\d+ GiB", fits.stdout) and "each card" in fits.stdout
     assert too_small.returncode == 1 and "--num-shard" in the_error(too_small.stdout)
+    assert "sold as 80GB" in too_small.stdout and "sold as" not in fits.stdout
 
 
 def test_the_manual_is_current():

@@ -46,7 +46,7 @@ def launch_together(models, count):
         assert [answer(server) for server in others] == answers[1:]
         table = run("lockstep", "ps").stdout
         assert f"{victim.url} " not in table
-        assert re.search(rf" {re.escape(others[0].url)} +1 +1 +serving$", table, re.MULTILINE)
+        assert re.search(rf" {re.escape(others[0].url)} +1 +1 +serving +\S+$", table, re.MULTILINE)
         assert [server.stop() for server in others] == [0] * len(others)
     return answers[:2]
 

@@ -1,6 +1,8 @@
 """Signals, dead and stuck children, and restarts."""
 
+import asyncio
 import os
+import shutil
 import signal
 import socket
 from concurrent.futures import ThreadPoolExecutor
@@ -8,6 +10,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import requests
 
+from lockstep.launcher.supervise import child
+from lockstep.launcher.supervise.process import Process
+from lockstep.proto.runtime.errors import StartupError
 from tests.launcher.helpers import (
     answer,
     assert_all_end,
@@ -43,7 +48,12 @@ def signal_every_process(server, number):
 
 @pytest.mark.parametrize(
     ("send", "number"),
-    [(signal_launcher, signal.SIGTERM), (signal_group, signal.SIGINT), (signal_every_process, signal.SIGTERM)],
+    [
+        (signal_launcher, signal.SIGTERM),
+        (signal_group, signal.SIGINT),
+        (signal_every_process, signal.SIGTERM),
+        (signal_every_process, signal.SIGHUP),
+    ],
 )
 def test_a_stop_signal_refuses_new_work_finishes_the_stream_and_exits_0(small_model, short_folder, send, number):
     with light_server(small_model, "--shard-uds-path", short_folder / "r") as server, ThreadPoolExecutor() as pool:
@@ -171,3 +181,31 @@ def test_an_idle_replica_that_dies_is_restarted_with_back_off(small_model):
         os.kill(survivor, signal.SIGKILL)
         assert answer(server) == expected
         assert server.stop() == 0
+
+
+def test_a_replica_comes_back_after_the_run_directory_was_deleted(small_model, other_model, short_folder):
+    flags = ("--num-replicas", 2, "--shard-uds-path", short_folder / "gone/r", "--weights-cache-override", small_model)
+    with light_server(other_model, *flags) as server:
+        expected, (first, second) = answer(server), server.shard_pids()
+        shutil.rmtree(short_folder / "gone")
+        os.kill(second, signal.SIGKILL)
+        server.wait_for_log("Replica 1 is back")
+        listed = instances()[server.process.pid]
+        assert (listed["model"], listed["url"]) == (str(other_model), server.url)
+        assert listed["fingerprint"] == server.get("/info").json()["system_fingerprint"]
+        assert next((short_folder / "gone").iterdir()).stat().st_mode & 0o777 == 0o700
+        os.kill(first, signal.SIGKILL)
+        assert answer(server) == expected
+        assert server.stop() == 0
+    assert not list((short_folder / "gone").iterdir())
+
+
+def test_a_job_that_is_stuck_and_cannot_be_killed_is_given_up(monkeypatch):
+    monkeypatch.setattr(child, "KILL_GRACE_S", 0.1)
+    process = Process("lockstep.launcher.hub.download")  # it waits for settings that never come
+    monkeypatch.setattr(process, "kill", lambda: None)
+    with process.popen, pytest.raises(StartupError, match=r"the job did not answer within 0\.1 s"):
+        try:
+            asyncio.run(child.Child(process).result("the job", 0.1))
+        finally:
+            process.popen.kill()
