@@ -15,6 +15,18 @@ Count = Annotated[Tensor, "i32[1]"]  # of live rows; the rest are padding
 
 
 @dataclass(frozen=True)
+class WeightFormat:
+    """How a matrix is kept: as floats, or as codes that float32 scales multiply."""
+
+    dtype: torch.dtype
+    scaled: bool = False
+    scale_block: int | None = None  # the inputs that share a scale; None is a whole row
+
+    def scales_per_row(self, in_features: int) -> int:
+        return -(-in_features // (self.scale_block or in_features)) if self.scaled else 0
+
+
+@dataclass(frozen=True)
 class Weight:
     """A matrix, or one for each expert, as `Ops.pack` laid it out. Only that backend reads `data` and `scales`."""
 

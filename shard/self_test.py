@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import cast
 
 import numpy as np
 import torch
@@ -19,8 +20,9 @@ from lockstep.proto.sampling import BLOCK_TOKENS, Sampling
 from lockstep.shard.execution.runner import Runner
 from lockstep.shard.execution.synthetic import SyntheticChunk, blocks_for, build_step
 from lockstep.shard.model.partition import Gather
-from lockstep.shard.model.tensors import layer_matrices
+from lockstep.shard.model.tensors import layer_sources
 from lockstep.shard.planning.planner import Planner
+from lockstep.shard.weights.sources import MatrixSource
 
 log = logging.getLogger(__name__)
 
@@ -54,9 +56,11 @@ def run(planner: Planner, runner: Runner, gather: Gather | None, ops: Ops) -> No
 
 def kernel_cases(planner: Planner) -> list[Case]:
     config, partition = planner.config, planner.partitions[planner.settings.rank]
-    matrix = layer_matrices(partition, 0).down
-    storage = matmul.Storage(matrix.dtype, matrix.scale_block)
-    layer = attention.AttentionShape(partition.heads, planner.kv_dtype, config.sliding_window, config.qk_norm)
+    format = cast(MatrixSource, layer_sources(partition, 0)["down"]).format
+    storage = matmul.Storage(format.dtype, format.scale_block)
+    layer = attention.AttentionShape(
+        partition.heads, planner.kv_dtype, config.sliding_window, config.layers[0].attention.qk_norm
+    )
     cases = [
         accuracy(matmul.embedding, matmul.Storage(config.dtype), 100, 128),
         accuracy(matmul.product, storage, 3, 64, PRODUCT_SPLIT + 64),
@@ -67,7 +71,7 @@ def kernel_cases(planner: Planner) -> list[Case]:
     ]
     if experts := config.experts:
         cases += [
-            accuracy(rows.routing, experts.count, experts.per_token, experts.normalize),
+            accuracy(rows.routing, experts.num_experts, experts.per_token, experts.normalize),
             accuracy(matmul.expert_product, storage, 5, 4, 2, 64, 128),
             accuracy(rows.combination, experts.per_token, 64),
         ]

@@ -10,11 +10,11 @@ import torch
 from lockstep.proto.settings import ShardSettings
 from lockstep.proto.shard_pb2 import Capacity, InfoResponse
 from lockstep.shard.devices.device import Device, find_backend
+from lockstep.shard.model.weights import ModelWeights, load_weights
 from lockstep.shard.planning.planner import Planner, make_planner
 from lockstep.shard.planning.report import render
 from lockstep.shard.server import ShardService, serve
 from lockstep.shard.warmup import warm_up
-from lockstep.shard.weights.loader import ModelWeights, load_weights
 
 log = logging.getLogger(__name__)
 
@@ -27,7 +27,7 @@ def start(settings: ShardSettings, fail: Callable[[str, Exception], None]) -> tu
     if settings.replica == settings.rank == 0:
         log.info("%s", render(planner, plan))
     device = find_backend(settings.device).open_device(settings, planner.config.dtype, plan.rank_bytes)
-    weights = load_weights(planner.config, settings.model.path, planner.partitions[settings.rank], device.ops)
+    weights = load_weights(planner.partitions[settings.rank], settings.model.path, device.ops)
     info = describe(planner, device, weights, plan.capacity)
     service = ShardService(settings, device, info, partial(warm_up, planner, device, weights), fail)
     return serve(service, settings, device)

@@ -14,9 +14,9 @@ from lockstep.shard.execution.graphs import bucket_sizes
 from lockstep.shard.execution.runner import Runner
 from lockstep.shard.execution.synthetic import SyntheticChunk, build_step, spread_chunks
 from lockstep.shard.model.decoder import Decoder
+from lockstep.shard.model.weights import ModelWeights
 from lockstep.shard.model.workspace import Workspace
 from lockstep.shard.planning.planner import Planner
-from lockstep.shard.weights.loader import ModelWeights
 
 log = logging.getLogger(__name__)
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from lockstep.kernels.cpu.arena import Arena
 from lockstep.kernels.cpu.calls import Program
 from lockstep.kernels.cpu.library import Runtime, available_isas
-from lockstep.kernels.layouts import Extent, Weight
+from lockstep.kernels.layouts import Extent, Weight, WeightFormat
 from lockstep.kernels.ops import Ops
 
 __all__ = ["CpuOps", "available_isas", "packed_bytes", "scratch_bytes"]
@@ -26,16 +26,15 @@ def _round_up(count: int, step: int) -> int:
     return count + -count % step
 
 
-def _packed_sizes(out_features: int, in_features: int, dtype: torch.dtype, scale_block: int | None) -> tuple[int, int]:
+def _packed_sizes(rows: int, in_features: int, format: WeightFormat) -> tuple[int, int]:
     """How many weights and how many scales one packed matrix holds."""
-    columns = _round_up(out_features, _PANEL)
-    scale_rows = -(-in_features // (scale_block or in_features)) if dtype.itemsize == 1 else 0
-    return columns * _round_up(in_features, _DEPTH_STEP), columns * scale_rows
+    columns = _round_up(rows, _PANEL)
+    return columns * _round_up(in_features, _DEPTH_STEP), columns * format.scales_per_row(in_features)
 
 
-def packed_bytes(out_features: int, in_features: int, dtype: torch.dtype, scale_block: int | None = None) -> int:
-    weights, scales = _packed_sizes(out_features, in_features, dtype, scale_block)
-    return weights * dtype.itemsize + scales * 4
+def packed_bytes(rows: int, in_features: int, format: WeightFormat) -> int:
+    weights, scales = _packed_sizes(rows, in_features, format)
+    return weights * format.dtype.itemsize + scales * 4
 
 
 def scratch_bytes(extent: Extent, threads: int) -> int:
@@ -77,7 +76,8 @@ class CpuOps(Ops):
     ) -> Weight:
         *stack, rows, in_features = matrix.shape
         experts = stack[0] if stack else None
-        num_weights, num_scales = _packed_sizes(rows, in_features, matrix.dtype, scale_block)
+        format = WeightFormat(matrix.dtype, scales is not None, scale_block)
+        num_weights, num_scales = _packed_sizes(rows, in_features, format)
         data = self.empty((experts or 1, num_weights), matrix.dtype)
         packed_scales = None if scales is None else self.empty((experts or 1, num_scales), torch.float32)
         weight = Weight(data, packed_scales, rows // (1 + gated), in_features, scale_block, experts, gated)

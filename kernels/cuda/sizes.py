@@ -4,7 +4,7 @@ import math
 
 import torch
 
-from lockstep.kernels.layouts import Extent
+from lockstep.kernels.layouts import Extent, WeightFormat
 
 # Changing any of these three changes results. Nothing that follows the batch or the shard count may touch them.
 PANEL = 64  # weights are stored as squares of this side, and a product takes one square's inputs at a time
@@ -27,10 +27,9 @@ def power_of_two(least: int) -> int:
     return 1 << (least - 1).bit_length()
 
 
-def packed_bytes(out_features: int, in_features: int, dtype: torch.dtype, scale_block: int | None = None) -> int:
+def packed_bytes(out_features: int, in_features: int, format: WeightFormat) -> int:
     elements = ceil_div(out_features, PANEL) * ceil_div(in_features, PANEL) * PANEL**2
-    scales = out_features * ceil_div(in_features, scale_block or in_features) if dtype.itemsize == 1 else 0
-    return elements * dtype.itemsize + 4 * scales
+    return elements * format.dtype.itemsize + 4 * out_features * format.scales_per_row(in_features)
 
 
 def attention_splits(extent: Extent) -> int:

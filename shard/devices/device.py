@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Literal, Protocol
 import torch
 from torch import Tensor
 
-from lockstep.kernels.layouts import Extent
+from lockstep.kernels.layouts import Extent, WeightFormat
 from lockstep.kernels.ops import Ops
 from lockstep.proto.settings import ShardSettings
 
@@ -29,7 +29,7 @@ class Footprint:
     runtime_bytes: Mapping[str, int]  # one rank's fixed costs, by their row in the table: "context", "graphs", "NCCL"
     activation_dtype: torch.dtype
     kv_dtype: torch.dtype  # unless --kv-cache-dtype says otherwise
-    packed_bytes: Callable[..., int]  # (out, in, dtype, scale_block=None)
+    packed_bytes: Callable[[int, int, WeightFormat], int]  # of a matrix with these rows and columns
     scratch_bytes: Callable[[Extent], int]
 
 

@@ -6,16 +6,17 @@ from torch import Tensor
 
 from lockstep.kernels.layouts import Batch, KvCache
 from lockstep.kernels.ops import Ops
-from lockstep.shard.model.config import Experts, ModelConfig
 from lockstep.shard.model.partition import Gather, Partition
+from lockstep.shard.model.spec import AttentionSpec, MlpSpec, ModelSpec
+from lockstep.shard.model.weights import LayerWeights, ModelWeights
 from lockstep.shard.model.workspace import Workspace
-from lockstep.shard.weights.loader import Layer, Linear, ModelWeights
+from lockstep.shard.weights.loader import Linear
 
 
 class Decoder:
     def __init__(
         self,
-        config: ModelConfig,
+        config: ModelSpec,
         partition: Partition,
         weights: ModelWeights,
         workspace: Workspace,
@@ -34,13 +35,13 @@ class Decoder:
         space, layers, live, rows = self.workspace, self.weights.layers, batch.num_tokens, len(batch.token_ids)
         residual, attended, update = space.residual[:rows], space.attended[:rows], space.update[:rows]
 
-        self.ops.embed(batch.token_ids, self.weights.embedding, _own(update, self.partition.hidden), live)
+        self.ops.embed(batch.token_ids, self.weights.embedding.weight, _own(update, self.partition.hidden), live)
         self._gather(update, self.partition.hidden, live)
-        for index, (layer, cache) in enumerate(zip(layers, caches, strict=True)):
-            x = self._add_and_norm(update, residual, layer.attention_norm, live, first=index == 0)
-            self._attend(layer, x, batch, cache, self.config.windows[index], attended)
+        for spec, layer, cache in zip(self.config.layers, layers, caches, strict=True):
+            x = self._add_and_norm(update, residual, layer.attention_norm, live, first=layer is layers[0])
+            self._attend(spec.attention, layer, x, batch, cache, attended)
             if layer is not layers[-1]:
-                update = self._finish_layer(layer, attended, residual, live)
+                update = self._finish_layer(spec.mlp, layer, attended, residual, live)
 
     def logits(self, token_rows: Tensor, count: Tensor) -> Tensor:
         """Float32 [rows, vocab] after the given tokens of the last `forward`. The next call overwrites them."""
@@ -48,48 +49,53 @@ class Decoder:
         residual, attended = space.picked_residual[:rows], space.picked_attended[:rows]
         self.ops.take_rows(space.residual, token_rows, residual, count)
         self.ops.take_rows(space.attended, token_rows, attended, count)
-        update = self._finish_layer(self.weights.layers[-1], attended, residual, count)
+        update = self._finish_layer(self.config.layers[-1].mlp, self.weights.layers[-1], attended, residual, count)
         x = self._add_and_norm(update, residual, self.weights.norm, count)
         return self._project(x, self.weights.head, space.logits[:rows], self.partition.vocab, count)
 
-    def _attend(self, layer: Layer, x: Tensor, batch: Batch, cache: KvCache, window: int | None, out: Tensor) -> None:
+    def _attend(
+        self, spec: AttentionSpec, layer: LayerWeights, x: Tensor, batch: Batch, cache: KvCache, out: Tensor
+    ) -> None:
         ops, heads, columns = self.ops, self.partition.heads, self.partition.query
         qkv = self.workspace.projected(len(x), layer.qkv.weight.out_features)
         ops.matmul(x, layer.qkv.weight, qkv, batch.num_tokens, layer.qkv.bias)
-        ops.rope_and_store(qkv, self.workspace.rotary, heads, batch, cache, layer.qk_norm, self.config.norm_eps)
-        ops.attention(qkv[:, : len(columns)], heads, batch, cache, _own(out, columns), window)
+        rotary = self.workspace.rotary[spec.rope]
+        ops.rope_and_store(qkv, rotary, heads, batch, cache, layer.qk_norm, self.config.norm_eps)
+        ops.attention(qkv[:, : len(columns)], heads, batch, cache, _own(out, columns), spec.window)
         self._gather(out, columns, batch.num_tokens)
 
-    def _finish_layer(self, layer: Layer, attended: Tensor, residual: Tensor, live: Tensor) -> Tensor:
+    def _finish_layer(
+        self, mlp: MlpSpec, layer: LayerWeights, attended: Tensor, residual: Tensor, live: Tensor
+    ) -> Tensor:
         """Add attention's projection to the residual, and return what the MLP adds next."""
         update = self.workspace.update[: len(attended)]
         self._project(attended, layer.output, update, self.partition.hidden, live)
         x = self._add_and_norm(update, residual, layer.mlp_norm, live)
-        if layer.router and self.config.experts:
-            return self._experts(layer, layer.router, self.config.experts, x, update, live)
-        return self._mlp(layer, x, update, live)
+        if layer.router:
+            return self._experts(mlp, layer, layer.router, x, update, live)
+        return self._mlp(mlp, layer, x, update, live)
 
-    def _mlp(self, layer: Layer, x: Tensor, out: Tensor, live: Tensor) -> Tensor:
-        width = self.config.intermediate_size
-        columns = self.partition.columns(width)
-        inner = self.workspace.inner(len(x), width)
+    def _mlp(self, spec: MlpSpec, layer: LayerWeights, x: Tensor, out: Tensor, live: Tensor) -> Tensor:
+        columns, inner = self.partition.columns(spec.width), self.workspace.inner(len(x), spec.width)
         self.ops.matmul(x, layer.gate_up.weight, _own(inner, columns), live, layer.gate_up.bias)
         self._gather(inner, columns, live)
         return self._project(inner, layer.down, out, self.partition.hidden, live)
 
-    def _experts(self, layer: Layer, router: Linear, experts: Experts, x: Tensor, out: Tensor, live: Tensor) -> Tensor:
+    def _experts(
+        self, spec: MlpSpec, layer: LayerWeights, router: Linear, x: Tensor, out: Tensor, live: Tensor
+    ) -> Tensor:
         """Each rank holds a slice of every expert, so the ranks' loads are equal whichever experts are chosen."""
         ops, space, rows = self.ops, self.workspace, len(x)
         scores, chosen, shares = space.router_logits[:rows], space.expert_ids[:rows], space.shares[:rows]
         ops.matmul(x, router.weight, scores, live)
-        ops.route(scores, experts.normalize, chosen, shares, live)
+        ops.route(scores, spec.normalize, chosen, shares, live)
 
-        columns, hidden = self.partition.columns(experts.intermediate_size), self.partition.hidden
-        inner = space.inner(rows, experts.per_token, experts.intermediate_size)
+        columns, hidden = self.partition.columns(spec.width), self.partition.hidden
+        inner = space.inner(rows, spec.per_token, spec.width)
         ops.expert_matmul(x, layer.gate_up.weight, chosen, _own(inner, columns), live)
         self._gather(inner, columns, live)
 
-        outputs = space.projected(rows, experts.per_token, len(hidden))
+        outputs = space.projected(rows, spec.per_token, len(hidden))
         ops.expert_matmul(inner, layer.down.weight, chosen, outputs, live)
         ops.combine_experts(outputs, shares, _own(out, hidden), live)
         self._gather(out, hidden, live)

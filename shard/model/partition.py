@@ -8,7 +8,7 @@ from torch import Tensor
 
 from lockstep.kernels.layouts import Heads
 from lockstep.proto.runtime.errors import StartupError
-from lockstep.shard.model.config import ModelConfig
+from lockstep.shard.model.spec import ModelSpec
 
 Gather = Callable[[Tensor, int, int, Tensor], None]  # (buffer, start, stop, live): see `devices/collectives.py`
 PANEL_COLUMNS = 32  # the kernels' tiles are whole on multiples of this
@@ -16,7 +16,7 @@ PANEL_COLUMNS = 32  # the kernels' tiles are whole on multiples of this
 
 @dataclass(frozen=True)
 class Partition:
-    config: ModelConfig
+    config: ModelSpec
     rank: int = 0
     world_size: int = 1
 
@@ -25,7 +25,7 @@ class Partition:
         limits = {
             "attention heads": config.num_heads,
             "hidden columns": config.hidden_size,
-            "MLP columns": min(config.intermediate_size, (config.experts or config).intermediate_size),
+            "MLP columns": min(mlp.width for mlp in config.mlps),
             "tokens in its vocabulary": config.vocab_size,
         }
         for name, count in limits.items():

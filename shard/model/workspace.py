@@ -7,52 +7,53 @@ from torch import Tensor
 
 from lockstep.kernels.layouts import Extent
 from lockstep.kernels.ops import Ops
-from lockstep.shard.model.config import ModelConfig
 from lockstep.shard.model.partition import Partition
 from lockstep.shard.model.rope import fill_rotary_table
+from lockstep.shard.model.spec import ModelSpec
 
 Layout = dict[str, tuple[tuple[int, ...], torch.dtype]]
 
 
 def step_extent(
-    config: ModelConfig, partition: Partition, *, tokens: int, sequences: int, logit_rows: int, positions: int
+    config: ModelSpec, partition: Partition, *, tokens: int, sequences: int, logit_rows: int, positions: int
 ) -> Extent:
     experts = config.experts
     widths = [config.hidden_size, config.num_heads * config.head_dim, _qkv_width(partition)]
-    for _, width in _mlp_shapes(config):
-        widths += [width, config.hidden_size + 2 * len(partition.columns(width))]
+    for mlp in config.mlps:
+        widths += [mlp.width, config.hidden_size + 2 * len(partition.columns(mlp.width)), mlp.num_experts or 0]
     return Extent(
         tokens=tokens,
         sequences=sequences,
         logit_rows=logit_rows,
         positions=positions,
         heads=partition.heads,
-        features=max(*widths, experts.count if experts else 0),
+        features=max(widths),
         vocab_size=config.vocab_size,
-        num_experts=experts.count if experts else 0,
+        num_experts=(experts.num_experts or 0) if experts else 0,
         experts_per_token=experts.per_token if experts else 0,
     )
 
 
-def gather_shapes(config: ModelConfig, extent: Extent) -> list[tuple[int, int]]:
+def gather_shapes(config: ModelSpec, extent: Extent) -> list[tuple[int, int]]:
     """The rows and width of the largest buffers that ranks gather: activations, and last the float32 logits."""
     rows = max(extent.tokens, extent.logit_rows)
-    inner = [(rows * copies, width) for copies, width in _mlp_shapes(config)]
+    inner = [(rows * mlp.per_token, mlp.width) for mlp in config.mlps]
     attended = (extent.tokens, config.num_heads * config.head_dim)
     return [(rows, config.hidden_size), attended, *inner, (extent.logit_rows, config.vocab_size)]
 
 
-def workspace_bytes(config: ModelConfig, partition: Partition, extent: Extent, activation_dtype: torch.dtype) -> int:
+def workspace_bytes(config: ModelSpec, partition: Partition, extent: Extent, activation_dtype: torch.dtype) -> int:
     layout = _layout(config, partition, extent, activation_dtype)
     return sum(math.prod(shape) * dtype.itemsize for shape, dtype in layout.values())
 
 
 class Workspace:
-    def __init__(self, config: ModelConfig, partition: Partition, extent: Extent, ops: Ops) -> None:
+    def __init__(self, config: ModelSpec, partition: Partition, extent: Extent, ops: Ops) -> None:
         layout = _layout(config, partition, extent, ops.activation_dtype)
         self.buffers = buffers = {name: ops.empty(shape, dtype).zero_() for name, (shape, dtype) in layout.items()}
-        self.rotary = buffers["rotary"]
-        fill_rotary_table(config.rope, self.rotary)
+        self.rotary = dict(zip(config.ropes, buffers["rotary"], strict=True))
+        for rope, table in self.rotary.items():
+            fill_rotary_table(rope, table)
         self.logits = buffers["logits"]
 
         # These two outlast `Decoder.forward`, and `Decoder.logits` picks its rows from them.
@@ -77,13 +78,13 @@ class Workspace:
         return self.buffers["inner"][: math.prod(shape)].view(shape)
 
 
-def _layout(config: ModelConfig, partition: Partition, extent: Extent, activation: torch.dtype) -> Layout:
+def _layout(config: ModelSpec, partition: Partition, extent: Extent, activation: torch.dtype) -> Layout:
     rows, picked = max(extent.tokens, extent.logit_rows), extent.logit_rows
     hidden, query, chosen = config.hidden_size, config.num_heads * config.head_dim, extent.experts_per_token
-    inner = max(copies * width for copies, width in _mlp_shapes(config))
+    inner = max(mlp.per_token * mlp.width for mlp in config.mlps)
     routed = rows if config.experts else 0
     return {
-        "rotary": ((extent.positions, config.head_dim), torch.float32),
+        "rotary": ((len(config.ropes), extent.positions, config.head_dim), torch.float32),
         "logits": ((picked, config.vocab_size), torch.float32),
         "residual": ((extent.tokens, hidden), torch.float32),
         "attended": ((extent.tokens, query), activation),
@@ -101,12 +102,3 @@ def _layout(config: ModelConfig, partition: Partition, extent: Extent, activatio
 
 def _qkv_width(partition: Partition) -> int:
     return len(partition.query) + 2 * len(partition.kv)
-
-
-def _mlp_shapes(config: ModelConfig) -> list[tuple[int, int]]:
-    """For each kind of MLP that the model has: how many of them a token passes through, and their width."""
-    experts = config.experts
-    shapes = [(experts.per_token, experts.intermediate_size)] if experts else []
-    if experts is None or len(experts.layers) < config.num_layers:
-        shapes.append((1, config.intermediate_size))
-    return shapes

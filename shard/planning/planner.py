@@ -21,10 +21,12 @@ from lockstep.shard.execution import runner
 from lockstep.shard.execution.inputs import StepShape
 from lockstep.shard.execution.kv_pool import KvShape
 from lockstep.shard.model import workspace
-from lockstep.shard.model.config import ModelConfig, load_config
+from lockstep.shard.model.config import load_config
 from lockstep.shard.model.partition import Partition
+from lockstep.shard.model.spec import ModelSpec
+from lockstep.shard.model.tensors import all_sources
 from lockstep.shard.units import show_bytes
-from lockstep.shard.weights import loader
+from lockstep.shard.weights.loader import staging_sizes
 
 DEFAULT_STEP_TOKENS = {"cpu": 512, "cuda": 4096}
 LOGIT_ROWS = {"cpu": 64, "cuda": 256}  # enough that a pass of the head is bound by arithmetic
@@ -48,15 +50,16 @@ class MemoryPlan:
 
 
 class Planner:
-    def __init__(self, settings: ShardSettings, config: ModelConfig, footprint: Footprint) -> None:
+    def __init__(self, settings: ShardSettings, config: ModelSpec, footprint: Footprint) -> None:
         self.settings, self.config, self.footprint = settings, config, footprint
         self.partitions = [Partition(config, rank, settings.world_size) for rank in range(settings.world_size)]
         self.kv_dtype = KV_DTYPES.get(settings.model.kv_cache_dtype or "", footprint.kv_dtype)
         self.on_cpu = footprint.device_type == "cpu"
         self._block_bytes = max(self.cache_shape(partition).block_bytes for partition in self.partitions)
         self._record_bytes = -(-ROUTER_BLOCK_BYTES // settings.world_size) * self.on_cpu  # a rank's share, a block
-        self._weight_bytes = max(loader.weight_bytes(config, part, footprint.packed_bytes) for part in self.partitions)
-        self._staging_bytes = max(loader.transient_bytes(config, part) for part in self.partitions) * self.on_cpu
+        ranks = [all_sources(partition) for partition in self.partitions]
+        self._weight_bytes = max(sum(each.num_bytes(footprint.packed_bytes) for each in sources) for sources in ranks)
+        self._staging_bytes = max(sum(staging_sizes(sources)) for sources in ranks) * self.on_cpu
 
     @property
     def budget_bytes(self) -> int:
@@ -80,7 +83,7 @@ class Planner:
         return self._plan_for(length, self._pool_blocks(length))
 
     def cache_shape(self, partition: Partition) -> KvShape:
-        return KvShape(self.config.num_layers, partition.heads, self.kv_dtype)
+        return KvShape(len(self.config.layers), partition.heads, self.kv_dtype)
 
     def step_shape(self, capacity: Capacity) -> StepShape:
         return StepShape(
@@ -207,7 +210,7 @@ class Planner:
             remedies.append(f"lower --max-{'total' if self.settings.limits.max_total_tokens else 'input'}-tokens")
         if least.rows["workspace"] > missing:
             remedies.append("lower --max-batch-prefill-tokens")
-        if self.config.quantization is None and least.rows["weights"] // 2 > missing:
+        if self.config.formats.quantization is None and least.rows["weights"] // 2 > missing:
             remedies.append("pass --quantize fp8 or int8")
         return f"{need}, but {self.describe_budget()}; {', or '.join(remedies or ['choose a smaller model'])}"
 

@@ -8,7 +8,7 @@ from lockstep.shard.units import show_bytes
 def render(planner: Planner, plan: MemoryPlan) -> str:
     capacity, memory = plan.capacity, planner.settings.memory
     notes = {
-        "weights": planner.config.quantization or planner.config.dtype_name,
+        "weights": planner.config.formats.quantization or planner.config.dtype_name,
         KV_ROW: f"{(capacity.num_blocks - 1) * BLOCK_TOKENS:,} tokens, {str(planner.kv_dtype).removeprefix('torch.')}",
         "workspace": f"{capacity.max_step_tokens:,} tokens of {capacity.max_step_sequences:,} sequences a step",
     }

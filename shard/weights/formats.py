@@ -1,131 +1,52 @@
-"""Narrow weights: quantizing them at load, and reading the schemes of checkpoints that were published as fp8."""
+"""Which format each matrix is kept in, and quantizing to it at load."""
 
-import re
+from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Literal
 
 import torch
 from torch import Tensor
 
-from lockstep.proto.runtime.errors import StartupError
-from lockstep.shard.config_fields import Fields
-from lockstep.shard.weights.checkpoint import Checkpoint, Stored
+from lockstep.kernels.layouts import WeightFormat
+from lockstep.shard.weights.published import Fp8Scheme
 
 FP8 = torch.float8_e4m3fn
-NARROW_DTYPES = {"fp8": FP8, "int8": torch.int8}
+QUANTIZED = {"fp8": WeightFormat(FP8, scaled=True), "int8": WeightFormat(torch.int8, scaled=True)}
 LARGEST = {FP8: 448.0, torch.int8: 127.0}
-SCALE_SUFFIXES = ("_scale", "_scale_inv")  # despite its name, the second multiplies too
-IGNORE_KEYS = ("ignore", "ignored_layers", "modules_to_not_convert", "exclude_modules")
+
+
+@dataclass(frozen=True)
+class Formats:
+    """What the flags and the checkpoint decide together."""
+
+    dtype: torch.dtype  # of the matrices that are not quantized
+    quantize: Literal["fp8", "int8"] | None  # applied at load
+    published: Fp8Scheme | None  # already applied to the checkpoint
+
+    @property
+    def quantization(self) -> str | None:
+        return "fp8" if self.published else self.quantize
+
+    @property
+    def plain(self) -> WeightFormat:
+        return WeightFormat(self.dtype)
+
+    @property
+    def at_load(self) -> WeightFormat:
+        """Of the head, and of each projection that was not published quantized."""
+        return QUANTIZED[self.quantize] if self.quantize else self.plain
+
+    def as_published(self, modules: Iterable[str]) -> WeightFormat | None:
+        """The format that the checkpoint holds all these projections in, if it holds them quantized."""
+        if not (self.published and all(map(self.published.covers, modules))):
+            return None
+        return WeightFormat(FP8, scaled=True, scale_block=self.published.block[1] if self.published.block else None)
 
 
 def quantize_rows(rows: Tensor, out: Tensor, scales: Tensor) -> None:
-    """Symmetric, to nearest, one scale a row. Overwrites the float32 `rows`. Every CPU rounds it alike."""
+    """Symmetric, to nearest, one scale per row. Overwrites the float32 `rows`. Every CPU rounds it alike."""
     peaks = torch.maximum(rows.amax(dim=1, keepdim=True), -rows.amin(dim=1, keepdim=True))
     torch.div(peaks, torch.full_like(peaks, LARGEST[out.dtype]), out=scales)
     scales.clamp_(min=torch.finfo(torch.float32).tiny)  # for a row of zeros
     rows.div_(scales)
     out.copy_(rows.round_() if out.dtype == torch.int8 else rows)
-
-
-@dataclass(frozen=True)
-class Fp8Scheme:
-    """Which of a checkpoint's projections are fp8. Its scales for activations and KV are ignored."""
-
-    block: tuple[int, int] | None  # rows and columns that share a scale; None: one scale a row or a tensor
-    targets: tuple[str, ...]  # regular expressions, matched at the start of a module's name
-    ignored: tuple[str, ...]
-
-    def covers(self, module: str) -> bool:
-        return any(re.match(target, module) for target in self.targets) and not any(
-            re.match(pattern, module) for pattern in self.ignored
-        )
-
-
-def read_scheme(config: Fields) -> Fp8Scheme | None:
-    """Read a `quantization_config`, or refuse it by name."""
-    if not config.values:
-        return None
-    method = config.text("quant_method", "bitsandbytes" if "load_in_4bit" in config.values else None)
-    ignored = tuple(_pattern(config, key, entry) for key in IGNORE_KEYS for entry in config.items(key, str))
-    if method == "compressed-tensors":
-        block, targets = _read_compressed_tensors(config)
-        return Fp8Scheme(block, targets, ignored)
-    if method == "modelopt":
-        method = f"modelopt {config.text('quant_algo', 'unknown')}"
-    if method not in ("fp8", "fbgemm_fp8", "modelopt FP8"):
-        raise _refusal(method)
-    return Fp8Scheme(_read_block(config, "weight_block_size"), ("",), ignored)
-
-
-def read_scales(checkpoint: Checkpoint, weight: Stored, block: tuple[int, int] | None, rows: range) -> Tensor:
-    """The scales of some rows of an fp8 tensor: [rows, column blocks], or [rows, 1] if they do not vary along a row."""
-    names = [weight.name + suffix for suffix in SCALE_SUFFIXES]
-    stored = next((checkpoint.tensors[name] for name in names if name in checkpoint.tensors), None)
-    if stored is None:
-        raise StartupError(
-            f"the tensor {weight.name} is fp8, but the checkpoint has neither {names[0]} nor {names[1]}; "
-            "download it again, or choose another"
-        )
-    height, width = weight.shape
-    scales = stored.read_floats()
-    if not scales.isfinite().all():
-        raise StartupError(f"the tensor {stored.name} holds a scale that is not finite; choose another checkpoint")
-    if block and stored.shape == (-(-height // block[0]), -(-width // block[1])):
-        return scales[torch.arange(rows.start, rows.stop) // block[0]]
-    if scales.numel() == 1:
-        return scales.view(1, 1).expand(len(rows), 1)
-    if stored.shape in ((height,), (height, 1)):
-        return scales.view(height, 1)[rows.start : rows.stop]
-    raise StartupError(
-        f"the scales {stored.name} are shaped {list(stored.shape)}, which fits neither the whole, the rows nor the "
-        f"blocks of a {height} x {width} weight; check the block size in the config's quantization_config"
-    )
-
-
-def _read_compressed_tensors(config: Fields) -> tuple[tuple[int, int] | None, tuple[str, ...]]:
-    if (sparsity := config.child("sparsity_config").text("format", "dense")) != "dense":
-        raise _refusal(f"compressed-tensors {sparsity}")
-    if config.child("transform_config").values:
-        raise _refusal("compressed-tensors with transforms")
-    groups = config.child("config_groups")
-    blocks, targets = set(), []
-    for group in map(groups.child, groups.values):
-        weights = group.child("weights")
-        if not weights.values:
-            continue
-        kind, strategy = (
-            f"{weights.text('type', 'int')}{weights.integer('num_bits', 8)}",
-            weights.text("strategy", "tensor"),
-        )
-        if kind != "float8" or strategy not in ("tensor", "channel", "block") or not weights.flag("symmetric", True):
-            raise _refusal(f"compressed-tensors {kind} by {strategy}")
-        blocks.add(_read_block(weights, "block_structure") if strategy == "block" else None)
-        names = group.items("targets", str)
-        targets += ["" if name == "Linear" else _pattern(group, "targets", name) for name in names]
-    if len(blocks - {None}) > 1:
-        raise _refusal("compressed-tensors with several block sizes")
-    return next(filter(None, blocks), None), tuple(targets)
-
-
-def _read_block(config: Fields, key: str) -> tuple[int, int] | None:
-    if not (block := config.items(key, int)):
-        return None
-    if len(block) != 2 or block[0] < 1 or block[1] < 1 or block[1] % 32:
-        raise config.invalid(key, "the rows and the columns of a block, the columns a multiple of 32")
-    return block[0], block[1]
-
-
-def _pattern(config: Fields, key: str, entry: str) -> str:
-    """An entry is a regular expression after `re:`, or else whole parts of a module's name, where `*` is a wildcard."""
-    if not entry.startswith("re:"):
-        return r"(.*\.)?" + ".*".join(map(re.escape, entry.rstrip(".").split("*"))) + r"(\.|$)"
-    try:
-        return re.compile(entry.removeprefix("re:")).pattern
-    except re.error:
-        raise config.invalid(key, "a list of names and valid regular expressions") from None
-
-
-def _refusal(scheme: str) -> StartupError:
-    return StartupError(
-        f"the checkpoint is quantized with {scheme}, which is not supported yet; "
-        "choose an fp8 checkpoint, or an unquantized one with --quantize fp8 or int8"
-    )

@@ -16,11 +16,11 @@ from lockstep.proto.control import Channel
 from lockstep.proto.settings import BatchLimits, ModelSettings, ShardSettings
 from lockstep.proto.shard_pb2_grpc import ShardStub
 from lockstep.shard.devices.cpu import HostDevice
+from lockstep.shard.model.weights import load_weights
 from lockstep.shard.planning.planner import Planner, make_planner
 from lockstep.shard.server import ShardService, serve
 from lockstep.shard.startup import describe
 from lockstep.shard.warmup import warm_up
-from lockstep.shard.weights.loader import load_weights
 
 INSTANCE = "test-launch"
 CREDENTIALS = (("lockstep-instance", INSTANCE),)
@@ -54,7 +54,7 @@ class Loaded:
         self.planner = Planner(settings, planner.config, footprint)
         self.capacity = self.planner.plan().capacity
         partition = self.planner.partitions[settings.rank]
-        self.weights = load_weights(self.planner.config, settings.model.path, partition, self.device.ops)
+        self.weights = load_weights(partition, settings.model.path, self.device.ops)
         self.warm_up = partial(warm_up, self.planner, self.device, self.weights)
         self.failures = []
 

@@ -21,11 +21,12 @@ from lockstep.proto.settings import BatchLimits, MemorySettings, ModelSettings, 
 from lockstep.shard.execution.runner import Runner
 from lockstep.shard.execution.synthetic import build_step, spread_chunks
 from lockstep.shard.model.decoder import Decoder
-from lockstep.shard.model.tensors import embedding_matrix, head_matrix, layer_matrices
+from lockstep.shard.model.weights import assemble
 from lockstep.shard.model.workspace import Workspace
 from lockstep.shard.planning.planner import make_planner
 from lockstep.shard.warmup import worst_step
-from lockstep.shard.weights.loader import Layer, Linear, ModelWeights
+from lockstep.shard.weights.loader import Linear
+from lockstep.shard.weights.sources import VectorSource
 
 
 @dataclass(frozen=True)
@@ -96,26 +97,19 @@ def meta_runner(architecture, config, world_size, model):
 
 
 def meta_weights(ops, partition):
-    config = partition.config
-
     def floats(*shape):
         return ops.empty(shape, torch.float32)
 
-    def linear(matrix):
-        rows = (matrix.num_experts, matrix.height // matrix.num_experts) if matrix.num_experts else (matrix.height,)
-        scales = floats(*rows, matrix.scales_per_row) if matrix.scales_per_row else None
-        weight = ops.pack(
-            ops.empty((*rows, len(matrix.columns)), matrix.dtype), scales, matrix.scale_block, matrix.gated
-        )
-        return Linear(weight, floats(matrix.height) if matrix.bias else None)
+    def weight_of(source):
+        if isinstance(source, VectorSource):
+            return floats(len(source.modules), source.size).squeeze(0)
+        rows = (source.num_experts, source.height // source.num_experts) if source.num_experts else (source.height,)
+        scales = floats(*rows, source.scales_per_row) if source.format.scaled else None
+        values = ops.empty((*rows, len(source.columns)), source.format.dtype)
+        weight = ops.pack(values, scales, source.format.scale_block, source.gated)
+        return Linear(weight, floats(source.height) if source.bias else None)
 
-    def layer(index):
-        linears = {name: matrix and linear(matrix) for name, matrix in vars(layer_matrices(partition, index)).items()}
-        qk_norm = floats(2, config.head_dim) if config.qk_norm else None
-        return Layer(attention_norm=norm, mlp_norm=norm, qk_norm=qk_norm, **linears)
-
-    norm, embedding = floats(config.hidden_size), linear(embedding_matrix(partition)).weight
-    return ModelWeights(embedding, [layer(0), layer(1)], norm, linear(head_matrix(partition)), digest="")
+    return assemble(partition, weight_of, digest="")
 
 
 def describe(binary, options, from_cache, after_warm_up):

@@ -12,8 +12,8 @@ from lockstep.proto.settings import ModelSettings
 from lockstep.shard.model.config import load_config
 from lockstep.shard.model.decoder import Decoder
 from lockstep.shard.model.partition import Partition
+from lockstep.shard.model.weights import load_weights
 from lockstep.shard.model.workspace import Workspace, step_extent
-from lockstep.shard.weights.loader import load_weights
 
 PADDING_ROWS = 3
 LOGIT_ROWS = 32
@@ -90,7 +90,7 @@ def _build_model(folder, partition, tokens, gather):
     sizes = {"tokens": tokens + 2 * PADDING_ROWS, "sequences": 1, "logit_rows": LOGIT_ROWS, "positions": tokens}
     extent = step_extent(config, partition, **sizes)
     ops.reserve(extent)
-    weights = load_weights(config, folder, partition, ops)
+    weights = load_weights(partition, folder, ops)
     return Decoder(config, partition, weights, Workspace(config, partition, extent, ops), ops, gather)
 
 

@@ -91,7 +91,7 @@ class Product {
   }
 
   void finish(const float* sums, Index expert, Index panel, Index first, Index rows) const {
-    const float* scales = weight_.width == 1 && !weight_.scale_block ? weight_.panel_scales(expert, panel) : nullptr;
+    const float* scales = weight_.scaled && !weight_.scale_block ? weight_.panel_scales(expert, panel) : nullptr;
     for (Index row = 0; row < rows; row++) {
       float* out = out_[out_row(first + row)];
       for (Index i = 0, column = panel * kPanel; i < kPanel && column < out_.columns; i += kLanes, column += kLanes) {

@@ -21,6 +21,14 @@ INLINE VecPair widen_panel(const typename Format::Stored* from) {
   }
 }
 
+struct WeightFormat {
+  Type type;
+  int width;  // in bytes
+  bool scaled;
+};
+constexpr WeightFormat kWeightFormats[] = {
+    {Type::F32, 4, false}, {Type::F16, 2, false}, {Type::Bf16, 2, false}, {Type::E4m3, 1, true}, {Type::I8, 1, true}};
+
 struct Weight {
   explicit Weight(Arguments& in) {
     const Argument& packed = in.contiguous();
@@ -31,10 +39,11 @@ struct Weight {
     gated = in.integer(), columns <<= gated;
     require(columns >= 0 && inputs > 0 && experts > 0 && scale_block >= 0, "a weight's sizes must be positive");
     require(scale_block % kDepthStep == 0, "a scale block must be a multiple of 16");
-    width = type == Type::F32 ? 4 : type == Type::F16 || type == Type::Bf16 ? 2 : 1;
-    require(width > 1 || type == Type::E4m3 || type == Type::I8, "weights cannot have this type");
+    auto format = std::ranges::find(kWeightFormats, type, &WeightFormat::type);
+    require(format != std::end(kWeightFormats), "weights cannot have this type");
+    width = format->width, scaled = format->scaled;
     panels = ceil_div(columns, kPanel), depth = round_up(inputs, kDepthStep);
-    scale_rows = width > 1 ? 0 : scale_block ? ceil_div(inputs, scale_block) : 1;
+    scale_rows = !scaled ? 0 : scale_block ? ceil_div(inputs, scale_block) : 1;
     require(Arguments::elements(packed) >= experts * panels * depth * kPanel, "a weight is smaller than its sizes say");
     require(scales.size >= experts * panels * scale_rows * kPanel, "a weight has too few scales");
   }
@@ -49,7 +58,7 @@ struct Weight {
   int place(int column) const { return type == Type::Bf16 ? column % kLanes * 2 + column / kLanes : column; }
 
   Type type;
-  bool gated;  // the columns are gate, then up
+  bool scaled, gated;  // a gated weight's columns are gate, then up
   uint8_t* data;
   Array<float> scales;  // [expert][panel][scale row][column]
   Index columns, inputs, scale_block, experts, width, panels, depth, scale_rows;
@@ -79,7 +88,8 @@ inline Op pack(Context, Arguments in) {
   Weight weight(in);
   Index rows = weight.experts * weight.columns;
   require(source.type == weight.type && Arguments::elements(source) == rows * weight.inputs, "the matrix is misshapen");
-  require(scales.size == rows * weight.scale_rows, "8-bit weights, and no others, need a scale for each row and block");
+  require(scales.size == rows * weight.scale_rows,
+          "quantized weights, and no others, need a scale for each row and block");
   auto body = [&](Index task, int) {
     Index expert = task / weight.panels, index = task % weight.panels;
     auto copy = weight.width == 4 ? pack_panel<float> : weight.width == 2 ? pack_panel<uint16_t> : pack_panel<uint8_t>;
@@ -108,7 +118,7 @@ inline Op embed(Context, Arguments in) {
   Weight table(in);
   Matrix out = in.matrix();
   Index rows = in.live({ids.size, out.tokens});
-  require(table.width > 1 && out.columns == table.inputs, "the table must be unquantized and as wide as the output");
+  require(!table.scaled && out.columns == table.inputs, "the table must be unquantized and as wide as the output");
   for (Index row = 0; row < rows; row++) require_index(ids[row], table.columns, "a token id is out of range");
   auto copy = table.type == Type::F32 ? unpack_row<F32> : table.type == Type::F16 ? unpack_row<F16> : unpack_row<Bf16>;
   auto body = [&](Index row, int) { copy(table, ids[row], out[row]); };

@@ -8,14 +8,9 @@ import torch
 from lockstep.kernels.cuda import sizes
 from lockstep.proto.runtime.errors import StartupError
 from lockstep.proto.settings import ShardSettings
+from lockstep.shard.devices.cuda.allowances import ALLOCATOR_BYTES, CONTEXT_BYTES, GRAPH_BYTES, MIB, NCCL_BYTES
 from lockstep.shard.devices.device import Device, Footprint
 
-MIB = 2**20
-# Allowances, not measurements: `make gpu-check` compares the plan with what a card really holds.
-CONTEXT_BYTES = 768 * MIB  # the driver's own, and the kernels' code and stacks
-ALLOCATOR_BYTES = 512 * MIB  # torch rounds each buffer up; an upload and the self-test borrow some for a moment
-GRAPH_BYTES = 32 * MIB  # a graph's nodes; its steps allocate nothing
-NCCL_BYTES = 1024 * MIB
 INTERPRETER_BYTES = 4096 * MIB
 OLDEST_CAPABILITY = (8, 0)
 

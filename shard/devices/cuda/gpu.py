@@ -21,7 +21,7 @@ from lockstep.proto.runtime.errors import StartupError
 from lockstep.proto.settings import ShardSettings
 from lockstep.shard.devices.claims import Claim, claim_card, remedy
 from lockstep.shard.devices.cpu import HostDevice
-from lockstep.shard.devices.cuda.backend import CONTEXT_BYTES
+from lockstep.shard.devices.cuda.allowances import CONTEXT_BYTES
 from lockstep.shard.devices.device import AllGather
 from lockstep.shard.units import show_bytes
 

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from lockstep.proto.runtime.errors import StartupError
-from lockstep.shard.model.config import FAMILIES
+from lockstep.shard.model.families import FAMILIES
 from lockstep.shard.model.partition import Partition
 from tests.support.checkpoints import edit_config, write_checkpoint
 from tests.support.local_model import read_config
@@ -30,14 +30,16 @@ def test_keys_that_are_left_out_have_transformers_defaults(tmp_path, family, win
     assert ours.head_dim == (getattr(theirs, "head_dim", None) or 128)
     assert ours.max_positions == theirs.max_position_embeddings
     assert ours.norm_eps == theirs.rms_norm_eps
-    assert ours.rope.base == theirs.rope_parameters["rope_theta"]
+    assert ours.ropes[0].base == theirs.rope_parameters["rope_theta"]
     assert ours.tied == theirs.tie_word_embeddings
     kinds = getattr(theirs, "layer_types", None) or ["sliding_attention"] * 30
     window = getattr(theirs, "sliding_window", None)
-    assert ours.windows == tuple(window if kind == "sliding_attention" else None for kind in kinds)
+    assert tuple(layer.attention.window for layer in ours.layers) == tuple(
+        window if kind == "sliding_attention" else None for kind in kinds
+    )
     if hasattr(theirs, "num_experts"):
-        assert (ours.experts.count, ours.experts.per_token) == (theirs.num_experts, theirs.num_experts_per_tok)
-        assert ours.experts.intermediate_size == getattr(theirs, "moe_intermediate_size", theirs.intermediate_size)
+        assert (ours.experts.num_experts, ours.experts.per_token) == (theirs.num_experts, theirs.num_experts_per_tok)
+        assert ours.experts.width == getattr(theirs, "moe_intermediate_size", theirs.intermediate_size)
         assert ours.experts.normalize == getattr(theirs, "norm_topk_prob", True)
 
 
@@ -51,12 +53,14 @@ def test_an_override_in_either_spelling_reaches_a_config_in_either(tmp_path, sto
         return read_config(bare_config(tmp_path, **stored), config_overrides=overrides)
 
     for key in ("rope_theta", "rope_parameters.rope_theta"):
-        assert (read({key: 1e6}).rope.base, read({key: 1e6}).rope.factor) == (1e6, 2)
+        assert (read({key: 1e6}).ropes[0].base, read({key: 1e6}).ropes[0].factor) == (1e6, 2)
     for name in ("rope_scaling", "rope_parameters"):
-        assert read({f"{name}.factor": 8}).rope.factor == 8
-        assert read({f"{name}.type": "yarn"}).rope.kind == read({f"{name}.rope_type": "yarn"}).rope.kind == "yarn"
+        assert read({f"{name}.factor": 8}).ropes[0].factor == 8
+        assert (
+            read({f"{name}.type": "yarn"}).ropes[0].kind == read({f"{name}.rope_type": "yarn"}).ropes[0].kind == "yarn"
+        )
         for scaling, kind in [(None, "default"), ({"type": "dynamic", "factor": 3}, "dynamic")]:
-            assert (read({name: scaling}).rope.kind, read({name: scaling}).rope.base) == (kind, 5e5)
+            assert (read({name: scaling}).ropes[0].kind, read({name: scaling}).ropes[0].base) == (kind, 5e5)
     assert read({"dtype": "float32"}).dtype == read({"torch_dtype": "float32"}).dtype == torch.float32
 
 

@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from lockstep.kernels.cuda import sizes
+from lockstep.kernels.layouts import WeightFormat
 from lockstep.proto.runtime.errors import StartupError
 from lockstep.proto.settings import BatchLimits
 from lockstep.shard.devices.cuda import backend as cuda
@@ -113,7 +114,7 @@ def test_the_plan_counts_exactly_what_packing_takes(dtype, block):
     scales = torch.ones(3, 70, 3 if block else 1) if dtype.itemsize == 1 else None
     weight = CudaOps("cpu", torch.bfloat16).pack(torch.zeros(3, 70, 300, dtype=dtype), scales, block)
     taken = weight.data.nbytes + (0 if scales is None else weight.scales.nbytes)
-    assert taken == 3 * sizes.packed_bytes(70, 300, dtype, block)
+    assert taken == 3 * sizes.packed_bytes(70, 300, WeightFormat(dtype, scales is not None, block))
 
 
 @pytest.mark.triton
