@@ -15,6 +15,9 @@ from typing import Any
 
 _MAX_ERROR_CHARS = 1000
 _IDLE_S = 1.0
+_M_MMAP_THRESHOLD = -3
+
+_libc = ctypes.CDLL(None)
 
 
 class Worker:
@@ -36,12 +39,14 @@ class Worker:
         signal.setitimer(signal.ITIMER_PROF, self._seconds * multiple)
 
     def serve(self, target: type) -> None:
+        # Left to itself, glibc moves large blocks into its heap, where their holes would count against the limit.
+        _libc.mallopt(_M_MMAP_THRESHOLD, 128 << 10)
         served = target(self)
         _limit(resource.RLIMIT_AS, _address_space_bytes() + self.memory_bytes)
         self._send("result", None)  # ready
         while True:
             if not select.select([self._socket], [], [], _IDLE_S)[0]:
-                ctypes.CDLL(None).malloc_trim(0)
+                _libc.malloc_trim(0)
             self.restart_timer()
             self._answer(served, *self._receive())
 

@@ -15,6 +15,7 @@ from lockstep.router.text.grammar.vocabulary import Vocabulary
 from lockstep.router.text.sandbox import Refused, Sandbox
 
 QUICK_S = 0.05  # of processor time: a sequence that takes longer for one token leaves a quick lane
+_QUICK_LIMIT_S = 0.25  # and one that takes this long is not waited for
 _ASK_AGAIN_S = 0.005
 
 _sequence_ids = itertools.count()
@@ -59,9 +60,10 @@ class Lane:
     def __init__(self, vocabulary: Vocabulary, memory_bytes: int, slow_lane: "Lane | None" = None) -> None:
         self.sequence_ids: set[int] = set()  # of those that have asked for masks, and not ended
         self._slow_lane = slow_lane
-        self._host = _Host(vocabulary, quick=slow_lane is not None)
+        self._host = _Host(vocabulary)
         target = "lockstep.router.text.grammar.matchers:Matchers"
-        self.sandbox = Sandbox("grammar", target, GRAMMAR_SECONDS, memory_bytes, self._host)
+        seconds = _QUICK_LIMIT_S if slow_lane else GRAMMAR_SECONDS
+        self.sandbox = Sandbox("grammar", target, seconds, memory_bytes, self._host)
         self.thread = ThreadPoolExecutor(1, "grammars")  # all calls to the sandbox go through it
         self._wishes: list[_Wish] = []
         self._ended: list[int] = []
@@ -150,15 +152,14 @@ def _describe(wish: _Wish) -> tuple[Any, ...]:
 class _Host:
     """What the helper may ask during a call. This runs on the lane's thread."""
 
-    def __init__(self, vocabulary: Vocabulary, quick: bool) -> None:
+    def __init__(self, vocabulary: Vocabulary) -> None:
         self.states: dict[int, GrammarState] = {}  # those of the call
         self.spell = vocabulary.spell
         self._vocabulary = vocabulary
-        self._quick = quick
 
-    def describe(self) -> tuple[list[bytes], list[int], list[int], bool]:
+    def describe(self) -> tuple[list[bytes], list[int], list[int]]:
         vocabulary = self._vocabulary
-        return vocabulary.tokens, sorted(vocabulary.special_ids), vocabulary.eos_ids, self._quick
+        return vocabulary.tokens, sorted(vocabulary.special_ids), vocabulary.eos_ids
 
     def grammar(self, sequence: int) -> tuple[str, str]:
         grammar = self.states[sequence].grammar

@@ -20,9 +20,11 @@ from lockstep.router.text.sandbox_worker import Worker
 
 # An optional property takes four items of a row, so the default of 2,000 refuses objects that the other limits allow.
 _Limits = partial(LLParserLimits, max_items_in_row=10_000, verbose_errors=False)
-_QUICK_LIMITS = _Limits()
-# What a step spends of these follows the lexer's history, and so the drafts and other traffic. The kernel's do not.
-_NO_STEP_LIMITS = _Limits(step_lexer_fuel=1 << 40, step_max_items=1 << 40, max_lexer_states=1 << 30)
+_CHECK_LIMITS = _Limits()
+# What a step spends of these follows the lexer's history, and so the drafts and other traffic. And a lexer that runs
+# dry while it looks for forced text gives a wrong mask with no error. So only the kernel's limits apply.
+_HISTORY_BOUND = ("initial_lexer_fuel", "step_lexer_fuel", "step_max_items", "max_lexer_states")
+_RUN_LIMITS = _Limits(**dict.fromkeys(_HISTORY_BOUND, 1 << 40))
 
 _BUILD_ALLOWANCE = 4  # times the time limit: whatever passes validation within it can be built
 _KEPT_SHARE = 5 / 8  # of the memory limit. The rest is for the next step, and for a table that doubles
@@ -51,8 +53,7 @@ class _Entry:
 class Matchers:
     def __init__(self, worker: Worker) -> None:
         self._worker = worker
-        tokens, special_ids, self._eos_ids, quick = worker.ask("describe")
-        self._limits = _QUICK_LIMITS if quick else _NO_STEP_LIMITS
+        tokens, special_ids, self._eos_ids = worker.ask("describe")
         self._mask_bytes = (len(tokens) + 31) // 32 * 4  # the library may add a word
         wrapper = TokenizerWrapper(_Spelling(worker, tokens, special_ids, self._eos_ids[0]))
         self._vocabulary = LLTokenizer(wrapper, eos_token=self._eos_ids)
@@ -65,7 +66,7 @@ class Matchers:
     def check(self, kind: str, source: str) -> float:
         """Raises if the grammar cannot be used. Gives the processor time that building its matcher takes."""
         grammar = translate(kind, source)
-        failed, messages = LLMatcher.validate_grammar_with_warnings(grammar, limits=self._limits)
+        failed, messages = LLMatcher.validate_grammar_with_warnings(grammar, limits=_CHECK_LIMITS)
         if failed:
             raise ValueError(messages[0])
         self._worker.restart_timer(_BUILD_ALLOWANCE)
@@ -127,7 +128,7 @@ class Matchers:
         return entry
 
     def _compile(self, grammar: str) -> LLMatcher:
-        return LLMatcher(self._vocabulary, grammar, log_level=0, limits=self._limits)
+        return LLMatcher(self._vocabulary, grammar, log_level=0, limits=_RUN_LIMITS)
 
     def _consume(self, matcher: LLMatcher, tokens: Sequence[int]) -> None:
         for token_id in tokens:
