@@ -7,8 +7,9 @@ from itertools import count
 
 from lockstep.proto.sampling import BLOCK_TOKENS, Sampling
 from lockstep.router.engine.wire import encode_step
+from lockstep.router.scheduling.budget import PromptBudget
 from lockstep.router.scheduling.pool import ROOT, BlockPool
-from lockstep.router.scheduling.scheduler import Policy, PromptBudget, Scheduler
+from lockstep.router.scheduling.scheduler import Policy, Scheduler
 from lockstep.router.scheduling.sequence import Sequence
 
 PROMPT_TOKENS = 200
@@ -27,7 +28,7 @@ def measure(running: int, waiting: int, cached_blocks: int, steps: int) -> StepC
     rng, serials = random.Random(0), count()
     held_blocks = running * (PROMPT_TOKENS + sum(NEW_TOKENS) // 4 + BLOCK_TOKENS) // BLOCK_TOKENS
     scheduler = Scheduler(_full_pool(held_blocks + cached_blocks), Policy(max_step_tokens=8192, max_sequences=running))
-    budget = PromptBudget(alone=8192, beside_streams=2048)
+    budget = PromptBudget(alone=8192, beside_streams=2048, most=2**20)
     body = rng.choices(range(49152), k=PROMPT_TOKENS - 1)
 
     def top_up() -> None:

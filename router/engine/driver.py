@@ -114,7 +114,7 @@ class Driver:
 
     def _look_ahead(self, running: Step) -> asyncio.TimerHandle | None:
         # Requests come in bursts, and a client that has its answer asks again. Planning late lets them in sooner.
-        delay_s = self._pace.look_ahead_after(len(running.token_ids), bool(running.prompts) or self._job_ended)
+        delay_s = self._pace.look_ahead_after(running, bool(running.prompts) or self._job_ended)
         self._job_ended = False
         if delay_s:
             return asyncio.get_running_loop().call_later(delay_s, self._start_step)
@@ -152,7 +152,7 @@ class Driver:
 
         forward_s = result.forward_ns / 1e9
         if step.prompts:
-            self._pace.observe(len(step.token_ids), forward_s)
+            self._pace.observe(step, forward_s)
         if step.drafts:
             for chunk in step.chunks:
                 if chunk.sampled > 1:

@@ -1,43 +1,82 @@
-"""Turns a replica's measured speed into the size of its steps, and the moment to plan each."""
+"""Learns what a replica's steps cost, and turns that into their size and the moment to plan each."""
 
-from lockstep.router.scheduling.scheduler import PromptBudget
+from lockstep.router.scheduling.budget import MIN_CHUNK_TOKENS, PromptBudget, keys_attended
+from lockstep.router.scheduling.sequence import Step
 
 # How long running streams may wait for a step that carries a prompt. Shorter is smoother, but each step reads all the
 # weights and so slows the prompt.
-_CPU_PAUSE_S = 0.5
-_GPU_PAUSE_S = 0.05
+_PAUSE_S = {"cpu": 0.5, "cuda": 0.05}
+# What the terms of `_work` cost against the first, until steps have shown better: for a small model on a CPU, and for
+# 8B parameters on an H100.
+_FIRST_GUESS = {"cpu": (1, 1 / 4, 1 / 2048, 1 / 256), "cuda": (1, 1 / 16, 1 / 16384, 1 / 512)}
+# With no stream running, a step costs up to this many full steps with no context. Whoever arrives waits that long.
+_FULL_STEPS_ALONE = 2
 # Behind a step this long, planning ahead hides under 1%, and would make whoever arrives meanwhile wait a step more.
 _LONG_STEP_S = 0.15
 _SHORT_STEP_S = 0.01  # too short to be worth a timer
 _LATE = 0.6  # of a step; what is left covers a wrong estimate
-_MIN_CHUNK = 32
-_TILE_ROWS = 16
 
 
 class Pace:
-    def __init__(self, device_type: str, tokens_per_second: float, free_rows: int, step_timeout_s: float) -> None:
-        self._pause_s = _CPU_PAUSE_S if device_type == "cpu" else _GPU_PAUSE_S
+    def __init__(
+        self, device_type: str, tokens_per_second: float, free_rows: int, step_tokens: int, step_timeout_s: float
+    ) -> None:
+        self._pause_s = _PAUSE_S[device_type]
+        self._guess = _FIRST_GUESS[device_type]
         self._longest_s = step_timeout_s / 4  # a healthy step must never look stuck
         self._free_rows = free_rows
-        self._min_chunk = max(_MIN_CHUNK, 2 * free_rows)  # below this a step's time says little about its arithmetic
-        self._set_rate(tokens_per_second)
+        self._step_tokens = step_tokens
+        self._least = max(MIN_CHUNK_TOKENS, 2 * free_rows)  # below this a step's time says little about its arithmetic
+        self._set_prices([share / tokens_per_second for share in self._guess])
 
-    def observe(self, tokens: int, seconds: float) -> None:
-        """Follows the steps that carry prompts, since a token costs more as contexts grow or the machine gets busy."""
-        if tokens >= self._min_chunk and seconds > 0:
-            self._set_rate(min(tokens / seconds, (self._rate + tokens / seconds) / 2))  # slow down at once
+    def observe(self, step: Step, seconds: float) -> None:
+        """Corrects the prices by a step that carried prompts, each by as much as its term weighs in that step."""
+        work, prices = self._work(step), self._prices
+        expected_s = _dot(work, prices)
+        if expected_s < self._least * prices[0]:
+            return
+        if seconds > expected_s:
+            # Slow down at once. A price that has fallen to nothing must be able to rise again.
+            error_s = seconds - expected_s
+            scales = [max(price, share * prices[0]) for price, share in zip(prices, self._guess, strict=True)]
+        else:
+            error_s, scales = (seconds - expected_s) / 2, prices
+        slopes = [scale * scale * amount for scale, amount in zip(scales, work, strict=True)]
+        gain = error_s / _dot(slopes, work)
+        self._set_prices([price + gain * slope for price, slope in zip(prices, slopes, strict=True)])
 
-    def look_ahead_after(self, tokens: int, arrivals_likely: bool) -> float | None:
-        """How many seconds into a step of that size to plan the next, or None to wait for its result."""
-        seconds = max(tokens, self._free_rows) / self._rate
+    def look_ahead_after(self, step: Step, arrivals_likely: bool) -> float | None:
+        """How many seconds into that step to plan the next, or None to wait for its result."""
+        if step.prompts:
+            seconds = _dot(self._work(step), self._prices)
+        else:
+            seconds = max(len(step.token_ids), self._free_rows) * self._prices[0]
         if seconds > _LONG_STEP_S:
             return None
         return seconds * _LATE if arrivals_likely and seconds > _SHORT_STEP_S else 0
 
-    def _set_rate(self, tokens_per_second: float) -> None:
-        self._rate = tokens_per_second
-        alone = self._tokens_in(self._longest_s)
-        self.budget = PromptBudget(alone=alone, beside_streams=min(alone, self._tokens_in(self._pause_s)))
+    def _work(self, step: Step) -> list[float]:
+        """Rows; rows that get logits; keys that prompt tokens attend to; keys that running sequences read."""
+        running = step.chunks[: len(step.chunks) - len(step.prompts)]
+        return [
+            max(len(step.token_ids), self._free_rows),
+            step.result_rows,
+            sum(keys_attended(chunk.start, chunk.length) for chunk in step.prompts),
+            sum(chunk.start for chunk in running),
+        ]
 
-    def _tokens_in(self, seconds: float) -> int:
-        return max(self._min_chunk, int(self._rate * seconds) // _TILE_ROWS * _TILE_ROWS)
+    def _set_prices(self, prices: list[float]) -> None:
+        self._prices = row_s, score_s, key_s, _ = prices
+        most = max(self._least, self._longest_s / row_s)
+        alone = min(most, max(self._least, _FULL_STEPS_ALONE * self._step_tokens))
+        self.budget = PromptBudget(
+            alone=alone,
+            beside_streams=min(alone, max(self._least, self._pause_s / row_s)),
+            most=most,
+            per_key=key_s / row_s,
+            per_score=score_s / row_s,
+        )
+
+
+def _dot(left: list[float], right: list[float]) -> float:
+    return sum(a * b for a, b in zip(left, right, strict=True))

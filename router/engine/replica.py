@@ -52,7 +52,13 @@ def build_driver(
         free_rows=max(speed.free_rows, speculate + 1),  # a lone sequence may always draft as far as was asked
     )
     scheduler = Scheduler(BlockPool(info.max_batch_total_tokens // BLOCK_TOKENS + 1), policy)
-    pace = Pace(info.device_type, speed.prefill_tokens_per_second, speed.free_rows, settings.step_timeout_s)
+    pace = Pace(
+        info.device_type,
+        speed.prefill_tokens_per_second,
+        speed.free_rows,
+        policy.max_step_tokens,
+        settings.step_timeout_s,
+    )
     return Driver(shards, scheduler, pace, observer)
 
 

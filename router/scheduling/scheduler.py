@@ -5,6 +5,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 
 from lockstep.proto.sampling import BLOCK_TOKENS, blocks_for
+from lockstep.router.scheduling.budget import MIN_CHUNK_TOKENS, PromptBudget, Room
 from lockstep.router.scheduling.drafts import Drafter
 from lockstep.router.scheduling.pool import ROOT, BlockPool
 from lockstep.router.scheduling.sequence import Chunk, Sequence, Step
@@ -20,16 +21,10 @@ class Policy:
     free_rows: int = 0  # drafts fill a step up to this many rows
 
 
-@dataclass(frozen=True)
-class PromptBudget:
-    """How many prompt tokens a step may carry."""
-
-    alone: int
-    beside_streams: int
-
-
 class Scheduler:
-    """First come, first served. The pool must hold the longest sequence.
+    """Admits in order of arrival, and lets short prompts share the steps of a long one.
+
+    The pool must hold the longest sequence.
 
     Up to two steps are in flight, and they are committed in order. The second names the first one's samples by
     placeholder.
@@ -39,7 +34,7 @@ class Scheduler:
         self.pool = pool
         self._policy = policy
         self._waiting: OrderedDict[Sequence, None] = OrderedDict()
-        self._running: dict[Sequence, None] = {}  # oldest first
+        self._running: dict[Sequence, None] = {}  # admitted, oldest first
         self._prefilling: dict[Sequence, None] = {}  # the running ones that are not decoding yet
         self._in_flight: deque[Step] = deque()
         self._planned_steps = 0
@@ -50,11 +45,12 @@ class Scheduler:
 
     @property
     def waiting(self) -> Collection[Sequence]:
-        return self._waiting
+        """Those that no step has served yet, or that were preempted."""
+        return [*(sequence for sequence in self._prefilling if sequence.last_step < 0), *self._waiting]
 
     @property
     def running(self) -> Collection[Sequence]:
-        return self._running
+        return [sequence for sequence in self._running if sequence.last_step >= 0]
 
     def add(self, sequence: Sequence, *, first: bool = False) -> None:
         self._may_admit |= first or not self._waiting
@@ -158,54 +154,71 @@ class Scheduler:
             self._prefilling.pop(victim, None)
             self._free(victim)
             self.add(victim, first=True)
-            step.preempted += 1
+            step.preempted += victim.last_step >= 0
             if victim is sequence:
                 return False
         return True
 
     def _advance_prompts(self, step: Step, budget: PromptBudget) -> None:
-        limit = self._policy.max_step_tokens
-        if self._policy.chunking:
-            streams = len(self._running) > len(self._prefilling)
-            limit = min(limit, len(step.token_ids) + (budget.beside_streams if streams else budget.alone))
+        self._admit_waiting()
+        streams = len(self._running) > len(self._prefilling)
+        cost = budget.most if not self._policy.chunking else budget.beside_streams if streams else budget.alone
+        tokens = self._policy.max_step_tokens - len(step.token_ids)
         # The next block of each prompt that is being computed. Whoever needs the same one waits, then shares it.
         underway = {chunk.sequence.next_key() for earlier in self._in_flight for chunk in earlier.prompts}
+        underway.update(sequence.next_key() for sequence in self._prefilling if sequence.is_past_its_prefix())
+
+        room = Room(budget, tokens // 2, cost / 2)
+        for sequence in self._short_prompts(budget):
+            self._advance_prompt(sequence, step, room, underway)
+        # The other half, and what is left of that one, in order of age. So no prompt starves.
+        room = Room(budget, room.tokens + tokens - tokens // 2, room.cost + cost / 2, least=MIN_CHUNK_TOKENS)
+        for sequence in [each for each in self._prefilling if each.last_step != step.number]:
+            self._advance_prompt(sequence, step, room, underway)
+
+    def _admit_waiting(self) -> None:
+        """The first in line enters if its tokens fit beside other prompts' and a block more for each sequence."""
         promised = 0
-        for sequence in list(self._prefilling):
-            self._advance_prompt(sequence, step, limit, underway)
+        for sequence in self._prefilling:
+            self._reuse_cached(sequence)
             promised += _missing_blocks(sequence)
-        while len(step.token_ids) < limit and (admitted := self._admit(promised)):
-            self._advance_prompt(admitted, step, limit, underway)
-            promised += _missing_blocks(admitted)
+        while self._waiting and self._may_admit and len(self._running) < self._policy.max_sequences:
+            sequence = next(iter(self._waiting))
+            self._reuse_cached(sequence)
+            promised += _missing_blocks(sequence)
+            if promised + len(self._running) > self.pool.available:
+                self._free(sequence)
+                self._may_admit = False
+            else:
+                del self._waiting[sequence]
+                self._running[sequence] = self._prefilling[sequence] = None
 
-    def _admit(self, promised: int) -> Sequence | None:
-        """The first in line, if its tokens fit beside those of other prompts and a block more for each sequence."""
-        if not self._waiting or not self._may_admit or len(self._running) >= self._policy.max_sequences:
-            return None
-        sequence = next(iter(self._waiting))
-        self._reuse_cached(sequence)
-        if promised + _missing_blocks(sequence) + len(self._running) > self.pool.available:
-            self._free(sequence)
-            self._may_admit = False
-            return None
-        del self._waiting[sequence]
-        self._running[sequence] = self._prefilling[sequence] = None
-        return sequence
+    def _short_prompts(self, budget: PromptBudget) -> list[Sequence]:
+        """Those that may take half a step ahead of the oldest, shortest first.
 
-    def _advance_prompt(self, sequence: Sequence, step: Step, limit: int, underway: set[bytes]) -> None:
-        room = limit - len(step.token_ids)
-        if room <= 0:
+        They have under half as much left to do, which is when they gain more than the oldest loses.
+        """
+        if len(self._prefilling) < 2 or not self._policy.chunking:
+            return []
+        left = {
+            each: budget.cost(each.planned, len(each.tokens) - each.planned, bool(each.unscored))
+            for each in self._prefilling
+        }
+        oldest = next(iter(left.values()))
+        return sorted((each for each, cost in left.items() if cost < oldest / 2), key=left.__getitem__)
+
+    def _advance_prompt(self, sequence: Sequence, step: Step, room: Room, underway: set[bytes]) -> None:
+        if room.is_full:
             return
-        self._reuse_cached(sequence)
         if self._policy.prefix_caching and sequence.may_reuse_next_block() and sequence.next_key() in underway:
             return
         start, known = sequence.planned, len(sequence.tokens)
-        if not self._policy.chunking and step.prompts and known - start > room:
-            return
         wanted = known - 1 if sequence.constrained and not sequence.masks else known
-        stop = min(wanted, start + room, (len(sequence.blocks) + self.pool.available) * BLOCK_TOKENS)
-        if stop <= start:
+        backed = min(wanted, (len(sequence.blocks) + self.pool.available) * BLOCK_TOKENS)
+        stop = start + room.fit(start, backed - start, bool(sequence.unscored))
+        if stop == start or (not self._policy.chunking and step.prompts and stop < wanted):
             return
+        room.take(start, stop - start, bool(sequence.unscored))
         self._grow(sequence, stop)
         if stop == known:
             del self._prefilling[sequence]

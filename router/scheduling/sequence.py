@@ -61,10 +61,14 @@ class Sequence:
         start = self.prefix_blocks * BLOCK_TOKENS
         return self.prefix_name + self.tokens[start : start + BLOCK_TOKENS].tobytes()
 
+    def is_past_its_prefix(self) -> bool:
+        """Whether it has begun to compute the block of `next_key`."""
+        return self.planned > self.prefix_blocks * BLOCK_TOKENS
+
     def may_reuse_next_block(self) -> bool:
         # Logits are not cached, so the last token and any that must be scored are always computed.
         limit = self.unscored.start if self.unscored else len(self.tokens) - 1
-        return self.planned == self.prefix_blocks * BLOCK_TOKENS and self.planned + BLOCK_TOKENS <= limit
+        return not self.is_past_its_prefix() and self.planned + BLOCK_TOKENS <= limit
 
 
 @dataclass(slots=True)

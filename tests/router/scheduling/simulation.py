@@ -7,12 +7,13 @@ from itertools import accumulate
 from lockstep.proto import shard_pb2
 from lockstep.proto.sampling import BLOCK_TOKENS, Sampling, blocks_for
 from lockstep.router.engine.wire import Rows, encode_step
+from lockstep.router.scheduling.budget import PromptBudget
 from lockstep.router.scheduling.pool import ROOT, BlockPool
-from lockstep.router.scheduling.scheduler import Policy, PromptBudget, Scheduler
+from lockstep.router.scheduling.scheduler import Policy, Scheduler
 from lockstep.router.scheduling.sequence import Sequence
 from tests.router.engine.doubles import PagedModel, ints, kv_of, lone_answer, lone_scores, masks_after
 
-UNBOUNDED = PromptBudget(alone=2**30, beside_streams=2**30)
+UNBOUNDED = PromptBudget(alone=2**30, beside_streams=2**30, most=2**30)
 
 
 @dataclass
@@ -119,7 +120,7 @@ class Simulation:
         holders = Counter(block for sequence in self.clients for block in sequence.blocks)
         assert sorted([*holders, *pool._free, *pool._evictable]) == list(range(1, pool.total + 1)), "leaked or twice"
         assert all(pool._holders[block] == count for block, count in holders.items())
-        assert not any(sequence.blocks for sequence in self.scheduler.waiting)
+        assert not any(sequence.blocks for sequence in self.scheduler._waiting)
         cached = set(pool._blocks.values())
         for _, _, named, written in self.in_flight:
             assert named <= holders.keys(), "freed while a step names it"

@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from lockstep.router.scheduling.scheduler import PromptBudget
+from lockstep.router.scheduling.budget import PromptBudget
 from tests.router.engine.doubles import VOCAB_SIZE
 from tests.router.scheduling.simulation import Simulation
 
@@ -16,7 +16,13 @@ def random_traffic(seed, moves):
     step_tokens = rng.choice([1, 3, 16, 17, 50, 256])
     simulation = Simulation(
         blocks=rng.choice([8, 9, 14, 30, 100]),
-        budget=PromptBudget(alone=rng.choice([40, 999]), beside_streams=rng.choice([5, 32, 999])),
+        budget=PromptBudget(
+            alone=rng.choice([40, 999]),
+            beside_streams=rng.choice([5, 32, 999]),
+            most=rng.choice([40, 999]),
+            per_key=rng.choice([0, 0.02, 1]),
+            per_score=rng.choice([0, 2]),
+        ),
         max_step_tokens=step_tokens,
         max_sequences=min(step_tokens, rng.choice([1, 3, 8, 32])),
         prefix_caching=rng.random() < 0.8,
@@ -152,7 +158,7 @@ def test_the_next_step_is_planned_ahead_but_none_past_the_limit():
 
 
 def test_prompts_are_paced_only_beside_streams():
-    simulation = Simulation(max_step_tokens=128, budget=PromptBudget(alone=999, beside_streams=32))
+    simulation = Simulation(max_step_tokens=128, budget=PromptBudget(alone=999, beside_streams=32, most=999))
     simulation.add(tokens(200), 50)
     simulation.add(tokens(200, 1), 1)
     simulation.finish()
@@ -161,7 +167,9 @@ def test_prompts_are_paced_only_beside_streams():
 
 
 def test_without_chunking_a_prompt_waits_for_a_step_that_holds_it():
-    simulation = Simulation(max_step_tokens=100, chunking=False, budget=PromptBudget(alone=16, beside_streams=16))
+    simulation = Simulation(
+        max_step_tokens=100, chunking=False, budget=PromptBudget(alone=16, beside_streams=16, most=999)
+    )
     for index in range(3):
         simulation.add(tokens(60, index), 5)
     assert [[chunk.length for chunk in step.prompts] for step in simulation.finish().steps[:3]] == [[60]] * 3
@@ -192,3 +200,69 @@ def test_drafts_save_steps_but_not_in_a_compute_bound_batch():
     for _ in range(8):
         crowd.add([0, 1, 2, 3] * 3, 50)
     assert not any(step.drafts for step in crowd.finish().steps)
+
+
+def steps_to_first_token(simulation, client):
+    before = len(simulation.steps) - len(simulation.in_flight)
+    while not client.answer:
+        simulation.turn()
+    return len(simulation.steps) - len(simulation.in_flight) - before
+
+
+@pytest.mark.parametrize("long_prompts", [1, 3])
+def test_a_short_prompt_does_not_wait_for_long_ones_nor_slow_them(long_prompts):
+    simulation = Simulation(blocks=400)
+    for index in range(long_prompts):
+        simulation.add(tokens(1600, index), 1)
+    simulation.turn()
+    assert (len(simulation.scheduler.running), len(simulation.scheduler.waiting)) == (1, long_prompts - 1)
+    assert steps_to_first_token(simulation, simulation.add(tokens(5, 9), 1)) == 2  # one was in flight
+    assert steps_to_first_token(simulation, simulation.add(tokens(100, 9), 1)) == 5  # at half a step each
+    assert {len(step.token_ids) for step in simulation.finish().steps[:-1]} == {64}
+
+
+def test_a_cached_conversation_counts_as_short():
+    simulation = Simulation(blocks=400)
+    simulation.add(tokens(1600), 1)
+    simulation.finish()
+    simulation.add(tokens(1000, 1), 1)
+    assert steps_to_first_token(simulation, simulation.add(tokens(1600) + tokens(9), 1)) == 1
+
+
+def test_a_long_prompt_keeps_half_of_each_step_in_a_flood_of_short_ones():
+    simulation = Simulation(blocks=400, max_sequences=64)
+    long = simulation.add(tokens(640), 1)
+    for index in range(20):
+        for other in range(4):
+            simulation.add(tokens(20, 4 * index + other + 1), 1)
+        simulation.turn()
+    assert long.answer
+    simulation.finish()
+
+
+def test_prompts_of_a_like_length_go_in_turn():
+    simulation = Simulation(blocks=400)
+    first, *_ = (simulation.add(tokens(length, length), 1) for length in (640, 600, 400))
+    assert steps_to_first_token(simulation, first) == 10
+
+
+@pytest.mark.parametrize("step_tokens", [50, 64])
+@pytest.mark.parametrize("delay", [0, 1, 3])
+def test_a_prefix_that_long_and_short_prompts_share_is_computed_once(step_tokens, delay):
+    simulation = Simulation(blocks=400, max_step_tokens=step_tokens)
+    simulation.add(tokens(320) + tokens(1000, 1), 1)
+    for _ in range(delay):
+        simulation.turn()
+    for index in range(3):
+        simulation.add(tokens(320) + tokens(20, index + 2), 1)
+    assert simulation.finish().prompt_rows == 320 + 1000 + 3 * 20
+
+
+@pytest.mark.parametrize(("chunking", "most", "smallest"), [(True, 2000, 32), (True, 150, 7), (False, 150, 7)])
+def test_chunks_shrink_as_the_context_grows(chunking, most, smallest):
+    budget = PromptBudget(alone=150, beside_streams=150, most=most, per_key=0.01)
+    simulation = Simulation(blocks=400, max_step_tokens=256, chunking=chunking, budget=budget)
+    simulation.add(tokens(2000), 1)
+    *chunks, _ = (step.prompts[0] for step in simulation.finish().steps)
+    assert (chunks[0].length, chunks[-1].length) == (100, smallest)
+    assert all(budget.cost(chunk.start, chunk.length, False) <= most for chunk in chunks)
