@@ -1,5 +1,12 @@
 """Why a request failed. Each API turns these into its own statuses; the types and stems are TGI's."""
 
+from typing_extensions import TypedDict
+
+
+class ErrorBody(TypedDict):
+    error: str
+    error_type: str
+
 
 class RequestError(Exception):
     status = 500
@@ -8,6 +15,19 @@ class RequestError(Exception):
 
     def __str__(self) -> str:
         return self.stem + super().__str__()
+
+    def body(self) -> ErrorBody:
+        # A message may quote half of a surrogate pair, which JSON encoders refuse.
+        return {"error": str(self).encode(errors="backslashreplace").decode(), "error_type": self.error_type}
+
+
+class HttpError(RequestError):
+    """A refusal that only HTTP has."""
+
+    def __init__(self, status: int, message: str, error_type: str = "validation") -> None:
+        super().__init__(message)
+        self.status = status
+        self.error_type = error_type
 
 
 class InvalidRequest(RequestError):

@@ -10,10 +10,12 @@ from contextlib import AsyncExitStack, suppress
 
 from lockstep.proto.control import Channel, ReplicaLost, ReplicaStarted, Serving
 from lockstep.proto.settings import RouterSettings
+from lockstep.router.api import table
 from lockstep.router.engine.fleet import Fleet
-from lockstep.router.http.server import HttpServer, build_validators, claim_connections
+from lockstep.router.http.connections import Connections
+from lockstep.router.http.server import HttpServer, claim_connections
 from lockstep.router.observability.metrics import Metrics
-from lockstep.router.observability.observer import Observer
+from lockstep.router.observability.reporter import Reporter, Tracer
 from lockstep.router.requests.service import Service
 from lockstep.router.text.loading import load_text
 
@@ -50,28 +52,32 @@ class Router:
         settings = self._settings
         # All this happens while the shards load.
         text = load_text(settings.model.path, settings.tokenizer_config_path, settings.helper_bytes)
-        build_validators()
-        observer = self._observer()
+        table.build_validators()
+        metrics = Metrics()
+        reporter = Reporter(metrics, self._tracer())
         serves_grpc = settings.grpc_port is not None or settings.grpc_uds is not None
         if serves_grpc:
             from lockstep.router.api.grpc import server as rpc_server
 
-        fleet = Fleet(settings, self._channel.send, observer.metrics)
+        fleet = Fleet(settings, self._channel.send, metrics)
         self._cleanup.push_async_callback(fleet.close)
         loop = asyncio.get_running_loop()
         threading.Thread(target=self._listen_to_launcher, args=(loop, fleet), name="control", daemon=True).start()
         info = await fleet.ready()
 
-        observer.metrics.start(info.max_input_tokens, info.max_total_tokens, fleet.stats)
-        service = Service(settings, text, fleet, info, observer)
-        observer.metrics.watch_ledger(lambda: service.ledger.held_bytes)
-        self._cleanup.callback(service.close)
+        metrics.start(info.max_input_tokens, info.max_total_tokens, fleet.stats)
+        service = Service(settings, text, fleet, info, reporter)
+        metrics.watch_budget(lambda: service.budget.held_bytes)
+        served = {"model_id": settings.model.model_id, "fingerprint": service.fingerprint, "version": service.version}
+        metrics.describe(**served)
+        log.info("Loaded", extra={"fields": served})
+        self._cleanup.callback(service.shut_down)
+        self._cleanup.callback(asyncio.create_task(service.run()).cancel)
         # What exists now stays, and a full collection over it would stall every stream.
         gc.freeze()
         gc.set_threshold(_YOUNG_OBJECTS)
 
-        bounds = claim_connections(settings.limits.max_concurrent_requests * settings.num_replicas)
-        http = HttpServer(service, observer.metrics, bounds)
+        http = HttpServer(Connections(claim_connections(service.max_sequences), service.budget, metrics))
         # The HTTP port stays open while draining, so that probes and new requests get a 503 and not a reset.
         self._cleanup.push_async_callback(http.close, _FLUSH_S)
         self._cleanup.push_async_callback(service.drain)
@@ -81,19 +87,20 @@ class Router:
             self._cleanup.push_async_callback(rpc.stop, settings.drain_timeout_s + _FLUSH_S)
             grpc_port = rpc.port
         if settings.prometheus_fd is not None:
-            log.info("Metrics are at %s/metrics", await http.listen_for_scrapes(_inherited(settings.prometheus_fd)))
-        url = await http.listen(_inherited(settings.http_fd))
+            url = await http.listen(_inherited(settings.prometheus_fd), table.metrics_port(service, metrics))
+            log.info("Metrics are at %s/metrics", url)
+        url = await http.listen(_inherited(settings.http_fd), table.main_port(service, metrics))
         self._channel.send(Serving(url, grpc_port, service.fingerprint))
         log.info("Connected: %s", url)
 
-    def _observer(self) -> Observer:
+    def _tracer(self) -> Tracer | None:
         if not self._settings.otlp_endpoint:
-            return Observer(Metrics())
+            return None
         from lockstep.router.observability.traces import Traces
 
         traces = Traces(self._settings.otlp_endpoint, self._settings)
         self._cleanup.callback(traces.close)
-        return Observer(Metrics(), traces)
+        return traces.record
 
     def _listen_to_launcher(self, loop: asyncio.AbstractEventLoop, fleet: Fleet) -> None:
         with suppress(RuntimeError):  # the loop has closed

@@ -3,44 +3,39 @@
 import re
 from collections.abc import Sequence
 
-from lockstep.router.requests.generation import Generation
-from lockstep.router.requests.service import Service
+from lockstep.router.http.routes import Exchange
+from lockstep.router.requests.generation import Generation, token_counts
 
 
-def stream_headers(service: Service, generations: Sequence[Generation], characters: int) -> dict[str, str]:
-    """What is known before the first token. `characters` counts the prompts' characters."""
+def stream_headers(exchange: Exchange, generations: Sequence[Generation]) -> dict[str, str]:
+    """What is known before the first token."""
+    service = exchange.service
+    prompts = {id(each.request): each.request.prompt for each in generations}.values()
+    # Such as `2-nvidia-h100` or `1-cpu-avx512`.
+    device = "-".join([str(service.settings.num_shards), *re.findall(r"[a-z0-9]+", service.info.device_name.lower())])
     headers = {
-        "x-compute-type": _compute_type(service),
-        "x-compute-characters": str(characters),
+        "x-compute-type": service.settings.compute_type or device,
+        "x-compute-characters": str(sum(len(prompt) for prompt in prompts if isinstance(prompt, str))),
         "x-system-fingerprint": service.fingerprint,
     }
-    if replicas := sorted({each.replica for each in generations if each.replica is not None}):
+    if replicas := sorted({each.job.replica for each in generations if each.job.replica is not None}):
         headers["x-replica"] = ",".join(map(str, replicas))
     return headers
 
 
-def answer_headers(service: Service, generations: Sequence[Generation], characters: int) -> dict[str, str]:
-    """For finished generations: their tokens are summed, and the times are the slowest one's."""
-    slowest = max(generations, key=lambda each: each.timings.total_s)
-    timings = slowest.timings
-    return stream_headers(service, generations, characters) | {
-        "x-compute-time": f"{timings.total_s:.6f}",
-        "x-total-time": _milliseconds(timings.total_s),
-        "x-validation-time": _milliseconds(timings.validation_s),
-        "x-queue-time": _milliseconds(timings.queue_s),
-        "x-inference-time": _milliseconds(timings.inference_s),
-        "x-time-per-token": _milliseconds(timings.inference_s / max(slowest.generated_tokens, 1)),
-        "x-prompt-tokens": str(sum(len(each.prompt_ids) for each in generations)),
-        "x-cached-tokens": str(sum(each.cached_tokens for each in generations)),
-        "x-generated-tokens": str(sum(each.generated_tokens for each in generations)),
+def answer_headers(exchange: Exchange, generations: Sequence[Generation]) -> dict[str, str]:
+    """For finished generations. The times are the slowest one's."""
+    slowest = max(map(exchange.ticket.summary, generations), key=lambda summary: summary.total_s)
+    seconds = {
+        "x-total-time": slowest.total_s,
+        "x-validation-time": slowest.validation_s,
+        "x-queue-time": slowest.queue_s,
+        "x-inference-time": slowest.inference_s,
+        "x-time-per-token": slowest.inference_s / slowest.generated_tokens,
     }
-
-
-def _compute_type(service: Service) -> str:
-    """Such as `2-nvidia-h100` or `1-cpu-avx512`."""
-    words = re.findall(r"[a-z0-9]+", service.info.device_name.lower())
-    return service.settings.compute_type or "-".join([str(service.settings.num_shards), *words])
-
-
-def _milliseconds(seconds: float) -> str:
-    return str(int(seconds * 1000))
+    return {
+        **stream_headers(exchange, generations),
+        "x-compute-time": f"{slowest.total_s:.6f}",
+        **{name: str(int(1000 * value)) for name, value in seconds.items()},
+        **{f"x-{name.replace('_', '-')}": str(count) for name, count in token_counts(generations).items()},
+    }

@@ -1,5 +1,6 @@
 """The OpenAPI document, generated from the route table, and Swagger UI over it."""
 
+import asyncio
 import json
 from collections.abc import Sequence
 from functools import cache
@@ -10,8 +11,8 @@ from typing import Any, Literal
 from aiohttp import web
 from pydantic import TypeAdapter
 
-from lockstep.router.http.errors import ErrorBody
-from lockstep.router.http.routes import Call, Route
+from lockstep.router.api.errors import TGI_ERRORS
+from lockstep.router.http.routes import PATH_PARAMETER, Exchange, KeyHeader, Route
 
 _ERRORS_WITH_A_BODY = {
     400: "The body is not JSON",
@@ -22,6 +23,7 @@ _ERRORS_WITH_A_BODY = {
     424: "Generation failed",
     503: "The server is draining, or has no live replica",
 }
+_TEXT = {"type": "string", "minLength": 1}
 _ASSETS = {"swagger-ui.css": "text/css", "swagger-ui-bundle.js": "text/javascript"}
 _NOTHING_EXTERNAL = "default-src 'self' 'unsafe-inline'; img-src 'self' data:; frame-ancestors 'none'"
 
@@ -30,16 +32,15 @@ def document(routes: Sequence[Route], has_key: bool) -> dict[str, Any]:
     wanted: list[tuple[Any, Literal["validation"], TypeAdapter[Any]]] = [
         ((index, part), "validation", TypeAdapter(kind))
         for index, route in enumerate(routes)
-        for part, kind in {"body": route.body, "response": route.response, "events": route.events}.items()
+        for part, kind in _types(route).items()
         if kind is not None
     ]
-    wanted.append(("error", "validation", TypeAdapter(ErrorBody)))
     found, shared = TypeAdapter.json_schemas(wanted, ref_template="#/components/schemas/{model}")
     paths: dict[str, dict[str, Any]] = {}
     for index, route in enumerate(routes):
-        schemas = {part: found.get(((index, part), "validation")) for part in ("body", "response", "events")}
-        operation = _operation(route, schemas, found["error", "validation"], has_key and route.needs_key)
-        paths.setdefault(route.path, {})[route.method.lower()] = operation
+        schemas = {part: found.get(((index, part), "validation")) for part in _types(route)}
+        paths.setdefault(route.path, {})[route.method.lower()] = _operation(route, schemas, has_key)
+    schemes = dict(_scheme(header) for route in routes for header in route.auth)
     return {
         "openapi": "3.1.0",
         "info": {
@@ -49,11 +50,23 @@ def document(routes: Sequence[Route], has_key: bool) -> dict[str, Any]:
             "license": {"name": "Apache-2.0", "identifier": "Apache-2.0"},
         },
         "paths": paths,
-        "components": {"schemas": shared["$defs"], "securitySchemes": {"key": {"type": "http", "scheme": "bearer"}}},
+        "components": {"schemas": shared["$defs"], "securitySchemes": schemes},
     }
 
 
-def _operation(route: Route, schemas: dict[str, Any], error: dict[str, Any], guarded: bool) -> dict[str, Any]:
+def _types(route: Route) -> dict[str, Any]:
+    error = (route.error_shape or TGI_ERRORS).schema
+    return {"body": route.body, "response": route.response, "events": route.events, "error": error}
+
+
+def _scheme(header: KeyHeader) -> tuple[str, dict[str, str]]:
+    if header.scheme:
+        return "key", {"type": "http", "scheme": header.scheme.lower()}
+    return header.name, {"type": "apiKey", "in": "header", "name": header.name}
+
+
+def _operation(route: Route, schemas: dict[str, Any], has_key: bool) -> dict[str, Any]:
+    error = schemas["error"]
     content: dict[str, Any] = {route.content_type: {}} if route.content_type else {}
     if schemas["response"]:
         content["application/json"] = {"schema": schemas["response"]}
@@ -61,12 +74,14 @@ def _operation(route: Route, schemas: dict[str, Any], error: dict[str, Any], gua
         content["text/event-stream"] = {"schema": _event(schemas["events"], error)}
     errors = {429: "The server is at a limit; try again", **route.errors}
     operation: dict[str, Any] = {"summary": route.summary}
+    if names := PATH_PARAMETER.findall(route.path):
+        operation["parameters"] = [{"name": name, "in": "path", "required": True, "schema": _TEXT} for name in names]
     if schemas["body"]:
         media = {"schema": schemas["body"]} | ({"example": route.example} if route.example else {})
         operation["requestBody"] = {"required": True, "content": {"application/json": media}}
         errors |= _ERRORS_WITH_A_BODY
-    if guarded:
-        operation["security"] = [{"key": []}]
+    if has_key and route.auth:
+        operation["security"] = [{_scheme(header)[0]: []} for header in route.auth]
         errors[401] = "The API key is missing or wrong"
     operation["responses"] = {"200": {"description": "Success", "content": content}} | {
         str(status): {"description": meaning, "content": {"application/json": {"schema": error}}}
@@ -84,20 +99,20 @@ def _event(data: dict[str, Any], error: dict[str, Any]) -> dict[str, Any]:
 def docs_routes(described: Sequence[Route], has_key: bool) -> list[Route]:
     encoded = cache(lambda: json.dumps(document(described, has_key)).encode())  # orjson refuses a bound of 2**64
 
-    async def schema(call: Call) -> web.Response:
-        return call.respond(encoded(), "application/json")
+    async def schema(exchange: Exchange) -> web.Response:
+        return exchange.respond(await asyncio.to_thread(encoded), "application/json")
 
-    async def page(call: Call) -> web.Response:
+    async def page(exchange: Exchange) -> web.Response:
         html = files("lockstep.router.api").joinpath("docs.html").read_bytes()
-        return call.respond(html, "text/html; charset=utf-8", {"content-security-policy": _NOTHING_EXTERNAL})
+        return exchange.respond(html, "text/html; charset=utf-8", {"content-security-policy": _NOTHING_EXTERNAL})
 
-    async def folder(call: Call) -> web.Response:
+    async def folder(exchange: Exchange) -> web.Response:
         return web.Response(status=308, headers={"location": "../docs"})
 
     return [
-        Route("GET", "/api-doc/openapi.json", schema, "The OpenAPI document", needs_key=False),
-        Route("GET", "/docs", page, "Swagger UI", needs_key=False),
-        Route("GET", "/docs/", folder, "Where TGI has Swagger UI", needs_key=False),
+        Route("GET", "/api-doc/openapi.json", schema, "The OpenAPI document", auth=()),
+        Route("GET", "/docs", page, "Swagger UI", auth=()),
+        Route("GET", "/docs/", folder, "Where TGI has Swagger UI", auth=()),
         *(_asset_route(name, content_type) for name, content_type in _ASSETS.items()),
     ]
 
@@ -105,7 +120,7 @@ def docs_routes(described: Sequence[Route], has_key: bool) -> list[Route]:
 def _asset_route(name: str, content_type: str) -> Route:
     read = cache(lambda: files("swagger_ui").joinpath(f"static/{name}").read_bytes())
 
-    async def asset(call: Call) -> web.Response:
-        return call.respond(read(), f"{content_type}; charset=utf-8", {"cache-control": "max-age=86400"})
+    async def asset(exchange: Exchange) -> web.Response:
+        return exchange.respond(read(), f"{content_type}; charset=utf-8", {"cache-control": "max-age=86400"})
 
-    return Route("GET", f"/docs/{name}", asset, "A file of Swagger UI", needs_key=False)
+    return Route("GET", f"/docs/{name}", asset, "A file of Swagger UI", auth=())

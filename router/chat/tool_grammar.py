@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from lockstep.router.chat.tools import Tool, ToolUse
+from lockstep.router.chat.tools import OfferedTool, ToolUse
 from lockstep.router.text.tokenizer import Tokenizer
 
 _ANYTHING = "/(?s:.*)/"
@@ -61,9 +61,10 @@ def _free_text_rules(use: ToolUse, added_tokens: Mapping[str, int], tags: Sequen
     return [*rules, f"to_marker: {tagged} spelt", "spelt[lazy]: MARKED", f"MARKED: ({marked}){no_bare_call}"]
 
 
-def _arguments_schema(tool: Tool) -> dict[str, Any]:
+def _arguments_schema(tool: OfferedTool) -> dict[str, Any]:
     # A function takes no argument that it does not list, though JSON Schema's default is to allow any.
-    keywords = tool.parameters.keys()
+    parameters = tool.parameters or {"properties": {}}
+    keywords = parameters.keys()
     closed = "properties" in keywords and not keywords & {"$ref", "allOf", "anyOf", "oneOf"}
     options = {
         # The spacing of the templates' `tojson`, or none. Free whitespace lets a weak model pad without end.
@@ -74,7 +75,7 @@ def _arguments_schema(tool: Tool) -> dict[str, Any]:
         "coerce_one_of": not tool.strict,
     }
     defaults = {"additionalProperties": False} if closed else {}
-    return {**defaults, **tool.parameters, "type": "object", "x-guidance": options}
+    return {**defaults, **parameters, "type": "object", "x-guidance": options}
 
 
 def _literal(text: str) -> str:

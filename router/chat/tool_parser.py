@@ -2,37 +2,25 @@
 
 import json
 import re
-from dataclasses import dataclass
 
+from lockstep.router.chat.events import Arguments, CallStart, Event, Text
 from lockstep.router.chat.tools import ToolUse
 
 _CALL_HEAD = re.compile(r'\{"name": ("(?:[^"\\]|\\.)*"), "\w+": ')
 
 
-@dataclass(frozen=True, slots=True)
-class Content:
-    text: str
-
-
-@dataclass(frozen=True, slots=True)
-class CallStart:
-    name: str
-
-
-@dataclass(frozen=True, slots=True)
-class Arguments:
-    """More of the JSON arguments of the call that started last."""
-
-    text: str
-
-
-Piece = Content | CallStart | Arguments
+def hold_back(text: str, marker: str) -> tuple[str, str]:
+    """Splits off the end of a text that may begin the marker, with the blank space before it."""
+    begun = next(size for size in reversed(range(len(marker))) if text.endswith(marker[:size]))
+    certain = text[: len(text) - begun].rstrip()
+    return certain, text[len(certain) :]
 
 
 class ToolCallParser:
     """Reads what `tool_grammar` allows: free text, then only calls. How the text is cut up changes no result."""
 
     def __init__(self, use: ToolUse) -> None:
+        self._new_id = use.format.new_call_id
         self._marker = use.format.marker
         # Until they are ruled out, the heads with which a reply may open without a marker.
         self._bare_heads = [use.format.call_head(tool.name) for tool in use.tools if use.format.marker_optional]
@@ -46,14 +34,14 @@ class ToolCallParser:
         """Whether there are calls, and the last was not cut short."""
         return self._whole_calls > 0 and self._arguments is None
 
-    def feed(self, text: str, last: bool = False) -> list[Piece]:
+    def feed(self, text: str, last: bool = False) -> list[Event]:
         self._unread += text
-        pieces: list[Piece] = []
+        events: list[Event] = []
         if self._in_text and (content := self._read_text(last)):
-            pieces.append(Content(content))
-        while not self._in_text and (piece := self._read_call()):
-            pieces.append(piece)
-        return pieces
+            events.append(Text(content))
+        while not self._in_text and (event := self._read_call()):
+            events.append(event)
+        return events
 
     def _read_text(self, last: bool) -> str:
         if any(map(self._unread.startswith, self._bare_heads)):
@@ -68,26 +56,24 @@ class ToolCallParser:
             return text.rstrip()
         if last:
             return text
-        # Hold back what may begin a marker, and the blank space before it, which belongs to the call.
-        begun = next(size for size in reversed(range(len(self._marker))) if text.endswith(self._marker[:size]))
-        certain = text[: len(text) - begun].rstrip()
-        self._unread = text[len(certain) :]
+        certain, self._unread = hold_back(text, self._marker)
         return certain
 
-    def _read_call(self) -> Piece | None:
+    def _read_call(self) -> Event | None:
         if self._arguments is None:
             head = _CALL_HEAD.search(self._unread)
             if head is None:
                 return None
             self._unread, self._arguments = self._unread[head.end() :], _JsonObjectScanner()
-            return CallStart(json.loads(head[1]))
+            return CallStart(self._whole_calls, self._new_id(), json.loads(head[1]))
         end = self._arguments.find_end(self._unread)
         text = self._unread[:end]
         self._unread = self._unread[len(text) :]
+        event = Arguments(self._whole_calls, text) if text else None
         if end is not None:
             self._arguments = None
             self._whole_calls += 1
-        return Arguments(text) if text else None
+        return event
 
 
 class _JsonObjectScanner:

@@ -7,7 +7,9 @@ from dataclasses import dataclass, replace
 from itertools import groupby
 from typing import Any
 
-Message = dict[str, Any]
+# As transformers' templates take it: `role`, `content` as a string, and perhaps `name`, `reasoning_content`,
+# `tool_call_id`, and `tool_calls` of the form {"id", "type": "function", "function": {"name", "arguments": an object}}.
+ChatMessage = dict[str, Any]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -69,10 +71,15 @@ def call_format(template: str) -> CallFormat:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Tool:
+class OfferedTool:
     name: str
-    parameters: Mapping[str, Any]  # a JSON schema
+    description: str | None = None
+    parameters: Mapping[str, Any] | None = None  # a JSON schema
     strict: bool = False  # refuse a schema that cannot be enforced in full
+
+    def for_template(self) -> dict[str, Any]:
+        function = {"name": self.name, "description": self.description, "parameters": self.parameters}
+        return {"type": "function", "function": {key: value for key, value in function.items() if value is not None}}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -80,12 +87,12 @@ class ToolUse:
     """What one reply may call."""
 
     format: CallFormat
-    tools: tuple[Tool, ...]
+    tools: tuple[OfferedTool, ...]
     required: bool
     parallel: bool
 
 
-def fit_history(messages: Sequence[Message], template: str) -> list[Message]:
+def fit_history(messages: Sequence[ChatMessage], template: str) -> list[ChatMessage]:
     """Rewrites earlier calls and their results into a form that the template renders; most take them as they are."""
     if "tool_calls" not in template:
         messages = [_calls_as_text(message) for message in messages]
@@ -94,7 +101,7 @@ def fit_history(messages: Sequence[Message], template: str) -> list[Message]:
     return list(messages) if "tool" in template else _results_as_text(messages)
 
 
-def explain_tools(messages: Sequence[Message], unlisted: Sequence[Mapping[str, Any]]) -> list[Message]:
+def explain_tools(messages: Sequence[ChatMessage], unlisted: Sequence[Mapping[str, Any]]) -> list[ChatMessage]:
     """Teaches the generic format, and lists the tools that the template will not.
 
     This joins the first message, since not every template has a system role, and so that it stays in the prefix cache
@@ -107,7 +114,7 @@ def explain_tools(messages: Sequence[Message], unlisted: Sequence[Mapping[str, A
     return [{**first, "content": "\n\n".join(parts)}, *rest]
 
 
-def _calls_as_text(message: Message) -> Message:
+def _calls_as_text(message: ChatMessage) -> ChatMessage:
     if "tool_calls" not in message:
         return message
     functions = [call["function"] for call in message["tool_calls"]]
@@ -116,13 +123,13 @@ def _calls_as_text(message: Message) -> Message:
     return {"role": message["role"], "content": f"{message['content']}\n{text}" if message["content"] else text}
 
 
-def _split_calls(message: Message) -> list[Message]:
+def _split_calls(message: ChatMessage) -> list[ChatMessage]:
     return [{**message, "tool_calls": [call]} for call in message.get("tool_calls", ())] or [message]
 
 
-def _results_as_text(messages: Sequence[Message]) -> list[Message]:
+def _results_as_text(messages: Sequence[ChatMessage]) -> list[ChatMessage]:
     """Each run of results becomes one user turn, as some templates insist that the roles alternate."""
-    turns: list[Message] = []
+    turns: list[ChatMessage] = []
     for are_results, run in groupby(messages, key=lambda message: message["role"] == "tool"):
         if are_results:
             results = (f"<tool_response>\n{message['content']}\n</tool_response>" for message in run)

@@ -1,4 +1,4 @@
-"""Runs one start of one replica: plans steps, sends them, and hands their tokens to the jobs."""
+"""Runs one start of one replica: plans steps, sends them, and puts their tokens in the outbox."""
 
 import asyncio
 import logging
@@ -7,14 +7,14 @@ from collections import deque
 from functools import partial
 
 from lockstep.proto import shard_pb2
-from lockstep.router.engine.job import Job
+from lockstep.router.engine.messages import Job, JobFailure, JobMessage, NewTokens, Outbox, PromptScores, Row
 from lockstep.router.engine.pace import Pace
-from lockstep.router.engine.reports import Method, Observer, ReplicaStats
 from lockstep.router.engine.shards import ShardError, Shards
-from lockstep.router.engine.wire import Rows, encode_step
+from lockstep.router.engine.wire import ResultRows, encode_step
 from lockstep.router.errors import GenerationError, RequestError
+from lockstep.router.observability.metrics import Method, Metrics, ReplicaStats
 from lockstep.router.scheduling.scheduler import Scheduler
-from lockstep.router.scheduling.sequence import Chunk, Sequence, Step
+from lockstep.router.scheduling.sequence import Sequence, Step
 
 logger = logging.getLogger(__name__)
 
@@ -25,11 +25,12 @@ _MASK_GRACE_S = 0.005
 class Driver:
     """One task does it all, since on a CPU every wake-up of the router is taken from the kernels."""
 
-    def __init__(self, shards: Shards, scheduler: Scheduler, pace: Pace, observer: Observer) -> None:
+    def __init__(self, shards: Shards, scheduler: Scheduler, pace: Pace, outbox: Outbox, metrics: Metrics) -> None:
         self._shards = shards
         self._scheduler = scheduler
         self._pace = pace
-        self._observer = observer
+        self._outbox = outbox
+        self._metrics = metrics
         self._jobs: dict[Sequence, Job] = {}
         self._sequences: dict[Job, Sequence] = {}
         self._in_flight: deque[tuple[Step, Method, float]] = deque()  # with when each was sent
@@ -63,7 +64,7 @@ class Driver:
             job.resume_from or job.prompt,
             len(job.prompt) + job.max_new_tokens,
             job.sampling,
-            unscored=range(len(job.scores), len(job.prompt) - 1 if job.prompt_logprobs else 0),
+            unscored=range(job.scored, len(job.prompt) - 1 if job.prompt_logprobs else 0),
             constrained=job.constraint is not None,
         )
         self._jobs[sequence] = job
@@ -84,7 +85,7 @@ class Driver:
     def evacuate(self) -> list[Job]:
         """Lets go of the unfinished jobs. Gives them oldest first, each ready to go on elsewhere."""
         for _, method, _ in self._in_flight:
-            self._observer.step_failed(method)
+            self._metrics.step_failed(method)
         jobs = list(self._sequences)
         for job in jobs:
             sequence = self._sequences[job]
@@ -111,6 +112,7 @@ class Driver:
             if timer:
                 timer.cancel()
             self._finish_step(result)
+            await asyncio.sleep(0)  # the caller reads the outbox, so that what hit a stop string is not planned again
 
     def _look_ahead(self, running: Step) -> asyncio.TimerHandle | None:
         # Requests come in bursts, and a client that has its answer asks again. Planning late lets them in sooner.
@@ -136,14 +138,14 @@ class Driver:
         now = time.monotonic()
         self._shards.send(method, message)
         self._in_flight.append((step, method, now))
-        self._observer.step_planned(method, now - began, 0 < len(step.prompts) < len(step.chunks))
+        self._metrics.step_planned(method, now - began, 0 < len(step.prompts) < len(step.chunks))
         if step.preempted:
-            self._observer.preempted(step.preempted)
+            self._metrics.preempted(step.preempted)
 
     def _finish_step(self, result: shard_pb2.StepResult) -> None:
         received_at = time.monotonic()
         step, method, sent_at = self._in_flight[0]
-        rows = Rows(result)
+        rows = ResultRows(result)
         if not len(rows.token_ids) == len(rows.logprobs) == step.result_rows:
             raise ShardError(f"rank 0 gave {len(rows.token_ids)} rows for step {step.number}, not {step.result_rows}")
         self._in_flight.popleft()
@@ -156,45 +158,46 @@ class Driver:
         if step.drafts:
             for chunk in step.chunks:
                 if chunk.sampled > 1:
-                    self._observer.drafts_checked(chunk.sampled - 1, chunk.kept - 1)
+                    self._metrics.drafts_checked(chunk.sampled - 1, chunk.kept - 1)
         total_s = received_at - max(sent_at, self._last_result_at)
         self._last_result_at = received_at
-        self._observer.step_finished(method, len(step.chunks), total_s, forward_s, time.monotonic() - received_at)
+        self._metrics.step_finished(method, len(step.chunks), total_s, forward_s, time.monotonic() - received_at)
 
-    def _deliver(self, step: Step, rows: Rows) -> None:
-        jobs, token_ids, logprobs = self._jobs, rows.token_ids, rows.logprobs
+    def _deliver(self, step: Step, rows: ResultRows) -> None:
+        messages: list[JobMessage] = []
+        self._outbox.put_nowait(messages)
         end = 0
         for chunk in step.chunks:
             sequence = chunk.sequence
-            row = end + len(chunk.scored)
-            end = row + chunk.sampled
-            job = jobs.get(sequence)
+            first_sampled = end + len(chunk.scored)
+            start, end = end, first_sampled + chunk.sampled
+            job = self._jobs.get(sequence)
             if job is None:
                 continue
             top_n = sequence.sampling.top_n
-            try:
-                if chunk.kept == 1 and not top_n and not chunk.scored:
-                    finished = job.on_token(token_ids[row], logprobs[row], ())
-                else:
-                    finished = self._deliver_chunk(job, chunk, rows, row)
-            except Exception as error:
-                self._fail(job, error)
-                continue
-            if finished or len(sequence.tokens) >= sequence.max_length:
-                self.release(job)
-            elif sequence.constrained and chunk.kept and not sequence.released:
-                job.masking = None
-                self._ask_for_masks(job, sequence)
+            if chunk.scored:
+                job.scored += len(chunk.scored)
+                messages.append(PromptScores(job, rows.take(start, first_sampled, top_n)))
+            if chunk.kept:
+                messages.append(
+                    self._advance(job, sequence, rows.take(first_sampled, first_sampled + chunk.kept, top_n))
+                )
 
-    def _deliver_chunk(self, job: Job, chunk: Chunk, rows: Rows, first_sampled: int) -> bool:
-        top_n = job.sampling.top_n
-        for row in range(first_sampled - len(chunk.scored), first_sampled):
-            job.scores.append(rows.logprobs[row], rows.top(row, top_n) if top_n else ())
-        for row in range(first_sampled, first_sampled + chunk.kept):
-            top = rows.top(row, top_n) if top_n else ()
-            if job.on_token(rows.token_ids[row], rows.logprobs[row], top) or chunk.sequence.released:
-                return True
-        return False
+    def _advance(self, job: Job, sequence: Sequence, rows: list[Row]) -> NewTokens:
+        message = NewTokens(job, rows, "length" if len(sequence.tokens) >= sequence.max_length else None)
+        # An EOS that is also the last token allowed finishes with "length", as in TGI.
+        for count, row in enumerate(rows[:-1] if message.finish_reason else rows, 1):
+            if row[0] in job.eos_ids:
+                message = NewTokens(job, rows[:count], "eos_token")
+                break
+        if message.finish_reason:
+            self.release(job)
+        elif job.constraint:
+            for row in rows:
+                job.constraint.advance(row[0])
+            job.masking = None
+            self._ask_for_masks(job, sequence)
+        return message
 
     def _ask_for_masks(self, job: Job, sequence: Sequence) -> None:
         assert job.constraint is not None
@@ -229,4 +232,4 @@ class Driver:
             logger.error("A request failed in the router", exc_info=error)
             error = GenerationError(f"{type(error).__name__}: {error}")
         self.release(job)
-        job.on_error(error)
+        self._outbox.put_nowait([JobFailure(job, error)])

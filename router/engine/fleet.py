@@ -10,11 +10,11 @@ from lockstep.proto.runtime.errors import StartupError
 from lockstep.proto.settings import RouterSettings
 from lockstep.router.engine.balancer import Balancer
 from lockstep.router.engine.driver import Driver
-from lockstep.router.engine.job import Job
-from lockstep.router.engine.replica import build_driver, describe, serve
-from lockstep.router.engine.reports import FleetInfo, Observer, ReplicaStats
+from lockstep.router.engine.messages import Job, JobFailure, JobMessage, Outbox
+from lockstep.router.engine.replica import FleetInfo, build_driver, describe, serve
 from lockstep.router.engine.shards import ShardError, Shards
 from lockstep.router.errors import GenerationError, Unavailable
+from lockstep.router.observability.metrics import Metrics, ReplicaStats
 
 logger = logging.getLogger(__name__)
 
@@ -35,11 +35,12 @@ class _Start:
 
 
 class Fleet:
-    def __init__(self, settings: RouterSettings, notify: Callable[[object], None], observer: Observer) -> None:
+    def __init__(self, settings: RouterSettings, notify: Callable[[object], None], metrics: Metrics) -> None:
         """`notify` sends ReplicaReady and ReplicaLost to the launcher. Call every method on the event loop."""
         self._settings = settings
         self._notify = notify
-        self._observer = observer
+        self._metrics = metrics
+        self._outbox = Outbox()
         self._starts: dict[int, _Start] = {}  # warming up or alive
         self._drivers: dict[int, Driver] = {}  # alive
         self._tasks: set[asyncio.Task[None]] = set()  # those that are still closing too
@@ -73,12 +74,13 @@ class Fleet:
             raise StartupError(self._launch_failure)
         return self._info
 
-    async def healthy(self) -> bool:
+    @property
+    def healthy(self) -> bool:
         """The watchdogs keep this current, so a probe never waits behind a step."""
         return bool(self._drivers)
 
     def submit(self, job: Job) -> None:
-        """Never raises, and calls no listener before it returns. Admission against `max_jobs` is the caller's."""
+        """Never raises: a failure is a message. Admission against `max_jobs` is the caller's."""
         if job.wanted_replica in self._drivers:
             job.replica = job.wanted_replica
         elif len(self._drivers) > 1:
@@ -92,8 +94,12 @@ class Fleet:
             wait_s = self._settings.replica_wait_s if self._settings.num_replicas > 1 else 0
             self._parked[job] = asyncio.get_running_loop().call_later(wait_s, self._give_up, job, wait_s)
 
-    def release(self, job: Job) -> None:
-        """The one way out. Safe to repeat, and from within a listener; no listener is called afterwards."""
+    async def receive(self) -> list[JobMessage]:
+        """The messages of the next step, of whichever replica. Those of one job come in order."""
+        return await self._outbox.get()
+
+    def abort(self, job: Job) -> None:
+        """Safe to repeat, and for a job that has left the engine. Messages that were already sent still arrive."""
         if timer := self._parked.pop(job, None):
             timer.cancel()
         elif job.replica in self._drivers:
@@ -106,15 +112,10 @@ class Fleet:
         ]
 
     async def close(self) -> None:
-        """Fails whatever is left."""
         for start in self._starts.values():
             start.task.cancel()
         self._starts.clear()
-        jobs = [*self._parked, *(job for driver in self._drivers.values() for job in driver.evacuate())]
         self._drivers.clear()
-        for job in jobs:
-            self.release(job)
-            job.on_error(Unavailable("The server is shutting down"))
         await asyncio.gather(*self._tasks, return_exceptions=True)
 
     async def _run(self, replica: int, addresses: tuple[str, ...]) -> None:
@@ -141,7 +142,7 @@ class Fleet:
         logger.info("Warming up model: replica %d, on %s", replica, info.device_name)
         speed = await shards.warm_up(reply.capacity)
         self._balancer.reset(replica, info.max_batch_total_tokens if self._settings.prefix_caching else 0)
-        return build_driver(shards, info, speed, self._settings, self._observer)
+        return build_driver(shards, info, speed, self._settings, self._outbox, self._metrics)
 
     def _agree(self, info: FleetInfo) -> None:
         """Any job must be able to run on any replica, with the same bits."""
@@ -165,7 +166,7 @@ class Fleet:
         if len(self._drivers) == self._settings.num_replicas:
             self._launched.set()
         for job in list(self._parked):
-            self.release(job)
+            self.abort(job)
             self.submit(job)
 
     def _retire(self, replica: int, reason: str) -> None:
@@ -184,15 +185,17 @@ class Fleet:
         # A lone replica is not restarted: the launcher exits, as TGI's does.
         max_deaths = _MAX_DEATHS if self._settings.num_replicas > 1 else 0
         doomed = [job for job in jobs if job.deaths >= max_deaths]
-        self._observer.replica_lost(replica, len(jobs) - len(doomed))
+        self._metrics.replica_lost(replica, len(jobs) - len(doomed))
         # Those that had started go to the front of their new queue, so the oldest of them must go there last.
         for job in [job for job in reversed(jobs) if job.deaths] + [job for job in jobs if not job.deaths]:
             if job.deaths < max_deaths:
                 self.submit(job)
         for job in doomed:
             again = ", and it is the second to be lost under this request" if job.deaths > 1 else ""
-            job.on_error(GenerationError(f"replica {replica} was lost ({reason}){again}"))
+            error = GenerationError(f"replica {replica} was lost ({reason}){again}")
+            self._outbox.put_nowait([JobFailure(job, error)])
 
     def _give_up(self, job: Job, waited_s: float) -> None:
         del self._parked[job]
-        job.on_error(Unavailable(f"No replica is alive, and none returned within {waited_s:g} s"))
+        error = Unavailable(f"No replica is alive, and none returned within {waited_s:g} s")
+        self._outbox.put_nowait([JobFailure(job, error)])

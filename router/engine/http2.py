@@ -40,7 +40,7 @@ class Stream:
     messages: asyncio.Queue[bytes] = field(default_factory=asyncio.Queue)
 
 
-class Connection(asyncio.Protocol):
+class Http2Client(asyncio.Protocol):
     """It ends as a whole: `on_end` gets the reason once, as soon as the socket or any call is closed by the server."""
 
     def __init__(self, on_end: Callable[[str], None]) -> None:

@@ -1,17 +1,36 @@
 """One start of one replica, from the handshake to its end."""
 
 import asyncio
+from dataclasses import dataclass
 
 from lockstep.proto import shard_pb2
 from lockstep.proto.sampling import BLOCK_TOKENS
 from lockstep.proto.settings import RouterSettings
 from lockstep.router.engine.driver import Driver
+from lockstep.router.engine.messages import Outbox
 from lockstep.router.engine.pace import Pace
-from lockstep.router.engine.reports import FleetInfo, Observer
 from lockstep.router.engine.shards import Shards
 from lockstep.router.engine.watchdog import watch
+from lockstep.router.observability.metrics import Metrics
 from lockstep.router.scheduling.pool import BlockPool
 from lockstep.router.scheduling.scheduler import Policy, Scheduler
+
+
+@dataclass(frozen=True, kw_only=True)
+class FleetInfo:
+    """The shards' description of themselves, with the limits of the smallest."""
+
+    device_type: str
+    device_name: str
+    dtype: str
+    numerics: str
+    vocab_size: int
+    sliding_window: int | None
+    max_input_tokens: int
+    max_total_tokens: int
+    max_batch_prefill_tokens: int
+    max_batch_total_tokens: int
+    max_batch_size: int
 
 
 def describe(info: shard_pb2.InfoResponse, settings: RouterSettings) -> FleetInfo:
@@ -40,7 +59,8 @@ def build_driver(
     info: FleetInfo,
     speed: shard_pb2.WarmupResponse,
     settings: RouterSettings,
-    observer: Observer,
+    outbox: Outbox,
+    metrics: Metrics,
 ) -> Driver:
     speculate = settings.limits.speculate
     policy = Policy(
@@ -59,7 +79,7 @@ def build_driver(
         policy.max_step_tokens,
         settings.step_timeout_s,
     )
-    return Driver(shards, scheduler, pace, observer)
+    return Driver(shards, scheduler, pace, outbox, metrics)
 
 
 async def serve(shards: Shards, driver: Driver, step_timeout_s: float) -> None:

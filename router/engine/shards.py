@@ -7,8 +7,8 @@ from typing import Any, TypeVar, get_args
 import grpc
 
 from lockstep.proto import shard_pb2
-from lockstep.router.engine.http2 import Connection, Stream
-from lockstep.router.engine.reports import Method
+from lockstep.router.engine.http2 import Http2Client, Stream
+from lockstep.router.observability.metrics import Method
 
 _T = TypeVar("_T")
 _SERVICE = "/lockstep.shard.Shard/"
@@ -28,7 +28,7 @@ class _Rank:
         self._address = address
         self._metadata = metadata
         self._channel = grpc.aio.insecure_channel(address, options=_CHANNEL_OPTIONS)
-        self._connection: Connection | None = None
+        self._connection: Http2Client | None = None
         self._streams: dict[Method, Stream] = {}
 
     async def call(self, name: str, request: Any, reply: type[_T]) -> _T:
@@ -40,7 +40,7 @@ class _Rank:
         return reply.FromString(data)  # type: ignore[attr-defined]
 
     async def open_streams(self, on_failure: Callable[[ShardError], None]) -> None:
-        connection = Connection(lambda reason: on_failure(ShardError(f"rank {self.number} failed: {reason}")))
+        connection = Http2Client(lambda reason: on_failure(ShardError(f"rank {self.number} failed: {reason}")))
         try:
             await connection.connect(self._address)
         except OSError as error:

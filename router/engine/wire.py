@@ -3,7 +3,7 @@
 from array import array
 
 from lockstep.proto import shard_pb2
-from lockstep.router.engine.scores import Top, top_list
+from lockstep.router.engine.messages import Row, Top
 from lockstep.router.scheduling.sequence import Step
 
 
@@ -48,7 +48,7 @@ def _ints(values: list[int]) -> bytes:
     return array("i", values).tobytes()
 
 
-class Rows:
+class ResultRows:
     """A step's result: one row for each scored or sampled token."""
 
     def __init__(self, result: shard_pb2.StepResult) -> None:
@@ -58,6 +58,12 @@ class Rows:
         self._top_ids = array("i", result.top_ids)
         self._top_logprobs = array("f", result.top_logprobs)
 
-    def top(self, row: int, count: int) -> Top:
-        cells = slice(row * self._width, row * self._width + count)
-        return top_list(self._top_ids[cells], self._top_logprobs[cells])
+    def take(self, start: int, stop: int, top_n: int) -> list[Row]:
+        rows: list[Row] = []
+        for row in range(start, stop):
+            top: Top = ()
+            if top_n:
+                cells = slice(row * self._width, row * self._width + top_n)
+                top = list(zip(self._top_ids[cells], self._top_logprobs[cells], strict=True))
+            rows.append((self.token_ids[row], self.logprobs[row], top))
+        return rows

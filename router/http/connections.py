@@ -11,13 +11,15 @@ import orjson
 from aiohttp import web
 
 from lockstep.router import limits
-from lockstep.router.http.errors import HttpError, error_body
+from lockstep.router.errors import HttpError
+from lockstep.router.http.encoding import PIECE_BYTES
 from lockstep.router.observability.metrics import Metrics
+from lockstep.router.requests.budget import Hold, MemoryBudget
 
 Handler = Callable[[web.BaseRequest], Awaitable[web.StreamResponse]]
 
 _END_OF_HEAD = b"\r\n\r\n"
-_BEHIND_BYTES = 64 << 10  # dropping a reader that is less far behind would free next to nothing
+_BUFFER_BYTES = 16 << 10  # what a connection may buffer each way outside the memory budget
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,7 +28,6 @@ class ConnectionLimits:
     header_s: float = limits.HEADER_SECONDS
     body_s: float = limits.BODY_SECONDS
     stalled_s: float = limits.STALLED_READER_SECONDS
-    max_unsent_bytes: int = limits.MAX_UNSENT_BYTES
     sweep_s: float = 1.0
 
 
@@ -41,7 +42,8 @@ class Phase(enum.Enum):
 class Connections:
     """Every open HTTP connection, on all ports. One timer watches them, and only while there are any."""
 
-    def __init__(self, bounds: ConnectionLimits, metrics: Metrics) -> None:
+    def __init__(self, bounds: ConnectionLimits, budget: MemoryBudget, metrics: Metrics) -> None:
+        self._budget = budget
         self._limits = bounds
         self._metrics = metrics
         self._open: dict[Connection, None] = {}  # ordered by when each entered its phase
@@ -49,7 +51,7 @@ class Connections:
 
     def factory(self, handler: Handler) -> Callable[[], "Connection"]:
         server = web.Server(handler, handler_cancellation=True)
-        return lambda: Connection(self, server)
+        return lambda: Connection(self, server, Hold(self._budget))
 
     async def flush(self) -> None:
         """Waits until every answer has been handed to the kernel."""
@@ -88,15 +90,6 @@ class Connections:
         else:
             connection.abort()
 
-    def shed_unsent(self, spared: "Connection") -> None:
-        """Drops the readers that fell behind first, until what all have left unread is within the limit."""
-        behind = [each for each in self._open if each.unsent_bytes > _BEHIND_BYTES]
-        excess = sum(each.unsent_bytes for each in behind) - self._limits.max_unsent_bytes
-        for connection in behind:
-            if excess > 0 and connection is not spared:
-                excess -= connection.unsent_bytes
-                self.drop(connection, "unsent_output")
-
     def _sweep(self) -> None:
         # Time is counted in sweeps, so that clients are not blamed for a pause of our own.
         bounds = self._limits
@@ -116,7 +109,7 @@ class Connections:
 class Connection(web.RequestHandler):
     """aiohttp's protocol, told apart into phases. The dispatcher moves it on once a head is complete."""
 
-    def __init__(self, connections: Connections, server: web.Server) -> None:
+    def __init__(self, connections: Connections, server: web.Server, unsent: Hold) -> None:
         super().__init__(
             server,
             loop=asyncio.get_running_loop(),
@@ -125,9 +118,10 @@ class Connection(web.RequestHandler):
             keepalive_timeout=limits.IDLE_SECONDS,
             max_line_size=limits.MAX_HEADER_BYTES,
             max_field_size=limits.MAX_HEADER_BYTES,
-            read_bufsize=limits.SMALL_BODY_BYTES,
+            read_bufsize=_BUFFER_BYTES,
         )
         self._connections = connections
+        self._unsent = unsent
         self._wire: asyncio.Transport  # aiohttp forgets its own when it closes, though bytes may remain unsent
         self.phase = Phase.HEAD
         self.phase_s = 0.0
@@ -153,7 +147,7 @@ class Connection(web.RequestHandler):
 
     def refuse(self, error: HttpError) -> None:
         """Answers where there is no complete request for aiohttp to answer."""
-        body = orjson.dumps(error_body(error))
+        body = orjson.dumps(error.body())
         head = (
             f"HTTP/1.1 {error.status} {HTTPStatus(error.status).phrase}\r\n"
             f"Content-Type: application/json\r\nContent-Length: {len(body)}\r\nConnection: close\r\n\r\n"
@@ -167,11 +161,13 @@ class Connection(web.RequestHandler):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._wire = cast(asyncio.Transport, transport)
+        self._wire.set_write_buffer_limits(_BUFFER_BYTES)
         super().connection_made(transport)
         self._connections.add(self)
 
     def connection_lost(self, exc: BaseException | None) -> None:
         self._connections.remove(self)
+        self._unsent.release()
         super().connection_lost(exc)
 
     def data_received(self, data: bytes) -> None:
@@ -201,7 +197,12 @@ class Connection(web.RequestHandler):
 
     def pause_writing(self) -> None:
         super().pause_writing()
-        self._connections.shed_unsent(spared=self)
+        # A handler may write one piece more before aiohttp makes it wait.
+        self._unsent.grow(self.unsent_bytes + PIECE_BYTES, lambda _: self._connections.drop(self, "unsent_output"))
+
+    def resume_writing(self) -> None:
+        super().resume_writing()
+        self._unsent.release()
 
     def handle_error(
         self, request: web.BaseRequest, status: int = 500, exc: BaseException | None = None, message: str | None = None
@@ -212,7 +213,7 @@ class Connection(web.RequestHandler):
         if status != HTTPStatus.BAD_REQUEST:
             return super().handle_error(request, status, exc, message)
         cause = (message or "").strip().partition("\n")[0].rstrip(":")[:200]
-        body = orjson.dumps(error_body(HttpError(status, f"The request is not valid HTTP: {cause}")))
+        body = orjson.dumps(HttpError(status, f"The request is not valid HTTP: {cause}").body())
         response = web.Response(status=status, body=body, content_type="application/json")
         response.force_close()
         return response

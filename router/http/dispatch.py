@@ -2,22 +2,19 @@
 
 import hmac
 import logging
+import re
 from collections.abc import Iterable
 from typing import cast
 
 import orjson
 from aiohttp import web
 
-from lockstep.router.api.openai.common import openai_error_body
-from lockstep.router.errors import RequestError
+from lockstep.router.errors import HttpError, InvalidRequest, RequestError
+from lockstep.router.http.bodies import read_body
 from lockstep.router.http.connections import Connection, Phase
-from lockstep.router.http.errors import HttpError, error_body
-from lockstep.router.http.parsing import held_bytes, parse
-from lockstep.router.http.routes import Call, Route
-from lockstep.router.http.turns import Turns
-from lockstep.router.http.uploads import Upload, UploadBudget
+from lockstep.router.http.routes import PATH_PARAMETER, ErrorShape, Exchange, KeyHeader, Route
 from lockstep.router.observability.metrics import Metrics
-from lockstep.router.observability.observer import Origin, origin
+from lockstep.router.observability.reporter import Origin
 from lockstep.router.requests.service import Service
 
 log = logging.getLogger(__name__)
@@ -26,35 +23,39 @@ _HEADERS_BY_STATUS = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": 
 
 
 class Dispatcher:
-    def __init__(self, routes: Iterable[Route], service: Service, metrics: Metrics) -> None:
+    def __init__(self, routes: Iterable[Route], error_shape: ErrorShape, service: Service, metrics: Metrics) -> None:
+        self._error_shape = error_shape
         self._service = service
         self._metrics = metrics
-        self._uploads = UploadBudget(service.settings.payload_limit)
-        self._turns = Turns()
-        self._api_key = service.settings.api_key
         self._origins = frozenset(service.settings.cors_allow_origin or ["*"])
         self._routes: dict[str, dict[str, Route]] = {}
         for route in routes:
             methods = ("GET", "HEAD") if route.method == "GET" else (route.method,)
             self._routes.setdefault(route.path, {}).update(dict.fromkeys(methods, route))
+        self._patterns = {
+            path: re.compile(PATH_PARAMETER.sub(r"(?P<\1>.+)", path)) for path in self._routes if "{" in path
+        }
 
     async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
-        connection = cast(Connection, request.protocol)
+        path, parameters = self._match(request.path)
+        methods = self._routes.get(path, {})
         headers = self._cors_headers(request)
-        try:
-            response = await self._answer(request, headers)
-        except ConnectionError:
-            raise  # the client left
-        except Exception as error:
-            if isinstance(error, RequestError):
-                shown = error
+        if route := methods.get(request.method):
+            response = await self._serve(route, request, headers, parameters)
+        elif not methods:
+            error = HttpError(404, "There is no such route: see /docs", "not_found")
+            response = _error_response(self._error_shape, request, error, headers)
+        else:
+            headers["allow"] = allowed = ", ".join([*methods, "OPTIONS"])
+            if request.method == "OPTIONS":
+                response = _preflight_response(headers)
             else:
-                log.exception("A request to %s failed", self._label(request))
-                shown = RequestError("Internal error: see the server's log")
-            if request.writer.output_size:  # the status is out, so only a missing last chunk can tell
-                raise ConnectionAbortedError from error
-            response = _error_response(request, shown, headers)
-        self._metrics.responded(self._label(request), response.status)
+                error = HttpError(405, f"{path} takes {allowed}", "method_not_allowed")
+                shape = next(iter(methods.values())).error_shape or self._error_shape
+                response = _error_response(shape, request, error, headers)
+        # Never a path that a client made up: each label is a time series.
+        self._metrics.responded(path if methods else "other", response.status)
+        connection = cast(Connection, request.protocol)
         if request.content.is_eof():
             connection.enter(Phase.IDLE)
         else:
@@ -62,50 +63,59 @@ class Dispatcher:
             response.force_close()
         return response
 
-    async def _answer(self, request: web.BaseRequest, headers: dict[str, str]) -> web.StreamResponse:
-        methods = self._routes.get(request.path)
-        if methods is None:
-            raise HttpError(404, "There is no such route: see /docs", "not_found")
-        if request.method not in methods:
-            headers["allow"] = allowed = ", ".join([*methods, "OPTIONS"])
-            if request.method == "OPTIONS":
-                return _preflight_response(headers)
-            raise HttpError(405, f"{request.path} takes {allowed}", "method_not_allowed")
-        route = methods[request.method]
-        source = Origin(route.path, request.headers.get("traceparent"), request.headers.get("tracestate"))
-        origin.set(source)
+    def _match(self, path: str) -> tuple[str, dict[str, str]]:
+        for template, pattern in self._patterns.items():
+            if found := pattern.fullmatch(path):
+                return template, found.groupdict()
+        return path, {}
 
-        connection = cast(Connection, request.protocol)
-        upload = Upload(self._uploads)
-        call = Call(self._service, request, headers, self._turns)
+    async def _serve(
+        self, route: Route, request: web.BaseRequest, headers: dict[str, str], parameters: dict[str, str]
+    ) -> web.StreamResponse:
+        service, connection = self._service, cast(Connection, request.protocol)
+        guarded = route.auth and service.settings.api_key
+        allowed = not guarded or any(self._has_key(request, header) for header in route.auth)
+        ticket = service.open(Origin.of(route.path, route.generates and allowed, request.headers))
+        if route.body:
+            headers["x-request-id"] = ticket.origin.request_id or ticket.id
+        exchange = Exchange(service, ticket, request, headers, route.error_shape or self._error_shape)
         try:
-            if route.needs_key:
-                self._check_key(request)
-            if route.body is None:
-                connection.enter(Phase.SERVING)
-                return await route.handler(call)
-            connection.enter(Phase.BODY)
-            body = await parse(route.body, await upload.read(request), self._turns)
-            upload.release()
-            call.hold(held_bytes(body))
+            if not allowed:
+                wanted = " or ".join(f"`{each.name}: {f'{each.scheme} <API key>'.strip()}`" for each in route.auth)
+                raise HttpError(401, f"The request needs the header {wanted}", "unauthorized")
+            if route.generates:
+                ticket.wanted_replica = self._wanted_replica(request)
+            body = []
+            if route.body:
+                connection.enter(Phase.BODY)
+                body.append(await read_body(request, route.body, service, ticket.hold))
             connection.enter(Phase.SERVING)
-            return await route.handler(call, body)
-        except RequestError as error:
-            if not source.observed:
-                fields = {"route": route.path, "status": error.status, "err": error.error_type}
-                log.log(logging.INFO if route.body else logging.DEBUG, "Refused", extra={"fields": fields})
-            raise
+            return await route.handler(exchange, *body, **parameters)
+        except ConnectionError:
+            raise  # the client left
+        except Exception as error:
+            if isinstance(error, RequestError):
+                ticket.error = error
+            else:
+                log.exception("A request to %s failed", route.path)
+                ticket.error = RequestError("Internal error: see the server's log")
+            if request.writer.output_size:  # the status is out, so only a missing last chunk can tell
+                raise ConnectionAbortedError from error
+            return _error_response(exchange.error_shape, request, ticket.error, headers)
         finally:
-            call.close()
-            upload.release()
+            service.close(ticket)
 
-    def _check_key(self, request: web.BaseRequest) -> None:
-        if not self._api_key:
-            return
-        scheme, _, given = request.headers.get("authorization", "").partition(" ")
-        matches = hmac.compare_digest(_raw(given.strip()), _raw(self._api_key))
-        if not matches or scheme.lower() != "bearer":
-            raise HttpError(401, "The request needs the header `Authorization: Bearer <API key>`", "unauthorized")
+    def _has_key(self, request: web.BaseRequest, header: KeyHeader) -> bool:
+        given = request.headers.get(header.name, "")
+        scheme, _, key = given.partition(" ") if header.scheme else ("", "", given)
+        matches = hmac.compare_digest(_raw(key.strip()), _raw(self._service.settings.api_key or ""))
+        return matches and scheme.lower() == header.scheme.lower()
+
+    def _wanted_replica(self, request: web.BaseRequest) -> int | None:
+        given, count = request.headers.get("x-replica"), self._service.settings.num_replicas
+        if given is not None and given not in map(str, range(count)):
+            raise InvalidRequest(f"the header `x-replica` must be a number from 0 to {count - 1}")
+        return None if given is None else int(given)
 
     def _cors_headers(self, request: web.BaseRequest) -> dict[str, str]:
         if "*" in self._origins:
@@ -114,10 +124,6 @@ class Dispatcher:
         if page in self._origins:
             return {"access-control-allow-origin": page, "access-control-expose-headers": "*", "vary": "origin"}
         return {"vary": "origin"}
-
-    def _label(self, request: web.BaseRequest) -> str:
-        """Never a path that a client made up: each label is a time series."""
-        return request.path if request.path in self._routes else "other"
 
 
 def _raw(text: str) -> bytes:
@@ -133,12 +139,12 @@ def _preflight_response(headers: dict[str, str]) -> web.Response:
     return web.Response(headers=headers)
 
 
-def _error_response(request: web.BaseRequest, error: RequestError, headers: dict[str, str]) -> web.Response:
-    # TGI's clients need `error` to be a string, and OpenAI's show the cause only if it is an object.
-    shape = openai_error_body if "OpenAI/" in request.headers.get("user-agent", "") else error_body
+def _error_response(
+    shape: ErrorShape, request: web.BaseRequest, error: RequestError, headers: dict[str, str]
+) -> web.Response:
     return web.Response(
         status=error.status,
-        body=orjson.dumps(shape(error)),
+        body=orjson.dumps(shape.body(error, request.headers)),
         content_type="application/json",
         headers=headers | _HEADERS_BY_STATUS.get(error.status, {}),
     )

@@ -8,7 +8,7 @@ import orjson
 
 PIECE_BYTES = 64 << 10
 
-_BATCH_BYTES = 8 << 10
+_GROUP_BYTES = 8 << 10
 _GAP = b"\0"  # JSON has no bare NUL
 
 
@@ -35,15 +35,15 @@ def _parts(payload: Any, kept: slice) -> Iterator[bytes]:
 
 
 def _item_parts(items: Iterator[Any]) -> Iterator[bytes]:
-    """Small items are encoded in batches, which grow for as long as they stay small."""
+    """Small items are encoded in groups, which grow for as long as they stay small."""
     count, separator = 1, b""
-    while batch := list(islice(items, count)):
+    while group := list(islice(items, count)):
         yield separator
         size, separator = 0, b","
-        for part in _parts(batch, slice(1, -1)):
+        for part in _parts(group, slice(1, -1)):
             size += len(part)
             yield part
-        count = 2 * count if size < _BATCH_BYTES else (count + 1) // 2
+        count = 2 * count if size < _GROUP_BYTES else (count + 1) // 2
 
 
 def pieces(parts: Iterable[bytes]) -> Iterator[bytes]:

@@ -1,95 +1,52 @@
 """A row of the route table, and what its handler is given. Dispatch and the OpenAPI document both read the table."""
 
-from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping, Sequence
+import re
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from itertools import chain
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 from aiohttp import web
 from pydantic import BaseModel
 
-from lockstep.router.errors import InvalidRequest, RequestError
+from lockstep.router.errors import RequestError
 from lockstep.router.http import sse
 from lockstep.router.http.encoding import PIECE_BYTES, json_parts, pieces
-from lockstep.router.http.turns import Turns
-from lockstep.router.requests.ledger import Hold
-from lockstep.router.requests.request import Request
+from lockstep.router.requests.service import Service
+from lockstep.router.requests.ticket import Ticket
 
-if TYPE_CHECKING:
-    from lockstep.router.requests.generation import Generation
-    from lockstep.router.requests.service import Service
+PATH_PARAMETER = re.compile(r"\{(\w+)\}")
 
 
-class Call:
-    """One HTTP request. What it starts is closed when its handler returns, raises, or is cancelled by a disconnect."""
+@dataclass(frozen=True)
+class KeyHeader:
+    """A header in which a client may send the --api-key."""
 
-    def __init__(self, service: "Service", request: web.BaseRequest, headers: Mapping[str, str], turns: Turns) -> None:
-        self.service = service
-        self._request = request
-        self._headers = headers
-        self._turns = turns
-        self._holds: list[Hold] = []
-        self._generations: list[Generation] = []
+    name: str
+    scheme: str = ""  # the word before the key, if there is one
 
-    def hold(self, size: int) -> None:
-        """Enters bytes in the ledger until the call ends, or raises if they do not fit."""
-        self._holds.append(self.service.ledger.take(size))
 
-    async def start(self, requests: Sequence[Request]) -> "list[Generation]":
-        """Call this before `stream`, so that a refusal gets a real status."""
-        generations = await self.service.start(list(requests), replica=self._wanted_replica())
-        self._generations += generations
-        return generations
+BEARER = KeyHeader("Authorization", "Bearer")
 
-    def _wanted_replica(self) -> int | None:
-        given, count = self._request.headers.get("x-replica"), self.service.settings.num_replicas
-        if given is not None and given not in map(str, range(count)):
-            raise InvalidRequest(f"the header `x-replica` must be a number from 0 to {count - 1}")
-        return None if given is None else int(given)
 
-    async def answer(self, payload: Any, headers: Mapping[str, str] | None = None) -> web.StreamResponse:
-        """JSON of any size: see `json_parts`. Unless it turns out small, it is sent in chunks as it is made."""
-        body = pieces(json_parts(payload))
-        first = next(body)
-        if len(first) < PIECE_BYTES:
-            return self.respond(first, "application/json", headers)
-        response = web.StreamResponse(headers={**self._headers, **(headers or {}), "content-type": "application/json"})
-        await response.prepare(self._request)
-        for piece in chain([first], body):
-            await response.write(piece)
-            await self._turns.wait()  # a write waits only for a reader that is behind
-        return response
+@dataclass(frozen=True, kw_only=True)
+class ErrorShape:
+    """How an API tells its clients of an error."""
 
-    def respond(self, body: bytes, content_type: str, headers: Mapping[str, str] | None = None) -> web.Response:
-        return web.Response(body=body, headers={**self._headers, **(headers or {}), "content-type": content_type})
-
-    async def stream(
-        self,
-        batches: AsyncGenerator[bytes, None],
-        headers: Mapping[str, str] | None = None,
-        error_frames: Callable[[RequestError], bytes] = sse.native_error,
-    ) -> web.StreamResponse:
-        """Each batch is one write: the `sse.frame`s of the outputs at hand, or a piece of a large one."""
-        response = web.StreamResponse(headers={**self._headers, **(headers or {}), **sse.HEADERS})
-        await sse.send(self._request, response, batches, error_frames, self._turns)
-        return response
-
-    def close(self) -> None:
-        for generation in self._generations:
-            generation.close()
-        for hold in self._holds:
-            hold.release()
+    body: Callable[[RequestError, Mapping[str, str]], Any]  # the JSON, given the request's headers
+    last_frames: Callable[[RequestError], bytes]  # of a stream that has begun
+    schema: Any  # of that JSON, for the OpenAPI document
 
 
 @dataclass(frozen=True)
 class Route:
-    """The handler is called as `handler(call, body)`, or as `handler(call)` where the route takes no body.
+    """The handler is called as `handler(exchange, body, **path_parameters)`, with no `body` if the route takes none.
 
     `response` and `events` only describe: TypedDicts (from typing_extensions), models, or lists and unions of them.
     """
 
     method: Literal["GET", "POST"]
-    path: str
+    path: str  # a `{name}` in it matches any text, slashes included
     handler: Callable[..., Awaitable[web.StreamResponse]]
     summary: str
     body: type[BaseModel] | None = None
@@ -98,4 +55,41 @@ class Route:
     content_type: str | None = None  # of a 200 that is not JSON
     errors: Mapping[int, str] = field(default_factory=dict)  # statuses beyond those that any body or key can cause
     example: Mapping[str, Any] | None = None  # a body that works, shown at /docs
-    needs_key: bool = True
+    auth: tuple[KeyHeader, ...] = (BEARER,)  # any one of them will do; empty if the route needs no key
+    error_shape: ErrorShape | None = None  # None: the server's, as for a path that has no route
+    generates: bool = False
+
+
+@dataclass
+class Exchange:
+    """One HTTP request. Its ticket is closed when the handler returns, raises, or is cancelled by a disconnect."""
+
+    service: Service
+    ticket: Ticket
+    request: web.BaseRequest
+    headers: dict[str, str]  # of any response to it
+    error_shape: ErrorShape
+
+    async def answer(self, payload: Any, headers: Mapping[str, str] | None = None) -> web.StreamResponse:
+        """JSON of any size: see `json_parts`. Unless it turns out small, it is sent in chunks as it is made."""
+        body = pieces(json_parts(payload))
+        first = next(body)
+        if len(first) < PIECE_BYTES:
+            return self.respond(first, "application/json", headers)
+        response = web.StreamResponse(headers={**self.headers, **(headers or {}), "content-type": "application/json"})
+        await response.prepare(self.request)
+        for piece in chain([first], body):
+            await response.write(piece)
+            await self.service.turns.wait()  # a write waits only for a reader that is behind
+        return response
+
+    def respond(self, body: bytes, content_type: str, headers: Mapping[str, str] | None = None) -> web.Response:
+        return web.Response(body=body, headers={**self.headers, **(headers or {}), "content-type": content_type})
+
+    async def stream(
+        self, rounds: AsyncGenerator[Iterable[bytes], None], headers: Mapping[str, str] | None = None
+    ) -> web.StreamResponse:
+        """Each round is the `sse.frame`s at hand. Start generating before this, so that a refusal gets a status."""
+        response = web.StreamResponse(headers={**self.headers, **(headers or {}), **sse.HEADERS})
+        await sse.send(self.request, response, rounds, self.error_shape.last_frames, self.service.turns)
+        return response

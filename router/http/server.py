@@ -1,49 +1,23 @@
-"""The HTTP ports: which routes each serves, and their opening and closing."""
+"""The HTTP ports: their opening and closing."""
 
 import asyncio
 import resource
 import socket
-from collections.abc import Sequence
 from contextlib import suppress
 
 from lockstep.proto.runtime.errors import StartupError
 from lockstep.router import limits
-from lockstep.router.api import openai, openapi
-from lockstep.router.api.tgi import generate, status, tokenize
 from lockstep.router.http.connections import ConnectionLimits, Connections
 from lockstep.router.http.dispatch import Dispatcher
-from lockstep.router.http.routes import Route
-from lockstep.router.observability.metrics import Metrics
-from lockstep.router.requests.service import Service
-
-ROUTES = (*generate.ROUTES, *openai.ROUTES, *tokenize.ROUTES, *status.ROUTES)
 
 _BACKLOG = 2048
 _OTHER_DESCRIPTORS = 256  # shards, gRPC clients, workers, logs
 
 
-def build_validators() -> None:
-    """They are built on first use, which would otherwise fall to each route's first request."""
-    for route in ROUTES:
-        if route.body is not None:
-            route.body.model_rebuild()
-
-
 class HttpServer:
-    def __init__(self, service: Service, metrics: Metrics, bounds: ConnectionLimits) -> None:
-        self._service = service
-        self._metrics = metrics
-        self._connections = Connections(bounds, metrics)
+    def __init__(self, connections: Connections) -> None:
+        self._connections = connections
         self._listeners: list[asyncio.Server] = []
-
-    async def listen(self, bound: socket.socket) -> str:
-        """Serves every route, and returns the URL."""
-        routes = [*ROUTES, status.metrics_route(self._metrics)]
-        docs = openapi.docs_routes(routes, has_key=bool(self._service.settings.api_key))
-        return await self._serve(bound, [*routes, *docs])
-
-    async def listen_for_scrapes(self, bound: socket.socket) -> str:
-        return await self._serve(bound, [status.metrics_route(self._metrics, path) for path in ("/", "/metrics")])
 
     async def close(self, grace_s: float) -> None:
         """Answers that are still being sent get this long."""
@@ -53,8 +27,9 @@ class HttpServer:
             await asyncio.wait_for(self._connections.flush(), grace_s)
         self._connections.close()
 
-    async def _serve(self, bound: socket.socket, routes: Sequence[Route]) -> str:
-        factory = self._connections.factory(Dispatcher(routes, self._service, self._metrics).handle)
+    async def listen(self, bound: socket.socket, dispatcher: Dispatcher) -> str:
+        """Returns the URL."""
+        factory = self._connections.factory(dispatcher.handle)
         host, port = bound.getsockname()[:2]
         try:
             bound.listen(_BACKLOG)

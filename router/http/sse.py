@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import AsyncGenerator, Callable, Iterator
+from collections.abc import AsyncGenerator, Callable, Iterable, Iterator
 from contextlib import aclosing, suppress
 from typing import Any
 
@@ -10,9 +10,8 @@ import orjson
 from aiohttp import web
 
 from lockstep.router.errors import RequestError
-from lockstep.router.http.encoding import PIECE_BYTES, json_parts
-from lockstep.router.http.errors import error_body
-from lockstep.router.http.turns import Turns
+from lockstep.router.http.encoding import PIECE_BYTES, json_parts, pieces
+from lockstep.router.requests.turns import Turns
 
 KEEP_ALIVE_S = 15.0
 DONE = b"data: [DONE]\n\n"
@@ -41,18 +40,14 @@ def _on_one_line(data: bytes) -> bytes:
     return data
 
 
-def native_error(error: RequestError) -> bytes:
-    return frame(error_body(error))
-
-
 async def send(
     request: web.BaseRequest,
     response: web.StreamResponse,
-    batches: AsyncGenerator[bytes, None],
+    rounds: AsyncGenerator[Iterable[bytes], None],
     error_frames: Callable[[RequestError], bytes],
     turns: Turns,
 ) -> None:
-    """Writes each batch at once; one may end inside a frame. A failure becomes the stream's last frames."""
+    """Writes each round at once, or in pieces if it is large. A failure becomes the stream's last frames."""
     writer = await response.prepare(request)
     assert writer is not None
     written_at = time.monotonic()
@@ -71,13 +66,14 @@ async def send(
 
     comments = asyncio.create_task(keep_alive())
     try:
-        async with aclosing(batches):
-            async for batch in batches:
-                inside_frame = not batch.endswith(b"\n")
-                await writer.write(batch)
-                written_at = time.monotonic()
-                if len(batch) >= PIECE_BYTES:
-                    await turns.wait()  # more is at hand, and a write waits only for a reader that is behind
+        async with aclosing(rounds):
+            async for parts in rounds:
+                for piece in pieces(parts):
+                    inside_frame = not piece.endswith(b"\n")
+                    await writer.write(piece)
+                    written_at = time.monotonic()
+                    if len(piece) >= PIECE_BYTES:
+                        await turns.wait()  # more is at hand, and a write waits only for a reader that is behind
     except RequestError as error:
         if inside_frame:
             raise

@@ -1,12 +1,12 @@
 """Prometheus metrics: TGI's names, labels and buckets under `tgi_`, and our own under `lockstep_`.
 
-Nothing here is called for each token: the engine reports steps, the observer requests, and gauges are read at a scrape.
+Nothing here is called for each token: the engine reports steps, the reporter requests, and gauges are read at a scrape.
 """
 
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Literal, Protocol
+from typing import Literal, get_args
 
 import prometheus_client as prometheus
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
@@ -18,29 +18,23 @@ Method = Literal["prefill", "decode"]
 Failure = Literal["validation", "overloaded", "template", "incomplete", "generation", "dropped"]
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
-_METHODS = ("prefill", "decode")
-_FAILURES = ("validation", "overloaded", "template", "incomplete", "generation", "dropped")
+_METHODS = get_args(Method)
 _SECONDS = [0.0001 * 1.5**power for power in range(1, 36)]
 _TGI_COUNTER_SUFFIX = re.compile(rb"^((?:# HELP |# TYPE )?tgi_\w+)_total\b", re.MULTILINE)
 
 
-class ReplicaStats(Protocol):
-    """What a scrape reads of each replica."""
+@dataclass(frozen=True, kw_only=True)
+class ReplicaStats:
+    """What a scrape reads of one replica. Everything is 0 while it is not alive."""
 
-    @property
-    def alive(self) -> bool: ...
-    @property
-    def waiting(self) -> int: ...
-    @property
-    def running(self) -> int: ...
-    @property
-    def running_max_tokens(self) -> int: ...  # prompt plus max_new_tokens, over the running sequences
-    @property
-    def total_blocks(self) -> int: ...
-    @property
-    def used_blocks(self) -> int: ...  # held by sequences
-    @property
-    def cached_blocks(self) -> int: ...  # held only by the prefix cache, so evictable
+    replica: int
+    alive: bool = False
+    waiting: int = 0
+    running: int = 0
+    running_max_tokens: int = 0  # what the running sequences may grow to
+    total_blocks: int = 0
+    used_blocks: int = 0  # held by sequences
+    cached_blocks: int = 0  # held by the prefix cache alone, so evictable
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -52,13 +46,15 @@ class Summary:
     generated_tokens: int
     cached_tokens: int
     replica: int | None
-    seed: int | None
     validation_s: float
     queue_s: float
     inference_s: float
     first_token_s: float | None  # from the request's arrival
     finish_reason: str | None  # None: it failed, or its client left
-    error: Exception | None = None
+
+    @property
+    def total_s(self) -> float:
+        return self.validation_s + self.queue_s + self.inference_s
 
 
 class Metrics:
@@ -88,7 +84,10 @@ class Metrics:
         for replica in range(len(stats())):
             self._losses.labels(replica)
 
-    def watch_ledger(self, held_bytes: Callable[[], int]) -> None:
+    def describe(self, **labels: str) -> None:
+        prometheus.Info("lockstep_model", "What is served", registry=self._registry).info(labels)
+
+    def watch_budget(self, held_bytes: Callable[[], int]) -> None:
         gauge = prometheus.Gauge(
             "lockstep_held_bytes", "Bytes that requests hold in the router", registry=self._registry
         )
@@ -135,7 +134,7 @@ class Metrics:
         self._losses.labels(replica).inc()
         self._resumed.inc(resumed_requests)
 
-    # The observer's events.
+    # The reporter's events.
 
     def request_received(self) -> None:
         self._requests.inc()
@@ -145,7 +144,7 @@ class Metrics:
 
     def request_succeeded(self, slowest: Summary) -> None:
         self._successes.inc()
-        self._duration.observe(slowest.validation_s + slowest.queue_s + slowest.inference_s)
+        self._duration.observe(slowest.total_s)
         self._validation.observe(slowest.validation_s)
         self._queue.observe(slowest.queue_s)
         self._inference.observe(slowest.inference_s)
@@ -174,13 +173,13 @@ class Metrics:
         self._requests = self._counter("tgi_request_count", "Generation requests received")
         self._successes = self._counter("tgi_request_success", "Requests that were answered in full")
         self._failures = self._counter("tgi_request_failure", "Requests that were refused, failed or were left", "err")
-        for failure in _FAILURES:
+        for failure in get_args(Failure):
             self._failures.labels(failure)
         self._duration = self._histogram("tgi_request_duration", "Seconds from arrival to the last token")
         self._validation = self._histogram("tgi_request_validation_duration", "Seconds checking and tokenizing")
         self._queue = self._histogram("tgi_request_queue_duration", "Seconds waiting for the first step")
         self._inference = self._histogram("tgi_request_inference_duration", "Seconds from first step to last token")
-        self._per_token = self._histogram("tgi_request_mean_time_per_token_duration", "Inference seconds a token")
+        self._per_token = self._histogram("tgi_request_mean_time_per_token_duration", "Inference seconds per token")
         self._skipped = self._histogram("tgi_request_skipped_tokens", "Drafts accepted at once", range(5))
         self._first_token = self._histogram("lockstep_time_to_first_token_seconds", "From arrival to the first token")
         self._prompt_tokens = self._counter("lockstep_prompt_tokens", "Prompt tokens, cached or computed")
@@ -196,7 +195,7 @@ class Metrics:
             for part, meaning in [
                 ("inference", "from sending a step to its result"),
                 ("forward", "that the shard computed a step"),
-                ("decode", "turning a step's tokens into text"),
+                ("decode", "handing out a step's tokens"),
                 ("filter", "choosing a step's sequences"),
                 ("concat", "planning a step in which prompts join running sequences"),
             ]

@@ -15,7 +15,7 @@ from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapProp
 
 from lockstep.proto.settings import RouterSettings
 from lockstep.router.observability.metrics import Summary
-from lockstep.router.observability.observer import Origin
+from lockstep.router.observability.reporter import Origin
 
 _EXPORT_TIMEOUT_S = 2  # a collector that is down delays the exit by up to twice this
 _EXPORT_EVERY_MS = 1000
@@ -31,7 +31,7 @@ class Traces:
         self._tracer = self._provider.get_tracer("lockstep.router")
         self._propagator = TraceContextTextMapPropagator()
 
-    def record(self, origin: Origin, arrived_ns: int, summaries: Sequence[Summary], fields: Mapping[str, Any]) -> str:
+    def record(self, origin: Origin, summaries: Sequence[Summary], fields: Mapping[str, Any]) -> str:
         """Returns the trace's id, for the log line."""
         carrier = {"traceparent": origin.traceparent, "tracestate": origin.tracestate}
         parent = self._propagator.extract({name: value for name, value in carrier.items() if value})
@@ -41,12 +41,14 @@ class Traces:
         if summaries:
             attributes["gen_ai.usage.input_tokens"] = fields["prompt_tokens"]
             attributes["gen_ai.usage.output_tokens"] = fields["generated_tokens"]
-        span = self._tracer.start_span(origin.route, parent, trace.SpanKind.SERVER, attributes, start_time=arrived_ns)
+        span = self._tracer.start_span(
+            origin.route, parent, trace.SpanKind.SERVER, attributes, start_time=origin.arrived_ns
+        )
         if "err" in fields:
             span.set_status(trace.StatusCode.ERROR, fields["err"])
         inside = trace.set_span_in_context(span)
         for summary in summaries:
-            start_ns = arrived_ns
+            start_ns = origin.arrived_ns
             for name, seconds in _phases(summary):
                 end_ns = start_ns + round(seconds * 1e9)
                 self._tracer.start_span(name, inside, start_time=start_ns).end(end_ns)

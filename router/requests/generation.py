@@ -1,247 +1,113 @@
-"""One admitted request: records the engine's tokens, decides when it ends, and hands them to one reader."""
+"""One choice of a request: turns the engine's tokens into text, and keeps both until they are read."""
 
-import asyncio
 import time
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from itertools import islice
-from typing import Any, Self
+from collections.abc import Iterator, Sequence
 
-from lockstep.proto.sampling import Sampling
-from lockstep.router.engine.job import Job
-from lockstep.router.engine.scores import Top, row_bytes
-from lockstep.router.errors import GenerationError, RequestError
-from lockstep.router.limits import MAX_UNREAD_TOKENS
-from lockstep.router.observability.metrics import Summary
-from lockstep.router.requests.ledger import Hold
-from lockstep.router.requests.request import FinishReason, Output, Request
-from lockstep.router.requests.transcript import Transcript
+from lockstep.router.engine.messages import Job, NewTokens
+from lockstep.router.errors import RequestError
+from lockstep.router.requests.request import DecodedToken, FinishReason, Request
+from lockstep.router.requests.transcript import Transcript, token_bytes
 from lockstep.router.text.detokenizer import Detokenizer
-from lockstep.router.text.grammar.lane import GrammarState
 from lockstep.router.text.stops import StopMatcher
 from lockstep.router.text.tokenizer import Tokenizer
 
-_BATCH_TOKENS = 64  # read at a time, and entered in the ledger at a time
-
-# For the ledger.
-_SEQUENCE_BYTES = 8 << 10
-_PROMPT_TOKEN_BYTES = 8  # its id, here and in the scheduler
-_OUTPUT_TOKEN_BYTES = 16  # the same, and a stream's note of its text
-
-
-@dataclass(frozen=True)
-class Timings:
-    """Seconds. The first three follow one another."""
-
-    validation_s: float
-    queue_s: float
-    inference_s: float
-    first_token_s: float | None  # from the request's arrival
-
-    @property
-    def total_s(self) -> float:
-        return self.validation_s + self.queue_s + self.inference_s
-
-
-@dataclass(frozen=True, kw_only=True)
-class Prepared:
-    """A request that has passed every check."""
-
-    request: Request
-    prompt_ids: Sequence[int]
-    sampling: Sampling
-    max_new_tokens: int
-    grammar: GrammarState | None
-
-    @property
-    def held_bytes(self) -> int:
-        """What its generation holds before it has any output."""
-        score_bytes = row_bytes(self.sampling.top_n) if self.request.prompt_logprobs else 0
-        return _SEQUENCE_BYTES + len(self.prompt_ids) * (_PROMPT_TOKEN_BYTES + score_bytes)
+_TOKENS_PER_READ = 64
 
 
 class Generation:
-    """Iterate to get lists of outputs as they come, or await `finished` and read the `transcript`.
-
-    Both raise RequestError if the generation fails. Either way, `close` it afterwards.
-    """
-
     def __init__(
-        self,
-        prepared: Prepared,
-        tokenizer: Tokenizer,
-        hold: Hold,
-        arrived_at: float,
-        on_end: Callable[["Generation"], None],
+        self, request: Request, index: int, job: Job, scored_prompt: Transcript | None, tokenizer: Tokenizer
     ) -> None:
-        """`on_end` is called once, however it ends."""
-        request = self.request = prepared.request
-        self.prompt_ids = prepared.prompt_ids
-        self.seed = prepared.sampling.seed if prepared.sampling.temperature else None  # None when greedy
-        self.max_new_tokens = prepared.max_new_tokens
+        """The choices of one request share `scored_prompt`, which the first of them fills."""
+        self.request = request
+        self.index = index  # among the request's choices
+        self.job = job
+        self.scored_prompt = scored_prompt
+        self.seed = job.sampling.seed if job.sampling.temperature else None  # None when greedy
+        self.token_bytes = token_bytes(job.sampling.top_n)
         self.generated_tokens = 0
-        self.job = Job(
-            prompt=prepared.prompt_ids,
-            sampling=prepared.sampling,
-            max_new_tokens=prepared.max_new_tokens,
-            on_token=self._on_token,
-            on_error=self.fail,
-            prompt_logprobs=request.prompt_logprobs,
-            constraint=prepared.grammar,
-        )
-        self.transcript = Transcript(request, prepared.prompt_ids, self.job.scores, tokenizer)
+        self.read_tokens = 0
+        self.finish_reason: FinishReason | None = None
+        self.submitted_at = time.monotonic()
+        self.first_token_at: float | None = None
+        self.ended_at: float | None = None
 
-        self._hold = hold
-        hold.users.add(self._evict)
-        self._detokenizer = Detokenizer(tokenizer, after=prepared.prompt_ids)
+        self._output = Transcript(Detokenizer(tokenizer, after=job.prompt), job.sampling.top_n)
+        self._released: list[str] = []
         self._stops = StopMatcher(request.stop) if request.stop else None
-        self._grammar = prepared.grammar
-        # A grammar allows an EOS only where nothing need follow, and nothing can after one.
-        self._ending_ids = frozenset() if request.ignore_eos and not prepared.grammar else tokenizer.eos_ids
+        self._hidden_ids = tokenizer.eos_ids if request.keep_special_text else tokenizer.special_ids
 
-        self._reading = self.transcript.outputs()
-        self._unread = 0
-        self._max_unread = prepared.max_new_tokens  # until somebody streams
-        self._reader: asyncio.Future[None] | None = None
-        self._streaming = False
-        self._error: RequestError | None = None
-        self._on_end: Callable[[Generation], None] | None = on_end
-        self._arrived_at = arrived_at
-        self._admitted_at = time.monotonic()
-        self._first_token_at: float | None = None
-        self._ended_at: float | None = None
+    def extend(self, message: NewTokens) -> None:
+        """Runs for every token served. A stop string finishes the generation, and drops the tokens after it."""
+        if not self.generated_tokens:
+            self.first_token_at = time.monotonic()
+        stops = self._stops
+        for row in message.rows:
+            text = self._output.append(row)
+            self.generated_tokens += 1
+            hidden = row[0] in self._hidden_ids
+            released = "" if hidden else text
+            reason: FinishReason | None = message.finish_reason if row is message.rows[-1] else None
+            if stops:
+                before_stop = stops.push(text, hidden)
+                reason = reason or ("stop_sequence" if stops.matched else None)
+                if not self.request.keep_stop_text:
+                    released = before_stop + stops.flush() if reason else before_stop
+            self._released.append(released)
+            if reason:
+                self.finish_reason = reason
+                return
 
-    @property
-    def finish_reason(self) -> FinishReason | None:
-        return self.transcript.finish_reason
+    def read(self, most: int = _TOKENS_PER_READ) -> list[DecodedToken]:
+        """The next tokens that no earlier call gave, if there are any. None come before the prompt is scored."""
+        if self.scored_prompt and len(self.scored_prompt.ids) < len(self.job.prompt):
+            return []
+        start = self.read_tokens
+        self.read_tokens = min(self.generated_tokens, start + most)
+        return [self._token(index, True) for index in range(start, self.read_tokens)]
 
-    @property
-    def cached_tokens(self) -> int:
-        return self.job.cached_tokens
+    def tokens(self, with_top: bool = False) -> Iterator[DecodedToken]:
+        return (self._token(index, with_top) for index in range(self.generated_tokens))
 
-    @property
-    def replica(self) -> int | None:
-        return self.job.replica
+    def text(self) -> str:
+        self._output.check_kept()
+        return "".join(self._released)
 
-    @property
-    def timings(self) -> Timings:
-        """So far, if it still runs."""
-        ended_at = self._ended_at or time.monotonic()
-        started_at = self.job.started_at or ended_at
-        return Timings(
-            validation_s=self._admitted_at - self._arrived_at,
-            queue_s=started_at - self._admitted_at,
-            inference_s=ended_at - started_at,
-            first_token_s=self._first_token_at and self._first_token_at - self._arrived_at,
-        )
+    def mean_logprob(self) -> float:
+        self._output.check_kept()
+        return sum(self._output.logprobs) / self.generated_tokens
 
-    def summary(self) -> Summary:
-        return Summary(
-            prompt_tokens=len(self.prompt_ids),
-            max_new_tokens=self.max_new_tokens,
-            generated_tokens=self.generated_tokens,
-            cached_tokens=self.cached_tokens,
-            replica=self.replica,
-            seed=self.seed,
-            finish_reason=self.finish_reason,
-            error=self._error,
-            **vars(self.timings),
-        )
+    def prompt_tokens(self, with_top: bool = False) -> Iterator[DecodedToken]:
+        """The prompt with its logprobs, or nothing if they were not asked for. Read it after the first token."""
+        if self.scored_prompt:
+            first = self.scored_prompt.token(0, False)
+            first.logprob = None
+            yield first
+            for index in range(1, len(self.job.prompt)):
+                yield self.scored_prompt.token(index, with_top)
 
-    def __aiter__(self) -> Self:
-        self._max_unread = MAX_UNREAD_TOKENS // (1 + self.job.sampling.top_n)
-        return self
+    def discard(self, cause: RequestError) -> None:
+        self._output.discard(cause)
+        self._released.clear()
 
-    async def __anext__(self) -> list[Output]:
-        self._streaming = True
-        if not self._unread and self._on_end:
-            self._reader = asyncio.get_running_loop().create_future()
-            await self._reader
-        if count := min(self._unread, _BATCH_TOKENS):
-            self._unread -= count
-            return list(islice(self._reading, count))
-        raise self._error or StopAsyncIteration
-
-    async def finished(self) -> Self:
-        while self._on_end:
-            self._reader = asyncio.get_running_loop().create_future()
-            await self._reader
-        if self._error:
-            raise self._error
-        return self
-
-    def fail(self, error: RequestError) -> None:
-        if self._on_end:
-            self._error = error
-            self._end()
-
-    def close(self) -> None:
-        """The reader is done, or has left. Safe to repeat."""
-        self._end()
-        self._hold.leave(self._evict)
-
-    def _evict(self, error: RequestError) -> None:
-        if self._on_end or self._unread:
-            self._error, self._unread = self._error or error, 0
-        self.close()
-        self.transcript.discard(error)
-
-    def _end(self) -> None:
-        """The one way out of the engine, for a finish, a failure and a client that left."""
-        on_end, self._on_end = self._on_end, None
-        if on_end:
-            self._ended_at = time.monotonic()
-            self._wake_reader()
-            on_end(self)
-            # The job points back here; without that cycle, memory is freed at once and not by the collector.
-            self.job.on_token = self.job.on_error = _ignore
-            if self._grammar:
-                self._grammar.close()
-            self.job.constraint = self._grammar = None
-
-    def _on_token(self, token_id: int, logprob: float, top: Top) -> bool:
-        # This runs for every token of every request.
-        transcript = self.transcript
-        transcript.ids.append(token_id)
-        transcript.scores.append(logprob, top)
-        self._unread += 1
-        self.generated_tokens = count = self.generated_tokens + 1
-        if count == 1:
-            self._first_token_at = time.monotonic()
-
-        if stops := self._stops:
-            stops.push(self._detokenizer.push(token_id))
-        if count == self.max_new_tokens:
-            transcript.finish_reason = "length"
-        elif token_id in self._ending_ids:
-            transcript.finish_reason = "eos_token"
-        elif stops and stops.matched:
-            transcript.finish_reason = "stop_sequence"
-        elif self._grammar:
-            self._grammar.advance(token_id)
-
-        if transcript.finish_reason:
-            self._end()
-        elif self._unread > self._max_unread:
-            self._unread = 0
-            self.fail(GenerationError(f"the client fell more than {self._max_unread} tokens behind the stream"))
-        elif count % _BATCH_TOKENS == 0:
-            self._hold.grow(_BATCH_TOKENS * (_OUTPUT_TOKEN_BYTES + row_bytes(self.job.sampling.top_n)))
-        if self._streaming:
-            self._wake_reader()
-        return self._on_end is None
-
-    def _wake_reader(self) -> None:
-        reader, self._reader = self._reader, None
-        if reader and not reader.done():
-            reader.set_result(None)
+    def _token(self, index: int, with_top: bool) -> DecodedToken:
+        token = self._output.token(index, with_top)
+        token.released = self._released[index]
+        if index + 1 == self.generated_tokens:
+            token.finish_reason = self.finish_reason
+        return token
 
 
-async def ranked(generations: Sequence[Generation]) -> list[Generation]:
-    """Waits for them all. The likeliest comes first."""
-    finished = [await generation.finished() for generation in generations]
-    return sorted(finished, key=lambda generation: -generation.transcript.mean_logprob())
+def ranked(generations: Sequence[Generation]) -> list[Generation]:
+    """The likeliest comes first."""
+    return sorted(generations, key=lambda generation: -generation.mean_logprob())
 
 
-def _ignore(*_: object) -> Any:
-    return True
+def token_counts(generations: Sequence[Generation]) -> dict[str, int]:
+    """As in OpenAI's `usage`, a prompt counts once, however many choices it has."""
+    firsts = {id(each.request): each.job for each in reversed(generations)}.values()
+    return {
+        "prompt_tokens": sum(len(job.prompt) for job in firsts),
+        "cached_tokens": sum(job.cached_tokens for job in firsts),
+        "generated_tokens": sum(each.generated_tokens for each in generations if not each.request.prompt_only),
+    }

@@ -1,24 +1,20 @@
-"""The one request type behind every API, and what comes back for it."""
+"""The one request type behind every API, and the tokens that come back for it."""
 
 from dataclasses import dataclass, field
 from typing import Literal
 
 from lockstep.proto.sampling import Sampling
+from lockstep.router.text.grammar import Grammar
 
 FinishReason = Literal["length", "eos_token", "stop_sequence"]
 
 
-@dataclass(frozen=True)
-class Grammar:
-    kind: Literal["regex", "json_schema", "lark"]
-    source: str
-
-
 @dataclass(frozen=True, kw_only=True)
 class Request:
-    """As the client put it. `Service.start` checks every range, so an API only translates."""
+    """One prompt, as the client put it. The service checks every range, so an API only translates."""
 
-    prompt: str | tuple[int, ...]
+    prompt: str | tuple[int, ...] = ""
+    choices: int = 1  # each is a sequence of its own, and choice i is seeded `seed + i`
     add_special_tokens: bool = True
     truncate: int | None = None
     max_new_tokens: int | None = None  # None: all that fits
@@ -27,25 +23,22 @@ class Request:
     watermark: bool = False
     stop: tuple[str, ...] = ()
     keep_stop_text: bool = True  # False: hold back what may begin a stop string, and cut the text before a match
-    keep_special_text: bool = False  # True: special tokens other than EOS stay in `Output.text`
+    keep_special_text: bool = False  # True: special tokens other than EOS are released as text
     ignore_eos: bool = False
     grammar: Grammar | None = None
     prompt_logprobs: bool = False
+    prompt_only: bool = False  # the engine always generates a token, but this one is neither shown nor counted
 
 
 @dataclass(slots=True)
-class Token:
+class DecodedToken:
+    """A token of the output or the prompt, or one of the likeliest at its position."""
+
     id: int
     text: str  # decoded in context; empty while a character is incomplete
     logprob: float | None  # None for a prompt's first token
     special: bool
-    top: tuple["Token", ...] = ()
-
-
-@dataclass(slots=True)
-class Output:
-    """One generated token. Joined, the `text` of a generation's outputs is its whole text."""
-
-    token: Token
-    text: str  # what this token releases: no special tokens, nothing held back
+    top: tuple["DecodedToken", ...] = ()
+    # Of generated tokens only.
+    released: str = ""  # what it adds to the answer's text: no special tokens, and nothing that is held back
     finish_reason: FinishReason | None = None

@@ -1,132 +1,176 @@
-"""The one door behind every API: checks a request, admits or refuses it, and hands it to the engine."""
+"""The one door behind every API: admits a request or refuses it, submits it, and hands out what the engine sends."""
 
 import asyncio
 import hashlib
 import itertools
+import logging
 import secrets
 import time
 from array import array
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from importlib.metadata import version
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from lockstep.proto.settings import RouterSettings
+from lockstep.router import limits
 from lockstep.router.engine.fleet import Fleet
-from lockstep.router.engine.reports import FleetInfo
-from lockstep.router.errors import InvalidRequest, Overloaded, RequestError, Unavailable
-from lockstep.router.limits import (
-    HELD_BYTES_A_KV_TOKEN,
-    MAX_HELD_BYTES,
-    MAX_TOKENIZE_TOKENS,
-    MAX_WAITING_TEXT_CHARS,
-    TokenLimits,
-)
-from lockstep.router.observability.observer import Observation, Observer
+from lockstep.router.engine.messages import Constraint, Job, JobMessage, NewTokens, PromptScores
+from lockstep.router.engine.replica import FleetInfo
+from lockstep.router.errors import GenerationError, InvalidRequest, Overloaded, RequestError, Unavailable
+from lockstep.router.observability.reporter import Origin, Reporter
 from lockstep.router.requests import validation
-from lockstep.router.requests.generation import Generation, Prepared
-from lockstep.router.requests.ledger import Ledger
+from lockstep.router.requests.budget import Hold, MemoryBudget
+from lockstep.router.requests.generation import Generation, token_counts
 from lockstep.router.requests.request import Request
-from lockstep.router.text.chat_templates import Message
+from lockstep.router.requests.ticket import Ticket
+from lockstep.router.requests.transcript import Transcript, token_bytes
+from lockstep.router.requests.turns import Turns
+from lockstep.router.text.detokenizer import Detokenizer
 from lockstep.router.text.grammar.compiler import COMPILED_BYTES_A_CHAR, GrammarCompiler
 from lockstep.router.text.loading import ModelText
 from lockstep.router.text.tokenizer import WINDOW_CHARS, Pieces
 
+log = logging.getLogger(__name__)
+
 # Up to here, tokenizing takes less of the event loop's time than waking a thread and being woken by it.
 _INLINE_CHARS = 512
+_DRAWN_SEED_BITS = 52  # so that a seed survives JavaScript and jq, whose numbers are doubles
+_SEQUENCE_BYTES = 8 << 10
+_PROMPT_TOKEN_BYTES = 8  # its id, here and in the scheduler
 
 Result = TypeVar("Result")
 
 
 class Service:
-    """Call every method on the event loop."""
+    """Call every method on the event loop, with `run` running on it."""
 
     def __init__(
-        self, settings: RouterSettings, text: ModelText, fleet: Fleet, info: FleetInfo, observer: Observer
+        self, settings: RouterSettings, text: ModelText, fleet: Fleet, info: FleetInfo, reporter: Reporter
     ) -> None:
         self.settings = settings
         self.info = info
         self.tokenizer = text.tokenizer
         self.templates = text.templates
-        self.limits = TokenLimits(
-            info.max_input_tokens, info.max_total_tokens, settings.limits.max_concurrent_requests, info.vocab_size
-        )
         self.version = version("lockstep-inference")
         deciding = (self.version, info.numerics, text.digest, settings.watermark_gamma, settings.watermark_delta)
         self.fingerprint = f"{self.version}-{hashlib.sha256(repr(deciding).encode()).hexdigest()[:12]}"
+        self.max_sequences = settings.limits.max_concurrent_requests * settings.num_replicas
         self.draining = False
         kv_tokens = info.max_batch_total_tokens * settings.num_replicas
-        base_bytes = max(MAX_HELD_BYTES[info.device_type], 4 * settings.payload_limit)
-        self.ledger = Ledger(base_bytes + HELD_BYTES_A_KV_TOKEN * kv_tokens)
+        base_bytes = max(limits.BUDGET_BYTES[info.device_type], 8 * settings.payload_limit)
+        self.budget = MemoryBudget(base_bytes + limits.BUDGET_BYTES_PER_KV_TOKEN * kv_tokens)
+        self.turns = Turns()
 
         self._fleet = fleet
-        self._observer = observer
+        self._reporter = reporter
         self._grammars = GrammarCompiler(text.tokenizer, info.vocab_size, settings.helper_bytes)
         self._workers = ThreadPoolExecutor(settings.validation_workers, "tokenize")
-        self._waiting_chars = 0
-        self._slots_taken = 0  # by requests being checked, queued or running
-        self._running: set[Generation] = set()
+        self._slots_taken = 0  # by sequences being prepared, queued or running
+        self._running: dict[Job, tuple[Ticket, Generation]] = {}
         self._idle = asyncio.Event()
 
-    async def start(
-        self, requests: Sequence[Request], message_bytes: int = 0, replica: int | None = None
-    ) -> list[Generation]:
-        """Admits all or none. The caller must close each generation.
+    def open(self, origin: Origin) -> Ticket:
+        """The first thing for every call of a client. The caller must `close` the ticket."""
+        self._reporter.arrived(origin)
+        return Ticket(origin, Hold(self.budget))
 
-        `message_bytes` is what is kept of the client's message meanwhile, unless that is in the ledger already.
+    def admit(self, ticket: Ticket, requests: Sequence[Request]) -> None:
+        """Checks all but the prompts, and takes a slot for each choice, or for none.
+
+        `start` does this too. Call it first where making the prompts is work, so that a refused request costs none.
         """
-        arrived_at = time.monotonic()
-        observation = self._observer.begin(len(requests))
-        try:
-            for request in requests:
-                validation.check_request(request, self.settings, self.limits)
-            if replica is not None and not self._fleet.stats()[replica].alive:
-                raise Unavailable(f"replica {replica} is down; try again, or leave out `x-replica`")
-            self._take_slots(len(requests))
-            try:
-                prepared = await self._prepare(requests)
-                hold = self.ledger.take(message_bytes + _held_bytes(prepared))
-            except BaseException:
-                self._free_slots(len(requests))
-                raise
-        except BaseException as error:
-            observation.refused(error)
-            raise
-        on_end = partial(self._release, observation)
-        generations = [Generation(each, self.tokenizer, hold, arrived_at, on_end) for each in prepared]
-        self._running.update(generations)
-        for generation in generations:
-            generation.job.wanted_replica = replica
-            self._fleet.submit(generation.job)
-        return generations
+        ticket.checked = True
+        for request in requests:
+            validation.check_request(request, self.settings, self.info)
+        if ticket.slots:
+            return
+        count, replica = sum(request.choices for request in requests), ticket.wanted_replica
+        if self.draining:
+            raise Unavailable("the server is shutting down")
+        if count > self.max_sequences:  # no retry would help
+            raise InvalidRequest(
+                f"the request needs {count} sequences at once, and the server runs at most {self.max_sequences}"
+            )
+        if replica is not None and not self._fleet.stats()[replica].alive:
+            raise Unavailable(f"replica {replica} is down; try again, or leave out `x-replica`")
+        if self._slots_taken + count > self._fleet.max_jobs:
+            raise Overloaded()
+        ticket.slots = count
+        self._slots_taken += count
 
-    async def tokenize(self, text: str, add_special_tokens: bool = True) -> Pieces:
-        limit = max(MAX_TOKENIZE_TOKENS, self.limits.max_input_tokens)
+    async def start(self, ticket: Ticket, requests: Sequence[Request]) -> list[Generation]:
+        """Submits every choice of every request, or none. Their output is read through the ticket."""
+        self.admit(ticket, requests)
+        # Whatever the number of choices, a prompt is tokenized, checked and scored once, and a grammar compiled once.
+        prompts = [await self._tokenize_prompt(request) for request in requests]
+        grammars = Counter(request.grammar for request in requests for _ in range(request.choices))
+        ticket.hold.reserve(
+            sum(_held_bytes(request, len(ids)) for request, (ids, _) in zip(requests, prompts, strict=True))
+            + sum(len(grammar.source) * COMPILED_BYTES_A_CHAR for grammar in grammars if grammar)
+        )
+        states = {each: await self._grammars.compile(each, count) for each, count in grammars.items() if each}
+        for request, (ids, max_new_tokens) in zip(requests, prompts, strict=True):
+            constraints = [states[request.grammar].pop() if request.grammar else None for _ in range(request.choices)]
+            self._submit(ticket, request, ids, max_new_tokens, constraints)
+        return ticket.generations
+
+    async def run(self) -> None:
+        """Hands each of the engine's messages to its generation, until it is cancelled."""
+        while True:
+            for message in await self._fleet.receive():
+                if found := self._running.get(message.job):  # else it was aborted meanwhile
+                    try:
+                        self._receive(*found, message)
+                    except RequestError as error:
+                        self._fail(found[0], error)
+                    except Exception as error:
+                        log.exception("A request failed in the router")
+                        self._fail(found[0], GenerationError(f"{type(error).__name__}: {error}"))
+
+    def abort(self, ticket: Ticket, generation: Generation) -> None:
+        """Takes a generation out of the engine, if it is still there, and frees its slot. Safe to repeat."""
+        if generation.ended_at is None:
+            generation.ended_at = time.monotonic()
+            del self._running[generation.job]
+            self._fleet.abort(generation.job)
+            if generation.job.constraint:
+                generation.job.constraint.close()
+            self._free_slots(ticket, 1)
+
+    def close(self, ticket: Ticket) -> None:
+        """Frees all that the ticket holds, and reports it."""
+        ticket.keepers -= 1
+        if ticket.keepers:
+            return
+        for generation in ticket.generations:
+            self.abort(ticket, generation)
+        self._free_slots(ticket, ticket.slots)
+        ticket.hold.release()
+        if ticket.checked:
+            summaries = [ticket.summary(each) for each in ticket.generations]
+            fields = {**token_counts(ticket.generations), "seed": ticket.seed} if summaries else {}
+            self._reporter.ended(ticket.origin, ticket.id, ticket.error, summaries, fields)
+        else:
+            self._reporter.left_early(ticket.origin, ticket.id, ticket.error)
+        ticket.error = None  # its traceback leads back here, and the cycle would keep the request's body
+
+    async def tokenize(self, ticket: Ticket, text: str, add_special_tokens: bool) -> Pieces:
+        limit = max(limits.MAX_TOKENIZE_TOKENS, self.info.max_input_tokens)
         pieces = await self._with_text(
             text, lambda: Pieces(text, itertools.islice(self.tokenizer.pieces(text, add_special_tokens), limit + 1))
         )
         if len(pieces) > limit:
             raise InvalidRequest(f"`inputs` must have at most {limit} tokens to be tokenized; send it in parts")
+        ticket.hold.reserve(pieces.held_bytes)
         return pieces
 
-    async def render_chat(
-        self,
-        messages: Sequence[Message],
-        tools: Sequence[Any] | None = None,
-        template_kwargs: Mapping[str, Any] | None = None,
-    ) -> str:
-        try:
-            with self._waiting(sum(len(text) for each in messages if isinstance(text := each.get("content"), str))):
-                return await self.templates.render(messages, tools, template_kwargs)
-        except RequestError as error:
-            self._observer.begin().refused(error)
-            raise
-
-    async def healthy(self) -> bool:
-        return not self.draining and await self._fleet.healthy()
+    @property
+    def healthy(self) -> bool:
+        return not self.draining and self._fleet.healthy
 
     async def drain(self) -> None:
         """Refuses new work and waits for the rest. What outlasts the drain timeout ends with an error."""
@@ -136,93 +180,101 @@ class Service:
             try:
                 await asyncio.wait_for(self._idle.wait(), self.settings.drain_timeout_s)
             except TimeoutError:
-                for generation in list(self._running):
-                    generation.fail(Unavailable("the server shut down before the request finished"))
+                for ticket, _ in list(self._running.values()):
+                    self._fail(ticket, Unavailable("the server shut down before the request finished"))
 
-    def close(self) -> None:
-        """Ends the worker threads and sandbox processes, once no API calls in any more."""
+    def shut_down(self) -> None:
+        """Ends the worker threads and helper processes, once no API calls in any more."""
         self._workers.shutdown(cancel_futures=True)
         self._grammars.close()
         self.templates.close()
 
-    async def _prepare(self, requests: Sequence[Request]) -> list[Prepared]:
-        prepared: list[Prepared] = []
-        counts = Counter(request.grammar for request in requests)
-        states = {each: await self._grammars.compile(each, count) for each, count in counts.items() if each}
-        for request in requests:
-            # The choices of one call share their prompt.
-            repeated = prepared and _prompt_key(prepared[-1].request) == _prompt_key(request)
-            ids = prepared[-1].prompt_ids if repeated else await self._prompt_ids(request)
-            counted_all = not isinstance(request.prompt, str) or len(request.prompt) <= WINDOW_CHARS
-            max_new_tokens = validation.new_token_limit(
-                len(ids), request.max_new_tokens, self.limits, counted_all or len(ids) <= self.limits.max_input_tokens
+    def _submit(
+        self,
+        ticket: Ticket,
+        request: Request,
+        ids: Sequence[int],
+        max_new_tokens: int,
+        constraints: Sequence[Constraint | None],
+    ) -> None:
+        top_n, eos_ids = request.sampling.top_n, self.tokenizer.eos_ids
+        scored_prompt = None
+        if request.prompt_logprobs:
+            scored_prompt = Transcript(Detokenizer(self.tokenizer), top_n)
+            scored_prompt.append((ids[0], 0.0, [(-1, 0.0)] * top_n))  # nothing scores the first token
+        seed = secrets.randbits(_DRAWN_SEED_BITS) if request.seed is None else request.seed
+        sampling = validation.sampling_record(request, self.settings, self.info.vocab_size, seed, len(ids), eos_ids)
+        for index, constraint in enumerate(constraints):
+            job = Job(
+                prompt=ids,
+                sampling=replace(sampling, seed=(seed + index) % 2**64),
+                max_new_tokens=max_new_tokens,
+                # A grammar allows an EOS only where nothing need follow, and nothing can after one.
+                eos_ids=() if request.ignore_eos and not request.grammar else eos_ids,
+                prompt_logprobs=request.prompt_logprobs and index == 0,
+                constraint=constraint,
+                wanted_replica=ticket.wanted_replica,
             )
-            if not repeated:
-                validation.check_ids(ids, self.limits.vocab_size)
-                ids = array("i", ids)
-            seed = secrets.randbits(64) if request.seed is None else request.seed % 2**64
-            sampling = validation.sampling_record(
-                request, self.settings, self.limits.vocab_size, seed, len(ids), self.tokenizer.eos_ids
-            )
-            grammar = states[request.grammar].pop() if request.grammar else None
-            prepared.append(
-                Prepared(
-                    request=request, prompt_ids=ids, sampling=sampling, max_new_tokens=max_new_tokens, grammar=grammar
-                )
-            )
-        return prepared
+            generation = Generation(request, index, job, scored_prompt, self.tokenizer)
+            ticket.generations.append(generation)
+            self._running[job] = ticket, generation
+            self._fleet.submit(job)
 
-    async def _prompt_ids(self, request: Request) -> Sequence[int]:
-        prompt = request.prompt
-        if not isinstance(prompt, str):
-            return prompt[-request.truncate :] if request.truncate else prompt
-        encode = partial(self.tokenizer.encode, last=request.truncate, limit=self.limits.max_input_tokens)
-        return await self._with_text(prompt, lambda: encode(prompt, request.add_special_tokens))
+    async def _tokenize_prompt(self, request: Request) -> tuple[Sequence[int], int]:
+        """Its ids, and how many tokens may follow them."""
+        prompt, most = request.prompt, self.info.max_input_tokens
+        if not prompt:
+            raise InvalidRequest("`inputs` cannot be empty")
+        ids: Sequence[int]
+        if isinstance(prompt, str):
+            encode = partial(self.tokenizer.encode, prompt, request.add_special_tokens, last=request.truncate)
+            ids = await self._with_text(prompt, partial(encode, limit=most))
+        else:
+            ids = prompt[-request.truncate :] if request.truncate else prompt
+        counted_all = len(ids) <= most or not isinstance(prompt, str) or len(prompt) <= WINDOW_CHARS
+        max_new_tokens = validation.new_token_limit(len(ids), request.max_new_tokens, self.info, counted_all)
+        validation.check_ids(ids, self.info.vocab_size)
+        return array("i", ids), max_new_tokens
 
     async def _with_text(self, text: str, work: Callable[[], Result]) -> Result:
         validation.check_text(text)
-        if len(text) <= _INLINE_CHARS:
-            return work()
-        with self._waiting(len(text)):
-            return await asyncio.wrap_future(self._workers.submit(work))
+        return work() if len(text) <= _INLINE_CHARS else await asyncio.wrap_future(self._workers.submit(work))
 
-    @contextmanager
-    def _waiting(self, chars: int) -> Iterator[None]:
-        if self._waiting_chars and self._waiting_chars + chars > MAX_WAITING_TEXT_CHARS:
-            raise Overloaded()
-        self._waiting_chars += chars
-        try:
-            yield
-        finally:
-            self._waiting_chars -= chars
+    def _receive(self, ticket: Ticket, generation: Generation, message: JobMessage) -> None:
+        if isinstance(message, NewTokens):
+            generation.extend(message)
+            if generation.finish_reason:
+                self.abort(ticket, generation)
+            ticket.hold.grow(len(message.rows) * generation.token_bytes, partial(self._evict, ticket))
+        elif isinstance(message, PromptScores):
+            assert generation.scored_prompt is not None
+            for row in message.rows:
+                generation.scored_prompt.append(row)
+        else:
+            self._fail(ticket, message.error)
+        ticket.changed.set()
 
-    def _take_slots(self, count: int) -> None:
-        if self.draining:
-            raise Unavailable("the server is shutting down")
-        most = self.limits.max_concurrent_requests * self.settings.num_replicas
-        if count > most:  # no retry would help
-            raise InvalidRequest(f"the request needs {count} sequences at once, and the server runs at most {most}")
-        if self._slots_taken + count > self._fleet.max_jobs:
-            raise Overloaded()
-        self._slots_taken += count
+    def _fail(self, ticket: Ticket, error: RequestError) -> None:
+        ticket.error = ticket.error or error
+        for generation in ticket.generations:
+            self.abort(ticket, generation)
 
-    def _free_slots(self, count: int) -> None:
+    def _evict(self, ticket: Ticket, error: RequestError) -> None:
+        self._fail(ticket, error)
+        for generation in ticket.generations:
+            generation.discard(error)
+
+    def _free_slots(self, ticket: Ticket, count: int) -> None:
+        ticket.slots -= count
         self._slots_taken -= count
+        ticket.changed.set()
+        if not ticket.slots:
+            ticket.ended.set()
         if not self._slots_taken:
             self._idle.set()
 
-    def _release(self, observation: Observation, generation: Generation) -> None:
-        self._fleet.release(generation.job)
-        self._running.remove(generation)
-        self._free_slots(1)
-        observation.ended(generation.summary())
 
-
-def _held_bytes(prepared: Sequence[Prepared]) -> int:
-    grammars = {each.request.grammar for each in prepared}  # the copies of one share most of it
-    grammar_chars = sum(len(grammar.source) for grammar in grammars if grammar)
-    return sum(each.held_bytes for each in prepared) + COMPILED_BYTES_A_CHAR * grammar_chars
-
-
-def _prompt_key(request: Request) -> tuple[object, ...]:
-    return request.prompt, request.add_special_tokens, request.truncate
+def _held_bytes(request: Request, prompt_tokens: int) -> int:
+    """What a request's generations hold before they have any output."""
+    scores = prompt_tokens * token_bytes(request.sampling.top_n) if request.prompt_logprobs else 0
+    return scores + request.choices * (_SEQUENCE_BYTES + _PROMPT_TOKEN_BYTES * prompt_tokens)

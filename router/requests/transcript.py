@@ -1,80 +1,67 @@
-"""What one sequence has produced. It is kept packed, and becomes text only as it is read."""
+"""Tokens with their text and logprobs, packed. As Python objects they would take twenty times as much."""
 
 from array import array
-from collections.abc import Iterator, Sequence
 
-from lockstep.router.engine.scores import Scores, Top
-from lockstep.router.errors import RequestError
-from lockstep.router.requests.request import FinishReason, Output, Request, Token
-from lockstep.router.text.detokenizer import Detokenizer
-from lockstep.router.text.stops import StopMatcher
-from lockstep.router.text.tokenizer import Tokenizer
+from lockstep.router.engine.messages import Row
+from lockstep.router.errors import GenerationError, RequestError
+from lockstep.router.requests.request import DecodedToken
+from lockstep.router.text.detokenizer import Carry, Detokenizer
+
+
+def token_bytes(top_n: int) -> int:
+    """What a token takes here, with its id in the scheduler and the text that it releases."""
+    return 32 + (8 + 8 * top_n if top_n else 0)
 
 
 class Transcript:
-    """Each reading starts from the beginning. One without `alternatives` leaves `Token.top` empty, and is faster."""
+    """A prompt or an output. Each token is detokenized as it is appended, and can then be read any number of times."""
 
-    def __init__(
-        self, request: Request, prompt_ids: Sequence[int], prompt_scores: Scores, tokenizer: Tokenizer
-    ) -> None:
+    def __init__(self, detokenizer: Detokenizer, top_n: int) -> None:
         self.ids = array("i")
-        self.scores = Scores(request.sampling.top_n)
-        self.finish_reason: FinishReason | None = None  # of the last token
-        self._request = request
-        self._prompt_ids = prompt_ids
-        self._prompt_scores = prompt_scores
-        self._tokenizer = tokenizer
+        self.logprobs = array("f")
+        self._texts: list[str] = []  # nearly all are the tokenizer's own strings
+        self._detokenizer = detokenizer
+        self._top_n = top_n
+        self._top_ids = array("i")
+        self._top_logprobs = array("f")
+        self._carries: list[Carry] = []  # what each position's alternatives are decoded after
         self._loss: RequestError | None = None
 
-    def text(self) -> str:
-        return "".join([output.text for output in self.outputs(alternatives=False)])
+    def append(self, row: Row) -> str:
+        """Gives the token's text. A shard reports logits that are not finite as a logprob of NaN."""
+        token_id, logprob, top = row
+        if logprob != logprob:
+            raise GenerationError(
+                "the model's logits are not finite; mend its weights, or try --dtype bfloat16 if it runs in float16"
+            )
+        if self._top_n:
+            ids, logprobs = zip(*top, strict=True)
+            self._top_ids.extend(ids)
+            self._top_logprobs.extend(logprobs)
+            self._carries.append(self._detokenizer.carry)
+        self.ids.append(token_id)
+        self.logprobs.append(logprob)
+        self._texts.append(text := self._detokenizer.push(token_id))
+        return text
 
-    def mean_logprob(self) -> float:
-        self._check_kept()
-        return sum(self.scores.logprobs) / len(self.scores)
-
-    def outputs(self, alternatives: bool = True) -> Iterator[Output]:
-        """A reading that stops short of the end also gets the tokens that come later."""
-        request, tokenizer, ids, scores = self._request, self._tokenizer, self.ids, self.scores
-        detokenizer = Detokenizer(tokenizer, after=self._prompt_ids)
-        stops = StopMatcher(request.stop) if request.stop and not request.keep_stop_text else None
-        hidden_ids = tokenizer.eos_ids if request.keep_special_text else tokenizer.special_ids
-        with_top = alternatives and request.sampling.top_n
-        for row, token_id in enumerate(ids):
-            token = self._token(detokenizer, token_id, scores.logprobs[row], scores.top(row) if with_top else ())
-            finish_reason = self.finish_reason if row + 1 == len(ids) else None
-            hidden = token_id in hidden_ids
-            if stops:
-                text = stops.push(token.text, hidden) + (stops.flush() if finish_reason else "")
-            else:
-                text = "" if hidden else token.text
-            yield Output(token, text, finish_reason)
-        self._check_kept()
-
-    def prompt_tokens(self, alternatives: bool = True) -> Iterator[Token]:
-        """The prompt with its logprobs, or nothing if they were not asked for. Read it after the first output."""
-        if not self._request.prompt_logprobs:
-            return
-        detokenizer, scores = Detokenizer(self._tokenizer), self._prompt_scores
-        with_top = alternatives and self._request.sampling.top_n
-        yield self._token(detokenizer, self._prompt_ids[0], None, ())
-        for row in range(len(self._prompt_ids) - 1):
-            self._check_kept()
-            top = scores.top(row) if with_top else ()
-            yield self._token(detokenizer, self._prompt_ids[row + 1], scores.logprobs[row], top)
+    def token(self, index: int, with_top: bool) -> DecodedToken:
+        self.check_kept()
+        token_id, detokenizer = self.ids[index], self._detokenizer
+        special = detokenizer.special_ids
+        token = DecodedToken(token_id, self._texts[index], self.logprobs[index], token_id in special)
+        if with_top and self._top_n:
+            cells, carry = slice(index * self._top_n, (index + 1) * self._top_n), self._carries[index]
+            top = zip(self._top_ids[cells], self._top_logprobs[cells], strict=True)
+            token.top = tuple(
+                DecodedToken(id, detokenizer.peek(id, carry), logprob, id in special) for id, logprob in top if id >= 0
+            )
+        return token
 
     def discard(self, cause: RequestError) -> None:
-        """Frees it. Every reading raises `cause`, those under way too."""
+        """Frees it. Every reading raises `cause`, those under way too, so that no answer is merely shorter."""
         self._loss = cause
-        del self.ids[:]
-        self.scores.clear()
-        self._prompt_scores.clear()
+        del self.ids[:], self.logprobs[:], self._texts[:], self._top_ids[:], self._top_logprobs[:], self._carries[:]
 
-    def _check_kept(self) -> None:
+    def check_kept(self) -> None:
         if self._loss:
             raise self._loss
-
-    def _token(self, detokenizer: Detokenizer, token_id: int, logprob: float | None, top: Top) -> Token:
-        special = self._tokenizer.special_ids
-        others = tuple(Token(id, detokenizer.peek(id), value, id in special) for id, value in top) if top else ()
-        return Token(token_id, detokenizer.push(token_id), logprob, token_id in special, others)

@@ -6,15 +6,16 @@ from typing import Any
 
 from lockstep.proto.sampling import MAX_LOGIT_BIASES, MAX_TOP_N, RANGES, Sampling
 from lockstep.proto.settings import RouterSettings
+from lockstep.router.engine.replica import FleetInfo
 from lockstep.router.errors import InvalidRequest
-from lockstep.router.limits import MAX_GRAMMAR_CHARS, MAX_STOP_CHARS, TokenLimits
+from lockstep.router.limits import MAX_GRAMMAR_CHARS, MAX_STOP_CHARS
 from lockstep.router.requests.request import Request
 
 # TGI generates this many tokens at a time and checks only the first slice, so its clients may ask for any more.
 _TGI_SLICE_TOKENS = 1024
 
 
-def check_request(request: Request, settings: RouterSettings, limits: TokenLimits) -> None:
+def check_request(request: Request, settings: RouterSettings, limits: FleetInfo) -> None:
     """All that can be told without tokenizing."""
     _check_sampling(request.sampling, min(settings.max_top_n_tokens, MAX_TOP_N))
     _check_logit_bias(request.sampling.logit_bias, limits.vocab_size)
@@ -23,7 +24,6 @@ def check_request(request: Request, settings: RouterSettings, limits: TokenLimit
     if request.max_new_tokens is not None and request.sampling.min_tokens > request.max_new_tokens:
         raise InvalidRequest(f"`min_tokens` must be <= the {_shown(request.max_new_tokens)} tokens that are asked for")
     _require(request.seed is None or -(2**63) <= request.seed < 2**64, "`seed` must fit in 64 bits")
-    _require(len(request.prompt) > 0, "`inputs` cannot be empty")
     if request.truncate is not None and not 0 < request.truncate <= limits.max_input_tokens:
         raise InvalidRequest(
             f"`truncate` must be strictly positive and less than {limits.max_input_tokens}. "
@@ -49,7 +49,7 @@ def check_ids(ids: Sequence[int], vocab_size: int) -> None:
             raise InvalidRequest(f"`inputs` has token id {_shown(token_id)}; the model knows 0 to {vocab_size - 1}")
 
 
-def new_token_limit(prompt_tokens: int, wanted: int | None, limits: TokenLimits, counted_all: bool = True) -> int:
+def new_token_limit(prompt_tokens: int, wanted: int | None, limits: FleetInfo, counted_all: bool = True) -> int:
     """How many tokens the request may generate. `counted_all` is false where a long prompt was not read to its end."""
     given = str(prompt_tokens) if counted_all else f"at least {prompt_tokens}"
     room = limits.max_total_tokens - prompt_tokens

@@ -5,13 +5,14 @@ waiting already.
 """
 
 import asyncio
-from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
 from lockstep.router.errors import InvalidRequest, Overloaded, RequestError
 from lockstep.router.requests.generation import Generation
-from lockstep.router.requests.request import Output
+from lockstep.router.requests.request import DecodedToken
+from lockstep.router.requests.service import Service
+from lockstep.router.requests.ticket import Ticket
 
 Key = tuple[str, int]  # the connection, and the id that it chose
 
@@ -25,27 +26,32 @@ class BusyBatch(RequestError):
 
 
 class Member:
-    """A request of a batch."""
+    """A request of a batch. It keeps the ticket of the call that brought it open until it is closed."""
 
-    def __init__(self, generation: Generation) -> None:
+    def __init__(self, service: Service, ticket: Ticket, generation: Generation) -> None:
+        ticket.keepers += 1
         self.generation = generation
-        self.texts: list[str] = []  # of the outputs handed out
         self.finished = False
-        self._stream = aiter(generation)
-        self._waiting: deque[Output] = deque()
+        self._service = service
+        self._ticket = ticket
 
-    async def step(self) -> Output:
-        if not self._waiting:
-            self._waiting.extend(await anext(self._stream, ()))
-        if not self._waiting:
-            raise UnknownBatch("the batch was cleared during this call")
-        output = self._waiting.popleft()
-        self.texts.append(output.text)
-        self.finished = output.finish_reason is not None
-        return output
+    async def step(self) -> DecodedToken:
+        while not (tokens := self.generation.read(1)):
+            if self._ticket.error:
+                raise self._ticket.error
+            if self.generation.ended_at:
+                raise UnknownBatch("the batch was cleared during this call")
+            self._ticket.changed.clear()
+            await self._ticket.changed.wait()
+        self.finished = tokens[0].finish_reason is not None
+        return tokens[0]
+
+    def close(self) -> None:
+        self._service.abort(self._ticket, self.generation)
+        self._service.close(self._ticket)
 
 
-class Batch:
+class ClientBatch:
     def __init__(self, key: Key, members: dict[int, Member]) -> None:
         self.key = key
         self.members = members  # by request id
@@ -54,15 +60,15 @@ class Batch:
     def keep(self, request_ids: Iterable[int]) -> None:
         kept = {request_id: self.members.pop(request_id) for request_id in dict.fromkeys(request_ids)}
         for member in self.members.values():
-            member.generation.close()
+            member.close()
         self.members = kept
 
 
-class Batches:
+class ClientBatches:
     def __init__(self, max_requests: int, idle_s: float) -> None:
         self._max_requests = max_requests
         self._idle_s = idle_s
-        self._batches: dict[Key, Batch] = {}
+        self._batches: dict[Key, ClientBatch] = {}
 
     def __len__(self) -> int:
         return len(self._batches)
@@ -73,13 +79,13 @@ class Batches:
         if held and held + count > self._max_requests:
             raise Overloaded()
 
-    def add(self, key: Key, request_ids: Sequence[int], generations: Sequence[Generation]) -> None:
+    def add(self, key: Key, members: dict[int, Member]) -> None:
         """As in TGI, it replaces an earlier batch with its id."""
         self.drop(key)
-        self._batches[key] = Batch(key, dict(zip(request_ids, map(Member, generations), strict=True)))
+        self._batches[key] = ClientBatch(key, members)
         self._arm(self._batches[key])
 
-    def find(self, key: Key) -> Batch:
+    def find(self, key: Key) -> ClientBatch:
         batch = self._batches.get(key)
         if batch is None:
             raise UnknownBatch(
@@ -90,7 +96,7 @@ class Batches:
             raise BusyBatch(f"batch {key[1]} is in use by another call")
         return batch
 
-    def merge(self, keys: Sequence[Key]) -> Batch:
+    def merge(self, keys: Sequence[Key]) -> ClientBatch:
         """Into the first. If they cannot be merged, nothing changes."""
         first, *others = batches = [self.find(key) for key in keys]
         check_distinct([request_id for batch in batches for request_id in batch.members])
@@ -101,7 +107,7 @@ class Batches:
         return first
 
     @contextmanager
-    def in_use(self, batch: Batch) -> Iterator[None]:
+    def in_use(self, batch: ClientBatch) -> Iterator[None]:
         """A call that fails or is cancelled has lost tokens, so it takes the batch with it."""
         assert batch.expiry is not None
         batch.expiry.cancel()
@@ -134,7 +140,7 @@ class Batches:
                 batch.expiry.cancel()
                 self._arm(batch)
 
-    def _arm(self, batch: Batch) -> None:
+    def _arm(self, batch: ClientBatch) -> None:
         batch.expiry = asyncio.get_running_loop().call_later(self._idle_s, self.drop, batch.key)
 
 

@@ -1,19 +1,22 @@
-"""What every gRPC call goes through: the key check, and the turning of refusals into statuses."""
+"""What every gRPC call goes through: the key check, its ticket, and the turning of refusals into statuses."""
 
 import hmac
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Collection
 from typing import Any
 
 import grpc
-from google.protobuf.descriptor import ServiceDescriptor
+from google.protobuf.descriptor import MethodDescriptor, ServiceDescriptor
 from google.protobuf.message import DecodeError, Message
 from google.protobuf.message_factory import GetMessageClass
 
-from lockstep.router.errors import RequestError
-from lockstep.router.observability import observer
+from lockstep.router.errors import InvalidRequest, RequestError
+from lockstep.router.observability.reporter import Origin
+from lockstep.router.requests.service import Service
 
 Context = grpc.aio.ServicerContext[Any, Any]
 
+COPIES = 3  # of a message that exist at once: gRPC's, the serialized one, and the parsed one or the parts
+TOKENS_PER_TURN = 4096  # that are put into a reply before the event loop runs again
 # Clients refuse trailers above 8 KB, and percent-encoding can triple the size.
 _MAX_DETAILS_BYTES = 2000
 _STATUSES = {
@@ -25,59 +28,67 @@ _STATUSES = {
 }
 
 
-def message_bytes(message: Message, token_ids: int = 0) -> int:
-    """What a running call keeps: the message as sent, as parsed and as text, and each token id as an object."""
-    return 3 * message.ByteSize() + 40 * token_ids
-
-
 class Gate:
-    """Serves a servicer's methods, each called as `method(request, context)`; a stream's calls `context.write`."""
+    """Serves a servicer's methods, each called as `method(request, context, ticket)`.
 
-    def __init__(self, api_key: str | None, is_refused: Callable[[str], bool]) -> None:
+    One that streams calls `context.write`, and the others return their reply. A reply is a message, or its bytes.
+    """
+
+    def __init__(self, service: Service, is_refused: Callable[[str], bool]) -> None:
         """`is_refused` is asked about each call's peer."""
         self.calls_in_flight = 0
-        self._api_key = api_key
+        self._service = service
         self._is_refused = is_refused
 
-    def handler(self, service: ServiceDescriptor, servicer: object) -> grpc.GenericRpcHandler:
-        methods: dict[str, grpc.RpcMethodHandler[Any, Any]] = {}
-        for method in service.methods:
-            kind = (
-                grpc.unary_stream_rpc_method_handler if method.server_streaming else grpc.unary_unary_rpc_method_handler
+    def handler(
+        self, service: ServiceDescriptor, servicer: object, generating: Collection[str]
+    ) -> grpc.GenericRpcHandler:
+        # On the wire a unary reply is a stream of one. Written as that, it stays in the budget until it has left.
+        methods: dict[str, grpc.RpcMethodHandler[Any, Any]] = {
+            method.name: grpc.unary_stream_rpc_method_handler(
+                self._guard(method, getattr(servicer, method.name), method.name in generating),
+                response_serializer=lambda reply: reply.SerializeToString() if isinstance(reply, Message) else reply,
             )
-            behaviour = self._guard(method.name, GetMessageClass(method.input_type), getattr(servicer, method.name))
-            methods[method.name] = kind(behaviour, response_serializer=lambda reply: reply.SerializeToString())
+            for method in service.methods
+        }
         return grpc.method_handlers_generic_handler(service.full_name, methods)
 
     def _guard(
-        self, name: str, request_type: Any, method: Callable[[Any, Context], Awaitable[Any]]
-    ) -> Callable[[bytes, Context], Awaitable[Any]]:
-        async def serve(raw: bytes, context: Context) -> Any:
+        self, method: MethodDescriptor, behaviour: Callable[..., Awaitable[Any]], generates: bool
+    ) -> Callable[[bytes, Context], Awaitable[None]]:
+        request_type = GetMessageClass(method.input_type)
+
+        async def serve(raw: bytes, context: Context) -> None:
             metadata = {key: value for key, value in context.invocation_metadata() or () if isinstance(value, str)}
             if self._is_refused(context.peer()):
                 await context.abort(grpc.StatusCode.PERMISSION_DENIED, "connect through the path of --grpc-uds")
             if not self._has_key(metadata.get("authorization", "")):
                 await context.abort(grpc.StatusCode.UNAUTHENTICATED, "send the metadata `authorization: Bearer KEY`")
-            observer.origin.set(
-                observer.Origin(f"grpc/{name}", metadata.get("traceparent"), metadata.get("tracestate"))
-            )
+            ticket = self._service.open(Origin.of(f"grpc/{method.name}", generates, metadata))
             self.calls_in_flight += 1
             try:
+                ticket.hold.reserve(COPIES * len(raw))
                 # Parsed here, since gRPC would answer a malformed message with UNKNOWN and log a traceback.
-                return await method(request_type.FromString(raw), context)
-            except DecodeError:
-                code, details = grpc.StatusCode.INVALID_ARGUMENT, f"the message is not a valid {request_type.__name__}"
+                try:
+                    request = request_type.FromString(raw)
+                except DecodeError:
+                    raise InvalidRequest(f"the message is not a valid {request_type.__name__}") from None
+                if (reply := await behaviour(request, context, ticket)) is not None:
+                    await context.write(reply)
+                return
             except RequestError as error:
+                ticket.error = error
                 code, details = _STATUSES.get(error.status, grpc.StatusCode.INTERNAL), str(error)
             finally:
+                self._service.close(ticket)
                 self.calls_in_flight -= 1
             await context.abort(code, details.encode(errors="replace")[:_MAX_DETAILS_BYTES].decode(errors="ignore"))
 
         return serve
 
     def _has_key(self, authorization: str) -> bool:
-        if not self._api_key:
+        if not (api_key := self._service.settings.api_key):
             return True
         scheme, _, key = authorization.partition(" ")
-        given, wanted = (text.encode(errors="surrogateescape") for text in (key, self._api_key))
+        given, wanted = (text.encode(errors="surrogateescape") for text in (key, api_key))
         return hmac.compare_digest(given, wanted) and scheme.lower() == "bearer"

@@ -3,27 +3,32 @@
 import math
 import time
 from collections.abc import Sequence
+from itertools import islice
 from typing import TypeVar
 
 from lockstep.proto import generate_pb2 as pb
 from lockstep.proto.sampling import BLOCK_TOKENS, Sampling
-from lockstep.router.api.grpc.batches import Batch, Batches, Key, Member, check_distinct
-from lockstep.router.api.grpc.gate import Context, message_bytes
+from lockstep.router.api.grpc.batches import ClientBatch, ClientBatches, Key, Member, check_distinct
+from lockstep.router.api.grpc.gate import COPIES, TOKENS_PER_TURN, Context
 from lockstep.router.errors import InvalidRequest, Unavailable
-from lockstep.router.requests.request import Grammar, Output, Request, Token
+from lockstep.router.requests.generation import Generation
+from lockstep.router.requests.request import DecodedToken, Request
 from lockstep.router.requests.service import Service
+from lockstep.router.requests.ticket import Ticket
+from lockstep.router.text.grammar import Grammar
 
-Step = TypeVar("Step", pb.PrefillResponse, pb.DecodeResponse)
+StepResponse = TypeVar("StepResponse", pb.PrefillResponse, pb.DecodeResponse)
+_PARSED_TOKEN_BYTES = 64  # in a message's arrays, which grow by doubling
 
 
 class TextGenerationService:
-    def __init__(self, service: Service, batches: Batches, unix_url: str | None, tcp_url: str | None) -> None:
+    def __init__(self, service: Service, batches: ClientBatches, unix_url: str | None, tcp_url: str | None) -> None:
         self._service = service
         self._batches = batches
         self._unix_url = unix_url
         self._tcp_url = tcp_url
 
-    async def Info(self, request: pb.InfoRequest, context: Context) -> pb.InfoResponse:
+    async def Info(self, request: pb.InfoRequest, context: Context, ticket: Ticket) -> pb.InfoResponse:
         info = self._service.info
         # Chunking, prefix caching and speculation happen here, out of sight: the client must not plan them too.
         return pb.InfoResponse(
@@ -35,17 +40,17 @@ class TextGenerationService:
         )
 
     async def ServiceDiscovery(
-        self, request: pb.ServiceDiscoveryRequest, context: Context
+        self, request: pb.ServiceDiscoveryRequest, context: Context, ticket: Ticket
     ) -> pb.ServiceDiscoveryResponse:
         url = self._unix_url if context.peer().startswith("unix") else self._tcp_url
         return pb.ServiceDiscoveryResponse(urls=[url] if url else [])
 
-    async def Health(self, request: pb.HealthRequest, context: Context) -> pb.HealthResponse:
-        if not await self._service.healthy():
+    async def Health(self, request: pb.HealthRequest, context: Context, ticket: Ticket) -> pb.HealthResponse:
+        if not self._service.healthy:
             raise Unavailable("unhealthy")
         return pb.HealthResponse()
 
-    async def Warmup(self, request: pb.WarmupRequest, context: Context) -> pb.WarmupResponse:
+    async def Warmup(self, request: pb.WarmupRequest, context: Context, ticket: Ticket) -> pb.WarmupResponse:
         info = self._service.info
         total = request.max_total_tokens if request.HasField("max_total_tokens") else info.max_total_tokens
         derived_input = min(info.max_input_tokens, total - 1)
@@ -59,14 +64,18 @@ class TextGenerationService:
             max_supported_total_tokens=info.max_batch_total_tokens, max_input_tokens=inputs, max_total_tokens=total
         )
 
-    async def ClearCache(self, request: pb.ClearCacheRequest, context: Context) -> pb.ClearCacheResponse:
+    async def ClearCache(
+        self, request: pb.ClearCacheRequest, context: Context, ticket: Ticket
+    ) -> pb.ClearCacheResponse:
         if request.HasField("id"):
             self._batches.drop((context.peer(), request.id))
         else:
             self._batches.drop_connection(context.peer())
         return pb.ClearCacheResponse()
 
-    async def FilterBatch(self, request: pb.FilterBatchRequest, context: Context) -> pb.FilterBatchResponse:
+    async def FilterBatch(
+        self, request: pb.FilterBatchRequest, context: Context, ticket: Ticket
+    ) -> pb.FilterBatchResponse:
         batch = self._batches.find((context.peer(), request.batch_id))
         if not request.request_ids or not batch.members.keys() >= set(request.request_ids):
             raise InvalidRequest(f"`request_ids` must name one or more requests of batch {request.batch_id}")
@@ -74,7 +83,7 @@ class TextGenerationService:
             batch.keep(request.request_ids)
             return pb.FilterBatchResponse(batch=_describe(batch))
 
-    async def Prefill(self, request: pb.PrefillRequest, context: Context) -> pb.PrefillResponse:
+    async def Prefill(self, request: pb.PrefillRequest, context: Context, ticket: Ticket) -> pb.PrefillResponse:
         started_ns = time.monotonic_ns()
         key = (context.peer(), request.batch.id)
         joined = [(context.peer(), request.cached_batch.id)] if request.HasField("cached_batch") else []
@@ -85,36 +94,56 @@ class TextGenerationService:
         self._batches.check_room(len(request.batch.requests))
         request_ids = [each.id for each in request.batch.requests]
         check_distinct([*request_ids, *(each for old in joined for each in self._batches.find(old).members)])
-        max_input_tokens = self._service.limits.max_input_tokens
+        max_input_tokens = self._service.info.max_input_tokens
         asked = [_request(each, max_input_tokens) for each in request.batch.requests]
-        generations = await self._service.start(asked, message_bytes(request))
-        self._batches.add(key, request_ids, generations)
+        members = [Member(self._service, ticket, each) for each in await self._service.start(ticket, asked)]
+        self._batches.add(key, dict(zip(request_ids, members, strict=True)))
         try:
-            return await self._step([*joined, key], pb.PrefillResponse(), started_ns)
+            return await self._step(ticket, [*joined, key], pb.PrefillResponse(), started_ns)
         except BaseException:
             self._batches.drop(key)
             raise
 
-    async def Decode(self, request: pb.DecodeRequest, context: Context) -> pb.DecodeResponse:
+    async def Decode(self, request: pb.DecodeRequest, context: Context, ticket: Ticket) -> pb.DecodeResponse:
         if not request.batches:
             raise InvalidRequest("`batches` must have at least one batch")
         keys = [(context.peer(), batch.id) for batch in request.batches]
-        return await self._step(keys, pb.DecodeResponse(), time.monotonic_ns())
+        return await self._step(ticket, keys, pb.DecodeResponse(), time.monotonic_ns())
 
-    async def _step(self, keys: Sequence[Key], response: Step, started_ns: int) -> Step:
+    async def _step(self, ticket: Ticket, keys: Sequence[Key], response: StepResponse, started_ns: int) -> StepResponse:
         batch = self._batches.merge(keys)
         if len(keys) > 1:
             response.concat_ns = time.monotonic_ns() - started_ns
         with self._batches.in_use(batch):
             members = {request_id: member for request_id, member in batch.members.items() if not member.finished}
-            outputs = [await member.step() for member in members.values()]
+            tokens = [await member.step() for member in members.values()]
             response.forward_ns = time.monotonic_ns() - started_ns
-            response.generations.extend(map(_generation, members, members.values(), outputs))
+            for (request_id, member), token in zip(members.items(), tokens, strict=True):
+                await self._fill(ticket, response.generations.add(request_id=request_id), member.generation, token)
             if not all(member.finished for member in members.values()):
                 response.batch.CopyFrom(_describe(batch))
         response.total_ns = time.monotonic_ns() - started_ns
         response.decode_ns = response.total_ns - response.forward_ns
         return response
+
+    async def _fill(self, ticket: Ticket, reply: pb.Generation, generation: Generation, token: DecodedToken) -> None:
+        reply.tokens.CopyFrom(_tokens([token]))
+        if token.top:
+            reply.top_tokens.append(_tokens(token.top))
+        if token.finish_reason:
+            text = pb.GeneratedText(
+                text=generation.text(),
+                generated_tokens=generation.generated_tokens,
+                finish_reason=f"FINISH_REASON_{token.finish_reason}".upper(),
+                seed=generation.seed,
+            )
+            reply.generated_text.CopyFrom(text)
+        scored = generation.prompt_tokens()
+        while generation.read_tokens == 1 and (some := list(islice(scored, TOKENS_PER_TURN))):
+            part = _tokens(some)
+            ticket.hold.reserve(COPIES * part.ByteSize() + _PARSED_TOKEN_BYTES * len(some))
+            reply.prefill_tokens.MergeFrom(part)
+            await self._service.turns.wait()
 
 
 def _request(request: pb.Request, max_input_tokens: int) -> Request:
@@ -154,25 +183,7 @@ def _request(request: pb.Request, max_input_tokens: int) -> Request:
     )
 
 
-def _generation(request_id: int, member: Member, output: Output) -> pb.Generation:
-    generation = member.generation
-    reply = pb.Generation(request_id=request_id, tokens=_tokens([output.token]))
-    if len(member.texts) == 1 and generation.request.prompt_logprobs:
-        reply.prefill_tokens.CopyFrom(_tokens(list(generation.transcript.prompt_tokens(alternatives=False))))
-    if output.token.top:
-        reply.top_tokens.append(_tokens(output.token.top))
-    if output.finish_reason:
-        text = pb.GeneratedText(
-            text="".join(member.texts),
-            generated_tokens=len(member.texts),
-            finish_reason=f"FINISH_REASON_{output.finish_reason}".upper(),
-            seed=generation.seed,
-        )
-        reply.generated_text.CopyFrom(text)
-    return reply
-
-
-def _tokens(tokens: Sequence[Token]) -> pb.Tokens:
+def _tokens(tokens: Sequence[DecodedToken]) -> pb.Tokens:
     return pb.Tokens(
         ids=[token.id for token in tokens],
         logprobs=[math.nan if token.logprob is None else token.logprob for token in tokens],
@@ -181,12 +192,12 @@ def _tokens(tokens: Sequence[Token]) -> pb.Tokens:
     )
 
 
-def _describe(batch: Batch) -> pb.CachedBatch:
+def _describe(batch: ClientBatch) -> pb.CachedBatch:
     generations = [member.generation for member in batch.members.values()]
     return pb.CachedBatch(
         id=batch.key[1],
         request_ids=batch.members,
         size=len(generations),
-        max_tokens=sum(len(each.prompt_ids) + each.max_new_tokens for each in generations),
+        max_tokens=sum(len(each.job.prompt) + each.job.max_new_tokens for each in generations),
         current_tokens=len(generations),
     )

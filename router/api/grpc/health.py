@@ -21,17 +21,17 @@ class Health(HealthServicer):
     async def Check(self, request: HealthCheckRequest, context: Context) -> HealthCheckResponse:
         if request.service not in self._names:
             await context.abort(grpc.StatusCode.NOT_FOUND, "unknown service")
-        return HealthCheckResponse(status=await self._status(request.service))
+        return HealthCheckResponse(status=self._status(request.service))
 
     async def Watch(self, request: HealthCheckRequest, context: Context) -> AsyncIterator[HealthCheckResponse]:
         reported = None
         while True:
-            if (status := await self._status(request.service)) != reported:
+            if (status := self._status(request.service)) != reported:
                 reported = status
                 yield HealthCheckResponse(status=status)
             await asyncio.sleep(_WATCH_INTERVAL_S)
 
-    async def _status(self, name: str) -> str:
+    def _status(self, name: str) -> str:
         if name not in self._names:
             return "SERVICE_UNKNOWN"
-        return "SERVING" if await self._service.healthy() else "NOT_SERVING"
+        return "SERVING" if self._service.healthy else "NOT_SERVING"

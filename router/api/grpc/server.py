@@ -12,7 +12,7 @@ from grpc_reflection.v1alpha import reflection
 from lockstep.proto import generate_pb2, lockstep_pb2
 from lockstep.proto.runtime.errors import StartupError
 from lockstep.proto.settings import RouterSettings
-from lockstep.router.api.grpc.batches import Batches
+from lockstep.router.api.grpc.batches import ClientBatches
 from lockstep.router.api.grpc.gate import Gate
 from lockstep.router.api.grpc.generate_v3 import TextGenerationService
 from lockstep.router.api.grpc.health import Health
@@ -40,17 +40,16 @@ class RpcServer:
         self.port: int | None = None
         self._service = service
         self._settings = settings
-        max_requests = service.limits.max_concurrent_requests * settings.num_replicas
-        self._batches = Batches(max_requests, BATCH_IDLE_SECONDS)
+        self._batches = ClientBatches(service.max_sequences, BATCH_IDLE_SECONDS)
         self._relay = UnixRelay(settings.grpc_uds, self._batches.drop_connection) if settings.grpc_uds else None
-        self._gate = Gate(settings.api_key, self._relay.is_bypassed_by if self._relay else lambda peer: False)
+        self._gate = Gate(service, self._relay.is_bypassed_by if self._relay else lambda peer: False)
         self._server = grpc.aio.server(
             options=[
                 ("grpc.so_reuseport", 0),  # on by default, which would let two launches share a port and its traffic
                 ("grpc.max_receive_message_length", min(settings.payload_limit, 2**31 - 1)),
                 ("grpc.max_allowed_incoming_connections", MAX_GRPC_CONNECTIONS),
             ],
-            maximum_concurrent_rpcs=max_requests + SPARE_GRPC_CALLS,
+            maximum_concurrent_rpcs=service.max_sequences + SPARE_GRPC_CALLS,
         )
 
     async def listen(self) -> None:
@@ -62,10 +61,11 @@ class RpcServer:
         if self._relay:
             self._server.add_insecure_port(self._relay.grpc_address)
             unix_url = f"unix://{self._relay.path}"
+        tgi = TextGenerationService(self._service, self._batches, unix_url, tcp_url)
         self._server.add_generic_rpc_handlers(
             [
-                self._gate.handler(_OURS, TextGeneration(self._service)),
-                self._gate.handler(_TGIS, TextGenerationService(self._service, self._batches, unix_url, tcp_url)),
+                self._gate.handler(_OURS, TextGeneration(self._service), generating=["Generate"]),
+                self._gate.handler(_TGIS, tgi, generating=["Prefill"]),
             ]
         )
         names = [_OURS.full_name, _TGIS.full_name]

@@ -1,84 +1,115 @@
 """lockstep.v1.TextGeneration."""
 
-from contextlib import closing
+from collections.abc import Iterator
+from itertools import islice
+
+from google.protobuf.message import Message
 
 from lockstep.proto import lockstep_pb2 as pb
 from lockstep.proto.sampling import Sampling
-from lockstep.router.api.grpc.gate import Context, message_bytes
-from lockstep.router.api.openai.bodies import ChatRequest
-from lockstep.router.api.openai.prompt import prepare_chat
+from lockstep.router.api.grpc.gate import COPIES, TOKENS_PER_TURN, Context
+from lockstep.router.chat.conversation import Conversation, render
+from lockstep.router.chat.reply import start_chat
 from lockstep.router.errors import InvalidRequest, RequestError
-from lockstep.router.http.parsing import parse_json, validate
+from lockstep.router.http.bodies import held_bytes, parse_json
 from lockstep.router.limits import MAX_MESSAGES
 from lockstep.router.requests.generation import Generation
-from lockstep.router.requests.request import Grammar, Request, Token
+from lockstep.router.requests.request import DecodedToken, Request
 from lockstep.router.requests.service import Service
+from lockstep.router.requests.ticket import Ticket
+from lockstep.router.text.grammar import Grammar
+
+_ID_BYTES = 40  # a token id as a Python object
 
 
 class TextGeneration:
     def __init__(self, service: Service) -> None:
         self._service = service
 
-    async def Generate(self, request: pb.GenerateRequest, context: Context) -> None:
+    async def Generate(self, request: pb.GenerateRequest, context: Context, ticket: Ticket) -> None:
         prompt = request.prompt
-        source = tuple(prompt.token_ids.ids) if prompt.HasField("token_ids") else await self._text(prompt)
-        asked = _request(source, prompt.HasField("text"), request.parameters)
-        [generation] = await self._service.start([asked], message_bytes(request, len(prompt.token_ids.ids)))
-        with closing(generation):
-            first = True
-            async for outputs in generation:
-                response = pb.GenerateResponse(
-                    tokens=[_token(output.token) for output in outputs],
-                    text="".join([output.text for output in outputs]),
-                    prompt_tokens=map(_token, generation.transcript.prompt_tokens()) if first else None,
-                    finish=_finish(generation) if outputs[-1].finish_reason else None,
-                )
-                first = False
-                await context.write(response)
+        ticket.hold.reserve(_ID_BYTES * len(prompt.token_ids.ids))
+        asked = _request(tuple(prompt.token_ids.ids) or prompt.text, request.parameters)
+        if prompt.HasField("chat"):
+            await start_chat(self._service, ticket, await self._conversation(prompt.chat, ticket), asked)
+        elif prompt.WhichOneof("kind"):
+            await self._service.start(ticket, [asked])
+        else:
+            raise InvalidRequest("`prompt` needs one of `text`, `chat` and `token_ids`")
+        [generation] = ticket.generations
+        scored = generation.prompt_tokens(with_top=True)  # used up by the first message
+        async for [(_, tokens)] in ticket.stream():
+            response = pb.GenerateResponse(
+                tokens=map(_token, tokens),
+                text="".join([token.released for token in tokens]),
+                finish=_finish(generation) if tokens[-1].finish_reason else None,
+            )
+            count = TOKENS_PER_TURN // (1 + asked.sampling.top_n)
+            await self._write(context, ticket, response, "prompt_tokens", map(_token, scored), count)
 
-    async def Tokenize(self, request: pb.TokenizeRequest, context: Context) -> pb.TokenizeResponse:
-        if request.prompt.HasField("token_ids"):
+    async def Tokenize(self, request: pb.TokenizeRequest, context: Context, ticket: Ticket) -> None:
+        prompt, text = request.prompt, request.prompt.text
+        if prompt.HasField("chat"):
+            conversation = await self._conversation(prompt.chat, ticket)
+            text = str((await render(self._service, ticket, conversation, Request())).prompt)
+        elif not prompt.HasField("text"):
             raise InvalidRequest("`prompt` must be `text` or `chat` to be tokenized")
-        text = await self._text(request.prompt)
-        response = pb.TokenizeResponse(text=text)
-        for piece in await self._service.tokenize(text, add_special_tokens=request.prompt.HasField("text")):
-            response.tokens.add(id=piece.id, start=piece.start, stop=piece.stop)
-        return response
+        pieces = await self._service.tokenize(ticket, text, add_special_tokens=prompt.HasField("text"))
+        spans = (pb.TokenizeResponse.Span(id=piece.id, start=piece.start, stop=piece.stop) for piece in pieces)
+        await self._write(context, ticket, pb.TokenizeResponse(text=text), "tokens", spans, TOKENS_PER_TURN)
 
-    async def Info(self, request: pb.InfoRequest, context: Context) -> pb.InfoResponse:
+    async def Info(self, request: pb.InfoRequest, context: Context, ticket: Ticket) -> pb.InfoResponse:
         service, settings = self._service, self._service.settings
         return pb.InfoResponse(
             model_id=settings.model.model_id,
             model_sha=settings.model.sha,
             version=service.version,
             system_fingerprint=service.fingerprint,
-            max_input_tokens=service.limits.max_input_tokens,
-            max_total_tokens=service.limits.max_total_tokens,
-            max_concurrent_requests=service.limits.max_concurrent_requests,
+            max_input_tokens=service.info.max_input_tokens,
+            max_total_tokens=service.info.max_total_tokens,
+            max_concurrent_requests=settings.limits.max_concurrent_requests,
             max_stop_sequences=settings.max_stop_sequences,
             max_top_n_tokens=settings.max_top_n_tokens,
             num_replicas=settings.num_replicas,
             num_shards=settings.num_shards,
         )
 
-    async def _text(self, prompt: pb.Prompt) -> str:
-        if prompt.HasField("text"):
-            return prompt.text
-        if not prompt.HasField("chat"):
-            raise InvalidRequest("`prompt` needs one of `text`, `chat` and `token_ids`")
+    async def _conversation(self, chat: pb.Chat, ticket: Ticket) -> Conversation:
+        await self._service.turns.wait()
         try:
-            template_kwargs = parse_json(prompt.chat.template_kwargs_json.encode() or b"{}")
+            variables = parse_json(chat.template_kwargs_json.encode() or b"{}")
         except RequestError:
-            template_kwargs = None
-        if not isinstance(template_kwargs, dict):
+            variables = None
+        if not isinstance(variables, dict):
             raise InvalidRequest("`template_kwargs_json` must be a JSON object of ordinary size and depth")
-        # One too many is enough for the model to refuse.
-        messages = [{"role": each.role, "content": each.content} for each in prompt.chat.messages[: MAX_MESSAGES + 1]]
-        body = validate(ChatRequest, {"messages": messages, "chat_template_kwargs": template_kwargs})
-        return (await prepare_chat(self._service, body)).text
+        messages = [
+            {"role": "system" if each.role == "developer" else each.role, "content": each.content}
+            for each in chat.messages[: MAX_MESSAGES + 1]  # one too many is enough to be refused
+        ]
+        ticket.hold.reserve(held_bytes([messages, variables]))
+        return Conversation(messages=messages, template_variables=variables)
+
+    async def _write(
+        self, context: Context, ticket: Ticket, head: Message, field: str, items: Iterator[Message], count: int
+    ) -> None:
+        """Sends `head` with the items in that repeated field, and holds it in the budget until it has left.
+
+        Serialized messages merge when they are joined, so only `count` items are ever objects.
+        """
+        parts, held = [], 0
+        while True:
+            parts.append(head.SerializeToString())
+            ticket.hold.reserve(COPIES * len(parts[-1]))
+            held += COPIES * len(parts[-1])
+            if not (some := list(islice(items, count))):
+                break
+            head = type(head)(**{field: some})
+            await self._service.turns.wait()
+        await context.write(b"".join(parts))
+        ticket.hold.reserve(-held)
 
 
-def _request(prompt: str | tuple[int, ...], add_special_tokens: bool, given: pb.Parameters) -> Request:
+def _request(prompt: str | tuple[int, ...], given: pb.Parameters) -> Request:
     sampling = Sampling(
         temperature=given.temperature,
         top_k=given.top_k,
@@ -94,7 +125,6 @@ def _request(prompt: str | tuple[int, ...], add_special_tokens: bool, given: pb.
     grammar = given.WhichOneof("grammar")
     return Request(
         prompt=prompt,
-        add_special_tokens=add_special_tokens,
         truncate=given.truncate if given.HasField("truncate") else None,
         max_new_tokens=given.max_new_tokens if given.HasField("max_new_tokens") else None,
         sampling=sampling,
@@ -107,7 +137,7 @@ def _request(prompt: str | tuple[int, ...], add_special_tokens: bool, given: pb.
     )
 
 
-def _token(token: Token) -> pb.Token:
+def _token(token: DecodedToken) -> pb.Token:
     top = map(_token, token.top) if token.top else None
     return pb.Token(id=token.id, text=token.text, logprob=token.logprob, special=token.special, top=top)
 
@@ -115,8 +145,8 @@ def _token(token: Token) -> pb.Token:
 def _finish(generation: Generation) -> pb.Finish:
     return pb.Finish(
         reason=f"FINISH_REASON_{generation.finish_reason}".upper(),
-        prompt_tokens=len(generation.prompt_ids),
+        prompt_tokens=len(generation.job.prompt),
         generated_tokens=generation.generated_tokens,
-        cached_tokens=generation.cached_tokens,
+        cached_tokens=generation.job.cached_tokens,
         seed=generation.seed,
     )

@@ -1,14 +1,21 @@
-"""The request bodies, in every form that OpenAI's and TGI's clients send. Null always means unset."""
+"""The request bodies, in every form that OpenAI's and TGI's clients send, and how they translate. Null means unset."""
 
 import json
-from typing import Annotated, Any, ClassVar, Literal, Self
+from contextlib import suppress
+from dataclasses import replace
+from typing import Annotated, Any, ClassVar, Literal, Self, cast
 
 from pydantic import AliasChoices, Field, StringConstraints, model_validator
 
-from lockstep.proto.sampling import MAX_LOGIT_BIASES
-from lockstep.router.http.parsing import Body, Items
+from lockstep.proto.sampling import MAX_LOGIT_BIASES, Sampling
+from lockstep.proto.settings import RouterSettings
+from lockstep.router.chat.conversation import Conversation
+from lockstep.router.chat.tools import ChatMessage, OfferedTool
+from lockstep.router.errors import HttpError, InvalidRequest, RequestError
+from lockstep.router.http.bodies import Body, Items, parse_json
 from lockstep.router.limits import MAX_CHOICES, MAX_MESSAGES, MAX_TOOLS
-from lockstep.router.requests.request import Grammar
+from lockstep.router.requests.request import Request
+from lockstep.router.text.grammar import Grammar
 
 JsonObject = dict[str, Any]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
@@ -103,6 +110,31 @@ class CommonRequest(Body):
     def include_usage(self) -> bool:
         return bool(self.stream_options and self.stream_options.include_usage)
 
+    def _request(self, max_tokens: int | None, top_n: int) -> Request:
+        greedy = self.temperature == 0 or self.top_p == 0
+        sampling = Sampling(
+            temperature=0.0 if greedy else self.temperature or 1.0,
+            top_k=max(self.top_k or 0, 0),
+            top_p=self.top_p or 1.0,
+            typical_p=self.typical_p or 1.0,
+            repetition_penalty=self.repetition_penalty or 1.0,
+            count_penalty=self.frequency_penalty or 0.0,
+            presence_penalty=self.presence_penalty or 0.0,
+            logit_bias=tuple(sorted({int(token): bias for token, bias in (self.logit_bias or {}).items()}.items())),
+            top_n=top_n,
+            raw_logprobs=True,
+        )
+        return Request(
+            choices=self.n or 1,
+            max_new_tokens=max_tokens,
+            sampling=sampling,
+            seed=self.seed,
+            stop=tuple(filter(None, [self.stop] if isinstance(self.stop, str) else self.stop or ())),
+            keep_stop_text=False,
+            ignore_eos=bool(self.ignore_eos),
+            grammar=self.response_format.grammar() if self.response_format else None,
+        )
+
 
 class CompletionRequest(CommonRequest):
     prompt: Annotated[str | Items[Count] | Items[str] | Items[Items[Count]], Field(union_mode="left_to_right")]
@@ -111,6 +143,42 @@ class CompletionRequest(CommonRequest):
     logprobs: Count | None = Field(None, description="Report logprobs, with this many alternatives.")
     echo: bool | None = Field(None, description="Start the text, and the logprobs, with the prompt's.")
     suffix: str | None = Field(None, description="Refused.")
+
+    def to_requests(self, settings: RouterSettings) -> list[Request]:
+        """One for each prompt."""
+        prompts = self._prompts(settings.max_client_batch_size)
+        request = replace(
+            self._request(1 if self.max_tokens == 0 else self.max_tokens, _top_n("logprobs", self.logprobs, settings)),
+            choices=self._tries(settings.max_best_of),
+            prompt_logprobs=bool(self.echo) and self.logprobs is not None,
+            prompt_only=self.max_tokens == 0,
+        )
+        return [replace(request, prompt=prompt if isinstance(prompt, str) else tuple(prompt)) for prompt in prompts]
+
+    def _prompts(self, most: int) -> list[str | list[int]]:
+        if self.suffix:
+            message = "Suffix is not supported: put the model's fill-in-the-middle tokens in `prompt`"
+            raise HttpError(422, message, "suffix not supported")
+        several = isinstance(self.prompt, list) and self.prompt and not isinstance(self.prompt[0], int)
+        prompts = cast(list[str | list[int]], self.prompt if several else [self.prompt])
+        if len(prompts) > most:
+            message = f"Number of prompts exceeds the maximum allowed batch size of {most} (--max-client-batch-size)"
+            raise HttpError(422, f"{message}. Given: {len(prompts)}", "batch size exceeded")
+        if not all(prompts):
+            raise InvalidRequest("`prompt` cannot be empty")
+        return prompts
+
+    def _tries(self, most: int) -> int:
+        wanted = self.n or 1
+        if self.best_of in (None, wanted):
+            return wanted
+        if not wanted < self.best_of <= most:
+            raise InvalidRequest(
+                f"`best_of` must be >= `n` ({wanted}) and <= {most} (--max-best-of). Given: {self.best_of}"
+            )
+        if self.stream:
+            raise InvalidRequest("`best_of` above `n` is not supported when streaming")
+        return self.best_of
 
 
 class ContentPart(Body):
@@ -135,6 +203,15 @@ class ToolCall(Body):
     id: str | int | None = None
     function: FunctionCall
 
+    def for_template(self) -> dict[str, Any]:
+        arguments = self.function.arguments or {}
+        if isinstance(arguments, str):
+            # A call that was cut short is no JSON, and stays the text that it is.
+            with suppress(RequestError):
+                arguments = parse_json(arguments.encode())
+        call = {"type": "function", "function": {"name": self.function.name, "arguments": arguments}}
+        return call if self.id is None else {"id": str(self.id), **call}
+
 
 class Message(Body):
     role: str
@@ -149,6 +226,19 @@ class Message(Body):
         if self.content is None and self.role != "assistant":
             raise ValueError("`content` is required, except in an assistant's message")
         return self
+
+    def for_template(self) -> ChatMessage:
+        content = self.content or ""
+        message: ChatMessage = {
+            "role": "system" if self.role == "developer" else self.role,
+            "content": content if isinstance(content, str) else "".join(part.text or "" for part in content),
+        }
+        for key in ("name", "reasoning_content", "tool_call_id"):
+            if (value := getattr(self, key)) is not None:
+                message[key] = str(value)
+        if self.tool_calls:
+            message["tool_calls"] = [call.for_template() for call in self.tool_calls]
+        return message
 
 
 class Function(Body):
@@ -182,3 +272,29 @@ class ChatRequest(CommonRequest):
     tool_choice: str | NamedToolChoice | None = Field(None, description="`auto`, `none`, `required` or a tool's name.")
     parallel_tool_calls: bool | None = None
     tool_prompt: str | None = Field(None, description="Appended to the last message when tools are offered.")
+    separate_reasoning: bool | None = Field(None, description="Moves an opening thought from `content` to `reasoning`.")
+
+    def to_request(self, settings: RouterSettings) -> Request:
+        """All but the prompt."""
+        top_n = _top_n("top_logprobs", self.top_logprobs, settings)
+        return self._request(self.max_completion_tokens or self.max_tokens, top_n if self.logprobs else 0)
+
+    def to_conversation(self) -> Conversation:
+        choice = self.tool_choice or "auto"
+        modes = {"none": False, "auto": False, "required": True}
+        offered = [] if choice == "none" else self.tools or []
+        return Conversation(
+            messages=[message.for_template() for message in self.messages],
+            tools=[OfferedTool(**{**vars(tool.function), "strict": bool(tool.function.strict)}) for tool in offered],
+            must_call=modes.get(choice, choice) if isinstance(choice, str) else choice.function.name,
+            parallel_calls=self.parallel_tool_calls is not False,
+            tool_prompt=self.tool_prompt,
+            template_variables=self.chat_template_kwargs,
+            separate_reasoning=bool(self.separate_reasoning),
+        )
+
+
+def _top_n(field: str, count: int | None, settings: RouterSettings) -> int:
+    if count is not None and count > settings.max_top_n_tokens:
+        raise InvalidRequest(f"`{field}` must be <= {settings.max_top_n_tokens} (--max-top-n-tokens). Given: {count}")
+    return count or 0

@@ -1,129 +1,127 @@
 """POST /v1/chat/completions."""
 
-from collections.abc import Iterable, Iterator
-from functools import partial
+from collections.abc import AsyncGenerator, Iterable, Iterator
 
 from aiohttp import web
 
+from lockstep.router.api.errors import OPENAI_ERRORS
 from lockstep.router.api.headers import answer_headers, stream_headers
 from lockstep.router.api.openai import replies
 from lockstep.router.api.openai.bodies import ChatRequest
-from lockstep.router.api.openai.common import FINISH_REASONS, envelope, error_frames, stream_frames, token_name, usage
-from lockstep.router.api.openai.prompt import copies, prepare_chat
-from lockstep.router.chat.tool_parser import CallStart, Content, ToolCallParser
-from lockstep.router.chat.tools import ToolUse
+from lockstep.router.chat.events import Arguments, CallStart, Event, Reasoning, Text
+from lockstep.router.chat.reply import Reply, start_chat
 from lockstep.router.http import sse
-from lockstep.router.http.routes import Call
-from lockstep.router.requests.request import FinishReason, Output, Token
-from lockstep.router.requests.transcript import Transcript
+from lockstep.router.http.routes import Exchange, Route
+from lockstep.router.requests.request import DecodedToken
 from lockstep.router.text.tokenizer import Tokenizer
 
 
-async def chat_completions(call: Call, body: ChatRequest) -> web.StreamResponse:
-    service = call.service
-    chat = await prepare_chat(service, body)
-    generations = await call.start(copies(chat.request, body.n or 1))
-    choices = [_Choice(index, body, service.tokenizer, chat.tools) for index in range(len(generations))]
-    model = None if body.model == "tgi" else body.model
-
-    def total_usage() -> replies.Usage:
-        return usage(generations[:1], sum(each.generated_tokens for each in generations))
+async def chat_completions(exchange: Exchange, body: ChatRequest) -> web.StreamResponse:
+    service, ticket = exchange.service, exchange.ticket
+    ticket.id = f"chatcmpl-{ticket.id}"
+    started = await start_chat(service, ticket, body.to_conversation(), body.to_request(service.settings))
+    choices = [_ChatChoice(reply, body, service.tokenizer) for reply in started]
+    kind = "chat.completion.chunk" if body.stream else "chat.completion"
+    head = replies.envelope(exchange, kind, None if body.model == "tgi" else body.model)
 
     if not body.stream:
-        answers = map(_Choice.whole, choices, [(await each.finished()).transcript for each in generations])
-        head = envelope(service, "chatcmpl", "chat.completion", model)
-        reply: replies.ChatCompletion = {**head, "choices": answers, "usage": total_usage()}
-        return await call.answer(reply, answer_headers(service, generations, len(chat.text)))
+        generations = await ticket.finished()
+        answers = (choice.whole() for choice in choices)
+        whole: replies.ChatCompletion = {**head, "choices": answers, "usage": replies.usage(generations)}
+        return await exchange.answer(whole, answer_headers(exchange, generations))
 
-    head = envelope(service, "chatcmpl", "chat.completion.chunk", model)
+    async def rounds() -> AsyncGenerator[Iterable[bytes], None]:
+        async for ready in ticket.stream():
+            yield (
+                sse.frame({**head, "choices": (chunk,)})
+                for index, tokens in ready
+                for chunk in choices[index].chunks(tokens)
+            )
+        yield replies.closing_frames(head, ticket.generations, body.include_usage)
 
-    def frames(choice: _Choice, outputs: list[Output]) -> list[bytes]:
-        return [sse.frame({**head, "choices": (chunk,)}) for chunk in choice.chunks(outputs)]
-
-    def usage_frame() -> bytes:
-        return sse.frame({**head, "choices": [], "usage": total_usage()}) if body.include_usage else b""
-
-    batches = stream_frames(generations, [partial(frames, choice) for choice in choices], usage_frame)
-    return await call.stream(batches, stream_headers(service, generations, len(chat.text)), error_frames)
+    return await exchange.stream(rounds(), stream_headers(exchange, ticket.generations))
 
 
-class _Choice:
-    """One generation as a choice: whole, or as a chunk for each token."""
+class _ChatChoice:
+    """One reply as a choice: whole, or as a chunk for each token."""
 
-    def __init__(self, index: int, body: ChatRequest, tokenizer: Tokenizer, tools: ToolUse | None) -> None:
+    def __init__(self, reply: Reply, body: ChatRequest, tokenizer: Tokenizer) -> None:
+        self._reply = reply
+        self._index = reply.generation.index
         self._opened = False
-        self._index = index
         self._with_logprobs = bool(body.logprobs)
         self._with_ids = bool(body.return_token_ids)
         self._tokenizer = tokenizer
-        self._calls = tools and _Calls(tools)
 
-    def whole(self, transcript: Transcript) -> replies.ChatChoice:
-        message = self._read(transcript.text(), last=True)
+    def whole(self) -> replies.ChatChoice:
+        generation = self._reply.generation
+        message, finish_reason = _translate(self._reply.whole())
         for call in message.get("tool_calls", ()):
             del call["index"]
         no_text = None if "tool_calls" in message else ""
-        ids = (output.token.id for output in transcript.outputs(alternatives=False))
-        details = self._details(transcript.outputs(), ids, transcript.finish_reason)
+        details = self._details(generation.tokens(with_top=True), generation.tokens(), finish_reason)
         return {**details, "message": {"role": "assistant", "content": no_text, **message}}
 
-    def chunks(self, outputs: Iterable[Output]) -> Iterator[replies.ChatChunkChoice]:
+    def chunks(self, tokens: Iterable[DecodedToken]) -> Iterator[replies.ChatChunkChoice]:
+        may_call = self._reply.may_call
         if not self._opened:
             self._opened = True
             # Once, and alone: the `openai` client joins all roles, and counts a first chunk's logprobs twice.
-            opening: replies.AssistantMessage = {"role": "assistant", "content": None if self._calls else ""}
+            opening: replies.AssistantMessage = {"role": "assistant", "content": None if may_call else ""}
             yield {"index": self._index, "logprobs": None, "finish_reason": None, "delta": opening}
-        for output in outputs:
-            delta = self._read(output.text, last=output.finish_reason is not None)
-            yield {**self._details((output,), (output.token.id,), output.finish_reason), "delta": delta}
-
-    def _read(self, text: str, last: bool) -> replies.AssistantMessage:
-        return self._calls.read(text, last) if self._calls else {"content": text}
+        for token in tokens:
+            delta, finish_reason = _translate(self._reply.read(token.released, token.finish_reason))
+            if not may_call:
+                delta.setdefault("content", "")
+            yield {**self._details((token,), (token,), finish_reason), "delta": delta}
 
     def _details(
-        self, outputs: Iterable[Output], ids: Iterable[int], finish_reason: FinishReason | None
+        self, scored: Iterable[DecodedToken], listed: Iterable[DecodedToken], reason: replies.ChoiceEnding | None
     ) -> replies.ChoiceDetails:
-        reason = FINISH_REASONS[finish_reason]
-        if reason == "stop" and self._calls and self._calls.parser.made_calls:
-            reason = "tool_calls"
         details: replies.ChoiceDetails = {"index": self._index, "logprobs": None, "finish_reason": reason}
         if self._with_logprobs:
-            details["logprobs"] = {"content": (self._scores(output.token) for output in outputs)}
+            details["logprobs"] = {"content": map(self._scores, scored)}
         if self._with_ids:
-            details["token_ids"] = ids
+            details["token_ids"] = (token.id for token in listed)
         return details
 
-    def _scores(self, token: Token) -> replies.TokenLogprob:
+    def _scores(self, token: DecodedToken) -> replies.TokenLogprob:
         return {**self._score(token), "top_logprobs": [self._score(other) for other in token.top]}
 
-    def _score(self, token: Token) -> replies.TopLogprob:
+    def _score(self, token: DecodedToken) -> replies.TopLogprob:
         raw = self._tokenizer.token_bytes[token.id]
-        return {"token": token_name(self._tokenizer, token), "logprob": token.logprob, "bytes": list(raw)}
+        return {"token": replies.token_name(self._tokenizer, token), "logprob": token.logprob, "bytes": list(raw)}
 
 
-class _Calls:
-    """Numbers the calls of one reply and gives them ids."""
+def _translate(events: list[Event]) -> tuple[replies.AssistantMessage, replies.ChoiceEnding | None]:
+    message: replies.AssistantMessage = {}
+    finish_reason = None
+    for event in events:
+        if isinstance(event, Text):
+            message["content"] = event.text
+        elif isinstance(event, Reasoning):
+            message["reasoning"] = message["reasoning_content"] = event.text
+        elif isinstance(event, CallStart):
+            function = replies.CalledFunction(name=event.name, arguments="")
+            call = replies.CalledTool(index=event.index, id=event.id, type="function", function=function)
+            message.setdefault("tool_calls", []).append(call)
+        elif isinstance(event, Arguments):
+            calls = message.setdefault("tool_calls", [{"index": event.index, "function": {"arguments": ""}}])
+            calls[-1]["function"]["arguments"] += event.text
+        else:
+            finish_reason = replies.FINISH_REASONS[event.reason]
+    return message, finish_reason
 
-    def __init__(self, tools: ToolUse) -> None:
-        self.parser = ToolCallParser(tools)
-        self._format = tools.format
-        self._index = -1
 
-    def read(self, text: str, last: bool) -> replies.AssistantMessage:
-        message: replies.AssistantMessage = {}
-        for piece in self.parser.feed(text, last):
-            if isinstance(piece, Content):
-                message["content"] = piece.text
-                continue
-            calls = message.setdefault("tool_calls", [])
-            if isinstance(piece, CallStart):
-                self._index += 1
-                function = replies.CalledFunction(name=piece.name, arguments="")
-                calls.append(
-                    {"index": self._index, "id": self._format.new_call_id(), "type": "function", "function": function}
-                )
-            elif calls:
-                calls[-1]["function"]["arguments"] += piece.text
-            else:
-                calls.append({"index": self._index, "function": {"arguments": piece.text}})
-        return message
+ROUTE = Route(
+    "POST",
+    "/v1/chat/completions",
+    chat_completions,
+    "Answer a conversation, as OpenAI's API does",
+    body=ChatRequest,
+    response=replies.ChatCompletion,
+    events=replies.ChatCompletionChunk,
+    example={"messages": [{"role": "user", "content": "What is deep learning?"}], "max_tokens": 20},
+    error_shape=OPENAI_ERRORS,
+    generates=True,
+)

@@ -1,11 +1,25 @@
-"""The shapes of the replies. They are dictionaries at run time, and what is `Iterable` is made as it is sent."""
+"""The replies, and the parts that they share. They are dicts, and what is `Iterable` is made as it is sent."""
 
-from collections.abc import Iterable
+import time
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Literal, NotRequired
 
 from typing_extensions import TypedDict
 
-FinishReason = Literal["stop", "length", "tool_calls"]
+from lockstep.router.http import sse
+from lockstep.router.http.routes import Exchange
+from lockstep.router.requests.generation import Generation, token_counts
+from lockstep.router.requests.request import DecodedToken
+from lockstep.router.text.tokenizer import Tokenizer
+
+ChoiceEnding = Literal["stop", "length", "tool_calls"]
+FINISH_REASONS: dict[str | None, ChoiceEnding | None] = {
+    None: None,
+    "length": "length",
+    "eos_token": "stop",
+    "stop_sequence": "stop",
+    "tool_calls": "tool_calls",
+}
 
 
 class PromptTokensDetails(TypedDict):
@@ -25,6 +39,7 @@ class Envelope(TypedDict):
     created: int
     model: str
     system_fingerprint: str
+    seed: int | None
     usage: Usage | None
 
 
@@ -38,8 +53,9 @@ class CompletionLogprobs(TypedDict):
 class CompletionChoice(TypedDict):
     index: int
     text: str
+    seed: NotRequired[int | None]
     logprobs: CompletionLogprobs | None
-    finish_reason: FinishReason | None
+    finish_reason: ChoiceEnding | None
     token_ids: NotRequired[Iterable[int]]
 
 
@@ -78,13 +94,15 @@ class CalledTool(TypedDict):
 class AssistantMessage(TypedDict, total=False):
     role: Literal["assistant"]
     content: str | None
+    reasoning: str
+    reasoning_content: str
     tool_calls: list[CalledTool]
 
 
 class ChoiceDetails(TypedDict):
     index: int
     logprobs: ChatLogprobs | None
-    finish_reason: FinishReason | None
+    finish_reason: ChoiceEnding | None
     token_ids: NotRequired[Iterable[int]]
 
 
@@ -115,3 +133,38 @@ class Model(TypedDict):
 class ModelList(TypedDict):
     object: Literal["list"]
     data: list[Model]
+
+
+def envelope(exchange: Exchange, kind: str, model: str | None = None) -> Envelope:
+    return {
+        "id": exchange.ticket.id,
+        "object": kind,
+        "created": int(time.time()),
+        "model": model or exchange.service.settings.model.model_id,
+        "system_fingerprint": exchange.service.fingerprint,
+        "seed": exchange.ticket.seed,
+        "usage": None,
+    }
+
+
+def usage(generations: Sequence[Generation]) -> Usage:
+    counts = token_counts(generations)
+    return {
+        "prompt_tokens": counts["prompt_tokens"],
+        "completion_tokens": counts["generated_tokens"],
+        "total_tokens": counts["prompt_tokens"] + counts["generated_tokens"],
+        "prompt_tokens_details": {"cached_tokens": counts["cached_tokens"]},
+    }
+
+
+def closing_frames(head: Envelope, generations: Sequence[Generation], with_usage: bool) -> Iterator[bytes]:
+    if with_usage:
+        yield sse.frame({**head, "choices": [], "usage": usage(generations)})
+    yield sse.DONE
+
+
+def token_name(tokenizer: Tokenizer, token: DecodedToken) -> str:
+    """A token's own text, whatever its context. As at OpenAI, part of a character is spelt `bytes:\\xe2\\x80`."""
+    if (text := tokenizer.token_text[token.id]) is not None:
+        return text
+    return "bytes:" + "".join(f"\\x{byte:02x}" for byte in tokenizer.token_bytes[token.id])

@@ -7,7 +7,7 @@ from pydantic import Discriminator, Field, RootModel, Tag
 from lockstep.proto.sampling import Sampling
 from lockstep.router.api.openai.bodies import ChatRequest, CompletionRequest, ResponseFormat
 from lockstep.router.errors import InvalidRequest
-from lockstep.router.http.parsing import Body, Items
+from lockstep.router.http.bodies import Body, Items
 from lockstep.router.requests.request import Request
 
 Positive = Annotated[float, Field(gt=0)]
@@ -52,8 +52,7 @@ class GenerateRequest(Body):
         description="As in TGI, leaving this out samples, and `{}` is greedy.",
     )
 
-    def to_requests(self, max_best_of: int, streamed: bool = False) -> list[Request]:
-        """One for each candidate of `best_of`."""
+    def to_request(self, max_best_of: int, streamed: bool = False) -> Request:
         given = self.parameters
         if given.adapter_id:
             raise InvalidRequest("`adapter_id` is not supported: LoRA adapters are set aside for a later release")
@@ -68,8 +67,9 @@ class GenerateRequest(Body):
             frequency_penalty=given.frequency_penalty or 0.0,
             top_n=given.top_n_tokens or 0,
         )
-        request = Request(
+        return Request(
             prompt=self.inputs,
+            choices=self._candidates(max_best_of, streamed),
             truncate=given.truncate,
             max_new_tokens=given.max_new_tokens,
             sampling=sampling,
@@ -79,7 +79,6 @@ class GenerateRequest(Body):
             grammar=given.grammar.grammar() if given.grammar else None,
             prompt_logprobs=given.decoder_input_details,
         )
-        return [request] * self._candidates(max_best_of, streamed)
 
     def _candidates(self, max_best_of: int, streamed: bool) -> int:
         best_of = self.parameters.best_of or 1

@@ -1,20 +1,21 @@
 """TGI's routes that generate, and the two that wrap them for SageMaker and Vertex AI."""
 
-from collections.abc import Iterable
-from itertools import islice
+from collections.abc import AsyncGenerator, Iterable
+from itertools import groupby
 
 from aiohttp import web
 from typing_extensions import TypedDict
 
+from lockstep.proto.settings import RouterSettings
 from lockstep.router.api.headers import answer_headers, stream_headers
-from lockstep.router.api.openai import ROUTES as OPENAI_ROUTES
+from lockstep.router.api.openai import chat, completions
 from lockstep.router.api.openai.bodies import ChatRequest
-from lockstep.router.api.openai.prompt import prepare_chat
 from lockstep.router.api.tgi import replies
 from lockstep.router.api.tgi.bodies import CompatGenerateRequest, GenerateRequest, Invocation, VertexRequest
 from lockstep.router.api.tgi.replies import GenerateResponse, StreamResponse
+from lockstep.router.chat.conversation import render
 from lockstep.router.errors import InvalidRequest
-from lockstep.router.http.routes import Call, Route
+from lockstep.router.http.routes import Exchange, Route
 from lockstep.router.requests.generation import ranked
 from lockstep.router.requests.request import Request
 
@@ -23,63 +24,70 @@ class VertexResponse(TypedDict):
     predictions: Iterable[str]
 
 
-async def generate(call: Call, body: GenerateRequest) -> web.StreamResponse:
-    return await call.answer(*await _answer(call, body))
+async def generate(exchange: Exchange, body: GenerateRequest) -> web.StreamResponse:
+    return await exchange.answer(*await _answer(exchange, body))
 
 
-async def generate_stream(call: Call, body: GenerateRequest) -> web.StreamResponse:
-    (generation,) = await call.start(body.to_requests(call.service.settings.max_best_of, streamed=True))
-    headers = stream_headers(call.service, [generation], len(body.inputs))
-    return await call.stream(replies.frames(generation, body.parameters, _prefix(body)), headers)
+async def generate_stream(exchange: Exchange, body: GenerateRequest) -> web.StreamResponse:
+    service, ticket = exchange.service, exchange.ticket
+    (generation,) = await service.start(ticket, [body.to_request(service.settings.max_best_of, streamed=True)])
+    prefix = _prefix(body)
+
+    async def rounds() -> AsyncGenerator[Iterable[bytes], None]:
+        async for [(_, tokens)] in ticket.stream():
+            yield replies.frames(generation, tokens, body.parameters, prefix)
+
+    return await exchange.stream(rounds(), stream_headers(exchange, [generation]))
 
 
-async def compat_generate(call: Call, body: CompatGenerateRequest) -> web.StreamResponse:
+async def compat_generate(exchange: Exchange, body: CompatGenerateRequest) -> web.StreamResponse:
     if body.parameters.return_full_text is None:
-        body.parameters.return_full_text = call.service.settings.model.pipeline_tag in (None, "text-generation")
+        body.parameters.return_full_text = exchange.service.settings.model.pipeline_tag in (None, "text-generation")
     if body.stream:
-        return await generate_stream(call, body)
-    response, headers = await _answer(call, body)
-    return await call.answer([response], headers)
+        return await generate_stream(exchange, body)
+    response, headers = await _answer(exchange, body)
+    return await exchange.answer([response], headers)
 
 
-async def invocations(call: Call, body: Invocation) -> web.StreamResponse:
+async def invocations(exchange: Exchange, body: Invocation) -> web.StreamResponse:
     route = next(route for route in _INVOCABLE if route.body is type(body.root))
-    return await route.handler(call, body.root)
+    exchange.error_shape = route.error_shape or exchange.error_shape
+    return await route.handler(exchange, body.root)
 
 
-async def vertex(call: Call, body: VertexRequest) -> web.StreamResponse:
-    limit = call.service.settings.limits.max_concurrent_requests
+async def vertex(exchange: Exchange, body: VertexRequest) -> web.StreamResponse:
+    service, ticket = exchange.service, exchange.ticket
+    limit = service.settings.limits.max_concurrent_requests
     if len(body.instances) > limit:
         raise InvalidRequest(f"`instances` must have at most {limit} items. Given: {len(body.instances)}")
-    groups = [await _instance_requests(call, instance) for instance in body.instances]
-    requests = [request for group in groups for request in group]
-    generations = await call.start(requests)
-    remaining = iter(generations)
-    best = [(await ranked(list(islice(remaining, len(group)))))[0] for group in groups]
-    prefixes = ["" if isinstance(instance, ChatRequest) else _prefix(instance) for instance in body.instances]
-    predictions = (prefix + each.transcript.text() for prefix, each in zip(prefixes, best, strict=True))
-    characters = sum(len(group[0].prompt) for group in groups)
-    return await call.answer(
-        VertexResponse(predictions=predictions), answer_headers(call.service, generations, characters)
-    )
+    requests = [_instance_request(instance, service.settings) for instance in body.instances]
+    service.admit(ticket, requests)
+    for index, instance in enumerate(body.instances):
+        if isinstance(instance, ChatRequest):
+            requests[index] = await render(service, ticket, instance.to_conversation(), requests[index])
+    await service.start(ticket, requests)
+    generations = await ticket.finished()
+    best = [ranked(list(group))[0] for _, group in groupby(generations, key=lambda each: id(each.request))]
+    predictions = (_prefix(instance) + each.text() for instance, each in zip(body.instances, best, strict=True))
+    return await exchange.answer(VertexResponse(predictions=predictions), answer_headers(exchange, generations))
 
 
-async def _instance_requests(call: Call, instance: GenerateRequest | ChatRequest) -> list[Request]:
+def _instance_request(instance: GenerateRequest | ChatRequest, settings: RouterSettings) -> Request:
     if isinstance(instance, GenerateRequest):
-        return instance.to_requests(call.service.settings.max_best_of)
+        return instance.to_request(settings.max_best_of)
     if (instance.n or 1) > 1 or instance.stream:
         raise InvalidRequest("an instance has one whole prediction, so `n` and `stream` are not supported here")
-    return [(await prepare_chat(call.service, instance)).request]
+    return instance.to_request(settings)
 
 
-async def _answer(call: Call, body: GenerateRequest) -> tuple[GenerateResponse, dict[str, str]]:
-    candidates = await ranked(await call.start(body.to_requests(call.service.settings.max_best_of)))
-    headers = answer_headers(call.service, candidates[:1], len(body.inputs))
-    return replies.whole(candidates, body.parameters, _prefix(body)), headers
+async def _answer(exchange: Exchange, body: GenerateRequest) -> tuple[GenerateResponse, dict[str, str]]:
+    await exchange.service.start(exchange.ticket, [body.to_request(exchange.service.settings.max_best_of)])
+    candidates = ranked(await exchange.ticket.finished())
+    return replies.whole(candidates, body.parameters, _prefix(body)), answer_headers(exchange, candidates[:1])
 
 
-def _prefix(body: GenerateRequest) -> str:
-    return body.inputs if body.parameters.return_full_text else ""
+def _prefix(body: GenerateRequest | ChatRequest) -> str:
+    return body.inputs if isinstance(body, GenerateRequest) and body.parameters.return_full_text else ""
 
 
 _EXAMPLE = {"inputs": "The capital of France is", "parameters": {"max_new_tokens": 20, "details": True}}
@@ -92,12 +100,15 @@ _COMPAT = Route(
     response=list[GenerateResponse],
     events=StreamResponse,
     example=_EXAMPLE,
+    generates=True,
 )
-_INVOCABLE = (_COMPAT, *(route for route in OPENAI_ROUTES if route.path.endswith("/completions")))
+_INVOCABLE = (_COMPAT, chat.ROUTE, completions.ROUTE)
 
 ROUTES = (
     _COMPAT,
-    Route("POST", "/generate", generate, "Generate", GenerateRequest, GenerateResponse, example=_EXAMPLE),
+    Route(
+        "POST", "/generate", generate, "Generate", GenerateRequest, GenerateResponse, example=_EXAMPLE, generates=True
+    ),
     Route(
         "POST",
         "/generate_stream",
@@ -106,6 +117,7 @@ ROUTES = (
         body=GenerateRequest,
         events=StreamResponse,
         example=_EXAMPLE,
+        generates=True,
     ),
     Route(
         "POST",
@@ -113,9 +125,10 @@ ROUTES = (
         invocations,
         "SageMaker: a body of /, /v1/chat/completions or /v1/completions",
         body=Invocation,
-        response=_COMPAT.response | _INVOCABLE[1].response | _INVOCABLE[2].response,
-        events=_COMPAT.events | _INVOCABLE[1].events | _INVOCABLE[2].events,
+        response=_COMPAT.response | chat.ROUTE.response | completions.ROUTE.response,
+        events=_COMPAT.events | chat.ROUTE.events | completions.ROUTE.events,
         example=_EXAMPLE,
+        generates=True,
     ),
     Route(
         "POST",
@@ -125,5 +138,6 @@ ROUTES = (
         body=VertexRequest,
         response=VertexResponse,
         example={"instances": [_EXAMPLE]},
+        generates=True,
     ),
 )

@@ -1,15 +1,14 @@
 """TGI's response bodies. They are dicts, typed here for the checker and the OpenAPI document."""
 
-from collections.abc import AsyncGenerator, Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NotRequired
 
 from typing_extensions import TypedDict
 
 from lockstep.router.api.tgi.bodies import Parameters
 from lockstep.router.http import sse
-from lockstep.router.requests import request
 from lockstep.router.requests.generation import Generation
-from lockstep.router.requests.request import FinishReason
+from lockstep.router.requests.request import DecodedToken, FinishReason
 
 
 class PrefillToken(TypedDict):
@@ -61,56 +60,48 @@ class StreamResponse(TypedDict):
 
 def whole(candidates: Sequence[Generation], parameters: Parameters, prefix: str) -> GenerateResponse:
     best, *others = candidates
-    response: GenerateResponse = {"generated_text": prefix + best.transcript.text()}
+    response: GenerateResponse = {"generated_text": prefix + best.text()}
     if parameters.details or parameters.decoder_input_details:
         details: Details = {**_details(best, parameters)}
         if others:
             details["best_of_sequences"] = (
-                {"generated_text": prefix + other.transcript.text(), **_details(other, parameters)} for other in others
+                {"generated_text": prefix + other.text(), **_details(other, parameters)} for other in others
             )
         response["details"] = details
     return response
 
 
-async def frames(generation: Generation, parameters: Parameters, prefix: str) -> AsyncGenerator[bytes, None]:
-    index, texts = 0, [prefix]
-    async for outputs in generation:
-        batch = []
-        for output in outputs:
-            index += 1
-            texts.append(output.text)
-            token = output.token
-            event: StreamResponse = {"index": index, "token": _token(token), "generated_text": None, "details": None}
-            if token.top:
-                event["top_tokens"] = [_token(each) for each in token.top]
-            if output.finish_reason is not None:
-                event["generated_text"] = "".join(texts)
-                if parameters.details:
-                    event["details"] = {
-                        "finish_reason": output.finish_reason,
-                        "generated_tokens": index,
-                        "seed": generation.seed,
-                        "input_length": len(generation.prompt_ids),
-                    }
-            batch.append(sse.frame(event))
-        yield b"".join(batch)
+def frames(generation: Generation, tokens: list[DecodedToken], parameters: Parameters, prefix: str) -> Iterator[bytes]:
+    """For the tokens that were read last."""
+    for index, token in enumerate(tokens, generation.read_tokens - len(tokens) + 1):
+        event: StreamResponse = {"index": index, "token": _token(token), "generated_text": None, "details": None}
+        if token.top:
+            event["top_tokens"] = [_token(each) for each in token.top]
+        if token.finish_reason is not None:
+            event["generated_text"] = prefix + generation.text()
+            if parameters.details:
+                event["details"] = {
+                    "finish_reason": token.finish_reason,
+                    "generated_tokens": index,
+                    "seed": generation.seed,
+                    "input_length": len(generation.job.prompt),
+                }
+        yield sse.frame(event)
 
 
 def _details(generation: Generation, parameters: Parameters) -> SequenceDetails:
-    transcript = generation.transcript
-    assert transcript.finish_reason is not None
-    prompt = transcript.prompt_tokens(alternatives=False)
+    assert generation.finish_reason is not None
     details: SequenceDetails = {
-        "finish_reason": transcript.finish_reason,
+        "finish_reason": generation.finish_reason,
         "generated_tokens": generation.generated_tokens,
         "seed": generation.seed,
-        "prefill": ({"id": token.id, "text": token.text, "logprob": token.logprob} for token in prompt),
-        "tokens": (_token(output.token) for output in transcript.outputs(alternatives=False)),
+        "prefill": ({"id": each.id, "text": each.text, "logprob": each.logprob} for each in generation.prompt_tokens()),
+        "tokens": map(_token, generation.tokens()),
     }
     if parameters.top_n_tokens:
-        details["top_tokens"] = ([_token(each) for each in output.token.top] for output in transcript.outputs())
+        details["top_tokens"] = ([_token(each) for each in token.top] for token in generation.tokens(with_top=True))
     return details
 
 
-def _token(token: request.Token) -> Token:
+def _token(token: DecodedToken) -> Token:
     return {"id": token.id, "text": token.text, "logprob": token.logprob, "special": token.special}

@@ -4,7 +4,7 @@ from aiohttp import web
 from typing_extensions import TypedDict
 
 from lockstep.router.errors import Unavailable
-from lockstep.router.http.routes import Call, Route
+from lockstep.router.http.routes import Exchange, Route
 from lockstep.router.observability.metrics import CONTENT_TYPE, Metrics
 
 
@@ -36,25 +36,25 @@ class Info(TypedDict):
     max_batch_size: int
 
 
-async def health(call: Call) -> web.Response:
-    if not await call.service.healthy():
+async def health(exchange: Exchange) -> web.Response:
+    if not exchange.service.healthy:
         raise Unavailable("unhealthy")
-    return call.respond(b"", "text/plain")
+    return exchange.respond(b"", "text/plain")
 
 
-async def info(call: Call) -> web.StreamResponse:
-    service = call.service
+async def info(exchange: Exchange) -> web.StreamResponse:
+    service = exchange.service
     settings, shards = service.settings, service.info
-    return await call.answer(
+    return await exchange.answer(
         Info(
             model_id=settings.model.model_id,
             model_sha=settings.model.sha,
             model_pipeline_tag=settings.model.pipeline_tag,
-            max_concurrent_requests=service.limits.max_concurrent_requests,
+            max_concurrent_requests=service.settings.limits.max_concurrent_requests,
             max_best_of=settings.max_best_of,
             max_stop_sequences=settings.max_stop_sequences,
-            max_input_tokens=service.limits.max_input_tokens,
-            max_total_tokens=service.limits.max_total_tokens,
+            max_input_tokens=service.info.max_input_tokens,
+            max_total_tokens=service.info.max_total_tokens,
             validation_workers=settings.validation_workers,
             max_client_batch_size=settings.max_client_batch_size,
             router="text-generation-router",
@@ -76,10 +76,10 @@ async def info(call: Call) -> web.StreamResponse:
 
 
 def metrics_route(metrics: Metrics, path: str = "/metrics") -> Route:
-    async def scrape(call: Call) -> web.Response:
-        return call.respond(metrics.render(), CONTENT_TYPE)
+    async def scrape(exchange: Exchange) -> web.Response:
+        return exchange.respond(metrics.render(), CONTENT_TYPE)
 
-    return Route("GET", path, scrape, "Prometheus metrics", content_type="text/plain", needs_key=False)
+    return Route("GET", path, scrape, "Prometheus metrics", content_type="text/plain", auth=())
 
 
 ROUTES = (
@@ -90,9 +90,9 @@ ROUTES = (
             health,
             "An empty 200 while a replica can serve",
             errors={503: "The server is draining, or has no live replica"},
-            needs_key=False,
+            auth=(),
         )
         for path in ("/", "/health", "/ping")
     ),
-    Route("GET", "/info", info, "The model and the limits", response=Info, needs_key=False),
+    Route("GET", "/info", info, "The model and the limits", response=Info, auth=()),
 )

@@ -6,9 +6,9 @@ from aiohttp import web
 from typing_extensions import TypedDict
 
 from lockstep.router.api.openai.bodies import ChatRequest
-from lockstep.router.api.openai.prompt import prepare_chat
 from lockstep.router.api.tgi.bodies import GenerateRequest
-from lockstep.router.http.routes import Call, Route
+from lockstep.router.chat.conversation import render
+from lockstep.router.http.routes import Exchange, Route
 from lockstep.router.text.tokenizer import Piece
 
 
@@ -17,17 +17,15 @@ class ChatTokenizeResponse(TypedDict):
     templated_text: str
 
 
-async def tokenize(call: Call, body: GenerateRequest) -> web.StreamResponse:
-    pieces = await call.service.tokenize(body.inputs, add_special_tokens=True)
-    call.hold(pieces.held_bytes)
-    return await call.answer(pieces)
+async def tokenize(exchange: Exchange, body: GenerateRequest) -> web.StreamResponse:
+    return await exchange.answer(await exchange.service.tokenize(exchange.ticket, body.inputs, add_special_tokens=True))
 
 
-async def chat_tokenize(call: Call, body: ChatRequest) -> web.StreamResponse:
-    text = (await prepare_chat(call.service, body)).text
-    pieces = await call.service.tokenize(text, add_special_tokens=False)
-    call.hold(pieces.held_bytes + len(text))
-    return await call.answer(ChatTokenizeResponse(tokenize_response=pieces, templated_text=text))
+async def chat_tokenize(exchange: Exchange, body: ChatRequest) -> web.StreamResponse:
+    service, ticket = exchange.service, exchange.ticket
+    text = str((await render(service, ticket, body.to_conversation(), body.to_request(service.settings))).prompt)
+    pieces = await service.tokenize(ticket, text, add_special_tokens=False)
+    return await exchange.answer(ChatTokenizeResponse(tokenize_response=pieces, templated_text=text))
 
 
 ROUTES = (

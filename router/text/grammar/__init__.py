@@ -1,1 +1,10 @@
 """Structured output: regular expressions, JSON schemas and Lark grammars."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+
+@dataclass(frozen=True)
+class Grammar:
+    kind: Literal["regex", "json_schema", "lark"]
+    source: str

@@ -7,7 +7,7 @@ import itertools
 from lockstep.proto.settings import CPU_HELPER_BYTES
 from lockstep.router.errors import InvalidRequest
 from lockstep.router.limits import HELPER_MEMORY_SHARES
-from lockstep.router.requests.request import Grammar
+from lockstep.router.text.grammar import Grammar
 from lockstep.router.text.grammar.lane import QUICK_S, GrammarState, Lane
 from lockstep.router.text.grammar.vocabulary import Vocabulary
 from lockstep.router.text.sandbox import Refused

@@ -10,7 +10,7 @@ from typing import Any
 
 from lockstep.router.errors import GenerationError
 from lockstep.router.limits import GRAMMAR_SECONDS
-from lockstep.router.requests.request import Grammar
+from lockstep.router.text.grammar import Grammar
 from lockstep.router.text.grammar.vocabulary import Vocabulary
 from lockstep.router.text.sandbox import Refused, Sandbox
 

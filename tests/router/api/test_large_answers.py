@@ -35,7 +35,7 @@ def server(launch):
     server, peak_at_start = launch
     yield server
     assert status_bytes(server.router_pid(), "VmHWM") - peak_at_start < GROWTH_BYTES
-    wait_until(lambda: server.metric("lockstep_held_bytes") == 0, "an empty ledger")
+    wait_until(lambda: server.metric("lockstep_held_bytes") == 0, "an empty budget")
 
 
 def choices(response):
@@ -62,10 +62,11 @@ def test_many_choices_with_top_lists(server, path, body, stream, tokens):
     assert all({**choice, "index": 0} == alone for choice in together)
 
 
-def test_scores_that_could_never_fit_are_refused_before_any_work(server):
-    response = server.post("/v1/completions", {**SCORED, "prompt": PROMPT * 10, "n": 128})
-    assert response.status_code == 422
-    assert "ask for fewer choices, tokens or logprobs" in response.json()["error"]
+def test_a_prompt_is_scored_once_for_all_its_choices(server):
+    body = {**SCORED, "prompt": PROMPT[::-1], "logprobs": 0, "n": 8}
+    cached = server.metric("lockstep_cached_prompt_tokens_total")
+    assert len({json.dumps(choice["logprobs"]) for choice in choices(server.post("/v1/completions", body))}) == 1
+    assert server.metric("lockstep_cached_prompt_tokens_total") - cached == 7 * (len(PROMPT) // 16 * 16)
 
 
 def test_a_small_answer_has_a_length(server):

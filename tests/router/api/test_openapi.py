@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from lockstep.router.http.server import ROUTES
+from lockstep.router.api.table import ROUTES
 
 CHECKS = "not_a_server_error,status_code_conformance,content_type_conformance,response_schema_conformance,ignored_auth"
 

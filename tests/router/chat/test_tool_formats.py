@@ -9,14 +9,15 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from llguidance import LLMatcher, LLTokenizer
 
+from lockstep.router.chat.events import CallStart, Text
 from lockstep.router.chat.tool_grammar import tool_grammar
-from lockstep.router.chat.tool_parser import CallStart, Content, ToolCallParser
-from lockstep.router.chat.tools import GENERIC, HERMES, LLAMA, MISTRAL, Tool, ToolUse, call_format, fit_history
+from lockstep.router.chat.tool_parser import ToolCallParser
+from lockstep.router.chat.tools import GENERIC, HERMES, LLAMA, MISTRAL, OfferedTool, ToolUse, call_format, fit_history
 from lockstep.router.text.tokenizer import Tokenizer
 
 EOS = 2
 NOTE = {"properties": {"text": {"$ref": "#/$defs/text"}}, "required": ["text"], "$defs": {"text": {"type": "string"}}}
-TOOLS = (Tool(name="note", parameters=NOTE), Tool(name='odd "\\/é', parameters={"properties": {}}))
+TOOLS = (OfferedTool(name="note", parameters=NOTE), OfferedTool(name='odd "\\/é', parameters={"properties": {}}))
 TRICKY = {"text": 'a "}" \\ {"name": "note", "arguments": {'}
 CALLS = [("note", json.dumps(TRICKY)), ('odd "\\/é', "{}")]
 
@@ -105,7 +106,7 @@ def test_the_parser_reads_the_same_however_the_text_is_cut(case, sizes):
 
     content, calls = "", []
     for piece in pieces:
-        if isinstance(piece, Content):
+        if isinstance(piece, Text):
             content += piece.text
         elif isinstance(piece, CallStart):
             calls.append((piece.name, ""))

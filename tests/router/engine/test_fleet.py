@@ -5,6 +5,7 @@ import functools
 import itertools
 import random
 import tempfile
+import weakref
 from unittest import mock
 
 import pytest
@@ -16,10 +17,12 @@ from lockstep.proto.runtime.errors import StartupError
 from lockstep.proto.sampling import Sampling
 from lockstep.proto.settings import BatchLimits, ModelSettings, RouterSettings
 from lockstep.router.engine.fleet import Fleet
-from lockstep.router.engine.job import Job
+from lockstep.router.engine.messages import Job, JobFailure, PromptScores
 from lockstep.router.errors import GenerationError, Unavailable
 from lockstep.router.observability.metrics import Metrics
 from tests.router.engine.doubles import INSTANCE, VOCAB_SIZE, ShardDouble, ints, lone_answer, lone_scores, masks_after
+
+CLIENTS = weakref.WeakValueDictionary()  # by job
 
 
 async def until(condition):
@@ -29,40 +32,53 @@ async def until(condition):
 
 
 class Client:
-    """Submits a job, and is its listener and its grammar."""
+    """Submits a job, is its grammar, and takes its messages. With `stop_at` it aborts, as a stop string would."""
 
-    def __init__(self, fleet, length, count, seed, *, stop_at=None, constrained=False, scored=False, top_n=0):
+    def __init__(self, fleet, length, count, seed, *, stop_at=None, constrained=False, scored=False, top_n=0, eos=()):
         self.prompt = random.Random(seed).choices(range(VOCAB_SIZE), k=length)
         self.expected = lone_answer(self.prompt, stop_at or count, seed, constrained)
-        self.answer, self.tops, self.errors, self._stop_at = [], [], [], stop_at
+        self.answer, self.tops, self.scores, self.errors, self.finish_reason = [], [], [], [], None
+        self._stop_at, self._last_token = stop_at, self.prompt[-1]
         self.job = Job(
             prompt=self.prompt,
             sampling=Sampling(seed=seed, prompt_length=length, top_n=top_n),
             max_new_tokens=count,
-            on_token=self._on_token,
-            on_error=self.errors.append,
+            eos_ids=eos,
             prompt_logprobs=scored,
             constraint=self if constrained else None,
         )
+        CLIENTS[self.job] = self
         if fleet:
             fleet.submit(self.job)
 
-    def _on_token(self, token, logprob, top):
-        self.answer.append((token, logprob))
-        self.tops.append(list(top))
-        return len(self.answer) == self._stop_at
+    def take(self, fleet, message):
+        assert not (self.errors or self.finish_reason), "a message after the last"
+        if isinstance(message, JobFailure):
+            self.errors.append(message.error)
+        elif isinstance(message, PromptScores):
+            assert not self.answer
+            self.scores += message.rows
+        else:
+            self.finish_reason = message.finish_reason
+            self.answer = [*self.answer, *(row[:2] for row in message.rows)][: self._stop_at]
+            self.tops += [list(row[2]) for row in message.rows]
+            if len(self.answer) == self._stop_at:
+                fleet.abort(self.job)
+
+    def advance(self, token):
+        self._last_token = token
 
     def masks(self, drafts):
         return asyncio.create_task(self.compute_masks(drafts))
 
     async def compute_masks(self, drafts):
-        return masks_after(self.answer[-1][0] if self.answer else self.prompt[-1], drafts)
+        return masks_after(self._last_token, drafts)
 
     async def check(self):
         await until(lambda: self.errors or len(self.answer) >= len(self.expected))
         assert (self.errors, self.answer) == ([], self.expected)
         if self.job.prompt_logprobs:
-            assert list(self.job.scores.logprobs) == lone_scores(self.prompt)
+            assert [logprob for _, logprob, _ in self.scores] == lone_scores(self.prompt)
 
     async def error(self):
         (error,) = await until(lambda: self.errors)
@@ -76,13 +92,20 @@ class Rig:
     def __init__(self, folder):
         self.notices = []
         self.doubles = []
-        self.observer = mock.create_autospec(Metrics, instance=True)
+        self.metrics = mock.create_autospec(Metrics, instance=True)
         self.fleet = None
         self._paths = (f"{folder}/{number}" for number in itertools.count())
 
     def open(self, **settings):
         settings = {"instance_id": INSTANCE, "model": ModelSettings(model_id="", path=""), **settings}
-        self.fleet = Fleet(RouterSettings(**settings), self.notices.append, self.observer)
+        self.fleet = Fleet(RouterSettings(**settings), self.notices.append, self.metrics)
+        self.reading = asyncio.create_task(self._read())
+
+    async def _read(self):
+        while True:
+            for message in await self.fleet.receive():
+                if client := CLIENTS.get(message.job):
+                    client.take(self.fleet, message)
 
     def start(self, replica, *ranks):
         """Each rank is the keywords of its double."""
@@ -118,6 +141,7 @@ def with_rig(test):
             async with asyncio.timeout(180):
                 await test(rig, **parameters)
         finally:
+            assert rig.reading.cancel(), rig.reading.exception()
             await rig.fleet.close()
             for double in rig.doubles:
                 double.kill()
@@ -162,7 +186,7 @@ async def test_mixed_jobs_get_their_lone_answers_in_a_small_pool(rig, shards, sp
     await rig.idle()
     assert rig.notices == [ReplicaReady(0)]
     assert all(double.steps == rig.doubles[0].steps for double in rig.doubles)
-    assert rig.observer.drafts_checked.called == bool(speculate)
+    assert rig.metrics.drafts_checked.called == bool(speculate)
 
 
 @with_rig
@@ -178,7 +202,7 @@ async def test_a_step_planned_late_is_still_sent_while_the_one_before_runs(rig):
     fleet = await rig.launch(double={"speed": 450})
     rig.doubles[0].stop_at(0)
     client = Client(fleet, 30, 4, seed=0)
-    await until(lambda: rig.observer.step_planned.call_count == 2)
+    await until(lambda: rig.metrics.step_planned.call_count == 2)
     rig.doubles[0].stop_at(None)
     await client.check()
 
@@ -189,12 +213,26 @@ async def test_top_lists_and_cached_tokens_reach_the_job(rig):
     first, plain = Client(fleet, 40, 5, seed=0, top_n=3, scored=True), Client(fleet, 10, 5, seed=1)
     await first.check()
     await plain.check()
-    assert first.tops == [[pair] for pair in first.answer]
-    assert [first.job.scores.top(row)[0][0] for row in range(len(first.job.scores))] == first.prompt[1:]
+    assert first.tops == [[(token, logprob), (-1, logprob), (-1, logprob)] for token, logprob in first.answer]
+    assert [top[0][0] for _, _, top in first.scores] == first.prompt[1:]
     assert plain.tops == [[]] * 5
     again = Client(fleet, 40, 5, seed=0)
     await again.check()
     assert (first.job.cached_tokens, again.job.cached_tokens) == (0, 32)
+
+
+@pytest.mark.parametrize("speculate", [0, 4])
+@with_rig
+async def test_a_job_ends_at_its_first_eos_and_an_eos_at_the_limit_is_length(rig, speculate):
+    fleet = await rig.launch(limits=BatchLimits(speculate=speculate))
+    for seed in range(12):
+        ids = [token for token, _ in Client(None, 60, 30, seed).expected]
+        eos = max(set(ids), key=ids.index)
+        for count, reason in [(40, "eos_token"), (ids.index(eos) + 1, "length")]:
+            client = Client(fleet, 60, count, seed, eos={eos})
+            assert await until(lambda client=client: client.finish_reason) == reason
+            assert [token for token, _ in client.answer] == ids[: ids.index(eos) + 1]
+    await rig.idle()
 
 
 @with_rig
@@ -227,14 +265,14 @@ async def test_a_wrong_shard_fails_the_launch(rig, settings, replicas, message):
 
 
 @with_rig
-async def test_released_jobs_hear_nothing_more_and_queued_ones_never_run(rig):
+async def test_aborted_jobs_hear_nothing_more_and_queued_ones_never_run(rig):
     fleet = await rig.launch(limits=BatchLimits(max_batch_size=1))
     (double,) = rig.doubles
     double.stop_at(5)
     clients = [Client(fleet, 10, 500 if seed == 0 else 5, seed) for seed in range(6)]
     await until(lambda: len(clients[0].answer) == 5)
     for client in clients * 2:
-        fleet.release(client.job)
+        fleet.abort(client.job)
     double.stop_at(None)
     await rig.idle()
     assert [len(client.answer) for client in clients] == [5, 0, 0, 0, 0, 0]
@@ -242,10 +280,9 @@ async def test_released_jobs_hear_nothing_more_and_queued_ones_never_run(rig):
 
 
 @with_rig
-async def test_a_failing_listener_or_grammar_fails_alone_and_a_slow_one_stalls_nobody(rig):
+async def test_a_failing_grammar_fails_alone_and_a_slow_one_stalls_nobody(rig):
     fleet = await rig.launch()
-    listener, grammar, slow = (Client(None, 10, 30, seed, constrained=True) for seed in range(3))
-    listener.job.on_token = mock.Mock(side_effect=ValueError("listener"))
+    grammar, slow = (Client(None, 10, 30, seed, constrained=True) for seed in range(2))
     grammar.compute_masks = mock.AsyncMock(side_effect=ValueError("grammar"))
     go = asyncio.Event()
 
@@ -254,10 +291,9 @@ async def test_a_failing_listener_or_grammar_fails_alone_and_a_slow_one_stalls_n
         return await Client.compute_masks(slow, drafts)
 
     slow.compute_masks = late_masks
-    for client in (listener, grammar, slow):
+    for client in (grammar, slow):
         fleet.submit(client.job)
     await Client(fleet, 10, 30, seed=4, constrained=True).check()
-    assert "listener" in str(await listener.error())
     assert "grammar" in str(await grammar.error())
     assert not slow.answer
     go.set()
@@ -281,7 +317,7 @@ async def test_jobs_resume_on_another_replica_with_the_same_tokens(rig, step, sp
     loss = await rig.loss()
     assert (loss.replica, loss.reason[:6]) == (0, "rank 1")
     assert [stats.alive for stats in fleet.stats()] == [False, True]
-    assert await fleet.healthy()
+    assert fleet.healthy
     assert fleet.max_jobs == 128
 
 
@@ -299,10 +335,10 @@ async def test_a_job_fails_at_its_second_death_and_one_that_only_queued_does_not
     second.kill()
     error = await client.error()
     assert isinstance(error, GenerationError) and "second" in str(error)
-    assert not await fleet.healthy()
+    assert not fleet.healthy
     rig.start(0)
     await queued.check()
-    assert await fleet.healthy()
+    assert fleet.healthy
 
 
 @with_rig
@@ -311,7 +347,7 @@ async def test_with_no_live_replica_a_job_waits_to_its_deadline(rig):
     for replica, double in enumerate(rig.doubles):
         fleet.replica_lost(ReplicaLost(replica, (double.address,), "rank 0 crashed"))
     gone, waiting = Client(fleet, 10, 5, seed=0), Client(fleet, 10, 5, seed=1)
-    fleet.release(gone.job)
+    fleet.abort(gone.job)
     assert not waiting.errors
     assert isinstance(await waiting.error(), Unavailable)
     assert not gone.errors
@@ -352,7 +388,7 @@ async def test_an_idle_rank_that_freezes_is_named(rig):
     fleet = await rig.launch(shards=2, step_timeout_s=2)
     rig.doubles[1].responsive.clear()
     assert "rank 1 is stuck: no answer" in (await rig.loss()).reason
-    assert not await fleet.healthy()
+    assert not fleet.healthy
 
 
 @with_rig
@@ -361,7 +397,7 @@ async def test_the_rank_that_is_behind_at_a_step_deadline_is_named(rig):
     rig.doubles[1].stop_at(0)
     error = await Client(fleet, 10, 50, seed=0).error()
     assert "rank 1 is stuck; step 0 passed its deadline of 2 s" in str(error)
-    rig.observer.step_failed.assert_any_call("prefill")
+    rig.metrics.step_failed.assert_any_call("prefill")
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ import grpc
 import pytest
 import uvloop
 
-from lockstep.router.engine.http2 import Connection
+from lockstep.router.engine.http2 import Http2Client
 
 
 def echo(messages, context):
@@ -41,7 +41,7 @@ def serving(host=None, options=()):
             server.stop(None).wait()
 
 
-def converse(address, talk, kind=Connection):
+def converse(address, talk, kind=Http2Client):
     """Gives what `talk(connection, the future of its end)` returns."""
 
     async def run():
@@ -86,7 +86,7 @@ def test_the_windows_are_topped_up():
 
 
 def test_frames_may_arrive_in_pieces():
-    class Trickled(Connection):
+    class Trickled(Http2Client):
         def data_received(self, data):
             for index in range(len(data)):
                 super().data_received(data[index : index + 1])

@@ -3,7 +3,7 @@
 import pytest
 import requests
 
-from lockstep.router.http.server import ROUTES
+from lockstep.router.api.table import ROUTES
 
 GUARDED_ROUTES = [route for route in ROUTES if route.method == "POST"]
 

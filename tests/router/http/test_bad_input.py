@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from lockstep.router.errors import InvalidRequest
-from lockstep.router.http.parsing import parse_json
+from lockstep.router.http.bodies import parse_json
 from lockstep.router.limits import MAX_HEADER_BYTES, MAX_JSON_CONTAINERS, MAX_JSON_DEPTH
 from tests.support import raw_http
 

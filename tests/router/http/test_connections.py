@@ -1,28 +1,32 @@
 """The limits that take a minute to reach, shortened: the real HTTP stack, with routes of the test's own."""
 
 import asyncio
+import http.client
 import json
 import re
-import socket
 import threading
 from contextlib import ExitStack, suppress
-from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import requests
 import uvloop
 
 from lockstep.proto.settings import ModelSettings, RouterSettings
+from lockstep.router.api.errors import TGI_ERRORS
 from lockstep.router.errors import GenerationError, Overloaded
 from lockstep.router.http import sse
+from lockstep.router.http.bodies import Body
 from lockstep.router.http.connections import ConnectionLimits, Connections
 from lockstep.router.http.dispatch import Dispatcher
 from lockstep.router.http.encoding import pieces
-from lockstep.router.http.parsing import Body
-from lockstep.router.http.routes import Route
+from lockstep.router.http.routes import BEARER, ErrorShape, KeyHeader, Route
 from lockstep.router.limits import MAX_HEADER_BYTES
 from lockstep.router.observability.metrics import Metrics
-from lockstep.router.requests.ledger import Ledger
+from lockstep.router.observability.reporter import Reporter
+from lockstep.router.requests.budget import MemoryBudget
+from lockstep.router.requests.service import Service
+from tests.router.requests.test_service import INFO
 from tests.support import raw_http
 from tests.support.server import TIMEOUT_S, wait_until
 
@@ -44,59 +48,68 @@ class Site:
         return float(found[1]) if found else 0
 
     def routes(self):
-        async def small(call, body=None):
-            return await call.answer("fine")
+        async def small(exchange, body=None):
+            return await exchange.answer("fine")
 
-        async def held(call, body):
-            return await call.stream(silent())
+        async def held(exchange, body):
+            return await exchange.stream(silent())
 
-        async def large(call):
-            return call.respond(LARGE, "text/plain")
+        async def large(exchange):
+            return exchange.respond(LARGE, "text/plain")
 
-        async def broken(call):
+        async def broken(exchange):
             raise KeyError("a secret")
 
         async def silent():
-            yield sse.frame("started")
+            yield [sse.frame("started")]
             await asyncio.Event().wait()
 
         async def endless():
             try:
                 while True:
-                    yield sse.frame("x" * 10_000)
+                    yield [sse.frame("x" * 10_000)]
                     await asyncio.sleep(0)
             finally:
                 self.stream_closed.set()
 
         async def failing():
-            yield sse.frame({"logprob": float("-inf")})
+            yield [sse.frame({"logprob": float("-inf")})]
             raise GenerationError("a rank died")
 
         def lost_midway():
             yield from range(100_000)
             raise Overloaded()
 
-        async def cut_answer(call):
-            return await call.answer({"items": lost_midway()})
+        async def cut_answer(exchange):
+            return await exchange.answer({"items": lost_midway()})
 
-        async def cut_event(call):
-            return await call.stream(in_pieces(lost_midway()))
+        async def cut_event(exchange):
+            return await exchange.stream(in_pieces(lost_midway()))
 
-        async def slow_event(call):
-            return await call.stream(in_pieces(range(100_000)))
+        async def slow_event(exchange):
+            return await exchange.stream(in_pieces(range(100_000)))
 
         async def in_pieces(items):
             for piece in pieces(sse.frame_parts(items)):
-                yield piece
+                yield [piece]
                 await asyncio.sleep(0.02)
 
+        async def own_ways(exchange, body, thing):
+            return await (exchange.stream(failing()) if thing == "stream" else exchange.answer(thing))
+
+        shape = ErrorShape(
+            body=lambda error, _: {"oops": error.status}, last_frames=lambda _: b"event: oops\n\n", schema=dict
+        )
         handlers = (small, large, broken, cut_answer, cut_event, slow_event)
         return [
             Route("POST", "/small", small, "", Body),
+            Route(
+                "POST", "/own/{thing}/ways", own_ways, "", Body, auth=(KeyHeader("x-key"), BEARER), error_shape=shape
+            ),
             Route("POST", "/held", held, "", Held),
             *(Route("GET", f"/{handler.__name__}", handler, "") for handler in handlers),
             *(
-                Route("GET", f"/{frames.__name__}", lambda call, frames=frames: call.stream(frames()), "")
+                Route("GET", f"/{frames.__name__}", lambda exchange, frames=frames: exchange.stream(frames()), "")
                 for frames in (silent, endless, failing)
             ),
         ]
@@ -109,11 +122,14 @@ def serve():
     thread.start()
     cleanup = ExitStack()
 
-    async def start(bounds):
+    async def start(budget_bytes=8 << 20, api_key=None, **bounds):
         site = Site()
-        settings = RouterSettings(instance_id="test", model=ModelSettings(model_id="test", path=""))
-        dispatcher = Dispatcher(site.routes(), SimpleNamespace(settings=settings, ledger=Ledger(8 << 20)), site.metrics)
-        connections = Connections(ConnectionLimits(sweep_s=0.02, **bounds), site.metrics)
+        settings = RouterSettings(instance_id="test", model=ModelSettings(model_id="test", path=""), api_key=api_key)
+        with mock.patch("lockstep.router.requests.service.GrammarCompiler"):
+            service = Service(settings, mock.Mock(), mock.Mock(), INFO, Reporter(site.metrics))
+        service.budget = MemoryBudget(budget_bytes)
+        dispatcher = Dispatcher(site.routes(), TGI_ERRORS, service, site.metrics)
+        connections = Connections(ConnectionLimits(sweep_s=0.02, **bounds), service.budget, site.metrics)
         listener = await loop.create_server(connections.factory(dispatcher.handle), "127.0.0.1", 0)
         cleanup.callback(connections.close)
         cleanup.callback(listener.close)
@@ -124,7 +140,7 @@ def serve():
         cleanup.close()
         await asyncio.gather(*asyncio.all_tasks() - {asyncio.current_task()}, return_exceptions=True)
 
-    yield lambda **bounds: asyncio.run_coroutine_threadsafe(start(bounds), loop).result(TIMEOUT_S)
+    yield lambda **bounds: asyncio.run_coroutine_threadsafe(start(**bounds), loop).result(TIMEOUT_S)
     asyncio.run_coroutine_threadsafe(stop(), loop).result(TIMEOUT_S)
     loop.call_soon_threadsafe(loop.stop)
     thread.join()
@@ -193,14 +209,32 @@ def test_a_stalled_reader_is_dropped_and_its_stream_closed(serve):
 
 
 def test_unread_answers_are_bounded_over_all_connections(serve):
-    site = serve(max_unsent_bytes=len(LARGE) // 4, stalled_s=TIMEOUT_S)
+    site = serve(budget_bytes=len(LARGE) * 5 // 4, stalled_s=TIMEOUT_S)
     with ExitStack() as stack:
         readers = [stack.enter_context(raw_http.connect(site.url, receive_buffer=65536)) for _ in range(4)]
-        for count, reader in enumerate(readers):
+        for reader in readers:
             reader.sendall(raw_http.get("/large"))
-            assert reader.recv(1, socket.MSG_PEEK)
-            wait_until(lambda count=count: site.dropped("unsent_output") == count, "the earlier reader's drop")
-        assert raw_http.read_reply(readers[-1]).body == LARGE
+        wait_until(lambda: site.dropped("unsent_output") == 3, "the drops")
+        bodies = []
+        for reader in readers:
+            with suppress(ConnectionError, http.client.HTTPException):
+                bodies.append(raw_http.read_reply(reader).body)
+        assert bodies == [LARGE]
+
+
+def test_a_route_has_its_own_key_header_error_shape_and_path_parameters(serve):
+    url = serve(api_key="sesame").url
+
+    def post(path, body=b"{}", **headers):
+        return raw_http.exchange(url, raw_http.post(path, body, **headers))
+
+    assert post("/own/a%20b/c/ways", x_key="sesame").json() == "a b/c"
+    assert post("/own/a/ways", authorization="Bearer sesame").json() == "a"
+    assert post("/small", x_key="sesame").json()["error_type"] == "unauthorized"
+    assert post("/own/a/ways", x_key="Sesame").json() == {"oops": 401}
+    assert post("/own/a/ways", b"{", x_key="sesame").json() == {"oops": 400}
+    assert raw_http.exchange(url, raw_http.get("/own/a/ways")).json() == {"oops": 405}
+    assert post("/own/stream/ways", x_key="sesame").body.endswith(b"}\n\nevent: oops\n\n")
 
 
 @pytest.mark.parametrize(("field", "statuses"), [("kept", {200, 429}), ("ignored", {200})])

@@ -25,7 +25,9 @@ ROUTER_HEADROOM_BYTES = 384 << 20
 @pytest.fixture(scope="module")
 def launch(tmp_path_factory):
     model = write_checkpoint(tmp_path_factory.mktemp("long"), max_position_embeddings=1 << 17)
-    with Server(model, "--max-concurrent-requests", SLOTS, "--threads", 1) as server:
+    with Server(
+        model, "--max-concurrent-requests", SLOTS, "--threads", 1, "--max-batch-total-tokens", 1 << 18
+    ) as server:
         router = psutil.Process(server.router_pid())
         cap = router.memory_info().data + ROUTER_HEADROOM_BYTES
         router.rlimit(psutil.RLIMIT_DATA, (cap, cap))
@@ -37,7 +39,7 @@ def server(launch):
     logged = len(launch.log())
     yield launch
     wait_until(lambda: in_flight(launch) == 0 and launch.metric("lockstep_kv_used_blocks") == 0, "every release")
-    wait_until(lambda: launch.metric("lockstep_held_bytes") == 0, "an empty ledger")
+    wait_until(lambda: launch.metric("lockstep_held_bytes") == 0, "an empty budget")
     assert launch.get("/health").ok
     assert "ERROR" not in launch.log()[logged:], launch.log()[logged:]
 
@@ -127,7 +129,8 @@ def test_idle_connections_cannot_lock_others_out(server, send):
 
 def test_bodies_in_flight_are_bounded_and_small_requests_go_on(server, send):
     body = json.dumps({**SHORT, "padding": "x" * 1_900_000}).encode()
-    most = limits.MAX_BODY_BYTES_IN_FLIGHT // (len(body) - limits.SMALL_BODY_BYTES)
+    kv_tokens = server.get("/info").json()["max_batch_total_tokens"]
+    most = (limits.BUDGET_BYTES["cpu"] + limits.BUDGET_BYTES_PER_KV_TOKEN * kv_tokens) * 3 // 4 // (len(body) - 1)
     count = ROUTER_HEADROOM_BYTES // len(body) + 20  # more than the router could hold
     unfinished = raw_http.post("/generate", body)[:-1]
     uploads = []
@@ -138,9 +141,7 @@ def test_bodies_in_flight_are_bounded_and_small_requests_go_on(server, send):
             assert server.post("/generate", SHORT).ok
     wait_until(lambda: len(answered(uploads)) >= count - most, "the refusals")
     refusals = [raw_http.read_reply(connection) for connection in answered(uploads)]
-    assert any(
-        reply.status == 429 and str(limits.MAX_BODY_BYTES_IN_FLIGHT) in reply.json()["error"] for reply in refusals
-    )
+    assert any(reply.status == 429 and "requests in flight hold" in reply.json()["error"] for reply in refusals)
     assert {reply.status for reply in refusals} <= {429, 408}
     for connection in uploads:
         connection.close()

@@ -93,7 +93,12 @@ def test_one_log_line_a_request_and_none_of_its_text(guarded):
     response = post(guarded, "/generate", {"inputs": "private", "parameters": {"seed": 8675309, "do_sample": True}})
     guarded.wait_for_log("8675309")
     refused, failed, served = (record["fields"] for record in records(guarded)[-3:])
-    assert refused == {"message": "Refused", "route": "/vertex", "status": 422, "err": "validation"}
+    assert refused.pop("id") and refused == {
+        "message": "Refused",
+        "route": "/vertex",
+        "status": 422,
+        "err": "validation",
+    }
     assert (failed["message"], failed["err"]) == ("Failure", "validation")
     assert (served["message"], served["route"], served["replica"]) == ("Success", "/generate", 0)
     assert served["generated_tokens"] == int(response.headers["x-generated-tokens"])
@@ -119,3 +124,67 @@ def test_a_trace_arrives_under_its_callers_span(guarded, collector):
     assert all(span.parent_span_id == root.span_id for _, span in spans.values())
     assert b"private" not in root.SerializeToString()
     guarded.wait_for_log(trace_id)
+
+
+def logged(server, text):
+    server.wait_for_log(text)
+    [fields] = [record["fields"] for record in records(server) if text in json.dumps(record)]
+    return fields
+
+
+@pytest.mark.parametrize("seed", [1, None])
+@pytest.mark.parametrize(
+    ("path", "prompt"),
+    [
+        ("/v1/completions", {"prompt": "Once"}),
+        ("/v1/chat/completions", {"messages": [{"role": "user", "content": "a"}]}),
+    ],
+)
+def test_the_reply_and_its_log_line_have_one_id_the_same_counts_and_the_seed_that_repeats_it(
+    guarded, path, prompt, seed
+):
+    body = {**prompt, "n": 8, "max_tokens": 4, "return_token_ids": True}
+    response = post(guarded, path, {**body, "seed": seed}, **{"x-request-id": "order 66 \xe9"})
+    reply = response.json()
+    fields = logged(guarded, reply["id"])
+    assert fields["request_id"] == response.headers["x-request-id"] and fields["request_id"].startswith("order 66 ")
+    assert fields["seed"] == reply["seed"] == (seed or reply["seed"])
+    usage = reply["usage"]
+    assert (fields["prompt_tokens"], fields["generated_tokens"]) == (usage["prompt_tokens"], usage["completion_tokens"])
+    assert int(response.headers["x-prompt-tokens"]) == usage["prompt_tokens"]
+    assert post(guarded, path, {**body, "seed": fields["seed"]}).json()["choices"] == reply["choices"]
+
+
+def test_unseeded_prompts_each_draw_a_seed_and_each_choice_reports_its_own(guarded):
+    body = {"max_tokens": 4, "return_token_ids": True}
+    reply = post(guarded, "/v1/completions", {**body, "prompt": ["Once", "Once"], "n": 2}).json()
+    assert reply["seed"] is None and len({choice["seed"] for choice in reply["choices"]}) == 4
+    for choice in reply["choices"]:
+        again = post(guarded, "/v1/completions", {**body, "prompt": "Once", "seed": choice["seed"]}).json()
+        assert again["choices"] == [{**choice, "index": 0}]
+
+
+def test_a_reply_without_an_id_has_it_in_a_header(guarded):
+    response = post(guarded, "/generate", {"inputs": "a", "parameters": {"max_new_tokens": 1}})
+    assert logged(guarded, response.headers["x-request-id"])["route"] == "/generate"
+
+
+def test_the_model_and_its_fingerprint_are_in_the_log_and_in_a_metric(guarded):
+    info = guarded.get("/info").json()
+    served = {"model_id": info["model_id"], "fingerprint": info["system_fingerprint"], "version": info["version"]}
+    assert guarded.metric("lockstep_model_info", **served) == 1
+    assert json.loads(guarded.wait_for_log('"Loaded"'))["fields"] == {"message": "Loaded", **served}
+
+
+def test_a_refusal_counts_as_a_failure_wherever_it_is_made_and_only_on_routes_that_generate(guarded):
+    def counts():
+        return guarded.metric("tgi_request_count"), guarded.metric("tgi_request_failure", err="validation")
+
+    count, failures = counts()
+    wrong = [{"prompt": 0.5}, {"suffix": "a"}, {"prompt": ["a"] * 5}, {"logprobs": 6}, {"best_of": 3}, {"prompt": ""}]
+    for fields in [*wrong, {"prompt": "7" * 100}]:
+        assert post(guarded, "/v1/completions", {"prompt": "a", **fields}).status_code == 422
+    assert counts() == (count + 7, failures + 7)
+    assert post(guarded, "/chat_tokenize", {"messages": []}).status_code == 422
+    assert guarded.post("/v1/completions", {"prompt": "a"}).status_code == 401
+    assert counts() == (count + 7, failures + 7)

@@ -4,7 +4,9 @@ import asyncio
 import dataclasses
 import math
 import struct
+import time
 from contextlib import closing
+from unittest import mock
 
 import pytest
 
@@ -12,16 +14,21 @@ from lockstep.proto.sampling import RECORD, RECORD_FIELDS, Sampling
 from lockstep.proto.settings import BatchLimits, ModelSettings, RouterSettings
 from lockstep.router.api.openai import chat
 from lockstep.router.api.openai.bodies import ChatRequest
-from lockstep.router.engine.reports import FleetInfo
-from lockstep.router.errors import GenerationError, InvalidRequest, Overloaded, Unavailable
+from lockstep.router.chat.conversation import Conversation
+from lockstep.router.chat.reply import Reply, start_chat
+from lockstep.router.engine.messages import JobFailure, NewTokens, PromptScores
+from lockstep.router.engine.replica import FleetInfo
+from lockstep.router.errors import GenerationError, InvalidRequest, Overloaded, RequestError, Unavailable
 from lockstep.router.http.encoding import json_parts
-from lockstep.router.limits import MAX_GRAMMAR_CHARS, MAX_STOP_CHARS, MAX_UNREAD_TOKENS
+from lockstep.router.limits import MAX_GRAMMAR_CHARS, MAX_STOP_CHARS
 from lockstep.router.observability.metrics import Metrics
-from lockstep.router.observability.observer import Observer
-from lockstep.router.requests.request import Grammar, Request
+from lockstep.router.observability.reporter import Origin, Reporter
+from lockstep.router.requests.request import Request
 from lockstep.router.requests.service import Service
+from lockstep.router.text.detokenizer import Detokenizer
+from lockstep.router.text.grammar import Grammar
 from lockstep.router.text.loading import load_text
-from lockstep.router.text.tokenizer import Pieces
+from lockstep.router.text.stops import StopMatcher
 
 SETTINGS = RouterSettings(
     instance_id="test", model=ModelSettings(model_id="m", path="."), limits=BatchLimits(max_concurrent_requests=4)
@@ -43,43 +50,72 @@ INFO = FleetInfo(
 
 class ScriptedFleet:
     max_jobs = 4
+    healthy = True
 
     def __init__(self):
-        self.jobs = set()
+        self.jobs = {}  # each with how many tokens it has had
+        self.outbox = asyncio.Queue()
+        self.receive = self.outbox.get
 
     def submit(self, job):
-        self.jobs.add(job)
+        self.jobs[job] = 0
 
-    def release(self, job):
-        self.jobs.remove(job)
-
-    async def healthy(self):
-        return True
+    def abort(self, job):
+        del self.jobs[job]
 
 
 class Rig:
     def __init__(self, text, settings=SETTINGS, **info):
         self.fleet, self.metrics, self.tokenizer = ScriptedFleet(), Metrics(), text.tokenizer
         self.metrics.start(100, 100, list)
-        self.service = Service(settings, text, self.fleet, dataclasses.replace(INFO, **info), Observer(self.metrics))
+        self.service = Service(settings, text, self.fleet, dataclasses.replace(INFO, **info), Reporter(self.metrics))
         self._runner = asyncio.Runner()
         self.run = self._runner.run
+        self._serving = self._runner.get_loop().create_task(self.service.run())
 
     def close(self):
-        self.service.close()
+        self.run(asyncio.sleep(0))
+        self.service.shut_down()
         self._runner.close()
 
+    def open(self):
+        return self.service.open(Origin("test", generates=True))
+
+    async def submit(self, *requests):
+        ticket = self.open()
+        try:
+            await self.service.start(ticket, requests)
+        except BaseException as error:
+            ticket.error = error if isinstance(error, RequestError) else None
+            self.service.close(ticket)
+            raise
+        return ticket
+
     def start(self, prompt="Hi", **fields):
-        return self.run(self.service.start([Request(prompt=prompt, **fields)]))[0]
+        return self.run(self.submit(Request(prompt=prompt, **fields)))
 
-    def feed(self, generation, text):
-        any(generation.job.on_token(token_id, -1.0, ()) for token_id in self.tokenizer.encode(text, False))
+    def job(self, prompt="Hi", **fields):
+        return self.start(prompt, **fields).generations[0].job
 
-    def answer(self, text, **fields):
-        generation = self.start(**fields)
-        self.feed(generation, text)
-        outputs = list(self.run(generation.finished()).transcript.outputs())
-        return "".join(output.text for output in outputs), outputs[-1].finish_reason
+    def send(self, *messages):
+        self.fleet.outbox.put_nowait(messages)
+        self.run(asyncio.sleep(0))
+
+    def feed(self, ticket, text, choice=0, per_step=1):
+        """As the engine would, which knows of EOS and of the length, and not of stop strings."""
+        job, messages = ticket.generations[choice].job, []
+        for index, token_id in enumerate(self.tokenizer.encode(text, False)):
+            if index % per_step == 0:
+                messages.append(NewTokens(job, [], None))
+            messages[-1].rows.append((token_id, -1.0, ()))
+            self.fleet.jobs[job] += 1
+            if self.fleet.jobs[job] == job.max_new_tokens or token_id in job.eos_ids:
+                messages[-1].finish_reason = "length" if self.fleet.jobs[job] == job.max_new_tokens else "eos_token"
+                break
+        self.send(*messages)
+
+    def text(self, ticket):
+        return self.run(ticket.finished())[0].text()
 
 
 @pytest.fixture(scope="module")
@@ -108,12 +144,18 @@ def rig(text):
         ("red green", {"stop": ("green b",), "keep_stop_text": False, "max_new_tokens": 2}, ("red green", "length")),
         ("red green", {"stop": ("een",), "keep_stop_text": False, "max_new_tokens": 2}, ("red gr", "length")),
         ("a<|im_start|>user b", {"stop": ("<|im_start|>user",), "keep_stop_text": False}, ("a", "stop_sequence")),
+        ("a b c", {"stop": (" b",), "max_new_tokens": 3}, ("a b", "stop_sequence")),
         ("a<file_sep>b", {"stop": ("<file_sep>",)}, ("a", "stop_sequence")),
         ("ok<|im_end|>", {"grammar": Grammar("regex", "ok"), "ignore_eos": True}, ("ok", "eos_token")),
     ],
 )
-def test_how_a_generation_ends(rig, output, fields, expected):
-    assert rig.answer(output, **fields) == expected
+@pytest.mark.parametrize("per_step", [1, 3])
+def test_how_a_generation_ends(rig, output, fields, expected, per_step):
+    ticket = rig.start(**fields)
+    rig.feed(ticket, output, per_step=per_step)
+    tokens = ticket.generations[0].read()
+    assert ("".join(token.released for token in tokens), tokens[-1].finish_reason) == expected
+    assert rig.text(ticket) == expected[0]
     assert not rig.fleet.jobs
 
 
@@ -154,16 +196,16 @@ SAMPLING_FIELDS = ("temperature", "top_p", "typical_p", "repetition_penalty", "f
 def test_a_bad_field_is_named_and_nothing_is_admitted(rig, fields, message):
     good = Request(prompt="Hi")
     with pytest.raises(InvalidRequest, match=message):
-        rig.run(rig.service.start([good, dataclasses.replace(good, **fields)]))
+        rig.run(rig.submit(good, dataclasses.replace(good, **fields)))
     assert not rig.fleet.jobs
-    assert len(rig.run(rig.service.start([good] * 4))) == 4
+    assert len(rig.start(choices=4).generations) == 4
 
 
 @pytest.mark.parametrize(("small", "large"), [(1e-30, 2**31), (5e-324, 1e308), (1e-46, 10**400)])
 def test_extreme_values_survive_32_bits(rig, small, large):
     for value in (small, large):
         asked = Sampling(temperature=value, repetition_penalty=value, top_p=small, typical_p=small, top_k=int(large))
-        record = dict(zip(RECORD_FIELDS, RECORD.unpack(rig.start(sampling=asked).job.sampling.record), strict=True))
+        record = dict(zip(RECORD_FIELDS, RECORD.unpack(rig.job(sampling=asked).sampling.record), strict=True))
         assert record["top_k"] == 0
         assert all(1e-37 < record[name] < 1e37 for name in ("temperature", "repetition_penalty", "top_p", "typical_p"))
         struct.pack("<f", 2e30 / record["temperature"])  # raises if the widest gap between logits overflows
@@ -185,7 +227,7 @@ def test_extreme_values_survive_32_bits(rig, small, large):
 def test_length_limits(text, total, prompt, wanted, expected):
     with closing(Rig(text, max_total_tokens=total, max_input_tokens=total - 1)) as rig:
         if isinstance(expected, int):
-            assert rig.start("7" * prompt, max_new_tokens=wanted).job.max_new_tokens == expected
+            assert rig.job("7" * prompt, max_new_tokens=wanted).max_new_tokens == expected
         else:
             with pytest.raises(InvalidRequest, match=expected):
                 rig.start("7" * prompt, max_new_tokens=wanted)
@@ -193,15 +235,24 @@ def test_length_limits(text, total, prompt, wanted, expected):
 
 def test_seeds(rig):
     sampled = Sampling(temperature=1.0)
-    assert rig.start(sampling=sampled).seed != rig.start(sampling=sampled).seed
-    assert rig.start(sampling=sampled, seed=-1).job.sampling.seed == 2**64 - 1
+    drawn = rig.start(sampling=sampled, choices=2)
+    assert [generation.seed for generation in drawn.generations] == [drawn.seed, drawn.seed + 1]
+    assert float(drawn.seed + 1) == drawn.seed + 1 and drawn.seed != rig.start(sampling=sampled).seed
+    rig.service.close(drawn)
+    assert [each.seed for each in rig.start(sampling=sampled, seed=-1, choices=2).generations] == [2**64 - 1, 0]
     assert rig.start(seed=7).seed is None
 
 
-def test_prompt_tokens_carry_their_scores(rig):
-    generation = rig.start("one two", prompt_logprobs=True, sampling=Sampling(top_n=2))
-    generation.job.scores.append(-2.0, [(rig.tokenizer.token_to_id("Ġday"), -0.5)])
-    first, second = generation.transcript.prompt_tokens()
+def test_choices_share_the_prompts_scores_and_wait_for_them(rig):
+    ticket = rig.start("one two", prompt_logprobs=True, sampling=Sampling(top_n=2), choices=2)
+    scoring, other = ticket.generations
+    assert (scoring.job.prompt_logprobs, other.job.prompt_logprobs) == (True, False)
+    row = (scoring.job.prompt[1], -2.0, [(rig.tokenizer.token_to_id("Ġday"), -0.5), (-1, 0.0)])
+    rig.send(NewTokens(other.job, [row], None))
+    assert other.read() == []
+    rig.send(PromptScores(scoring.job, [row]))
+    assert len(other.read()) == 1
+    first, second = other.prompt_tokens(with_top=True)
     assert [(token.text, token.logprob) for token in (first, second, *second.top)] == [
         ("one", None),
         (" two", -2.0),
@@ -209,94 +260,125 @@ def test_prompt_tokens_carry_their_scores(rig):
     ]
 
 
+def test_each_token_is_detokenized_and_matched_once_however_it_is_read(rig):
+    ticket = rig.start(stop=("never",), keep_stop_text=False, max_new_tokens=5)
+    with (
+        mock.patch.object(Detokenizer, "push", autospec=True, side_effect=Detokenizer.push) as decoded,
+        mock.patch.object(StopMatcher, "push", autospec=True, side_effect=StopMatcher.push) as matched,
+    ):
+        rig.feed(ticket, "12345")
+        [generation] = ticket.generations
+        assert generation.read() == list(generation.tokens()) and generation.text() == "12345"
+    assert decoded.call_count == matched.call_count == 5
+
+
 def test_every_way_out_frees_the_slot_once(rig):
-    generations = [rig.start() for _ in range(4)]
+    finished, left, failed, _ = (rig.start() for _ in range(4))
     with pytest.raises(Overloaded):
         rig.start()
-    finished, left, failed, _ = generations
     rig.feed(finished, "<|im_end|>")
-    left.close()
-    failed.job.on_error(GenerationError("lost"))
-    for generation in (finished, left, failed):
-        generation.close()
+    rig.send(JobFailure(failed.generations[0].job, GenerationError("lost")))
     with pytest.raises(GenerationError, match="lost"):
         rig.run(failed.finished())
+    for ticket in (finished, left, failed):
+        rig.service.close(ticket)
+    rig.send(NewTokens(left.generations[0].job, [(7, -1.0, ())], "length"))  # it was on its way
     with pytest.raises(Overloaded):
-        rig.run(rig.service.start([Request(prompt="Hi")] * 4))
-    assert len(rig.run(rig.service.start([Request(prompt="Hi")] * 3))) == 3
+        rig.start(choices=4)
+    assert len(rig.start(choices=3).generations) == 3
     for line in ("success 1", 'failure{err="dropped"} 1', 'failure{err="generation"} 1', 'failure{err="overloaded"} 2'):
         assert f"tgi_request_{line}.0" in rig.metrics.render().decode()
 
 
+def test_a_bug_in_one_requests_output_fails_it_alone(rig):
+    broken, sound = rig.start(), rig.start(max_new_tokens=1)
+    rig.send(NewTokens(broken.generations[0].job, [("no id", -1.0, ())], None))
+    rig.feed(sound, "7")
+    assert rig.text(sound) == "7"
+    with pytest.raises(GenerationError, match="TypeError"):
+        rig.text(broken)
+
+
 def test_a_client_that_leaves_while_tokenizing_frees_its_slots(rig):
     async def scenario():
-        task = asyncio.create_task(rig.service.start([Request(prompt="word " * 1000)] * 4))
+        task = asyncio.create_task(rig.submit(Request(prompt="word " * 1000, choices=4)))
         await asyncio.sleep(0)
         task.cancel()
         await asyncio.wait([task])
-        return await rig.service.start([Request(prompt="Hi")] * 4)
 
-    assert {generation.job for generation in rig.run(scenario())} == rig.fleet.jobs
+    rig.run(scenario())
+    assert [each.job for each in rig.start(choices=4).generations] == list(rig.fleet.jobs)
 
 
-def test_waiting_text_is_bounded(rig, monkeypatch):
-    async def scenario():
-        return await asyncio.gather(*(rig.service.tokenize("7" * 1000) for _ in range(3)), return_exceptions=True)
+def test_a_chat_is_admitted_before_it_is_rendered_and_the_rendering_is_on_its_clock(rig):
+    rendering = []
 
-    monkeypatch.setattr("lockstep.router.requests.service.MAX_WAITING_TEXT_CHARS", 2000)
-    for _ in range(2):
-        assert [type(result) for result in rig.run(scenario())] == [Pieces, Pieces, Overloaded]
+    async def render(*_):
+        rendering.append(time.monotonic())
+        with pytest.raises(Overloaded):  # the slots are taken by now
+            await start_chat(rig.service, rig.open(), conversation, Request())
+        return "Hi"
+
+    conversation, ticket = Conversation(messages=[{"role": "user", "content": "Hi"}]), rig.open()
+    with mock.patch.object(rig.service.templates, "render", render):
+        with pytest.raises(InvalidRequest):
+            rig.run(start_chat(rig.service, rig.open(), conversation, Request(max_new_tokens=0)))
+        rig.run(start_chat(rig.service, ticket, conversation, Request(choices=4)))
+    rig.feed(ticket, "<|im_end|>")
+    [rendered_at], generation = rendering, ticket.generations[0]
+    assert ticket.summary(generation).first_token_s > generation.first_token_at - rendered_at
 
 
 def test_tokenizing_has_a_limit(text, monkeypatch):
-    monkeypatch.setattr("lockstep.router.requests.service.MAX_TOKENIZE_TOKENS", 1000)
+    monkeypatch.setattr("lockstep.router.limits.MAX_TOKENIZE_TOKENS", 1000)
     with closing(Rig(text, max_input_tokens=100)) as rig:
-        assert len(rig.run(rig.service.tokenize("7" * 1000))) == 1000
+        assert len(rig.run(rig.service.tokenize(rig.open(), "7" * 1000, True))) == 1000
         with pytest.raises(InvalidRequest, match="at most 1000 tokens"):
-            rig.run(rig.service.tokenize("7" * 2_000_000))
+            rig.run(rig.service.tokenize(rig.open(), "7" * 2_000_000, True))
 
 
-def test_a_stream_gets_what_piled_up_until_its_reader_stalls(rig):
-    async def scenario():
-        streamed, collected = await rig.service.start([Request(prompt="Hi", max_new_tokens=MAX_UNREAD_TOKENS + 9)] * 2)
-        stream = aiter(streamed)
-        rig.feed(streamed, "123")
-        assert [output.text for output in await anext(stream)] == ["1", "2", "3"]
-        for generation in (streamed, collected):
-            rig.feed(generation, "7" * (MAX_UNREAD_TOKENS + 9))
-        with pytest.raises(GenerationError, match="behind"):
-            await anext(stream)
-        assert (await collected.finished()).transcript.text() == "7" * (MAX_UNREAD_TOKENS + 9)
+def test_a_stream_gets_what_piled_up_and_then_the_failure(rig):
+    async def read(ticket, texts):
+        async for ready in ticket.stream():
+            for index, tokens in ready:
+                texts[index] += "".join(token.released for token in tokens)
 
-    rig.run(scenario())
-    assert not rig.fleet.jobs
+    ticket, texts = rig.start(choices=2), ["", ""]
+    rig.feed(ticket, "7" * 200)
+    rig.feed(ticket, "123", choice=1)
+    rig.send(JobFailure(ticket.generations[1].job, GenerationError("lost")))
+    with pytest.raises(GenerationError, match="lost"):
+        rig.run(read(ticket, texts))
+    assert (texts, rig.fleet.jobs) == (["7" * 200, "123"], {})
 
 
 def test_the_largest_answer_gives_way_and_the_others_go_on(rig):
-    large = rig.run(rig.service.start([Request(prompt="Hi", max_new_tokens=n) for n in (2000, 9000)]))
+    large = rig.run(rig.submit(*(Request(prompt="Hi", max_new_tokens=n) for n in (2000, 9000))))
     small = rig.start(max_new_tokens=1000)
-    for generation in large:
-        rig.feed(generation, "7" * 2000)
-    reading = large[0].transcript.outputs()
+    for choice in range(2):
+        rig.feed(large, "7" * 2000, choice)
+    reading = large.generations[0].tokens()
     assert next(reading).text == "7"
-    rig.service.ledger.limit_bytes = rig.service.ledger.held_bytes
+    rig.service.budget.limit_bytes = rig.service.budget.held_bytes
     rig.feed(small, "8" * 1000)
-    assert rig.run(small.finished()).transcript.text() == "8" * 1000
-    for read in (lambda: list(reading), lambda: rig.run(large[1].finished())):
+    assert rig.text(small) == "8" * 1000
+    for read in (lambda: list(reading), large.generations[0].text, lambda: rig.text(large)):
         with pytest.raises(Overloaded, match="this was the largest; ask for fewer"):
             read()
-    small.close()
-    assert (rig.service.ledger.held_bytes, rig.fleet.jobs) == (0, set())
+    assert not rig.fleet.jobs
+    for ticket in (small, large):
+        rig.service.close(ticket)
+    assert rig.service.budget.held_bytes == 0
 
 
 @pytest.mark.parametrize("field", ["return_token_ids", "logprobs"])
 def test_a_chat_answer_that_gives_way_while_it_is_sent_is_not_merely_shorter(rig, field):
-    generation = rig.start(max_new_tokens=3)
-    rig.feed(generation, "123")
+    ticket = rig.start(max_new_tokens=3)
+    rig.feed(ticket, "123")
     body = ChatRequest.model_validate({"messages": [{"role": "user", "content": "Hi"}], field: True})
-    parts = json_parts(chat._Choice(0, body, rig.tokenizer, None).whole(generation.transcript))
+    parts = json_parts(chat._ChatChoice(Reply(ticket.generations[0], None, None), body, rig.tokenizer).whole())
     next(parts)
-    generation.transcript.discard(Overloaded())
+    ticket.generations[0].discard(Overloaded())
     with pytest.raises(Overloaded):
         list(parts)
 
@@ -305,37 +387,37 @@ def test_an_answer_is_held_until_its_reader_is_done_and_newcomers_wait_for_that(
     scored = {"prompt": (7,) * 10_000, "prompt_logprobs": True, "max_new_tokens": 1}
     first = rig.start(**scored)
     rig.feed(first, "7")
-    rig.service.ledger.limit_bytes = 2 * rig.service.ledger.held_bytes
+    rig.service.budget.limit_bytes = 2 * rig.service.budget.held_bytes
     with pytest.raises(Overloaded, match="requests in flight hold"):
         rig.start(**scored)
     with pytest.raises(InvalidRequest, match="fewer choices, tokens or logprobs"):
         rig.start(**scored, sampling=Sampling(top_n=5))
     for small in [rig.start() for _ in range(4)]:  # they pass, and the refusals kept no slot
-        small.close()
-    first.close()
-    assert rig.start(**scored).job in rig.fleet.jobs
+        rig.service.close(small)
+    rig.service.close(first)
+    assert rig.job(**scored) in rig.fleet.jobs
 
 
 def test_draining_refuses_new_work_and_waits_for_the_rest(rig):
-    async def scenario():
-        [running] = await rig.service.start([Request(prompt="Hi")])
+    async def begin():
         drain = asyncio.create_task(rig.service.drain())
         await asyncio.sleep(0)
-        with pytest.raises(Unavailable):
-            await rig.service.start([Request(prompt="Hi")])
-        assert not drain.done() and not await rig.service.healthy()
-        rig.feed(running, "<|im_end|>")
-        await drain
+        return drain
 
-    rig.run(scenario())
+    running, drain = rig.start(), rig.run(begin())
+    with pytest.raises(Unavailable):
+        rig.start()
+    assert not drain.done() and not rig.service.healthy
+    rig.feed(running, "<|im_end|>")
+    rig.run(asyncio.wait([drain]))
 
 
 def test_what_outlasts_the_drain_gets_an_error(text):
     with closing(Rig(text, dataclasses.replace(SETTINGS, drain_timeout_s=0.01))) as rig:
-        generation = rig.start()
+        ticket = rig.start()
         rig.run(rig.service.drain())
         with pytest.raises(Unavailable, match="shut down"):
-            rig.run(generation.finished())
+            rig.text(ticket)
 
 
 def test_the_fingerprint_follows_the_bits_and_nothing_else(text):

@@ -100,7 +100,7 @@ def test_any_ids_give_valid_text_that_peek_foretells(tokenizer, ids):
     detokenizer = Detokenizer(tokenizer, after=tokenizer.encode("so", True))
     visible = ""
     for token_id in ids:
-        foretold = detokenizer.peek(token_id)
+        foretold = detokenizer.peek(token_id, detokenizer.carry)
         assert detokenizer.push(token_id) == foretold
         visible += "" if token_id in tokenizer.special_ids else foretold
     whole = b"".join(tokenizer.token_bytes[i] for i in ids if i not in tokenizer.special_ids).decode(errors="replace")

@@ -13,7 +13,7 @@ import pytest
 
 from lockstep.router.errors import GenerationError, InvalidRequest
 from lockstep.router.limits import MAX_JSON_WHITESPACE
-from lockstep.router.requests.request import Grammar
+from lockstep.router.text.grammar import Grammar
 from lockstep.router.text.grammar.compiler import GrammarCompiler
 from lockstep.router.text.loading import load_text
 

@@ -1,17 +1,20 @@
-"""From a request's bytes to its pydantic model, with errors that name the field."""
+"""From a request's socket to its pydantic model, with errors that name the field."""
 
 import json
+import re
 import sys
 from itertools import accumulate
 from typing import Annotated, Any, TypeVar
 
 import orjson
+from aiohttp import HttpVersion11, web
+from aiohttp.http import HttpProcessingError
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from lockstep.router.errors import InvalidRequest
-from lockstep.router.http.errors import HttpError
-from lockstep.router.http.turns import Turns
+from lockstep.router.errors import HttpError, InvalidRequest
 from lockstep.router.limits import MAX_JSON_CONTAINERS, MAX_JSON_DEPTH
+from lockstep.router.requests.budget import Hold
+from lockstep.router.requests.service import Service
 
 T = TypeVar("T")
 ModelT = TypeVar("ModelT", bound=BaseModel)
@@ -32,11 +35,14 @@ class Body(BaseModel):
     model_config = ConfigDict(extra="ignore", strict=True, allow_inf_nan=False, defer_build=True)
 
 
-async def parse(model: type[ModelT], raw: bytes, turns: Turns) -> ModelT:
-    """Parsing holds the GIL, for up to 25 ms a megabyte, so large bodies take turns."""
+async def read_body(request: web.BaseRequest, model: type[ModelT], service: Service, hold: Hold) -> ModelT:
+    """The hold gets the bytes as they come, so a header alone reserves nothing, and then the parsed body instead."""
+    raw = await _receive(request, service.settings.payload_limit, hold)
     if len(raw) >= _SLOW_TO_PARSE_BYTES:
-        await turns.wait()
-    return validate(model, parse_json(raw))
+        await service.turns.wait()  # parsing holds the GIL, for up to 25 ms per megabyte
+    body = validate(model, parse_json(raw))
+    hold.reserve(held_bytes(body) - len(raw))
+    return body
 
 
 def parse_json(raw: bytes) -> Any:
@@ -62,7 +68,33 @@ def validate(model: type[ModelT], data: Any) -> ModelT:
         raise InvalidRequest("; ".join(messages)) from None
 
 
-def held_bytes(body: BaseModel) -> int:
+async def _receive(request: web.BaseRequest, limit: int, hold: Hold) -> bytes:
+    # A browser sends other types from any page without asking first, which would get round the allowed origins.
+    if not re.fullmatch(r"application/(.*\+)?json", request.content_type):
+        raise HttpError(415, "The request needs the header `Content-Type: application/json`")
+    if request.headers.get("content-encoding", "identity").lower() != "identity":
+        raise HttpError(415, "The body must not be compressed")
+    _check_size(request.content_length or 0, limit)
+    if request.version == HttpVersion11 and request.headers.get("expect", "").lower() == "100-continue":
+        await request.writer.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+        request.writer.output_size = 0  # the answer itself has not begun
+    body = bytearray()
+    try:
+        while chunk := await request.content.readany():
+            _check_size(len(body) + len(chunk), limit)
+            hold.reserve(len(chunk))
+            body += chunk
+    except (web.RequestPayloadError, HttpProcessingError):
+        raise HttpError(400, "The body's chunked encoding is not valid") from None
+    return bytes(body)
+
+
+def _check_size(size: int, limit: int) -> None:
+    if size > limit:
+        raise HttpError(413, f"The body must be at most {limit} bytes (--payload-limit)")
+
+
+def held_bytes(body: object) -> int:
     """What a parsed body takes, which can be twenty times its JSON."""
     total = 0
     level: list[Any] = [body]

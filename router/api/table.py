@@ -1,0 +1,27 @@
+"""Every HTTP route."""
+
+from lockstep.router.api.errors import TGI_ERRORS
+from lockstep.router.api.openai import chat, completions, models
+from lockstep.router.api.openapi import docs_routes
+from lockstep.router.api.tgi import generate, status, tokenize
+from lockstep.router.http.dispatch import Dispatcher
+from lockstep.router.observability.metrics import Metrics
+from lockstep.router.requests.service import Service
+
+ROUTES = (*generate.ROUTES, chat.ROUTE, completions.ROUTE, *models.ROUTES, *tokenize.ROUTES, *status.ROUTES)
+
+
+def build_validators() -> None:
+    """They are built on first use, which would otherwise fall to each route's first request."""
+    for route in ROUTES:
+        if route.body is not None:
+            route.body.model_rebuild()
+
+
+def main_port(service: Service, metrics: Metrics) -> Dispatcher:
+    routes = [*ROUTES, status.metrics_route(metrics)]
+    return Dispatcher([*routes, *docs_routes(routes, bool(service.settings.api_key))], TGI_ERRORS, service, metrics)
+
+
+def metrics_port(service: Service, metrics: Metrics) -> Dispatcher:
+    return Dispatcher([status.metrics_route(metrics, path) for path in ("/", "/metrics")], TGI_ERRORS, service, metrics)

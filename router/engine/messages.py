@@ -1,0 +1,79 @@
+"""What passes between the engine and its caller: a `Job` goes in, and messages about it come out."""
+
+import asyncio
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from typing import Literal, Protocol
+
+from lockstep.proto.sampling import Sampling
+from lockstep.router.errors import RequestError
+
+Top = Sequence[tuple[int, float]]  # ids and logprobs, best first; an id of -1 fills up a list that was cut short
+Row = tuple[int, float, Top]  # a token's id, its logprob and the top logprobs at its position
+
+
+class Constraint(Protocol):
+    """A grammar's state. The engine advances it, and its job's caller closes it."""
+
+    def advance(self, token_id: int) -> None: ...
+
+    def masks(self, drafts: Sequence[int]) -> asyncio.Future[list[bytes]]:
+        """The tokens allowed next, then those allowed after each draft, for as long as the drafts are allowed.
+
+        So between 1 and `len(drafts) + 1` masks, of `ceil(vocab_size / 32)` words each. If the future fails, the
+        job fails alone.
+        """
+        ...
+
+    def close(self) -> None: ...
+
+
+@dataclass(eq=False, slots=True, kw_only=True)
+class Job:
+    """One sequence to generate, checked against the fleet's limits and vocabulary. It outlives any one replica."""
+
+    prompt: Sequence[int]
+    sampling: Sampling  # with its seed and prompt length
+    max_new_tokens: int  # not 0
+    eos_ids: Collection[int] = ()
+    prompt_logprobs: bool = False
+    constraint: Constraint | None = None
+    wanted_replica: int | None = None  # taken if it is alive, in place of the balancer's choice
+
+    # The engine fills in the rest.
+    replica: int | None = None  # set by `submit` if one is alive, and again by a failover
+    cached_tokens: int = 0  # of the prompt, when it was first scheduled
+    started_at: float | None = None  # `time.monotonic()` when it was first scheduled
+    scored: int = 0  # the prompt tokens whose logprobs have been sent
+    deaths: int = 0  # of replicas that were computing it
+    resume_from: Sequence[int] = ()  # the prompt and the output so far, as the last of those left them
+    masking: asyncio.Future[list[bytes]] | None = None  # its next token's masks, which a failover carries along
+
+
+@dataclass(slots=True)
+class PromptScores:
+    """The next logprobs of `prompt[1:]`. All of them come before the job's first token."""
+
+    job: Job
+    rows: list[Row]
+
+
+@dataclass(slots=True)
+class NewTokens:
+    """What one step generated: one token, or several with speculative decoding."""
+
+    job: Job
+    rows: list[Row]
+    finish_reason: Literal["length", "eos_token"] | None  # if set, the job has left the engine
+
+
+@dataclass(slots=True)
+class JobFailure:
+    """The job has left the engine."""
+
+    job: Job
+    error: RequestError
+
+
+JobMessage = PromptScores | NewTokens | JobFailure
+Outbox = asyncio.Queue[list[JobMessage]]  # one item for each step

@@ -1,0 +1,74 @@
+"""One call of a client, from its arrival to its last byte: what it holds, and how an API waits for its output."""
+
+import asyncio
+import secrets
+import time
+from collections.abc import AsyncIterator
+
+from lockstep.router.errors import RequestError
+from lockstep.router.observability.metrics import Summary
+from lockstep.router.observability.reporter import Origin
+from lockstep.router.requests.budget import Hold
+from lockstep.router.requests.generation import Generation
+from lockstep.router.requests.request import DecodedToken
+
+
+class Ticket:
+    """`Service.open` makes one, and `Service.close` is the one way out for an answer, a failure and a disconnect."""
+
+    def __init__(self, origin: Origin, hold: Hold) -> None:
+        self.origin = origin
+        self.hold = hold
+        self.id = secrets.token_hex(12)  # an API may give it a prefix, and the log has it as the reply does
+        self.arrived_at = time.monotonic()
+        self.wanted_replica: int | None = None
+        self.keepers = 1  # how many calls of `Service.close` it takes; a generate.v3 batch outlives its call
+        self.checked = False  # it got as far as admission
+        self.slots = 0  # of --max-concurrent-requests
+        self.generations: list[Generation] = []
+        self.error: RequestError | None = None  # the first failure, which ends all its generations
+        self.changed = asyncio.Event()  # by new tokens, or by the end of a generation
+        self.ended = asyncio.Event()  # every generation has
+
+    @property
+    def seed(self) -> int | None:
+        """The one that repeats the whole call. None if it is greedy, or if several prompts each drew their own."""
+        seeds = {each.seed for each in self.generations if each.index == 0}
+        return seeds.pop() if len(seeds) == 1 else None
+
+    async def finished(self) -> list[Generation]:
+        await self.ended.wait()
+        if self.error:
+            raise self.error
+        return self.generations
+
+    async def stream(self) -> AsyncIterator[list[tuple[int, list[DecodedToken]]]]:
+        """Each item has the new tokens of the generations that have any, by their place in `generations`."""
+        while True:
+            self.changed.clear()
+            if ready := [(index, tokens) for index, each in enumerate(self.generations) if (tokens := each.read())]:
+                yield ready
+            elif self.error:
+                raise self.error
+            elif self.ended.is_set():
+                return
+            else:
+                await self.changed.wait()
+
+    def summary(self, generation: Generation) -> Summary:
+        """Of one that has ended."""
+        job, ended_at, first_token_at = generation.job, generation.ended_at, generation.first_token_at
+        assert ended_at is not None
+        started_at = job.started_at or ended_at
+        return Summary(
+            prompt_tokens=len(job.prompt),
+            max_new_tokens=job.max_new_tokens,
+            generated_tokens=generation.generated_tokens,
+            cached_tokens=job.cached_tokens,
+            replica=job.replica,
+            validation_s=generation.submitted_at - self.arrived_at,
+            queue_s=started_at - generation.submitted_at,
+            inference_s=ended_at - started_at,
+            first_token_s=first_token_at and first_token_at - self.arrived_at,
+            finish_reason=generation.finish_reason,
+        )
