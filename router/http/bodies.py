@@ -11,6 +11,7 @@ from aiohttp import HttpVersion11, web
 from aiohttp.http import HttpProcessingError
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
+from lockstep.proto.sampling import RANGES
 from lockstep.router.errors import HttpError, InvalidRequest
 from lockstep.router.limits import MAX_JSON_CONTAINERS, MAX_JSON_DEPTH
 from lockstep.router.requests.budget import Hold
@@ -33,6 +34,12 @@ class Body(BaseModel):
     """As in TGI, unknown fields are ignored and nothing is coerced: neither "5" nor 0.5 is an integer."""
 
     model_config = ConfigDict(extra="ignore", strict=True, allow_inf_nan=False, defer_build=True)
+
+
+def in_range(parameter: str) -> Any:
+    """Annotates a field with the range that its sampling parameter is declared with."""
+    bounds: dict[str, Any] = RANGES[parameter].bounds
+    return Field(**bounds)
 
 
 async def read_body(request: web.BaseRequest, model: type[ModelT], service: Service, hold: Hold) -> ModelT:

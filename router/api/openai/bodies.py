@@ -12,13 +12,12 @@ from lockstep.proto.settings import RouterSettings
 from lockstep.router.chat.conversation import Conversation
 from lockstep.router.chat.tools import ChatMessage, OfferedTool
 from lockstep.router.errors import HttpError, InvalidRequest, RequestError
-from lockstep.router.http.bodies import Body, Items, parse_json
+from lockstep.router.http.bodies import Body, Items, in_range, parse_json
 from lockstep.router.limits import MAX_CHOICES, MAX_MESSAGES, MAX_TOOLS
 from lockstep.router.requests.request import Request
 from lockstep.router.text.grammar import Grammar
 
 JsonObject = dict[str, Any]
-Penalty = Annotated[float, Field(ge=-2, le=2)]
 Count = Annotated[int, Field(ge=0, lt=2**31)]
 TokenIdText = Annotated[str, StringConstraints(pattern=r"^[0-9]{1,9}$")]
 Name = Annotated[str, Field(min_length=1, max_length=256)]
@@ -75,14 +74,14 @@ class CommonRequest(Body):
 
     model: str | None = Field(None, description="Any name is accepted: a server has one model.")
     n: Annotated[int, Field(ge=1, le=MAX_CHOICES)] | None = Field(None, description="Choice i is seeded `seed` + i.")
-    temperature: Annotated[float, Field(ge=0)] | None = Field(None, description="1 if unset; 0 is greedy.")
+    temperature: Annotated[float, in_range("temperature")] | None = Field(None, description="1 if unset; 0 is greedy.")
     top_p: Annotated[float, Field(ge=0, le=1)] | None = None
     top_k: Annotated[int, Field(ge=-1)] | None = Field(None, description="0 and -1 are off.")
-    typical_p: Annotated[float, Field(gt=0, le=1)] | None = None
+    typical_p: Annotated[float, in_range("typical_p")] | None = None
     seed: Annotated[int, Field(ge=-(2**63), lt=2**64)] | None = None
-    frequency_penalty: Penalty | None = None
-    presence_penalty: Penalty | None = None
-    repetition_penalty: Annotated[float, Field(gt=0)] | None = None
+    frequency_penalty: Annotated[float, in_range("count_penalty")] | None = None
+    presence_penalty: Annotated[float, in_range("presence_penalty")] | None = None
+    repetition_penalty: Annotated[float, in_range("repetition_penalty")] | None = None
     logit_bias: dict[TokenIdText, Annotated[float, Field(ge=-100, le=100)]] | None = None
     stop: str | Items[str] | None = Field(None, description="The text ends before the first of these.")
     ignore_eos: bool | None = None

@@ -7,11 +7,9 @@ from pydantic import Discriminator, Field, RootModel, Tag
 from lockstep.proto.sampling import Sampling
 from lockstep.router.api.openai.bodies import ChatRequest, CompletionRequest, ResponseFormat
 from lockstep.router.errors import InvalidRequest
-from lockstep.router.http.bodies import Body, Items
+from lockstep.router.http.bodies import Body, Items, in_range
 from lockstep.router.requests.request import Request
 
-Positive = Annotated[float, Field(gt=0)]
-Share = Annotated[float, Field(gt=0, le=1)]
 AtLeastOne = Annotated[int, Field(ge=1)]
 Count = Annotated[int, Field(ge=0)]
 
@@ -20,12 +18,12 @@ class Parameters(Body):
     do_sample: bool = Field(
         default=False, description="Sampling is also on when a temperature, top-k, top-p or typical-p acts."
     )
-    temperature: Positive | None = None
+    temperature: Annotated[float, Field(gt=0)] | None = None
     top_k: AtLeastOne | None = None
-    top_p: Share | None = None
-    typical_p: Share | None = None
-    repetition_penalty: Positive | None = None
-    frequency_penalty: Annotated[float, Field(ge=-2, le=2)] | None = None
+    top_p: Annotated[float, in_range("top_p")] | None = None
+    typical_p: Annotated[float, in_range("typical_p")] | None = None
+    repetition_penalty: Annotated[float, in_range("repetition_penalty")] | None = None
+    frequency_penalty: Annotated[float, in_range("frequency_penalty")] | None = None
     watermark: bool = False
     seed: Annotated[int, Field(ge=0, lt=2**64)] | None = Field(default=None, description="Random if unset.")
     best_of: Count | None = Field(default=None, description="Return the likeliest of this many samples.")
@@ -41,8 +39,8 @@ class Parameters(Body):
 
     @property
     def samples(self) -> bool:
-        warpers = (self.temperature, self.top_p, self.typical_p)
-        return self.do_sample or self.top_k is not None or any(value not in (None, 1) for value in warpers)
+        processors = (self.temperature, self.top_p, self.typical_p)
+        return self.do_sample or self.top_k is not None or any(value not in (None, 1) for value in processors)
 
 
 class GenerateRequest(Body):
