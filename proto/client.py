@@ -58,6 +58,8 @@ class Parameters(TypedDict, total=False):
     prompt_logprobs: bool
     regex: str
     json_schema: str
+    min_p: float
+    min_tokens: int
 
 
 class Client:

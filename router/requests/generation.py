@@ -48,7 +48,7 @@ class Generation:
             hidden = row[0] in self._hidden_ids
             released = "" if hidden else text
             reason: FinishReason | None = message.finish_reason if row is message.rows[-1] else None
-            if stops:
+            if stops and self.generated_tokens > self.job.sampling.min_tokens:
                 before_stop = stops.push(text, hidden)
                 reason = reason or ("stop_sequence" if stops.matched else None)
                 if not self.request.keep_stop_text:

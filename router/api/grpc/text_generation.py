@@ -119,6 +119,8 @@ def _request(prompt: str | tuple[int, ...], given: pb.Parameters) -> Request:
         count_penalty=given.frequency_penalty,
         presence_penalty=given.presence_penalty,
         logit_bias=tuple(sorted(given.logit_bias.items())),
+        min_p=given.min_p,
+        min_tokens=given.min_tokens,
         top_n=given.top_n_tokens,
         raw_logprobs=True,
     )

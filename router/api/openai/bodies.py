@@ -61,8 +61,6 @@ class StreamOptions(Body):
 class CommonRequest(Body):
     # Other servers act on these, so ignoring them would quietly give another answer than the client asked for.
     refused: ClassVar[dict[str, str]] = {
-        "min_p": "use `top_p` or `top_k`",
-        "min_tokens": "use `ignore_eos` with `max_tokens`",
         "functions": "use `tools`",
         "audio": "this server generates only text",
         "guided_json": "use `response_format`",
@@ -78,6 +76,10 @@ class CommonRequest(Body):
     top_p: Annotated[float, Field(ge=0, le=1)] | None = None
     top_k: Annotated[int, Field(ge=-1)] | None = Field(None, description="0 and -1 are off.")
     typical_p: Annotated[float, in_range("typical_p")] | None = None
+    min_p: Annotated[float, in_range("min_p")] | None = Field(None, description="Of the likeliest token's probability.")
+    min_tokens: Annotated[int, in_range("min_tokens")] | None = Field(
+        None, description="No EOS or stop before this many."
+    )
     seed: Annotated[int, Field(ge=-(2**63), lt=2**64)] | None = None
     frequency_penalty: Annotated[float, in_range("count_penalty")] | None = None
     presence_penalty: Annotated[float, in_range("presence_penalty")] | None = None
@@ -120,6 +122,8 @@ class CommonRequest(Body):
             count_penalty=self.frequency_penalty or 0.0,
             presence_penalty=self.presence_penalty or 0.0,
             logit_bias=tuple(sorted({int(token): bias for token, bias in (self.logit_bias or {}).items()}.items())),
+            min_p=self.min_p or 0.0,
+            min_tokens=self.min_tokens or 0,
             top_n=top_n,
             raw_logprobs=True,
         )

@@ -24,6 +24,12 @@ class Parameters(Body):
     typical_p: Annotated[float, in_range("typical_p")] | None = None
     repetition_penalty: Annotated[float, in_range("repetition_penalty")] | None = None
     frequency_penalty: Annotated[float, in_range("frequency_penalty")] | None = None
+    min_p: Annotated[float, in_range("min_p")] | None = Field(
+        default=None, description="Of the likeliest token's probability."
+    )
+    min_tokens: Annotated[int, in_range("min_tokens")] | None = Field(
+        default=None, description="No EOS or stop before this many."
+    )
     watermark: bool = False
     seed: Annotated[int, Field(ge=0, lt=2**64)] | None = Field(default=None, description="Random if unset.")
     best_of: Count | None = Field(default=None, description="Return the likeliest of this many samples.")
@@ -63,6 +69,8 @@ class GenerateRequest(Body):
             typical_p=given.typical_p or 1.0,
             repetition_penalty=given.repetition_penalty or 1.0,
             frequency_penalty=given.frequency_penalty or 0.0,
+            min_p=given.min_p or 0.0,
+            min_tokens=given.min_tokens or 0,
             top_n=given.top_n_tokens or 0,
         )
         return Request(

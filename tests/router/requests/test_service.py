@@ -145,6 +145,11 @@ def rig(text):
         ("red green", {"stop": ("een",), "keep_stop_text": False, "max_new_tokens": 2}, ("red gr", "length")),
         ("a<|im_start|>user b", {"stop": ("<|im_start|>user",), "keep_stop_text": False}, ("a", "stop_sequence")),
         ("a b c", {"stop": (" b",), "max_new_tokens": 3}, ("a b", "stop_sequence")),
+        (
+            "a.b.c.d",
+            {"stop": (".",), "keep_stop_text": False, "sampling": Sampling(min_tokens=2)},
+            ("a.b", "stop_sequence"),
+        ),
         ("a<file_sep>b", {"stop": ("<file_sep>",)}, ("a", "stop_sequence")),
         ("ok<|im_end|>", {"grammar": Grammar("regex", "ok"), "ignore_eos": True}, ("ok", "eos_token")),
     ],
@@ -296,6 +301,17 @@ def test_a_bug_in_one_requests_output_fails_it_alone(rig):
     rig.feed(sound, "7")
     assert rig.text(sound) == "7"
     with pytest.raises(GenerationError, match="TypeError"):
+        rig.text(broken)
+
+
+@pytest.mark.parametrize("scored", [False, True])
+def test_logits_that_are_not_finite_fail_their_request_alone(rig, scored):
+    broken, sound = rig.start("one two", prompt_logprobs=scored), rig.start(max_new_tokens=1)
+    job, rows = broken.generations[0].job, [(7, math.nan, ())]
+    rig.send(PromptScores(job, rows) if scored else NewTokens(job, rows, None))
+    rig.feed(sound, "7")
+    assert rig.text(sound) == "7" and not rig.fleet.jobs
+    with pytest.raises(GenerationError, match="logits are not finite"):
         rig.text(broken)
 
 
