@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from tests.promise.answers import SMALL_FLAGS, ask_all, random_ids, write_small_model
+from tests.promise.answers import SMALL_FLAGS, ask, ask_all, ask_together, random_ids, write_small_model
 from tests.support.server import Server
 
 QUICK_SEEDS = (0, 1)
@@ -22,9 +22,13 @@ OPTIONS = {
 }
 
 
-def flags_from(rng, choices):
+def choose(rng, choices):
     chosen = {flag: rng.choice(values) for flag, values in choices.items()}
-    return [word for flag, value in chosen.items() if value is not None for word in (flag, value)]
+    return {flag: value for flag, value in chosen.items() if value is not None}
+
+
+def words(flags):
+    return [word for pair in flags.items() for word in pair]
 
 
 def random_requests(rng):
@@ -37,32 +41,52 @@ def random_requests(rng):
     return requests
 
 
+def random_launch(rng):
+    """The family, the flags that decide the bits, those that must not, and whether prefixes are cached."""
+    family = rng.choice(["llama", "mistral", "qwen2", "qwen3", "mixtral", "qwen3_moe"])
+    deciding = {"--quantize": [None, "fp8", "int8"], "--kv-cache-dtype": [None, "fp8_e4m3fn", "fp8_e5m2"]}
+    neutral = {
+        "--speculate": [None, 1, 3, 6],
+        "--num-shard": [1, 2, 3],
+        "--threads": [1, 2],
+        "--max-batch-prefill-tokens": [None, 5, 16, 47],
+        "--max-batch-total-tokens": [None, 256, 400],
+        "--max-batch-size": [None, None, 3],
+    }
+    return family, choose(rng, deciding), choose(rng, neutral), rng.choice([False, True, True])
+
+
+def expected_events(neutral, caching):
+    return {
+        "lockstep_accepted_draft_tokens_total": "--speculate" in neutral,
+        "lockstep_preemptions_total": "--max-batch-total-tokens" in neutral,
+        "lockstep_cached_prompt_tokens_total": caching,
+    }
+
+
+def provoke(server):
+    """Three answers that repeat themselves and together outgrow either small pool; then one of them by itself."""
+    prompts, options = [random_ids(40, seed) for seed in range(3)], {"logit_bias": {"101": 100}}
+    return [*ask_together(server, prompts, 200, **options), ask(server, prompts[0], 40, **options)]
+
+
+def test_the_quick_seeds_have_drafts_preemptions_and_cache_hits_at_once():
+    assert any(all(expected_events(*random_launch(random.Random(seed))[2:]).values()) for seed in QUICK_SEEDS)
+
+
 @pytest.mark.parametrize(
     "seed", [seed if seed in QUICK_SEEDS else pytest.param(seed, marks=pytest.mark.soak) for seed in range(40)]
 )
 def test_no_combination_changes_a_bit(tmp_path, seed):
     rng = random.Random(seed)
-    model = write_small_model(
-        tmp_path, rng.choice(["llama", "mistral", "qwen2", "qwen3", "mixtral", "qwen3_moe"]), seed
-    )
-    deciding = flags_from(
-        rng, {"--quantize": [None, "fp8", "int8"], "--kv-cache-dtype": [None, "fp8_e4m3fn", "fp8_e5m2"]}
-    )
-    neutral = flags_from(
-        rng,
-        {
-            "--speculate": [None, 1, 3, 6],
-            "--num-shard": [1, 2, 3],
-            "--threads": [1, 2],
-            "--max-batch-prefill-tokens": [None, 5, 16, 47],
-            "--max-batch-total-tokens": [None, 256, 400],
-            "--max-batch-size": [None, None, 3],
-        },
-    )
-    env = {"PREFIX_CACHING": rng.choice("011")}
+    family, deciding, neutral, caching = launch = random_launch(rng)
+    model = write_small_model(tmp_path, family, seed)
     requests = random_requests(rng)
-    with Server(model, *SMALL_FLAGS, *deciding, env={"PREFIX_CACHING": "0"}) as server:
-        alone = ask_all(server, requests, clients=1)
-    with Server(model, *SMALL_FLAGS, *deciding, *neutral, env=env) as server:
+    with Server(model, *SMALL_FLAGS, *words(deciding), env={"PREFIX_CACHING": 0}) as server:
+        alone, provoked = ask_all(server, requests, clients=1), provoke(server)
+    with Server(model, *SMALL_FLAGS, *words(deciding | neutral), env={"PREFIX_CACHING": int(caching)}) as server:
         for clients in (16, 2):  # a crowd, then few enough for drafts
-            assert ask_all(server, requests, clients) == alone, (deciding, neutral, env)
+            assert ask_all(server, requests, clients) == alone, launch
+        assert provoke(server) == provoked, launch
+        expected = expected_events(neutral, caching)
+        assert {name: server.metric(name) > 0 for name in expected} == expected, launch

@@ -120,3 +120,22 @@ def test_drafts_across_block_ends_in_a_fragmented_pool_leave_shared_blocks_alone
     accepted = tight.metric("lockstep_accepted_draft_tokens_total") - accepted
     assert 50 < accepted < tight.metric("lockstep_draft_tokens_total") - drafted
     assert ask(tight, [*prefix, 9], 1) == untouched
+
+
+def test_a_short_request_is_answered_while_a_long_prompt_is_read(small_model, plain):
+    with Server(small_model, *SMALL_FLAGS) as server, send(server, random_ids(ENDLESS, 1), 1):
+        wait_for_metric(server, "tgi_batch_current_size", 1)
+        assert ask(server, random_ids(5, 2), 1) == ask(plain, random_ids(5, 2), 1)
+        assert server.metric("lockstep_generated_tokens_total") == 1
+        assert server.metric("tgi_batch_current_size") == 1
+
+
+@pytest.mark.soak
+def test_a_long_cached_context_does_not_make_a_step_miss_its_deadline(small_model):
+    """Not for a loaded machine, where any step may take a second."""
+    document = random_ids(20_000, 1)
+    with Server(small_model, *SMALL_FLAGS, "--step-timeout", 1, "--max-batch-prefill-tokens", 4096) as server:
+        ask(server, document, 1)
+        for seed in range(6):
+            ask(server, random_ids(100, seed + 2), 1)
+        assert ask(server, document + random_ids(4000, 9), 1).cached_tokens == 20_000

@@ -1,6 +1,7 @@
-"""Mixed traffic on 2 replicas of 2 shards while ranks are killed and stopped. SOAK_SECONDS sets the long form's length.
+"""Mixed traffic on 2 replicas of 2 shards, while ranks and helpers are killed and stopped and the log goes unread.
 
-Nothing here depends on speed: a slow machine runs longer, until every kind of request and fault has been seen.
+SOAK_SECONDS sets the long form's length. Nothing here depends on speed: a slow machine runs longer, until every kind of
+request and fault has been seen.
 """
 
 import os
@@ -27,6 +28,8 @@ FLAGS = [
     *("--max-concurrent-requests", SLOTS, "--step-timeout", STEP_TIMEOUT_S, "--max-batch-prefill-tokens", 64),
     *("--max-total-tokens", 640, "--max-batch-total-tokens", 640),  # so that blocks run out
 ]
+FAULTS = ["kill", "stop", "pause", "kill helpers", "stop helpers", "stall log"]
+MAX_HELPERS = 4
 SPARE_THREADS = 8  # pools start their threads on demand
 SPARE_MEMORY_BYTES = 48 << 20
 
@@ -77,15 +80,38 @@ class Soak:
     def disturb(self, random, seconds):
         """One fault at a time, each kind at least once."""
         deadline = time.monotonic() + seconds
-        plan = random.sample(["kill", "stop", "pause"], 3)
+        plan = random.sample(FAULTS, len(FAULTS))
         while plan or time.monotonic() < deadline:
-            time.sleep(random.uniform(1, 4))
+            time.sleep(random.uniform(1, 3))
             self._raise_findings()
             if plan or time.monotonic() + 2 * STEP_TIMEOUT_S < deadline:
-                self._fault(plan.pop() if plan else random.choice(["kill", "stop", "pause"]), random)
+                self._fault(plan.pop() if plan else random.choice(FAULTS), random)
         self.wait_for_every_outcome()
 
     def _fault(self, kind, random):
+        if kind == "stall log":
+            with self.server.log_unread():
+                answers = self._answers()
+                self.wait_for(lambda: self._answers() > answers + 2 * CLIENTS, "answers while the log is stalled")
+        elif kind.endswith("helpers"):
+            self._disturb_helpers(psutil.Process.kill if kind == "kill helpers" else psutil.Process.suspend)
+        else:
+            self._disturb_rank(kind, random)
+        self.faults[kind] += 1
+
+    def _answers(self):
+        with self._lock:
+            return sum(count for outcome, count in self.counts.items() if outcome.startswith("answered"))
+
+    def _disturb_helpers(self, signal):
+        """All at once, busy or idle. No request may fail for it."""
+        before = {line: self.server.log().count(line) for line in ("The template helper", "The grammar helper")}
+        for helper in psutil.Process(self.server.router_pid()).children():
+            with suppress(psutil.NoSuchProcess):
+                signal(helper)
+        self.wait_for(lambda: all(self.server.log().count(line) > before[line] for line in before), "new helpers")
+
+    def _disturb_rank(self, kind, random):
         self.wait_for(lambda: self.server.metric("lockstep_replica_up") == 2, "both replicas")
         losses = self.server.metric("lockstep_replica_losses_total")
         pid = random.choice(wait_until(self.server.shard_pids, "a rank"))
@@ -98,7 +124,6 @@ class Soak:
         if kind != "pause":
             self.wait_for(lambda: not is_running(pid), f"the end of the rank that got a {kind}")
             self.wait_for(lambda: self.server.metric("lockstep_replica_losses_total") > losses, "the loss")
-        self.faults[kind] += 1
 
     def _client(self, random):
         while not self._done.is_set():
@@ -160,12 +185,15 @@ def at_rest(server, run_root):
     with suppress(psutil.NoSuchProcess):
         launcher = psutil.Process(server.process.pid)
         lasting = [launcher, psutil.Process(server.router_pid())]
+        helpers = lasting[1].children()  # they start on demand, and each has a socket
+        assert len(helpers) <= MAX_HELPERS
         return {
-            "processes": len(launcher.children(recursive=True)),
-            "descriptors": sum(process.num_fds() for process in lasting),
+            "processes": len(launcher.children(recursive=True)) - len(helpers),
+            "descriptors": sum(process.num_fds() for process in lasting) - len(helpers),
             "threads": sum(process.num_threads() for process in lasting),
             "files": sum(len(folders) + len(files) for _, folders, files in os.walk(run_root)),
             "router and launcher bytes": sum(process.memory_info().rss for process in lasting),
+            "largest helper bytes": max(helper.memory_info().rss for helper in helpers),
             "largest shard bytes": max(psutil.Process(pid).memory_info().rss for pid in server.shard_pids()),
         }
 
@@ -206,6 +234,7 @@ def soak(model, seconds, num_cases):
         _, found, traceback = server.log().partition("Traceback")
         assert not found, traceback[:3000]
         assert server.metric("lockstep_accepted_draft_tokens_total") > 0
+        assert server.metric("lockstep_preemptions_total") > 0
         assert server.metric("lockstep_cached_prompt_tokens_total") > 0
         assert server.metric("lockstep_http_responses_total", status=500) == 0
         pids = [child.pid for child in psutil.Process(server.process.pid).children(recursive=True)]
@@ -232,7 +261,7 @@ def report(run, elapsed_s, before, after):
 
 @pytest.mark.timeout(1800)
 def test_for_a_minute(tiny_model):
-    soak(tiny_model, seconds=45, num_cases=48)
+    soak(tiny_model, seconds=45, num_cases=45)
 
 
 @pytest.mark.soak

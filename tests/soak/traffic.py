@@ -44,7 +44,7 @@ class Case:
 
 def catalogue(random, size):
     prefixes = [_text(random, random.randint(20, 80)) for _ in range(4)]
-    makers = [_native, _native_stream, _completion, _chat_stream, _tool_call, _vertex, _grpc, _tgi_grpc]
+    makers = [_native, _native_stream, _completion, _chat_stream, _tool_call, _long_grammar, _vertex, _grpc, _tgi_grpc]
     return [
         Case(maker.__name__.lstrip("_"), maker(random, random.choice(prefixes) + _text(random, random.randint(1, 30))))
         for maker in (makers[index % len(makers)] for index in range(size))
@@ -126,6 +126,14 @@ def _tool_call(random, prompt):
     messages = [{"role": "user", "content": prompt}]
     body = _openai(random, messages=messages, tools=[TOOL], tool_choice="required", max_tokens=48, logprobs=True)
     return ask
+
+
+def _long_grammar(random, prompt):
+    """Their lexers grow with every token, so matchers are dropped and built again all the time."""
+    bounded = {"type": "string", "minLength": 5000, "maxLength": random.choice([100_000, random.randint(5000, 9000)])}
+    grammar = random.choice([{"type": "json", "value": bounded}, {"type": "regex", "value": r"[\w ]{100000}"}])
+    parameters = {"grammar": grammar, "do_sample": True, "seed": random.getrandbits(64), "max_new_tokens": 300}
+    return partial(_post, "/generate", {"inputs": prompt[-60:], "parameters": {**parameters, "details": True}})
 
 
 def _vertex(random, prompt):

@@ -49,6 +49,7 @@ class Server:
         self._env = {name: str(value) for name, value in {**os.environ, **(env or {})}.items() if value is not None}
         self._cwd = cwd
         self._lines = []
+        self._reading = threading.Lock()
         self._reader = threading.Thread(target=self._read, daemon=True)
 
     def __enter__(self):
@@ -78,7 +79,18 @@ class Server:
     def _read(self):
         with self.process.stdout as output:
             for line in output:
-                self._lines.append(line.decode(errors="replace"))
+                with self._reading:
+                    self._lines.append(line.decode(errors="replace"))
+
+    @contextlib.contextmanager
+    def log_unread(self):
+        """Meanwhile nobody reads the launch's output. Its pipe is filled, so that the very next line would block."""
+        with self._reading:
+            pipe = os.open(f"/proc/{self.process.pid}/fd/1", os.O_WRONLY | os.O_NONBLOCK)
+            with contextlib.closing(os.fdopen(pipe, "wb", buffering=0)) as filler:
+                while filler.write(b" " * 255 + b"\n"):
+                    pass
+            yield
 
     def wait_until_ready(self):
         self.wait_for_log("is serving")
@@ -155,6 +167,14 @@ class Server:
     def pids(self):
         """The launcher and all its live children."""
         return [self.process.pid, *(pid for pid, _ in self._children())]
+
+    def summed_pss(self):
+        """Bytes, of all processes of the launch."""
+        launcher, total = psutil.Process(self.process.pid), 0
+        for process in (launcher, *launcher.children(recursive=True)):
+            with contextlib.suppress(psutil.NoSuchProcess):
+                total += process.memory_full_info().pss
+        return total
 
     def _children(self):
         for child in psutil.Process(self.process.pid).children():

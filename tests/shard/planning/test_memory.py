@@ -1,13 +1,11 @@
 """What real launches take, against what their plan said."""
 
-import contextlib
 import random
 import re
 import subprocess
 from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 
-import psutil
 import pytest
 
 from tests.support.checkpoints import write_checkpoint
@@ -19,14 +17,6 @@ MIB = 1 << 20
 def planned(text, row):
     size, unit = re.search(rf"^ *{row} +([\d.]+) ([MG])iB", text, re.MULTILINE).groups()
     return float(size) * MIB * {"M": 1, "G": 1024}[unit]
-
-
-def summed_pss(server):
-    launcher, total = psutil.Process(server.process.pid), 0
-    for process in (launcher, *launcher.children(recursive=True)):
-        with contextlib.suppress(psutil.NoSuchProcess):
-            total += process.memory_full_info().pss
-    return total
 
 
 def status_bytes(pid, field):
@@ -56,15 +46,15 @@ def test_regression_d_prompt_logprobs_of_a_full_batch_stay_within_the_plan(tmp_p
 
     with Server(model, *(word for pair in flags.items() for word in pair)) as server, ThreadPoolExecutor(8) as pool:
         answers = [pool.submit(score, seed) for seed in range(requests)]
-        peak = summed_pss(server)
+        peak = server.summed_pss()
         while wait(answers, timeout=0.2).not_done:
-            peak = max(peak, summed_pss(server))
+            peak = max(peak, server.summed_pss())
         for answer in answers:
             logprobs = answer.result()
             assert all(logprob < 0 for logprob in logprobs["token_logprobs"][1:prompt_tokens])
             assert all(logprobs["top_logprobs"][1:prompt_tokens])
             assert len(logprobs["token_logprobs"]) >= prompt_tokens
-        assert max(peak, summed_pss(server)) <= planned(server.log(), "whole launch") < 2048 * MIB
+        assert max(peak, server.summed_pss()) <= planned(server.log(), "whole launch") < 2048 * MIB
         # The kernel's high-water mark misses no peak. The libraries' pages, which ranks share, are left out.
         for pid in server.shard_pids():
             assert status_bytes(pid, "VmHWM") - status_bytes(pid, "RssFile") <= planned(server.log(), "each shard")
@@ -78,7 +68,7 @@ def launches(real_model):
         with Server(real_model, "--num-shard", shards, "--threads", 1, "--max-total-tokens", 2048) as server:
             server.generate("one two three four " * 40, max_new_tokens=2)
             ranks = [status_bytes(pid, "RssAnon") for pid in server.shard_pids()]
-            measured[shards] = server.log(), summed_pss(server), ranks
+            measured[shards] = server.log(), server.summed_pss(), ranks
     return measured
 
 
