@@ -38,10 +38,10 @@ class ModelWeights:
 
 def load_weights(partition: Partition, path: str | Path, ops: Ops) -> ModelWeights:
     sources = all_sources(partition)
-    with Checkpoint(Path(path)) as checkpoint:
+    with Checkpoint(Path(path)) as checkpoint, checkpoint.hashing() as digest:
         loader = Loader(checkpoint, sources, partition.config.formats.published, ops)
         loaded = {source: loader.load(source) for source in sources}
-        return assemble(partition, loaded.__getitem__, checkpoint.digest())
+        return assemble(partition, loaded.__getitem__, digest())
 
 
 def assemble(partition: Partition, weight_of: Callable[[Source], Any], digest: str) -> ModelWeights:

@@ -4,16 +4,19 @@ Rows are read with `pread`, never mapped: mapped pages would count against the p
 file that changed under a mapping would kill it without a word.
 """
 
-import hashlib
 import json
 import math
 import os
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO, Self
 
+import numpy as np
 import torch
+import xxhash
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
@@ -23,7 +26,10 @@ from lockstep.proto.runtime.files import read_json
 INDEX = "model.safetensors.index.json"
 WIDE_DTYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 DTYPES = WIDE_DTYPES | {"F8_E4M3": torch.float8_e4m3fn}
-SAMPLE_BYTES = 256
+# The least bit pattern of each type, without its sign, that is an infinity or a NaN.
+NOT_FINITE = {"F32": 0x7F800000, "F16": 0x7C00, "BF16": 0x7F80, "F8_E4M3": 0x7F}
+PIECE_BYTES = 1 << 19  # read at once: few enough to be checked or hashed from the cache
+MAX_HASHING_THREADS = 8
 
 
 @dataclass(frozen=True)
@@ -49,7 +55,33 @@ class Stored:
     def read_rows(self, first: int, out: Tensor) -> Tensor:
         """Fill `out`, a contiguous tensor of the stored type, with the rows from `first` on."""
         offset = self.offset + first * math.prod(self.shape[1:]) * self.dtype.itemsize
-        rest = out.view(-1).view(torch.uint8).numpy().data
+        data, width = out.view(-1).view(torch.uint8).numpy(), self.dtype.itemsize
+        limit, sign = NOT_FINITE[self.dtype_name], 1 << 8 * width - 1
+        for start in range(0, len(data), PIECE_BYTES):
+            piece = self._read(data[start : start + PIECE_BYTES], offset + start)
+            # As integers, which is several times as fast: first the positive values, then the negative ones.
+            if piece.view(f"i{width}").max() >= limit or piece.view(f"u{width}").max() >= sign + limit:
+                raise StartupError(
+                    f"the tensor {self.name} holds values that are not finite; "
+                    "download the checkpoint again, or choose another"
+                )
+        return out
+
+    def read_floats(self) -> Tensor:
+        """The whole of a small tensor, as float32."""
+        return self.read_rows(0, torch.empty(self.shape, dtype=self.dtype)).float()
+
+    def digest(self) -> bytes:
+        digest, buffer = (
+            xxhash.xxh3_128(f"{self.name} {self.dtype_name} {self.shape}".encode()),
+            np.empty(PIECE_BYTES, np.uint8),
+        )
+        for start in range(0, self.num_bytes, PIECE_BYTES):
+            digest.update(self._read(buffer[: self.num_bytes - start], self.offset + start).data)
+        return digest.digest()
+
+    def _read(self, out: np.ndarray, offset: int) -> np.ndarray:
+        rest = out.data
         while rest:
             try:
                 count = os.preadv(self.file.fileno(), [rest], offset)
@@ -60,10 +92,6 @@ class Stored:
             rest, offset = rest[count:], offset + count
         return out
 
-    def read_floats(self) -> Tensor:
-        """The whole of a small tensor, as float32."""
-        return self.read_rows(0, torch.empty(self.shape, dtype=self.dtype)).float()
-
 
 class Checkpoint:
     def __init__(self, folder: Path) -> None:
@@ -73,6 +101,7 @@ class Checkpoint:
             for path in _weight_files(folder):
                 self.tensors |= _read_header(path, files)
             self._files = files.pop_all()
+        self._opened_as = self._versions()
 
     def __enter__(self) -> Self:
         return self
@@ -94,15 +123,28 @@ class Checkpoint:
             )
         return stored
 
-    def digest(self) -> str:
-        """Tells checkpoints apart by each tensor's shape and a sample of its bytes, however they are split in files."""
-        digest = hashlib.sha256()
-        for name, stored in sorted(self.tensors.items()):
-            digest.update(f"{name} {stored.dtype_name} {stored.shape}".encode())
-            count = min(SAMPLE_BYTES, stored.num_bytes)
-            for start in (0, (stored.num_bytes - count) // 2, stored.num_bytes - count):
-                digest.update(os.pread(stored.file.fileno(), count, stored.offset + start))
-        return digest.hexdigest()[:16]
+    @contextmanager
+    def hashing(self) -> Iterator[Callable[[], str]]:
+        """Hashes every byte of every tensor, in threads beside the loading, and gives a function that waits for it.
+
+        The digest does not depend on how the tensors are split into files. It is never cached, so it cannot be stale.
+        """
+        pool = ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), MAX_HASHING_THREADS), "hashing")
+        digests = pool.map(Stored.digest, (self.tensors[name] for name in sorted(self.tensors)))
+
+        def result() -> str:
+            digest = xxhash.xxh3_128_hexdigest(b"".join(digests))
+            if self._versions() != self._opened_as:
+                raise StartupError(f"the weights in {self.folder} changed while they were being read; start again")
+            return digest
+
+        try:
+            yield result
+        finally:
+            pool.shutdown(cancel_futures=True)
+
+    def _versions(self) -> dict[BinaryIO, int]:
+        return {file: os.fstat(file.fileno()).st_mtime_ns for file in {each.file for each in self.tensors.values()}}
 
 
 def stored_dtype(folder: Path) -> torch.dtype:

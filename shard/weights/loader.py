@@ -2,7 +2,7 @@
 
 import math
 import mmap
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -47,7 +47,7 @@ class _Buffer:
 
 class Loader:
     def __init__(self, checkpoint: Checkpoint, sources: Sequence[Source], scheme: Fp8Scheme | None, ops: Ops) -> None:
-        self._checkpoint, self._scheme, self._ops = checkpoint, scheme, ops
+        self._checkpoint, self._block, self._ops = checkpoint, scheme.block if scheme else None, ops
         self._values, self._scales, self._stored_chunk, self._float_chunk = map(_Buffer, staging_sizes(sources))
         # A fault in the last tensor should not wait for all the others to load.
         for matrix in (source for source in sources if isinstance(source, MatrixSource)):
@@ -56,7 +56,7 @@ class Loader:
 
     def load(self, source: Source) -> Tensor | Linear:
         if isinstance(source, VectorSource):
-            vectors = [self._vector(f"{module}.weight", source.size) for module in source.modules]
+            vectors = [self.vector(f"{module}.weight", source.size) for module in source.modules]
             return self._to_device(torch.stack(vectors).squeeze(0))
         return Linear(self._matrix(source), self._bias(source) if source.bias else None)
 
@@ -75,7 +75,7 @@ class Loader:
             elif stored.dtype == format.dtype and not format.scaled and len(matrix.columns) == matrix.stored_width:
                 stored.read_rows(part.taken.start, part_values)
             else:
-                self._convert(stored, part.taken, matrix.columns, part_values, part_scales)
+                self._convert(matrix, part, part_values, part_scales)
         if matrix.num_experts:
             values, scales = (tensor.unflatten(0, (matrix.num_experts, -1)) for tensor in (values, scales))
         return self._ops.pack(values, scales if format.scaled else None, format.scale_block, matrix.gated)
@@ -92,44 +92,44 @@ class Loader:
             )
         return stored
 
-    def _convert(self, stored: Stored, rows: range, columns: range, values: Tensor, scales: Tensor) -> None:
-        """Read rows that need another type, fewer columns or both."""
-        width = stored.shape[1]
+    def float_rows(self, matrix: MatrixSource, part: Rows) -> Iterator[Tensor]:
+        """A part's whole rows, a chunk at a time, as float32 that the next chunk overwrites."""
+        stored, rows, width = self._find(matrix, part), part.taken, matrix.stored_width
         step = max(CHUNK_VALUES // width, 1)
-        stored_scales = self._read_scales(stored, rows) if stored.dtype == FP8 else None
+        scales = self._read_scales(stored, rows) if stored.dtype == FP8 else None
         for start in range(0, len(rows), step):
-            out = values[start : start + step]
-            chunk = stored.read_rows(rows.start + start, self._stored_chunk.view(stored.dtype, len(out), width))
-            if stored_scales is not None or scales.numel():
-                chunk = self._float_chunk.view(torch.float32, len(out), width).copy_(chunk)
-            if stored_scales is not None:
-                self._apply_scales(chunk, stored_scales[start : start + step])
-            if scales.numel():
-                quantize_rows(chunk, out, scales[start : start + step])
-            else:
-                out.copy_(chunk[:, columns.start : columns.stop])
-                if out.dtype == torch.float16 != stored.dtype and out.isinf().any():
-                    raise StartupError(f"the tensor {stored.name} overflows float16; pass --dtype bfloat16")
-        if not scales.isfinite().all():
-            raise StartupError(f"the tensor {stored.name} holds values that are not finite; choose another checkpoint")
+            shape = min(step, len(rows) - start), width
+            chunk = stored.read_rows(rows.start + start, self._stored_chunk.view(stored.dtype, *shape))
+            chunk = self._float_chunk.view(torch.float32, *shape).copy_(chunk)
+            yield chunk if scales is None else chunk.mul_(self._spread(scales[start : start + step], width))
+
+    def _convert(self, matrix: MatrixSource, part: Rows, values: Tensor, scales: Tensor) -> None:
+        """Read rows that need another type, fewer columns or both."""
+        done = 0
+        for chunk in self.float_rows(matrix, part):
+            rows = slice(done, done := done + len(chunk))
+            if matrix.format.scaled:
+                quantize_rows(chunk, values[rows], scales[rows])
+                continue
+            values[rows] = chunk[:, matrix.columns.start : matrix.columns.stop]
+            if values.dtype == torch.float16 and values[rows].isinf().any():
+                raise StartupError(f"the tensor {part.module}.weight overflows float16; pass --dtype bfloat16")
 
     def _read_scales(self, stored: Stored, rows: range) -> Tensor:
-        scheme = self._scheme
-        return read_scales(self._checkpoint, stored, scheme.block if scheme else None, rows)
+        return read_scales(self._checkpoint, stored, self._block, rows)
 
-    def _apply_scales(self, chunk: Tensor, scales: Tensor) -> None:
-        scheme = self._scheme
-        if scheme and scheme.block and scales.shape[1] > 1:
-            scales = scales.repeat_interleave(scheme.block[1], dim=1)[:, : chunk.shape[1]]
-        chunk.mul_(scales)
+    def _spread(self, scales: Tensor, width: int) -> Tensor:
+        if self._block and scales.shape[1] > 1:
+            return scales.repeat_interleave(self._block[1], dim=1)[:, :width]
+        return scales
 
     def _bias(self, matrix: MatrixSource) -> Tensor:
         parts = [
-            self._vector(f"{part.module}.bias", part.total)[part.taken.start : part.taken.stop] for part in matrix.parts
+            self.vector(f"{part.module}.bias", part.total)[part.taken.start : part.taken.stop] for part in matrix.parts
         ]
         return self._to_device(torch.cat(parts))
 
-    def _vector(self, name: str, size: int) -> Tensor:
+    def vector(self, name: str, size: int) -> Tensor:
         return self._checkpoint.find(name, (size,)).read_floats()
 
     def _to_device(self, values: Tensor) -> Tensor:

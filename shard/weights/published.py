@@ -55,8 +55,6 @@ def read_scales(checkpoint: Checkpoint, weight: Stored, block: tuple[int, int] |
         )
     height, width = weight.shape
     scales = stored.read_floats()
-    if not scales.isfinite().all():
-        raise StartupError(f"the tensor {stored.name} holds a scale that is not finite; choose another checkpoint")
     if block and stored.shape == (-(-height // block[0]), -(-width // block[1])):
         return scales[torch.arange(rows.start, rows.stop) // block[0]]
     if scales.numel() == 1:

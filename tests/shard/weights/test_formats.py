@@ -144,7 +144,7 @@ def test_quantize_on_an_fp8_checkpoint_takes_only_what_is_still_wide(llama):
     [
         (None, r"k_proj\.weight is fp8, but .* neither .*k_proj\.weight_scale nor"),
         (torch.ones(2, 2), r"k_proj\.weight_scale are shaped \[2, 2\]"),
-        (torch.tensor(torch.nan), r"k_proj\.weight_scale holds a scale that is not finite"),
+        (torch.tensor(torch.nan), r"k_proj\.weight_scale holds values that are not finite"),
     ],
 )
 def test_a_missing_or_unusable_scale_is_an_error(llama, scale, message):
@@ -152,6 +152,16 @@ def test_a_missing_or_unusable_scale_is_an_error(llama, scale, message):
     tensors = read_tensors(llama) | {"model.layers.1.self_attn.k_proj.weight_scale": scale}
     write_tensors(llama, {name: tensor for name, tensor in tensors.items() if tensor is not None})
     with pytest.raises(StartupError, match=message):
+        our_logits(llama, IDS)
+
+
+@pytest.mark.parametrize("code", [0x7F, 0xFF])
+def test_a_nan_among_published_weights_is_refused(llama, code):
+    publish(llama, "blocks")
+    tensors = read_tensors(llama)
+    tensors["model.layers.1.mlp.down_proj.weight"].view(torch.uint8)[7, 7] = code
+    write_tensors(llama, tensors)
+    with pytest.raises(StartupError, match=r"down_proj\.weight holds values that are not finite"):
         our_logits(llama, IDS)
 
 

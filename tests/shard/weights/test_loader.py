@@ -4,6 +4,7 @@ import dataclasses
 import gc
 import json
 import os
+import random
 
 import psutil
 import pytest
@@ -15,6 +16,7 @@ from lockstep.shard.model.partition import Partition
 from lockstep.shard.model.tensors import all_sources
 from lockstep.shard.model.weights import load_weights
 from lockstep.shard.model.workspace import Workspace, step_extent, workspace_bytes
+from lockstep.shard.weights.checkpoint import PIECE_BYTES, Checkpoint, Stored
 from lockstep.shard.weights.loader import staging_sizes
 from tests.support.checkpoints import edit_config, read_tensors, write_checkpoint, write_tensors
 from tests.support.local_model import our_logits, random_ids, read_config
@@ -113,9 +115,51 @@ def test_values_that_cannot_be_served(folder):
     tensors[UP][3, 5] = 1e5
     write_tensors(folder, tensors)
     assert f"{UP} overflows float16" in refusal(folder, dtype="float16")
-    tensors[UP][3, 5] = torch.nan
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("name", [UP, "model.embed_tokens.weight", "model.norm.weight"])
+def test_one_value_that_is_not_finite_is_refused_by_its_tensors_name(folder, name, dtype):
+    tensors = {key: tensor.to(dtype) for key, tensor in read_tensors(folder).items()}
+    kept = str(dtype).removeprefix("torch.")
+    tensors[name].view(-1)[:2] = torch.tensor([torch.finfo(dtype).min, torch.finfo(dtype).max], dtype=dtype)
     write_tensors(folder, tensors)
-    assert f"{UP} holds values that are not finite" in refusal(folder, quantize="int8")
+    load(folder, dtype=kept)
+    for value in (torch.nan, torch.inf, -torch.inf):
+        tensors[name].view(-1)[-1] = value
+        write_tensors(folder, tensors)
+        for settings in ({"dtype": kept}, {"dtype": "float32", "quantize": "int8"}):
+            assert f"{name} holds values that are not finite" in refusal(folder, **settings)
+
+
+def digest_of(folder):
+    with Checkpoint(folder) as checkpoint, checkpoint.hashing() as digest:
+        return digest()
+
+
+def test_any_changed_byte_changes_the_digest_though_size_and_date_stay(tmp_path):
+    write_tensors(tmp_path, {"a": torch.zeros(PIECE_BYTES // 2 + 3), "b": torch.zeros(2, dtype=torch.int64)})
+    path = tmp_path / "model.safetensors"
+    original, stat = path.read_bytes(), path.stat()
+    first = 8 + int.from_bytes(original[:8], "little")
+    places = {first, len(original) - 1, *range(first + PIECE_BYTES, first + PIECE_BYTES + 32)}
+    places |= set(random.Random(0).sample(range(first, len(original)), 30))
+    digests = {digest_of(tmp_path)}
+    for place in places:
+        path.write_bytes(original[:place] + b"\x01" + original[place + 1 :])
+        os.utime(path, ns=(stat.st_atime_ns, stat.st_mtime_ns))
+        digests.add(digest_of(tmp_path))
+    assert len(digests) == 1 + len(places)
+
+
+def test_weights_that_change_while_they_load_are_refused(folder):
+    os.utime(folder / "model.safetensors", (0, 0))
+    with Checkpoint(folder) as checkpoint, checkpoint.hashing() as digest:
+        with (folder / "model.safetensors").open("r+b") as file:
+            file.seek(-1, os.SEEK_END)
+            file.write(b"\0")
+        with pytest.raises(StartupError, match="changed while they were being read"):
+            digest()
 
 
 @pytest.mark.parametrize("quantize", [None, "int8"])
@@ -134,6 +178,7 @@ def test_the_sizes_planned_from_the_config_are_the_sizes_allocated(tmp_path, fam
 
 def test_a_rank_reads_its_slice_of_each_layer_and_no_more(tmp_path, monkeypatch):
     folder = write_checkpoint(tmp_path, vocab_size=300, hidden_size=256, intermediate_size=1024, num_key_value_heads=4)
+    monkeypatch.setattr(Stored, "digest", lambda self: b"")  # which reads everything
     counts, preadv = [], os.preadv
     monkeypatch.setattr(os, "preadv", lambda *arguments: counts.append(preadv(*arguments)) or counts[-1])
     load(folder, rank=1, shards=4)
