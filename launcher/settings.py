@@ -20,7 +20,7 @@ from lockstep.proto.settings import (
 )
 
 _QUANTIZERS: dict[str | None, Any] = {"fp8": "fp8", "int8": "int8", "eetq": "int8"}  # others are read from the config
-_KV_TYPES: dict[str | None, Any] = {"fp8": "fp8_e4m3fn", "fp8_e4m3fn": "fp8_e4m3fn", "fp8_e5m2": "fp8_e5m2"}
+_KV_SPELLINGS: dict[str | None, Any] = {"fp8": "fp8_e4m3fn"}
 
 _LAUNCHER_BYTES = 48 << 20
 _ROUTER_BYTES = (160 << 20) + CPU_HELPER_BYTES  # five Python processes, what requests hold, and the helpers' caps
@@ -40,7 +40,7 @@ def model_settings(flags: Flags, found: ModelSettings) -> ModelSettings:
         found,
         dtype=flags.dtype,
         quantize=_QUANTIZERS.get(flags.quantize),
-        kv_cache_dtype=_KV_TYPES.get(flags.kv_cache_dtype),
+        kv_cache_dtype=_KV_SPELLINGS.get(flags.kv_cache_dtype, flags.kv_cache_dtype),
         config_overrides=overrides | dict(flags.config_override),
     )
 

@@ -51,7 +51,9 @@ class Router:
         """Each part registers its own end, and they end in reverse: drain, flush, close the ports, then the rest."""
         settings = self._settings
         # All this happens while the shards load.
-        text = load_text(settings.model.path, settings.tokenizer_config_path, settings.helper_bytes)
+        text = load_text(
+            settings.model.path, settings.tokenizer_config_path, settings.helper_bytes, settings.model.config_overrides
+        )
         table.build_validators()
         metrics = Metrics()
         reporter = Reporter(metrics, self._tracer())

@@ -3,6 +3,7 @@
 import gc
 import logging
 import os
+from contextlib import ExitStack
 from functools import partial
 from typing import NoReturn
 
@@ -26,9 +27,10 @@ def main() -> NoReturn:
     channel = Channel.to_launcher()
     if (settings := channel.receive()) is None:
         _exit(0)
+    held = ExitStack()
     try:
         logs.configure(settings.log, f"shard {settings.replica}.{settings.rank}")
-        server, address = start(settings, partial(_fail, channel))
+        server, address = start(settings, partial(_fail, channel), held)
     except Exception as error:
         _fail(channel, "start-up", error)
     gc.freeze()  # what exists by now lasts, and a full collection over it would stall a step for 100 ms

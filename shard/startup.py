@@ -2,14 +2,18 @@
 
 import logging
 from collections.abc import Callable
+from contextlib import ExitStack
 from functools import partial
 
 import grpc
 import torch
 
+from lockstep.proto.revisions import REVISIONS
 from lockstep.proto.settings import ShardSettings
 from lockstep.proto.shard_pb2 import Capacity, InfoResponse
+from lockstep.shard.devices.cpu import claim_memory
 from lockstep.shard.devices.device import Device, find_backend
+from lockstep.shard.model.kv_range import kv_bounds
 from lockstep.shard.model.weights import ModelWeights, load_weights
 from lockstep.shard.planning.planner import Planner, make_planner
 from lockstep.shard.planning.report import render
@@ -19,15 +23,20 @@ from lockstep.shard.warmup import warm_up
 log = logging.getLogger(__name__)
 
 
-def start(settings: ShardSettings, fail: Callable[[str, Exception], None]) -> tuple[grpc.Server, str]:
+def start(settings: ShardSettings, fail: Callable[[str, Exception], None], held: ExitStack) -> tuple[grpc.Server, str]:
+    """`held` gets what must last as long as the process."""
     # The kernels have threads of their own, which torch's would only spin against.
     torch.set_num_threads(1)
     planner = make_planner(settings)
     plan = planner.plan()
     if settings.replica == settings.rank == 0:
         log.info("%s", render(planner, plan))
+    if planner.on_cpu:
+        held.enter_context(claim_memory(settings, *planner.claimed_bytes(plan)))
     device = find_backend(settings.device).open_device(settings, planner.config.dtype, plan.rank_bytes)
     weights = load_weights(planner.partitions[settings.rank], settings.model.path, device.ops)
+    if planner.kv_dtype == torch.float16:
+        _warn_of_saturation(planner, device)
     info = describe(planner, device, weights, plan.capacity)
     service = ShardService(settings, device, info, partial(warm_up, planner, device, weights), fail)
     return serve(service, settings, device)
@@ -35,14 +44,34 @@ def start(settings: ShardSettings, fail: Callable[[str, Exception], None]) -> tu
 
 def describe(planner: Planner, device: Device, weights: ModelWeights, capacity: Capacity) -> InfoResponse:
     config = planner.config
+    numerics = {
+        "backend": device.backend,
+        "revision": REVISIONS[planner.footprint.device_type],
+        "config": config.digest,
+        "weights": weights.digest,
+        "KV type": planner.kv_dtype_name,
+    }
     return InfoResponse(
         rank=planner.settings.rank,
         world_size=planner.settings.world_size,
         device_type=planner.footprint.device_type,
         device_name=device.name,
         dtype=config.dtype_name,
-        numerics=f"{device.backend} config={config.digest} weights={weights.digest} kv={planner.kv_dtype}",
+        numerics="; ".join(f"{name}={value}" for name, value in numerics.items()),
         vocab_size=config.vocab_size,
         sliding_window=config.sliding_window,
         capacity=capacity,
     )
+
+
+def _warn_of_saturation(planner: Planner, device: Device) -> None:
+    settings, largest = planner.settings, torch.finfo(torch.float16).max
+    bounds = kv_bounds(planner.partitions[settings.rank], settings.model.path, device.ops)
+    module = max(bounds, key=bounds.__getitem__)
+    if bounds[module] > largest:
+        remedy = "--kv-cache-dtype float32" if planner.on_cpu else "--dtype bfloat16"
+        log.warning(
+            "%s can give values up to %.3g, and the float16 KV cache cuts them off at %d, "
+            "which would spoil answers; pass %s",
+            module, bounds[module], largest, remedy,
+        )  # fmt: skip

@@ -56,7 +56,9 @@ class Flags:
         env=("QUANTIZE", "HF_MODEL_QUANTIZE"),
     )
     kv_cache_dtype: str | None = _model(
-        choice("fp8_e4m3fn", "fp8_e5m2", "fp8"), None, "fp8_e4m3fn (also spelt fp8) or fp8_e5m2. Unset: 16 bits."
+        choice("fp8_e4m3fn", "fp8_e5m2", "fp8", "float32"),
+        None,
+        "fp8_e4m3fn (also spelt fp8), fp8_e5m2 or, on a CPU, float32. Unset: 16 bits.",
     )
     config_override: tuple[tuple[str, Any], ...] = _model(
         ASSIGNMENT, (), "Change a value of config.json; VALUE is JSON or plain text. Repeatable.", env_separator=r";\s*"

@@ -12,7 +12,7 @@ from lockstep.router.engine.balancer import Balancer
 from lockstep.router.engine.driver import Driver
 from lockstep.router.engine.messages import Job, JobFailure, JobMessage, Outbox
 from lockstep.router.engine.replica import FleetInfo, build_driver, describe, serve
-from lockstep.router.engine.shards import ShardError, Shards
+from lockstep.router.engine.shards import ShardError, Shards, contrast
 from lockstep.router.errors import GenerationError, Unavailable
 from lockstep.router.observability.metrics import Metrics, ReplicaStats
 
@@ -149,8 +149,8 @@ class Fleet:
         fleet = self._info or info
         if info.numerics != fleet.numerics:
             raise ShardError(
-                f"rank 0 would compute other bits than the other replicas ({info.numerics} against {fleet.numerics}): "
-                "give every replica the same model, flags and kind of device"
+                f"it would compute other bits than the other replicas ({contrast(info.numerics, fleet.numerics)}): "
+                "restore what the launch began with, or restart the launch"
             )
         if not self._launched.is_set():
             self._info = replace(fleet, **{name: min(getattr(fleet, name), getattr(info, name)) for name in _LIMITS})

@@ -79,8 +79,9 @@ class Shards:
                 raise ShardError(f"rank {number} of {len(infos)} says it is rank {info.rank} of {info.world_size}")
             if info.numerics != infos[0].numerics:
                 raise ShardError(
-                    f"rank {number} would compute other bits than rank 0 ({info.numerics} against "
-                    f"{infos[0].numerics}): give every rank the same model, flags and kind of device"
+                    f"rank {number} would compute other bits than rank 0 "
+                    f"({contrast(info.numerics, infos[0].numerics)}): "
+                    "give every rank the same model, flags and kind of device"
                 )
         for field in shard_pb2.Capacity.DESCRIPTOR.fields:
             setattr(infos[0].capacity, field.name, min(getattr(info.capacity, field.name) for info in infos))
@@ -135,3 +136,9 @@ class Shards:
 def name_ranks(numbers: Sequence[int]) -> str:
     """The start of a sentence: "rank 1 is", "rank 0 and rank 2 are"."""
     return " and ".join(f"rank {number}" for number in numbers) + (" is" if len(numbers) == 1 else " are")
+
+
+def contrast(numerics: str, others: str) -> str:
+    """The parts in which two ranks' `InfoResponse.numerics` differ."""
+    pairs = zip(numerics.split("; "), others.split("; "), strict=False)
+    return ", ".join(f"{part} against {other}" for part, other in pairs if part != other)

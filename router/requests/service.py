@@ -56,8 +56,8 @@ class Service:
         self.tokenizer = text.tokenizer
         self.templates = text.templates
         self.version = version("lockstep-inference")
-        deciding = (self.version, info.numerics, text.digest, settings.watermark_gamma, settings.watermark_delta)
-        self.fingerprint = f"{self.version}-{hashlib.sha256(repr(deciding).encode()).hexdigest()[:12]}"
+        deciding = (info.numerics, text.digest, settings.watermark_gamma, settings.watermark_delta)
+        self.fingerprint = f"fp_{hashlib.sha256(repr(deciding).encode()).hexdigest()[:16]}"
         self.max_sequences = settings.limits.max_concurrent_requests * settings.num_replicas
         self.draining = False
         kv_tokens = info.max_batch_total_tokens * settings.num_replicas

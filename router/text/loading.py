@@ -2,19 +2,22 @@
 
 import hashlib
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 import tokenizers
 
+from lockstep.proto.revisions import REVISIONS
 from lockstep.proto.runtime.errors import StartupError
 from lockstep.proto.runtime.files import read_json, read_text
 from lockstep.proto.settings import CPU_HELPER_BYTES
 from lockstep.router.text.chat_templates import ChatTemplates
 from lockstep.router.text.tokenizer import Tokenizer
 
+_DECIDING_LIBRARIES = ("tokenizers", "jinja2", "llguidance")  # another version may give other ids or masks
 _NAMED_TOKENS = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
 _TOKEN_LISTS = ("additional_special_tokens", "extra_special_tokens")
 _TOKEN_OPTIONS = ("single_word", "lstrip", "rstrip", "normalized", "special")
@@ -28,7 +31,10 @@ class ModelText:
 
 
 def load_text(
-    model_path: str | os.PathLike[str], tokenizer_config_path: str | None = None, helper_bytes: int = CPU_HELPER_BYTES
+    model_path: str | os.PathLike[str],
+    tokenizer_config_path: str | None = None,
+    helper_bytes: int = CPU_HELPER_BYTES,
+    config_overrides: Mapping[str, Any] | None = None,
 ) -> ModelText:
     """Raises StartupError. Takes a few tenths of a second."""
     # Each call brings one text, so the library's pool of a thread a core would only cost memory.
@@ -47,10 +53,11 @@ def load_text(
         raise StartupError(
             f"{config_path} has a malformed token or chat template entry ({error!r}); mend it or download it again"
         ) from None
-    tokenizer = Tokenizer(backend, _eos_ids(folder, backend, named.get("eos_token")))
+    tokenizer = Tokenizer(backend, _eos_ids(folder, backend, named.get("eos_token"), config_overrides or {}))
     deciding = [sorted(part) for part in (tokenizer.added_tokens.items(), tokenizer.eos_ids, tokenizer.special_ids)]
+    code = [REVISIONS["router"], *map(version, _DECIDING_LIBRARIES)]
     digest = hashlib.sha256(
-        source.encode() + ascii([deciding, sorted(named.items()), sorted(sources.items())]).encode()
+        source.encode() + ascii([deciding, sorted(named.items()), sorted(sources.items()), code]).encode()
     )
     return ModelText(tokenizer, ChatTemplates(sources, named, helper_bytes), digest.hexdigest())
 
@@ -103,18 +110,23 @@ def _add_tokens(backend: tokenizers.Tokenizer, config: dict[str, Any], named: di
     backend.add_tokens([token for token in tokens if token.content not in known or token != known[token.content]])
 
 
-def _eos_ids(folder: Path, backend: tokenizers.Tokenizer, eos_token: str | None) -> frozenset[int]:
-    ids = _configured_eos_ids(folder / "generation_config.json")
+def _eos_ids(
+    folder: Path, backend: tokenizers.Tokenizer, eos_token: str | None, overrides: Mapping[str, Any]
+) -> frozenset[int]:
+    def stored(name: str) -> list[int]:
+        return _listed_eos_ids(str(folder / name), _read_optional(folder / name))
+
+    ids = _listed_eos_ids("--config-override", overrides) or stored("generation_config.json")
     if eos_token is not None and (eos_id := backend.token_to_id(eos_token)) is not None:
         ids.append(eos_id)
-    return frozenset(ids or _configured_eos_ids(folder / "config.json"))
+    return frozenset(ids or stored("config.json"))
 
 
-def _configured_eos_ids(path: Path) -> list[int]:
-    value = _read_optional(path).get("eos_token_id")
+def _listed_eos_ids(source: str, config: Mapping[str, Any]) -> list[int]:
+    value = config.get("eos_token_id")
     ids = [] if value is None else value if isinstance(value, list) else [value]
     if not all(type(token_id) is int for token_id in ids):
-        raise StartupError(f"{path} has eos_token_id {value!r}; make it a token id or a list of them")
+        raise StartupError(f"{source} has eos_token_id {value!r}; make it a token id or a list of them")
     return [token_id for token_id in ids if 0 <= token_id < 2**31]
 
 

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import os
+import tempfile
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -15,6 +17,7 @@ from lockstep.kernels.cpu import ops as cpu_ops
 from lockstep.kernels.ops import Ops
 from lockstep.proto.runtime.errors import StartupError
 from lockstep.proto.settings import ShardSettings
+from lockstep.shard.devices.claims import Claim, claim_host
 from lockstep.shard.devices.device import Footprint
 
 if TYPE_CHECKING:
@@ -72,10 +75,33 @@ class HostDevice:
 
 def memory_bytes(root: Path = Path("/")) -> int:
     """The machine's memory, or the lowest limit of any cgroup that this process is in."""
-    return min([os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), *_cgroup_limits(root)])
+    return min(size for _, _, size in _memories(root))
 
 
-def _cgroup_limits(root: Path) -> Iterator[int]:
+def claim_memory(settings: ShardSettings, num_bytes: int, growth_bytes: int) -> ExitStack:
+    """Holds the launch's memory against other launches on the machine, and in each cgroup that has a limit."""
+    folder = Path(tempfile.gettempdir(), "lockstep-memory")
+    claim = Claim(settings.instance_id, settings.model.model_id, os.getppid(), num_bytes, growth_bytes)
+    with ExitStack() as held:
+        try:
+            for resource, name, size in _memories(Path("/")):
+                held.enter_context(claim_host(folder, resource, name, size, claim))
+        except OSError as error:
+            raise StartupError(f"cannot claim memory in {folder} ({error.strerror}); mend it or set TMPDIR") from error
+        return held.pop_all()
+
+
+def _memories(root: Path) -> Iterator[tuple[str, str, int]]:
+    """Each limit that this process is under: an id that all who share it agree on, its name, and its bytes."""
+    machine = _read(root / "proc/sys/kernel/random/boot_id").strip()
+    total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    yield f"host-{machine}", "the machine", total
+    for path in _cgroup_limits(root):
+        if (limit := _read(path).strip()).isdigit() and int(limit) < total:
+            yield f"cgroup-{machine}-{path.stat().st_ino}", "its cgroup", int(limit)
+
+
+def _cgroup_limits(root: Path) -> Iterator[Path]:
     for line in _read(root / "proc/self/cgroup").splitlines():
         _, controllers, group = line.split(":", 2)
         if not controllers:
@@ -86,9 +112,7 @@ def _cgroup_limits(root: Path) -> Iterator[int]:
             continue
         # A parent's limit binds too. And a container may see only its own group, at the top, under the host's name.
         folder = Path(group.lstrip("/"))
-        for ancestor in (folder, *folder.parents):
-            limits = (_read(mount / ancestor / name).strip() for name in names)
-            yield from (int(limit) for limit in limits if limit.isdigit())
+        yield from (mount / ancestor / name for ancestor in (folder, *folder.parents) for name in names)
 
 
 def _read(path: Path) -> str:

@@ -33,8 +33,12 @@ def load_config(settings: ModelSettings) -> ModelSpec:
     overrides = _one_spelling(settings.config_overrides)
     fields = Fields({**with_overrides({**family.defaults, **_one_spelling(stored)}, overrides), **family.fixed})
     config = _read_config(name, fields, settings)
+    eos_ids = overrides.get("eos_token_id") or []
+    eos_ids = eos_ids if isinstance(eos_ids, list) else [eos_ids]
+    if not all(type(token) is int and 0 <= token < config.vocab_size for token in eos_ids):
+        raise fields.invalid("eos_token_id", f"a token id below {config.vocab_size}, or a list of them")
     for key in sorted({key.partition(".")[0] for key in overrides} - (fields.asked - set(family.fixed))):
-        if key != "model_type" and not key.endswith("_token_id"):  # the router reads those
+        if key not in ("model_type", "eos_token_id"):  # the router reads the second
             log.warning("--config-override %s has no effect on this %s model", key, name)
     return config
 

@@ -1,7 +1,12 @@
-"""What a model is: a tuple of layer specs, and what its layers share. The decoder knows a model only by these."""
+"""What a model is: a tuple of layer specs, and what its layers share. The decoder knows a model only by these.
+
+Give a new field the default that the older families have, so that their fingerprints stay as they are.
+"""
 
 import hashlib
-from dataclasses import dataclass, replace
+import json
+from dataclasses import dataclass, fields, is_dataclass, replace
+from typing import Any
 
 import torch
 
@@ -78,7 +83,8 @@ class ModelSpec:
     @property
     def digest(self) -> str:
         """Names all in the config that decides the bits. Key spellings and the position limit do not."""
-        return hashlib.sha256(repr(replace(self, max_positions=0)).encode()).hexdigest()[:16]
+        described = json.dumps(_described(replace(self, max_positions=0)), sort_keys=True, default=str)
+        return hashlib.sha256(described.encode()).hexdigest()[:16]
 
     def check_length(self, max_total_tokens: int) -> None:
         if max_total_tokens <= self.max_positions:
@@ -93,3 +99,11 @@ class ModelSpec:
             f"--max-total-tokens is {max_total_tokens}, but the model has {self.max_positions} positions; "
             f"lower it, or pass --config-override max_position_embeddings={max_total_tokens}"
         )
+
+
+def _described(value: Any) -> Any:
+    """As JSON, without the fields that have their defaults."""
+    if is_dataclass(value):
+        given = ((field, getattr(value, field.name)) for field in fields(value))
+        return {field.name: _described(each) for field, each in given if each != field.default}
+    return list(map(_described, value)) if isinstance(value, tuple) else value

@@ -6,7 +6,7 @@ from lockstep.proto.control import Channel, Failed
 from lockstep.proto.runtime.errors import StartupError
 from lockstep.proto.runtime.lifetime import die_with_launcher
 from lockstep.shard.planning.planner import make_planner
-from lockstep.shard.planning.report import render
+from lockstep.shard.planning.report import as_json, render
 
 
 def main() -> int:
@@ -16,7 +16,7 @@ def main() -> int:
         return 0
     try:
         planner = make_planner(settings)
-        print(render(planner, planner.plan()))
+        print((as_json if "--json" in sys.argv else render)(planner, planner.plan()))
     except StartupError as error:
         channel.send(Failed(str(error)))
         return 1

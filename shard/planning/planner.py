@@ -35,7 +35,7 @@ MIN_DERIVED_LENGTH = 256
 MAX_DERIVED_BLOCKS = 1 << 17  # the router keeps a record of each, and a tiny model's pool would have millions
 # What the router may hold for a block: its place in the prefix cache, and its share of the ledger.
 ROUTER_BLOCK_BYTES = 320 * BLOCK_TOKENS
-KV_DTYPES = {"fp8_e4m3fn": torch.float8_e4m3fn, "fp8_e5m2": torch.float8_e5m2}
+KV_DTYPES = {"fp8_e4m3fn": torch.float8_e4m3fn, "fp8_e5m2": torch.float8_e5m2, "float32": torch.float32}
 KV_ROW = "KV cache"
 
 
@@ -48,13 +48,20 @@ class MemoryPlan:
     def rank_bytes(self) -> int:
         return sum(self.rows.values())
 
+    @property
+    def kv_tokens(self) -> int:
+        return (self.capacity.num_blocks - 1) * BLOCK_TOKENS
+
 
 class Planner:
     def __init__(self, settings: ShardSettings, config: ModelSpec, footprint: Footprint) -> None:
         self.settings, self.config, self.footprint = settings, config, footprint
         self.partitions = [Partition(config, rank, settings.world_size) for rank in range(settings.world_size)]
         self.kv_dtype = KV_DTYPES.get(settings.model.kv_cache_dtype or "", footprint.kv_dtype)
+        self.kv_dtype_name = str(self.kv_dtype).removeprefix("torch.")
         self.on_cpu = footprint.device_type == "cpu"
+        if settings.model.kv_cache_dtype == "float32" and not self.on_cpu:
+            raise StartupError("--kv-cache-dtype float32 is for CPUs; on a GPU the cache has the type of --dtype")
         self._block_bytes = max(self.cache_shape(partition).block_bytes for partition in self.partitions)
         self._record_bytes = -(-ROUTER_BLOCK_BYTES // settings.world_size) * self.on_cpu  # a rank's share, a block
         ranks = [all_sources(partition) for partition in self.partitions]
@@ -77,6 +84,17 @@ class Planner:
         """The launcher's and the router's part of a CPU launch."""
         memory = self.settings.memory
         return memory.reserved_bytes + memory.local_shards * plan.capacity.num_blocks * self._record_bytes
+
+    def claimed_bytes(self, plan: MemoryPlan) -> tuple[int, int]:
+        """What a CPU launch holds against others, and how much more it may grow by.
+
+        A cache that nobody sized is an offer, which takes memory only as it fills. It must not keep a launch out.
+        """
+        needed = whole = self.charged_bytes(plan)
+        if self._uses_default_pool and self.settings.limits.max_batch_total_tokens is None:
+            shortest, _ = self._length_range()
+            needed = self.charged_bytes(self._plan_for(shortest, blocks_for(shortest)))
+        return needed, whole - needed
 
     def plan(self) -> MemoryPlan:
         length = self._longest_sequence()

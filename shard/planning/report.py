@@ -1,6 +1,7 @@
-"""A memory plan as people read it."""
+"""A memory plan as a table, or as JSON."""
 
-from lockstep.proto.sampling import BLOCK_TOKENS
+import json
+
 from lockstep.shard.planning.planner import KV_ROW, MemoryPlan, Planner
 from lockstep.shard.units import show_bytes
 
@@ -9,7 +10,7 @@ def render(planner: Planner, plan: MemoryPlan) -> str:
     capacity, memory = plan.capacity, planner.settings.memory
     notes = {
         "weights": planner.config.formats.quantization or planner.config.dtype_name,
-        KV_ROW: f"{(capacity.num_blocks - 1) * BLOCK_TOKENS:,} tokens, {str(planner.kv_dtype).removeprefix('torch.')}",
+        KV_ROW: f"{plan.kv_tokens:,} tokens, {planner.kv_dtype_name}",
         "workspace": f"{capacity.max_step_tokens:,} tokens of {capacity.max_step_sequences:,} sequences a step",
     }
     rows = [(name, size, notes.get(name, "")) for name, size in plan.rows.items()]
@@ -23,3 +24,23 @@ def render(planner: Planner, plan: MemoryPlan) -> str:
         rows.append(("each card", plan.rank_bytes, planner.describe_budget()))
     title = f"Memory plan for up to {capacity.max_input_tokens:,} tokens in and {capacity.max_total_tokens:,} in all"
     return "\n".join([title, *(f"{name:<22}{show_bytes(size):>11}  {note}".rstrip() for name, size, note in rows)])
+
+
+def as_json(planner: Planner, plan: MemoryPlan) -> str:
+    capacity = plan.capacity
+    described = {
+        "device_type": planner.footprint.device_type,
+        "num_shard": planner.settings.world_size,
+        "dtype": planner.config.dtype_name,
+        "quantize": planner.config.formats.quantization,
+        "kv_cache_dtype": planner.kv_dtype_name,
+        "max_input_tokens": capacity.max_input_tokens,
+        "max_total_tokens": capacity.max_total_tokens,
+        "max_batch_total_tokens": plan.kv_tokens,
+        "max_batch_prefill_tokens": capacity.max_step_tokens,
+        "max_batch_size": capacity.max_step_sequences,
+        "shard_bytes": {name.lower().replace(" ", "_"): size for name, size in plan.rows.items()},
+        "planned_bytes": planner.charged_bytes(plan),
+        "budget_bytes": planner.budget_bytes,
+    }
+    return json.dumps(described, indent=2)

@@ -1,6 +1,7 @@
 """Stored hashes of token ids and logprobs. They hold on every CPU, and from one release to the next.
 
-`GOLDEN_RECORD=1 pytest tests/golden` stores the hashes of new models and requests. It never replaces one.
+`GOLDEN_RECORD=1 pytest tests/golden` stores the hashes of new models and requests. It replaces none, unless a revision
+in `proto/revisions.py` has risen. So a change that moves a bit also changes the fingerprint.
 """
 
 import hashlib
@@ -11,7 +12,11 @@ from pathlib import Path
 
 import pytest
 
+from lockstep.proto.revisions import REVISIONS
+from lockstep.router.text import loading
+from lockstep.shard.startup import describe
 from tests.golden.models import MODELS, VOCAB_SIZE, integers, write_model
+from tests.shard.harness import Loaded, settings_for
 from tests.support.server import Server
 
 HASHES = Path(__file__).with_name("hashes.json")
@@ -35,10 +40,24 @@ GENERATIONS = {
     "tgi-filters": SEEDED | {"do_sample": True, "top_k": 40, "top_p": 0.9, "typical_p": 0.8},
     "tgi-penalties": {"repetition_penalty": 1.2, "frequency_penalty": 0.7, "watermark": True},
 }
+CITY = {
+    "type": "object",
+    "properties": {"city": {"type": "string"}},
+    "required": ["city"],
+    "additionalProperties": False,
+}
+CHATS = {
+    "chat": {},
+    "chat-schema": {"response_format": {"type": "json_schema", "json_schema": {"name": "city", "schema": CITY}}},
+    "chat-tool": {
+        "tools": [{"type": "function", "function": {"name": "find", "parameters": CITY}}],
+        "tool_choice": "find",
+    },
+}
 
 
 def digest(ids, logprobs):
-    assert len(set(logprobs)) >= len(ids) > 1, "too dull an answer to show a change"
+    assert len(set(logprobs)) > 4, "too dull an answer to show a change"
     return hashlib.sha256(struct.pack(f"<{len(ids)}i{len(logprobs)}f", *ids, *logprobs)).hexdigest()[:16]
 
 
@@ -58,21 +77,45 @@ def generate(server, options):
     return digest([token["id"] for token in details["tokens"]], [token["logprob"] for token in tokens])
 
 
-def assert_golden(name, server):
+def chat(server, options):
+    body = {"messages": [{"role": "user", "content": TEXT}], "max_tokens": NEW_TOKENS, "logprobs": True}
+    response = server.post("/v1/chat/completions", body | SEEDED | {"return_token_ids": True} | options)
+    assert response.status_code == 200, response.text
+    (choice,) = response.json()["choices"]
+    return digest(choice["token_ids"], [token["logprob"] for token in choice["logprobs"]["content"]])
+
+
+def answers(server):
     found = {request: complete(server, options) for request, options in COMPLETIONS.items()}
-    found |= {request: generate(server, options) for request, options in GENERATIONS.items()}
-    stored = json.loads(HASHES.read_text())
+    return found | {request: generate(server, options) for request, options in GENERATIONS.items()}
+
+
+def assert_golden(name, found):
+    stored, revisions = json.loads(HASHES.read_text()), {part: REVISIONS[part] for part in ("cpu", "router")}
     if os.environ.get("GOLDEN_RECORD"):
+        if sum(revisions.values()) > sum(stored["revisions"].values()):
+            stored = {"revisions": revisions}
         stored[name] = found | stored.get(name, {})
         HASHES.write_text(json.dumps(stored, indent=2, sort_keys=True) + "\n")
-    assert found == stored[name]
+    assert stored["revisions"] == revisions, "a revision has changed: record the hashes again"
+    assert found == stored[name], "a bit has moved: mend that, or raise a revision and record the hashes again"
 
 
 @pytest.mark.parametrize("name", MODELS)
 def test_tiny_models_keep_their_bits(name, tmp_path):
     with Server(write_model(tmp_path, MODELS[name]), "--threads", 1, *MODELS[name].flags) as server:
-        assert_golden(name, server)
+        assert_golden(name, answers(server))
 
 
 def test_the_real_model_keeps_its_bits(real):
-    assert_golden("SmolLM2-135M-Instruct", real)
+    chats = {request: chat(real, options) for request, options in CHATS.items()}
+    assert_golden("SmolLM2-135M-Instruct", answers(real) | chats)
+
+
+def test_what_the_fingerprint_is_made_of_stays_while_the_bits_do(tmp_path, real_model, monkeypatch):
+    monkeypatch.setattr(loading, "version", lambda library: "1")
+    found = {"text": loading.load_text(real_model).digest[:16]}
+    for name, model in MODELS.items():
+        shard = Loaded(settings_for(write_model(tmp_path / name, model)))
+        found[name] = describe(shard.planner, shard.device, shard.weights, shard.capacity).numerics
+    assert_golden("identity", found)

@@ -6,7 +6,10 @@ from contextlib import suppress
 import pytest
 
 from lockstep.proto.runtime.errors import StartupError
-from lockstep.shard.devices.claims import Claim, claim_card
+from lockstep.shard.devices.claims import Claim, claim_card, claim_host
+from lockstep.shard.devices.cpu import memory_bytes
+from tests.support.checkpoints import write_checkpoint
+from tests.support.server import Server
 
 GIB = 2**30
 HOLDER = """
@@ -56,3 +59,28 @@ def test_strays_in_the_folder_hold_nothing_and_links_are_not_followed(tmp_path):
     (tmp_path / "one.folder").mkdir()
     claim(tmp_path, 80).close()
     assert (tmp_path / "kept").read_text() == "not a claim"
+
+
+def test_a_launch_counts_once_on_a_host_and_growth_only_warns(tmp_path, caplog):
+    def claim(launch, gib, growth=0):
+        return claim_host(tmp_path, "host", "the machine", 24 * GIB, Claim(launch, "model", 1, gib * GIB, growth * GIB))
+
+    with claim("a", 14, 6), claim("a", 14, 6), claim("b", 4):
+        assert not caplog.text
+        with claim("c", 1, 2), claim("c", 1, 2):
+            assert caplog.text.count("would take 27.00 GiB, and the machine has 24.00 GiB") == 1
+        with pytest.raises(StartupError, match=r"launch a .* holds 14.00 GiB.*pass --memory-limit 6144MiB"):
+            claim("d", 7)
+
+
+def test_cpu_launches_that_cannot_share_the_machine_are_refused_by_name(tmp_path, run_dir):
+    """The plan is filled by a cache that takes memory only as it is used. TMPDIR keeps other tests' launches apart."""
+    wide = {"num_attention_heads": 32, "num_key_value_heads": 32, "head_dim": 256}
+    model = write_checkpoint(tmp_path, vocab_size=300, **wide)
+    greedy = ("--memory-limit", f"{memory_bytes() * 6 // 10 >> 20}MiB", "--max-batch-total-tokens", 2**30)
+    with Server(model, *greedy, env={"TMPDIR": run_dir}) as first:
+        second = Server(model, *greedy, env={"TMPDIR": run_dir}).start()
+        assert second.wait() == 1
+        assert f"(pid {first.process.pid}) holds" in second.log() and "--memory-limit" in second.log()
+        with Server(model, env={"TMPDIR": run_dir}) as modest:
+            assert modest.get("/health").ok

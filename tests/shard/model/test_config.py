@@ -74,8 +74,14 @@ def test_dotted_overrides_make_the_objects_they_need(tmp_path):
 
 def test_an_override_without_effect_is_warned_about(tmp_path, caplog):
     overrides = {"rope_tehta": 5, "sliding_window": 8, "rope_theta": 5, "eos_token_id": 7, "torch_dtype": "float16"}
-    read_config(bare_config(tmp_path), config_overrides=overrides)
-    assert [record.args[0] for record in caplog.records] == ["rope_tehta", "sliding_window"]
+    read_config(bare_config(tmp_path), config_overrides=overrides | {"bos_token_id": 3})
+    assert [record.args[0] for record in caplog.records] == ["bos_token_id", "rope_tehta", "sliding_window"]
+
+
+@pytest.mark.parametrize("value", [32016, -1, "</s>", [2, 1.5]])
+def test_an_end_token_that_the_model_cannot_write_is_refused(tmp_path, value):
+    with pytest.raises(StartupError, match=r"eos_token_id .* must be a token id below 32016"):
+        read_config(bare_config(tmp_path), config_overrides={"eos_token_id": value})
 
 
 def test_the_digest_follows_what_decides_the_bits_and_nothing_else(tmp_path):

@@ -19,3 +19,11 @@ def test_experts_on_two_shards_with_an_overridden_rope(tmp_path):
     theirs = their_logits(folder, ids).log_softmax(-1)[range(len(ids) - 1), ids[1:]]
     # The cache is float16, which moves a logprob by thousandths.
     torch.testing.assert_close(torch.tensor(choice["logprobs"]["token_logprobs"][1:]), theirs, atol=0.02, rtol=0)
+
+
+def test_an_overridden_end_token_ends_answers(tiny, tiny_model):
+    ids = [token["id"] for token in tiny.generate("Hello", max_new_tokens=8)["details"]["tokens"]]
+    with Server(tiny_model, "--config-override", f"eos_token_id={ids[3]}") as server:
+        details = server.generate("Hello", max_new_tokens=8)["details"]
+        assert server.get("/info").json()["system_fingerprint"] != tiny.get("/info").json()["system_fingerprint"]
+    assert (details["finish_reason"], details["generated_tokens"]) == ("eos_token", ids.index(ids[3]) + 1)

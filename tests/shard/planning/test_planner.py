@@ -11,7 +11,7 @@ from lockstep.proto.runtime.errors import StartupError
 from lockstep.proto.settings import BatchLimits, MemorySettings, ModelSettings
 from lockstep.shard.devices import cpu
 from lockstep.shard.planning.planner import KV_ROW, make_planner
-from lockstep.shard.planning.report import render
+from lockstep.shard.planning.report import as_json, render
 from tests.shard.harness import Loaded, settings_for
 
 MIB, GIB = 1 << 20, 1 << 30
@@ -183,6 +183,29 @@ def test_a_share_of_a_card_gives_one_kv_size_whatever_is_free(planner_for):
     plan = planner.plan()
     assert 0.3 * CARD_BYTES - 3 * MIB < plan.rank_bytes <= 0.3 * CARD_BYTES
     assert re.search(r"each card +23.7\d GiB +--cuda-memory-fraction 0.3 of 79.15 GiB", render(planner, plan))
+
+
+def test_the_plan_as_json_adds_up(planner_for):
+    planner = planner_for(LLAMA_8B, "cuda:0", model={"quantize": "fp8"})
+    plan = json.loads(as_json(planner, planner.plan()))
+    assert sum(plan["shard_bytes"].values()) == plan["planned_bytes"] <= plan["budget_bytes"] == CARD_BYTES
+    assert plan["shard_bytes"]["kv_cache"] // plan["max_batch_total_tokens"] == pytest.approx(
+        32 * 8 * 2 * 128 * 2, 1e-3
+    )
+    assert (plan["quantize"], plan["kv_cache_dtype"], plan["max_total_tokens"]) == ("fp8", "bfloat16", 131072)
+
+
+def test_only_a_cache_that_was_asked_for_is_held_against_other_launches(planner_for):
+    def claimed(**options):
+        planner = planner_for(**options)
+        needed, growth = planner.claimed_bytes(planner.plan())
+        assert needed + growth == planner.charged_bytes(planner.plan())
+        return needed, growth
+
+    needed, growth = claimed()
+    assert needed < 2 * GIB and growth > 20 * GIB
+    assert claimed(max_total_tokens=8192)[0] > needed + 200 * MIB
+    assert claimed(memory={"limit_bytes": 8 * GIB})[1] == claimed(max_batch_total_tokens=50_000)[1] == 0
 
 
 def test_narrow_types_make_room(planner_for):
