@@ -33,6 +33,8 @@ COMPLETIONS = {
     "filters": SEEDED | {"top_k": 40, "top_p": 0.9, "typical_p": 0.8},
     "penalties": SEEDED
     | {"repetition_penalty": 1.3, "frequency_penalty": 0.5, "presence_penalty": -0.4, "logit_bias": {"260": 4}},
+    "min-p": SEEDED | {"temperature": 2, "min_p": 0.1, "top_p": 0.9},
+    "min-tokens": SEEDED | {"min_tokens": 12, "ignore_eos": False, "logit_bias": {"2": 100}},
     "grammar": SEEDED | {"response_format": {"type": "regex", "value": "[a-m ]{200}"}},
 }
 # These report logprobs from after the logits processors.

@@ -2,7 +2,7 @@
 
 import torch
 
-from tests.support.checkpoints import edit_config, write_checkpoint
+from tests.support.checkpoints import edit_config, read_tensors, write_checkpoint, write_tensors
 from tests.support.local_model import random_ids, their_logits
 from tests.support.server import Server
 
@@ -27,3 +27,19 @@ def test_an_overridden_end_token_ends_answers(tiny, tiny_model):
         details = server.generate("Hello", max_new_tokens=8)["details"]
         assert server.get("/info").json()["system_fingerprint"] != tiny.get("/info").json()["system_fingerprint"]
     assert (details["finish_reason"], details["generated_tokens"]) == ("eos_token", ids.index(ids[3]) + 1)
+
+
+def test_logits_that_overflow_fail_their_own_request_and_no_other(tmp_path):
+    folder = write_checkpoint(tmp_path, vocab_size=300)
+    tensors = read_tensors(folder)
+    tensors["model.embed_tokens.weight"][:, 0] = 0
+    for name in tensors:
+        if name.endswith(("o_proj.weight", "down_proj.weight")):
+            tensors[name][0] = 0
+    # Only token 7 has anything in the first hidden column, which the head multiplies past float32's range.
+    tensors["model.embed_tokens.weight"][7, 0] = 100
+    tensors["lm_head.weight"][9, 0] = 3e38
+    write_tensors(folder, tensors)
+    with Server(folder) as server:
+        broken, sound = (server.post("/v1/completions", {"prompt": [5, last], "max_tokens": 1}) for last in (7, 8))
+    assert (broken.status_code, sound.status_code) == (424, 200) and "not finite" in broken.text
