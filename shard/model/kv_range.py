@@ -27,14 +27,14 @@ def kv_bounds(partition: Partition, path: str | Path, ops: Ops) -> dict[str, flo
             qkv, norm = cast(MatrixSource, layer["qkv"]), cast(VectorSource, layer["attention_norm"])
             gains = loader.vector(f"{norm.modules[0]}.weight", norm.size)
             _, keys, values = qkv.parts
-            # A rotation can put a pair's whole length into one of the two. Keys with a norm of their own stay small.
-            factors = {values: 1.0} | (
-                {} if spec.attention.qk_norm else {keys: 2**0.5 * spec.attention.rope.amplitude()}
-            )
-            for part, factor in factors.items():
-                rows = (
-                    torch.linalg.vector_norm(chunk.mul_(gains), dim=1).max() for chunk in loader.float_rows(qkv, part)
-                )
+            for part in (keys, values):
+                chunks = loader.float_rows(qkv, part)
+                longest = max(float(torch.linalg.vector_norm(chunk.mul_(gains), dim=1).max()) for chunk in chunks)
                 bias = loader.vector(f"{part.module}.bias", part.total).abs().max() if qkv.bias else 0
-                bounds[part.module] = factor * float(max(map(float, rows)) * math.sqrt(config.hidden_size) + bias)
+                bounds[part.module] = longest * math.sqrt(config.hidden_size) + float(bias)
+            if isinstance(qk_norm := layer.get("qk_norm"), VectorSource):
+                gains = loader.vector(f"{qk_norm.modules[1]}.weight", config.head_dim)
+                bounds[keys.module] = float(gains.abs().max()) * math.sqrt(config.head_dim)
+            # A rotation can put a pair's whole length into one of the two.
+            bounds[keys.module] *= math.sqrt(2) * spec.attention.rope.amplitude()
     return bounds

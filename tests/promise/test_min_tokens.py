@@ -43,3 +43,9 @@ def test_the_end_comes_at_the_same_token_with_drafts_and_after_preemption(model,
 def test_a_grammar_that_is_complete_ends_the_answer_sooner(plain):
     ((ids, _),) = choices(plain, PROMPT, min_tokens=30, response_format={"type": "regex", "value": "[0-9]{2,5}"})
     assert ids.index(EOS) == 5
+
+
+def test_the_end_token_takes_one_place_among_the_biases(plain):
+    others = dict.fromkeys(range(EOS + 1, 300), 0.5) | {0: 0.5, 1: 0.5}
+    ((ids, _),) = choices(plain, PROMPT, min_tokens=5, logit_bias=others | {EOS: 100})
+    assert ids.index(EOS) == 5

@@ -26,6 +26,14 @@ def test_the_bound_is_what_the_worst_input_reaches(tmp_path):
     assert bounds_of(folder)[f"{LAYER}.self_attn.v_proj"] == pytest.approx(float(reached), rel=1e-4)
 
 
+@pytest.mark.parametrize(("module", "too_large"), [("k_proj", False), ("k_norm", True)])
+def test_normed_keys_follow_their_norm_alone(tmp_path, module, too_large):
+    tensors = read_tensors(write_checkpoint(tmp_path, "qwen3", vocab_size=300))
+    tensors[f"{LAYER}.self_attn.{module}.weight"] *= 2**15
+    write_tensors(tmp_path, tensors)
+    assert (max(bounds_of(tmp_path).values()) > 65504) == too_large
+
+
 def test_a_real_model_is_far_from_the_limit(real_model):
     assert max(bounds_of(real_model).values()) < 65504 / 10
 
