@@ -1,6 +1,6 @@
 """The sampler's rules, which every backend follows.
 
-A row with a target reports the target's raw logprob and the raw top list. Any other row goes through, in order:
+A row with a target reports the target's raw logprob and the raw top logprobs. Any other row goes through, in order:
 
 1. Watermark: add `watermark_delta` where `uniform(WATERMARK_SEED, the row's input token, id) < watermark_gamma`.
 2. Penalties, for ids seen at positions 0 to the row's own. Repetition: a negative logit times the penalty, any other
