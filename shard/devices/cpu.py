@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import os
 import tempfile
 from collections.abc import Callable, Iterator
@@ -22,6 +23,8 @@ from lockstep.shard.devices.device import Footprint
 
 if TYPE_CHECKING:
     from torch.distributed import Store
+
+log = logging.getLogger(__name__)
 
 # Python, torch, gRPC and the messages in flight. A CUDA build of torch loads its GPU libraries even when unused.
 RUNTIME_BYTES = (768 if torch.version.cuda else 320) << 20
@@ -80,14 +83,16 @@ def memory_bytes(root: Path = Path("/")) -> int:
 
 def claim_memory(settings: ShardSettings, num_bytes: int, growth_bytes: int) -> ExitStack:
     """Holds the launch's memory against other launches on the machine, and in each cgroup that has a limit."""
-    folder = Path(tempfile.gettempdir(), "lockstep-memory")
     claim = Claim(settings.instance_id, settings.model.model_id, os.getppid(), num_bytes, growth_bytes)
     with ExitStack() as held:
         try:
+            folder = Path(tempfile.gettempdir(), "lockstep-memory")
             for resource, name, size in _memories(Path("/")):
                 held.enter_context(claim_host(folder, resource, name, size, claim))
         except OSError as error:
-            raise StartupError(f"cannot claim memory in {folder} ({error.strerror}); mend it or set TMPDIR") from error
+            log.warning(
+                "This launch cannot claim its memory against others (%s); set TMPDIR to a writable folder", error
+            )
         return held.pop_all()
 
 

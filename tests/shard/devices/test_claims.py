@@ -1,5 +1,6 @@
 import subprocess
 import sys
+import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
@@ -7,7 +8,8 @@ import pytest
 
 from lockstep.proto.runtime.errors import StartupError
 from lockstep.shard.devices.claims import Claim, claim_card, claim_host
-from lockstep.shard.devices.cpu import memory_bytes
+from lockstep.shard.devices.cpu import claim_memory, memory_bytes
+from tests.shard.harness import settings_for
 from tests.support.checkpoints import write_checkpoint
 from tests.support.server import Server
 
@@ -84,3 +86,10 @@ def test_cpu_launches_that_cannot_share_the_machine_are_refused_by_name(tmp_path
         assert f"(pid {first.process.pid}) holds" in second.log() and "--memory-limit" in second.log()
         with Server(model, env={"TMPDIR": run_dir}) as modest:
             assert modest.get("/health").ok
+
+
+def test_a_cpu_launch_with_nowhere_to_claim_warns_and_goes_on(tmp_path, monkeypatch, caplog):
+    (tmp_path / "lockstep-memory").touch()
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    with claim_memory(settings_for("model"), GIB, 0):
+        assert "cannot claim its memory" in caplog.text and "set TMPDIR" in caplog.text
