@@ -11,6 +11,8 @@ _PAUSE_S = {"cpu": 0.5, "cuda": 0.05}
 _FIRST_GUESS = {"cpu": (1, 1 / 4, 1 / 2048, 1 / 256), "cuda": (1, 1 / 16, 1 / 16384, 1 / 512)}
 # With no stream running, a step costs up to this many full steps with no context. Whoever arrives waits that long.
 _FULL_STEPS_ALONE = 2
+# The prices hold only near what has been seen, so a step costs at most twice the largest so far, or twice this.
+_FIRST_COST = 512
 # Behind a step this long, planning ahead hides under 1%, and would make whoever arrives meanwhile wait a step more.
 _LONG_STEP_S = 0.15
 _SHORT_STEP_S = 0.01  # too short to be worth a timer
@@ -27,14 +29,16 @@ class Pace:
         self._free_rows = free_rows
         self._step_tokens = step_tokens
         self._least = max(MIN_CHUNK_TOKENS, 2 * free_rows)  # below this a step's time says little about its arithmetic
+        self._largest_cost: float = _FIRST_COST
         self._set_prices([share / tokens_per_second for share in self._guess])
 
     def observe(self, step: Step, seconds: float) -> None:
         """Corrects the prices by a step that carried prompts, each by as much as its term weighs in that step."""
         work, prices = self._work(step), self._prices
         expected_s = _dot(work, prices)
-        if expected_s < self._least * prices[0]:
+        if expected_s < 0.75 * self._least * prices[0]:  # a step of the least size must count, or it would stay so
             return
+        self._largest_cost = max(self._largest_cost, expected_s / prices[0])
         if seconds > expected_s:
             # Slow down at once. A price that has fallen to nothing must be able to rise again.
             error_s = seconds - expected_s
@@ -68,7 +72,7 @@ class Pace:
     def _set_prices(self, prices: list[float]) -> None:
         self._prices = row_s, score_s, key_s, _ = prices
         most = max(self._least, self._longest_s / row_s)
-        alone = min(most, max(self._least, _FULL_STEPS_ALONE * self._step_tokens))
+        alone = min(most, max(self._least, min(_FULL_STEPS_ALONE * self._step_tokens, 2 * self._largest_cost)))
         self.budget = PromptBudget(
             alone=alone,
             beside_streams=min(alone, max(self._least, self._pause_s / row_s)),

@@ -20,10 +20,7 @@ class Device:
     doubling_context: int  # at which attention costs as much as the rest
     logits: float  # against a token
     step_timeout_s: float
-
-    @property
-    def step_tokens(self):
-        return 512 if self.kind == "cpu" else 4096
+    step_tokens: int = 512
 
     def seconds(self, step):
         keys = sum(max(chunk.length, 8) * (chunk.start + chunk.length / 2) for chunk in step.chunks)
@@ -34,10 +31,11 @@ class Device:
 
 DEVICES = {
     "tiny on a CPU": Device("cpu", 60_000, 30, 100, 30, step_timeout_s=1),
+    "tiny in large steps": Device("cpu", 60_000, 30, 100, 1, step_timeout_s=1, step_tokens=4096),
     "135M on a CPU": Device("cpu", 450, 12, 1500, 0.3, step_timeout_s=2),
     "8B on a CPU": Device("cpu", 40, 12, 14_000, 0.07, step_timeout_s=20),
-    "8B on an H100": Device("cuda", 40_000, 250, 20_000, 0.07, step_timeout_s=1),
-    "0.6B on an H100": Device("cuda", 400_000, 600, 2500, 0.35, step_timeout_s=1),
+    "8B on an H100": Device("cuda", 40_000, 250, 20_000, 0.07, step_timeout_s=1, step_tokens=4096),
+    "0.6B on an H100": Device("cuda", 400_000, 600, 2500, 0.35, step_timeout_s=1, step_tokens=4096),
 }
 
 
@@ -84,6 +82,7 @@ def test_no_step_comes_near_its_deadline_whatever_came_before(replica):
 
 
 def test_a_prompt_alone_takes_hardly_longer_than_in_one_piece(replica):
+    replica.serve(replica.tokens(8000))  # a new replica's first steps are smaller
     whole = Step(0, [Chunk(None, 0, 20_000, 1)], token_ids=[0] * 20_000)
     assert sum(replica.serve(replica.tokens(20_000))) < 1.1 * replica.device.seconds(whole)
 
@@ -108,6 +107,14 @@ def test_a_busy_machine_shrinks_the_chunks_at_once():
     assert pace.budget.beside_streams == 225
     pace.observe(step_of(225, prompt=True), 1.0)
     assert 110 < pace.budget.beside_streams < 120
+
+
+def test_the_chunks_recover_from_a_step_that_was_held_up():
+    replica = Replica(DEVICES["8B on an H100"])
+    replica.pace.observe(step_of(2000, prompt=True), 60.0)
+    assert replica.pace.budget.alone == 500
+    replica.serve(replica.tokens(20_000))
+    assert replica.pace.budget.beside_streams > 1500
 
 
 def test_the_next_step_is_planned_at_once_late_or_not_ahead_at_all():
