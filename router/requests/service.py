@@ -30,7 +30,7 @@ from lockstep.router.requests.ticket import Ticket
 from lockstep.router.requests.transcript import Transcript, token_bytes
 from lockstep.router.requests.turns import Turns
 from lockstep.router.text.detokenizer import Detokenizer
-from lockstep.router.text.grammar.compiler import COMPILED_BYTES_A_CHAR, GrammarCompiler
+from lockstep.router.text.grammar.compiler import GRAMMAR_BYTES_PER_CHAR, GrammarCompiler
 from lockstep.router.text.loading import ModelText
 from lockstep.router.text.tokenizer import WINDOW_CHARS, Pieces
 
@@ -110,7 +110,7 @@ class Service:
         grammars = Counter(request.grammar for request in requests for _ in range(request.choices))
         ticket.hold.reserve(
             sum(_held_bytes(request, len(ids)) for request, (ids, _) in zip(requests, prompts, strict=True))
-            + sum(len(grammar.source) * COMPILED_BYTES_A_CHAR for grammar in grammars if grammar)
+            + sum(len(grammar.source) * GRAMMAR_BYTES_PER_CHAR for grammar in grammars if grammar)
         )
         states = {each: await self._grammars.compile(each, count) for each, count in grammars.items() if each}
         for request, (ids, max_new_tokens) in zip(requests, prompts, strict=True):

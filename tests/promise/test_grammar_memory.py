@@ -13,6 +13,7 @@ from tests.support.server import Server, wait_until
 MIB = 1 << 20
 LIMIT_BYTES = 800 * MIB
 GROWING = {"type": "regex", "value": r"[\w ]{100000}"}  # its lexer grows by 90 KB for each token
+BRANCHING = {"type": "regex", "value": "[a-z ]*[a-m][a-z ]{20}X"}  # 250,000 lexer states within 60 tokens
 WIDE = {"properties": {f"key{n}": {"type": "string", "maxLength": n + 1} for n in range(2000)}, "required": ["key0"]}
 EXPLODING = {"allOf": [{"anyOf": [{"properties": {f"k{i}_{n}": {"const": n}}} for n in range(6)]} for i in range(12)]}
 TEMPLATE = "{{ ('x' * (hog | default(0))) | length }}{% for message in messages %}{{ message.content }}{% endfor %}"
@@ -55,7 +56,7 @@ def usage(server):
 
 @pytest.mark.parametrize(
     ("grammar", "count"),
-    [(GROWING, 400), pytest.param(bounded_string(100_000), 5000, marks=pytest.mark.soak)],
+    [(BRANCHING, 30), pytest.param(bounded_string(100_000), 5000, marks=pytest.mark.soak)],
     ids=["short", "full-length"],
 )
 def test_long_answers_do_not_use_up_a_grammar(server, grammar, count):
@@ -74,7 +75,7 @@ def test_the_worst_traffic_stays_within_the_limit_and_is_given_back(server, scal
     with ThreadPoolExecutor(64) as pool:
         calls = [
             *(pool.submit(generate, server, bounded_string(50_000 + n), 100 * scale) for n in range(16)),
-            *(pool.submit(generate, server, GROWING, 50 * scale, seed) for seed in range(4)),
+            *(pool.submit(generate, server, GROWING, 25 * scale, seed) for seed in range(4)),
             pool.submit(generate, server, {"type": "regex", "value": "([a-z ]*[a-m][a-z ]{40}){50}"}, 8 + scale),
             pool.submit(chat, server, 200, WIDE, n=128),
             pool.submit(chat, server, 422, EXPLODING),

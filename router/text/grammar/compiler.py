@@ -13,7 +13,7 @@ from lockstep.router.text.grammar.vocabulary import Vocabulary
 from lockstep.router.text.sandbox import Refused
 from lockstep.router.text.tokenizer import Tokenizer
 
-COMPILED_BYTES_A_CHAR = 16  # the most that a source and its copies on the way to a helper take in the router
+GRAMMAR_BYTES_PER_CHAR = 4  # the router keeps only the source
 
 _REMEMBERED_GRAMMARS = 1024
 _QUICK_LANE_BYTES = 48 << 20  # where there is memory for several, they keep up with a GPU
