@@ -112,7 +112,10 @@ class Driver:
             if timer:
                 timer.cancel()
             self._finish_step(result)
-            await asyncio.sleep(0)  # the caller reads the outbox, so that what hit a stop string is not planned again
+            # The caller gets to read the outbox, so that what hit a stop string is not planned again. But if the next
+            # result is here already, the router is what limits the rate, and both steps' tokens should share a write.
+            if not self._shards.has_result():
+                await asyncio.sleep(0)
 
     def _look_ahead(self, running: Step) -> asyncio.TimerHandle | None:
         # Requests come in bursts, and a client that has its answer asks again. Planning late lets them in sooner.
@@ -186,9 +189,9 @@ class Driver:
     def _advance(self, job: Job, sequence: Sequence, rows: list[Row]) -> NewTokens:
         message = NewTokens(job, rows, "length" if len(sequence.tokens) >= sequence.max_length else None)
         # An EOS that is also the last token allowed finishes with "length", as in TGI.
-        for count, row in enumerate(rows[:-1] if message.finish_reason else rows, 1):
+        for row in rows[:-1] if message.finish_reason else rows:
             if row[0] in job.eos_ids:
-                message = NewTokens(job, rows[:count], "eos_token")
+                message = NewTokens(job, rows[: rows.index(row) + 1], "eos_token")
                 break
         if message.finish_reason:
             self.release(job)

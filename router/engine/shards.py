@@ -29,7 +29,7 @@ class _Rank:
         self._metadata = metadata
         self._channel = grpc.aio.insecure_channel(address, options=_CHANNEL_OPTIONS)
         self._connection: Http2Client | None = None
-        self._streams: dict[Method, Stream] = {}
+        self.streams: dict[Method, Stream] = {}
 
     async def call(self, name: str, request: Any, reply: type[_T]) -> _T:
         method: Any = self._channel.unary_unary(_SERVICE + name)
@@ -47,14 +47,14 @@ class _Rank:
             raise ShardError(f"rank {self.number} failed: {error}") from None
         self._connection = connection
         for method in get_args(Method):
-            self._streams[method] = connection.call(_SERVICE + method.title(), self._metadata)
+            self.streams[method] = connection.call(_SERVICE + method.title(), self._metadata)
 
     def send(self, method: Method, step: bytes) -> None:
         assert self._connection is not None
-        self._connection.send(self._streams[method], step)
+        self._connection.send(self.streams[method], step)
 
     async def receive(self, method: Method, number: int) -> shard_pb2.StepResult:
-        result = shard_pb2.StepResult.FromString(await self._streams[method].messages.get())
+        result = shard_pb2.StepResult.FromString(await self.streams[method].messages.get())
         if result.number != number:
             raise ShardError(f"rank {self.number} answered step {result.number} instead of step {number}")
         return result
@@ -105,6 +105,9 @@ class Shards:
         """Waits for every rank, for ever if one has failed: `raise_on_disconnect` must be running beside it."""
         results = [await rank.receive(method, number) for rank in self._ranks]
         return results[0]
+
+    def has_result(self) -> bool:
+        return any(not stream.messages.empty() for stream in self._ranks[0].streams.values())
 
     async def raise_on_disconnect(self) -> None:
         raise await self._failures.get()

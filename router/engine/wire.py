@@ -59,6 +59,8 @@ class ResultRows:
         self._top_logprobs = array("f", result.top_logprobs)
 
     def take(self, start: int, stop: int, top_n: int) -> list[Row]:
+        if stop == start + 1 and not top_n:  # as nearly always
+            return [(self.token_ids[start], self.logprobs[start], ())]
         rows: list[Row] = []
         for row in range(start, stop):
             top: Top = ()

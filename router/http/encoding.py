@@ -48,11 +48,11 @@ def _item_parts(items: Iterator[Any]) -> Iterator[bytes]:
 
 def pieces(parts: Iterable[bytes]) -> Iterator[bytes]:
     """The parts, joined into writes. All but the last have PIECE_BYTES or more."""
-    piece = bytearray()
+    waiting, size = [], 0
     for part in parts:
-        piece += part
-        if len(piece) >= PIECE_BYTES:
-            yield bytes(piece)
-            piece.clear()
-    if piece:
-        yield bytes(piece)
+        waiting.append(part)
+        if (size := size + len(part)) >= PIECE_BYTES:
+            yield b"".join(waiting)
+            waiting, size = [], 0
+    if size:
+        yield b"".join(waiting)

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from lockstep.router.engine.messages import Job, NewTokens
 from lockstep.router.errors import RequestError
 from lockstep.router.requests.request import DecodedToken, FinishReason, Request
-from lockstep.router.requests.transcript import Transcript, token_bytes
+from lockstep.router.requests.transcript import Transcript
 from lockstep.router.text.detokenizer import Detokenizer
 from lockstep.router.text.stops import StopMatcher
 from lockstep.router.text.tokenizer import Tokenizer
@@ -24,9 +24,9 @@ class Generation:
         self.job = job
         self.scored_prompt = scored_prompt
         self.seed = job.sampling.seed if job.sampling.temperature else None  # None when greedy
-        self.token_bytes = token_bytes(job.sampling.top_n)
         self.generated_tokens = 0
         self.read_tokens = 0
+        self.held_tokens = 0  # that the memory budget has room for
         self.finish_reason: FinishReason | None = None
         self.submitted_at = time.monotonic()
         self.first_token_at: float | None = None
@@ -64,6 +64,8 @@ class Generation:
             return []
         start = self.read_tokens
         self.read_tokens = min(self.generated_tokens, start + most)
+        if self.read_tokens == start + 1:  # as nearly always
+            return [self._token(start, True)]
         return [self._token(index, True) for index in range(start, self.read_tokens)]
 
     def tokens(self, with_top: bool = False) -> Iterator[DecodedToken]:

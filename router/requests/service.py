@@ -40,6 +40,7 @@ log = logging.getLogger(__name__)
 _INLINE_CHARS = 512
 _DRAWN_SEED_BITS = 52  # so that a seed survives JavaScript and jq, whose numbers are doubles
 _SEQUENCE_BYTES = 8 << 10
+_TOKENS_AHEAD = 64  # of a generation's output are put in the budget at once
 _PROMPT_TOKEN_BYTES = 8  # its id, here and in the scheduler
 
 Result = TypeVar("Result")
@@ -245,14 +246,17 @@ class Service:
             generation.extend(message)
             if generation.finish_reason:
                 self.abort(ticket, generation)
-            ticket.hold.grow(len(message.rows) * generation.token_bytes, partial(self._evict, ticket))
+            if (unheld := generation.generated_tokens - generation.held_tokens) > 0:
+                generation.held_tokens += unheld + _TOKENS_AHEAD
+                size = (unheld + _TOKENS_AHEAD) * token_bytes(generation.job.sampling.top_n)
+                ticket.hold.grow(size, partial(self._evict, ticket))
         elif isinstance(message, PromptScores):
             assert generation.scored_prompt is not None
             for row in message.rows:
                 generation.scored_prompt.append(row)
         else:
             self._fail(ticket, message.error)
-        ticket.changed.set()
+        ticket.wake()
 
     def _fail(self, ticket: Ticket, error: RequestError) -> None:
         ticket.error = ticket.error or error
@@ -267,7 +271,7 @@ class Service:
     def _free_slots(self, ticket: Ticket, count: int) -> None:
         ticket.slots -= count
         self._slots_taken -= count
-        ticket.changed.set()
+        ticket.wake()
         if not ticket.slots:
             ticket.ended.set()
         if not self._slots_taken:

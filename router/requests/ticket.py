@@ -27,8 +27,8 @@ class Ticket:
         self.slots = 0  # of --max-concurrent-requests
         self.generations: list[Generation] = []
         self.error: RequestError | None = None  # the first failure, which ends all its generations
-        self.changed = asyncio.Event()  # by new tokens, or by the end of a generation
         self.ended = asyncio.Event()  # every generation has
+        self._waiters: list[asyncio.Future[None]] = []
 
     @property
     def seed(self) -> int | None:
@@ -45,15 +45,29 @@ class Ticket:
     async def stream(self) -> AsyncIterator[list[tuple[int, list[DecodedToken]]]]:
         """Each item has the new tokens of the generations that have any, by their place in `generations`."""
         while True:
-            self.changed.clear()
-            if ready := [(index, tokens) for index, each in enumerate(self.generations) if (tokens := each.read())]:
+            ready = []
+            for index, generation in enumerate(self.generations):
+                if generation.read_tokens < generation.generated_tokens and (tokens := generation.read()):
+                    ready.append((index, tokens))
+            if ready:
                 yield ready
             elif self.error:
                 raise self.error
-            elif self.ended.is_set():
+            elif not self.slots:
                 return
             else:
-                await self.changed.wait()
+                await self.changed()
+
+    def changed(self) -> asyncio.Future[None]:
+        """Resolved by the next `wake`. A stream waits for each token, and this is lighter than an `asyncio.Event`."""
+        self._waiters.append(waiter := asyncio.get_running_loop().create_future())
+        return waiter
+
+    def wake(self) -> None:
+        """There are new tokens, or a generation has ended."""
+        while self._waiters:
+            if not (waiter := self._waiters.pop()).done():
+                waiter.set_result(None)
 
     def summary(self, generation: Generation) -> Summary:
         """Of one that has ended."""

@@ -45,7 +45,8 @@ class Transcript:
         return text
 
     def token(self, index: int, with_top: bool) -> DecodedToken:
-        self.check_kept()
+        if self._loss:
+            raise self._loss
         token_id, detokenizer = self.ids[index], self._detokenizer
         special = detokenizer.special_ids
         token = DecodedToken(token_id, self._texts[index], self.logprobs[index], token_id in special)

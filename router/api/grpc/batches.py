@@ -41,8 +41,7 @@ class Member:
                 raise self._ticket.error
             if self.generation.ended_at:
                 raise UnknownBatch("the batch was cleared during this call")
-            self._ticket.changed.clear()
-            await self._ticket.changed.wait()
+            await self._ticket.changed()
         self.finished = tokens[0].finish_reason is not None
         return tokens[0]
 
