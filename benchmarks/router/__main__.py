@@ -3,13 +3,13 @@
 import argparse
 from pathlib import Path
 
-from benchmarks.router import scheduling, streaming
+from benchmarks.router import bursts, scheduling, streaming
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 def report_scheduling(steps: int) -> None:
-    print("| Sequences a step | Waiting | Cached blocks | Scheduling, ms a step | Encoding, ms a step |")
+    print("| Sequences per step | Waiting | Cached blocks | Scheduling, ms per step | Encoding, ms per step |")
     print("|---|---|---|---|---|")
     for waiting, cached_blocks in ((256, 1_000), (2_560, 1_000), (256, 100_000), (2_560, 100_000)):
         cost = scheduling.measure(256, waiting, cached_blocks, steps)
@@ -21,7 +21,7 @@ def report_scheduling(steps: int) -> None:
 
 
 def report_streaming(model_path: str, new_tokens: int, idle_s: float) -> None:
-    print("| Route | Streams | Tokens a second | Router CPU, us a token | Planning | Commit | Text, HTTP, gRPC, loop |")
+    print("| Route | Streams | Tokens per second | Router CPU, us per token | Planning | Commit | Text, HTTP, gRPC, loop |")
     print("|---|---|---|---|---|---|---|")
     with streaming.running_router(model_path) as router:
         for route in streaming.ROUTES:
@@ -35,6 +35,16 @@ def report_streaming(model_path: str, new_tokens: int, idle_s: float) -> None:
                     flush=True,
                 )
         print(f"\nIdle, the router takes {streaming.idle_share(router, idle_s):.2%} of a core.")
+
+
+def report_bursts(model_path: str) -> None:
+    print("| 100 bodies of 10,000 messages | Slowest /health, s | Most router CPU during one, s | Statuses |")
+    print("|---|---|---|---|")
+    with streaming.running_router(model_path) as router:
+        for conversation in bursts.CONVERSATIONS:
+            waits = bursts.measure(router, conversation)
+            statuses = ", ".join(f"{count} x {status}" for status, count in sorted(waits.statuses.items()))
+            print(f"| {conversation} | {waits.slowest_s:.2f} | {waits.busiest_s:.2f} | {statuses} |", flush=True)
 
 
 def main() -> None:
@@ -51,6 +61,8 @@ def main() -> None:
     report_scheduling(arguments.steps)
     print()
     report_streaming(model_path, arguments.steps, arguments.idle_seconds)
+    print()
+    report_bursts(model_path)
 
 
 if __name__ == "__main__":

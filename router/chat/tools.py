@@ -11,6 +11,8 @@ from typing import Any
 # `tool_call_id`, and `tool_calls` of the form {"id", "type": "function", "function": {"name", "arguments": an object}}.
 ChatMessage = dict[str, Any]
 
+_to_json = json.JSONEncoder(ensure_ascii=False).encode
+
 
 @dataclass(frozen=True, kw_only=True)
 class CallFormat:
@@ -137,7 +139,3 @@ def _results_as_text(messages: Sequence[ChatMessage]) -> list[ChatMessage]:
         else:
             turns.extend(run)
     return turns
-
-
-def _to_json(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False)

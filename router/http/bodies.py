@@ -46,7 +46,7 @@ async def read_body(request: web.BaseRequest, model: type[ModelT], service: Serv
     """The hold gets the bytes as they come, so a header alone reserves nothing, and then the parsed body instead."""
     raw = await _receive(request, service.settings.payload_limit, hold)
     if len(raw) >= _SLOW_TO_PARSE_BYTES:
-        await service.turns.wait()  # parsing holds the GIL, for up to 25 ms per megabyte
+        await service.turns.wait()  # parsing holds the GIL, for up to a quarter of a second per megabyte
     body = validate(model, parse_json(raw))
     hold.reserve(held_bytes(body) - len(raw))
     return body

@@ -1,17 +1,26 @@
 """Sharing the event loop with work that cannot leave it."""
 
 import asyncio
+import time
 
-_BREATH_S = 0.001
+_LEAST_PAUSE_S = 0.001
 
 
 class Turns:
-    """However many large bodies are being parsed or written, the loop runs between any two slices of that work."""
+    """Parsing and writing large bodies gets two thirds of the loop at most, however many there are.
+
+    A pause has to last: the loop accepts one connection per round, so a probe behind a crowd needs hundreds of rounds.
+    """
 
     def __init__(self) -> None:
         self._lock = asyncio.Lock()
+        self._next_at = 0.0
 
     async def wait(self) -> None:
+        """The caller's turn lasts until it next awaits."""
         async with self._lock:
-            # Real time: a new connection needs several rounds of the loop before it is answered.
-            await asyncio.sleep(_BREATH_S)
+            await asyncio.sleep(max(_LEAST_PAUSE_S, self._next_at - time.monotonic()))
+            asyncio.get_running_loop().call_soon(self._pause, time.thread_time())
+
+    def _pause(self, began: float) -> None:
+        self._next_at = time.monotonic() + (time.thread_time() - began) / 2

@@ -1,6 +1,6 @@
 """The router's benchmark at a size that only shows that it still runs."""
 
-from benchmarks.router import scheduling, streaming
+from benchmarks.router import bursts, scheduling, streaming
 
 
 def test_the_scheduling_benchmark_keeps_its_batch_and_its_cache_full():
@@ -13,3 +13,9 @@ def test_the_streaming_benchmark_counts_every_token(tiny_model):
         for route in streaming.ROUTES:
             assert streaming.measure(router, route, streams=256, new_tokens=4).total_us > 0
         assert router.metric("lockstep_generated_tokens_total") == 2 * 256 * 4
+
+
+def test_the_burst_benchmark_sends_conversations_that_are_served(tiny_model):
+    with streaming.running_router(str(tiny_model)) as router:
+        for conversation in bursts.CONVERSATIONS:
+            assert bursts.measure(router, conversation, bodies=4, messages=10).statuses == {200: 4}

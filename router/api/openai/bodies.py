@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Annotated, Any, ClassVar, Literal, Self, cast
 
-from pydantic import AliasChoices, Field, StringConstraints, model_validator
+from pydantic import AfterValidator, AliasChoices, Field, StringConstraints, model_validator
 
 from lockstep.proto.sampling import MAX_LOGIT_BIASES, Sampling
 from lockstep.proto.settings import RouterSettings
@@ -265,7 +265,10 @@ class NamedToolChoice(Body):
 
 
 class ChatRequest(CommonRequest):
-    messages: Annotated[Items[Message], Field(min_length=1, max_length=MAX_MESSAGES)]
+    # Each is translated as it is validated, so that a long conversation is in memory once.
+    messages: Annotated[
+        Items[Annotated[Message, AfterValidator(Message.for_template)]], Field(min_length=1, max_length=MAX_MESSAGES)
+    ]
     max_tokens: Annotated[Count, Field(ge=1)] | None = Field(None, description="All that fits if unset.")
     max_completion_tokens: Annotated[Count, Field(ge=1)] | None = Field(None, description="Wins over `max_tokens`.")
     logprobs: bool | None = None
@@ -287,7 +290,7 @@ class ChatRequest(CommonRequest):
         modes = {"none": False, "auto": False, "required": True}
         offered = [] if choice == "none" else self.tools or []
         return Conversation(
-            messages=[message.for_template() for message in self.messages],
+            messages=cast(list[ChatMessage], self.messages),
             tools=[OfferedTool(**{**vars(tool.function), "strict": bool(tool.function.strict)}) for tool in offered],
             must_call=modes.get(choice, choice) if isinstance(choice, str) else choice.function.name,
             parallel_calls=self.parallel_tool_calls is not False,
