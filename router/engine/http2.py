@@ -1,7 +1,7 @@
 """The client's end of gRPC calls that stream both ways, directly on the event loop.
 
-grpc.aio passes each message through four threads. For a step and its result that was 0.4 ms of CPU and 15 context
-switches a rank, which on a CPU stall the kernels and on GPUs saturate the router. Long-lived calls to our own shards
+grpc.aio passes each message through four threads. For a step and its result that is 0.2 ms or more of CPU per
+rank, which lowers the router's token rate by a tenth at 32 streams. Long-lived calls to our own shards
 need little of HTTP/2 (RFC 9113): data frames, flow control and acknowledgements. Every other call uses grpc.aio.
 """
 

@@ -20,7 +20,7 @@ class Turns:
         """The caller's turn lasts until it next awaits."""
         async with self._lock:
             await asyncio.sleep(max(_LEAST_PAUSE_S, self._next_at - time.monotonic()))
-            asyncio.get_running_loop().call_soon(self._pause, time.thread_time())
+            asyncio.get_running_loop().call_soon(self._pause, time.monotonic())
 
     def _pause(self, began: float) -> None:
-        self._next_at = time.monotonic() + (time.thread_time() - began) / 2
+        self._next_at = time.monotonic() + (time.monotonic() - began) / 2

@@ -10,8 +10,6 @@ from lockstep.router.limits import MAX_MESSAGES, MAX_TOOLS
 from lockstep.router.text.renderers import Renderers
 from lockstep.router.text.sandbox import Refused
 
-Message = Mapping[str, Any]
-
 _END_MARK = "LOCKSTEP_END_OF_MESSAGE"
 _REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 _JINJA_TAG = re.compile(r"\{%.*?%\}|\{\{.*?\}\}", re.DOTALL)
@@ -32,7 +30,7 @@ class ChatTemplates:
         return (with_tools and self._sources.get("tool_use")) or self._sources.get("default")
 
     async def render(
-        self, messages: Sequence[Message], tools: Sequence[Any] | None = None, options: Mapping[str, Any] | None = None
+        self, messages: Sequence[Mapping[str, Any]], tools: Sequence[Any] | None = None, options: Mapping[str, Any] | None = None
     ) -> str:
         """A final assistant message is continued, unless the options set `add_generation_prompt` or
         `continue_final_message` otherwise. Other options become the template's variables."""
@@ -65,7 +63,7 @@ class ChatTemplates:
         self._renderers.close()
 
 
-def _check(messages: Sequence[Message], tools: Sequence[Any] | None, options: Mapping[str, Any]) -> None:
+def _check(messages: Sequence[Mapping[str, Any]], tools: Sequence[Any] | None, options: Mapping[str, Any]) -> None:
     if not messages:
         raise InvalidRequest("`messages` cannot be empty")
     if len(messages) > MAX_MESSAGES:
@@ -77,7 +75,7 @@ def _check(messages: Sequence[Message], tools: Sequence[Any] | None, options: Ma
             raise InvalidRequest(f"`chat_template_kwargs` cannot set `{name}`; use the request's own field")
 
 
-def _normalize(message: Message) -> dict[str, Any]:
+def _normalize(message: Mapping[str, Any]) -> dict[str, Any]:
     # Templates cope with a missing key, but print a null as "None".
     entries = {key: value for key, value in message.items() if value is not None}
     for key in _REASONING_KEYS:

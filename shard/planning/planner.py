@@ -33,7 +33,7 @@ LOGIT_ROWS = {"cpu": 64, "cuda": 256}  # enough that a pass of the head is bound
 MAX_DERIVED_SEQUENCES = 512
 MIN_DERIVED_LENGTH = 256
 MAX_DERIVED_BLOCKS = 1 << 17  # the router keeps a record of each, and a tiny model's pool would have millions
-# What the router may hold for a block: its place in the prefix cache, and its share of the ledger.
+# What the router may hold for a block: its place in the prefix cache, and its share of the memory budget.
 ROUTER_BLOCK_BYTES = 320 * BLOCK_TOKENS
 KV_DTYPES = {"fp8_e4m3fn": torch.float8_e4m3fn, "fp8_e5m2": torch.float8_e5m2, "float32": torch.float32}
 KV_ROW = "KV cache"
