@@ -14,7 +14,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from lockstep.proto.sampling import RANGES
 from lockstep.router.errors import HttpError, InvalidRequest
 from lockstep.router.limits import MAX_JSON_CONTAINERS, MAX_JSON_DEPTH
-from lockstep.router.requests.budget import Hold
+from lockstep.router.requests.memory_budget import Hold
 from lockstep.router.requests.service import Service
 
 T = TypeVar("T")

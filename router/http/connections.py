@@ -14,7 +14,7 @@ from lockstep.router import limits
 from lockstep.router.errors import HttpError
 from lockstep.router.http.encoding import PIECE_BYTES
 from lockstep.router.observability.metrics import Metrics
-from lockstep.router.requests.budget import Hold, MemoryBudget
+from lockstep.router.requests.memory_budget import Hold, MemoryBudget
 
 Handler = Callable[[web.BaseRequest], Awaitable[web.StreamResponse]]
 

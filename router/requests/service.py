@@ -23,8 +23,8 @@ from lockstep.router.engine.replica import FleetInfo
 from lockstep.router.errors import GenerationError, InvalidRequest, Overloaded, RequestError, Unavailable
 from lockstep.router.observability.reporter import Origin, Reporter
 from lockstep.router.requests import validation
-from lockstep.router.requests.budget import Hold, MemoryBudget
 from lockstep.router.requests.generation import Generation, token_counts
+from lockstep.router.requests.memory_budget import Hold, MemoryBudget
 from lockstep.router.requests.request import Request
 from lockstep.router.requests.ticket import Ticket
 from lockstep.router.requests.transcript import Transcript, token_bytes

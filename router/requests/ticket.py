@@ -8,8 +8,8 @@ from collections.abc import AsyncIterator
 from lockstep.router.errors import RequestError
 from lockstep.router.observability.metrics import Summary
 from lockstep.router.observability.reporter import Origin
-from lockstep.router.requests.budget import Hold
 from lockstep.router.requests.generation import Generation
+from lockstep.router.requests.memory_budget import Hold
 from lockstep.router.requests.request import DecodedToken
 
 

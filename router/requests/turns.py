@@ -4,12 +4,14 @@ import asyncio
 import time
 
 _LEAST_PAUSE_S = 0.001
+_LONG_TURN_S = 0.01
 
 
 class Turns:
-    """Parsing and writing large bodies gets two thirds of the loop at most, however many there are.
+    """However many large bodies are being parsed or written, the loop runs between any two turns of that work.
 
-    A pause has to last: the loop accepts one connection per round, so a probe behind a crowd needs hundreds of rounds.
+    A long turn is followed by a pause as long. The loop accepts one connection per round, so a probe that arrives
+    behind a crowd needs hundreds of rounds.
     """
 
     def __init__(self) -> None:
@@ -23,4 +25,5 @@ class Turns:
             asyncio.get_running_loop().call_soon(self._pause, time.monotonic())
 
     def _pause(self, began: float) -> None:
-        self._next_at = time.monotonic() + (time.monotonic() - began) / 2
+        if (took := time.monotonic() - began) > _LONG_TURN_S:
+            self._next_at = began + 2 * took

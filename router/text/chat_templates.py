@@ -30,7 +30,10 @@ class ChatTemplates:
         return (with_tools and self._sources.get("tool_use")) or self._sources.get("default")
 
     async def render(
-        self, messages: Sequence[Mapping[str, Any]], tools: Sequence[Any] | None = None, options: Mapping[str, Any] | None = None
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        tools: Sequence[Any] | None = None,
+        options: Mapping[str, Any] | None = None,
     ) -> str:
         """A final assistant message is continued, unless the options set `add_generation_prompt` or
         `continue_final_message` otherwise. Other options become the template's variables."""

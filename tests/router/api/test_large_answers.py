@@ -3,10 +3,15 @@
 import json
 import random
 
+import grpc
 import pytest
 
+from lockstep.proto import lockstep_pb2 as pb
+from lockstep.proto.client import Client
+from lockstep.proto.lockstep_pb2_grpc import TextGenerationStub
 from tests.shard.planning.test_memory import status_bytes
 from tests.support.checkpoints import write_checkpoint
+from tests.support.rpc import TgiClient, tgi_request
 from tests.support.server import Server, wait_until
 
 CHOICES = 64
@@ -26,7 +31,7 @@ CHAT = {
 @pytest.fixture(scope="module")
 def launch(tmp_path_factory):
     model = write_checkpoint(tmp_path_factory.mktemp("model"), vocab_size=300, max_position_embeddings=1 << 14)
-    with Server(model, "--threads", 1, "--max-batch-total-tokens", 1 << 17) as server:
+    with Server(model, "--threads", 1, "--max-batch-total-tokens", 1 << 17, "--grpc-port", 0) as server:
         yield server, status_bytes(server.router_pid(), "VmHWM")
 
 
@@ -72,3 +77,28 @@ def test_a_prompt_is_scored_once_for_all_its_choices(server):
 def test_a_small_answer_has_a_length(server):
     response = server.post("/v1/completions", {**SCORED, "prompt": PROMPT[:9]})
     assert int(response.headers["content-length"]) == len(response.content)
+
+
+def test_long_grpc_replies_are_whole_in_one_message(server):
+    text, target = "7" * 5000, f"127.0.0.1:{server.grpc_port}"
+    expected = server.generate(text, max_new_tokens=1, decoder_input_details=True)["details"]["prefill"]
+    ids, logprobs = ([token[key] for token in expected] for key in ("id", "logprob"))
+    with Client(target) as client, TgiClient(target) as tgi:
+        assert [span.id for span in client.tokenize(text).tokens] == ids
+        first, *rest = client.stream(text, max_new_tokens=100, ignore_eos=True, prompt_logprobs=True, top_n_tokens=5)
+        [scored] = tgi.start(0, tgi_request(0, text, 1, prefill_logprobs=True)).generations
+    assert [(token.id, len(token.top)) for token in first.prompt_tokens[1:]] == [(id, 5) for id in ids[1:]]
+    assert [token.logprob for token in first.prompt_tokens[1:]] == scored.prefill_tokens.logprobs[1:] == logprobs[1:]
+    assert not any(message.prompt_tokens for message in rest)
+
+
+def test_a_grpc_reply_is_in_the_budget_until_its_client_takes_it(server):
+    options = [("grpc.http2.bdp_probe", 0), ("grpc.http2.lookahead_bytes", 1024)]
+    parameters = {"max_new_tokens": 1, "prompt_logprobs": True, "top_n_tokens": 5}
+    request = pb.GenerateRequest(prompt={"token_ids": {"ids": PROMPT * 3}}, parameters=parameters)
+    with grpc.insecure_channel(f"127.0.0.1:{server.grpc_port}", options) as channel:
+        size = next(TextGenerationStub(channel).Generate(request)).ByteSize()
+        wait_until(lambda: server.metric("lockstep_held_bytes") == 0, "an empty budget")
+        unread = TextGenerationStub(channel).Generate(request)
+        wait_until(lambda: server.metric("lockstep_held_bytes") > 3 * size, "the reply to be counted")
+        assert next(unread).ByteSize() == size

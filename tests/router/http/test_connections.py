@@ -24,7 +24,7 @@ from lockstep.router.http.routes import BEARER, ErrorShape, KeyHeader, Route
 from lockstep.router.limits import MAX_HEADER_BYTES
 from lockstep.router.observability.metrics import Metrics
 from lockstep.router.observability.reporter import Reporter
-from lockstep.router.requests.budget import MemoryBudget
+from lockstep.router.requests.memory_budget import MemoryBudget
 from lockstep.router.requests.service import Service
 from tests.router.requests.test_service import INFO
 from tests.support import raw_http

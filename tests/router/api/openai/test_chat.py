@@ -192,3 +192,18 @@ def test_a_bad_request_names_its_field(tiny, fields, complaint):
     response = tiny.post("/v1/chat/completions", {"messages": QUESTION, "stream": True, **fields})
     assert response.status_code == 422
     assert complaint in response.json()["error"]
+
+
+def test_a_thought_moves_to_its_own_field_only_on_request(client):
+    messages = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "<think>"}]
+
+    def ask(stream=False, **extra):
+        options = {"model": "any", "messages": messages, "max_tokens": 6, "temperature": 0}
+        return client.chat.completions.create(**options, stream=stream, extra_body=extra)
+
+    plain, split = (ask(**extra).choices[0].message for extra in ({}, {"separate_reasoning": True}))
+    assert not plain.model_extra and plain.content.strip()
+    assert (split.content, split.reasoning, split.reasoning_content) == ("", *[plain.content.strip()] * 2)
+    deltas = [chunk.choices[0].delta for chunk in ask(True, separate_reasoning=True)]
+    assert "".join(getattr(delta, "reasoning", "") for delta in deltas) == split.reasoning
+    assert {delta.content for delta in deltas} == {""}
