@@ -133,8 +133,10 @@ def lockstep_app(spawner: Spawner, *, with_tools: bool) -> typer.Typer:
     app.command()(ps)
     if with_tools:
         from lockstep.launcher.clients import bench, chat, check
+        from lockstep.launcher.clients.batch import commands as batch
 
-        for tool in (chat.chat, check.check, bench.bench):
+        app.command(context_settings=batch.PASSES_FLAGS_ON)(batch.run)
+        for tool in (batch.verify, chat.chat, check.check, bench.bench):
             app.command()(tool)
     return app
 

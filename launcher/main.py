@@ -43,3 +43,7 @@ def _prepare_to_serve() -> Spawner:
 
 def _exit_cleanly(*_: object) -> NoReturn:
     sys.exit(0)
+
+
+if __name__ == "__main__":
+    sys.exit(launcher())

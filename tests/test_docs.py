@@ -32,9 +32,13 @@ def test_the_readmes_requests_are_answered(real):
     assert chat["choices"][0]["message"]["content"]
 
 
-def test_the_readmes_check_passes(tiny):
-    [(_, *arguments)] = readme_commands(".venv/bin/lockstep")
-    assert "same" in run([str(Path(sys.executable).with_name("lockstep")), *arguments], tiny).lower()
+def test_the_readmes_lockstep_commands_pass(tiny, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    [(_, line, _, name)] = readme_commands("echo")
+    Path(name).write_text(line)
+    lockstep = str(Path(sys.executable).with_name("lockstep"))
+    checked, _, verified = (run([lockstep, *words[1:]], tiny) for words in readme_commands(".venv/bin/lockstep"))
+    assert "SAME" in checked and "SAME" in verified
 
 
 def test_the_readmes_make_targets_exist():

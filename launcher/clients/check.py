@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from lockstep.launcher.clients.terminal import DEFAULT_URL, ApiKey, Model, Timeout, exit_on_error
+from lockstep.launcher.clients.terminal import DEFAULT_URL, ApiKey, Model, Timeout, exit_on_error, printable
 
 
 class Api(StrEnum):
@@ -28,7 +28,7 @@ def check(
     api_key: ApiKey = None,
     timeout: Timeout = 600,
 ) -> None:
-    """Check that a server answers a seeded request the same way alone, again and amid other traffic.
+    """Check that a server answers a seeded request the same way alone, again, on each replica and amid traffic.
 
     Exits 0 if every token and logprob was equal, 1 if any differed, and 2 if the check could not be made.
     """
@@ -48,15 +48,23 @@ def check(
         for when, answer in dict(reversed(trial.differing)).items():  # the first under each circumstance
             for line in first_differences(trial.alone, answer):
                 typer.echo(f"    {when}, {line}")
+    for replica, cause in findings.unreached.items():
+        typer.echo(printable(f"  replica {replica} was not reached: {cause}"))
 
     repeats = sum(len(trial.repeats) for trial in findings.trials)
     differing = sum(len(trial.differing) for trial in findings.trials)
-    setting = f"through the {findings.api} API, among {findings.other_requests} other requests"
+    reached = f", on {findings.replicas - len(findings.unreached)} of {findings.replicas} replicas" * (
+        findings.replicas > 1
+    )
+    setting = f"through the {findings.api} API{reached}, among {findings.other_requests} other requests"
     if differing:
         typer.secho(
             f"DIFFERENT: {differing} of {repeats} repeats differed from the first answer ({setting}).", fg="red"
         )
         raise typer.Exit(1)
+    if findings.unreached:
+        typer.secho(f"INCOMPLETE: none of {repeats} repeats differed ({setting}).", fg="yellow")
+        raise typer.Exit(2)
     if any(trial.alone.tokens for trial in findings.trials):
         typer.secho(f"SAME: every token and logprob was equal in {repeats} repeats ({setting}).", fg="green")
     elif any(trial.alone.text for trial in findings.trials):

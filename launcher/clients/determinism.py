@@ -1,10 +1,10 @@
-"""Sends the same seeded requests alone, again and amid other traffic, and finds where the answers part."""
+"""Sends the same seeded requests alone, again, to each replica and amid traffic, and finds where the answers part."""
 
 import asyncio
 import itertools
 import random
 from collections.abc import Awaitable, Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from lockstep.launcher.clients.http import HttpClient
 from lockstep.launcher.clients.probes import Answer, Probe, Token, ask
@@ -33,6 +33,8 @@ class Findings:
     api: str
     trials: list[Trial]
     other_requests: int
+    replicas: int
+    unreached: dict[int, str]  # replicas, each with the cause
 
 
 async def examine(
@@ -47,8 +49,10 @@ async def examine(
     timeout_s: float,
 ) -> Findings:
     async with client:
+        info = await client.optional("/info")
+        replicas = count if isinstance(count := info.get("num_replicas"), int) else 1
         if api == "auto":
-            api = "tgi" if "max_total_tokens" in await client.optional("/info") else "completions"
+            api = "tgi" if "max_total_tokens" in info else "completions"
         name = model or await client.default_model()
 
         async def send(probe: Probe) -> Answer:
@@ -66,7 +70,8 @@ async def examine(
         trials = [Trial(probe, await send(probe)) for probe in _probes(rng, max_tokens)]
         for trial in trials:
             trial.repeats.append(("sent again", await send(trial.probe)))
-        return Findings(api, trials, await _amid_traffic(send, trials, rng, rounds, traffic))
+        unreached = await _on_each_replica(send, trials, replicas) if replicas > 1 else {}
+        return Findings(api, trials, await _amid_traffic(send, trials, rng, rounds, traffic), replicas, unreached)
 
 
 def first_differences(expected: Answer, actual: Answer) -> Iterator[str]:
@@ -97,6 +102,20 @@ def _probes(rng: random.Random, max_tokens: int) -> list[Probe]:
         # Long enough to span cache blocks and prefill chunks.
         Probe("sampled, long prompt", story(300), max_tokens, rng.randrange(2**31)),
     ]
+
+
+async def _on_each_replica(send: Ask, trials: list[Trial], replicas: int) -> dict[int, str]:
+    """Left to itself, the server would send every repeat to the replica that has its prefix."""
+    unreached = {}
+    for replica in range(replicas):
+        try:
+            for trial in trials:
+                trial.repeats.append((f"on replica {replica}", await send(replace(trial.probe, replica=replica))))
+        except ServerError as error:
+            if error.status != 503:
+                raise
+            unreached[replica] = error.reason
+    return unreached
 
 
 async def _amid_traffic(send: Ask, trials: list[Trial], rng: random.Random, rounds: int, clients: int) -> int:

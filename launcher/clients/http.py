@@ -16,17 +16,23 @@ _MAX_MESSAGE_CHARS = 300
 
 
 class HttpClient:
-    """Every failure is a ServerError. `timeout_s` bounds a silence, not a whole answer."""
+    """Every failure is a ServerError. `timeout_s` bounds a silence, not a whole answer.
 
-    def __init__(self, url: str, api_key: str | None = None, timeout_s: float = 600) -> None:
+    A pooled connection that the server closes while it idles fails a request that did nothing wrong, so `keep_alive`
+    is only for callers that try again.
+    """
+
+    def __init__(
+        self, url: str, api_key: str | None = None, timeout_s: float | None = 600, *, keep_alive: bool = False
+    ) -> None:
         self.url = base_url(url)
         self._timeout_s = timeout_s
+        self._keep_alive = keep_alive
         self._headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
 
     async def __aenter__(self) -> Self:
         self._session = aiohttp.ClientSession(
-            # A pooled connection that the server closes while it idles would fail a request that did nothing wrong.
-            connector=aiohttp.TCPConnector(limit=0, force_close=True),
+            connector=aiohttp.TCPConnector(limit=0, force_close=not self._keep_alive),
             timeout=aiohttp.ClientTimeout(sock_connect=_CONNECT_TIMEOUT_S, sock_read=self._timeout_s),
             headers=self._headers,
             read_bufsize=_MAX_LINE_BYTES // 2,
@@ -39,6 +45,12 @@ class HttpClient:
     async def call(self, path: str, body: dict[str, Any] | None = None) -> dict[str, Any]:
         """A POST, or a GET where there is no body."""
         async with self._open(path, body) as response:
+            return self._parse(await response.read())
+
+    async def call_replica(self, path: str, body: dict[str, Any], replica: int) -> dict[str, Any]:
+        async with self._open(path, body, {"x-replica": str(replica)}) as response:
+            if response.headers.get("x-replica") != str(replica):
+                raise ServerError(f"{self.url} did not send the request to that replica", 503)
             return self._parse(await response.read())
 
     async def stream(self, path: str, body: dict[str, Any]) -> AsyncIterator[dict[str, Any]]:
@@ -63,14 +75,20 @@ class HttpClient:
         return "tgi"
 
     @asynccontextmanager
-    async def _open(self, path: str, body: dict[str, Any] | None) -> AsyncIterator[aiohttp.ClientResponse]:
+    async def _open(
+        self, path: str, body: dict[str, Any] | None, headers: dict[str, str] | None = None
+    ) -> AsyncIterator[aiohttp.ClientResponse]:
         method = "GET" if body is None else "POST"
         try:
-            async with self._session.request(method, self.url + path, json=body, allow_redirects=False) as response:
+            async with self._session.request(
+                method, self.url + path, json=body, headers=headers, allow_redirects=False
+            ) as response:
                 if response.status != 200:
                     remedy = "; pass the server's key with --api-key" if response.status == 401 else ""
-                    reason = _reason(await response.read()) or response.reason
-                    raise ServerError(f"{self.url}{path} answered {response.status}: {reason}{remedy}", response.status)
+                    said = _said(await response.read())
+                    reason = _reason(said) or response.reason or ""
+                    message = f"{self.url}{path} answered {response.status}: {reason}{remedy}"
+                    raise ServerError(message, response.status, reason, said)
                 yield response
         except aiohttp.ClientConnectorError as error:
             raise ServerError(f"cannot reach {self.url} ({error.os_error}); is the server running there?") from None
@@ -80,14 +98,10 @@ class HttpClient:
             raise ServerError(f"the call to {self.url}{path} broke off: {error}") from None
 
     def _parse(self, data: bytes) -> dict[str, Any]:
-        try:
-            value = json.loads(data)
-        except ValueError:
-            value = None
-        if not isinstance(value, dict):
+        if not isinstance(value := _said(data), dict):
             raise ServerError(f"{self.url} answered with something other than a JSON object; check the URL", 200)
         if value.get("error"):
-            raise ServerError(f"{self.url} reported an error: {_reason(data)}", 200)
+            raise ServerError(f"{self.url} reported an error: {_reason(value)}", 200)
         return value
 
 
@@ -104,13 +118,19 @@ def base_url(url: str) -> str:
     return full.rstrip("/").removesuffix("/v1")
 
 
-def _reason(body: bytes) -> str:
-    """The message in TGI's or OpenAI's error shape, or else the body."""
-    text = body.decode(errors="replace")
+def _said(body: bytes) -> Any:
+    """As JSON, or else as text."""
     try:
-        match json.loads(text):
-            case {"error": {"message": str(message)}} | {"error": str(message)}:
-                text = message
+        return json.loads(body)
     except ValueError:
-        pass
+        return body.decode(errors="replace")
+
+
+def _reason(said: Any) -> str:
+    """The message in TGI's or OpenAI's error shape, or else all that was said."""
+    match said:
+        case {"error": {"message": str(text)}} | {"error": str(text)} | str(text):
+            pass
+        case _:
+            text = json.dumps(said)
     return " ".join(text.split())[:_MAX_MESSAGE_CHARS]

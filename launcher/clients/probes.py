@@ -16,6 +16,7 @@ class Probe:
     prompt: str
     max_tokens: int
     seed: int | None  # None: greedy
+    replica: int | None = None  # None: whichever the server chooses
 
 
 @dataclass(frozen=True)
@@ -33,7 +34,8 @@ class Answer:
 
 async def ask(client: HttpClient, api: str, model: str, probe: Probe) -> Answer:
     path, write, read = _APIS[api]
-    reply = await client.call(path, write(probe, model))
+    body = write(probe, model)
+    reply = await (client.call(path, body) if probe.replica is None else client.call_replica(path, body, probe.replica))
     try:
         return read(reply)
     except (AttributeError, LookupError, TypeError, ValueError):

@@ -16,12 +16,16 @@ Timeout = Annotated[float, typer.Option(min=0.001, help="Seconds of silence afte
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
-class ServerError(Exception):
-    """One line for the user. The status is None where no answer came."""
+class CommandError(Exception):
+    """One line for the user."""
 
-    def __init__(self, message: str, status: int | None = None) -> None:
+
+class ServerError(CommandError):
+    """The status is None where no answer came. `reason` and `body` are what the server said, if it said anything."""
+
+    def __init__(self, message: str, status: int | None = None, reason: str = "", body: object = None) -> None:
         super().__init__(message)
-        self.status = status
+        self.status, self.reason, self.body = status, reason or message, body
 
 
 def printable(text: str) -> str:
@@ -37,6 +41,6 @@ def complain(message: object) -> None:
 def exit_on_error(status: int) -> Iterator[None]:
     try:
         yield
-    except ServerError as error:
+    except CommandError as error:
         complain(error)
         raise typer.Exit(status) from None

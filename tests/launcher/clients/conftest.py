@@ -17,7 +17,8 @@ class OtherServer:
 
     drift: a logprob moves at token 3, and token 5 changes, when other requests are in flight. cache: a logprob moves
     when it has seen the prompt before. mute: no logprobs. plain: no usage. short: half the tokens. cut: streams break
-    off. busy: every third request gets 429. empty: no tokens.
+    off. busy: every third request gets 429. empty: no tokens. rogue: of its three replicas, the last
+    has another first logprob. down: of three, the middle one is down.
     """
 
     def __init__(self, faults, api_key):
@@ -31,6 +32,11 @@ class OtherServer:
             return web.Response(status=401)
         if request.path == "/v1/models":
             return web.json_response({"data": [{"id": "other"}]})
+        replica = request.headers.get("x-replica", "0")
+        if request.path == "/info" and {"rogue", "down"} & set(self.faults):
+            return web.json_response({"num_replicas": 3})
+        if "down" in self.faults and replica == "1":
+            return web.json_response({"error": "replica 1 is down"}, status=503)
         if request.path not in ("/v1/completions", "/v1/chat/completions"):
             return web.Response(status=404, text="<html>Not found</html>")
         self.calls += 1
@@ -46,25 +52,26 @@ class OtherServer:
                 self._full.set()
             if body.get("ignore_eos"):
                 await self._full.wait()
-            return self._stream(body) if body.get("stream") else self._answer(body, seen)
+            return self._stream(body) if body.get("stream") else self._answer(body, seen, replica)
         finally:
             self.in_flight -= 1
 
-    def _answer(self, body, seen):
+    def _answer(self, body, seen, replica):
         count = 0 if "empty" in self.faults else body["max_tokens"]
         tokens, logprobs = [f" w{n}" for n in range(count)], [-1.0] * count
         # Traffic is told by the prompts seen, not by timing, so that the test cannot miss it.
         crowded = len({json.dumps(each) for each in self.bodies}) > 3
         if "drift" in self.faults and crowded and count >= 5:
             logprobs[2], tokens[4] = -1.0000001, " other"
-        if "cache" in self.faults and seen:
+        if ("cache" in self.faults and seen) or ("rogue" in self.faults and replica == "2"):
             logprobs[0] = -1.5
         if "messages" in body:
             scores = {"content": [{"token": t, "logprob": p} for t, p in zip(tokens, logprobs, strict=True)]}
             choice = {"message": {"content": "".join(tokens)}}
         else:
             scores, choice = {"tokens": tokens, "token_logprobs": logprobs}, {"text": "".join(tokens)}
-        return web.json_response({"choices": [choice | {"logprobs": None if "mute" in self.faults else scores}]})
+        choice["logprobs"] = None if "mute" in self.faults else scores
+        return web.json_response({"choices": [choice]}, headers={"x-replica": replica})
 
     def _stream(self, body):
         count = body.get("max_tokens", 2) // (2 if "short" in self.faults else 1)

@@ -1,6 +1,7 @@
 import pytest
 
 from lockstep.launcher.clients.check import check
+from tests.launcher.helpers import light_server
 
 
 @pytest.mark.parametrize(("option", "api"), [("auto", "tgi"), ("completions", "completions"), ("chat", "chat")])
@@ -17,6 +18,18 @@ def test_a_server_that_drifts_under_load_is_shown_where(run, other, api):
     assert "amid traffic, token 3, ' w2': logprob -1.0 became -1.0000001" in result.output
     assert "amid traffic, token 5: ' w4' (logprob -1.0) became ' other' (logprob -1.0)" in result.output
     assert "sent again" not in result.output
+
+
+def test_every_replica_is_reached(run, small_model):
+    with light_server(small_model, "--num-replicas", 2, "--max-total-tokens", 4096) as server:
+        result = run(check, server.url, "--max-tokens", 8, "--rounds", 1, "--traffic", 1)
+    assert result.exit_code == 0 and "equal in 12 repeats (through the tgi API, on 2 of 2 replicas" in result.output
+
+
+def test_a_replica_that_differs_or_is_down_is_named(run, other):
+    rogue, down = run(check, other("rogue").url), run(check, other("down").url)
+    assert rogue.exit_code == 1 and "on replica 2, token 1, ' w0': logprob -1.0 became -1.5" in rogue.output
+    assert down.exit_code == 2 and "replica 1 was not reached: replica 1 is down" in down.output
 
 
 def test_a_logprob_alone_is_a_difference(run, other):

@@ -1,0 +1,97 @@
+"""`lockstep run` and `lockstep verify`. What they need is imported when they run, so that `--help` stays quick."""
+
+import secrets
+import signal
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from lockstep.launcher.clients.terminal import DEFAULT_URL, ApiKey, exit_on_error, printable
+
+_Concurrency = Annotated[int | None, typer.Option(min=1, help="Choices at once.", show_default="the server's limit")]
+_Timeout = Annotated[float, typer.Option(min=0.001, help="Seconds to wait for a server that is down or unhealthy.")]
+PASSES_FLAGS_ON = {"allow_extra_args": True, "ignore_unknown_options": True}
+
+
+def run(
+    context: typer.Context,
+    source: Annotated[str, typer.Argument(metavar="IN.jsonl", help="Requests in OpenAI's batch format.")],
+    output: Annotated[Path, typer.Option("--output", "-o", help="The results. If it exists, the run resumes.")],
+    url: Annotated[str | None, typer.Option(help="A running server.", show_default=DEFAULT_URL)] = None,
+    model_id: Annotated[
+        str | None, typer.Option(help="Start a server for this run. Flags of `lockstep serve` may follow.")
+    ] = None,
+    concurrency: _Concurrency = None,
+    api_key: ApiKey = None,
+    timeout: _Timeout = 120,
+) -> None:
+    """Answer a file of requests, and store with each answer what `lockstep verify` needs to replay it.
+
+    Exits 0 if every line was answered, 1 if some got an error line, and 2 if the run could not finish.
+    """
+    from lockstep.launcher.clients.batch.own_server import OwnServer
+    from lockstep.launcher.clients.batch.running import ANSWERED, FAILED, run_file
+    from lockstep.launcher.clients.batch.sender import Sender
+
+    if url and model_id:
+        raise typer.BadParameter("give --url or --model-id, not both")
+    if source.startswith("-"):
+        raise typer.BadParameter(f"the input file must come before {source}; for standard input, write /dev/stdin")
+    if context.args and not model_id:
+        raise typer.BadParameter(f"{context.args[0]} is unexpected; a server's flags go with --model-id")
+    server = OwnServer(model_id, context.args) if model_id else None
+    with exit_on_error(2), ExitStack() as cleanup:
+        cleanup.callback(signal.signal, signal.SIGTERM, signal.signal(signal.SIGTERM, signal.default_int_handler))
+
+        def connect() -> Sender:
+            if server:
+                return Sender(cleanup.enter_context(server).wait_for_url(), server.api_key, timeout, concurrency)
+            return Sender(url or DEFAULT_URL, api_key, timeout, concurrency)
+
+        try:
+            counts = run_file(Path(source), output, connect, server.check_alive if server else lambda: None)
+        except KeyboardInterrupt:
+            typer.echo("Interrupted; the same command resumes.", err=True)
+            raise typer.Exit(130) from None
+    failed = f", and {counts[FAILED]} failed: see their `error`" if counts[FAILED] else ""
+    typer.echo(f"{counts[ANSWERED]} of {counts.total()} requests are answered in {output}{failed}.", err=True)
+    raise typer.Exit(1 if failed else 0)
+
+
+def verify(
+    results: Annotated[
+        Path, typer.Argument(metavar="OUT.jsonl", help="What `lockstep run` wrote, or some lines of it.")
+    ],
+    url: Annotated[str, typer.Option(help="The server to replay them on.")] = DEFAULT_URL,
+    sample: Annotated[int | None, typer.Option(min=1, help="Replay this many, at random.", show_default="all")] = None,
+    seed: Annotated[int | None, typer.Option(help="Chooses the sample.", show_default="a new one")] = None,
+    concurrency: _Concurrency = None,
+    api_key: ApiKey = None,
+    timeout: _Timeout = 120,
+) -> None:
+    """Replay stored results, and compare every token id and logprob.
+
+    Exits 0 if all are the same, 1 if any differs, and 2 if some could not be checked.
+    """
+    from lockstep.launcher.clients.batch.sender import Sender
+    from lockstep.launcher.clients.batch.verifying import DIFFERENT, SAME, SKIPPED, UNCHECKED, verify_file
+
+    seed = secrets.randbits(32) if seed is None else seed
+    if sample:
+        typer.echo(f"Sampling with --seed {seed}")
+    with exit_on_error(2):
+        counts, fingerprints = verify_file(results, Sender(url, api_key, timeout, concurrency), sample, seed)
+    for was, now in sorted(fingerprints, key=str):
+        change = f"is the same: {was}" if was == now else f"differs: {was} became {now}"
+        typer.echo(printable(f"The fingerprint {change}"))
+    replayed = counts[SAME] + counts[DIFFERENT]
+    rest = "".join(f"; {counts[kind]} {kind}" for kind in (UNCHECKED, SKIPPED) if counts[kind])
+    if counts[DIFFERENT]:
+        typer.secho(f"DIFFERENT: {counts[DIFFERENT]} of {replayed} results differ{rest}.", fg="red")
+        raise typer.Exit(1)
+    if counts[UNCHECKED] or not replayed:
+        typer.secho(f"INCOMPLETE: {replayed} results were replayed, and none differs{rest}.", fg="yellow")
+        raise typer.Exit(2)
+    typer.secho(f"SAME: every token id and logprob is equal in {replayed} results{rest}.", fg="green")

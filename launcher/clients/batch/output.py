@@ -1,0 +1,80 @@
+"""The file that `lockstep run` writes. It is its own record of progress: results are in input order."""
+
+import fcntl
+import mmap
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Self
+
+from lockstep.launcher.clients.batch.requests import BadLine, BatchRequest, numbered_lines
+from lockstep.launcher.clients.batch.results import LINE_START, StoredResult
+from lockstep.launcher.clients.terminal import CommandError
+
+
+class OutputFile:
+    def __init__(self, path: Path) -> None:
+        self._path = path
+
+    def __enter__(self) -> Self:
+        with self._writing():
+            self._file = open(self._path, "ab", buffering=0)
+            self._is_regular = self._path.is_file()
+        try:
+            if self._is_regular:
+                fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            self._file.close()
+            raise CommandError(f"another run is writing {self._path}; stop it, or choose another --output") from None
+        except OSError:
+            pass  # some network file systems have no locks
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        with self._file, self._writing():
+            if self._is_regular:
+                os.fsync(self._file.fileno())
+
+    def resume(self, requests: Iterator[BatchRequest | BadLine]) -> Iterator[StoredResult]:
+        """The results that are there already, each taking its request. Nothing is changed unless all of them match."""
+        if not self._is_regular or not self._path.stat().st_size:
+            return
+        with self._path.open("rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as data:
+            whole_bytes = data.rfind(b"\n") + 1
+            tail = data[whole_bytes:]
+        cut_short = None
+        for number, text in numbered_lines(self._path):
+            if cut_short:
+                raise cut_short
+            try:
+                result = StoredResult.decode(text)
+            except ValueError as cause:
+                cut_short = self._refusal(number, str(cause))
+                if not tail or not LINE_START.startswith(tail[: len(LINE_START)]):
+                    raise cut_short from None
+                continue
+            if (request := next(requests, None)) is None or not result.is_for(request):
+                place = f"line {request.line} of the input" if request else "any line of the input"
+                raise self._refusal(number, f"it is not the result of {place}")
+            yield result
+        if cut_short:
+            with self._writing():
+                self._file.truncate(whole_bytes)
+        elif tail:
+            self.write(b"\n")
+
+    def write(self, data: bytes) -> None:
+        with self._writing():
+            while data:
+                data = data[self._file.write(data) :]
+
+    def _refusal(self, number: int, cause: str) -> CommandError:
+        return CommandError(f"cannot resume from line {number} of {self._path}: {cause}; choose another --output")
+
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise CommandError(f"cannot write {self._path}: {error.strerror}") from None
