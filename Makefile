@@ -14,7 +14,7 @@ else
 RUNTIME := --editable .
 endif
 
-.PHONY: install dev run test test-triton test-dist test-arm sanitize soak gpu-check bench lint format dist
+.PHONY: install dev run test test-triton test-dist test-oldest test-arm sanitize soak gpu-check bench lint format dist
 
 install: .venv/installed
 dev: .venv/installed-dev
@@ -39,6 +39,16 @@ test: install dev
 
 test-triton test-dist test-arm: test-%: install dev
 	$(PYTEST) -m $* $(ARGS)
+
+# Every dependency at its lower bound, in an environment of its own. The tests start their servers from it.
+OLDEST := import re, tomllib; needs = tomllib.load(open('pyproject.toml', 'rb'))['project']['dependencies']; \
+	print(*(re.sub('>=([^,]*).*', r'==\1', need) for need in needs))
+OLDEST_TESTS ?= tests/test_public_surface.py tests/golden tests/launcher/hub tests/launcher/clients tests/router/http \
+	tests/router/api tests/router/observability tests/router/text/grammar/test_served_grammars.py
+test-oldest: install dev
+	test -x build/oldest/bin/pip || $(PYTHON) -m venv build/oldest
+	build/oldest/bin/pip install --quiet . $$($(BIN)/python -c "$(OLDEST)")
+	LOCKSTEP_TEST_BIN=$(CURDIR)/build/oldest/bin $(PYTEST) -m "not soak" $(OLDEST_TESTS) $(ARGS)
 
 sanitize: install dev
 	$(PYTEST) -m sanitize $(ARGS)

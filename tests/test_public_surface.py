@@ -10,11 +10,12 @@ import inspect
 import os
 import re
 import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 from google.protobuf import descriptor_pb2
+
+from tests.support.server import LAUNCHER
 
 STORED = Path(__file__).with_name("public_surface.txt")
 USAGE = Path(__file__).parent.parent / "docs/usage.md"
@@ -32,7 +33,7 @@ def commands(_):
 
 def command_facts(program, *words):
     environment = {**os.environ, "COLUMNS": "300", "TERMINAL_WIDTH": "300", "NO_COLOR": "1", "TERM": "dumb"}
-    command = [Path(sys.executable).with_name(program), *words, "--help"]
+    command = [LAUNCHER.with_name(program), *words, "--help"]
     text = subprocess.run(command, env=environment, capture_output=True, text=True, check=True).stdout
     name = " ".join([program, *words])
     yield name

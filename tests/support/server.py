@@ -15,7 +15,7 @@ import psutil
 import requests
 
 TIMEOUT_S = 240
-LAUNCHER = Path(sys.executable).with_name("text-generation-launcher")
+LAUNCHER = Path(os.environ.get("LOCKSTEP_TEST_BIN") or Path(sys.executable).parent, "text-generation-launcher")
 
 
 def wait_until(condition, what="a condition", timeout=TIMEOUT_S):

@@ -201,7 +201,7 @@ def test_what_the_hub_cannot_give_is_one_line(hub, env):
 
 
 def test_a_disk_that_fills_up(env, tmp_path):
-    tiny_disk = with_mounts(f"mount -t tmpfs -o size=8k tmpfs '{tmp_path}'")
+    tiny_disk = with_mounts(f"mount -t tmpfs -o size=4k tmpfs '{tmp_path}'")
     assert "is full; make room" in the_error(download(env, prefix=tiny_disk).stdout)
 
 
