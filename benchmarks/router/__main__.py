@@ -21,9 +21,7 @@ def report_scheduling(steps: int) -> None:
 
 
 def report_streaming(model_path: str, new_tokens: int, idle_s: float) -> None:
-    print(
-        "| Route | Streams | Tokens per second | Router CPU, us per token | Planning | Commit | Text, HTTP, loop |"
-    )
+    print("| Route | Streams | Tokens per second | Router CPU, us per token | Planning | Commit | Text, HTTP, loop |")
     print("|---|---|---|---|---|---|---|")
     with streaming.running_router(model_path) as router:
         for route in streaming.ROUTES:

@@ -23,8 +23,8 @@ class Cpus:
 
 @dataclass(frozen=True)
 class Gpus:
-    sizes: tuple[int, ...] = ()  # bytes of each visible card, in CUDA's order; 0 if unknown
-    listed: bool = False  # a variable names the cards, which makes "all of them" the default as in TGI
+    sizes: tuple[int, ...] = ()  # bytes of each visible GPU, in CUDA's order; 0 if unknown
+    listed: bool = False  # a variable names the GPUs, which makes "all of them" the default as in TGI
     absent: str = ""  # why there are none
 
 

@@ -1,4 +1,4 @@
-"""Which shard runs where: on which node, and there on which card or cores."""
+"""Which shard runs where: on which node, and there on which GPU or cores."""
 
 import logging
 import random
