@@ -56,10 +56,7 @@ def run(app: typer.Typer) -> int:
     try:
         return app(standalone_mode=False) or 0
     except (_SyntaxError, options.UsageError) as error:
-        message = str(error) if isinstance(error, options.UsageError) else error.format_message()
-        theirs = getattr(error, "option_name", "")
-        if theirs in _OUR_FLAGS and error.ctx.command.name in ("serve", "plan"):
-            message = f"there is no {theirs}; Lockstep's flag for that is {_OUR_FLAGS[theirs]}"
+        message = str(error) if isinstance(error, options.UsageError) else _syntax_message(error)
         print(f"Error: {message.rstrip('.')}. See --help.", file=sys.stderr)
         return 2
     except StartupError as error:
@@ -70,6 +67,13 @@ def run(app: typer.Typer) -> int:
         return 1
     except typer.Abort:
         return 130
+
+
+def _syntax_message(error: Any) -> str:
+    theirs = getattr(error, "option_name", None)
+    if theirs in _OUR_FLAGS and error.ctx.command.name in ("serve", "plan"):
+        return f"there is no {theirs}; Lockstep's flag for that is {_OUR_FLAGS[theirs]}"
+    return error.format_message()
 
 
 def _app() -> typer.Typer:
