@@ -48,7 +48,8 @@ def batch_of(sequences: int, new_tokens: int, length: int) -> Batch:
         positions=length - new_tokens + tokens % new_tokens,
         sequences=tokens // new_tokens,
         query_starts=integers(*range(0, len(tokens) + 1, new_tokens)),
-        block_tables=torch.arange(sequences * blocks, dtype=torch.int32).view(sequences, blocks),
+        block_tables=torch.arange(sequences * blocks, dtype=torch.int32),
+        table_starts=torch.arange(sequences, dtype=torch.int32) * blocks,
     )
 
 

@@ -21,6 +21,8 @@ FROM runtime AS cuda
 RUN apt-get update && apt-get install -y --no-install-recommends gcc libc6-dev && rm -rf /var/lib/apt/lists/*
 RUN --mount=from=wheel,source=/dist,target=/dist \
     pip install --no-cache-dir --constraint /dist/constraints.txt "$(echo /dist/*.whl)[cuda]"
+# GKE mounts the driver's programs and libraries here, and sets no path for them.
+ENV PATH=$PATH:/usr/local/nvidia/bin LD_LIBRARY_PATH=/usr/local/nvidia/lib64:/usr/local/nvidia/lib
 ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility TRITON_CACHE_DIR=/data/triton DOCKER_LABEL=cuda
 USER 1000
 

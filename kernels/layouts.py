@@ -74,7 +74,8 @@ class Batch:
     token_ids: Annotated[Tensor, "i32[T]"]
     positions: Annotated[Tensor, "i32[T]"]
     sequences: Annotated[Tensor, "i32[T]"]  # the one that each token belongs to
-    block_tables: Annotated[Tensor, "i32[S, _] strided"]  # entries past a sequence's end may be stale
+    block_tables: Annotated[Tensor, "i32[_]"]  # every sequence's, end to end
+    table_starts: Annotated[Tensor, "i32[S]"]
     query_starts: Annotated[Tensor, "i32[S + 1]"]  # where each sequence's tokens start, and the last one's end
     num_tokens: Count
     num_sequences: Count
@@ -86,8 +87,8 @@ class LogitRows:
 
     tokens: Annotated[Tensor, "i32[R]"]  # the batch token that the row follows
     targets: Annotated[Tensor, "i32[R]"]  # the id to score, or -1 to sample
-    masked: Annotated[Tensor, "i32[R]"]  # 1 if the same row of `masks` applies
-    masks: Annotated[Tensor, "i32[R, (V + 31) // 32]"]  # bit id % 32 of word id // 32 allows a token
+    masked: Annotated[Tensor, "i32[R]"]  # which of `masks` applies, counting from 1; or 0
+    masks: Annotated[Tensor, "i32[_, (V + 31) // 32]"]  # bit id % 32 of word id // 32 allows a token
     records: Annotated[Tensor, "i32[Q, RECORD_WORDS]"]  # one per sequence: see `sampling.RECORD`
     bias_starts: Annotated[Tensor, "i32[Q + 1]"]  # into the next two
     bias_ids: Annotated[Tensor, "i32[B]"]  # distinct within a sequence

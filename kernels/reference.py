@@ -207,7 +207,7 @@ def _by_slot(cache: KvCache) -> Tensor:
 
 
 def _slots(batch: Batch, sequences: Tensor | int, positions: Tensor) -> tuple[Tensor, Tensor]:
-    return batch.block_tables[sequences, positions // BLOCK_TOKENS], positions % BLOCK_TOKENS
+    return batch.block_tables[batch.table_starts[sequences] + positions // BLOCK_TOKENS], positions % BLOCK_TOKENS
 
 
 def _own_slots(batch: Batch) -> tuple[Tensor, Tensor]:
@@ -236,7 +236,7 @@ def _constrain(scores: Tensor, rows: LogitRows, row: int, sequence: int) -> Tens
     scores = scores.nan_to_num(-LOGIT_LIMIT).clamp(-LOGIT_LIMIT, LOGIT_LIMIT)
     if rows.masked[row]:
         ids = torch.arange(len(scores))
-        scores = scores.masked_fill(rows.masks[row, ids // 32] >> ids % 32 & 1 == 0, -math.inf)
+        scores = scores.masked_fill(rows.masks[rows.masked[row] - 1, ids // 32] >> ids % 32 & 1 == 0, -math.inf)
     return scores
 
 

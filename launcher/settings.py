@@ -75,7 +75,7 @@ def shard_settings(
         limits=batch_limits(flags),
         memory=MemorySettings(
             limit_bytes=flags.memory_limit,
-            cuda_fraction=flags.cuda_memory_fraction,
+            cuda_fraction=flags.cuda_memory_fraction or seat.free_share,
             local_shards=len(layout.ranks_on(flags.node_rank)),
             reserved_bytes=_reserved_bytes(flags, model),
         ),

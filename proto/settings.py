@@ -72,7 +72,7 @@ class ShardSettings:
     threads: int = 1
     cores: tuple[int, ...] = ()  # to pin to; empty where the cores are shared
     cpu_isa: str | None = None
-    cuda_graphs: tuple[int, ...] = (1, 2, 4, 8, 16, 32)
+    cuda_graphs: tuple[int, ...] | None = None  # batch sizes; None: every step
     startup_timeout_s: float = 600.0
     bind_host: str | None = None  # serve gRPC on a free TCP port of this address instead of a Unix socket
     rendezvous: Rendezvous | None = None  # None: all ranks are on this node

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lockstep.kernels.cuda.sizes import ATTENTION_SPLIT, PRODUCT_SPLIT
+from lockstep.kernels.cuda.sizes import ATTENTION_SPLIT
 from lockstep.kernels.layouts import Extent
 from lockstep.kernels.ops import Ops
 from lockstep.kernels.testing import attention, matmul, rows, sampling
@@ -27,8 +27,9 @@ from lockstep.shard.weights.sources import MatrixSource
 log = logging.getLogger(__name__)
 
 CONTEXT = ATTENTION_SPLIT + 40
+INPUTS = 2112
 PROMPT_TOKENS = 20
-NEIGHBOUR_TOKENS = 272  # enough for the largest product tile, and to take attention off its parallel path
+NEIGHBOUR_TOKENS = 272  # enough for a prompt's matmul tiles
 SAMPLING = Sampling(seed=1, temperature=1.0, top_n=4, raw_logprobs=True)
 
 
@@ -37,7 +38,7 @@ def run(planner: Planner, runner: Runner, gather: Gather | None, ops: Ops) -> No
     settings, config = planner.settings, planner.config
     experts = 4 if config.experts else 0
     heads = planner.partitions[settings.rank].heads
-    ops.reserve(Extent(2 * CONTEXT, 8, 8, CONTEXT, heads, 2 * PRODUCT_SPLIT, config.vocab_size, experts, experts // 2))
+    ops.reserve(Extent(2 * CONTEXT, 8, 8, CONTEXT, heads, INPUTS, config.vocab_size, experts, experts // 2))
     doing = "a gather"
     try:
         if gather:
@@ -63,7 +64,7 @@ def kernel_cases(planner: Planner) -> list[Case]:
     )
     cases = [
         accuracy(matmul.embedding, matmul.Storage(config.dtype), 100, 128),
-        accuracy(matmul.product, storage, 3, 64, PRODUCT_SPLIT + 64),
+        accuracy(matmul.product, storage, 3, 64, INPUTS),
         accuracy(rows.norm, config.hidden_size),
         accuracy(matmul.product, replace(storage, gated=True), 3, 64, 128),
         accuracy(attention.mixed_step, layer, CONTEXT),

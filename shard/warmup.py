@@ -10,7 +10,7 @@ from lockstep.proto.shard_pb2 import Capacity, Step, WarmupResponse
 from lockstep.shard import self_test
 from lockstep.shard.devices.collectives import join_ranks
 from lockstep.shard.devices.device import Device
-from lockstep.shard.execution.graphs import bucket_sizes
+from lockstep.shard.execution.graphs import graph_sizes
 from lockstep.shard.execution.runner import Runner
 from lockstep.shard.execution.synthetic import SyntheticChunk, build_step, spread_chunks
 from lockstep.shard.model.decoder import Decoder
@@ -40,11 +40,12 @@ def warm_up(
     if not planner.on_cpu:
         runner.cache.clear()  # the worst step attends to slots that nothing has written
         runner.run(worst_step(runner), replay=False)
-    if link.capturable and ops.skips_padding:
-        runner.capture([shape.tokens])
-    elif link.capturable:
-        runner.capture(bucket_sizes(settings.cuda_graphs, settings.limits.speculate, shape))
-        log.info("Captured graphs for steps of %s tokens", ", ".join(map(str, runner.graph_sizes)) or "no")
+    if ops.skips_padding:
+        runner.prepare([shape.tokens] if link.capturable else [])
+    else:
+        graphs = graph_sizes(settings.cuda_graphs if link.capturable else (), settings.limits.speculate, shape)
+        runner.prepare(graphs)
+        log.info("Captured graphs for steps of %s tokens", ", ".join(map(str, sorted(graphs))) or "no")
     response = _measure(runner, MEASURED_TOKENS[planner.footprint.device_type])
     device.self_test(partial(self_test.run, planner, runner, link.gather))
     return runner, response

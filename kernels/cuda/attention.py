@@ -1,7 +1,7 @@
 """Rope with the cache write, and paged attention. A block holds [BLOCK_TOKENS, dim] keys, then values alike.
 
 One compiled kernel attends in every phase. Each split of ATTENTION_SPLIT absolute positions is summed from nothing,
-and the splits are folded in order: by the program that summed them, or by `merge_splits` if several programs did.
+and the splits are folded in order: by the program that summed them, or else by the last of several to finish.
 """
 
 # Triton reads an annotation as an order to specialize, so kernels annotate only their constants.
@@ -13,28 +13,31 @@ import triton.language as tl
 
 from lockstep.kernels.cuda import sizes
 from lockstep.kernels.cuda.fp8 import to_fp8_code, widen
+from lockstep.kernels.cuda.overlap import is_last_of, wait_for_inputs
 from lockstep.kernels.cuda.rowwise import BLOCK_TOKENS, find_blocks
 
 SPLIT = tl.constexpr(sizes.ATTENTION_SPLIT)
 # The maximum of no scores. Being finite, it makes keys that a row cannot see an exact no-op and not inf - inf.
 NO_SCORE = tl.constexpr(-1e30)
-SEARCH_BLOCK = tl.constexpr(256)
+SPREAD_TOKENS = tl.constexpr(sizes.SPREAD_TOKENS)
+MERGE_ROWS = tl.constexpr(8)
 
 
 @triton.jit
 def _slots(blocks, positions, kv_head, kv_heads, is_value):
-    return ((blocks * kv_heads + kv_head) * 2 + is_value) * BLOCK_TOKENS + positions % BLOCK_TOKENS
+    return blocks * (kv_heads * 2 * BLOCK_TOKENS) + ((kv_head * 2 + is_value) * BLOCK_TOKENS + positions % BLOCK_TOKENS)
 
 
 # A row's alignment follows the shard count, and would otherwise choose the order of the norm's sum.
-@triton.jit(do_not_specialize=["qkv", "qkv_stride", "table_stride", "query_heads", "kv_heads"])
+@triton.jit(do_not_specialize=["qkv", "qkv_stride", "query_heads", "kv_heads"])
 def rope_and_store(
-    qkv, rotary, qk_norm, cache, cache_scales, positions, sequences, block_tables, live,
-    qkv_stride, table_stride, query_heads, kv_heads, eps,
+    qkv, rotary, qk_norm, cache, cache_scales, positions, sequences, block_tables, table_starts, live,
+    qkv_stride, query_heads, kv_heads, eps,
     DIM: tl.constexpr, HALF_BLOCK: tl.constexpr, VECTORS: tl.constexpr, LIMIT: tl.constexpr, FP8_MANTISSA: tl.constexpr,
 ):  # fmt: skip
     """A program takes VECTORS heads in a row, whichever tokens they belong to."""
     HALF: tl.constexpr = DIM // 2
+    wait_for_inputs()
     vectors = tl.program_id(0) * VECTORS + tl.arange(0, VECTORS)[:, None]
     tokens, heads = vectors // (query_heads + 2 * kv_heads), vectors % (query_heads + 2 * kv_heads)
     is_live, is_query, is_value = tokens < tl.load(live), heads < query_heads, heads >= query_heads + kv_heads
@@ -63,7 +66,7 @@ def rope_and_store(
 
     stored = is_live & ~is_query
     blocks = find_blocks(
-        block_tables, table_stride, tl.load(sequences + tokens, mask=stored, other=0), position, stored
+        block_tables, table_starts, tl.load(sequences + tokens, mask=stored, other=0), position, stored
     )
     slots = _slots(blocks, position, (heads - query_heads) % kv_heads, kv_heads, is_value.to(tl.int32))
     if cache_scales is not None:
@@ -81,12 +84,11 @@ def rope_and_store(
 
 
 @triton.jit
-def _read_cache(cache, cache_scales, slots, mask, dtype: tl.constexpr, DIM: tl.constexpr, DIM_BLOCK: tl.constexpr):
-    """Masked slots read as zeros, whatever they hold."""
+def _read_cache(cache, cache_scales, slots, dtype: tl.constexpr, DIM: tl.constexpr, DIM_BLOCK: tl.constexpr):
     columns = tl.arange(0, DIM_BLOCK)[None, :]
-    values = tl.load(cache + slots[:, None] * DIM + columns, mask=mask[:, None] & (columns < DIM), other=0.0)
+    values = tl.load(cache + slots.to(tl.int64)[:, None] * DIM + columns, mask=columns < DIM, other=0.0)
     if cache_scales is not None:
-        values = widen(values) * tl.load(cache_scales + slots, mask=mask, other=0.0)[:, None]
+        values = widen(values) * tl.load(cache_scales + slots)[:, None]
     return values.to(dtype)
 
 
@@ -98,112 +100,150 @@ def _fold(best, mass, total, split_best, split_mass, split_total):
 
 
 @triton.jit
-def _find_sequence(query_starts, num_sequences, tile, TILE_TOKENS: tl.constexpr):
-    """Sequence s owns the tiles from `query_starts[s] // TILE_TOKENS + s` on: enough, and at most one too many."""
-    count = 0
-    for start in range(0, num_sequences, SEARCH_BLOCK):
-        sequences = start + tl.arange(0, SEARCH_BLOCK)
-        mask = sequences < num_sequences
-        first_tiles = tl.load(query_starts + sequences, mask=mask, other=0) // TILE_TOKENS + sequences
-        count += tl.sum((mask & (first_tiles <= tile)).to(tl.int32), 0)
-    return count - 1
+def _count_splits(first_position, tokens, window):
+    """The first split that a run of tokens attends to, and how many it does."""
+    first_split = tl.maximum(first_position - window + 1, 0) // SPLIT
+    return first_split, (first_position + tokens - 1) // SPLIT - first_split + 1
 
 
-@triton.jit(
-    do_not_specialize=[
-        "table_stride", "query_heads", "kv_heads", "offset", "window",
-        "tiles", "spread_tiles", "spread_tokens", "lanes", "max_splits",
-    ]
-)  # fmt: skip
-def attend(
-    q, cache, cache_scales, out, sums, stats, positions, query_starts, block_tables, num_sequences,
-    q_stride, out_stride, table_stride, query_heads, kv_heads, offset, window, score_scale,
-    tiles, spread_tiles, spread_tokens, lanes, max_splits,
-    GROUP: tl.constexpr, DIM: tl.constexpr, DIM_BLOCK: tl.constexpr, TILE_ROWS: tl.constexpr, TILE_KEYS: tl.constexpr,
-):  # fmt: skip
-    """A tile's rows are one KV head's group of query heads, for a few consecutive tokens of one sequence.
+@triton.jit
+def _list_work(positions, query_starts, live, window, capacity, SEQUENCES: tl.constexpr, TILE_TOKENS: tl.constexpr):
+    """Where each sequence's work items end, and where its partial sums do, of which a token has one for each split.
 
-    Every tile has a program. The first `spread_tiles` have `lanes` programs, which take turns at the splits.
+    A short run's splits are spread over programs, an item each, for as long as there is room for the partial sums.
     """
-    TILE_TOKENS: tl.constexpr = TILE_ROWS // GROUP
-    kv_head, tile, lane = tl.program_id(0) % kv_heads, tl.program_id(0) // kv_heads, 0
-    if tile >= tiles:
-        lane = 1 + (tile - tiles) // spread_tiles
-        tile = (tile - tiles) % spread_tiles
-    sequence = _find_sequence(query_starts, tl.load(num_sequences), tile, TILE_TOKENS)
-    if sequence < 0:
-        return
-    sequence_start, sequence_stop = tl.load(query_starts + sequence), tl.load(query_starts + sequence + 1)
-    first_token = sequence_start + (tile - sequence_start // TILE_TOKENS - sequence) * TILE_TOKENS
-    num_tokens = tl.minimum(sequence_stop - first_token, TILE_TOKENS)
-    spread = sequence_stop <= spread_tokens
-    if (num_tokens <= 0) | ((lane > 0) & ~spread):
-        return
-    first_position = tl.load(positions + first_token)
-    start, stop = tl.maximum(first_position - window + 1, 0), first_position + num_tokens
-    if (start // SPLIT + lane) * SPLIT >= stop:
-        return
-
-    rows, columns = tl.arange(0, TILE_ROWS), tl.arange(0, DIM_BLOCK)[None, :]
-    tokens, heads = (first_token + rows // GROUP).to(tl.int64), kv_head * GROUP + rows % GROUP - offset
-    row_positions = first_position + rows // GROUP
-    row_mask = (rows // GROUP < num_tokens) & (heads >= 0) & (heads < query_heads)
-    mask = row_mask[:, None] & (columns < DIM)
-    dtype = q.dtype.element_ty
-    queries = tl.load(q + (tokens * q_stride + heads * DIM)[:, None] + columns, mask=mask, other=0.0)
-
-    best, mass = tl.full((TILE_ROWS,), NO_SCORE, tl.float32), tl.zeros((TILE_ROWS,), tl.float32)
-    total = tl.zeros((TILE_ROWS, DIM_BLOCK), tl.float32)
-    for split in range(start // SPLIT + lane, tl.cdiv(stop, SPLIT), tl.where(spread, lanes, 1)):
-        split_best, split_mass = tl.full((TILE_ROWS,), NO_SCORE, tl.float32), tl.zeros((TILE_ROWS,), tl.float32)
-        split_total = tl.zeros((TILE_ROWS, DIM_BLOCK), tl.float32)
-        split_start = tl.maximum(split * SPLIT, start // TILE_KEYS * TILE_KEYS)
-        for first_key in range(split_start, tl.minimum(split * SPLIT + SPLIT, stop), TILE_KEYS):
-            key_positions = first_key + tl.arange(0, TILE_KEYS)
-            written = (key_positions >= start) & (key_positions < stop)
-            blocks = find_blocks(block_tables, table_stride, sequence, key_positions, written)
-            slots = _slots(blocks, key_positions, kv_head, kv_heads, 0)
-            keys = _read_cache(cache, cache_scales, slots, written, dtype, DIM, DIM_BLOCK)
-            values = _read_cache(cache, cache_scales, slots + BLOCK_TOKENS, written, dtype, DIM, DIM_BLOCK)
-
-            scores = tl.dot(queries, tl.trans(keys), input_precision="ieee") * score_scale
-            age = row_positions[:, None] - key_positions[None, :]
-            scores = tl.where((age >= 0) & (age < window), scores, -float("inf"))
-            new_best = tl.maximum(split_best, tl.max(scores, 1))
-            decay, weights = tl.exp2(split_best - new_best), tl.exp2(scores - new_best[:, None])
-            split_best, split_mass = new_best, split_mass * decay + tl.sum(weights, 1)
-            split_total = tl.dot(weights.to(dtype), values, split_total * decay[:, None], "ieee")
-        if spread:
-            parts = (tokens * query_heads + heads) * max_splits + split
-            tl.store(stats + parts * 2, split_best, mask=row_mask)
-            tl.store(stats + parts * 2 + 1, split_mass, mask=row_mask)
-            tl.store(sums + parts[:, None] * DIM + columns, split_total, mask=mask)
-        else:
-            best, mass, total = _fold(best, mass, total, split_best, split_mass, split_total)
-    if not spread:
-        tl.store(out + (tokens * out_stride + heads * DIM)[:, None] + columns, total / mass[:, None], mask=mask)
+    sequences = tl.arange(0, SEQUENCES)
+    starts = tl.load(query_starts + sequences, mask=sequences < live, other=0)
+    tokens = tl.load(query_starts + sequences + 1, mask=sequences < live, other=0) - starts
+    _, splits = _count_splits(tl.load(positions + starts, mask=tokens > 0, other=0), tokens, window)
+    partials = tl.where((splits > 1) & (tokens <= SPREAD_TOKENS), tokens * splits, 0)
+    partial_ends = tl.cumsum(partials, 0)
+    spread = (partials > 0) & (partial_ends <= capacity)
+    return tl.cumsum(tl.cdiv(tokens, TILE_TOKENS) * tl.where(spread, splits, 1), 0), partial_ends
 
 
-@triton.jit(do_not_specialize=["query_heads", "window", "spread_tokens", "max_splits"])
-def merge_splits(
-    sums, stats, out, positions, sequences, query_starts, live, out_stride, query_heads, window, spread_tokens,
-    max_splits, DIM: tl.constexpr, DIM_BLOCK: tl.constexpr, HEADS: tl.constexpr,
+@triton.jit
+def _tile_rows(rows, tokens, first_head, query_heads, GROUP: tl.constexpr):
+    """A tile's rows are one KV head's group of query heads, for a few tokens in a row. A rank may hold part of it."""
+    heads = first_head + rows % GROUP
+    return rows // GROUP, heads, (rows // GROUP < tokens) & (heads >= 0) & (heads < query_heads)
+
+
+@triton.jit
+def _sum_split(
+    queries, row_positions, cache, cache_scales, table, kv_head, kv_heads, split, first_position, stop, window, scale,
+    DIM: tl.constexpr, TILE_KEYS: tl.constexpr,
 ):  # fmt: skip
-    token = tl.program_id(0)
-    if token >= tl.load(live):
-        return
-    if tl.load(query_starts + tl.load(sequences + token) + 1) > spread_tokens:
-        return
-    position = tl.load(positions + token)
-    heads, columns = tl.program_id(1) * HEADS + tl.arange(0, HEADS), tl.arange(0, DIM_BLOCK)[None, :]
-    head_mask = heads < query_heads
-    mask = head_mask[:, None] & (columns < DIM)
-    best, mass = tl.full((HEADS,), NO_SCORE, tl.float32), tl.zeros((HEADS,), tl.float32)
-    total = tl.zeros((HEADS, DIM_BLOCK), tl.float32)
-    for split in tl.range(tl.maximum(position - window + 1, 0) // SPLIT, position // SPLIT + 1, loop_unroll_factor=4):
-        parts = (token * query_heads + heads) * max_splits + split
-        split_best = tl.load(stats + parts * 2, mask=head_mask, other=0.0)
-        split_mass = tl.load(stats + parts * 2 + 1, mask=head_mask, other=1.0)
-        split_total = tl.load(sums + parts[:, None] * DIM + columns, mask=mask, other=0.0)
-        best, mass, total = _fold(best, mass, total, split_best, split_mass, split_total)
-    tl.store(out + token * out_stride + heads[:, None] * DIM + columns, total / mass[:, None], mask=mask)
+    """Online softmax from nothing: the best score, the mass beside it, and the weighted values."""
+    ROWS: tl.constexpr = queries.shape[0]
+    DIM_BLOCK: tl.constexpr = queries.shape[1]
+    best, mass = tl.full((ROWS,), NO_SCORE, tl.float32), tl.zeros((ROWS,), tl.float32)
+    total = tl.zeros((ROWS, DIM_BLOCK), tl.float32)
+    start = tl.maximum(first_position - window + 1, 0)
+    first = tl.maximum(split * SPLIT, start // TILE_KEYS * TILE_KEYS)
+    for first_key in range(first, tl.minimum(split * SPLIT + SPLIT, stop), TILE_KEYS):
+        key_positions = first_key + tl.arange(0, TILE_KEYS)
+        # Other slots may hold NaN. Reading a written one in their place, with no weight, costs less than masking.
+        written = tl.minimum(tl.maximum(key_positions, start), stop - 1).to(tl.uint32)
+        slots = _slots(tl.load(table + written // BLOCK_TOKENS), written, kv_head, kv_heads, 0)
+        keys = _read_cache(cache, cache_scales, slots, queries.dtype, DIM, DIM_BLOCK)
+        scales = None if cache_scales is None else cache_scales + BLOCK_TOKENS
+        values = _read_cache(cache + BLOCK_TOKENS * DIM, scales, slots, queries.dtype, DIM, DIM_BLOCK)
+
+        scores = tl.dot(queries, tl.trans(keys), input_precision="ieee")
+        if (first_key + TILE_KEYS - 1 > first_position) | (first_key < stop - window):
+            age = row_positions[:, None] - key_positions[None, :]
+            scores = tl.where(age.to(tl.uint32) < window.to(tl.uint32), scores, -float("inf"))
+        new_best = tl.maximum(best, tl.max(scores, 1) * scale)
+        decay, weights = tl.exp2(best - new_best), tl.exp2(tl.fma(scores, scale, -new_best[:, None]))
+        best, mass = new_best, mass * decay + tl.sum(weights, 1)
+        total = tl.dot(weights.to(queries.dtype), values, total * decay[:, None], "ieee")
+    return best, mass, total
+
+
+@triton.jit
+def _merge_splits(
+    sums, stats, out, out_stride, first_partial, splits, tokens, first_head, query_heads,
+    GROUP: tl.constexpr, DIM: tl.constexpr, DIM_BLOCK: tl.constexpr,
+):  # fmt: skip
+    """A few rows at a time, since a decode's tile is mostly empty."""
+    columns = tl.arange(0, DIM_BLOCK)[None, :]
+    for first_row in range(0, tokens * GROUP, MERGE_ROWS):
+        places, heads, live = _tile_rows(first_row + tl.arange(0, MERGE_ROWS), tokens, first_head, query_heads, GROUP)
+        mask = live[:, None] & (columns < DIM)
+        best, mass = tl.full((MERGE_ROWS,), NO_SCORE, tl.float32), tl.zeros((MERGE_ROWS,), tl.float32)
+        total = tl.zeros((MERGE_ROWS, DIM_BLOCK), tl.float32)
+        for split in tl.range(splits, loop_unroll_factor=4):
+            partials = (first_partial + places * splits + split) * query_heads + heads
+            split_best = tl.load(stats + partials * 2, mask=live, other=0.0, cache_modifier=".cg")
+            split_mass = tl.load(stats + partials * 2 + 1, mask=live, other=1.0, cache_modifier=".cg")
+            split_total = tl.load(sums + partials[:, None] * DIM + columns, mask=mask, other=0.0, cache_modifier=".cg")
+            best, mass, total = _fold(best, mass, total, split_best, split_mass, split_total)
+        tl.store(out + (places * out_stride + heads * DIM)[:, None] + columns, total / mass[:, None], mask=mask)
+
+
+@triton.jit(do_not_specialize=["query_heads", "kv_heads", "offset", "window", "capacity"])
+def attend(
+    q, cache, cache_scales, out, sums, stats, tickets, positions, query_starts, block_tables, table_starts,
+    num_sequences, q_stride, out_stride, query_heads, kv_heads, offset, window, scale, capacity,
+    GROUP: tl.constexpr, DIM: tl.constexpr, DIM_BLOCK: tl.constexpr, SEQUENCES: tl.constexpr,
+    TILE_ROWS: tl.constexpr, TILE_KEYS: tl.constexpr,
+):  # fmt: skip
+    """The programs take turns at the step's work items: a tile and a KV head, with one of its splits or with all."""
+    TILE_TOKENS: tl.constexpr = TILE_ROWS // GROUP
+    wait_for_inputs()
+    live = tl.load(num_sequences)
+    item_ends, partial_ends = _list_work(positions, query_starts, live, window, capacity, SEQUENCES, TILE_TOKENS)
+    program, programs, turns = tl.program_id(0), tl.num_programs(0), tl.max(item_ends, 0) * kv_heads
+    for lap in tl.range(tl.cdiv(turns, programs), disable_licm=True):
+        # Back and forth, since a prompt's tiles come longest first.
+        turn = lap * programs + tl.where(lap % 2 == 0, program, programs - 1 - program)
+        if turn < turns:
+            item, kv_head = turn // kv_heads, turn % kv_heads
+            earlier = item_ends <= item
+            sequence = tl.sum(earlier.to(tl.int32), 0)
+            item -= tl.max(tl.where(earlier, item_ends, 0), 0)
+            first_partial = tl.max(tl.where(earlier, partial_ends, 0), 0)
+            first_token = tl.load(query_starts + sequence)
+            run, first_position = tl.load(query_starts + sequence + 1) - first_token, tl.load(positions + first_token)
+            first_split, splits = _count_splits(first_position, run, window)
+            spread = (splits > 1) & (run <= SPREAD_TOKENS) & (first_partial + run * splits <= capacity)
+            parts = tl.where(spread, splits, 1)
+
+            skipped = (tl.cdiv(run, TILE_TOKENS) - 1 - item // parts) * TILE_TOKENS
+            tokens, part, first_head = tl.minimum(run - skipped, TILE_TOKENS), item % parts, kv_head * GROUP - offset
+            first_position += skipped
+            first_partial += skipped * splits
+            own_first, own_splits = _count_splits(first_position, tokens, window)
+            first_split, own_splits = tl.where(spread, first_split + part, own_first), tl.where(spread, 1, own_splits)
+            tile_q = q + (first_token + skipped).to(tl.int64) * q_stride
+            tile_out = out + (first_token + skipped).to(tl.int64) * out_stride
+
+            places, heads, row_mask = _tile_rows(tl.arange(0, TILE_ROWS), tokens, first_head, query_heads, GROUP)
+            columns = tl.arange(0, DIM_BLOCK)[None, :]
+            mask = row_mask[:, None] & (columns < DIM)
+            queries = tl.load(tile_q + (places * q_stride + heads * DIM)[:, None] + columns, mask=mask, other=0.0)
+            table = block_tables + tl.load(table_starts + sequence)
+            best, mass = tl.full((TILE_ROWS,), NO_SCORE, tl.float32), tl.zeros((TILE_ROWS,), tl.float32)
+            total = tl.zeros((TILE_ROWS, DIM_BLOCK), tl.float32)
+            for split in range(first_split, first_split + own_splits):
+                split_best, split_mass, split_total = _sum_split(
+                    queries, first_position + places, cache, cache_scales, table,
+                    kv_head, kv_heads, split, first_position, first_position + tokens, window, scale, DIM, TILE_KEYS,
+                )  # fmt: skip
+                # Folding into nothing is exact, so a spread item's sums stay its split's.
+                best, mass, total = _fold(best, mass, total, split_best, split_mass, split_total)
+
+            if spread:
+                partials = (first_partial + places * splits + part) * query_heads + heads
+                tl.store(stats + partials * 2, best, mask=row_mask)
+                tl.store(stats + partials * 2 + 1, mass, mask=row_mask)
+                tl.store(sums + partials[:, None] * DIM + columns, total, mask=mask)
+                if is_last_of(parts, tickets + first_partial * kv_heads + kv_head):
+                    _merge_splits(
+                        sums, stats, tile_out, out_stride, first_partial, splits, tokens, first_head, query_heads,
+                        GROUP, DIM, DIM_BLOCK,
+                    )  # fmt: skip
+            else:
+                targets = tile_out + (places * out_stride + heads * DIM)[:, None] + columns
+                tl.store(targets, total / mass[:, None], mask=mask)

@@ -1,4 +1,4 @@
-"""Conversions to and from fp8. sm_80 has no e4m3 type, so there it travels as uint8."""
+"""The KV cache's conversions to and from fp8. sm_80 has no e4m3 type, so there it travels as uint8."""
 
 # Triton reads an annotation as an order to specialize, so kernels annotate only their constants.
 # ruff: noqa: ANN001, ANN201
@@ -7,24 +7,21 @@
 import triton
 import triton.language as tl
 
+from lockstep.kernels.cuda.dequantize import e4m3_to_float16
+
 
 @triton.jit
 def widen(stored):
-    """Exactly, from any stored type to float32."""
+    """Exactly, from fp8 to float32."""
     if stored.dtype == tl.uint8:
-        # Put in a float16's place, the bits mean 2**-8 of their value, subnormals included.
-        code = stored.to(tl.uint16)
-        half = ((code & 0x80) << 8) | ((code & 0x7F) << 7)
-        return half.to(tl.float16, bitcast=True).to(tl.float32) * 256.0
-    elif stored.dtype.is_fp8():
-        return stored.to(tl.float16).to(tl.float32)
+        return e4m3_to_float16(stored.to(tl.uint16)).to(tl.float32)
     else:
-        return stored.to(tl.float32)
+        return stored.to(tl.float16).to(tl.float32)
 
 
 @triton.jit
 def to_fp8_code(value, MANTISSA_BITS: tl.constexpr):
-    """Round a float32 that is within the type's range to nearest even, in the same way on every card."""
+    """Round a float32 that is within the type's range to nearest even, in the same way on every GPU."""
     DROPPED: tl.constexpr = 23 - MANTISSA_BITS
     BIAS: tl.constexpr = (1 << (6 - MANTISSA_BITS)) - 1
     # Adding this power of two leaves a subnormal's code in the low bits of the sum.

@@ -8,27 +8,29 @@ import triton
 import triton.language as tl
 
 from lockstep.kernels import layouts
+from lockstep.kernels.cuda.overlap import wait_for_inputs
 
 BLOCK_TOKENS = tl.constexpr(layouts.BLOCK_TOKENS)
 
 
 @triton.jit
-def find_blocks(block_tables, table_stride, sequence, positions, mask):
-    entries = block_tables + sequence * table_stride + positions // BLOCK_TOKENS
+def find_blocks(block_tables, table_starts, sequences, positions, mask):
+    entries = block_tables + tl.load(table_starts + sequences, mask=mask, other=0) + positions // BLOCK_TOKENS
     return tl.load(entries, mask=mask, other=0).to(tl.int64)
 
 
-@triton.jit(do_not_specialize=["table_stride"])
+@triton.jit
 def load_tokens(
-    token_ids, positions, sequences, block_tables, live, last_sampled, slot_tokens, table_stride, BLOCK: tl.constexpr
+    token_ids, positions, sequences, block_tables, table_starts, live, last_sampled, slot_tokens, BLOCK: tl.constexpr
 ):
+    wait_for_inputs()
     tokens = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     mask = tokens < tl.load(live)
     ids = tl.load(token_ids + tokens, mask=mask, other=0)
     ids = tl.where(ids < 0, tl.load(last_sampled - 1 - ids, mask=ids < 0), ids)
     tl.store(token_ids + tokens, ids, mask=mask)
     position = tl.load(positions + tokens, mask=mask, other=0)
-    blocks = find_blocks(block_tables, table_stride, tl.load(sequences + tokens, mask=mask, other=0), position, mask)
+    blocks = find_blocks(block_tables, table_starts, tl.load(sequences + tokens, mask=mask, other=0), position, mask)
     tl.store(slot_tokens + blocks * BLOCK_TOKENS + position % BLOCK_TOKENS, ids, mask=mask)
 
 
@@ -36,6 +38,7 @@ def load_tokens(
 def add_rms_norm(
     x, residual, weight, out, live, x_stride, residual_stride, out_stride, width, eps, first, BLOCK: tl.constexpr
 ):
+    wait_for_inputs()
     row = tl.program_id(0).to(tl.int64)
     if row < tl.load(live):
         columns = tl.arange(0, BLOCK)
@@ -49,19 +52,9 @@ def add_rms_norm(
         tl.store(out + row * out_stride + columns, total * scale * gains, mask=mask)
 
 
-@triton.jit(do_not_specialize=["rows_per_token"])
-def silu_mul(gate_up, out, live, in_stride, out_stride, width, rows_per_token, BLOCK: tl.constexpr):
-    row = tl.program_id(0).to(tl.int64)
-    if row < tl.load(live) * rows_per_token:
-        columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-        mask = columns < width
-        gates = gate_up + row * in_stride + columns
-        gate, up = tl.load(gates, mask=mask).to(tl.float32), tl.load(gates + width, mask=mask).to(tl.float32)
-        tl.store(out + row * out_stride + columns, gate * tl.sigmoid(gate) * up, mask=mask)
-
-
 @triton.jit(do_not_specialize=["logits_stride", "num_experts", "choices", "normalize"])
 def route(logits, expert_ids, shares, live, logits_stride, num_experts, choices, normalize, BLOCK: tl.constexpr):
+    wait_for_inputs()
     row = tl.program_id(0)
     if row < tl.load(live):
         experts = tl.arange(0, BLOCK)
@@ -81,6 +74,7 @@ def route(logits, expert_ids, shares, live, logits_stride, num_experts, choices,
 
 @triton.jit(do_not_specialize=["choices"])
 def combine_experts(x, shares, out, live, x_stride, out_stride, width, choices, BLOCK: tl.constexpr):
+    wait_for_inputs()
     row = tl.program_id(0).to(tl.int64)
     if row < tl.load(live):
         columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
@@ -95,8 +89,9 @@ def combine_experts(x, shares, out, live, x_stride, out_stride, width, choices, 
 
 @triton.jit
 def take_rows(x, rows, out, live, x_stride, out_stride, width, BLOCK: tl.constexpr):
+    wait_for_inputs()
     row = tl.program_id(0).to(tl.int64)
     if row < tl.load(live):
         columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
         values = tl.load(x + tl.load(rows + row).to(tl.int64) * x_stride + columns, mask=columns < width)
-        tl.store(out + row * out_stride + columns, values, mask=columns < width)
+        tl.store(out + row * out_stride + columns, values.to(tl.float32), mask=columns < width)

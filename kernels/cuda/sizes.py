@@ -5,18 +5,18 @@ import math
 import torch
 
 from lockstep.kernels.layouts import Extent, WeightFormat
+from lockstep.proto.sampling import MAX_TOP_N
 
-# Changing any of these three changes results. Nothing that follows the batch or the shard count may touch them.
-PANEL = 64  # weights are stored as squares of this side, and a product takes one square's inputs at a time
-PRODUCT_SPLIT = 2048  # inputs that are summed on their own before the sums are added in order
-ATTENTION_SPLIT = 512  # likewise for positions
+# Changing any of these changes results. Nothing that follows the batch or the shard count may touch them.
+INPUT_GROUP = 128  # a weight's inputs are padded to a multiple of this, and every tile sums over the padding too
+ATTENTION_SPLIT = 512  # positions that are summed on their own, before the sums are folded in order
+VOCABULARY_SLICE = 4096  # likewise for logits
 
-# These only bound how much work is spread over more programs, which needs room for the parts.
-PRODUCT_PARTIALS = 8 * 2**20
-PRODUCT_TICKETS = 1024
-SPREAD_TOKENS = 256
-ATTENTION_PARTIALS = 64 * 2**20
-SAMPLER_PROGRAMS = 128
+ROW_GROUP = 64  # a weight's rows are padded to a multiple of this
+GATE_ROWS = 8
+SPREAD_TOKENS = 256  # a longer run of one sequence's tokens has tiles enough without spreading its splits
+ATTENTION_PARTIAL_FLOATS = 32 * 2**20
+SUMMARY_FIELDS = 6 + 2 * MAX_TOP_N  # what the sampler keeps of a slice
 
 
 def ceil_div(count: int, size: int) -> int:
@@ -27,33 +27,33 @@ def power_of_two(least: int) -> int:
     return 1 << (least - 1).bit_length()
 
 
-def packed_bytes(out_features: int, in_features: int, format: WeightFormat) -> int:
-    elements = ceil_div(out_features, PANEL) * ceil_div(in_features, PANEL) * PANEL**2
-    return elements * format.dtype.itemsize + 4 * out_features * format.scales_per_row(in_features)
+def stored_shape(rows: int, inputs: int) -> tuple[int, int]:
+    return rows + -rows % ROW_GROUP, inputs + -inputs % INPUT_GROUP
 
 
-def attention_splits(extent: Extent) -> int:
-    return ceil_div(extent.positions, ATTENTION_SPLIT)
+def packed_bytes(rows: int, inputs: int, format: WeightFormat) -> int:
+    height, width = stored_shape(rows, inputs)
+    return height * (width * format.dtype.itemsize + 4 * format.scales_per_row(inputs))
 
 
-def spread_tokens(extent: Extent) -> int:
-    """Sequences that end within this many tokens of a step's start have their splits attended to in parallel."""
-    token_floats = extent.heads.query * attention_splits(extent) * (extent.heads.dim + 2)
-    return min(extent.tokens, SPREAD_TOKENS, max(1, ATTENTION_PARTIALS // token_floats))
+def attention_partials(extent: Extent) -> int:
+    """How many (token, split) pairs of a step can be summed in parallel. A token takes one for each split it has."""
+    most = min(extent.tokens, extent.sequences * SPREAD_TOKENS) * ceil_div(extent.positions, ATTENTION_SPLIT)
+    return min(most, ATTENTION_PARTIAL_FLOATS // (extent.heads.query * extent.heads.dim))
 
 
 def scratch_layout(extent: Extent) -> dict[str, tuple[tuple[int, ...], torch.dtype]]:
-    parts = spread_tokens(extent) * extent.heads.query * attention_splits(extent)
-    routed_rows = max(extent.tokens, extent.logit_rows) * max(extent.experts_per_token, 1)
+    partials, heads, rows = attention_partials(extent), extent.heads, extent.logit_rows
+    slices = ceil_div(extent.vocab_size, VOCABULARY_SLICE)
     return {
-        "product_partials": ((PRODUCT_PARTIALS,), torch.float32),
-        "product_tickets": ((PRODUCT_TICKETS,), torch.int32),
-        "gate_up": ((routed_rows * extent.features,), torch.float32),
-        "attention_sums": ((parts, extent.heads.dim), torch.float32),
-        "attention_stats": ((parts, 2), torch.float32),
-        "expert_members": ((extent.num_experts, max(extent.tokens, extent.logit_rows)), torch.int32),
+        "tickets": ((max(partials * heads.kv, rows),), torch.int32),  # zero between kernels
+        "attention_sums": ((partials, heads.query, heads.dim), torch.float32),
+        "attention_stats": ((partials, heads.query, 2), torch.float32),
+        "expert_members": ((extent.num_experts, max(extent.tokens, rows)), torch.int32),
         "expert_counts": ((extent.num_experts,), torch.int32),
-        "sampler_rows": ((min(extent.logit_rows, SAMPLER_PROGRAMS), 2, extent.vocab_size), torch.float32),
+        "sampler_scores": ((rows, slices + 1, VOCABULARY_SLICE), torch.float32),
+        "sampler_peaks": ((rows, slices), torch.float32),
+        "sampler_summaries": ((rows, SUMMARY_FIELDS, slices), torch.float32),
     }
 
 

@@ -1,19 +1,22 @@
-"""The few tile shapes that get compiled. There is no autotuning, and every shape fits sm_89's 99 KiB."""
+"""The few tile shapes that get compiled, and which serves a step. A table decides, never a timing at run time."""
 
+from functools import cache
 from typing import NamedTuple
 
 import torch
 
-from lockstep.kernels.cuda.sizes import PANEL, power_of_two
-from lockstep.kernels.layouts import Weight
+from lockstep.kernels.cuda.sizes import ceil_div, power_of_two
 
 
-class ProductTile(NamedTuple):
-    most_rows: float  # of a step that it serves
-    rows: int
-    columns: int
+class MatmulTile(NamedTuple):
+    rows: int  # of activations
+    columns: int  # rows of the weight
+    depth: int  # inputs in each stage of the pipeline
     warps: int
     stages: int
+    resident: int  # programs on a multiprocessor
+    cost: int  # the time of one tile, beside the others of its table
+    flatten: bool = False  # whether the next tile's loads overlap this one's stores
 
 
 class AttentionTile(NamedTuple):
@@ -24,19 +27,56 @@ class AttentionTile(NamedTuple):
     stages: int
 
 
-# Decoding is bound by memory: narrow tiles, many loads in flight. Prompts are bound by the tensor cores.
-_HALF_TILES = (
-    ProductTile(most_rows=16, rows=16, columns=64, warps=4, stages=8),
-    ProductTile(most_rows=128, rows=64, columns=64, warps=4, stages=6),
-    ProductTile(most_rows=float("inf"), rows=128, columns=128, warps=8, stages=4),
+MatmulTiles = tuple[MatmulTile, ...]
+
+# For GPUs with 227 KiB of shared memory, timed on an H100. Few rows are bound by memory, and many by the tensor cores.
+_DEEP = (
+    MatmulTile(16, 64, 128, warps=4, stages=5, resident=2, cost=41),
+    MatmulTile(32, 64, 128, warps=4, stages=8, resident=1, cost=43),
+    MatmulTile(64, 64, 128, warps=4, stages=6, resident=1, cost=45),
+    MatmulTile(128, 64, 128, warps=4, stages=4, resident=1, cost=57),
+    MatmulTile(128, 128, 64, warps=8, stages=6, resident=1, cost=80),
+    MatmulTile(256, 128, 64, warps=8, stages=3, resident=1, cost=146, flatten=True),
 )
-# For float32, and for scales that change within a panel: both take far more shared memory a stage.
-_SHALLOW_TILES = (ProductTile(most_rows=float("inf"), rows=16, columns=64, warps=4, stages=2),)
+_DEEP_QUANTIZED = (
+    MatmulTile(16, 64, 128, warps=4, stages=6, resident=3, cost=30),
+    MatmulTile(64, 64, 128, warps=4, stages=4, resident=2, cost=45),
+    MatmulTile(128, 128, 128, warps=8, stages=4, resident=1, cost=110),
+)
+# These fit in 99 KiB.
+_SHALLOW = (
+    MatmulTile(16, 64, 128, warps=4, stages=4, resident=2, cost=2),
+    MatmulTile(64, 64, 128, warps=4, stages=3, resident=1, cost=3),
+    MatmulTile(128, 128, 64, warps=8, stages=4, resident=1, cost=8),
+)
+_SHALLOW_QUANTIZED = (*_SHALLOW[:2], MatmulTile(128, 128, 128, warps=8, stages=2, resident=1, cost=8))
+# For float32, and for scales that change within a dot: both take far more shared memory for each stage.
+_PLAIN = (MatmulTile(16, 64, 64, warps=4, stages=2, resident=2, cost=1),)
 
 
-def product_tiles(dtype: torch.dtype, weight: Weight) -> tuple[ProductTile, ...]:
-    is_wide = torch.float32 in (dtype, weight.data.dtype) or (weight.scale_block or 0) % PANEL
-    return _SHALLOW_TILES if is_wide else _HALF_TILES
+def has_deep_memory(capability: tuple[int, int]) -> bool:
+    """Data-centre GPUs from Hopper on. They also have a tensor memory accelerator that is worth using."""
+    return capability[0] in (9, 10)
+
+
+def matmul_tiles(capability: tuple[int, int], dtype: torch.dtype, stored: torch.dtype, scale_block: int) -> MatmulTiles:
+    if torch.float32 in (dtype, stored) or scale_block % 64:
+        return _PLAIN
+    if has_deep_memory(capability):
+        return _DEEP_QUANTIZED if stored.itemsize == 1 else _DEEP
+    return _SHALLOW_QUANTIZED if stored.itemsize == 1 else _SHALLOW
+
+
+@cache
+def fastest_tile(tiles: MatmulTiles, rows: int, columns: int, experts: int, multiprocessors: int) -> MatmulTile:
+    """The one whose last wave ends first, of those that the rows at least half fill."""
+    busy = min(experts, rows)
+    each = ceil_div(rows, busy)
+
+    def time(tile: MatmulTile) -> int:
+        return tile.cost * ceil_div(busy * ceil_div(each, tile.rows) * ceil_div(columns, tile.columns), multiprocessors)
+
+    return min((tile for tile in tiles if tile.rows < 2 * each or tile is tiles[0]), key=time)
 
 
 def attention_tile(dtype: torch.dtype, cache_dtype: torch.dtype, dim: int) -> AttentionTile:
@@ -46,4 +86,4 @@ def attention_tile(dtype: torch.dtype, cache_dtype: torch.dtype, dim: int) -> At
         return AttentionTile(rows=32, keys=16, dim=dim, warps=8, stages=1)
     if dim > 128:
         return AttentionTile(rows=32, keys=32, dim=dim, warps=4, stages=2)
-    return AttentionTile(rows=64, keys=64, dim=dim, warps=4, stages=5)
+    return AttentionTile(rows=64, keys=64, dim=dim, warps=4, stages=3)

@@ -40,7 +40,8 @@ class Pages:
             positions=rig.indices(positions, padding),
             sequences=rig.indices(sequences, padding),
             query_starts=rig.indices([0, *accumulate(run.stop - run.start for run in runs)], spare_sequences),
-            block_tables=rig.indices(self.tables[[run.sequence for run in runs]], spare_sequences),
+            block_tables=rig.indices(self.tables.flatten()),
+            table_starts=rig.indices([run.sequence * self.tables.shape[1] for run in runs], spare_sequences),
         )
 
     def cache(self, heads: Heads, dtype: torch.dtype) -> KvCache:

@@ -42,8 +42,10 @@ def logit_rows(rig: Rig, draws: Sequence[Draw], tokens: Sequence[int], padding: 
         count=rig.live(len(draws)),
         tokens=rig.indices(tokens, padding),
         targets=rig.indices([draw.target for draw in draws], padding),
-        masked=rig.indices([draw.allowed is not None for draw in draws], padding),
-        masks=rig.indices(torch.from_numpy(masks), padding),
+        masked=rig.indices(
+            [(len(draws) - row) * (draw.allowed is not None) for row, draw in enumerate(draws)], padding
+        ),
+        masks=rig.indices(torch.from_numpy(masks).flip(0)),
         records=rig.indices(torch.from_numpy(records.reshape(len(draws), -1)), padding),
         bias_starts=rig.indices([0, *accumulate(len(draw.biases) for draw in draws)], padding),
         bias_ids=rig.indices([token for draw in draws for token in draw.biases], 1),

@@ -104,9 +104,11 @@ class Flags:
         choice("avx512", "avx2", "neon", "portable"), None, "avx512, avx2, neon or portable. Unset: the best at hand."
     )
     memory_limit: int | None = _devices(SIZE, None, "Cap on all processes of a CPU launch on this node, such as 2GiB.")
-    cuda_memory_fraction: float = _devices(FRACTION, 1.0, "The share of each GPU to use, everything counted.")
-    cuda_graphs: tuple[int, ...] = _devices(
-        BATCH_SIZES, (1, 2, 4, 8, 16, 32), "Batch sizes to capture as CUDA graphs; 0 is off."
+    cuda_memory_fraction: float | None = _devices(
+        FRACTION, None, "The share of each GPU to use, everything counted. By default, what is free at launch."
+    )
+    cuda_graphs: tuple[int, ...] | None = _devices(
+        BATCH_SIZES, None, "Batch sizes to capture as CUDA graphs; 0 is off. By default, every step is captured."
     )
     device_memory: int | None = _devices(
         GPU_SIZE, None, f"For lockstep plan: one GPU's memory, such as 80GiB, or its name: {GPU_NAMES}."

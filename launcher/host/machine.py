@@ -7,7 +7,10 @@ import os
 import subprocess
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from itertools import starmap
 from pathlib import Path
+
+_IDLE_MIB = 64
 
 
 @dataclass(frozen=True)
@@ -26,6 +29,7 @@ class Gpus:
     sizes: tuple[int, ...] = ()  # bytes of each visible GPU, in CUDA's order; 0 if unknown
     listed: bool = False  # a variable names the GPUs, which makes "all of them" the default as in TGI
     absent: str = ""  # why there are none
+    free_shares: tuple[float, ...] = ()  # of each one's memory, now
 
 
 def find_cpus(root: Path = Path("/"), allowed: frozenset[int] | None = None) -> Cpus:
@@ -73,32 +77,40 @@ def _quotas(root: Path) -> Iterator[float]:
 
 
 def find_gpus(environ: Mapping[str, str]) -> Gpus:
-    query = ["nvidia-smi", "--query-gpu=uuid,memory.total", "--format=csv,noheader,nounits"]
+    query = ["nvidia-smi", "--query-gpu=uuid,memory.total,memory.used", "--format=csv,noheader,nounits"]
     try:
         listing = subprocess.run(query, capture_output=True, text=True, check=True, timeout=60, env=environ).stdout
     except FileNotFoundError:
         return Gpus(absent="no NVIDIA driver was found (there is no nvidia-smi)")
     except (OSError, subprocess.SubprocessError):
         return Gpus(absent="the NVIDIA driver does not answer (nvidia-smi fails)")
-    rows = [line.partition(", ") for line in listing.splitlines() if line.startswith("GPU-")]
-    cards = {uuid: int(mebibytes) << 20 if mebibytes.isdigit() else 0 for uuid, _, mebibytes in rows}
-    chosen = environ.get("CUDA_VISIBLE_DEVICES")
-    if chosen is None:
-        # The container runtime has already hidden the cards that NVIDIA_VISIBLE_DEVICES leaves out.
-        return Gpus(tuple(cards.values()), "NVIDIA_VISIBLE_DEVICES" in environ, "the driver lists no GPU")
-    return Gpus(tuple(_chosen_sizes(chosen, cards)), True, f"CUDA_VISIBLE_DEVICES={chosen} names none of the GPUs")
+    rows = [line.split(", ") for line in listing.splitlines() if line.startswith("GPU-")]
+    # In MiB, and "[N/A]" where the driver does not say.
+    known = {uuid: [int(size) if size.isdigit() else 0 for size in sizes] for uuid, *sizes in rows}
+    if (chosen := environ.get("CUDA_VISIBLE_DEVICES")) is None:
+        # The container runtime has already hidden the GPUs that NVIDIA_VISIBLE_DEVICES leaves out.
+        visible, listed, absent = list(known.values()), "NVIDIA_VISIBLE_DEVICES" in environ, "the driver lists no GPU"
+    else:
+        visible, listed = list(_chosen(chosen, known)), True
+        absent = f"CUDA_VISIBLE_DEVICES={chosen} names none of the GPUs"
+    return Gpus(tuple(total << 20 for total, _ in visible), listed, absent, tuple(starmap(_free_share, visible)))
 
 
-def _chosen_sizes(chosen: str, cards: dict[str, int]) -> Iterator[int]:
+def _free_share(total: int, used: int) -> float:
+    """Rounded down to a whole percent, which leaves a display room to grow. An idle GPU shows a few MiB as used."""
+    return max(1, 100 * (total - used) // total) / 100 if total and used > _IDLE_MIB else 1.0
+
+
+def _chosen(chosen: str, known: dict[str, list[int]]) -> Iterator[list[int]]:
     """As CUDA reads the list: indices or the starts of UUIDs, up to the first entry that names nothing."""
     for entry in map(str.strip, chosen.split(",")):
         matches = [
-            size
-            for index, (uuid, size) in enumerate(cards.items())
+            memory
+            for index, (uuid, memory) in enumerate(known.items())
             if entry == str(index) or (entry.startswith("GPU-") and uuid.startswith(entry))
         ]
         if entry.startswith("MIG-"):
-            yield 0
+            yield [0, 0]
         elif len(matches) == 1:
             yield matches[0]
         else:

@@ -48,10 +48,15 @@ class Seat:
     device: str = "cpu"
     threads: int = 1
     cores: tuple[int, ...] = ()
+    free_share: float = 1.0  # of the fullest of the launch's GPUs on this node
 
 
 def choose_device(flags: Flags, gpus: Gpus) -> str:
-    if flags.device == "cpu" or (flags.device == "auto" and not gpus.sizes):
+    if flags.device == "cpu":
+        return "cpu"
+    if flags.device == "auto" and not gpus.sizes:
+        if machine.torch_has_cuda():
+            log.warning("Serving on the CPU: %s; pass --device cpu if that is intended", gpus.absent)
         return "cpu"
     if not gpus.sizes:
         raise StartupError(f"--device cuda needs a GPU, but {gpus.absent}; mend that or use --device cpu")
@@ -95,7 +100,8 @@ def seat_on_gpus(count: int, threads: int | None, gpus: Gpus) -> list[Seat]:
             f"{count} shards need a GPU each, but {len(gpus.sizes)} can be seen; "
             "lower --num-shard or --num-replicas, or list more in CUDA_VISIBLE_DEVICES"
         )
-    return [Seat(f"cuda:{index}", threads or 1) for index in range(count)]
+    free_share = min(gpus.free_shares[:count], default=1.0)
+    return [Seat(f"cuda:{index}", threads or 1, free_share=free_share) for index in range(count)]
 
 
 def seat_on_cpus(count: int, threads: int | None, cpus: Cpus, holdings: ExitStack) -> list[Seat]:

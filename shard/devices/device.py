@@ -26,7 +26,8 @@ class Footprint:
 
     device_type: Literal["cpu", "cuda"]
     total_bytes: int  # of the card, or of the machine or its cgroup
-    runtime_bytes: Mapping[str, int]  # one rank's fixed costs, by their row in the table: "context", "graphs", "NCCL"
+    runtime_bytes: Mapping[str, int]  # one rank's fixed costs, by their row in the table: "context", "NCCL"
+    graph_bytes: int = 0  # for each captured step
     activation_dtype: torch.dtype
     kv_dtype: torch.dtype  # unless --kv-cache-dtype says otherwise
     packed_bytes: Callable[[int, int, WeightFormat], int]  # of a matrix with these rows and columns
@@ -47,7 +48,7 @@ class Device(Protocol):
         """A uint8 host buffer that `copy` reads and writes without waiting."""
 
     def copy(self, source: Tensor, target: Tensor) -> None:
-        """Queue a copy to or from the device, in order with the ops. A source that is not pinned is read at once."""
+        """Queue a copy between the device and pinned memory, in order with the ops."""
 
     def fence(self) -> Callable[[], None]:
         """A function that waits, in any thread and without the GIL, for everything that is queued by now."""

@@ -1,7 +1,5 @@
 """A step's inputs: one static buffer of int32 words, the views that ops read, and the packing of a `Step` into it."""
 
-import math
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -32,26 +30,26 @@ class StepShape:
     positions: int
     logit_rows: int  # a pass of the head; a multiple of ALIGN_WORDS unless one pass takes every token
     vocab_size: int
-
-    @property
-    def table_width(self) -> int:
-        return blocks_for(self.positions)
+    sampled_rows: int  # drafts included
 
     @property
     def mask_words(self) -> int:
         return -(-self.vocab_size // 32)
 
     def fields(self) -> dict[str, slice]:
-        """Block tables come last, so that an upload can stop after the last one in use."""
+        """The large fields come last, so that an upload can take just the part of each that is in use."""
         sizes = {
             "num_tokens": 1,
             "num_sequences": 1,
             "pass_rows": -(-self.tokens // self.logit_rows) * ALIGN_WORDS,
+            "table_starts": self.sequences,
             "query_starts": self.sequences + 1,
             "bias_starts": self.sequences + 1,
             "records": self.sequences * RECORD_WORDS,
             **dict.fromkeys(("token_ids", "positions", "sequences", "row_tokens", "targets", "masked"), self.tokens),
-            "block_tables": self.sequences * self.table_width,
+            "block_tables": self.sequences * blocks_for(self.positions),
+            **dict.fromkeys(("bias_ids", "bias_values"), self.sequences * MAX_LOGIT_BIASES),
+            "masks": self.sampled_rows * self.mask_words,
         }
         fields, start = {}, 0
         for name, size in sizes.items():
@@ -61,32 +59,15 @@ class StepShape:
 
     @property
     def input_words(self) -> int:
-        return self.fields()["block_tables"].stop
+        return self.fields()["masks"].stop
 
 
 class Inputs:
-    """The device's side. Masks and biases are large and rare, so they have buffers and copies of their own."""
+    """The device's side."""
 
-    def __init__(self, shape: StepShape, allocate: Callable[[tuple[int, ...], torch.dtype], Tensor]) -> None:
-        self._shape = shape
-        self.words, self.masks, self.bias_ids, self.bias_values = (
-            allocate(size, dtype).zero_() for size, dtype in self._buffers(shape)
-        )
-        self._views = {name: self.words[part] for name, part in shape.fields().items()}
-
-    @staticmethod
-    def _buffers(shape: StepShape) -> list[tuple[tuple[int, ...], torch.dtype]]:
-        biases = (shape.sequences * MAX_LOGIT_BIASES,)
-        return [
-            ((shape.input_words,), torch.int32),
-            ((shape.logit_rows, shape.mask_words), torch.int32),
-            (biases, torch.int32),
-            (biases, torch.float32),
-        ]
-
-    @classmethod
-    def num_bytes(cls, shape: StepShape) -> int:
-        return sum(math.prod(size) * dtype.itemsize for size, dtype in cls._buffers(shape))
+    def __init__(self, shape: StepShape, words: Tensor) -> None:
+        self._shape, self.words = shape, words
+        self._views = {name: words[part] for name, part in shape.fields().items()}
 
     def batch(self, tokens: int, sequences: int) -> Batch:
         views = self._views
@@ -97,7 +78,8 @@ class Inputs:
             positions=views["positions"][:tokens],
             sequences=views["sequences"][:tokens],
             query_starts=views["query_starts"][: sequences + 1],
-            block_tables=views["block_tables"].view(-1, self._shape.table_width)[:sequences],
+            block_tables=views["block_tables"],
+            table_starts=views["table_starts"][:sequences],
         )
 
     def logit_rows(self, rows: slice, sequences: int) -> LogitRows:
@@ -109,11 +91,11 @@ class Inputs:
             tokens=views["row_tokens"][rows],
             targets=views["targets"][rows],
             masked=views["masked"][rows],
-            masks=self.masks[: rows.stop - rows.start],
+            masks=views["masks"].view(-1, self._shape.mask_words),
             records=views["records"].view(-1, RECORD_WORDS)[:sequences],
             bias_starts=views["bias_starts"][: sequences + 1],
-            bias_ids=self.bias_ids,
-            bias_values=self.bias_values,
+            bias_ids=views["bias_ids"],
+            bias_values=views["bias_values"].view(torch.float32),
         )
 
 
@@ -123,7 +105,7 @@ class Packed:
     sequences: int
     rows: int  # scored or sampled
     top_width: int
-    words: int  # the prefix of the buffer that the step reads
+    parts: list[slice]  # of the buffer: all that the step reads
 
 
 class Packer:
@@ -132,8 +114,7 @@ class Packer:
     def __init__(self, shape: StepShape, num_blocks: int, words: Tensor) -> None:
         self._shape = shape
         self._num_blocks = num_blocks
-        fields = shape.fields()
-        self._tables_start = fields["block_tables"].start
+        self._fields = fields = shape.fields()
         self._arrays = {name: words.numpy()[part] for name, part in fields.items()}
         self._views = {name: array.data for name, array in self._arrays.items()}
         self._counting = np.arange(shape.tokens + 1, dtype=np.int32).data
@@ -158,57 +139,50 @@ class Packer:
         if not 0 <= top_width <= MAX_TOP_N:
             raise MalformedStep(f"top_n is {top_width}; the most is {MAX_TOP_N}")
 
-        table_words = self._pack_tables(starts, lengths, step.blocks, tokens)
+        self._pack_table_starts(starts, lengths, step.blocks, tokens)
         views["num_tokens"][0], views["num_sequences"][0] = tokens, sequences
         views["token_ids"][:tokens] = token_ids
         views["records"][: len(records)] = records
-        if tokens == sequences and self._ones.startswith(sampled_rows) and not (step.targets or step.masked):
+        if (
+            tokens == sequences
+            and self._ones.startswith(sampled_rows)
+            and not (step.targets or step.masked or step.masks)
+        ):
             rows = self._pack_single_tokens(starts)
         else:
             rows = self._pack_chunks(step)
         views["pass_rows"][0] = min(rows, shape.logit_rows)
         for index in range(1, -(-rows // shape.logit_rows)):
             views["pass_rows"][index * ALIGN_WORDS] = min(rows - index * shape.logit_rows, shape.logit_rows)
+        parts = [slice(0, self._put("block_tables", step.blocks).stop)]
+        if step.masks:
+            parts.append(self._put("masks", step.masks))
         if step.bias_counts or step.bias_ids or step.bias_values:
             self._pack_bias_starts(step, sequences)
+            parts += [self._put("bias_ids", step.bias_ids), self._put("bias_values", step.bias_values)]
         else:
             views["bias_starts"][: sequences + 1] = self._zeros[: sequences + 1]
-        return Packed(tokens, sequences, rows, top_width, self._tables_start + table_words)
+        return Packed(tokens, sequences, rows, top_width, parts)
 
-    def masks(self, step: Step, rows: slice) -> Tensor | None:
-        """The masks of one pass, each in its row's place, or None if it has none."""
-        masked = self._arrays["masked"]
-        places = masked[rows].nonzero()[0]
-        if not places.size:
-            return None
-        given = np.frombuffer(step.masks, np.int32).reshape(-1, self._shape.mask_words)
-        first = np.count_nonzero(masked[: rows.start])
-        spread = np.empty((places[-1] + 1, self._shape.mask_words), np.int32)
-        spread[places] = given[first : first + places.size]
-        return torch.from_numpy(spread)
+    def _put(self, name: str, packed: bytes) -> slice:
+        words, start = _words(packed), self._fields[name].start
+        self._views[name][: len(words)] = words
+        return slice(start, start + len(words))
 
-    def _pack_tables(self, starts: memoryview, lengths: memoryview, packed: bytes, tokens: int) -> int:
-        blocks, tables = _words(packed), self._views["block_tables"]
-        width, positions = self._shape.table_width, self._shape.positions
-        taken = row = end = 0
-        for start, length in zip(starts, lengths, strict=True):
+    def _pack_table_starts(self, starts: memoryview, lengths: memoryview, packed: bytes, tokens: int) -> None:
+        table_starts, positions, taken = self._views["table_starts"], self._shape.positions, 0
+        for index, (start, length) in enumerate(zip(starts, lengths, strict=True)):
             if start < 0 or length < 1 or start + length > positions:
                 raise MalformedStep(f"a chunk of {length} tokens starts at {start}; a sequence has at most {positions}")
-            count = blocks_for(start + length)
-            if taken + count > len(blocks):
-                raise MalformedStep("the block tables are too short for the chunks")
-            end = row + count
-            tables[row:end] = blocks[taken : taken + count]
-            taken += count
-            row += width
+            table_starts[index] = taken
+            taken += blocks_for(start + length)
             tokens -= length
-        if tokens or taken != len(blocks):
+        if tokens or 4 * taken != len(packed):
             raise MalformedStep("the chunks' lengths do not add up to the token ids and block tables")
-        # On a card, nothing else stands between a wrong id and another buffer's memory.
+        # On a GPU, nothing else stands between a wrong id and another buffer's memory.
         unsigned = memoryview(packed).cast("I")
         if (max(unsigned) if taken < FEW_BLOCKS else np.asarray(unsigned).max()) >= self._num_blocks:
             raise MalformedStep(f"a block id is outside the pool of {self._num_blocks}")
-        return end
 
     def _pack_single_tokens(self, starts: memoryview) -> int:
         views, count = self._views, len(starts)
@@ -241,12 +215,13 @@ class Packer:
         arrays["targets"][: len(rows)] = targets[rows]
 
         has_masks = _array(step.masked) != 0 if step.masked else np.zeros(len(starts), bool)
-        if (
-            len(has_masks) != len(starts)
-            or len(step.masks) != sampled_rows[has_masks].sum() * self._shape.mask_words * 4
-        ):
-            raise MalformedStep("each sampled row of a masked chunk must have one mask")
-        arrays["masked"][: len(rows)] = (sampled & has_masks[owners])[rows]
+        masks = sampled_rows[has_masks].sum() if len(has_masks) == len(starts) else -1
+        if len(step.masks) != masks * self._shape.mask_words * 4 or masks > self._shape.sampled_rows:
+            raise MalformedStep(
+                f"each sampled row of a masked chunk must have one mask, up to {self._shape.sampled_rows}"
+            )
+        masked = (sampled & has_masks[owners])[rows]
+        arrays["masked"][: len(rows)] = masked * masked.cumsum()
         return len(rows)
 
     def _pack_bias_starts(self, step: Step, sequences: int) -> None:

@@ -1,19 +1,19 @@
 """Runs steps: packs the inputs, replays or calls the model, and takes the vocabulary a bounded pass at a time."""
 
 import queue
-from collections.abc import Callable, Iterable
+from bisect import bisect_left
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from functools import partial
 from time import perf_counter_ns
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from lockstep.kernels.layouts import Batch
 from lockstep.proto.shard_pb2 import Capacity, Step, StepResult
 from lockstep.shard.devices.device import Device
-from lockstep.shard.execution.graphs import Graphs
+from lockstep.shard.execution.graphs import captured_passes, step_sizes
 from lockstep.shard.execution.inputs import Inputs, MalformedStep, Packed, Packer, StepShape
 from lockstep.shard.execution.kv_pool import KvPool
 from lockstep.shard.execution.outputs import HostOutputs, Outputs, output_words
@@ -26,7 +26,7 @@ STEPS_IN_FLIGHT = 3
 
 def buffer_bytes(shape: StepShape) -> int:
     """What a runner allocates on its device."""
-    return Inputs.num_bytes(shape) + 4 * (output_words(shape) + shape.sequences)
+    return 4 * (shape.input_words + output_words(shape) + shape.sequences)
 
 
 @dataclass(frozen=True)
@@ -47,9 +47,15 @@ class Runner:
         self.shape = shape
         self._model, self._device, self.cache = model, device, cache
         self._ops = ops = device.ops
-        self._inputs = Inputs(shape, ops.empty)
+        self._inputs = Inputs(shape, ops.empty((shape.input_words,), torch.int32).zero_())
         self._last_sampled = ops.empty((shape.sequences,), torch.int32).zero_()
-        self._graphs = Graphs({})
+        self._sizes: list[int] = []  # a step is padded to the next of these, and runs as that one of `_steps`
+        self._steps: list[Callable[[], None]] = []
+        largest = self._inputs.batch(shape.tokens, shape.sequences)
+        self._passes: dict[int, Callable[[], None]] = {
+            first: partial(self._choose, largest, first, shape.tokens)
+            for first in range(shape.logit_rows, shape.tokens, shape.logit_rows)
+        }
         written = ops.empty((output_words(shape),), torch.int32).zero_()
         self._outputs = Outputs(shape, written)
         # Where ops read host memory, steps are packed straight into their inputs.
@@ -61,28 +67,34 @@ class Runner:
                 pinned = (device.pinned(words.nbytes).view(torch.int32) for words in (self._inputs.words, written))
                 self._free.put(self._stage(*(words.zero_() for words in pinned)))
 
-    @property
-    def graph_sizes(self) -> tuple[int, ...]:
-        return self._graphs.sizes
+    def prepare(self, graphs: Collection[int]) -> None:
+        """Capture a step of each number of tokens, and the head's further passes.
 
-    def capture(self, sizes: Iterable[int]) -> None:
-        """Capture a step of each number of tokens. The largest goes first, so that the others fit in its memory."""
-        replays = {}
-        for tokens in sorted(sizes, reverse=True):
-            step = partial(self._forward, tokens, min(tokens, self.shape.sequences), min(tokens, self.shape.logit_rows))
+        Where padding is not free, larger steps are padded to a few sizes too. Each runs here, so none compiles later.
+        """
+        uncaptured = set() if self._ops.skips_padding else step_sizes(self.shape)
+        self._sizes = sorted({*graphs, *(size for size in uncaptured if size > max(graphs, default=0))})
+        if not self._ops.skips_padding:
+            self.run(build_step([SyntheticChunk([0], blocks=[0])]), replay=False)  # leaves inputs that fit every size
+
+        def ready(calls: Callable[[], None], capture: bool) -> Callable[[], None]:
             if not self._ops.skips_padding:
-                # Nothing may compile or connect during a capture, so the same calls run first, on inputs that fit.
-                self.run(build_step([SyntheticChunk([0], blocks=[0])]), replay=False)
-                step()
-            replays[tokens] = self._ops.capture(step)
-        self._graphs = Graphs(replays)
+                calls()  # nothing may compile or connect during a capture
+            return self._ops.capture(calls) if capture else calls
+
+        self._steps = [
+            ready(partial(self._forward, size, min(size, self.shape.sequences), size), size in graphs)
+            for size in self._sizes
+        ]
+        captured = captured_passes(graphs, self.shape)
+        self._passes = {first: ready(calls, first in captured) for first, calls in self._passes.items()}
 
     def run(self, step: Step, replay: bool = True) -> StepResult:
         if self._direct is None:
             return self.launch(step, replay)()
         started_ns = perf_counter_ns()
         packed = self._direct.packer.pack(step)
-        self._compute(step, packed, self._direct.packer, replay)
+        self._compute(packed, replay)
         return self._direct.outputs.read(packed, step.number, perf_counter_ns() - started_ns)
 
     def launch(self, step: Step, replay: bool = True) -> Callable[[], StepResult]:
@@ -94,8 +106,9 @@ class Runner:
         except MalformedStep:
             self._free.put(staging)
             raise
-        self._device.copy(staging.words[: packed.words], self._inputs.words[: packed.words])
-        self._compute(step, packed, staging.packer, replay)
+        for part in packed.parts:
+            self._device.copy(staging.words[part], self._inputs.words[part])
+        self._compute(packed, replay)
         for source, target in zip(self._outputs.written_by(packed), staging.outputs.written_by(packed), strict=True):
             self._device.copy(source, target)
         wait = self._device.fence()
@@ -114,21 +127,13 @@ class Runner:
     def _stage(self, inputs: Tensor, outputs: Tensor) -> _Staging:
         return _Staging(inputs, Packer(self.shape, self.capacity.num_blocks, inputs), HostOutputs(self.shape, outputs))
 
-    def _compute(self, step: Step, packed: Packed, packer: Packer, replay: bool) -> None:
-        pass_rows = self.shape.logit_rows
-        if step.bias_ids:
-            self._load_biases(step)
-        if step.masks:
-            self._load_masks(packer.masks(step, slice(0, min(packed.rows, pass_rows))))
-        if replay and (graph := self._graphs.find(packed.tokens)):
-            graph()
+    def _compute(self, packed: Packed, replay: bool) -> None:
+        if replay and (index := bisect_left(self._sizes, packed.tokens)) < len(self._sizes):
+            self._steps[index]()
         else:
-            self._forward(packed.tokens, packed.sequences, min(packed.rows, pass_rows))
-        for start in range(pass_rows, packed.rows, pass_rows):
-            rows = slice(start, min(start + pass_rows, packed.rows))
-            if step.masks:
-                self._load_masks(packer.masks(step, rows))
-            self._choose(self._inputs.batch(packed.tokens, packed.sequences), rows)
+            self._forward(packed.tokens, packed.sequences, packed.rows)
+        for first in range(self.shape.logit_rows, packed.rows, self.shape.logit_rows):
+            self._passes[first]()
 
     def _forward(self, tokens: int, sequences: int, rows: int) -> None:
         """The trunk and the first pass of the head, which is the only one unless many tokens are scored."""
@@ -136,19 +141,11 @@ class Runner:
         self._ops.load_tokens(batch, self._last_sampled, self.cache.slot_tokens)
         self._model.forward(batch, self.cache.layers)
         if rows:
-            self._choose(batch, slice(0, rows))
+            self._choose(batch, 0, rows)
 
-    def _choose(self, batch: Batch, rows: slice) -> None:
-        wanted = self._inputs.logit_rows(rows, len(batch.block_tables))
+    def _choose(self, batch: Batch, first: int, stop: int) -> None:
+        rows = slice(first, min(first + self.shape.logit_rows, stop))
+        wanted = self._inputs.logit_rows(rows, len(batch.table_starts))
         logits = self._model.logits(wanted.tokens, wanted.count)
         choices = self._outputs.choices(rows)
         self._ops.sample(logits, wanted, batch, self.cache.slot_tokens, self._last_sampled, choices)
-
-    def _load_masks(self, masks: Tensor | None) -> None:
-        if masks is not None:
-            self._device.copy(masks, self._inputs.masks[: len(masks)])
-
-    def _load_biases(self, step: Step) -> None:
-        ids, values = np.frombuffer(step.bias_ids, np.int32), np.frombuffer(step.bias_values, np.float32)
-        self._device.copy(torch.from_numpy(ids.copy()), self._inputs.bias_ids[: len(ids)])
-        self._device.copy(torch.from_numpy(values.copy()), self._inputs.bias_values[: len(values)])

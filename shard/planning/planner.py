@@ -18,6 +18,7 @@ from lockstep.proto.shard_pb2 import Capacity
 from lockstep.shard.devices import collectives
 from lockstep.shard.devices.device import Footprint, find_backend
 from lockstep.shard.execution import runner
+from lockstep.shard.execution.graphs import count_graphs
 from lockstep.shard.execution.inputs import StepShape
 from lockstep.shard.execution.kv_pool import KvShape
 from lockstep.shard.model import workspace
@@ -104,12 +105,15 @@ class Planner:
         return KvShape(len(self.config.layers), partition.heads, self.kv_dtype)
 
     def step_shape(self, capacity: Capacity) -> StepShape:
+        logit_rows = min(LOGIT_ROWS[self.footprint.device_type], capacity.max_step_tokens)
+        sampled_rows = capacity.max_step_sequences * (1 + self.settings.limits.speculate)
         return StepShape(
             tokens=capacity.max_step_tokens,
             sequences=capacity.max_step_sequences,
             positions=capacity.max_total_tokens,
-            logit_rows=min(LOGIT_ROWS[self.footprint.device_type], capacity.max_step_tokens),
+            logit_rows=logit_rows,
             vocab_size=self.config.vocab_size,
+            sampled_rows=min(max(sampled_rows, logit_rows), capacity.max_step_tokens),
         )
 
     def extent(self, partition: Partition, shape: StepShape) -> Extent:
@@ -204,6 +208,7 @@ class Planner:
             "gathers": collectives.link_bytes(self.settings, self.partitions, extents[0], dtype),
             # Loading is over before the cache and the workspace exist, so it borrows their room.
             "loading": self._staging_bytes - kv_bytes - arena_bytes,
+            "graphs": footprint.graph_bytes * count_graphs(self.settings.cuda_graphs, limits.speculate, shape),
             **footprint.runtime_bytes,
         }
         return MemoryPlan(capacity, {name: size for name, size in rows.items() if size > 0})

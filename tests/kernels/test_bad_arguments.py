@@ -66,7 +66,7 @@ def test_a_misshapen_argument_is_refused(step, name):
     "field",
     [
         *(f"batch.{name}" for name in ("num_tokens", "num_sequences", "token_ids", "positions", "sequences")),
-        *("batch.query_starts", "batch.block_tables", "rows.count", "rows.tokens"),
+        *("batch.query_starts", "batch.block_tables", "batch.table_starts", "rows.count", "rows.tokens"),
     ],
 )
 def test_an_index_out_of_range_is_refused_and_leaves_the_backend_usable(field, value):

@@ -45,7 +45,7 @@ class Card:
 
     def __init__(self):
         self.ops = QueuedOps()
-        self.uploads = 0
+        self.uploads = []  # their bytes
         self.running = threading.Event()  # clear it to stall the card
         self.running.set()
         self._pinned = []
@@ -60,8 +60,8 @@ class Card:
 
     def copy(self, source, target):
         if not self._is_pinned(target):
-            self.uploads += 1
-            source = source if self._is_pinned(source) else source.clone()
+            assert self._is_pinned(source), "a copy from pageable memory would wait for the step before"
+            self.uploads.append(source.nbytes)
         self.ops.queue.append(partial(target.copy_, source))
 
     def fence(self):

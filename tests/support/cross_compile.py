@@ -1,4 +1,4 @@
-"""Runs real models' steps on `meta` while Triton compiles each launch for a card that is not there.
+"""Runs real models' steps on `meta` while Triton compiles each launch for a GPU that is not there.
 
 It replaces Triton's driver, so call it through `tests.support.workers`.
 """
@@ -15,9 +15,11 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from lockstep.kernels.cuda import ops as cuda_ops
+from lockstep.kernels.cuda import matmul
 from lockstep.kernels.cuda.compile_cache import MovableCache
+from lockstep.kernels.cuda.ops import CudaOps
 from lockstep.proto.settings import BatchLimits, MemorySettings, ModelSettings, ShardSettings
+from lockstep.shard.execution.graphs import step_sizes
 from lockstep.shard.execution.runner import Runner
 from lockstep.shard.execution.synthetic import build_step, spread_chunks
 from lockstep.shard.model.decoder import Decoder
@@ -27,6 +29,9 @@ from lockstep.shard.planning.planner import make_planner
 from lockstep.shard.warmup import worst_step
 from lockstep.shard.weights.loader import Linear
 from lockstep.shard.weights.sources import VectorSource
+from tests.support.hazards import find_hazards
+
+launches = []
 
 
 @dataclass(frozen=True)
@@ -37,11 +42,13 @@ class Binary:
     registers: int
     spilled_bytes: int
     matrix_instructions: frozenset[str]
+    hazards: list[str]
+    waits: bool  # for the kernel before it
     from_cache: bool
     after_warm_up: bool
 
 
-def compile_model(architecture, cache, config, world_size=1, **model):
+def compile_model(architecture, cache, config, world_size=1, step_tokens=1024, **model):
     """Every binary that the last rank of a launch needs."""
     compiled, cached = {}, set()
     target = GPUTarget("cuda", architecture, 32)
@@ -53,33 +60,52 @@ def compile_model(architecture, cache, config, world_size=1, **model):
     triton.knobs.cache.dir, triton.knobs.cache.manager_class = str(cache), MovableCache
     triton.knobs.compilation.listener = lambda *, metadata, cache_hit, **_: cache_hit and cached.add(metadata["hash"])
 
-    def compile_only(kernel, grid, *arguments, **options):
-        binary = kernel.warmup(*arguments, grid=grid, **options, **cuda_ops.COMPILER_OPTIONS)
+    def compile_only(ops, kernel, grid, *arguments, **options):
+        binary = kernel.warmup(*arguments, grid=grid, **options, **ops._options)
         compiled.setdefault(binary.hash, (binary, options))
+        launches.append(binary.name)
 
-    cuda_ops._launch = compile_only
-    runner = meta_runner(architecture, config, world_size, model)
+    CudaOps.launch = compile_only
+    runner = meta_runner(architecture, config, world_size, step_tokens, model)
     runner.run(worst_step(runner), replay=False)
+    runner.prepare(step_sizes(runner.shape))
     warm = set(compiled)
-    for tokens, sequences in [(1, 1), (2, 2), (16, 16), (17, 1), (48, 3), (129, 128), (257, 2), (1024, 1)]:
-        runner.run(build_step(spread_chunks(tokens, runner.capacity, sequences)), replay=False)
+    for tokens, sequences in [(1, 1), (3, 2), (17, 1), (48, 3), (129, 128), (257, 2), (700, 1)]:
+        runner.run(build_step(spread_chunks(min(tokens, step_tokens), runner.capacity, sequences)))
     return [describe(*found, key in cached, key not in warm) for key, found in compiled.items()]
 
 
-def meta_runner(architecture, config, world_size, model):
+def layer_launches(cache, config):
+    """What a decode step launches from one layer's attention to the next one's."""
+    compile_model(90, cache, config, step_tokens=1)
+    last = [index for index, kernel in enumerate(launches) if kernel == "attend"][-2:]
+    return launches[slice(*last)]
+
+
+def compile_unmended(cache, config, **model):
+    matmul._await_dot = _unchanged
+    return compile_model(90, cache, config, step_tokens=1, **model)
+
+
+@triton.jit
+def _unchanged(total):
+    return total
+
+
+def meta_runner(architecture, config, world_size, step_tokens, model):
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps({**config, "num_hidden_layers": 2}))
         settings = ShardSettings(
             instance_id="",
             run_dir="",
             model=ModelSettings(model_id="", path=folder, **model),
-            limits=BatchLimits(max_batch_prefill_tokens=1024),
+            limits=BatchLimits(max_batch_prefill_tokens=step_tokens),
             memory=MemorySettings(device_bytes=80 * 2**30),
             device="cuda:0",
             world_size=world_size,
         )
         planner = make_planner(settings)
-    ops = cuda_ops.CudaOps("meta", planner.config.dtype, divmod(architecture, 10))
+    ops = CudaOps("meta", planner.config.dtype, divmod(architecture, 10))
     capacity, partition = planner.plan().capacity, planner.partitions[-1]
     shape = planner.step_shape(capacity)
     extent = planner.extent(partition, shape)
@@ -114,17 +140,21 @@ def meta_weights(ops, partition):
 
 def describe(binary, options, from_cache, after_warm_up):
     cubin = next(path for name, path in binary.metadata_group.items() if name.endswith(".cubin"))
-    command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", cubin]
-    usage = dict(re.findall(r"(REG|STACK):(\d+)", subprocess.check_output(command, text=True)))
+    # Only wgmma reads registers behind the program's back. Disassembling is slow.
+    dumps = ["--dump-resource-usage", *["--dump-sass"] * ("wgmma" in binary.asm["ptx"])]
+    listing = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, *dumps, cubin], text=True)
+    usage = dict(re.findall(r"(REG|STACK):(\d+)", listing))
     # The width of a wgmma is how many outputs it makes, and not how it sums one.
-    instructions = re.findall(r"\b(?:wgmma\.mma_async|mma\.sync)\S+", binary.asm["ptx"])
+    instructions = re.findall(r"\b(?:wgmma\.mma_async|mma\.sync|tcgen05\.mma)\S+", binary.asm["ptx"])
     return Binary(
         kernel=binary.name,
-        tile="x".join(str(size) for name, size in options.items() if name.startswith("TILE")),
+        tile="x".join(str(size) for name, size in options.items() if name in ("TILE_ROWS", "TILE_COLUMNS")),
         shared_bytes=binary.metadata.shared,
         registers=int(usage["REG"]),
         spilled_bytes=int(usage["STACK"]),
         matrix_instructions=frozenset(re.sub(r"m64n\d+", "m64nN", name) for name in instructions),
+        hazards=find_hazards(listing),
+        waits="griddepcontrol.wait" in binary.asm["ptx"],
         from_cache=from_cache,
         after_warm_up=after_warm_up,
     )

@@ -7,7 +7,7 @@ import mmap
 import os
 from dataclasses import replace
 
-os.environ["TRITON_INTERPRET"] = "1"
+os.environ.update(TRITON_INTERPRET="1", CUDA_VISIBLE_DEVICES="")
 
 import numpy as np
 import torch
@@ -15,6 +15,7 @@ import triton
 import triton.language as tl
 from triton.runtime import interpreter
 
+from lockstep.kernels.cuda import sizes
 from lockstep.kernels.cuda.fp8 import to_fp8_code, widen
 from lockstep.kernels.cuda.ops import CudaOps
 from lockstep.kernels.testing.attention import AttentionShape, Scene
@@ -47,6 +48,15 @@ def fixed_order_dot(builder, a, b, accumulator, *_):
     return interpreter.TensorHandle(total, tl.float32)
 
 
+def multiply(builder, left, right):
+    """The interpreter would multiply a bfloat16's bits as an integer."""
+    dtype = left.dtype.scalar
+    if dtype != tl.bfloat16:
+        return builder.binary_op(left, right, np.multiply)
+    product = convert(left.data, dtype, tl.float32) * convert(right.data, dtype, tl.float32)
+    return interpreter.TensorHandle(convert(product, tl.float32, dtype), dtype)
+
+
 def call_device_function(function, *args, **kwargs):
     """The interpreter patches the whole language again at each nested call, which is most of its time."""
     if function.fn.__module__ not in patched_modules:
@@ -58,6 +68,7 @@ def call_device_function(function, *args, **kwargs):
 patched_modules = set()
 interpreter._convert_float = lambda data, source, target, rounding: convert(data, source, target)
 interpreter.InterpreterBuilder.create_dot = fixed_order_dot
+interpreter.InterpreterBuilder.create_fmul = multiply
 interpreter.InterpretedFunction.__call__ = call_device_function
 interpreter.interpreter_builder.options = interpreter.InterpreterOptions(sanitize_overflow=False)
 np.seterr(all="ignore")  # masked lanes divide by zero and subtract infinities
@@ -80,10 +91,26 @@ def recode(values, mantissa_bits):
 
 
 def check_case(name, dtype, capability):
-    ops = CudaOps("cpu", dtype, capability)
+    # With few multiprocessors, each program takes several turns.
+    ops = CudaOps("cpu", dtype, capability, multiprocessors=3)
     ops.reserve(EXTENT)
     half = torch.bfloat16 if dtype == torch.bfloat16 else torch.float16
     next(case for case in all_cases(half) if case.name == name).check(ops)
+
+
+def check_full_partials():
+    """Sequences for whose partial sums there is no room are summed by one program, to the same bits."""
+    results = []
+    for floats in (2**20, 5 * GROUPED.query * GROUPED.dim):
+        sizes.ATTENTION_PARTIAL_FLOATS = floats
+        rig = Rig(CudaOps("cpu", torch.float16, multiprocessors=3), torch.float16)
+        rig.ops.reserve(replace(EXTENT, heads=GROUPED))
+        scene = Scene(rig, AttentionShape(GROUPED, torch.float16), [520, 515, 514])
+        scene.store([Run(0, 0, 518), Run(1, 0, 514), Run(2, 0, 513)])
+        sums = rig.ops.backend._scratch["attention_sums"].fill_(torch.nan)
+        results.append((scene.step([Run(0, 518, 520), Run(1, 514, 515), Run(2, 513, 514)]), sums))
+    require_same_bits("running out of partial sums", results[1][0], results[0][0])
+    return [int(sums[:, 0, 0].isfinite().sum()) for _, sums in results]
 
 
 def far_from_the_start(tensor):
@@ -110,7 +137,7 @@ def check_large_offsets():
     matrix, out = rig.normal(64, 64).half(), rig.blank(1, 64)
     table = rig.ops.pack(matrix)
     data, skipped = far_from_the_start(table.data)
-    rig.ops.embed(rig.indices([64 * skipped + 5]), replace(table, data=data), out, rig.live(1))
+    rig.ops.embed(rig.indices([skipped + 5]), replace(table, data=data), out, rig.live(1))
     require_same_bits("a weight's row past 2**31 elements", out[0], matrix[5])
 
 

@@ -102,7 +102,8 @@ def _one_sequence(ids, blocks):
         positions=_padded(torch.arange(len(ids))),
         sequences=_padded(torch.zeros(len(ids))),
         query_starts=_ints([0, len(ids)]),
-        block_tables=_ints([list(range(blocks, 0, -1))]),
+        block_tables=_ints(list(range(blocks, 0, -1))),
+        table_starts=_ints([0]),
     )
 
 

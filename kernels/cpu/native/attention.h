@@ -83,7 +83,7 @@ class Attention {
     return reinterpret_cast<Partial*>(partials_ + (row * parts_ + part) * Partial::floats(heads_.dim));
   }
 
-  const int32_t* table(const Bundle& bundle) const { return batch_.tables[batch_.sequences[bundle.first]]; }
+  const int32_t* table(const Bundle& bundle) const { return batch_.table(batch_.sequences[bundle.first]); }
   Index num_blocks(const Bundle& bundle) const { return batch_.positions[bundle.end - 1] / kBlockTokens + 1; }
 
   // What follows a split is the head's next one, else the next head's first, else the next bundle's.

@@ -9,10 +9,11 @@ struct Batch {
       : token_ids(in.array<int32_t>()),
         positions(in.array<int32_t>()),
         sequences(in.array<int32_t>()),
-        tables(in.matrix<int32_t>()),
+        tables(in.array<int32_t>()),
+        table_starts(in.array<int32_t>()),
         query_starts(in.array<int32_t>()),
         num_tokens(in.live({token_ids.size, positions.size, sequences.size})),
-        num_sequences(in.live({query_starts.size - 1, tables.tokens})) {}
+        num_sequences(in.live({query_starts.size - 1, table_starts.size})) {}
 
   // After this, every slot up to each sequence's last token lies within `num_blocks` blocks.
   void check(Index num_blocks) const {
@@ -20,24 +21,25 @@ struct Batch {
     for (Index s = 0; s < num_sequences; s++) {
       Index first = query_starts[s], end = query_starts[s + 1];
       require(first < end && end <= num_tokens, "a sequence has no tokens");
+      require_index(table_starts[s], tables.size, "a block table is out of range");
       for (Index t = first; t < end; t++) {
-        require_index(positions[t], tables.columns * kBlockTokens, "a position is beyond the block table");
+        require_index(positions[t], (tables.size - table_starts[s]) * kBlockTokens,
+                      "a position is beyond the block table");
         require(sequences[t] == s && positions[t] == positions[first] + (t - first), "a sequence is not consecutive");
       }
       for (Index i = 0; i <= positions[end - 1] / kBlockTokens; i++) {
-        require_index(tables[s][i], num_blocks, "a block id is out of range");
+        require_index(table(s)[i], num_blocks, "a block id is out of range");
       }
     }
   }
 
+  const int32_t* table(Index sequence) const { return &tables[table_starts[sequence]]; }
   Index slot(Index sequence, Index position) const {
-    return Index(tables[sequence][position / kBlockTokens]) * kBlockTokens + position % kBlockTokens;
+    return Index(table(sequence)[position / kBlockTokens]) * kBlockTokens + position % kBlockTokens;
   }
   Index slot(Index token) const { return slot(sequences[token], positions[token]); }
 
-  Array<int32_t> token_ids, positions, sequences;
-  Matrix<int32_t> tables;
-  Array<int32_t> query_starts;
+  Array<int32_t> token_ids, positions, sequences, tables, table_starts, query_starts;
   Index num_tokens, num_sequences;
 };
 

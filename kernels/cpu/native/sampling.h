@@ -49,7 +49,7 @@ class Sampler {
     logits.read(logits_[row]);
     if (id < 0) {
       adjust(logits, record, token);
-      if (rows_.masked[row]) logits.allow_only(rows_.masks[row]);
+      if (rows_.masked[row]) logits.allow_only(rows_.masks[rows_.masked[row] - 1]);
       id = choose(logits, record, batch_.positions[token]);
       if (token + 1 == batch_.query_starts[sequence + 1]) last_sampled_[sequence] = id;
       if (record.raw_logprobs) logits.read(logits_[row]);
@@ -85,8 +85,8 @@ class Sampler {
     for (Index row = 0; row < rows; row++) {
       require_index(rows_.tokens[row], batch_.num_tokens, "a logit row follows no token");
       require(rows_.targets[row] < vocab_, "a target is out of range");
-      require(!rows_.masked[row] || (row < rows_.masks.tokens && rows_.masks.columns * 32 >= vocab_),
-              "a mask is missing or short");
+      require_index(rows_.masked[row], rows_.masks.tokens + 1, "a mask is missing");
+      require(!rows_.masked[row] || rows_.masks.columns * 32 >= vocab_, "a mask is short");
     }
     for (Index s = 0; s < sequences; s++) {
       require(rows_.bias_starts[s] >= 0 &&

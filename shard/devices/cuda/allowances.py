@@ -4,5 +4,5 @@ MIB = 2**20
 # Allowances, not measurements: `make gpu-check` compares the plan with what a card really holds.
 CONTEXT_BYTES = 768 * MIB  # the driver's own, and the kernels' code and stacks
 ALLOCATOR_BYTES = 512 * MIB  # torch rounds each buffer up; an upload and the self-test borrow some for a moment
-GRAPH_BYTES = 32 * MIB  # a graph's nodes; its steps allocate nothing
+GRAPH_BYTES = 16 * MIB  # a graph's nodes; its steps allocate nothing
 NCCL_BYTES = 1024 * MIB

@@ -13,18 +13,18 @@ from lockstep.shard.devices.device import Device, Footprint
 
 INTERPRETER_BYTES = 4096 * MIB
 OLDEST_CAPABILITY = (8, 0)
+OLDEST_DRIVERS = {"12": "NVIDIA driver 525 or later", "13": "NVIDIA driver 580 or later"}  # by CUDA's version
 
 
 def footprint(settings: ShardSettings, dtype: torch.dtype) -> Footprint:
-    graphs = sum(size > 0 for size in settings.cuda_graphs) * (2 if settings.limits.speculate else 1)
     return Footprint(
         device_type="cuda",
         total_bytes=settings.memory.device_bytes or _total_bytes(settings.device),
         runtime_bytes={
             "context": CONTEXT_BYTES + ALLOCATOR_BYTES,
-            "graphs": graphs * GRAPH_BYTES,
             "NCCL": NCCL_BYTES if settings.world_size > 1 else 0,
         },
+        graph_bytes=GRAPH_BYTES,
         activation_dtype=dtype,
         kv_dtype=dtype,
         packed_bytes=sizes.packed_bytes,
@@ -51,16 +51,20 @@ def _total_bytes(device: str) -> int:
         torch.cuda.init()
     except RuntimeError as error:
         cause = str(error).strip().partition("\n")[0]
-        raise StartupError(f"CUDA cannot start ({cause}); mend the NVIDIA driver, or pass --device cpu") from error
+        driver = OLDEST_DRIVERS.get(torch.version.cuda.partition(".")[0], "a recent NVIDIA driver")
+        raise StartupError(
+            f"CUDA cannot start ({cause}); this torch is built for CUDA {torch.version.cuda}, which needs "
+            f"{driver}: update the driver, install a torch built for an older CUDA, or pass --device cpu"
+        ) from error
     if torch.device(device).index >= (count := torch.cuda.device_count()):
         raise StartupError(
             f"this shard needs {device}, but CUDA sees {count} GPU(s); "
             "lower --num-shard or --num-replicas, or list more in CUDA_VISIBLE_DEVICES"
         )
-    card = torch.cuda.get_device_properties(device)
-    if (card.major, card.minor) < OLDEST_CAPABILITY:
+    gpu = torch.cuda.get_device_properties(device)
+    if (gpu.major, gpu.minor) < OLDEST_CAPABILITY:
         raise StartupError(
-            f"{card.name} has compute capability {card.major}.{card.minor}, and the kernels need 8.0 or later; "
+            f"{gpu.name} has compute capability {gpu.major}.{gpu.minor}, and the kernels need 8.0 or later; "
             "choose another GPU with CUDA_VISIBLE_DEVICES, or pass --device cpu"
         )
-    return int(card.total_memory)
+    return int(gpu.total_memory)

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 import tempfile
 from collections.abc import Callable
 from datetime import timedelta
@@ -27,7 +28,8 @@ from lockstep.shard.units import show_bytes
 
 log = logging.getLogger(__name__)
 
-UNTRIED = "This release's GPU path has never run on a card; `make gpu-check` tests it on yours"
+TRIED_CAPABILITY = (9, 0)
+OLDEST_BLACKWELL_TRITON = (3, 7, 1)  # earlier ones leave out a proxy fence there
 
 
 class Gpu:
@@ -36,10 +38,17 @@ class Gpu:
     def __init__(self, settings: ShardSettings, dtype: torch.dtype, planned_bytes: int) -> None:
         self._settings = settings
         self._device = torch.device(self._settings.device)
-        if self._settings.replica == self._settings.rank == 0:
-            log.warning(UNTRIED)
         card = torch.cuda.get_device_properties(self._device)
         self.name = card.name
+        if card.major >= 10 and tuple(map(int, re.findall(r"\d+", triton.__version__))) < OLDEST_BLACKWELL_TRITON:
+            raise StartupError(
+                f"Triton {triton.__version__} compiles kernels that race on {card.name}; "
+                "install torch 2.13 or later, which brings Triton 3.7.1"
+            )
+        if settings.replica == settings.rank == 0 and (
+            (card.major, card.minor) != TRIED_CAPABILITY or settings.world_size > 1
+        ):
+            log.warning("Of GPUs, this release has run only on one H100 at a time; `make gpu-check` tests it on yours")
         # Another Triton may lay a sum out in another order.
         self.backend = f"cuda sm_{card.major}{card.minor} triton {triton.__version__}"
         self._claim = self._claim_memory(str(card.uuid), planned_bytes, card.total_memory)

@@ -1,3 +1,5 @@
+from importlib.metadata import version
+
 import pytest
 
 from benchmarks.gpu_check.shapes import LLAMA_8B, LLAMA_70B, MIXTRAL
@@ -12,7 +14,7 @@ LAUNCHES = {
         "quantize": "fp8",
         "kv_cache_dtype": "fp8_e4m3fn",
     },
-    "Mixtral, 2 shards": {"config": MIXTRAL, "world_size": 2},
+    "Mixtral, heads of 64, 2 shards": {"config": {**MIXTRAL, "head_dim": 64}, "world_size": 2},
     "Mixtral, int8, 2 shards": {"config": MIXTRAL, "world_size": 2, "quantize": "int8"},
     "Qwen3 8B, block fp8, float16": {
         "config": {**LLAMA_8B, "model_type": "qwen3", "quantization_config": BLOCK_SCALES},
@@ -20,7 +22,17 @@ LAUNCHES = {
         "kv_cache_dtype": "fp8_e5m2",
     },
 }
-TARGETS = [(launch, architecture) for architecture in (80, 89, 90) for launch in LAUNCHES]
+LAUNCHES["Heads of 256, small scale blocks"] = {
+    "config": {**LLAMA_8B, "head_dim": 256, "quantization_config": {**BLOCK_SCALES, "weight_block_size": [32, 32]}}
+}
+# Only sm_90 can race on a wgmma's registers, so it takes every launch. Blackwell is refused with Triton 3.6.
+CHOSEN = {80: (0, 1, 3), 89: (1, 2, 4, 5), 90: range(len(LAUNCHES)), 100: (0, 3), 120: (0, 1)}
+TARGETS = [
+    (list(LAUNCHES)[index], architecture)
+    for architecture, indices in CHOSEN.items()
+    for index in indices
+    if architecture < 100 or not version("triton").startswith("3.6.")
+]
 
 
 def pytest_generate_tests(metafunc):
@@ -35,8 +47,13 @@ def pytest_terminal_summary(terminalreporter):
         terminalreporter.line("\n".join(lines))
 
 
+@pytest.fixture(scope="session")
+def compile_cache(tmp_path_factory):
+    return tmp_path_factory.mktemp("triton")
+
+
 @pytest.fixture(scope="session", autouse=True)
-def compilations(request, tmp_path_factory):
+def compilations(request, compile_cache):
     """Started with the first test here, so that the compiler has one core while the interpreter has the other."""
     wanted = {
         item.callspec.params["target"]
@@ -46,7 +63,6 @@ def compilations(request, tmp_path_factory):
     if not wanted:
         yield {}
         return
-    compile_cache = tmp_path_factory.mktemp("triton")
     with worker() as submit:
         yield {
             (launch, architecture): submit(

@@ -51,3 +51,8 @@ def test_fp8_rounds_as_torch_does_at_and_beside_every_value_and_midpoint(submit,
 
 def test_offsets_past_32_bits(submit):
     submit("tests.support.interpreter:check_large_offsets").result()
+
+
+def test_attention_takes_a_partial_sum_for_each_live_split_while_there_is_room():
+    with worker() as submit:
+        assert submit("tests.support.interpreter:check_full_partials").result() == [8, 4]

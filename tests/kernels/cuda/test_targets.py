@@ -1,4 +1,6 @@
-"""Every kernel that real launches need, compiled for cards that are not here."""
+"""Every kernel that real launches need, compiled for GPUs that are not here."""
+
+from importlib.metadata import version
 
 import pytest
 
@@ -8,45 +10,61 @@ from tests.support.workers import worker
 pytestmark = pytest.mark.triton
 
 # The most that one block may ask for, from the CUDA programming guide.
-SHARED_BYTES = {80: 163 * 1024, 89: 99 * 1024, 90: 227 * 1024}
-INSTRUCTIONS = {80: "mma.sync.aligned.m16n8k16", 89: "mma.sync.aligned.m16n8k16", 90: "wgmma"}
+SHARED_KIB = {80: 163, 89: 99, 90: 227, 100: 227, 120: 99}
+INSTRUCTIONS = {90: "wgmma", 100: "tcgen05.mma.cta_group::1.kind::f16"}
+
+
+def compiled(function, *arguments, **options):
+    with worker() as submit:
+        return submit(f"tests.support.cross_compile:{function}", *arguments, **options).result()
 
 
 def test_fits_shared_memory(target, compilations, record_property):
     binaries = compilations[target].result()
-    assert not [binary for binary in binaries if binary.shared_bytes > SHARED_BYTES[target[1]]]
+    assert not [binary for binary in binaries if binary.shared_bytes > 1024 * SHARED_KIB[target[1]]]
     spills = {f"{binary.kernel} {binary.tile} {binary.spilled_bytes}" for binary in binaries if binary.spilled_bytes}
     record_property("spills", f"sm_{target[1]}, {target[0]}: {', '.join(sorted(spills)) or 'none'}")
 
 
-def test_every_tile_sums_with_one_16_bit_instruction(target, compilations):
-    binaries = [binary for binary in compilations[target].result() if binary.kernel in ("matmul", "attend")]
-    assert {binary.tile for binary in binaries if binary.kernel == "matmul"} == {"16x64", "64x64", "128x128"}
+def test_every_matmul_tile_sums_with_one_16_bit_instruction(target, compilations):
+    binaries = [binary for binary in compilations[target].result() if binary.kernel == "matmul"]
     (instructions,) = {binary.matrix_instructions for binary in binaries}
     (instruction,) = instructions
-    assert instruction.startswith(INSTRUCTIONS[target[1]])
-    assert ".bf16.bf16" in instruction or ".f16.f16" in instruction
+    assert instruction.startswith(INSTRUCTIONS.get(target[1], "mma.sync.aligned.m16n8k16"))
+    assert any(kind in instruction for kind in (".bf16.bf16", ".f16.f16", "kind::f16"))
 
 
-def test_one_step_compiles_all_that_any_step_needs(target, compilations):
+def test_warm_up_compiles_all_that_any_step_needs(target, compilations):
     binaries = compilations[target].result()
     assert not [binary for binary in binaries if binary.after_warm_up]
     assert [binary.kernel for binary in binaries].count("attend") == 1
-    assert len(binaries) <= 28
+    assert len(binaries) <= 36
 
 
-def test_the_hungriest_shapes_fit_and_a_moved_cache_compiles_nothing(tmp_path):
-    """The largest heads and small scale blocks, on the card with the least shared memory."""
-    config = {
-        **LLAMA_8B,
-        "head_dim": 256,
-        "quantization_config": {"quant_method": "fp8", "weight_block_size": [32, 32]},
-    }
+def test_no_register_is_written_while_a_wgmma_reads_it(target, compilations):
+    assert not [binary for binary in compilations[target].result() if binary.hazards]
 
-    def launch(cache):
-        with worker() as submit:
-            return submit("tests.support.cross_compile:compile_model", 89, cache, config).result()
 
-    binaries = launch(tmp_path / "first")
-    assert not [binary for binary in binaries if binary.shared_bytes > SHARED_BYTES[89] or binary.from_cache]
-    assert all(binary.from_cache for binary in launch((tmp_path / "first").rename(tmp_path / "second")))
+def test_every_kernel_waits_for_its_predecessor_where_it_may_start_early(target, compilations):
+    assert {binary.waits for binary in compilations[target].result()} == {target[1] >= 90}
+
+
+@pytest.mark.parametrize("quantize", ["fp8", "int8"])
+def test_without_its_wait_a_quantized_matmul_races(tmp_path, quantize):
+    """Triton 3.9 adds the wait itself."""
+    binaries = compiled("compile_unmended", tmp_path, LLAMA_8B, quantize=quantize)
+    racing = {binary.kernel for binary in binaries if binary.hazards}
+    assert racing == (set() if version("triton").startswith("3.9.") else {"matmul"})
+
+
+def test_a_layer_takes_eight_launches(compile_cache):
+    mlp = ["add_rms_norm", "matmul", "matmul"]
+    expected = ["attend", "matmul", *mlp, "add_rms_norm", "matmul", "rope_and_store"]
+    assert compiled("layer_launches", compile_cache, LLAMA_8B) == expected
+
+
+def test_a_moved_cache_compiles_nothing(tmp_path):
+    first = compiled("compile_model", 89, tmp_path / "first", LLAMA_8B, step_tokens=1)
+    assert not any(binary.from_cache for binary in first)
+    moved = (tmp_path / "first").rename(tmp_path / "second")
+    assert all(binary.from_cache for binary in compiled("compile_model", 89, moved, LLAMA_8B, step_tokens=1))

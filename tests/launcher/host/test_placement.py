@@ -15,7 +15,7 @@ TWO_SOCKETS = Cpus(
     ((*range(16), *range(32, 48)), (*range(16, 32), *range(48, 64))),
     siblings=frozenset(range(32, 64)),
 )
-CARDS = "GPU-aaaa-1, 81559\nGPU-bbbb-2, 81559\nGPU-bbcc-3, 24564\nGPU-dddd-4, 81559\n"
+CARDS = "GPU-aaaa-1, 81559, 4\nGPU-bbbb-2, 81559, 0\nGPU-bbcc-3, 24564, 1500\nGPU-dddd-4, 81559, [N/A]\n"
 
 
 def tree(root, files):
@@ -158,3 +158,17 @@ def test_replicas_span_as_few_nodes_as_they_can():
     assert [Layout("cuda", 4, 4, 2).nodes_of(replica) for replica in range(4)] == [[0], [0], [1], [1]]
     assert [Layout("cuda", 16, 2, 4).nodes_of(replica) for replica in range(2)] == [[0, 1], [2, 3]]
     assert [Layout("cpu", 3, 1, 2).ranks_on(node) for node in range(2)] == [[(0, 0), (0, 1)], [(0, 2)]]
+
+
+@pytest.mark.parametrize(
+    ("visible", "count", "share"), [("0,1,2", 2, 1.0), ("0,1,2", 3, 0.93), ("2", 1, 0.93), ("3", 1, 1)]
+)
+def test_by_default_a_launch_takes_what_is_free_of_its_fullest_gpu(driver, visible, count, share):
+    gpus = machine.find_gpus(driver | {"CUDA_VISIBLE_DEVICES": visible})
+    assert {seat.free_share for seat in placement.seat_on_gpus(count, None, gpus)} == {share}
+
+
+def test_a_cuda_build_that_finds_no_gpu_says_so(monkeypatch, tmp_path, caplog):
+    monkeypatch.setattr(machine, "torch_has_cuda", lambda: True)
+    assert placement.choose_device(Flags(), machine.find_gpus({"PATH": str(tmp_path)})) == "cpu"
+    assert "Serving on the CPU: no NVIDIA driver was found" in caplog.text

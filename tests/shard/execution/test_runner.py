@@ -9,7 +9,8 @@ from lockstep.kernels.reference import ReferenceOps
 from lockstep.kernels.testing.checked import CheckedOps
 from lockstep.proto import sampling as wire_sampling
 from lockstep.proto.sampling import Sampling
-from lockstep.shard.execution.graphs import bucket_sizes
+from lockstep.proto.settings import BatchLimits
+from lockstep.shard.execution.graphs import graph_sizes
 from lockstep.shard.execution.inputs import StepShape
 from lockstep.shard.execution.runner import STEPS_IN_FLIGHT
 from lockstep.shard.execution.synthetic import SyntheticChunk, build_step
@@ -108,13 +109,31 @@ def test_replayed_graphs_launched_ahead_give_the_bits_of_eager_steps(host, on_ca
 
 
 def test_a_decode_step_is_one_upload_and_one_replay(on_card, card):
-    assert on_card.graph_sizes == (1, 2, 3, 4, 6, 8, 12, 24)
     for tokens in (1, 3):
-        calls, uploads = card.ops.eager_calls, card.uploads
+        calls, uploads = card.ops.eager_calls, len(card.uploads)
         on_card.run(build_step([SyntheticChunk([1] * tokens, table(index), sampled_rows=tokens) for index in range(7)]))
-        assert (card.ops.eager_calls, card.uploads) == (calls, uploads + 1)
+        assert (card.ops.eager_calls, len(card.uploads)) == (calls, uploads + 1)
     on_card.run(build_step([SyntheticChunk([1] * 25, table(0))]))
     assert card.ops.eager_calls > calls
+
+
+def test_at_default_flags_no_step_of_128_requests_with_drafts_launches_from_python(small_model, card):
+    limits = BatchLimits(max_total_tokens=64, max_batch_total_tokens=4096, max_batch_prefill_tokens=600, speculate=3)
+    settings = settings_for(small_model, limits=limits)
+    on_card, host = Loaded(settings, card).runner(), Loaded(settings).runner()
+    sampling, calls = Sampling(seed=1, temperature=1, logit_bias=((7, 2.0),)), card.ops.eager_calls
+    for requests, rows, prompt in [(1, 1, 0), (33, 1, 0), (128, 1, 0), (128, 4, 0), (127, 4, 60), (3, 2, 33)]:
+        masks = [mask_of(range(index, 200)) * rows * (index % 2) for index in range(requests)]
+        chunks = [SyntheticChunk([9] * rows, [1 + i], 0, rows, sampling, masks=masks[i]) for i in range(requests)]
+        step = build_step(chunks + [SyntheticChunk([8] * prompt, range(200, 204))] * bool(prompt))
+        assert bits(on_card.run(step)) == bits(host.run(step))
+    assert card.ops.eager_calls == calls
+
+
+def test_an_upload_holds_only_the_blocks_in_use(on_card, card):
+    for sequences in (1, 7):
+        on_card.run(build_step([SyntheticChunk([1], table(index), start=20) for index in range(sequences)]))
+    assert card.uploads[-1] - card.uploads[-2] == 6 * 2 * 4
 
 
 def test_the_double_exposes_a_value_baked_into_a_capture(host, on_card, monkeypatch):
@@ -126,7 +145,7 @@ def test_the_double_exposes_a_value_baked_into_a_capture(host, on_card, monkeypa
     on_card.run(generation(1)[0])
     with monkeypatch.context() as patch:
         patch.setattr(Decoder, "forward", with_copied_positions)
-        on_card.capture([1])
+        on_card.prepare([1])
     assert [bits(on_card.run(step)) for step in generation(3)] != [bits(host.run(step)) for step in generation(3)]
 
 
@@ -186,8 +205,14 @@ def test_the_worst_step_fills_every_bound_and_allocates_no_tensor_of_the_vocabul
 
 @pytest.mark.parametrize(
     ("batch_sizes", "speculate", "expected"),
-    [((), 0, []), ((0,), 3, []), ((1, 2, 4, 32), 0, [1, 2, 4, 6]), ((1, 4, 32), 6, [1, 4, 6, 7, 28, 40])],
+    [
+        (None, 0, [1, 2, 4, 8, 16, 32, 40]),
+        ((), 0, []),
+        ((0,), 3, []),
+        ((1, 2, 4, 32), 0, [1, 2, 4, 6]),
+        ((1, 4, 32), 6, [1, 4, 6, 7, 28, 40]),
+    ],
 )
 def test_buckets_cover_drafts_and_stay_within_the_largest_step(batch_sizes, speculate, expected):
-    shape = StepShape(tokens=40, sequences=6, positions=64, logit_rows=40, vocab_size=VOCAB_SIZE)
-    assert bucket_sizes(batch_sizes, speculate, shape) == expected
+    shape = StepShape(tokens=40, sequences=6, positions=64, logit_rows=40, vocab_size=VOCAB_SIZE, sampled_rows=40)
+    assert sorted(graph_sizes(batch_sizes, speculate, shape)) == expected

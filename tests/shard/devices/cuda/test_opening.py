@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from lockstep.kernels.cuda import sizes
-from lockstep.kernels.layouts import WeightFormat
+from lockstep.kernels.layouts import Extent, Heads, WeightFormat
 from lockstep.proto.runtime.errors import StartupError
 from lockstep.proto.settings import BatchLimits
 from lockstep.shard.devices.cuda import backend as cuda
@@ -61,7 +61,7 @@ def test_a_cpu_build_of_torch_is_one_line(settings, monkeypatch):
 
 def test_no_driver_is_one_line(settings, card, monkeypatch):
     monkeypatch.setattr(torch.cuda, "init", Mock(side_effect=RuntimeError("Found no NVIDIA driver\nand more")))
-    with pytest.raises(StartupError, match=r"\(Found no NVIDIA driver\); mend"):
+    with pytest.raises(StartupError, match=r"\(Found no NVIDIA driver\);.*CUDA 13.0.*driver 580"):
         cuda.footprint(settings, torch.bfloat16)
 
 
@@ -73,13 +73,30 @@ def test_too_few_or_too_old_cards_are_one_line(settings, card, change, problem):
 
 
 @pytest.mark.triton
-def test_a_card_is_claimed_and_said_to_be_untried(settings, card, compiler, caplog):
-    card.total_memory = 2 * GIB
+def test_a_gpu_is_claimed_and_an_untried_one_says_so(settings, card, compiler, caplog):
+    card.total_memory, card.major = 2 * GIB, 8
     device = cuda.open_device(settings, torch.bfloat16, PLANNED_BYTES)
-    assert device.backend.startswith("cuda sm_90")
-    assert "never run on a card; `make gpu-check`" in caplog.text
+    assert device.backend.startswith("cuda sm_80")
+    assert "`make gpu-check` tests it on yours" in caplog.text
     with pytest.raises(StartupError, match=f"pid {os.getpid()}.*CUDA_VISIBLE_DEVICES"):
         cuda.open_device(settings, torch.bfloat16, PLANNED_BYTES)
+
+
+@pytest.mark.triton
+@pytest.mark.parametrize("major", [10, 12])
+def test_blackwell_needs_triton_3_7_1(settings, card, compiler, monkeypatch, major):
+    card.major = major
+    monkeypatch.setattr(compiler, "__version__", "3.7.0")
+    with pytest.raises(StartupError, match=r"race on H100; install torch 2\.13"):
+        cuda.open_device(settings, torch.bfloat16, PLANNED_BYTES)
+    monkeypatch.setattr(compiler, "__version__", "3.7.1+git1a2b")
+    assert cuda.open_device(settings, torch.bfloat16, PLANNED_BYTES).name == "H100"
+
+
+def test_a_crowd_with_drafts_and_long_contexts_gets_parallel_attention():
+    """At Llama 3.1 8B's heads and default length: 256 tokens, each 16,000 positions into its sequence."""
+    extent = Extent(4096, 128, 256, 131072, Heads(query=32, kv=8, dim=128, group=4), 28672, 128256)
+    assert sizes.attention_partials(extent) >= 256 * sizes.ceil_div(16000, sizes.ATTENTION_SPLIT)
 
 
 @pytest.mark.triton
@@ -119,9 +136,9 @@ def test_the_plan_counts_exactly_what_packing_takes(dtype, block):
 
 @pytest.mark.triton
 def test_a_matrix_uploaded_in_pieces_is_laid_out_as_one_uploaded_whole(monkeypatch):
-    from lockstep.kernels.cuda import ops
+    from lockstep.kernels.cuda import ops, packing
 
     matrix, backend = torch.arange(2 * 300 * 100.0).view(2, 300, 100), ops.CudaOps("cpu", torch.float32)
     whole = backend.pack(matrix)
-    monkeypatch.setattr(ops, "UPLOAD_BYTES", 2 * 64 * 128 * 4)
+    monkeypatch.setattr(packing, "UPLOAD_BYTES", 2 * 64 * 128 * 4)
     assert torch.equal(backend.pack(matrix).data, whole.data)

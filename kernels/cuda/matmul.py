@@ -1,0 +1,174 @@
+"""Matmuls, dense and by expert, over the weights of `packing.py`.
+
+An output is one chain of matrix instructions over its inputs in order, whatever the tile: there is no split-K. A tile
+is computed transposed, weight @ x.T. The weight's side is then never under 64, so a GPU uses the same instruction for
+one token as for thousands, and a quantized weight is dequantized in registers.
+"""
+
+# Triton reads an annotation as an order to specialize, so kernels annotate only their constants.
+# ruff: noqa: ANN001, ANN201, ANN202
+# mypy: allow-untyped-defs, disable-error-code="annotation-unchecked"
+
+import triton
+import triton.language as tl
+from triton.language.target_info import cuda_capability_geq
+
+from lockstep.kernels.cuda import sizes
+from lockstep.kernels.cuda.dequantize import unpack_pair
+from lockstep.kernels.cuda.overlap import prefetch_rows, release_successor, wait_for_inputs, wait_for_predecessor
+
+GATE_ROWS = tl.constexpr(sizes.GATE_ROWS)
+HALF_GROUP = tl.constexpr(sizes.INPUT_GROUP // 2)
+BAND = tl.constexpr(8)  # row tiles that take each column tile together, so that both operands stay in L2
+
+
+@triton.jit(do_not_specialize=["choices", "capacity"])
+def group_by_expert(expert_ids, live, members, counts, choices, capacity, BLOCK: tl.constexpr):
+    """One program lists one expert's (token, choice) pairs."""
+    wait_for_inputs()
+    expert = tl.program_id(0)
+    num_pairs = tl.load(live) * choices
+    count = 0
+    for start in range(0, num_pairs, BLOCK):
+        pairs = start + tl.arange(0, BLOCK)
+        mine = tl.load(expert_ids + pairs, mask=pairs < num_pairs, other=-1) == expert
+        places = count + tl.cumsum(mine.to(tl.int32), 0) - 1
+        tl.store(members + expert * capacity + places, pairs, mask=mine)
+        count += tl.sum(mine.to(tl.int32), 0)
+    tl.store(counts + expert, count)
+
+
+@triton.jit
+def _find_expert(counts, row_tile, TILE_ROWS: tl.constexpr):
+    """Experts' tiles lie end to end. Returns a tile's expert, its first member, and that expert's number of members."""
+    tiles = tl.cdiv(counts, TILE_ROWS)
+    earlier = tl.cumsum(tiles, 0) <= row_tile
+    expert = tl.sum(earlier.to(tl.int32), 0)
+    first = (row_tile - tl.sum(tl.where(earlier, tiles, 0), 0)) * TILE_ROWS
+    return expert, first, tl.sum(tl.where(tl.arange(0, counts.shape[0]) == expert, counts, 0), 0)
+
+
+@triton.jit
+def _load_tile(matrix, first_row, rows, stride, start, width, DEPTH: tl.constexpr):
+    """Through the tensor memory accelerator if `matrix` is a descriptor. Columns from `width` on read as zeros."""
+    if isinstance(matrix, tl.tensor_descriptor):
+        return matrix.load([first_row, start])
+    else:
+        columns = tl.arange(0, DEPTH)[None, :]
+        pointers = matrix + rows.to(tl.int64)[:, None] * stride + columns + start
+        return tl.load(pointers) if width is None else tl.load(pointers, mask=columns < width - start, other=0.0)
+
+
+@triton.jit
+def _apply_block_scales(values, scales, stride, start, inputs, SCALE_BLOCK: tl.constexpr):
+    if SCALE_BLOCK:
+        columns = start
+        if SCALE_BLOCK // HALF_GROUP * HALF_GROUP != SCALE_BLOCK:
+            columns = start + tl.arange(0, HALF_GROUP)[None, :]
+        factors = tl.load(scales[:, None] + tl.minimum(columns, inputs - 1) // SCALE_BLOCK * stride)
+        # A scale is often too small for float16.
+        values = (values * (factors.to(tl.bfloat16) if values.dtype == tl.bfloat16 else factors)).to(values.dtype)
+    return values
+
+
+@triton.jit
+def _await_dot(total):
+    """Triton before 3.9 lets a loop refill a wgmma's register operand while it runs, unless the loop uses its sum."""
+    if cuda_capability_geq(9, 0) and not cuda_capability_geq(10, 0):
+        total = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=f,f", [total], tl.float32, is_pure=True, pack=1)
+    return total
+
+
+@triton.jit
+def _split_columns(tile, PIECES: tl.constexpr):
+    if PIECES == 1:
+        return (tile,)
+    else:
+        left, right = tile.reshape(tile.shape[0], 2, tile.shape[1] // 2).permute(0, 2, 1).split()
+        return _split_columns(left, PIECES // 2) + _split_columns(right, PIECES // 2)
+
+
+@triton.jit
+def _activate(total):
+    """A thread holds sums that are GATE_ROWS weight rows apart, so each gate meets its up without a shuffle."""
+    ROWS: tl.constexpr = total.shape[0]
+    OUTPUTS: tl.constexpr = total.shape[1] // 2
+    gate, up = total.reshape(ROWS, OUTPUTS // GATE_ROWS, 2, GATE_ROWS).permute(0, 1, 3, 2).split()
+    return (gate / (1 + tl.exp(-gate)) * up).reshape(ROWS, OUTPUTS)
+
+
+@triton.jit(do_not_specialize=["num_experts", "capacity", "pairs_per_input", "lead_bytes"])
+def matmul(
+    x, weight, weight_start, scales, bias, out, live, members, counts, x_stride, weight_stride, out_stride,
+    outputs, inputs, stored_rows, num_experts, capacity, pairs_per_input, lead_bytes,
+    DTYPE: tl.constexpr, CODES: tl.constexpr, SCALE_BLOCK: tl.constexpr, GATED: tl.constexpr, EXPERTS: tl.constexpr,
+    TILE_ROWS: tl.constexpr, TILE_COLUMNS: tl.constexpr, TILE_DEPTH: tl.constexpr, PIECES: tl.constexpr,
+    FLATTEN: tl.constexpr,
+):  # fmt: skip
+    """The programs take turns at the live rows' tiles. `stored_rows` counts one expert's, padding included."""
+    WRITTEN: tl.constexpr = TILE_COLUMNS // 2 if GATED else TILE_COLUMNS
+    PIECE_ROWS: tl.constexpr = TILE_ROWS // PIECES
+    column_tiles, all_rows = tl.cdiv(outputs, WRITTEN), stored_rows * num_experts
+    if lead_bytes:
+        own_rows = tl.minimum(tl.program_id(0) * TILE_COLUMNS + tl.arange(0, TILE_COLUMNS), stored_rows - 1)
+        prefetch_rows(weight_start + own_rows.to(tl.int64) * weight_stride, lead_bytes)
+    wait_for_predecessor()
+
+    if EXPERTS:
+        expert_counts = tl.load(counts + tl.arange(0, EXPERTS), mask=tl.arange(0, EXPERTS) < num_experts, other=0)
+        row_tiles = tl.sum(tl.cdiv(expert_counts, TILE_ROWS), 0)
+    else:
+        count = tl.load(live)
+        row_tiles = tl.cdiv(count, TILE_ROWS)
+    for tile in tl.range(tl.program_id(0), row_tiles * column_tiles, tl.num_programs(0), flatten=FLATTEN):
+        band_start, within = tile // (column_tiles * BAND) * BAND, tile % (column_tiles * BAND)
+        band_height = tl.minimum(row_tiles - band_start, BAND)
+        row_tile, column_tile = band_start + within % band_height, within // band_height
+        expert, first = 0, row_tile * TILE_ROWS
+        if EXPERTS:
+            expert, first, count = _find_expert(expert_counts, row_tile, TILE_ROWS)
+        # A tile that overhangs reads rows again, and does not write their sums.
+        x_rows = tl.minimum(first + tl.arange(0, TILE_ROWS), count - 1)
+        if EXPERTS:
+            x_rows = tl.load(members + expert * capacity + x_rows) // pairs_per_input
+        first_row = expert * stored_rows + column_tile * TILE_COLUMNS
+        rows = tl.minimum(first_row + tl.arange(0, TILE_COLUMNS), all_rows - 1)
+
+        total = tl.zeros((TILE_COLUMNS, TILE_ROWS), tl.float32)
+        if CODES is None:
+            for start in range(0, weight_stride, TILE_DEPTH):
+                stored = _load_tile(weight, first_row, rows, weight_stride, start, None, TILE_DEPTH)
+                activations = _load_tile(x, first, x_rows, x_stride, start, inputs, TILE_DEPTH)
+                total = tl.dot(stored.to(DTYPE), activations.T, total, "ieee")
+                if stored.dtype != DTYPE:
+                    total = _await_dot(total)
+        else:
+            for word in range(0, weight_stride, HALF_GROUP):
+                pair = unpack_pair(
+                    _load_tile(weight, first_row, rows, weight_stride, word, None, HALF_GROUP), CODES, DTYPE
+                )
+                for half in tl.static_range(2):
+                    start = 2 * word + half * HALF_GROUP
+                    values = _apply_block_scales(pair[half], scales + rows, all_rows, start, inputs, SCALE_BLOCK)
+                    activations = _load_tile(x, first, x_rows, x_stride, start, inputs, HALF_GROUP)
+                    total = tl.dot(values, activations.T, total, "ieee")
+                total = _await_dot(total)
+            if not SCALE_BLOCK:
+                total *= tl.load(scales + rows)[:, None]
+        if not FLATTEN and tile + tl.num_programs(0) >= row_tiles * column_tiles:
+            release_successor()
+
+        if bias is not None:
+            sources, halves = column_tile * TILE_COLUMNS + tl.arange(0, TILE_COLUMNS), 0
+            if GATED:
+                sources, halves = sources // (2 * GATE_ROWS) * GATE_ROWS + sources % GATE_ROWS, sources // GATE_ROWS % 2
+            total += tl.load(bias + halves * outputs + sources, mask=sources < outputs, other=0.0)[:, None]
+        # In pieces, which take few registers and little shared memory to transpose.
+        pieces, columns = _split_columns(total, PIECES), column_tile * WRITTEN + tl.arange(0, WRITTEN)
+        for piece in tl.static_range(PIECES):
+            out_rows = first + piece * PIECE_ROWS + tl.arange(0, PIECE_ROWS)
+            mask = (out_rows < count)[:, None] & (columns < outputs)[None, :]
+            if EXPERTS:
+                out_rows = tl.load(members + expert * capacity + out_rows, mask=out_rows < count, other=0)
+            results = _activate(pieces[piece].T) if GATED else pieces[piece].T
+            tl.store(out + out_rows.to(tl.int64)[:, None] * out_stride + columns[None, :], results, mask=mask)
