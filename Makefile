@@ -1,20 +1,26 @@
 PYTHON ?= python3
 MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
 BIN := .venv/bin
-PIP := $(BIN)/pip install --quiet --constraint .ci/constraints.txt
 PYTEST := $(BIN)/pytest
 PACKAGES := proto kernels shard router launcher
 NATIVE := $(shell find kernels/cpu/native -type f)
 CPP := $(filter %.h %.cpp,$(NATIVE)) $(wildcard tests/kernels/cpu/*.cpp benchmarks/*.cpp)
 
-# With a card, ask for exactly the published build of torch, so that a "+cpu" one lying about is not taken.
-ifeq ($(shell nvidia-smi --list-gpus >/dev/null 2>&1 && echo yes),yes)
-RUNTIME := $(subst ==,===,$(shell grep ^torch= .ci/constraints.txt)) --editable ".[cuda]"
-else
-RUNTIME := --editable .
-endif
+TRITONS := 3.6.0 3.8.0 3.9.0
 
-.PHONY: install dev run test test-triton test-dist test-oldest test-arm sanitize soak gpu-check bench lint format dist
+# A CUDA build of torch that is installed already stays, with its Triton: it may be the one that the driver can run.
+# Otherwise a GPU gets exactly the published build, so that a "+cpu" one lying about is not taken.
+ifneq ($(wildcard .venv/lib/*/site-packages/torch/lib/libtorch_cuda.so),)
+PINS = $(shell grep -vE '^(torch|triton)=' .ci/constraints.txt >.venv/constraints.txt && echo .venv/constraints.txt)
+RUNTIME := --editable ".[cuda]"
+else ifeq ($(shell nvidia-smi --list-gpus >/dev/null 2>&1 && echo yes),yes)
+RUNTIME := $(subst ==,===,$(shell grep ^torch= .ci/constraints.txt)) --editable ".[cuda]"
+endif
+PINS ?= .ci/constraints.txt
+RUNTIME ?= --editable .
+PIP = $(BIN)/pip install --quiet --constraint $(PINS)
+
+.PHONY: install dev run test test-triton test-tritons test-dist test-oldest test-arm sanitize soak gpu-check gpu-bundle bench lint format dist
 
 install: .venv/installed
 dev: .venv/installed-dev
@@ -50,6 +56,12 @@ test-oldest: install dev
 	build/oldest/bin/pip install --quiet . $$($(BIN)/python -c "$(OLDEST)")
 	LOCKSTEP_TEST_BIN=$(CURDIR)/build/oldest/bin $(PYTEST) -m "not soak" $(OLDEST_TESTS) $(ARGS)
 
+# The compiler's tests, with the Tritons that other releases of torch bring.
+test-tritons: $(TRITONS:%=test-triton-%)
+test-triton-%: install dev
+	test -d build/triton-$* || $(BIN)/pip install --quiet --no-deps --target build/triton-$* triton==$*
+	PYTHONPATH=build/triton-$* $(PYTEST) -m triton tests/kernels/cuda/test_targets.py $(ARGS)
+
 sanitize: install dev
 	$(PYTEST) -m sanitize $(ARGS)
 
@@ -58,6 +70,9 @@ soak: install dev
 
 gpu-check: install
 	$(BIN)/python -m benchmarks.gpu_check $(ARGS)
+
+gpu-bundle: install
+	$(BIN)/python -m benchmarks.gpu_check.offline --pack $(ARGS)
 
 bench: install
 	$(BIN)/python -m benchmarks.serving $(ARGS)

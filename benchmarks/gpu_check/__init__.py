@@ -1,1 +1,1 @@
-"""`make gpu-check`: everything about the GPU path that only a card can show."""
+"""`make gpu-check`: everything about the GPU path that only a GPU can show."""

@@ -10,18 +10,20 @@ from pathlib import Path
 
 import torch
 
-from benchmarks.gpu_check import kernels, sameness, serving
+from benchmarks.gpu_check import cases, matmuls, sameness, serving
 from benchmarks.gpu_check.runner import Check, run_check
 from benchmarks.gpu_check.scale import Setup
 
+# Correctness first: a run may be cut short.
 CHECKS: dict[str, Check] = {
-    "kernels": kernels.check_cases,
+    "kernels": cases.check_cases,
     "dense": sameness.check_dense,
     "experts": sameness.check_quantized_experts,
+    "cards": sameness.check_several_gpus,
     "memory": serving.check_memory,
+    "defaults": serving.check_defaults,
     "speed": serving.check_speed,
-    "products": kernels.check_products,
-    "cards": sameness.check_several_cards,
+    "products": matmuls.check_matmuls,
 }
 VERDICTS = {True: "ok", False: "FAILED", None: ""}
 
@@ -36,7 +38,7 @@ def main() -> int:
     options = parser.parse_args()
     if not options.rehearse and not torch.cuda.is_available():
         problem = "torch finds no GPU" if torch.version.cuda else "this is a CPU build of torch"
-        sys.exit(f"{problem}; run this where there is an NVIDIA card, or pass --rehearse to try it on the CPU")
+        sys.exit(f"{problem}; run this where there is an NVIDIA GPU, or pass --rehearse to try it on the CPU")
 
     options.report.parent.mkdir(parents=True, exist_ok=True)
     deadline, failed = time.monotonic() + 60 * options.minutes, []
@@ -54,11 +56,13 @@ def main() -> int:
         say(_describe_machine(setup))
         for name in options.only:
             say(f"\n{name}")
-            seconds = min(30 * options.minutes, deadline - time.monotonic())
+            started = time.monotonic()
+            seconds = min(30 * options.minutes, deadline - started)
             for finding in run_check(CHECKS[name], setup, seconds):
                 say(f"  {VERDICTS[finding.passed]:<8}{finding.text}")
                 if finding.passed is False and name not in failed:
                     failed.append(name)
+            say(f"  {'':<8}took {time.monotonic() - started:.0f} s")
         say(f"\nFAILED: {', '.join(failed)}" if failed else "\nNo check failed")
     print(f"The report is in {options.report}")
     return bool(failed)
@@ -66,11 +70,11 @@ def main() -> int:
 
 def _describe_machine(setup: Setup) -> str:
     software = ", ".join(f"{name} {version(name)}" for name in ("lockstep-inference", "torch", "triton"))
-    if not setup.on_card:
+    if not setup.on_gpu:
         return f"A rehearsal on the CPU, which says nothing about a GPU; {software}"
     query = ["nvidia-smi", "--query-gpu=name,driver_version,memory.total", "--format=csv,noheader"]
     cards = subprocess.run(query, capture_output=True, text=True).stdout.strip()
-    return f"{cards}\n{setup.cards} visible; CUDA {torch.version.cuda}, {software}"
+    return f"{cards}\n{setup.gpus} visible; CUDA {torch.version.cuda}, {software}"
 
 
 if __name__ == "__main__":

@@ -20,29 +20,29 @@ def check_quantized_experts(setup: Setup) -> Iterator[Finding]:
     yield from _compare_features(setup, "experts", "--quantize", "fp8", "--kv-cache-dtype", "fp8")
 
 
-def check_several_cards(setup: Setup) -> Iterator[Finding]:
-    if setup.cards < 2:
-        yield Finding("not run: NCCL ranks, replicas and simultaneous launches need two cards")
+def check_several_gpus(setup: Setup) -> Iterator[Finding]:
+    if setup.gpus < 2:
+        yield Finding("not run: NCCL ranks, replicas and simultaneous launches need two GPUs")
         return
     model, requests, limits = checkpoint(setup, "dense"), _requests(setup), _limits(setup)
     with ExitStack() as stack:
-        visible = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(setup.cards)))).split(",")
-        envs = [{**PLAIN_ENV, "CUDA_VISIBLE_DEVICES": card} for card in visible[: setup.cards]]
+        visible = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(setup.gpus)))).split(",")
+        envs = [{**PLAIN_ENV, "CUDA_VISIBLE_DEVICES": card} for card in visible[: setup.gpus]]
         first, *others = [stack.enter_context(Server(setup, model, *limits, env=env)) for env in envs]
         first.wait()
         expected = [first.complete(request) for request in requests]
         for index, server in enumerate(others, 1):
             server.wait()
-            yield _compare(f"a simultaneous launch on card {index}", server.complete_together(requests), expected)
-    layouts = [("--num-shard", count) for count in (2, 4, 8) if count <= setup.cards]
+            yield compare(f"a simultaneous launch on GPU {index}", server.complete_together(requests), expected)
+    layouts = [("--num-shard", count) for count in (2, 4, 8) if count <= setup.gpus]
     for flag, count in [*layouts, ("--num-replicas", 2)]:
         with Server(setup, model, *limits, flag, count, "--speculate", 3) as server:
             server.wait()
-            yield _compare(f"{flag} {count}", server.complete_together(requests), expected)
+            yield compare(f"{flag} {count}", server.complete_together(requests), expected)
 
 
 def _compare_features(setup: Setup, name: str, *flags: str) -> Iterator[Finding]:
-    """Both launches share one card and one cold compile cache."""
+    """Both launches share one GPU and one cold compile cache."""
     model, requests, shared = checkpoint(setup, name), _requests(setup), [*_limits(setup), *flags]
     chunk = setup.scale.prompt_tokens // 4 + 1
     with (
@@ -52,9 +52,9 @@ def _compare_features(setup: Setup, name: str, *flags: str) -> Iterator[Finding]
         plain.wait()
         full.wait()
         expected = [plain.complete(request) for request in requests]
-        yield _compare("in a batch", plain.complete_together(requests), expected)
-        yield _compare("with graphs, chunks and drafts", [full.complete(request) for request in requests], expected)
-        yield _compare("with those, cached and in a batch", full.complete_together(requests), expected)
+        yield compare("in a batch", plain.complete_together(requests), expected)
+        yield compare("with graphs, chunks and drafts", [full.complete(request) for request in requests], expected)
+        yield compare("with those, cached and in a batch", full.complete_together(requests), expected)
         drafts, cached = full.metric("lockstep_accepted_draft_tokens"), full.metric("lockstep_cached_prompt_tokens")
         yield Finding(f"{drafts:.0f} drafts were accepted and {cached:.0f} tokens were cached", min(drafts, cached) > 0)
         yield Finding("nothing compiles after warm-up", LATE_COMPILE not in plain.log() + full.log())
@@ -81,7 +81,7 @@ def _requests(setup: Setup) -> list[Body]:
     ]
 
 
-def _compare(what: str, actual: list[Body], expected: list[Body]) -> Finding:
+def compare(what: str, actual: list[Body], expected: list[Body]) -> Finding:
     differing = sum(ours["logprobs"] != theirs["logprobs"] for ours, theirs in zip(actual, expected, strict=True))
     tokens = sum(len(answer["logprobs"]["token_logprobs"]) for answer in actual)
     return Finding(

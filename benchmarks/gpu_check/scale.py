@@ -1,4 +1,4 @@
-"""How large each check is: on a card, and in the rehearsal that runs the same code on the CPU."""
+"""How large each check is: on a GPU, and in the rehearsal that runs the same code on the CPU."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,8 +16,9 @@ class Scale:
     new_tokens: int
     longest_prompt: int
     batch: int
+    crowd: int  # the requests that a launch admits by default
     bandwidth_bytes: int
-    product_rows: tuple[int, ...]
+    matmul_rows: tuple[int, ...]
 
 
 _SHALLOW = {"num_hidden_layers": 2, "vocab_size": 32016}
@@ -39,8 +40,9 @@ SCALES = {
         new_tokens=256,
         longest_prompt=4000,
         batch=32,
+        crowd=128,
         bandwidth_bytes=2**31,
-        product_rows=(1, 32, 256, 1024, 4096),
+        matmul_rows=(1, 32, 128, 256, 512, 1024, 4096),
     ),
     "cpu": Scale(
         large=LLAMA_8B | _TINY,
@@ -50,8 +52,9 @@ SCALES = {
         new_tokens=48,
         longest_prompt=200,
         batch=4,
+        crowd=16,
         bandwidth_bytes=2**22,
-        product_rows=(1, 256),
+        matmul_rows=(1, 256),
     ),
 }
 
@@ -59,7 +62,7 @@ SCALES = {
 @dataclass(frozen=True)
 class Setup:
     device: str
-    cards: int
+    gpus: int
     folder: Path  # shared by the checks, for checkpoints and compile caches
 
     @property
@@ -67,7 +70,7 @@ class Setup:
         return SCALES[self.device]
 
     @property
-    def on_card(self) -> bool:
+    def on_gpu(self) -> bool:
         return self.device == "cuda"
 
 

@@ -9,16 +9,15 @@ import tempfile
 import tomllib
 import venv
 import zipfile
-from importlib import metadata
 from pathlib import Path
 
 import pytest
-from packaging.requirements import Requirement
 
 from lockstep.proto.client import Client
 from tests.launcher.helpers import answer, light_server, with_mounts
 from tests.launcher.hub.mock_hub import MockHub
 from tests.support.checkpoints import write_checkpoint
+from tests.support.environments import link_packages
 
 pytestmark = pytest.mark.dist
 
@@ -57,21 +56,7 @@ def dependencies(outside, clone):
     """Links to the declared dependencies and to nothing else that is installed, so an undeclared import fails."""
     folder = outside / "dependencies"
     folder.mkdir()
-    wanted = list(map(Requirement, tomllib.loads((clone / "pyproject.toml").read_text())["project"]["dependencies"]))
-    seen = set()
-    while wanted:
-        if (requirement := wanted.pop()) in seen:
-            continue
-        seen.add(requirement)
-        found = metadata.distribution(requirement.name)
-        for name in {file.parts[0] for file in found.files} - {"..", "__pycache__"}:
-            if not (folder / name).is_symlink():
-                (folder / name).symlink_to(found.locate_file(name))
-        for further in map(Requirement, found.requires or ()):
-            if not further.marker or any(
-                further.marker.evaluate({"extra": extra}) for extra in ("", *requirement.extras)
-            ):
-                wanted.append(further)
+    link_packages(folder, tomllib.loads((clone / "pyproject.toml").read_text())["project"]["dependencies"])
     return folder
 
 

@@ -1,0 +1,72 @@
+"""The GPU's limits, and the matmuls of the large model's layer against cuBLAS."""
+
+import time
+from collections.abc import Callable, Iterator
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from benchmarks.gpu_check.cases import backend
+from benchmarks.gpu_check.scale import Finding, Setup
+from lockstep.kernels.ops import Ops
+
+CUBLAS_SHARE = 0.85
+CUBLAS_FROM_ROWS = 256
+COPIES = 4  # of a weight, taken in turn so that none is read from the cache
+
+
+def check_matmuls(setup: Setup) -> Iterator[Finding]:
+    ops, config = backend(setup, torch.bfloat16), setup.scale.large
+    hidden, inner = config["hidden_size"], config["intermediate_size"]
+    for outputs, inputs in [(hidden * 3 // 2, hidden), (hidden, hidden), (2 * inner, hidden), (hidden, inner)]:
+        matrices = torch.randn(COPIES, outputs, inputs, device=ops.device).to(ops.activation_dtype)
+        plain = [ops.pack(matrix) for matrix in matrices]
+        fp8 = [ops.pack(matrix.to(torch.float8_e4m3fn), torch.ones(outputs, 1)) for matrix in matrices]
+        for rows in setup.scale.matmul_rows:
+            x = torch.randn(rows, inputs, device=ops.device).to(ops.activation_dtype)
+            out, live = x.new_empty(rows, outputs), torch.tensor([rows], dtype=torch.int32, device=ops.device)
+            theirs, ours, quantized = _seconds(
+                ops,
+                [partial(torch.matmul, x, matrix.T, out=out) for matrix in matrices],
+                *([partial(ops.matmul, x, weight, out, live) for weight in weights] for weights in (plain, fp8)),
+            )
+            rate = f"{2 * rows * outputs * inputs / ours / 1e12:.0f} TFLOP/s"
+            shares = f"{theirs / ours:.0%} of torch.matmul; with fp8 weights {theirs / quantized:.0%}"
+            verdict = theirs / ours >= CUBLAS_SHARE if setup.on_gpu and rows >= CUBLAS_FROM_ROWS else None
+            yield Finding(f"{rows} x {inputs} by {outputs}: {rate}, {shares}", verdict)
+
+
+def measure_bandwidth(setup: Setup) -> float:
+    """Bytes per second: the better of reading and of copying."""
+    ops = backend(setup, torch.bfloat16)
+    source: Tensor
+    source, target = torch.ones(2, setup.scale.bandwidth_bytes // 4, device=ops.device)
+    read, copy = _seconds(ops, [source.sum], [partial(target.copy_, source)])
+    return source.nbytes * max(1 / read, 2 / copy)
+
+
+def _seconds(ops: Ops, *rivals: list[Callable[..., object]]) -> list[float]:
+    """Each rival's time for one of its calls, in the best of a few alternating rounds.
+
+    On a GPU the calls are replayed as graphs, so that the time to launch from Python is left out.
+    """
+
+    def repeat(calls: list[Callable[..., object]]) -> None:
+        for call in calls * COPIES:
+            call()
+
+    def time_of(run: Callable[[], None]) -> float:
+        synchronize = torch.get_device_module(ops.device).synchronize
+        synchronize()
+        started = time.perf_counter()
+        run()
+        synchronize()
+        return time.perf_counter() - started
+
+    runs: list[Callable[[], None]] = [partial(repeat, calls) for calls in rivals]
+    for run in runs:
+        run()
+    runs = [ops.capture(run) for run in runs] if ops.device.type == "cuda" else runs
+    rounds = [[time_of(run) for run in runs] for _ in range(5)]
+    return [min(times) / len(calls) / COPIES for calls, *times in zip(rivals, *rounds, strict=True)]
