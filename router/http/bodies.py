@@ -4,7 +4,7 @@ import json
 import re
 import sys
 from itertools import accumulate
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, TypeVar, cast
 
 import orjson
 from aiohttp import HttpVersion11, web
@@ -13,6 +13,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from lockstep.proto.sampling import RANGES
 from lockstep.router.errors import HttpError, InvalidRequest
+from lockstep.router.http.connections import Connection, Phase
 from lockstep.router.limits import MAX_JSON_CONTAINERS, MAX_JSON_DEPTH
 from lockstep.router.requests.memory_budget import Hold
 from lockstep.router.requests.service import Service
@@ -45,6 +46,7 @@ def in_range(parameter: str) -> Any:
 async def read_body(request: web.BaseRequest, model: type[ModelT], service: Service, hold: Hold) -> ModelT:
     """The hold gets the bytes as they come, so a header alone reserves nothing, and then the parsed body instead."""
     raw = await _receive(request, service.settings.payload_limit, hold)
+    cast(Connection, request.protocol).enter(Phase.SERVING)  # any wait from here on is not the client's fault
     if len(raw) >= _SLOW_TO_PARSE_BYTES:
         await service.turns.wait()  # parsing holds the GIL, for up to a quarter of a second per megabyte
     body = validate(model, parse_json(raw))

@@ -85,11 +85,8 @@ class Dispatcher:
                 raise HttpError(401, f"The request needs the header {wanted}", "unauthorized")
             if route.generates:
                 ticket.wanted_replica = self._wanted_replica(request)
-            body = []
-            if route.body:
-                connection.enter(Phase.BODY)
-                body.append(await read_body(request, route.body, service, ticket.hold))
-            connection.enter(Phase.SERVING)
+            connection.enter(Phase.BODY if route.body else Phase.SERVING)
+            body = [await read_body(request, route.body, service, ticket.hold)] if route.body else []
             return await route.handler(exchange, *body, **parameters)
         except ConnectionError:
             raise  # the client left

@@ -175,6 +175,11 @@ def test_a_body_that_never_ends(serve):
     assert (reply.status, reply.json()["error"]) == (408, "The request's body did not arrive within 0.3 s")
 
 
+def test_a_body_that_waits_to_be_parsed_is_not_late(serve, monkeypatch):
+    monkeypatch.setattr("lockstep.router.requests.turns._LEAST_PAUSE_S", 3)
+    assert raw_http.exchange(serve(body_s=1).url, raw_http.post("/small", {"x": "a" * 70_000})).status == 200
+
+
 def test_a_connection_between_requests_is_not_held_to_those_times(serve):
     site = serve(header_s=TIMEOUT_S, body_s=0.3)
     with raw_http.connect(site.url) as kept:
