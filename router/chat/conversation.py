@@ -22,10 +22,13 @@ class Conversation:
     messages: Sequence[ChatMessage]
     tools: Sequence[OfferedTool] = ()
     must_call: bool | str = False  # True: the reply is one call or more. A tool's name: it is one call of that tool
+    allowed_tools: Sequence[str] | None = None  # the prompt lists every tool, but only these may be called
     parallel_calls: bool = True
     tool_prompt: str | None = None  # appended to the last message when tools are offered
     template_variables: Mapping[str, Any] | None = None
-    separate_reasoning: bool = False  # False: a thought is part of the text, with its tags
+    separate_reasoning: bool | None = None  # False: a thought is part of the text, with its tags. None: as the flag says
+    reasoning_effort: str | None = None  # for the template; "none" asks for no thought
+    reasoning_budget: int | None = None  # the thought is closed after this many tokens
 
 
 async def render(service: Service, ticket: Ticket, conversation: Conversation, request: Request) -> Request:

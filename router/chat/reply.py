@@ -16,6 +16,7 @@ class Reply:
     def __init__(self, generation: Generation, calls: ToolCallParser | None, thoughts: ThoughtParser | None) -> None:
         self.generation = generation
         self.may_call = calls is not None
+        self.reasoning_tokens = 0  # of those read so far
         self._calls = calls
         self._thoughts = thoughts
 

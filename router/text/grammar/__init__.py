@@ -8,3 +8,4 @@ from typing import Literal
 class Grammar:
     kind: Literal["regex", "json_schema", "lark"]
     source: str
+    strict: bool = False  # refuse a JSON schema that cannot be enforced in full
