@@ -1,7 +1,7 @@
 """The GPU's limits, and the matmuls of the large model's layer against cuBLAS."""
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
 import torch
@@ -46,14 +46,14 @@ def measure_bandwidth(setup: Setup) -> float:
     return source.nbytes * max(1 / read, 2 / copy)
 
 
-def _seconds(ops: Ops, *rivals: list[Callable[..., object]]) -> list[float]:
+def _seconds(ops: Ops, *rivals: Sequence[Callable[..., object]]) -> list[float]:
     """Each rival's time for one of its calls, in the best of a few alternating rounds.
 
     On a GPU the calls are replayed as graphs, so that the time to launch from Python is left out.
     """
 
-    def repeat(calls: list[Callable[..., object]]) -> None:
-        for call in calls * COPIES:
+    def repeat(calls: Sequence[Callable[..., object]]) -> None:
+        for call in [*calls] * COPIES:
             call()
 
     def time_of(run: Callable[[], None]) -> float:

@@ -30,7 +30,7 @@ def pack(project: dict, python: str, machine: str) -> None:
     wanted = [line for line in project["dependencies"] if re.split(r"[^\w-]", line)[0] not in NOT_CARRIED]
     platforms = [f"manylinux2014_{machine}", *(f"manylinux_2_{minor}_{machine}" for minor in GLIBC_MINORS)]
     target = ["--only-binary=:all:", f"--python-version={python}", *(f"--platform={name}" for name in platforms)]
-    download = [sys.executable, "-m", "pip", "download", "--quiet", "--constraint", ROOT / ".ci/constraints.txt"]
+    download = [sys.executable, "-m", "pip", "download", "--quiet", f"--constraint={ROOT}/.ci/constraints.txt"]
     subprocess.run([*download, *target, "--dest", BUNDLE, *wanted], check=True)
     for path in (path for pattern in BUILT for path in ROOT.glob(pattern)):
         (BUNDLE / "built" / path.parent.relative_to(ROOT)).mkdir(parents=True, exist_ok=True)

@@ -12,7 +12,7 @@ from benchmarks.router.streaming import Router
 
 _TURN = [{"role": "user", "content": "And then?"}, {"role": "assistant", "content": "Nothing."}]
 _CALL = {"id": "1", "type": "function", "function": {"name": "look", "arguments": '{"at": "this"}'}}
-CONVERSATIONS = {
+CONVERSATIONS: dict[str, list] = {
     "text": _TURN,
     "tool calls": [{"role": "assistant", "tool_calls": [_CALL]}, {"role": "tool", "tool_call_id": "1", "content": "A"}],
 }

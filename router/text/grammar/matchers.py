@@ -23,8 +23,8 @@ _Limits = partial(LLParserLimits, max_items_in_row=10_000, verbose_errors=False)
 _CHECK_LIMITS = _Limits()
 # What a step spends of these follows the lexer's history, and so the drafts and other traffic. And a lexer that runs
 # dry while it looks for forced text gives a wrong mask with no error. So only the kernel's limits apply.
-_HISTORY_BOUND = ("initial_lexer_fuel", "step_lexer_fuel", "step_max_items", "max_lexer_states")
-_RUN_LIMITS = _Limits(**dict.fromkeys(_HISTORY_BOUND, 1 << 40))
+_NEVER = 1 << 40
+_RUN_LIMITS = _Limits(initial_lexer_fuel=_NEVER, step_lexer_fuel=_NEVER, step_max_items=_NEVER, max_lexer_states=_NEVER)
 
 _BUILD_ALLOWANCE = 4  # times the time limit: whatever passes validation within it can be built
 _KEPT_SHARE = 5 / 8  # of the memory limit. The rest is for the next step, and for a table that doubles
