@@ -1,5 +1,6 @@
 """The bundles of tensors and sizes that ops take. `ops.py` explains the annotations."""
 
+import enum
 from dataclasses import dataclass
 from typing import Annotated
 
@@ -9,9 +10,27 @@ from torch import Tensor
 from lockstep.proto.sampling import BLOCK_TOKENS as BLOCK_TOKENS
 
 MAX_HEAD_DIM = 256
+SWIGLU_ALPHA, SWIGLU_LIMIT = 1.702, 7.0
 FP8_DTYPES = (torch.float8_e4m3fn, torch.float8_e5m2)
 
 Count = Annotated[Tensor, "i32[1]"]  # of live rows; the rest are padding
+
+
+class Activation(enum.IntEnum):
+    """What a matmul applies to its product. The gated ones halve its width: its rows are gate, then up."""
+
+    NONE = 0
+    RELU = 1
+    GELU = 2
+    GELU_TANH = 3
+    SWIGLU = 4  # silu(gate) * up
+    GEGLU = 5
+    GEGLU_TANH = 6
+    CLAMPED_SWIGLU = 7  # g * sigmoid(SWIGLU_ALPHA * g) * (u + 1): g is at most SWIGLU_LIMIT, and u within it
+
+    @property
+    def gated(self) -> bool:
+        return self >= Activation.SWIGLU
 
 
 @dataclass(frozen=True)
@@ -36,7 +55,11 @@ class Weight:
     in_features: int
     scale_block: int | None = None
     num_experts: int | None = None
-    gated: bool = False
+    activation: Activation = Activation.NONE
+
+    @property
+    def gated(self) -> bool:
+        return self.activation.gated
 
     @property
     def rows(self) -> int:

@@ -25,7 +25,7 @@ from typing import Annotated, Any, TypeVar, cast
 import torch
 from torch import Tensor
 
-from lockstep.kernels.layouts import Batch, Choices, Count, Extent, Heads, KvCache, LogitRows, Weight
+from lockstep.kernels.layouts import Activation, Batch, Choices, Count, Extent, Heads, KvCache, LogitRows, Weight
 
 Declaration = TypeVar("Declaration", bound=Callable[..., None])
 SlotTokens = Annotated[Tensor, "i32[_, BLOCK_TOKENS]"]
@@ -59,14 +59,18 @@ class Ops:
 
     @abstractmethod
     def pack(
-        self, matrix: Tensor, scales: Tensor | None = None, scale_block: int | None = None, gated: bool = False
+        self,
+        matrix: Tensor,
+        scales: Tensor | None = None,
+        scale_block: int | None = None,
+        activation: Activation = Activation.NONE,
     ) -> Weight:
         """Copy a host matrix, [out, in] or [experts, out, in], to the device in the backend's layout.
 
         It is float32, float16, bfloat16, float8_e4m3fn or int8. The last two come with float32 `scales`, shaped
         [..., out, ceil(in / scale_block)]; a `scale_block` of None means one scale per row.
 
-        The rows of a `gated` matrix are gate, then up. Its matmuls write silu(gate) * up, which is half as wide.
+        Its matmuls end in `activation`.
         """
 
     @abstractmethod
@@ -114,12 +118,12 @@ class Ops:
         out: Annotated[
             Tensor,
             "act[T, weight.out_features] | f32[T, weight.out_features] strided",
-            "not weight.gated or out.dtype == x.dtype",
+            "not weight.activation or out.dtype == x.dtype",
         ],
         live: Count,
         bias: Annotated[Tensor | None, "f32[weight.rows]"] = None,
     ) -> None:
-        """out = x @ weight.T + bias, and then the activation of a gated weight."""
+        """out = x @ weight.T + bias, and then the weight's activation."""
 
     @op
     def rope_and_store(
@@ -176,8 +180,9 @@ class Ops:
         expert_ids: Annotated[Tensor, "i32[T, K]"],
         out: Annotated[Tensor, "act[T, K, weight.out_features]"],
         live: Count,
+        bias: Annotated[Tensor | None, "f32[weight.num_experts, weight.rows]"] = None,
     ) -> None:
-        """out[t, j] = x[t] @ weight[expert_ids[t, j]].T, grouped by expert; with x[t, j] if `x` has three dimensions.
+        """out[t, j] is `matmul` of x[t] with expert_ids[t, j], grouped by expert; of x[t, j] if `x` has three dimensions.
 
         In a [T, K, N] activation, stride(0) equals K * stride(1).
         """

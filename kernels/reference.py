@@ -9,8 +9,21 @@ from collections.abc import Callable
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import gelu
 
-from lockstep.kernels.layouts import BLOCK_TOKENS, Batch, Choices, Extent, Heads, KvCache, LogitRows, Weight
+from lockstep.kernels.layouts import (
+    BLOCK_TOKENS,
+    SWIGLU_ALPHA,
+    SWIGLU_LIMIT,
+    Activation,
+    Batch,
+    Choices,
+    Extent,
+    Heads,
+    KvCache,
+    LogitRows,
+    Weight,
+)
 from lockstep.kernels.ops import Ops
 from lockstep.kernels.sampling import LOGIT_LIMIT, MIX32, MIX64, RECORD, WATERMARK_SEED
 
@@ -31,16 +44,20 @@ class ReferenceOps(Ops):
         """The reference keeps no scratch memory."""
 
     def pack(
-        self, matrix: Tensor, scales: Tensor | None = None, scale_block: int | None = None, gated: bool = False
+        self,
+        matrix: Tensor,
+        scales: Tensor | None = None,
+        scale_block: int | None = None,
+        activation: Activation = Activation.NONE,
     ) -> Weight:
         return Weight(
             data=matrix.to(self.device, copy=True),
             scales=None if scales is None else scales.to(self.device, copy=True),
-            out_features=matrix.shape[-2] // (1 + gated),
+            out_features=matrix.shape[-2] // (1 + activation.gated),
             in_features=matrix.shape[-1],
             scale_block=scale_block,
             num_experts=matrix.shape[0] if matrix.dim() == 3 else None,
-            gated=gated,
+            activation=activation,
         )
 
     def capture(self, step: Callable[[], None]) -> Callable[[], None]:
@@ -124,11 +141,14 @@ class ReferenceOps(Ops):
         expert_ids[:n] = best
         shares[:n] = chosen / chosen.sum(-1, keepdim=True) if normalize else chosen
 
-    def expert_matmul(self, x: Tensor, weight: Weight, expert_ids: Tensor, out: Tensor, live: Tensor) -> None:
+    def expert_matmul(
+        self, x: Tensor, weight: Weight, expert_ids: Tensor, out: Tensor, live: Tensor, bias: Tensor | None = None
+    ) -> None:
         for expert, matrix in enumerate(_dequantize(weight)):
             tokens, choices = (expert_ids[: int(live)] == expert).nonzero(as_tuple=True)
             inputs = x[tokens, choices] if x.dim() == 3 else x[tokens]
-            out[tokens, choices] = _activate(inputs.double() @ matrix.T, weight).to(out.dtype)
+            product = inputs.double() @ matrix.T + (0 if bias is None else bias[expert])
+            out[tokens, choices] = _activate(product, weight).to(out.dtype)
 
     def combine_experts(self, x: Tensor, shares: Tensor, out: Tensor, live: Tensor) -> None:
         n = int(live)
@@ -187,10 +207,20 @@ def _dequantize(weight: Weight) -> Tensor:
 
 
 def _activate(product: Tensor, weight: Weight) -> Tensor:
-    if not weight.gated:
-        return product
-    gate, up = product.tensor_split(2, dim=-1)
-    return gate * gate.sigmoid() * up
+    x, up = product.tensor_split(2, dim=-1) if weight.gated else (product, torch.ones(()))
+    match weight.activation:
+        case Activation.RELU:
+            return x.relu()
+        case Activation.GELU | Activation.GEGLU:
+            return gelu(x) * up
+        case Activation.GELU_TANH | Activation.GEGLU_TANH:
+            return gelu(x, approximate="tanh") * up
+        case Activation.SWIGLU:
+            return x * x.sigmoid() * up
+        case Activation.CLAMPED_SWIGLU:
+            x = x.clamp(max=SWIGLU_LIMIT)
+            return x * (SWIGLU_ALPHA * x).sigmoid() * (up.clamp(-SWIGLU_LIMIT, SWIGLU_LIMIT) + 1)
+    return x
 
 
 def _rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from lockstep.kernels.cuda.sizes import ATTENTION_SPLIT
-from lockstep.kernels.layouts import Extent
+from lockstep.kernels.layouts import Activation, Extent
 from lockstep.kernels.ops import Ops
 from lockstep.kernels.testing import attention, matmul, rows, sampling
 from lockstep.kernels.testing.catalogue import accuracy, standalone
@@ -66,7 +66,7 @@ def kernel_cases(planner: Planner) -> list[Case]:
         accuracy(matmul.embedding, matmul.Storage(config.dtype), 100, 128),
         accuracy(matmul.product, storage, 3, 64, INPUTS),
         accuracy(rows.norm, config.hidden_size),
-        accuracy(matmul.product, replace(storage, gated=True), 3, 64, 128),
+        accuracy(matmul.product, replace(storage, activation=Activation.SWIGLU), 3, 64, 128),
         accuracy(attention.mixed_step, layer, CONTEXT),
         standalone(sampling.every_rule, config.vocab_size, ("greedy", "everything")),
     ]

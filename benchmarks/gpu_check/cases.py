@@ -9,7 +9,7 @@ from multiprocessing import get_context
 import torch
 
 from benchmarks.gpu_check.scale import Finding, Setup
-from lockstep.kernels.layouts import Heads
+from lockstep.kernels.layouts import Activation, Heads
 from lockstep.kernels.ops import Ops
 from lockstep.kernels.testing import attention, matmul, sampling
 from lockstep.kernels.testing.catalogue import EXTENT, all_cases, standalone
@@ -44,7 +44,11 @@ def _cases(setup: Setup) -> list[tuple[torch.dtype, Case]]:
     rows, edges = (1, 16, 17, 64, 128, 129, 256, 512, 1000), (0, width // 8, width // 2, 2 * width)
     for dtype in (torch.bfloat16, torch.float16):
         plain, fp8 = matmul.Storage(dtype), torch.float8_e4m3fn
-        others = matmul.Storage(dtype, gated=True), matmul.Storage(torch.int8), matmul.Storage(fp8, 128)
+        others = (
+            matmul.Storage(dtype, activation=Activation.SWIGLU),
+            matmul.Storage(torch.int8),
+            matmul.Storage(fp8, 128),
+        )
         layer = attention.AttentionShape(Heads(query=16, kv=4, dim=128, group=4), dtype)
         for case in (
             *(standalone(matmul.product_by_rows, storage, rows, width, width) for storage in (plain, *others)),

@@ -9,7 +9,7 @@ from torch import Tensor
 from lockstep.kernels.cpu.arena import Arena
 from lockstep.kernels.cpu.calls import Program
 from lockstep.kernels.cpu.library import Runtime, available_isas
-from lockstep.kernels.layouts import Extent, Weight, WeightFormat
+from lockstep.kernels.layouts import Activation, Extent, Weight, WeightFormat
 from lockstep.kernels.ops import Ops
 
 __all__ = ["CpuOps", "available_isas", "packed_bytes", "scratch_bytes"]
@@ -72,7 +72,11 @@ class CpuOps(Ops):
         self._scratch = self.empty((scratch_bytes(extent, self.threads),), torch.uint8).zero_()
 
     def pack(
-        self, matrix: Tensor, scales: Tensor | None = None, scale_block: int | None = None, gated: bool = False
+        self,
+        matrix: Tensor,
+        scales: Tensor | None = None,
+        scale_block: int | None = None,
+        activation: Activation = Activation.NONE,
     ) -> Weight:
         *stack, rows, in_features = matrix.shape
         experts = stack[0] if stack else None
@@ -80,7 +84,9 @@ class CpuOps(Ops):
         num_weights, num_scales = _packed_sizes(rows, in_features, format)
         data = self.empty((experts or 1, num_weights), matrix.dtype)
         packed_scales = None if scales is None else self.empty((experts or 1, num_scales), torch.float32)
-        weight = Weight(data, packed_scales, rows // (1 + gated), in_features, scale_block, experts, gated)
+        weight = Weight(
+            data, packed_scales, rows // (1 + activation.gated), in_features, scale_block, experts, activation
+        )
         self.call("pack", matrix.contiguous(), None if scales is None else scales.contiguous(), weight)
         return weight
 

@@ -14,6 +14,7 @@ import triton.language as tl
 from triton.language.target_info import cuda_capability_geq
 
 from lockstep.kernels.cuda import sizes
+from lockstep.kernels.cuda.activations import activate, activate_gated
 from lockstep.kernels.cuda.dequantize import unpack_pair
 from lockstep.kernels.cuda.overlap import prefetch_rows, release_successor, wait_for_inputs, wait_for_predecessor
 
@@ -89,12 +90,15 @@ def _split_columns(tile, PIECES: tl.constexpr):
 
 
 @triton.jit
-def _activate(total):
+def _activate(total, ACTIVATION: tl.constexpr, GATED: tl.constexpr):
     """A thread holds sums that are GATE_ROWS weight rows apart, so each gate meets its up without a shuffle."""
-    ROWS: tl.constexpr = total.shape[0]
-    OUTPUTS: tl.constexpr = total.shape[1] // 2
-    gate, up = total.reshape(ROWS, OUTPUTS // GATE_ROWS, 2, GATE_ROWS).permute(0, 1, 3, 2).split()
-    return (gate / (1 + tl.exp(-gate)) * up).reshape(ROWS, OUTPUTS)
+    if GATED:
+        ROWS: tl.constexpr = total.shape[0]
+        OUTPUTS: tl.constexpr = total.shape[1] // 2
+        gate, up = total.reshape(ROWS, OUTPUTS // GATE_ROWS, 2, GATE_ROWS).permute(0, 1, 3, 2).split()
+        return activate_gated(gate, up, ACTIVATION).reshape(ROWS, OUTPUTS)
+    else:
+        return activate(total, ACTIVATION)
 
 
 @triton.jit(do_not_specialize=["num_experts", "capacity", "pairs_per_input", "lead_bytes"])
@@ -103,7 +107,7 @@ def matmul(
     outputs, inputs, stored_rows, num_experts, capacity, pairs_per_input, lead_bytes,
     DTYPE: tl.constexpr, CODES: tl.constexpr, SCALE_BLOCK: tl.constexpr, GATED: tl.constexpr, EXPERTS: tl.constexpr,
     TILE_ROWS: tl.constexpr, TILE_COLUMNS: tl.constexpr, TILE_DEPTH: tl.constexpr, PIECES: tl.constexpr,
-    FLATTEN: tl.constexpr,
+    FLATTEN: tl.constexpr, ACTIVATION: tl.constexpr,
 ):  # fmt: skip
     """The programs take turns at the live rows' tiles. `stored_rows` counts one expert's, padding included."""
     WRITTEN: tl.constexpr = TILE_COLUMNS // 2 if GATED else TILE_COLUMNS
@@ -162,6 +166,8 @@ def matmul(
             sources, halves = column_tile * TILE_COLUMNS + tl.arange(0, TILE_COLUMNS), 0
             if GATED:
                 sources, halves = sources // (2 * GATE_ROWS) * GATE_ROWS + sources % GATE_ROWS, sources // GATE_ROWS % 2
+            if EXPERTS:
+                halves += expert * (2 if GATED else 1)
             total += tl.load(bias + halves * outputs + sources, mask=sources < outputs, other=0.0)[:, None]
         # In pieces, which take few registers and little shared memory to transpose.
         pieces, columns = _split_columns(total, PIECES), column_tile * WRITTEN + tl.arange(0, WRITTEN)
@@ -170,5 +176,5 @@ def matmul(
             mask = (out_rows < count)[:, None] & (columns < outputs)[None, :]
             if EXPERTS:
                 out_rows = tl.load(members + expert * capacity + out_rows, mask=out_rows < count, other=0)
-            results = _activate(pieces[piece].T) if GATED else pieces[piece].T
+            results = _activate(pieces[piece].T, ACTIVATION, GATED)
             tl.store(out + out_rows.to(tl.int64)[:, None] * out_stride + columns[None, :], results, mask=mask)

@@ -15,7 +15,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from lockstep.kernels.cuda import attention, matmul, packing, processors, rowwise, sampling, sizes, tiles
 from lockstep.kernels.cuda.sizes import ceil_div, power_of_two
-from lockstep.kernels.layouts import Batch, Choices, Extent, Heads, KvCache, LogitRows, Weight
+from lockstep.kernels.layouts import Activation, Batch, Choices, Extent, Heads, KvCache, LogitRows, Weight
 from lockstep.kernels.ops import Ops
 
 COLUMN_BLOCK = 1024
@@ -60,9 +60,13 @@ class CudaOps(Ops):
         self._scratch["tickets"].zero_()
 
     def pack(
-        self, matrix: Tensor, scales: Tensor | None = None, scale_block: int | None = None, gated: bool = False
+        self,
+        matrix: Tensor,
+        scales: Tensor | None = None,
+        scale_block: int | None = None,
+        activation: Activation = Activation.NONE,
     ) -> Weight:
-        return packing.pack(self.device, matrix, scales, scale_block, gated)
+        return packing.pack(self.device, matrix, scales, scale_block, activation)
 
     def capture(self, step: Callable[[], None]) -> Callable[[], None]:
         """The same calls must have run once before: a capture can neither load a kernel nor connect NCCL."""
@@ -147,13 +151,15 @@ class CudaOps(Ops):
             BLOCK=max(32, power_of_two(logits.shape[1])), num_warps=1,
         )  # fmt: skip
 
-    def expert_matmul(self, x: Tensor, weight: Weight, expert_ids: Tensor, out: Tensor, live: Tensor) -> None:
+    def expert_matmul(
+        self, x: Tensor, weight: Weight, expert_ids: Tensor, out: Tensor, live: Tensor, bias: Tensor | None = None
+    ) -> None:
         members, counts = self._scratch["expert_members"], self._scratch["expert_counts"]
         self.launch(
             matmul.group_by_expert, (weight.num_experts or 0,),
             expert_ids, live, members, counts, expert_ids.shape[1], members.stride(0), BLOCK=COLUMN_BLOCK,
         )  # fmt: skip
-        self._multiply(x, weight, out, live, None)
+        self._multiply(x, weight, out, live, bias)
 
     def combine_experts(self, x: Tensor, shares: Tensor, out: Tensor, live: Tensor) -> None:
         strides = _row_stride(x), out.stride(0)
@@ -210,7 +216,7 @@ class CudaOps(Ops):
             _row_stride(x), stored.stride(0), _row_stride(out), weight.out_features, weight.in_features,
             len(stored) // experts, experts, members.stride(0), out.shape[1] if x.dim() < out.dim() else 1, lead_bytes,
             DTYPE=getattr(tl, _name(x.dtype)), CODES=codes, SCALE_BLOCK=scale_block, GATED=weight.gated,
-            EXPERTS=max(32, power_of_two(experts)) if weight.num_experts else 0,
+            ACTIVATION=weight.activation.name, EXPERTS=max(32, power_of_two(experts)) if weight.num_experts else 0,
             TILE_ROWS=tile.rows, TILE_COLUMNS=tile.columns, TILE_DEPTH=depth,
             PIECES=ceil_div(tile.rows * tile.columns, 1024 * tile.warps), FLATTEN=tile.flatten and experts == 1,
             num_warps=tile.warps, num_stages=tile.stages,

@@ -10,18 +10,20 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from lockstep.kernels.cuda import sizes
-from lockstep.kernels.layouts import Weight
+from lockstep.kernels.layouts import Activation, Weight
 
 UPLOAD_BYTES = 32 * 2**20
 
 
-def pack(device: torch.device, matrix: Tensor, scales: Tensor | None, scale_block: int | None, gated: bool) -> Weight:
+def pack(
+    device: torch.device, matrix: Tensor, scales: Tensor | None, scale_block: int | None, activation: Activation
+) -> Weight:
     *stack, rows, inputs = matrix.shape
     experts = stack[0] if stack else None
     height, width = sizes.stored_shape(rows, inputs)
     data = torch.zeros((experts or 1, height, width), dtype=matrix.dtype, device=device)
     bits = {1: torch.uint8, 2: torch.int16, 4: torch.int32}[matrix.element_size()]
-    places = _places(rows, gated, device)
+    places = _places(rows, activation.gated, device)
     # A few rows at a time, so that the GPU never holds a second copy of a matrix.
     step = max(1, UPLOAD_BYTES // (width * matrix.element_size()))
     for source, target in zip(matrix.view(bits).reshape(len(data), rows, inputs), data.view(bits), strict=True):
@@ -33,7 +35,7 @@ def pack(device: torch.device, matrix: Tensor, scales: Tensor | None, scale_bloc
     if scales is not None:
         by_block = scales.reshape(len(data), rows, scales.shape[-1]).permute(2, 0, 1).to(device)
         scales = by_block.new_zeros((len(by_block), len(data), height)).index_copy_(2, places, by_block)
-    return Weight(data.flatten(0, 1), scales, rows // (1 + gated), inputs, scale_block, experts, gated)
+    return Weight(data.flatten(0, 1), scales, rows // (1 + activation.gated), inputs, scale_block, experts, activation)
 
 
 def _places(rows: int, gated: bool, device: torch.device) -> Tensor:

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from lockstep.kernels.layouts import FP8_DTYPES, Extent, Heads
+from lockstep.kernels.layouts import FP8_DTYPES, Activation, Extent, Heads
 from lockstep.kernels.testing import attention, matmul, replay, rows, sampling
 from lockstep.kernels.testing.attention import CACHE_TOLERANCES, AttentionShape
 from lockstep.kernels.testing.matmul import Storage
@@ -58,7 +58,7 @@ def _product_cases() -> list[Case]:
             standalone(matmul.product_by_columns, storage, 5, (0, 1, 50, 67, 150), 200),
             accuracy(matmul.expert_product, storage, 23, 5, 2, 70, 150),
         ]
-        gated = replace(storage, gated=True)
+        gated = replace(storage, activation=Activation.SWIGLU)
         cases += [
             accuracy(matmul.product, gated, 19, 77, 333, True),
             standalone(matmul.product_by_columns, gated, 5, (0, 1, 50, 77), 200),
@@ -66,7 +66,11 @@ def _product_cases() -> list[Case]:
         ]
     return [
         *cases,
-        standalone(matmul.product_by_rows, Storage(torch.bfloat16, gated=True), (1, 2, 7, 17, 131), 48, 2112),
+        standalone(
+            matmul.product_by_rows, Storage(torch.bfloat16, activation=Activation.SWIGLU), (1, 2, 7, 17, 131), 48, 2112
+        ),
+        *(accuracy(matmul.biased_experts, replace(FLOATS[0], activation=each), 37) for each in Activation),
+        accuracy(matmul.product, replace(FLOATS[0], activation=Activation.GELU), 19, 77, 33, True),
         accuracy(matmul.product, FLOATS[0], 3, 1, 1, True),
         accuracy(matmul.product, FLOATS[0], 1160, 200, 96),
         accuracy(matmul.product, Storage(torch.int8, 32), 4, 40, 100),

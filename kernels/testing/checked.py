@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from lockstep.kernels import layouts, sampling
-from lockstep.kernels.layouts import FP8_DTYPES, Extent, Weight
+from lockstep.kernels.layouts import FP8_DTYPES, Activation, Extent, Weight
 from lockstep.kernels.ops import Ops
 
 FLOATS = (torch.float32, torch.float16, torch.bfloat16)
@@ -40,18 +40,22 @@ class CheckedOps(Ops):
         self.backend.reserve(extent)
 
     def pack(
-        self, matrix: Tensor, scales: Tensor | None = None, scale_block: int | None = None, gated: bool = False
+        self,
+        matrix: Tensor,
+        scales: Tensor | None = None,
+        scale_block: int | None = None,
+        activation: Activation = Activation.NONE,
     ) -> Weight:
         _require(matrix.dim() in (2, 3), f"a weight has 2 or 3 dimensions, not {matrix.dim()}")
         _require(matrix.dtype in FLOATS + QUANTIZED, f"a weight cannot be {matrix.dtype}")
         _require((scales is not None) == (matrix.dtype in QUANTIZED), "quantized weights, and no others, have scales")
         _require(scale_block is None or (scales is not None and scale_block > 0), f"bad scale block {scale_block}")
-        _require(not gated or matrix.shape[-2] % 2 == 0, "a gated weight has an even number of rows")
+        _require(not activation.gated or matrix.shape[-2] % 2 == 0, "a gated weight has an even number of rows")
         if scales is not None:
             shape = (*matrix.shape[:-1], -(-matrix.shape[-1] // scale_block) if scale_block else 1)
             _require(scales.shape == shape, f"scales have shape {tuple(scales.shape)}, not {shape}")
             _require(scales.dtype == torch.float32, f"scales are {scales.dtype}, not float32")
-        return self.backend.pack(matrix, scales, scale_block, gated)
+        return self.backend.pack(matrix, scales, scale_block, activation)
 
     def capture(self, step: Callable[[], None]) -> Callable[[], None]:
         return self.backend.capture(step)

@@ -6,7 +6,7 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from lockstep.kernels.layouts import Weight
+from lockstep.kernels.layouts import Activation, Weight
 from lockstep.kernels.testing.rig import Results, Rig, require_same_bits
 
 
@@ -14,11 +14,17 @@ from lockstep.kernels.testing.rig import Results, Rig, require_same_bits
 class Storage:
     dtype: torch.dtype
     scale_block: int | None = None
-    gated: bool = False
+    activation: Activation = Activation.NONE
+
+    @property
+    def gated(self) -> bool:
+        return self.activation.gated
 
     def __str__(self) -> str:
         block = f"/{self.scale_block}" if self.scale_block else ""
-        return str(self.dtype).removeprefix("torch.") + block + " gated" * self.gated
+        return (
+            str(self.dtype).removeprefix("torch.") + block + f" {self.activation.name.lower()}" * bool(self.activation)
+        )
 
 
 class RandomWeight:
@@ -41,15 +47,17 @@ class RandomWeight:
     def pack(self, columns: slice = slice(None)) -> Weight:
         rows = torch.arange(self._matrix.shape[-2]).view(1 + self._storage.gated, -1)[:, columns].flatten()
         scales = None if self._scales is None else self._scales[..., rows, :]
-        return self._rig.ops.pack(self._matrix[..., rows, :], scales, self._storage.scale_block, self._storage.gated)
+        return self._rig.ops.pack(
+            self._matrix[..., rows, :], scales, self._storage.scale_block, self._storage.activation
+        )
 
 
 def product(rig: Rig, storage: Storage, rows: int, outputs: int, inputs: int, extras: bool = False) -> Results:
-    """`extras` adds a bias and, unless the weight is gated, asks for a float32 result."""
+    """`extras` adds a bias and, unless the weight has an activation, asks for a float32 result."""
     weight = RandomWeight(rig, storage, outputs, inputs).pack()
-    out = rig.blank(rows + 2, outputs, dtype=torch.float32 if extras and not storage.gated else None)
+    out = rig.blank(rows + 2, outputs, dtype=torch.float32 if extras and not storage.activation else None)
     bias = rig.put(rig.normal(weight.rows)) if extras else None
-    if bias is not None and storage.gated:
+    if bias is not None and storage.activation:
         bias[0] = -1024  # the activation's exp overflows
     rig.ops.matmul(rig.matrix(rig.normal(rows, inputs), padding=2), weight, out, rig.live(rows), bias)
     return {"product": out[:rows]}
@@ -89,6 +97,14 @@ def embedding(rig: Rig, storage: Storage, vocab_size: int, width: int) -> Result
     table = RandomWeight(rig, storage, vocab_size, width).pack()
     rig.ops.embed(rig.indices(ids, padding=2), table, out, rig.live(len(ids)))
     return {"rows": out[: len(ids)]}
+
+
+def biased_experts(rig: Rig, storage: Storage, outputs: int) -> Results:
+    """The biases are large enough to reach an activation's clamps."""
+    weight, out = RandomWeight(rig, storage, 3, outputs, 40).pack(), rig.blank(4, 2, outputs)
+    ids, bias = rig.indices(torch.tensor([[2, 0], [0, 1], [1, 2], [2, 1]])), rig.put(rig.normal(3, weight.rows) * 4)
+    rig.ops.expert_matmul(rig.matrix(rig.normal(4, 40)), weight, ids, out, rig.live(4), bias)
+    return {"product": out}
 
 
 def expert_product(rig: Rig, storage: Storage, rows: int, experts: int, k: int, outputs: int, inputs: int) -> Results:

@@ -4,7 +4,7 @@ from dataclasses import fields, replace
 
 import torch
 
-from lockstep.kernels.layouts import BLOCK_TOKENS
+from lockstep.kernels.layouts import BLOCK_TOKENS, Activation
 from lockstep.kernels.testing.attention import AttentionShape, rotary_table
 from lockstep.kernels.testing.matmul import RandomWeight, Storage
 from lockstep.kernels.testing.pages import Pages, Run
@@ -45,7 +45,9 @@ class ReplayedStep:
         self.out_weight = RandomWeight(rig, storage, WIDTH, self.attended.shape[1]).pack()
         self.head = RandomWeight(rig, storage, VOCAB_SIZE, WIDTH).pack()
         self.router = RandomWeight(rig, plain, EXPERTS, WIDTH).pack()
-        self.expert_weight = RandomWeight(rig, replace(storage, gated=True), EXPERTS, WIDTH, WIDTH).pack()
+        self.expert_weight = RandomWeight(
+            rig, replace(storage, activation=Activation.SWIGLU), EXPERTS, WIDTH, WIDTH
+        ).pack()
 
     def load(self, runs: list[Run]) -> None:
         tokens = sum(run.stop - run.start for run in runs)

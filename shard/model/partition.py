@@ -54,6 +54,9 @@ class Partition:
         offset = self.query_heads.start % self._group
         return Heads(len(self.query_heads), len(self.kv_heads), self.config.head_dim, self._group, offset)
 
+    def layer_heads(self, index: int) -> Heads:
+        return self.heads
+
     @cached_property
     def query(self) -> range:
         return range(self.query_heads.start * self.config.head_dim, self.query_heads.stop * self.config.head_dim)

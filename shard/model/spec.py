@@ -22,6 +22,7 @@ class AttentionSpec:
     qkv_bias: bool
     output_bias: bool
     qk_norm: bool
+    kv_from: int | None = None  # the earlier layer whose keys and values it reads, having none of its own
 
 
 @dataclass(frozen=True, kw_only=True)

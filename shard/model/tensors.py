@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from lockstep.kernels.layouts import Activation
 from lockstep.shard.model.families import FAMILIES
 from lockstep.shard.model.partition import Partition
 from lockstep.shard.weights.sources import MatrixSource, Rows, Source, VectorSource
@@ -54,7 +55,7 @@ def layer_sources(partition: Partition, index: int) -> dict[str, Source]:
         "qkv": projection(qkv, hidden, attention.qkv_bias),
         "output": projection([Rows(name("o"), hidden, partition.hidden)], query, attention.output_bias),
         "mlp_norm": VectorSource((name("mlp_norm"),), hidden),
-        "gate_up": replace(projection(gate_up, hidden, mlp.bias, mlp.num_experts), gated=True),
+        "gate_up": replace(projection(gate_up, hidden, mlp.bias, mlp.num_experts), activation=Activation.SWIGLU),
         "down": projection(down, mlp.width, mlp.bias, mlp.num_experts),
     }
     if attention.qk_norm:

@@ -78,7 +78,7 @@ class Loader:
                 self._convert(matrix, part, part_values, part_scales)
         if matrix.num_experts:
             values, scales = (tensor.unflatten(0, (matrix.num_experts, -1)) for tensor in (values, scales))
-        return self._ops.pack(values, scales if format.scaled else None, format.scale_block, matrix.gated)
+        return self._ops.pack(values, scales if format.scaled else None, format.scale_block, matrix.activation)
 
     def _find(self, matrix: MatrixSource, part: Rows) -> Stored:
         name, tensors = f"{part.module}.weight", self._checkpoint.tensors

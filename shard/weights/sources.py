@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from lockstep.kernels.layouts import WeightFormat
+from lockstep.kernels.layouts import Activation, WeightFormat
 
 PackedBytes = Callable[[int, int, WeightFormat], int]
 
@@ -39,7 +39,7 @@ class MatrixSource:
     format: WeightFormat
     published: bool = False  # the checkpoint holds it in that format
     bias: bool = False
-    gated: bool = False
+    activation: Activation = Activation.NONE
     num_experts: int | None = None
 
     @property

@@ -132,7 +132,7 @@ def meta_weights(ops, partition):
         rows = (source.num_experts, source.height // source.num_experts) if source.num_experts else (source.height,)
         scales = floats(*rows, source.scales_per_row) if source.format.scaled else None
         values = ops.empty((*rows, len(source.columns)), source.format.dtype)
-        weight = ops.pack(values, scales, source.format.scale_block, source.gated)
+        weight = ops.pack(values, scales, source.format.scale_block, source.activation)
         return Linear(weight, floats(source.height) if source.bias else None)
 
     return assemble(partition, weight_of, digest="")

@@ -52,7 +52,7 @@ class Product {
     for (; panel < weight_.panels; panel += gap) multiply(block, panel, 1, 0);
   }
 
-  void activate(Index row) const { silu_mul(out_[row], activated_[row], activated_.columns); }
+  void activate(Index row) const { activate_row(weight_.activation, out_[row], activated_[row], activated_.columns); }
 
  private:
   static constexpr Index kBlockBytes = 480 << 10, kPrefetchBytes = 8 << 10;
@@ -97,7 +97,7 @@ class Product {
       for (Index i = 0, column = panel * kPanel; i < kPanel && column < out_.columns; i += kLanes, column += kLanes) {
         Vec value = load(sums + row * kPanel + i);
         if (scales) value *= load(scales + i);
-        if (bias_) value += load_up_to(bias_ + column, out_.columns - column);
+        if (bias_) value += load_up_to(bias_ + expert * weight_.columns + column, out_.columns - column);
         store_up_to(out + column, value, out_.columns - column);
       }
     }
@@ -128,7 +128,7 @@ inline Op matmul(Context context, Arguments in) {
   auto activate = [&](Index row, int) { product.activate(row); };
   co_yield Tasks(product.num_packs(), pack);
   co_yield Tasks(product.num_tasks(), multiply);
-  if (weight.gated) co_yield each_row(rows, weight.columns, activate);
+  if (weight.activation != Activation::None) co_yield each_row(rows, weight.columns, activate);
 }
 
 inline Op expert_matmul(Context context, Arguments in) {
@@ -137,6 +137,8 @@ inline Op expert_matmul(Context context, Arguments in) {
   Matrix ids = in.matrix<int32_t>();
   Matrix out = in.matrix();
   Index k = ids.columns, rows = k * in.live({x.tokens, ids.tokens, out.tokens});
+  Array<float> bias = in.array<float>();
+  require(!bias.data || bias.size == weight.experts * weight.columns, "the bias does not fit the weight");
   require(out.per_token == k && (x.per_token == 1 || x.per_token == k), "the matrices do not fit the expert ids");
 
   // A counting sort of the rows by expert.
@@ -149,12 +151,12 @@ inline Op expert_matmul(Context context, Arguments in) {
   for (Index expert = 0; expert < weight.experts; expert++) starts[expert + 1] += starts[expert];
   for (Index row = rows - 1; row >= 0; row--) order[--starts[ids[row / k][row % k]]] = row;
 
-  Product product(context, x, weight, out, rows, order);
+  Product product(context, x, weight, out, rows, order, bias.data);
   for (Index e = 0; e < weight.experts; e++) product.add_rows(e, starts[e], starts[e + 1] - starts[e]);
   auto pack = [&](Index task, int) { product.pack(task); };
   auto multiply = [&](Index task, int) { product.multiply(task); };
   auto activate = [&](Index row, int) { product.activate(row); };
   co_yield Tasks(product.num_packs(), pack).shared_if(rows > kTileRows);
   co_yield Tasks(product.num_tasks(), multiply);
-  if (weight.gated) co_yield each_row(rows, weight.columns, activate);
+  if (weight.activation != Activation::None) co_yield each_row(rows, weight.columns, activate);
 }

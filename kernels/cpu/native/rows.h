@@ -33,13 +33,6 @@ inline Op add_rms_norm(Context, Arguments in) {
   co_yield each_row(rows, size, body);
 }
 
-inline void silu_mul(const float* gate_up, float* out, Index size) {
-  for (Index i = 0; i < size; i += kLanes) {
-    Vec gate = load_up_to(gate_up + i, size - i), up = load_up_to(gate_up + size + i, size - i);
-    store_up_to(out + i, gate / (1.0f + exponential(-gate)) * up, size - i);
-  }
-}
-
 inline Op take_rows(Context, Arguments in) {
   Matrix x = in.matrix();
   Array<int32_t> chosen = in.array<int32_t>();

@@ -1,6 +1,7 @@
 // The packed layout of a weight: [expert][panel][k][column], a panel being two vectors of output columns. Reading a
 // panel from start to end gives each k's weights in turn. Columns and k are padded with zeros.
 #pragma once
+#include "activations.h"
 #include "formats.h"
 #include "op.h"
 
@@ -36,7 +37,8 @@ struct Weight {
     data = reinterpret_cast<uint8_t*>(packed.value);
     scales = in.array<float>();
     columns = in.integer(), inputs = in.integer(), scale_block = in.integer_or(0), experts = in.integer_or(1);
-    gated = in.integer(), columns <<= gated;
+    activation = Activation(in.integer()), gated = is_gated(activation), columns <<= gated;
+    require(activation >= Activation::None && activation <= Activation::ClampedSwiGlu, "there is no such activation");
     require(columns >= 0 && inputs > 0 && experts > 0 && scale_block >= 0, "a weight's sizes must be positive");
     require(scale_block % kDepthStep == 0, "a scale block must be a multiple of 16");
     auto format = std::ranges::find(kWeightFormats, type, &WeightFormat::type);
@@ -58,6 +60,7 @@ struct Weight {
   int place(int column) const { return type == Type::Bf16 ? column % kLanes * 2 + column / kLanes : column; }
 
   Type type;
+  Activation activation;
   bool scaled, gated;  // a gated weight's columns are gate, then up
   uint8_t* data;
   Array<float> scales;  // [expert][panel][scale row][column]

@@ -1,0 +1,55 @@
+// The activations of `layouts.Activation`.
+#pragma once
+#include "vectors.h"
+
+enum class Activation { None, Relu, Gelu, GeluTanh, SwiGlu, GeGlu, GeGluTanh, ClampedSwiGlu };
+
+constexpr bool is_gated(Activation activation) { return activation >= Activation::SwiGlu; }
+
+INLINE Vec times_sigmoid(Vec x, Vec of) { return x / (1.0f + exponential(-of)); }
+
+// The normal distribution's tail is formula 7.1.26 of Abramowitz and Stegun, which is within 1e-7.
+INLINE Vec gelu(Vec x) {
+  Vec t = 1.0f / fused(magnitude(x), splat(0.2316419f), splat(1.0f)), series = splat(0.5307027145f);
+  UNROLL for (float term : {-0.7265760135f, 0.7107068705f, -0.142248368f, 0.127414796f}) {
+    series = fused(series, t, splat(term));
+  }
+  Vec tail = series * t * exponential(-0.5f * x * x);
+  return x * (x < 0.0f ? tail : 1.0f - tail);
+}
+
+INLINE Vec gelu_tanh(Vec x) { return times_sigmoid(x, x * fused(x * x, splat(0.0713548163f), splat(1.5957691216f))); }
+
+INLINE Vec clamped_swiglu(Vec gate, Vec up) {
+  constexpr float kAlpha = 1.702f, kLimit = 7;
+  gate = smaller(splat(kLimit), gate);  // in this order, a NaN stays one
+  return times_sigmoid(gate, gate * kAlpha) * (clamped(up, kLimit) + 1.0f);
+}
+
+// A gated activation reads `size` gates, then as many ups. Any other may work in place.
+inline void activate_row(Activation activation, const float* product, float* out, Index size) {
+  const float* ups = is_gated(activation) ? product + size : product;
+  auto apply = [&](auto function) {
+    for (Index i = 0; i < size; i += kLanes) {
+      store_up_to(out + i, function(load_up_to(product + i, size - i), load_up_to(ups + i, size - i)), size - i);
+    }
+  };
+  switch (activation) {
+    case Activation::None:
+      return;
+    case Activation::Relu:
+      return apply([](Vec x, Vec) { return larger(Vec{}, x); });
+    case Activation::Gelu:
+      return apply([](Vec x, Vec) { return gelu(x); });
+    case Activation::GeluTanh:
+      return apply([](Vec x, Vec) { return gelu_tanh(x); });
+    case Activation::SwiGlu:
+      return apply([](Vec gate, Vec up) { return times_sigmoid(gate, gate) * up; });
+    case Activation::GeGlu:
+      return apply([](Vec gate, Vec up) { return gelu(gate) * up; });
+    case Activation::GeGluTanh:
+      return apply([](Vec gate, Vec up) { return gelu_tanh(gate) * up; });
+    case Activation::ClampedSwiGlu:
+      return apply([](Vec gate, Vec up) { return clamped_swiglu(gate, up); });
+  }
+}
