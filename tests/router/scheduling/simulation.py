@@ -6,7 +6,7 @@ from itertools import accumulate
 
 from lockstep.proto import shard_pb2
 from lockstep.proto.sampling import BLOCK_TOKENS, Sampling, blocks_for
-from lockstep.router.engine.wire import Rows, encode_step
+from lockstep.router.engine.wire import ResultRows, encode_step
 from lockstep.router.scheduling.budget import PromptBudget
 from lockstep.router.scheduling.pool import ROOT, BlockPool
 from lockstep.router.scheduling.scheduler import Policy, Scheduler
@@ -77,7 +77,7 @@ class Simulation:
 
     def commit(self):
         planned, message, _, _ = self.in_flight.popleft()
-        rows = Rows(self.model.run(message))
+        rows = ResultRows(self.model.run(message))
         assert len(rows.token_ids) == planned.result_rows
         assert self.scheduler.commit(rows.token_ids) is planned
         pairs = list(zip(rows.token_ids, rows.logprobs, strict=True))
