@@ -8,6 +8,7 @@ import pytest
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+REAL_REVISION = "12fd25f77366fa6b3b4b768ec3050bf629380bac"  # the golden hashes are of these files
 
 
 @pytest.fixture(scope="session")
@@ -15,7 +16,8 @@ def real_model():
     """The folder of the one real checkpoint that the tests use."""
     from huggingface_hub import snapshot_download
 
-    return snapshot_download(REAL_MODEL, allow_patterns=["*.json", "model.safetensors"], ignore_patterns=["*/*"])
+    patterns = {"allow_patterns": ["*.json", "model.safetensors"], "ignore_patterns": ["*/*"]}
+    return snapshot_download(REAL_MODEL, revision=REAL_REVISION, **patterns)
 
 
 @pytest.fixture(scope="session")

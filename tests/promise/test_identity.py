@@ -9,7 +9,7 @@ import pytest
 
 from lockstep.proto.revisions import REVISIONS
 from lockstep.router.text import loading
-from tests.conftest import REAL_MODEL
+from tests.conftest import REAL_MODEL, REAL_REVISION
 from tests.promise.answers import SMALL_FLAGS, ask, random_ids, write_small_model
 from tests.support.checkpoints import read_tensors, write_tensors
 from tests.support.server import Server
@@ -20,7 +20,7 @@ def fingerprint(server):
 
 
 def test_a_copy_in_a_folder_has_the_fingerprint_of_the_hubs_model(real, real_model, tmp_path):
-    with Server(REAL_MODEL, env={"HF_HUB_OFFLINE": 1}) as from_hub:
+    with Server(REAL_MODEL, "--revision", REAL_REVISION, env={"HF_HUB_OFFLINE": 1}) as from_hub:
         assert fingerprint(from_hub) == fingerprint(real)
     with Server(shutil.copytree(real_model, tmp_path / "copy"), "--num-shard", 2) as from_folder:
         assert fingerprint(from_folder) == fingerprint(real)

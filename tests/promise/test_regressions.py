@@ -10,12 +10,14 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from huggingface_hub import snapshot_download
 
+from tests.conftest import REAL_REVISION
 from tests.support.checkpoints import read_tensors, write_checkpoint, write_tensors
 from tests.support.server import Server
 
 NO_CACHE = {"PREFIX_CACHING": "0"}
 LONG = [pytest.mark.soak, pytest.mark.timeout(3600)]
 REAL_MODELS = ["SmolLM2-135M-Instruct", pytest.param("SmolLM2-360M-Instruct", marks=LONG)]
+REVISIONS = {"SmolLM2-135M-Instruct": REAL_REVISION}
 FIM_TOKENS = ["<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>", "<|file_sep|>"]
 
 A_FLAGS = ["--quantize", "fp8", "--max-input-tokens", 9000, "--max-total-tokens", 9999]
@@ -28,7 +30,7 @@ C_FLAGS += ["--payload-limit", "8MB"]  # one call carries all 32 prompts
 
 def download(name):
     patterns = {"allow_patterns": ["*.json", "model.safetensors"], "ignore_patterns": ["*/*"]}
-    return snapshot_download(f"HuggingFaceTB/{name}", **patterns)
+    return snapshot_download(f"HuggingFaceTB/{name}", revision=REVISIONS.get(name), **patterns)
 
 
 def complete(server, prompts, new_tokens, **sampling):

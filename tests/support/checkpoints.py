@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
-from tests.conftest import REAL_MODEL
+from tests.conftest import REAL_MODEL, REAL_REVISION
 
 SMOLLM_VOCAB_SIZE = 49152
 SPECIAL_TOKENS = ("<|endoftext|>", "<|im_start|>", "<|im_end|>")  # ids 0, 1 and 2, as in SmolLM2
@@ -157,11 +157,10 @@ def _random_tensors(config, seed):
 
 
 def _copy_real_tokenizer(folder):
-    from huggingface_hub import hf_hub_download, try_to_load_from_cache
+    from huggingface_hub import hf_hub_download
 
     for name in ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"):
-        cached = try_to_load_from_cache(REAL_MODEL, name)
-        shutil.copyfile(cached if isinstance(cached, str) else hf_hub_download(REAL_MODEL, name), folder / name)
+        shutil.copyfile(hf_hub_download(REAL_MODEL, name, revision=REAL_REVISION), folder / name)
 
 
 def _write_tokenizer(folder, kind, vocab_size, special_tokens):
