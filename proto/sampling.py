@@ -108,3 +108,8 @@ RECORD = struct.Struct("<" + "".join(RECORD_FIELDS.values()))
 
 def blocks_for(num_tokens: int) -> int:
     return -(-num_tokens // BLOCK_TOKENS)
+
+
+def window_blocks_for(window: int) -> int:
+    """The most that a sequence holds between steps for layers with that window."""
+    return blocks_for(window) + 2

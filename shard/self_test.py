@@ -18,7 +18,7 @@ from lockstep.kernels.testing.rig import Case, Mismatch, require_same_bits
 from lockstep.proto.runtime.errors import StartupError
 from lockstep.proto.sampling import BLOCK_TOKENS, Sampling
 from lockstep.shard.execution.runner import Runner
-from lockstep.shard.execution.synthetic import SyntheticChunk, blocks_for, build_step
+from lockstep.shard.execution.synthetic import SyntheticChunk, blocks_for, build_step, common_blocks
 from lockstep.shard.model.partition import Gather
 from lockstep.shard.model.tensors import layer_sources
 from lockstep.shard.planning.planner import Planner
@@ -91,8 +91,8 @@ def check_model(runner: Runner) -> None:
     capacity = runner.capacity
     length = min(PROMPT_TOKENS, capacity.max_total_tokens, capacity.max_step_tokens)
     tokens = [(37 * index + 11) % runner.vocab_size for index in range(max(length, NEIGHBOUR_TOKENS))]
-    prompt = SyntheticChunk(tokens[:length], range(1, 1 + blocks_for(length)), sampling=SAMPLING)
-    decode = replace(prompt, token_ids=prompt.token_ids[-1:], start=length - 1)
+    prompt = SyntheticChunk(tokens[:length], range(1, 1 + blocks_for(length)), sampling=SAMPLING, saves={length - 1: 1})
+    decode = replace(prompt, token_ids=prompt.token_ids[-1:], start=length - 1, source=int(length > 1))
 
     alone = _last_row(runner, [prompt], replay=False)
     if not alone.isfinite().all():
@@ -100,7 +100,7 @@ def check_model(runner: Runner) -> None:
     require_same_bits("decoding instead of prefilling", _last_row(runner, [decode], replay=False), alone)
     require_same_bits("replaying a graph", _last_row(runner, [decode], replay=True), alone)
 
-    free_blocks = range(1 + blocks_for(length), capacity.num_blocks)
+    free_blocks = common_blocks(capacity)[blocks_for(length) :]
     room = min(
         NEIGHBOUR_TOKENS, capacity.max_total_tokens, capacity.max_step_tokens - length, BLOCK_TOKENS * len(free_blocks)
     )

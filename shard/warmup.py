@@ -3,6 +3,7 @@
 import logging
 from dataclasses import replace
 from functools import partial
+from itertools import cycle, islice
 from time import perf_counter
 
 from lockstep.proto.sampling import MAX_LOGIT_BIASES, MAX_TOP_N, Sampling, blocks_for
@@ -12,7 +13,7 @@ from lockstep.shard.devices.collectives import join_ranks
 from lockstep.shard.devices.device import Device
 from lockstep.shard.execution.graphs import graph_sizes
 from lockstep.shard.execution.runner import Runner
-from lockstep.shard.execution.synthetic import SyntheticChunk, build_step, spread_chunks
+from lockstep.shard.execution.synthetic import SyntheticChunk, build_step, common_blocks, spread_chunks
 from lockstep.shard.model.decoder import Decoder
 from lockstep.shard.model.weights import ModelWeights
 from lockstep.shard.model.workspace import Workspace
@@ -35,7 +36,7 @@ def warm_up(
     link = join_ranks(settings, device, planner.partitions, extent)
     workspace = Workspace(planner.config, partition, extent, ops)
     model = Decoder(planner.config, partition, weights, workspace, ops, link.gather)
-    runner = Runner(model, device, planner.cache_shape(partition).allocate(ops, capacity.num_blocks), shape, capacity)
+    runner = Runner(model, device, planner.cache_shape(partition).allocate(ops, capacity), shape, capacity)
 
     if not planner.on_cpu:
         runner.cache.clear()  # the worst step attends to slots that nothing has written
@@ -72,7 +73,7 @@ def worst_step(runner: Runner) -> Step:
         for chunk in spread_chunks(capacity.max_step_tokens, capacity)
     )
     # No buffer grows with the context, so one long sequence proves what all would, in a fraction of the time.
-    table = [1 + index % (capacity.num_blocks - 1) for index in range(blocks_for(capacity.max_total_tokens))]
+    table = list(islice(cycle(common_blocks(capacity)), blocks_for(capacity.max_total_tokens)))
     return build_step([*others, replace(last, start=capacity.max_total_tokens - len(last.token_ids), blocks=table)])
 
 

@@ -67,7 +67,7 @@ def measure(running: int, waiting: int, cached_blocks: int, steps: int) -> StepC
 def _full_pool(blocks: int) -> BlockPool:
     """Every block is cached, so each one that is taken evicts another."""
     pool = BlockPool(blocks + 1)
-    reserved = pool.reserve(blocks) or []
+    reserved = pool.reserve(blocks)
     for block in reserved:
         pool.publish(ROOT + (~block).to_bytes(4 * BLOCK_TOKENS, signed=True), block)
     pool.release(reserved)

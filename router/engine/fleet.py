@@ -142,7 +142,7 @@ class Fleet:
         logger.info("Warming up model: replica %d, on %s", replica, info.device_name)
         speed = await shards.warm_up(reply.capacity)
         self._balancer.reset(replica, info.max_batch_total_tokens if self._settings.prefix_caching else 0)
-        return build_driver(shards, info, speed, self._settings, self._outbox, self._metrics)
+        return build_driver(shards, info, reply.capacity, speed, self._settings, self._outbox, self._metrics)
 
     def _agree(self, info: FleetInfo) -> None:
         """Any job must be able to run on any replica, with the same bits."""

@@ -12,6 +12,7 @@ from lockstep.router.engine.pace import Pace
 from lockstep.router.engine.shards import Shards
 from lockstep.router.engine.watchdog import watch
 from lockstep.router.observability.metrics import Metrics
+from lockstep.router.scheduling.groups import Group, StateGroup, WindowGroup
 from lockstep.router.scheduling.pool import BlockPool
 from lockstep.router.scheduling.scheduler import Policy, Scheduler
 
@@ -57,6 +58,7 @@ def describe(info: shard_pb2.InfoResponse, settings: RouterSettings) -> FleetInf
 def build_driver(
     shards: Shards,
     info: FleetInfo,
+    capacity: shard_pb2.Capacity,
     speed: shard_pb2.WarmupResponse,
     settings: RouterSettings,
     outbox: Outbox,
@@ -71,7 +73,12 @@ def build_driver(
         speculate=speculate,
         free_rows=max(speed.free_rows, speculate + 1),  # a lone sequence may always draft as far as was asked
     )
-    scheduler = Scheduler(BlockPool(info.max_batch_total_tokens // BLOCK_TOKENS + 1), policy)
+    groups: list[Group] = []
+    if capacity.window_blocks:
+        groups.append(WindowGroup(BlockPool(capacity.window_blocks), capacity.window))
+    if capacity.state_slots:
+        groups.append(StateGroup(BlockPool(capacity.state_slots), snapshots=settings.prefix_caching))
+    scheduler = Scheduler(BlockPool(capacity.num_blocks), policy, groups)
     pace = Pace(
         info.device_type,
         speed.prefill_tokens_per_second,

@@ -20,6 +20,10 @@ def encode_step(step: Step) -> bytes:
         sampling=b"".join([sequence.sampling.record for sequence in sequences]),
         blocks=b"".join([sequence.blocks for sequence in sequences]),
     )
+    if sequences[0].window_blocks:
+        message.window_blocks = b"".join([sequence.window_blocks for sequence in sequences])
+    if sequences[0].slot:
+        message.state_sources, message.state_targets = _state_slots(step)
     if any(chunk.scored for chunk in step.prompts):
         message.targets = _targets(step)
     if step.constrained:
@@ -42,6 +46,20 @@ def _targets(step: Step) -> bytes:
             targets[first : first + len(scored)] = chunk.sequence.tokens[scored.start + 1 : scored.stop + 1]
         row += chunk.length
     return targets.tobytes()
+
+
+def _state_slots(step: Step) -> tuple[bytes, bytes]:
+    sources, targets = [], [0] * len(step.token_ids)
+    row = 0
+    for chunk in step.chunks:
+        sequence, start = chunk.sequence, chunk.start
+        sources.append(sequence.saves.get(start, sequence.slot) if start else 0)
+        targets[row + chunk.length - (chunk.sampled or 1)] = sequence.slot  # after the last token that is no draft
+        for position, slot in sequence.saves.items():
+            if position > start:
+                targets[row + position - start - 1] = slot
+        row += chunk.length
+    return _ints(sources), _ints(targets)
 
 
 def _ints(values: list[int]) -> bytes:

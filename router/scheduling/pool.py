@@ -33,24 +33,25 @@ class BlockPool:
     def evictable(self) -> int:
         return len(self._evictable)
 
-    def reserve(self, num_blocks: int) -> list[int] | None:
-        """That many blocks to write to, or None and no change."""
-        if num_blocks > self.available:
-            return None
+    def reserve(self, num_blocks: int) -> list[int]:
+        """That many of the available blocks, to write to."""
         blocks = [self._free.pop() if self._free else self._evict() for _ in range(num_blocks)]
         for block in blocks:
             self._holders[block] = 1
         return blocks
 
-    def share(self, key: bytes) -> tuple[int, bytes] | None:
-        """Takes hold of a cached block. Gives it with the name of the prefix that it ends."""
+    def find(self, key: bytes) -> bytes | None:
+        """The name of the prefix that a cached block ends."""
         block = self._blocks.get(key)
-        if block is None:
-            return None
+        return None if block is None else self._names[block]
+
+    def share(self, key: bytes) -> int:
+        """Takes hold of a cached block."""
+        block = self._blocks[key]
         if not self._holders[block]:
             del self._evictable[block]
         self._holders[block] += 1
-        return block, self._names[block]
+        return block
 
     def publish(self, key: bytes, block: int) -> bytes:
         """Offers a full, written block to the cache. Gives the name of the prefix that it ends."""
@@ -80,6 +81,15 @@ class BlockPool:
                 self._free.append(block)
             else:
                 self._evictable[block] = None
+
+    def block_of(self, key: bytes) -> int:
+        """0 if it is not cached."""
+        return self._blocks.get(key, 0)
+
+    def demote(self, block: int) -> None:
+        """Makes it the next to be evicted, if it is evictable."""
+        if block in self._evictable:
+            self._evictable.move_to_end(block, last=False)
 
     def _evict(self) -> int:
         block, _ = self._evictable.popitem(last=False)

@@ -4,10 +4,12 @@ from collections import OrderedDict, deque
 from collections.abc import Collection
 from dataclasses import dataclass
 
-from lockstep.proto.sampling import BLOCK_TOKENS, blocks_for
+from lockstep.proto.sampling import BLOCK_TOKENS
 from lockstep.router.scheduling.budget import MIN_CHUNK_TOKENS, PromptBudget, Room
+from lockstep.router.scheduling.cache import Cache
 from lockstep.router.scheduling.drafts import Drafter
-from lockstep.router.scheduling.pool import ROOT, BlockPool
+from lockstep.router.scheduling.groups import Group
+from lockstep.router.scheduling.pool import BlockPool
 from lockstep.router.scheduling.sequence import Chunk, Sequence, Step
 
 
@@ -24,14 +26,15 @@ class Policy:
 class Scheduler:
     """Admits in order of arrival, and lets short prompts share the steps of a long one.
 
-    The pool must hold the longest sequence.
+    Each pool must hold the longest sequence.
 
     Up to two steps are in flight, and they are committed in order. The second names the first one's samples by
     placeholder.
     """
 
-    def __init__(self, pool: BlockPool, policy: Policy) -> None:
+    def __init__(self, pool: BlockPool, policy: Policy, groups: Collection[Group] = ()) -> None:
         self.pool = pool
+        self._cache = Cache(pool, groups, policy.prefix_caching)
         self._policy = policy
         self._waiting: OrderedDict[Sequence, None] = OrderedDict()
         self._running: dict[Sequence, None] = {}  # admitted, oldest first
@@ -92,7 +95,7 @@ class Scheduler:
         """
         step = self._in_flight.popleft()
         self._committed_steps += 1
-        caching = self._policy.prefix_caching
+        cache = self._cache
         row = 0
         for chunk in step.chunks:
             sequence, sampled = chunk.sequence, chunk.sampled
@@ -106,8 +109,8 @@ class Scheduler:
             elif sampled:
                 written = self._check_draft(chunk, token_ids[row : row + sampled])
             row += sampled
-            if caching and written >= (sequence.prefix_blocks + 1) * BLOCK_TOKENS:
-                self._publish(sequence, written)
+            if cache.groups or (cache.caching and written >= (sequence.prefix_blocks + 1) * BLOCK_TOKENS):
+                cache.commit(sequence, written)
             if sequence.released and sequence.last_step == step.number:
                 self._free(sequence)
         self._may_admit |= bool(step.prompts or step.drafts)
@@ -119,6 +122,7 @@ class Scheduler:
         """This loop and the one in `commit` run for every token served, so they call as little as they can."""
         chunks, token_ids = step.chunks, step.token_ids
         spare_rows = self._spare_rows()
+        groups = self._cache.groups
         for sequence in list(self._running):
             start = sequence.planned
             if not sequence.decoding or start + 1 >= sequence.max_length:
@@ -131,7 +135,7 @@ class Scheduler:
                 token = sequence.placeholder
             if sequence.constrained and not sequence.masks:
                 continue
-            if not start % BLOCK_TOKENS and not self._grow_or_preempt(sequence, step):
+            if (groups or not start % BLOCK_TOKENS) and not self._grow_or_preempt(sequence, step):
                 continue
             token_ids.append(token)
             length = 1
@@ -145,7 +149,7 @@ class Scheduler:
             chunks.append(Chunk(sequence, start, length, length))
 
     def _grow_or_preempt(self, sequence: Sequence, step: Step) -> bool:
-        while not self._grow(sequence, sequence.planned + 1):
+        while self._cache.reach(sequence) <= sequence.planned:
             if self._in_flight:
                 # A victim's blocks would not be free yet. Sit this step out, and let the pipeline drain.
                 self._look_ahead = False
@@ -157,6 +161,7 @@ class Scheduler:
             step.preempted += victim.last_step >= 0
             if victim is sequence:
                 return False
+        self._cache.grow(sequence, sequence.planned + 1)
         return True
 
     def _advance_prompts(self, step: Step, budget: PromptBudget) -> None:
@@ -177,19 +182,15 @@ class Scheduler:
             self._advance_prompt(sequence, step, room, underway)
 
     def _admit_waiting(self) -> None:
-        """The first in line enters if its tokens fit beside other prompts' and a block more for each sequence."""
         promised = 0
         for sequence in self._prefilling:
-            self._reuse_cached(sequence)
-            promised += _missing_blocks(sequence)
+            self._cache.reuse(sequence)
+            promised += sequence.missing_blocks()
         while self._waiting and self._may_admit and len(self._running) < self._policy.max_sequences:
             sequence = next(iter(self._waiting))
-            self._reuse_cached(sequence)
-            promised += _missing_blocks(sequence)
-            if promised + len(self._running) > self.pool.available:
-                self._free(sequence)
-                self._may_admit = False
-            else:
+            self._may_admit = self._cache.admit(sequence, self._prefilling, promised, len(self._running))
+            if self._may_admit:
+                promised += sequence.missing_blocks()
                 del self._waiting[sequence]
                 self._running[sequence] = self._prefilling[sequence] = None
 
@@ -208,18 +209,16 @@ class Scheduler:
         return sorted((each for each, cost in left.items() if cost < oldest / 2), key=left.__getitem__)
 
     def _advance_prompt(self, sequence: Sequence, step: Step, room: Room, underway: set[bytes]) -> None:
-        if room.is_full:
-            return
-        if self._policy.prefix_caching and sequence.may_reuse_next_block() and sequence.next_key() in underway:
+        if room.is_full or self._cache.awaits(sequence, underway):
             return
         start, known = sequence.planned, len(sequence.tokens)
         wanted = known - 1 if sequence.constrained and not sequence.masks else known
-        backed = min(wanted, (len(sequence.blocks) + self.pool.available) * BLOCK_TOKENS)
+        backed = min(wanted, self._cache.reach(sequence))
         stop = start + room.fit(start, backed - start, bool(sequence.unscored))
         if stop == start or (not self._policy.chunking and step.prompts and stop < wanted):
             return
         room.take(start, stop - start, bool(sequence.unscored))
-        self._grow(sequence, stop)
+        self._cache.grow(sequence, stop)
         if stop == known:
             del self._prefilling[sequence]
             sequence.decoding = True
@@ -260,13 +259,7 @@ class Scheduler:
         count = min(len(sequence.draft), spare_rows)
         if sequence.constrained:
             count = min(count, len(sequence.masks) - 1)
-        # A guess is never worth a block that another sequence needs.
-        plenty = self.pool.available >= len(self._running) + blocks_for(count)
-        if not plenty:
-            count = min(count, len(sequence.blocks) * BLOCK_TOKENS - sequence.planned - 1)
-        if count <= 0:
-            return 0
-        self._grow(sequence, sequence.planned + 1 + count)
+        count = self._cache.grow_for_drafts(sequence, count, len(self._running))
         step.token_ids += sequence.draft[:count]
         step.drafts += count
         return count
@@ -280,38 +273,10 @@ class Scheduler:
         chunk.kept = kept
         sequence.tokens.extend(samples[:kept])
         sequence.planned = chunk.start + kept
-        needed = blocks_for(sequence.planned)
-        self.pool.release(sequence.blocks[needed:])
-        del sequence.blocks[needed:]
+        self._cache.truncate(sequence)
         return sequence.planned
 
-    def _grow(self, sequence: Sequence, tokens: int) -> bool:
-        blocks = self.pool.reserve(blocks_for(tokens) - len(sequence.blocks))
-        if blocks is None:
-            return False
-        sequence.blocks.extend(blocks)
-        return True
-
-    def _reuse_cached(self, sequence: Sequence) -> None:
-        while sequence.may_reuse_next_block() and (found := self.pool.share(sequence.next_key())):
-            block, sequence.prefix_name = found
-            sequence.blocks.append(block)
-            sequence.prefix_blocks += 1
-            sequence.planned += BLOCK_TOKENS
-
-    def _publish(self, sequence: Sequence, written: int) -> None:
-        for index in range(sequence.prefix_blocks, written // BLOCK_TOKENS):
-            sequence.prefix_name = self.pool.publish(sequence.next_key(), sequence.blocks[index])
-            sequence.prefix_blocks += 1
-
     def _free(self, sequence: Sequence) -> None:
-        self.pool.release(sequence.blocks)
-        del sequence.blocks[:]
-        sequence.planned = sequence.prefix_blocks = 0
-        sequence.prefix_name = ROOT
+        self._cache.free(sequence)
         sequence.decoding = False
         self._may_admit = True
-
-
-def _missing_blocks(sequence: Sequence) -> int:
-    return blocks_for(len(sequence.tokens)) - len(sequence.blocks)

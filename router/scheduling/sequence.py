@@ -4,7 +4,7 @@ from array import array
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from lockstep.proto.sampling import BLOCK_TOKENS, Sampling
+from lockstep.proto.sampling import BLOCK_TOKENS, Sampling, blocks_for
 from lockstep.router.scheduling.drafts import Drafter
 from lockstep.router.scheduling.pool import ROOT
 
@@ -17,16 +17,22 @@ class Sequence:
         "draft",
         "drafter",
         "last_step",
+        "marks",
         "masks",
         "max_length",
+        "passing",
         "placeholder",
         "planned",
         "prefix_blocks",
         "prefix_name",
         "released",
         "sampling",
+        "saves",
+        "slot",
         "tokens",
         "unscored",
+        "window_blocks",
+        "window_start",
     )
 
     def __init__(
@@ -56,19 +62,34 @@ class Sequence:
         self.last_step = -1
         self.released = False
 
+        # What it holds of the pools in `groups.py`.
+        self.marks: set[int] = set()  # the positions from which a later prompt is likely to go on
+        self.window_blocks = array("i")  # beside `blocks`, with 0 for each before `window_start`
+        self.window_start = 0
+        self.slot = 0  # has its recurrent state after `planned` tokens, unless `saves` has that position
+        self.saves: dict[int, int] = {}  # the slots of snapshots and drafts, by the number of tokens before them
+        self.passing = ROOT  # the key of its latest snapshot that no mark asked for
+
+    def missing_blocks(self) -> int:
+        return blocks_for(len(self.tokens)) - len(self.blocks)
+
+    def key(self, index: int, name: bytes) -> bytes:
+        """The cache key of a block, given the name of the prefix before it."""
+        return name + self.tokens[index * BLOCK_TOKENS : (index + 1) * BLOCK_TOKENS].tobytes()
+
     def next_key(self) -> bytes:
-        """The cache key of the block after its cached prefix."""
-        start = self.prefix_blocks * BLOCK_TOKENS
-        return self.prefix_name + self.tokens[start : start + BLOCK_TOKENS].tobytes()
+        """That of the block after its cached prefix."""
+        return self.key(self.prefix_blocks, self.prefix_name)
 
     def is_past_its_prefix(self) -> bool:
         """Whether it has begun to compute the block of `next_key`."""
         return self.planned > self.prefix_blocks * BLOCK_TOKENS
 
-    def may_reuse_next_block(self) -> bool:
+    def reusable_blocks(self) -> range:
+        """Those that it could yet take from the cache."""
         # Logits are not cached, so the last token and any that must be scored are always computed.
         limit = self.unscored.start if self.unscored else len(self.tokens) - 1
-        return not self.is_past_its_prefix() and self.planned + BLOCK_TOKENS <= limit
+        return range(0) if self.is_past_its_prefix() else range(self.prefix_blocks, limit // BLOCK_TOKENS)
 
 
 @dataclass(slots=True)

@@ -9,7 +9,7 @@ from torch import Tensor
 from lockstep.kernels.layouts import Batch, LogitRows
 from lockstep.kernels.sampling import RECORD_WORDS
 from lockstep.proto.sampling import MAX_LOGIT_BIASES, MAX_TOP_N, RECORD_FIELDS, blocks_for
-from lockstep.proto.shard_pb2 import Step
+from lockstep.proto.shard_pb2 import Capacity, Step
 
 # Triton compiles a kernel anew for a pointer of another alignment, so every view starts on a 16-byte boundary.
 ALIGN_WORDS = 4
@@ -31,6 +31,8 @@ class StepShape:
     logit_rows: int  # a pass of the head; a multiple of ALIGN_WORDS unless one pass takes every token
     vocab_size: int
     sampled_rows: int  # drafts included
+    windowed: bool = False  # some layers have the window's pool
+    recurrent: bool = False
 
     @property
     def mask_words(self) -> int:
@@ -47,7 +49,10 @@ class StepShape:
             "bias_starts": self.sequences + 1,
             "records": self.sequences * RECORD_WORDS,
             **dict.fromkeys(("token_ids", "positions", "sequences", "row_tokens", "targets", "masked"), self.tokens),
+            "state_sources": self.sequences * self.recurrent,
+            "state_targets": self.tokens * self.recurrent,
             "block_tables": self.sequences * blocks_for(self.positions),
+            "window_tables": self.sequences * blocks_for(self.positions) * self.windowed,
             **dict.fromkeys(("bias_ids", "bias_values"), self.sequences * MAX_LOGIT_BIASES),
             "masks": self.sampled_rows * self.mask_words,
         }
@@ -82,6 +87,10 @@ class Inputs:
             table_starts=views["table_starts"][:sequences],
         )
 
+    @property
+    def window_tables(self) -> Tensor | None:
+        return self._views["window_tables"] if self._shape.windowed else None
+
     def logit_rows(self, rows: slice, sequences: int) -> LogitRows:
         """One pass of the head."""
         views = self._views
@@ -111,9 +120,10 @@ class Packed:
 class Packer:
     """The host's side. A decode step is a dozen memoryview copies, which cost less than a few NumPy calls."""
 
-    def __init__(self, shape: StepShape, num_blocks: int, words: Tensor) -> None:
+    def __init__(self, shape: StepShape, capacity: Capacity, words: Tensor) -> None:
         self._shape = shape
-        self._num_blocks = num_blocks
+        self._num_blocks, self._window_blocks = capacity.num_blocks, capacity.window_blocks
+        self._state_slots = capacity.state_slots
         self._fields = fields = shape.fields()
         self._arrays = {name: words.numpy()[part] for name, part in fields.items()}
         self._views = {name: array.data for name, array in self._arrays.items()}
@@ -155,6 +165,13 @@ class Packer:
         for index in range(1, -(-rows // shape.logit_rows)):
             views["pass_rows"][index * ALIGN_WORDS] = min(rows - index * shape.logit_rows, shape.logit_rows)
         parts = [slice(0, self._put("block_tables", step.blocks).stop)]
+        if shape.windowed:
+            _check_ids("window_blocks", step.window_blocks, len(step.blocks) // 4, self._window_blocks)
+            parts.append(self._put("window_tables", step.window_blocks))
+        if shape.recurrent:
+            for name, count in (("state_sources", sequences), ("state_targets", tokens)):
+                _check_ids(name, getattr(step, name), count, self._state_slots)
+                self._put(name, getattr(step, name))
         if step.masks:
             parts.append(self._put("masks", step.masks))
         if step.bias_counts or step.bias_ids or step.bias_values:
@@ -179,10 +196,7 @@ class Packer:
             tokens -= length
         if tokens or 4 * taken != len(packed):
             raise MalformedStep("the chunks' lengths do not add up to the token ids and block tables")
-        # On a GPU, nothing else stands between a wrong id and another buffer's memory.
-        unsigned = memoryview(packed).cast("I")
-        if (max(unsigned) if taken < FEW_BLOCKS else np.asarray(unsigned).max()) >= self._num_blocks:
-            raise MalformedStep(f"a block id is outside the pool of {self._num_blocks}")
+        _check_ids("blocks", packed, taken, self._num_blocks)
 
     def _pack_single_tokens(self, starts: memoryview) -> int:
         views, count = self._views, len(starts)
@@ -232,6 +246,15 @@ class Packer:
             raise MalformedStep("each logit bias must be an id in the vocabulary and a value")
         self._arrays["bias_starts"][0] = 0
         self._arrays["bias_starts"][1 : sequences + 1] = counts.cumsum()
+
+
+def _check_ids(name: str, packed: bytes, count: int, pool: int) -> None:
+    """On a GPU, nothing else stands between a wrong id and another buffer's memory."""
+    if len(packed) != 4 * count:
+        raise MalformedStep(f"{name} must have {count} entries")
+    unsigned = memoryview(packed).cast("I")
+    if (max(unsigned) if count < FEW_BLOCKS else np.asarray(unsigned).max()) >= pool:
+        raise MalformedStep(f"one of {name} is outside the pool of {pool}")
 
 
 def _words(packed: bytes) -> memoryview:

@@ -125,7 +125,7 @@ class Runner:
         return result
 
     def _stage(self, inputs: Tensor, outputs: Tensor) -> _Staging:
-        return _Staging(inputs, Packer(self.shape, self.capacity.num_blocks, inputs), HostOutputs(self.shape, outputs))
+        return _Staging(inputs, Packer(self.shape, self.capacity, inputs), HostOutputs(self.shape, outputs))
 
     def _compute(self, packed: Packed, replay: bool) -> None:
         if replay and (index := bisect_left(self._sizes, packed.tokens)) < len(self._sizes):
@@ -139,7 +139,7 @@ class Runner:
         """The trunk and the first pass of the head, which is the only one unless many tokens are scored."""
         batch = self._inputs.batch(tokens, sequences)
         self._ops.load_tokens(batch, self._last_sampled, self.cache.slot_tokens)
-        self._model.forward(batch, self.cache.layers)
+        self._model.forward(batch, self.cache.layers, self._inputs.window_tables)
         if rows:
             self._choose(batch, 0, rows)
 

@@ -1,7 +1,7 @@
 """Steps that no router planned: for warm-up, the self-test and tests."""
 
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from itertools import cycle, islice
 
 import numpy as np
@@ -15,12 +15,14 @@ class SyntheticChunk:
     """A run of one sequence's tokens, as `shard.proto` describes it."""
 
     token_ids: Sequence[int]
-    blocks: Sequence[int]  # the sequence's whole table; the step takes what it needs
+    blocks: Sequence[int]  # the sequence's whole table, in the window's pool too; the step takes what it needs
     start: int = 0
     sampled_rows: int = 1
     sampling: Sampling = Sampling()  # noqa: RUF009 (it is frozen)
     targets: Sequence[int] = ()  # for the first tokens; the others are not scored
     masks: bytes = b""  # one for each sampled row, or none
+    source: int = 0  # the slot of the recurrent state before it
+    saves: Mapping[int, int] = field(default_factory=dict)  # slots for the state, by the number of tokens before it
 
 
 def build_step(chunks: Sequence[SyntheticChunk], number: int = 0) -> Step:
@@ -32,7 +34,12 @@ def build_step(chunks: Sequence[SyntheticChunk], number: int = 0) -> Step:
         sampled_rows=_pack(chunk.sampled_rows for chunk in chunks),
         sampling=b"".join(chunk.sampling.record for chunk in chunks),
         blocks=b"".join(_pack(chunk.blocks[: blocks_for(chunk.start + len(chunk.token_ids))]) for chunk in chunks),
+        state_sources=_pack(chunk.source for chunk in chunks),
+        state_targets=_pack(
+            chunk.saves.get(chunk.start + index + 1, 0) for chunk in chunks for index in range(len(chunk.token_ids))
+        ),
     )
+    step.window_blocks = step.blocks
     if any(chunk.targets for chunk in chunks):
         step.targets = b"".join(
             _pack([*chunk.targets, *[-1] * (len(chunk.token_ids) - len(chunk.targets))]) for chunk in chunks
@@ -51,8 +58,13 @@ def spread_chunks(tokens: int, capacity: Capacity, sequences: int | None = None)
     """Up to `tokens` tokens, dealt evenly to as many new sequences as may be. Their blocks may coincide."""
     count = min(sequences or capacity.max_step_sequences, capacity.max_step_sequences, tokens)
     lengths = [min((tokens + index) // count, capacity.max_total_tokens) for index in range(count)]
-    blocks = cycle(range(1, capacity.num_blocks))
+    blocks = cycle(common_blocks(capacity))
     return [SyntheticChunk([0] * length, list(islice(blocks, blocks_for(length)))) for length in lengths]
+
+
+def common_blocks(capacity: Capacity) -> range:
+    """The ids that every pool of blocks has."""
+    return range(1, min(capacity.num_blocks, capacity.window_blocks or capacity.num_blocks))
 
 
 def _pack(values: Iterable[int]) -> bytes:

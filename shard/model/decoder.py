@@ -1,6 +1,7 @@
 """The decoder, for every family and device. It only calls ops and gathers on fixed buffers, so it can be captured."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from torch import Tensor
 
@@ -30,16 +31,17 @@ class Decoder:
         self.ops = ops
         self._all_gather = gather if partition.world_size > 1 else None
 
-    def forward(self, batch: Batch, caches: Sequence[KvCache]) -> None:
+    def forward(self, batch: Batch, caches: Sequence[KvCache], window_tables: Tensor | None = None) -> None:
         """Write the batch's keys and values, and stop after the last layer's attention: only logits need the rest."""
         space, layers, live, rows = self.workspace, self.weights.layers, batch.num_tokens, len(batch.token_ids)
         residual, attended, update = space.residual[:rows], space.attended[:rows], space.update[:rows]
+        windowed = batch if window_tables is None else replace(batch, block_tables=window_tables)
 
         self.ops.embed(batch.token_ids, self.weights.embedding.weight, _own(update, self.partition.hidden), live)
         self._gather(update, self.partition.hidden, live)
         for spec, layer, cache in zip(self.config.layers, layers, caches, strict=True):
             x = self._add_and_norm(update, residual, layer.attention_norm, live, first=layer is layers[0])
-            self._attend(spec.attention, layer, x, batch, cache, attended)
+            self._attend(spec.attention, layer, x, windowed if spec.attention.window else batch, cache, attended)
             if layer is not layers[-1]:
                 update = self._finish_layer(spec.mlp, layer, attended, residual, live)
 

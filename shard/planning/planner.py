@@ -20,12 +20,13 @@ from lockstep.shard.devices.device import Footprint, find_backend
 from lockstep.shard.execution import runner
 from lockstep.shard.execution.graphs import count_graphs
 from lockstep.shard.execution.inputs import StepShape
-from lockstep.shard.execution.kv_pool import KvShape
+from lockstep.shard.execution.kv_pool import CacheShape, cache_shape
 from lockstep.shard.model import workspace
 from lockstep.shard.model.config import load_config
 from lockstep.shard.model.partition import Partition
 from lockstep.shard.model.spec import ModelSpec
 from lockstep.shard.model.tensors import all_sources
+from lockstep.shard.planning.pools import KV_ROW, Pools
 from lockstep.shard.units import show_bytes
 from lockstep.shard.weights.loader import staging_sizes
 
@@ -33,11 +34,9 @@ DEFAULT_STEP_TOKENS = {"cpu": 512, "cuda": 4096}
 LOGIT_ROWS = {"cpu": 64, "cuda": 256}  # enough that a pass of the head is bound by arithmetic
 MAX_DERIVED_SEQUENCES = 512
 MIN_DERIVED_LENGTH = 256
-MAX_DERIVED_BLOCKS = 1 << 17  # the router keeps a record of each, and a tiny model's pool would have millions
 # What the router may hold for a block: its place in the prefix cache, and its share of the memory budget.
 ROUTER_BLOCK_BYTES = 320 * BLOCK_TOKENS
 KV_DTYPES = {"fp8_e4m3fn": torch.float8_e4m3fn, "fp8_e5m2": torch.float8_e5m2, "float32": torch.float32}
-KV_ROW = "KV cache"
 
 
 @dataclass(frozen=True)
@@ -63,7 +62,12 @@ class Planner:
         self.on_cpu = footprint.device_type == "cpu"
         if settings.model.kv_cache_dtype == "float32" and not self.on_cpu:
             raise StartupError("--kv-cache-dtype float32 is for CPUs; on a GPU the cache has the type of --dtype")
-        self._block_bytes = max(self.cache_shape(partition).block_bytes for partition in self.partitions)
+        limits = settings.limits
+        self._step_tokens = limits.max_batch_prefill_tokens or DEFAULT_STEP_TOKENS[footprint.device_type]
+        sequences = limits.max_batch_size or min(limits.max_concurrent_requests, MAX_DERIVED_SEQUENCES)
+        self._step_sequences = min(sequences, self._step_tokens)
+        shapes = [self.cache_shape(partition) for partition in self.partitions]
+        self.pools = Pools(shapes, limits, self._step_tokens, self._step_sequences)
         self._record_bytes = -(-ROUTER_BLOCK_BYTES // settings.world_size) * self.on_cpu  # a rank's share, a block
         ranks = [all_sources(partition) for partition in self.partitions]
         self._weight_bytes = max(sum(each.num_bytes(footprint.packed_bytes) for each in sources) for sources in ranks)
@@ -94,15 +98,16 @@ class Planner:
         needed = whole = self.charged_bytes(plan)
         if self._uses_default_pool and self.settings.limits.max_batch_total_tokens is None:
             shortest, _ = self._length_range()
-            needed = self.charged_bytes(self._plan_for(shortest, blocks_for(shortest)))
+            needed = self.charged_bytes(self._plan_for(shortest, 0))
         return needed, whole - needed
 
     def plan(self) -> MemoryPlan:
         length = self._longest_sequence()
-        return self._plan_for(length, self._pool_blocks(length))
+        return self._plan_for(length, self._largest_scale(length))
 
-    def cache_shape(self, partition: Partition) -> KvShape:
-        return KvShape(len(self.config.layers), partition.heads, self.kv_dtype)
+    def cache_shape(self, partition: Partition) -> CacheShape:
+        longest = self.settings.limits.max_total_tokens or self.config.max_positions
+        return cache_shape(partition, self.kv_dtype, longest)
 
     def step_shape(self, capacity: Capacity) -> StepShape:
         logit_rows = min(LOGIT_ROWS[self.footprint.device_type], capacity.max_step_tokens)
@@ -114,6 +119,8 @@ class Planner:
             logit_rows=logit_rows,
             vocab_size=self.config.vocab_size,
             sampled_rows=min(max(sampled_rows, logit_rows), capacity.max_step_tokens),
+            windowed=capacity.window_blocks > 0,
+            recurrent=capacity.state_slots > 0,
         )
 
     def extent(self, partition: Partition, shape: StepShape) -> Extent:
@@ -128,7 +135,7 @@ class Planner:
 
     def _longest_sequence(self) -> int:
         shortest, longest = self._length_range()
-        least = self._plan_for(shortest, blocks_for(shortest))
+        least = self._plan_for(shortest, 0)
         if self._spare_bytes(least) < 0:
             raise StartupError(self._explain_shortfall(least))
         # With no limit given, the machine has other tenants: a length that nobody asked for takes half of what is left.
@@ -163,17 +170,20 @@ class Planner:
             raise StartupError(f"--max-batch-total-tokens is {pool}, but {asked}; raise it to {shortest} or more")
         return shortest, longest
 
-    def _pool_blocks(self, length: int) -> int:
-        one_sequence = blocks_for(length)
-        least = self._plan_for(length, one_sequence)
-        fitting = one_sequence + self._spare_bytes(least) // (self._block_bytes + self._record_bytes)
-        if (pool := self.settings.limits.max_batch_total_tokens) is not None:
-            return min(fitting, blocks_for(pool))
-        wanted = MAX_DERIVED_BLOCKS
+    def _largest_scale(self, length: int) -> int:
+        def cache_bytes(scale: int) -> int:
+            return sum(self.pools.rows(self.pools.sizes(length, scale)).values())
+
+        def charged(scale: int) -> int:
+            return cache_bytes(scale) + self.pools.sizes(length, scale).num_blocks * self._record_bytes
+
+        scales = range(1, self.pools.useful_scale(length) + 1)
+        scale = bisect_right(scales, charged(0) + self._spare_bytes(self._plan_for(length, 0)), key=charged)
         if self._uses_default_pool:
             tenth = self.footprint.total_bytes // 10 // self.settings.memory.local_shards
-            wanted = min(wanted, tenth // self._block_bytes - 1)
-        return min(fitting, max(wanted, one_sequence))
+            asked = blocks_for(self.settings.limits.max_batch_total_tokens or length)
+            return min(scale, max(bisect_right(scales, tenth, key=cache_bytes), asked))
+        return scale
 
     @property
     def _uses_default_pool(self) -> bool:
@@ -183,31 +193,30 @@ class Planner:
         sharers = self.settings.memory.local_shards if self.on_cpu else 1
         return (self.budget_bytes - self.charged_bytes(plan)) // sharers
 
-    def _plan_for(self, length: int, pool_blocks: int) -> MemoryPlan:
+    def _plan_for(self, length: int, scale: int) -> MemoryPlan:
+        """See `Pools` for the scale. At 0 they hold one sequence."""
         limits, footprint = self.settings.limits, self.footprint
-        step_tokens = limits.max_batch_prefill_tokens or DEFAULT_STEP_TOKENS[footprint.device_type]
-        sequences = limits.max_batch_size or min(limits.max_concurrent_requests, MAX_DERIVED_SEQUENCES)
         capacity = Capacity(
-            num_blocks=pool_blocks + 1,
             max_input_tokens=limits.max_input_tokens or length - 1,
             max_total_tokens=length,
-            max_step_tokens=step_tokens,
-            max_step_sequences=min(sequences, step_tokens),
+            max_step_tokens=self._step_tokens,
+            max_step_sequences=self._step_sequences,
         )
+        capacity.MergeFrom(self.pools.sizes(length, scale))
         shape, dtype = self.step_shape(capacity), footprint.activation_dtype
         extents = [self.extent(partition, shape) for partition in self.partitions]
         arena_bytes = runner.buffer_bytes(shape) + max(
             workspace.workspace_bytes(self.config, partition, extent, dtype) + footprint.scratch_bytes(extent)
             for partition, extent in zip(self.partitions, extents, strict=True)
         )
-        kv_bytes = capacity.num_blocks * self._block_bytes
+        cache_rows = self.pools.rows(capacity)
         rows = {
             "weights": self._weight_bytes,
-            KV_ROW: kv_bytes,
+            **cache_rows,
             "workspace": arena_bytes,
             "gathers": collectives.link_bytes(self.settings, self.partitions, extents[0], dtype),
             # Loading is over before the cache and the workspace exist, so it borrows their room.
-            "loading": self._staging_bytes - kv_bytes - arena_bytes,
+            "loading": self._staging_bytes - sum(cache_rows.values()) - arena_bytes,
             "graphs": footprint.graph_bytes * count_graphs(self.settings.cuda_graphs, limits.speculate, shape),
             **footprint.runtime_bytes,
         }

@@ -2,7 +2,9 @@
 
 import json
 
-from lockstep.shard.planning.planner import KV_ROW, MemoryPlan, Planner
+from lockstep.proto.sampling import BLOCK_TOKENS
+from lockstep.shard.planning.planner import MemoryPlan, Planner
+from lockstep.shard.planning.pools import KV_ROW, STATE_ROW, WINDOW_ROW
 from lockstep.shard.units import show_bytes
 
 
@@ -11,6 +13,8 @@ def render(planner: Planner, plan: MemoryPlan) -> str:
     notes = {
         "weights": planner.config.formats.quantization or planner.config.dtype_name,
         KV_ROW: f"{plan.kv_tokens:,} tokens, {planner.kv_dtype_name}",
+        WINDOW_ROW: f"{(capacity.window_blocks - 1) * BLOCK_TOKENS:,} tokens, in windows of {capacity.window:,}",
+        STATE_ROW: f"{capacity.state_slots - 1:,} sequences or snapshots",
         "workspace": f"{capacity.max_step_tokens:,} tokens of {capacity.max_step_sequences:,} sequences a step",
     }
     rows = [(name, size, notes.get(name, "")) for name, size in plan.rows.items()]
@@ -23,7 +27,13 @@ def render(planner: Planner, plan: MemoryPlan) -> str:
     else:
         rows.append(("each card", plan.rank_bytes, planner.describe_budget()))
     title = f"Memory plan for up to {capacity.max_input_tokens:,} tokens in and {capacity.max_total_tokens:,} in all"
-    return "\n".join([title, *(f"{name:<22}{show_bytes(size):>11}  {note}".rstrip() for name, size, note in rows)])
+    lines = [title, *(f"{name:<22}{show_bytes(size):>11}  {note}".rstrip() for name, size, note in rows)]
+    if capacity.window_blocks:
+        held, whole = (planner.pools.sequence_bytes(capacity.max_total_tokens, windows) for windows in (True, False))
+        lines.append(
+            f"The longest sequence holds {show_bytes(held)}, {held / whole:.0%} of what it would without windows"
+        )
+    return "\n".join(lines)
 
 
 def as_json(planner: Planner, plan: MemoryPlan) -> str:
@@ -40,6 +50,7 @@ def as_json(planner: Planner, plan: MemoryPlan) -> str:
         "max_batch_prefill_tokens": capacity.max_step_tokens,
         "max_batch_size": capacity.max_step_sequences,
         "shard_bytes": {name.lower().replace(" ", "_"): size for name, size in plan.rows.items()},
+        "sequence_bytes": planner.pools.sequence_bytes(capacity.max_total_tokens),
         "planned_bytes": planner.charged_bytes(plan),
         "budget_bytes": planner.budget_bytes,
     }

@@ -119,7 +119,7 @@ def meta_runner(architecture, config, world_size, step_tokens, model):
         copy=lambda *_: None,
         fence=lambda: lambda: None,
     )
-    return Runner(model, device, planner.cache_shape(partition).allocate(ops, capacity.num_blocks), shape, capacity)
+    return Runner(model, device, planner.cache_shape(partition).allocate(ops, capacity), shape, capacity)
 
 
 def meta_weights(ops, partition):

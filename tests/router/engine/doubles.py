@@ -75,8 +75,10 @@ def ints(data):
 class PagedModel:
     """Runs encoded steps, and asserts what `shard.proto` asks of them."""
 
-    def __init__(self, num_blocks):
+    def __init__(self, num_blocks, window=None, recurrent=False):
         self.kv = [array("I", [UNWRITTEN] * BLOCK_TOKENS) for _ in range(num_blocks)]
+        self.window, self.window_kv = window, {}
+        self.recurrent, self.states = recurrent, {0: 0}
         self.steps = 0
         self._samples = []
 
@@ -87,6 +89,7 @@ class PagedModel:
         assert None not in tokens, "a placeholder for a chunk that sampled nothing"
         targets = ints(step.targets) or [-1] * len(tokens)
         blocks, masks, masked = ints(step.blocks), ints(step.masks), ints(step.masked)
+        window_blocks, sources, saves = ints(step.window_blocks), ints(step.state_sources), ints(step.state_targets)
         records = [dict(zip(RECORD_FIELDS, values, strict=True)) for values in RECORD.iter_unpack(step.sampling)]
         rows, self._samples = [], []
         shapes = zip(ints(step.starts), ints(step.lengths), ints(step.sampled_rows), records, strict=True)
@@ -96,10 +99,15 @@ class PagedModel:
             table, blocks = blocks[:width], blocks[width:]
             assert len(set(table)) == width and 0 not in table
             history = array("I", b"".join(self.kv[block] for block in table))[:start]
+            window_table, window_blocks = window_blocks[:width], window_blocks[width:]
+            if self.recurrent:
+                assert self.states[sources[index]] == (history[-1] if history else 0), "another prefix's state"
             for position in range(start, stop):
                 token, target = tokens.pop(0), targets.pop(0)
                 history.append(kv_of(history[-1] if history else 0, token))
                 self.kv[table[position // BLOCK_TOKENS]][position % BLOCK_TOKENS] = history[-1]
+                if self.recurrent and (slot := saves.pop(0)):
+                    self.states[slot] = history[-1]
                 if position >= stop - sampled:
                     assert target < 0
                     mask = masks.pop(0) if masked and masked[index] else -1
@@ -107,6 +115,8 @@ class PagedModel:
                     target = choose(zlib.crc32(history), token, record["seed"], allowed)
                 if target >= 0:
                     rows.append((target, logprob_of(zlib.crc32(history), target)))
+            if self.window:
+                self._slide(window_table, history, start)
             self._samples.append(rows[-1][0] if sampled else None)
         assert not (tokens or blocks or masks)
         width = max(record["top_n"] for record in records)
@@ -119,6 +129,13 @@ class PagedModel:
             top_ids=array("i", [-1 if rank else token for token, _ in rows for rank in range(width)]).tobytes(),
             top_logprobs=array("f", [logprob for _, logprob in rows for _ in range(width)]).tobytes(),
         )
+
+    def _slide(self, table, history, start):
+        """As a layer does it: writes the whole chunk, then reads."""
+        reach = range(max(0, start - self.window + 1), len(history))
+        slots = {position: (table[position // BLOCK_TOKENS], position % BLOCK_TOKENS) for position in reach}
+        self.window_kv.update((slots[position], history[position]) for position in range(start, len(history)))
+        assert all(slot[0] and self.window_kv[slot] == history[position] for position, slot in slots.items())
 
 
 class ShardDouble(shard_pb2_grpc.ShardServicer):

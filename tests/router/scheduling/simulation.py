@@ -8,6 +8,7 @@ from lockstep.proto import shard_pb2
 from lockstep.proto.sampling import BLOCK_TOKENS, Sampling, blocks_for
 from lockstep.router.engine.wire import ResultRows, encode_step
 from lockstep.router.scheduling.budget import PromptBudget
+from lockstep.router.scheduling.groups import StateGroup, WindowGroup
 from lockstep.router.scheduling.pool import ROOT, BlockPool
 from lockstep.router.scheduling.scheduler import Policy, Scheduler
 from lockstep.router.scheduling.sequence import Sequence
@@ -30,11 +31,14 @@ class Client:
 
 
 class Simulation:
-    def __init__(self, blocks=64, budget=UNBOUNDED, **policy):
+    def __init__(self, blocks=64, budget=UNBOUNDED, window=None, window_blocks=0, slots=0, **policy):
         self.policy = Policy(**{"max_step_tokens": 64, "max_sequences": 16, **policy})
         self.pool = BlockPool(blocks + 1)
-        self.scheduler = Scheduler(self.pool, self.policy)
-        self.model = PagedModel(blocks + 1)
+        self.window_pool, self.state_pool = BlockPool(window_blocks + 1), BlockPool(slots + 1)
+        groups = [WindowGroup(self.window_pool, window)] if window else []
+        groups += [StateGroup(self.state_pool, self.policy.prefix_caching)] if slots else []
+        self.scheduler = Scheduler(self.pool, self.policy, groups)
+        self.model = PagedModel(blocks + 1, window, recurrent=slots > 0)
         self.budget = budget
         self.clients = {}
         self.in_flight = deque()  # (step, its message, the blocks that it names, those that it writes)
@@ -102,7 +106,7 @@ class Simulation:
     def finish(self):
         while self.in_flight or self.scheduler.running or self.scheduler.waiting:
             self.turn()
-        assert self.pool.available == self.pool.total
+        assert all(pool.available == pool.total for pool in (self.pool, self.window_pool, self.state_pool))
         self.check_cache()
         for client in self.clients.values():
             count = len(client.answer) if client.cancelled else client.count
@@ -117,15 +121,23 @@ class Simulation:
 
     def check_books(self):
         pool = self.pool
-        holders = Counter(block for sequence in self.clients for block in sequence.blocks)
-        assert sorted([*holders, *pool._free, *pool._evictable]) == list(range(1, pool.total + 1)), "leaked or twice"
-        assert all(pool._holders[block] == count for block, count in holders.items())
+        holders = self.check_holders(pool, lambda sequence: sequence.blocks)
+        if self.model.window:
+            self.check_holders(self.window_pool, lambda sequence: sequence.window_blocks)
+        if self.model.recurrent:
+            self.check_holders(self.state_pool, lambda sequence: (sequence.slot, *sequence.saves.values()))
         assert not any(sequence.blocks for sequence in self.scheduler._waiting)
         cached = set(pool._blocks.values())
         for _, _, named, written in self.in_flight:
             assert named <= holders.keys(), "freed while a step names it"
             assert all(holders[block] == 1 for block in written), "shared while written"
             assert not written & cached, "cached before it is written"
+
+    def check_holders(self, pool, held_by):
+        holders = Counter(block for sequence in self.clients for block in held_by(sequence) if block)
+        assert sorted([*holders, *pool._free, *pool._evictable]) == list(range(1, pool.total + 1)), "leaked or twice"
+        assert all(pool._holders[block] == count for block, count in holders.items())
+        return holders
 
     def check_cache(self):
         """Whatever a prompt could find in the cache holds the KV of that prompt."""

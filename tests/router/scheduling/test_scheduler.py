@@ -11,7 +11,7 @@ def tokens(count, seed=0):
     return random.Random(seed).choices(range(VOCAB_SIZE), k=count)
 
 
-def random_traffic(seed, moves):
+def random_traffic(seed, moves, **groups):
     rng = random.Random(seed)
     step_tokens = rng.choice([1, 3, 16, 17, 50, 256])
     simulation = Simulation(
@@ -29,6 +29,7 @@ def random_traffic(seed, moves):
         chunking=rng.random() < 0.8,
         speculate=rng.choice([0, 0, 1, 6, 20]),
         free_rows=rng.choice([8, 64]),
+        **groups,
     )
     stems = [tokens(80, rng.random()) for _ in range(3)]
     arrivals = rng.choice([0.02, 0.1])
@@ -51,8 +52,8 @@ def random_traffic(seed, moves):
     return simulation.finish()
 
 
-def check_random_traffic(seeds, moves):
-    steps = [step for seed in seeds for step in random_traffic(seed, moves).steps]
+def check_random_traffic(seeds, moves, groups=lambda seed: {}):
+    steps = [step for seed in seeds for step in random_traffic(seed, moves, **groups(seed)).steps]
     drafted = [chunk for step in steps for chunk in step.chunks if chunk.sampled > 1]
     # The traffic reached each of the paths that it is meant to try.
     assert any(step.preempted for step in steps)

@@ -139,8 +139,8 @@ def test_an_upload_holds_only_the_blocks_in_use(on_card, card):
 def test_the_double_exposes_a_value_baked_into_a_capture(host, on_card, monkeypatch):
     forward = Decoder.forward
 
-    def with_copied_positions(self, batch, caches):
-        forward(self, replace(batch, positions=batch.positions.clone()), caches)
+    def with_copied_positions(self, batch, *caches):
+        forward(self, replace(batch, positions=batch.positions.clone()), *caches)
 
     on_card.run(generation(1)[0])
     with monkeypatch.context() as patch:

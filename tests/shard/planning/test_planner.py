@@ -10,7 +10,8 @@ from lockstep.kernels.cpu.ops import CpuOps
 from lockstep.proto.runtime.errors import StartupError
 from lockstep.proto.settings import BatchLimits, MemorySettings, ModelSettings
 from lockstep.shard.devices import cpu
-from lockstep.shard.planning.planner import KV_ROW, make_planner
+from lockstep.shard.planning.planner import make_planner
+from lockstep.shard.planning.pools import KV_ROW, WINDOW_ROW
 from lockstep.shard.planning.report import as_json, render
 from tests.shard.harness import Loaded, settings_for
 
@@ -206,6 +207,25 @@ def test_only_a_cache_that_was_asked_for_is_held_against_other_launches(planner_
     assert needed < 2 * GIB and growth > 20 * GIB
     assert claimed(max_total_tokens=8192)[0] > needed + 200 * MIB
     assert claimed(memory={"limit_bytes": 8 * GIB})[1] == claimed(max_batch_total_tokens=50_000)[1] == 0
+
+
+def test_windowed_layers_hold_only_their_window(planner_for):
+    kinds = (["sliding_attention"] * 5 + ["full_attention"]) * 5
+    config = LLAMA_8B | {"model_type": "qwen2", "num_hidden_layers": 30, "layer_types": kinds}
+    planner = planner_for(
+        config | {"use_sliding_window": True, "sliding_window": 1024}, "cuda:0", max_total_tokens=32000
+    )
+    plan, whole = planner.plan(), 32000 * 30 * 8 * 2 * 128 * 2
+    assert whole / 6 < json.loads(as_json(planner, plan))["sequence_bytes"] < whole / 5
+    assert re.search(r"windowed KV .* in windows of 1,024\n(.|\n)*, 19% of what", render(planner, plan))
+    assert CARD_BYTES - 3 * MIB < plan.rank_bytes <= CARD_BYTES
+    assert plan.kv_tokens / 32000 * whole > 1.5 * (plan.rows[KV_ROW] + plan.rows[WINDOW_ROW])
+
+
+def test_a_window_that_no_sequence_outgrows_gets_no_pool(planner_for):
+    config = LLAMA_8B | {"model_type": "mistral", "sliding_window": 4096}
+    assert WINDOW_ROW not in planner_for(config, "cuda:0", max_total_tokens=4096).plan().rows
+    assert WINDOW_ROW in planner_for(config, "cuda:0", max_total_tokens=4097).plan().rows
 
 
 def test_narrow_types_make_room(planner_for):
