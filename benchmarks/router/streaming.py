@@ -20,6 +20,8 @@ import uvloop
 from lockstep.proto.control import Channel, Failed, ReplicaStarted, Serving
 from lockstep.proto.settings import BatchLimits, LogSettings, ModelSettings, RouterSettings
 
+OWN_CLIENT, GRPC_AIO = "lockstep.router", "benchmarks.router.with_grpc_aio"  # how steps reach the shard
+ROOT = Path(__file__).parents[2]
 ROUTES = ("/generate_stream", "/v1/completions")
 
 
@@ -48,7 +50,7 @@ class Router:
 
 
 @contextmanager
-def running_router(model_path: str) -> Iterator[Router]:
+def running_router(model_path: str, module: str = OWN_CLIENT) -> Iterator[Router]:
     """Starts it as the launcher does, on a core of its own where there is more than one."""
     cores = sorted(os.sched_getaffinity(0))
     with ExitStack() as stack:
@@ -59,13 +61,14 @@ def running_router(model_path: str) -> Iterator[Router]:
         ours, theirs = (stack.enter_context(end) for end in socket.socketpair())
 
         os.sched_setaffinity(0, cores[:1])
-        command = [sys.executable, "-P", "-m", "lockstep.router"]
-        router = stack.enter_context(subprocess.Popen(command, stdin=theirs.fileno(), pass_fds=[http.fileno()]))
+        command = [sys.executable, "-m", module]
+        router = subprocess.Popen(command, stdin=theirs.fileno(), pass_fds=[http.fileno()], cwd=ROOT)
+        stack.enter_context(router)
         stack.callback(router.kill)
         theirs.close()
         os.sched_setaffinity(0, cores[1:] or cores)
         command = [sys.executable, "-m", "benchmarks.router.double", address]
-        shard = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, cwd=Path(__file__).parents[2])
+        shard = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, cwd=ROOT)
         stack.enter_context(shard)
         stack.callback(shard.kill)
 
