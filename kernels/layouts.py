@@ -9,7 +9,7 @@ from torch import Tensor
 
 from lockstep.proto.sampling import BLOCK_TOKENS as BLOCK_TOKENS
 
-MAX_HEAD_DIM = 256
+MAX_HEAD_DIM = 512
 SWIGLU_ALPHA, SWIGLU_LIMIT = 1.702, 7.0
 FP8_DTYPES = (torch.float8_e4m3fn, torch.float8_e5m2)
 
@@ -66,6 +66,22 @@ class Weight:
         return self.out_features * (1 + self.gated)
 
 
+class NormKind(enum.IntEnum):
+    NONE = 0
+    RMS = 1
+    LAYER = 2  # subtracts the mean first
+
+
+@dataclass(frozen=True)
+class Norm:
+    """Normalizes, then applies its weight and bias. The default one only copies."""
+
+    kind: NormKind = NormKind.NONE
+    eps: float = 0.0
+    weight: Annotated[Tensor | None, "f32[N]"] = None
+    bias: Annotated[Tensor | None, "f32[N]"] = None
+
+
 @dataclass(frozen=True)
 class Heads:
     """A rank's attention heads. Its query head h reads its KV head (h + offset) // group."""
@@ -75,6 +91,19 @@ class Heads:
     dim: Annotated[int, "dim % 2 == 0 and 0 < dim <= MAX_HEAD_DIM"]
     group: int  # query heads a KV head, in the whole model
     offset: Annotated[int, "0 <= offset < group"] = 0  # how many heads of the first group belong to earlier ranks
+
+
+@dataclass(frozen=True)
+class Scoring:
+    """How a query's dot product with a key becomes a score, in the order of the fields."""
+
+    scale: Annotated[float | None, "scale > 0"] = None  # None is dim ** -0.5
+    cap: Annotated[float | None, "cap > 0"] = None  # cap * tanh(score / cap)
+    slopes: Annotated[Tensor | None, "f32[heads.query]"] = None  # ALiBi: lost for each position that the key lies back
+    sinks: Annotated[Tensor | None, "f32[heads.query]"] = None  # one more score in the softmax, which has no value
+
+
+PLAIN_SCORING = Scoring()
 
 
 @dataclass(frozen=True)

@@ -25,9 +25,23 @@ from typing import Annotated, Any, TypeVar, cast
 import torch
 from torch import Tensor
 
-from lockstep.kernels.layouts import Activation, Batch, Choices, Count, Extent, Heads, KvCache, LogitRows, Weight
+from lockstep.kernels.layouts import (
+    PLAIN_SCORING,
+    Activation,
+    Batch,
+    Choices,
+    Count,
+    Extent,
+    Heads,
+    KvCache,
+    LogitRows,
+    Norm,
+    Scoring,
+    Weight,
+)
 
 Declaration = TypeVar("Declaration", bound=Callable[..., None])
+Rows = Annotated[Tensor, "act[T, N] | f32[T, N] strided"]
 SlotTokens = Annotated[Tensor, "i32[_, BLOCK_TOKENS]"]
 
 
@@ -98,17 +112,43 @@ class Ops:
         """out[t] = table[token_ids[t]]. The table may be the head's own weight."""
 
     @op
-    def add_rms_norm(
+    def add_norm(
         self,
         x: Annotated[Tensor, "act[T, N]"],
         residual: Annotated[Tensor, "f32[T, N] strided"],
-        weight: Annotated[Tensor, "f32[N]"],
-        eps: float,
+        norm: Norm,
         out: Annotated[Tensor, "act[T, N]"],
         live: Count,
         first: bool = False,
     ) -> None:
-        """residual += x (or residual = x, if `first`), then out = rms_norm(residual) * weight."""
+        """residual += x (or residual = x, if `first`), then out = norm(residual)."""
+
+    @op
+    def norm(
+        self,
+        x: Rows,
+        norm: Norm,
+        out: Annotated[Tensor, "act[T, N]"],
+        live: Count,
+        group: Annotated[int | None, "group > 0 and N % group == 0"] = None,
+    ) -> None:
+        """out = norm(x), over each `group` columns on their own or else over the row. `out` may be `x`."""
+
+    @op
+    def add(self, x: Rows, y: Annotated[Tensor, "act[T, N]"], live: Count, scale: float = 1.0) -> None:
+        """x = x * scale + y."""
+
+    @op
+    def multiply(
+        self, x: Rows, y: Annotated[Tensor, "act[T, N] | f32[T, 1] strided"], live: Count, sigmoid: bool = False
+    ) -> None:
+        """x *= y, or x *= sigmoid(y)."""
+
+    @op
+    def rescale(
+        self, x: Rows, scale: float, live: Count, cap: Annotated[float | None, "cap > 0"] = None, hard: bool = False
+    ) -> None:
+        """x *= scale. Then, with a cap, x = cap * tanh(x / cap), or x is clamped to it if it is `hard`."""
 
     @op
     def matmul(
@@ -128,19 +168,22 @@ class Ops:
     @op
     def rope_and_store(
         self,
-        qkv: Annotated[Tensor, "act[T, (heads.query + 2 * heads.kv) * heads.dim]"],
-        rotary: Annotated[Tensor, "f32[_, heads.dim]"],
+        qkv: Annotated[Tensor, "act[T, (heads.query + 2 * heads.kv * store) * heads.dim]"],
+        rotary: Annotated[Tensor | None, "f32[_, R]", "R % 2 == 0 and 0 < R <= heads.dim"],
         heads: Heads,
         batch: Batch,
         cache: KvCache,
         qk_norm: Annotated[Tensor | None, "f32[2, heads.dim]"] = None,
         eps: float = 0.0,
+        interleaved: bool = False,
+        store: bool = True,
     ) -> None:
         """Rotate the queries in place, and write the rotated keys and the values to their slots.
 
-        A row of `qkv` is the query heads, the key heads, then the value heads. A row of `rotary` is a position's
-        cosines, then sines, for the hub's half-split layout. `qk_norm` holds the weights of an RMS norm that is applied
-        first to each query head and each key head. Values too large for the cache's type saturate.
+        A row of `qkv` is the query heads and then, with `store`, the key heads and the value heads. A row of `rotary`
+        is a position's cosines, then sines. They turn a head's first R dimensions, whose pairs are neighbours if
+        `interleaved`, and else R / 2 apart. `qk_norm` holds the weights of an RMS norm that is applied first to each
+        query head and each key head. Values too large for the cache's type saturate.
         """
 
     @op
@@ -152,8 +195,9 @@ class Ops:
         cache: KvCache,
         out: Annotated[Tensor, "act[T, heads.query * heads.dim]"],
         window: Annotated[int | None, "window > 0"] = None,
+        scoring: Scoring = PLAIN_SCORING,
     ) -> None:
-        """Causal attention through the cache, scaled by dim ** -0.5, over at most the last `window` positions.
+        """Causal attention through the cache, over at most the last `window` positions.
 
         Slots that a row does not attend to may hold NaN.
         """
@@ -166,10 +210,13 @@ class Ops:
         expert_ids: Annotated[Tensor, "i32[T, K]", "0 < K <= E"],
         shares: Annotated[Tensor, "f32[T, K]"],
         live: Count,
+        bias: Annotated[Tensor | None, "f32[E]"] = None,
+        scales: Annotated[Tensor | None, "f32[E]"] = None,
     ) -> None:
         """Softmax, then each token's K best experts, best first, ties to the lower index.
 
-        With `normalize`, a token's routing weights are divided by their sum.
+        With a `bias`, a sigmoid takes the softmax's place, and the bias is added to it only to rank the experts.
+        With `normalize`, a token's routing weights are divided by their sum. Last, its expert's scale multiplies each.
         """
 
     @op

@@ -13,6 +13,7 @@ from torch.nn.functional import gelu
 
 from lockstep.kernels.layouts import (
     BLOCK_TOKENS,
+    PLAIN_SCORING,
     SWIGLU_ALPHA,
     SWIGLU_LIMIT,
     Activation,
@@ -22,6 +23,9 @@ from lockstep.kernels.layouts import (
     Heads,
     KvCache,
     LogitRows,
+    Norm,
+    NormKind,
+    Scoring,
     Weight,
 )
 from lockstep.kernels.ops import Ops
@@ -73,12 +77,31 @@ class ReferenceOps(Ops):
         n = int(live)
         out[:n] = table.data[token_ids[:n]]
 
-    def add_rms_norm(
-        self, x: Tensor, residual: Tensor, weight: Tensor, eps: float, out: Tensor, live: Tensor, first: bool = False
-    ) -> None:
+    def add_norm(self, x: Tensor, residual: Tensor, norm: Norm, out: Tensor, live: Tensor, first: bool = False) -> None:
         n = int(live)
         residual[:n] = x[:n] if first else residual[:n] + x[:n]
-        out[:n] = _rms_norm(residual[:n].double(), weight, eps)
+        self.norm(residual, norm, out, live)
+
+    def norm(self, x: Tensor, norm: Norm, out: Tensor, live: Tensor, group: int | None = None) -> None:
+        n = int(live)
+        groups = x[:n].double().unflatten(1, (-1, group or x.shape[1]))
+        if norm.kind == NormKind.LAYER:
+            groups = groups - groups.mean(-1, keepdim=True)
+        rows = (_rms_norm(groups, norm.eps) if norm.kind else groups).flatten(1)
+        out[:n] = rows * (1 if norm.weight is None else norm.weight) + (0 if norm.bias is None else norm.bias)
+
+    def add(self, x: Tensor, y: Tensor, live: Tensor, scale: float = 1.0) -> None:
+        n = int(live)
+        x[:n] = x[:n].double() * scale + y[:n]
+
+    def multiply(self, x: Tensor, y: Tensor, live: Tensor, sigmoid: bool = False) -> None:
+        n = int(live)
+        x[:n] *= y[:n].sigmoid() if sigmoid else y[:n]
+
+    def rescale(self, x: Tensor, scale: float, live: Tensor, cap: float | None = None, hard: bool = False) -> None:
+        n = int(live)
+        scaled = x[:n].double() * scale
+        x[:n] = scaled.clamp(-cap, cap) if cap and hard else _soft_cap(scaled, cap)
 
     def matmul(self, x: Tensor, weight: Weight, out: Tensor, live: Tensor, bias: Tensor | None = None) -> None:
         n = int(live)
@@ -88,22 +111,28 @@ class ReferenceOps(Ops):
     def rope_and_store(
         self,
         qkv: Tensor,
-        rotary: Tensor,
+        rotary: Tensor | None,
         heads: Heads,
         batch: Batch,
         cache: KvCache,
         qk_norm: Tensor | None = None,
         eps: float = 0.0,
+        interleaved: bool = False,
+        store: bool = True,
     ) -> None:
         n = int(batch.num_tokens)
-        q, k, v = qkv[:n].double().unflatten(1, (-1, heads.dim)).split([heads.query, heads.kv, heads.kv], dim=1)
+        sizes = [heads.query, heads.kv * store, heads.kv * store]
+        q, k, v = qkv[:n].double().unflatten(1, (-1, heads.dim)).split(sizes, dim=1)
         if qk_norm is not None:
-            q, k = _rms_norm(q, qk_norm[0], eps), _rms_norm(k, qk_norm[1], eps)
-        angles = rotary[batch.positions[:n], None]
-        qkv[:n, : heads.query * heads.dim] = _rotate(q, angles).flatten(1)
+            q, k = _rms_norm(q, eps) * qk_norm[0], _rms_norm(k, eps) * qk_norm[1]
+        if rotary is not None:
+            q, k = (_rotate(x, rotary[batch.positions[:n], None], interleaved) for x in (q, k))
+        qkv[:n, : heads.query * heads.dim] = q.flatten(1)
+        if not store:
+            return
 
         blocks, offsets = _own_slots(batch)
-        kv = torch.stack([_rotate(k, angles), v], dim=2).float()  # [tokens, kv heads, 2, dim]
+        kv = torch.stack([k, v], dim=2).float()  # [tokens, kv heads, 2, dim]
         limit = torch.finfo(cache.data.dtype).max
         if cache.scales is not None:
             scales = kv.abs().amax(-1) / limit
@@ -112,7 +141,14 @@ class ReferenceOps(Ops):
         _by_slot(cache)[blocks, :, :, offsets] = kv.clamp(-limit, limit).to(cache.data.dtype)
 
     def attention(
-        self, q: Tensor, heads: Heads, batch: Batch, cache: KvCache, out: Tensor, window: int | None = None
+        self,
+        q: Tensor,
+        heads: Heads,
+        batch: Batch,
+        cache: KvCache,
+        out: Tensor,
+        window: int | None = None,
+        scoring: Scoring = PLAIN_SCORING,
     ) -> None:
         kv_heads = (torch.arange(heads.query) + heads.offset) // heads.group
         for sequence in range(int(batch.num_sequences)):
@@ -129,17 +165,34 @@ class ReferenceOps(Ops):
             keys, values = kv[:, kv_heads].unbind(2)  # [context, query heads, dim]
 
             queries = q[rows].double().unflatten(1, (heads.query, heads.dim))
-            scores = torch.einsum("thd,chd->htc", queries, keys) * heads.dim**-0.5
-            age = positions[:, None] - context
+            scores = torch.einsum("thd,chd->htc", queries, keys) * (scoring.scale or heads.dim**-0.5)
+            scores, age = _soft_cap(scores, scoring.cap), positions[:, None] - context
+            if scoring.slopes is not None:
+                scores = scores - scoring.slopes[:, None, None] * age
             scores = scores.masked_fill((age < 0) | (age >= reach), -math.inf)
-            out[rows] = torch.einsum("htc,chd->thd", scores.softmax(-1), values).flatten(1)
+            log_mass = scores.logsumexp(-1, keepdim=True)
+            if scoring.sinks is not None:
+                log_mass = log_mass.logaddexp(scoring.sinks[:, None, None])
+            out[rows] = torch.einsum("htc,chd->thd", (scores - log_mass).exp(), values).flatten(1)
 
-    def route(self, logits: Tensor, normalize: bool, expert_ids: Tensor, shares: Tensor, live: Tensor) -> None:
+    def route(
+        self,
+        logits: Tensor,
+        normalize: bool,
+        expert_ids: Tensor,
+        shares: Tensor,
+        live: Tensor,
+        bias: Tensor | None = None,
+        scales: Tensor | None = None,
+    ) -> None:
         n = int(live)
-        best = logits[:n].argsort(dim=-1, descending=True, stable=True)[:, : expert_ids.shape[1]]
-        chosen = logits[:n].double().softmax(-1).gather(1, best)
-        expert_ids[:n] = best
-        shares[:n] = chosen / chosen.sum(-1, keepdim=True) if normalize else chosen
+        weights = logits[:n].double().softmax(-1) if bias is None else logits[:n].double().sigmoid()
+        ranks = logits[:n] if bias is None else weights + bias
+        best = ranks.argsort(dim=-1, descending=True, stable=True)[:, : expert_ids.shape[1]]
+        chosen = weights.gather(1, best)
+        if normalize:
+            chosen = chosen / chosen.sum(-1, keepdim=True)
+        expert_ids[:n], shares[:n] = best, chosen if scales is None else chosen * scales[best]
 
     def expert_matmul(
         self, x: Tensor, weight: Weight, expert_ids: Tensor, out: Tensor, live: Tensor, bias: Tensor | None = None
@@ -223,13 +276,20 @@ def _activate(product: Tensor, weight: Weight) -> Tensor:
     return x
 
 
-def _rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    return x * (x.square().mean(-1, keepdim=True) + eps).rsqrt() * weight
+def _rms_norm(x: Tensor, eps: float) -> Tensor:
+    return x * (x.square().mean(-1, keepdim=True) + eps).rsqrt()
 
 
-def _rotate(x: Tensor, angles: Tensor) -> Tensor:
-    (low, high), (cos, sin) = x.tensor_split(2, dim=-1), angles.tensor_split(2, dim=-1)
-    return torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1)
+def _soft_cap(x: Tensor, cap: float | None) -> Tensor:
+    return cap * (x / cap).tanh() if cap else x
+
+
+def _rotate(x: Tensor, angles: Tensor, interleaved: bool) -> Tensor:
+    dims, (cos, sin) = torch.arange(angles.shape[-1]), angles.tensor_split(2, dim=-1)
+    lows, highs = (dims[::2], dims[1::2]) if interleaved else dims.tensor_split(2)
+    low, high, x = x[..., lows], x[..., highs], x.clone()
+    x[..., lows], x[..., highs] = low * cos - high * sin, high * cos + low * sin
+    return x
 
 
 def _by_slot(cache: KvCache) -> Tensor:

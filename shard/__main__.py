@@ -11,12 +11,14 @@ from lockstep.proto.control import Channel, Failed, Listening
 from lockstep.proto.runtime import logs
 from lockstep.proto.runtime.errors import StartupError
 from lockstep.proto.runtime.lifetime import die_with_launcher
+from lockstep.proto.runtime.pretrained import Helper
 
 log = logging.getLogger("lockstep.shard")
 
 
 def main() -> NoReturn:
     die_with_launcher()
+    transformers = Helper()
     # Importing torch makes objects by the hundred thousand, and no garbage. It overlaps with the launcher's download.
     gc.disable()
     from lockstep.shard.startup import start
@@ -30,7 +32,7 @@ def main() -> NoReturn:
     held = ExitStack()
     try:
         logs.configure(settings.log, f"shard {settings.replica}.{settings.rank}")
-        server, address = start(settings, partial(_fail, channel), held)
+        server, address = start(settings, partial(_fail, channel), held, transformers)
     except Exception as error:
         _fail(channel, "start-up", error)
     gc.freeze()  # what exists by now lasts, and a full collection over it would stall a step for 100 ms

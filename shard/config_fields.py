@@ -33,6 +33,12 @@ class Fields:
             raise self.invalid(key, "a positive number")
         return float(value)
 
+    def numbers(self, key: str) -> tuple[float, ...]:
+        value = self._get(key, None)
+        if not isinstance(value, list) or not all(_is_number(item) and item > 0 for item in value):
+            raise self.invalid(key, "a list of positive numbers")
+        return tuple(map(float, value))
+
     def flag(self, key: str, default: bool = False) -> bool:
         value = self._get(key, default)
         if not isinstance(value, bool):

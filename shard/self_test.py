@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from lockstep.kernels.cuda.sizes import ATTENTION_SPLIT
-from lockstep.kernels.layouts import Activation, Extent
+from lockstep.kernels.layouts import Extent
 from lockstep.kernels.ops import Ops
 from lockstep.kernels.testing import attention, matmul, rows, sampling
 from lockstep.kernels.testing.catalogue import accuracy, standalone
@@ -21,6 +21,7 @@ from lockstep.shard.execution.runner import Runner
 from lockstep.shard.execution.synthetic import SyntheticChunk, blocks_for, build_step, common_blocks
 from lockstep.shard.model.partition import Gather
 from lockstep.shard.model.tensors import layer_sources
+from lockstep.shard.model.workspace import largest_heads
 from lockstep.shard.planning.planner import Planner
 from lockstep.shard.weights.sources import MatrixSource
 
@@ -37,7 +38,7 @@ def run(planner: Planner, runner: Runner, gather: Gather | None, ops: Ops) -> No
     """`ops` is a new backend on the runner's device, since the model's may have too little scratch for the cases."""
     settings, config = planner.settings, planner.config
     experts = 4 if config.experts else 0
-    heads = planner.partitions[settings.rank].heads
+    heads = largest_heads(planner.partitions[settings.rank])
     ops.reserve(Extent(2 * CONTEXT, 8, 8, CONTEXT, heads, INPUTS, config.vocab_size, experts, experts // 2))
     doing = "a gather"
     try:
@@ -59,20 +60,31 @@ def kernel_cases(planner: Planner) -> list[Case]:
     config, partition = planner.config, planner.partitions[planner.settings.rank]
     format = cast(MatrixSource, layer_sources(partition, 0)["down"]).format
     storage = matmul.Storage(format.dtype, format.scale_block)
-    layer = attention.AttentionShape(
-        partition.heads, planner.kv_dtype, config.sliding_window, config.layers[0].attention.qk_norm
+    layers = dict.fromkeys(
+        attention.AttentionShape(
+            partition.heads_of(each),
+            planner.kv_dtype,
+            each.window,
+            each.qk_norm,
+            rotary_dim=each.rope.dim if each.rope else 0,
+            interleaved=each.interleaved,
+            cap=each.cap,
+            alibi=bool(config.slopes),
+            sinks=each.sinks,
+        )
+        for each in config.attentions
     )
     cases = [
         accuracy(matmul.embedding, matmul.Storage(config.dtype), 100, 128),
         accuracy(matmul.product, storage, 3, 64, INPUTS),
-        accuracy(rows.norm, config.hidden_size),
-        accuracy(matmul.product, replace(storage, activation=Activation.SWIGLU), 3, 64, 128),
-        accuracy(attention.mixed_step, layer, CONTEXT),
+        accuracy(rows.norm, config.hidden_size, False, config.norm.name),
+        accuracy(matmul.product, replace(storage, activation=config.mlps[0].activation), 3, 64, 128),
+        *(accuracy(attention.mixed_step, layer, CONTEXT) for layer in layers),
         standalone(sampling.every_rule, config.vocab_size, ("greedy", "everything")),
     ]
     if experts := config.experts:
         cases += [
-            accuracy(rows.routing, experts.num_experts, experts.per_token, experts.normalize),
+            accuracy(rows.routing, experts.num_experts, experts.per_token, experts.normalize, experts.sigmoid),
             accuracy(matmul.expert_product, storage, 5, 4, 2, 64, 128),
             accuracy(rows.combination, experts.per_token, 64),
         ]

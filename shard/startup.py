@@ -9,6 +9,7 @@ import grpc
 import torch
 
 from lockstep.proto.revisions import REVISIONS
+from lockstep.proto.runtime.pretrained import Helper
 from lockstep.proto.settings import ShardSettings
 from lockstep.proto.shard_pb2 import Capacity, InfoResponse
 from lockstep.shard.devices.cpu import claim_memory
@@ -23,11 +24,14 @@ from lockstep.shard.warmup import warm_up
 log = logging.getLogger(__name__)
 
 
-def start(settings: ShardSettings, fail: Callable[[str, Exception], None], held: ExitStack) -> tuple[grpc.Server, str]:
+def start(
+    settings: ShardSettings, fail: Callable[[str, Exception], None], held: ExitStack, transformers: Helper
+) -> tuple[grpc.Server, str]:
     """`held` gets what must last as long as the process."""
     # The kernels have threads of their own, which torch's would only spin against.
     torch.set_num_threads(1)
-    planner = make_planner(settings)
+    with transformers:
+        planner = make_planner(settings, transformers.resolve_config)
     plan = planner.plan()
     if settings.replica == settings.rank == 0:
         log.info("%s", render(planner, plan))
@@ -67,8 +71,8 @@ def describe(planner: Planner, device: Device, weights: ModelWeights, capacity: 
 def _warn_of_saturation(planner: Planner, device: Device) -> None:
     settings, largest = planner.settings, torch.finfo(torch.float16).max
     bounds = kv_bounds(planner.partitions[settings.rank], settings.model.path, device.ops)
-    module = max(bounds, key=bounds.__getitem__)
-    if bounds[module] > largest:
+    module = max(bounds, key=bounds.__getitem__, default=None)
+    if module and bounds[module] > largest:
         remedy = "--kv-cache-dtype float32" if planner.on_cpu else "--dtype bfloat16"
         log.warning(
             "%s can give values up to %.3g, and the float16 KV cache cuts them off at %d, "

@@ -1,4 +1,4 @@
-"""The activations of `layouts.Activation`, by name."""
+"""The activations of `layouts.Activation`, by name, and the soft cap."""
 
 # Triton reads an annotation as an order to specialize, so kernels annotate only their constants.
 # ruff: noqa: ANN001, ANN201
@@ -33,3 +33,9 @@ def activate_gated(gate, up, NAME: tl.constexpr):
         return gate / (1 + tl.exp(-gate * SWIGLU_ALPHA)) * (up + 1)
     else:
         return activate(gate, NAME) * up
+
+
+@triton.jit
+def soft_cap(x, cap):
+    """cap * tanh(x / cap)."""
+    return (1 - 2 / (tl.exp(x * (2 / cap)) + 1)) * cap

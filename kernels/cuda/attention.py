@@ -12,6 +12,7 @@ import triton
 import triton.language as tl
 
 from lockstep.kernels.cuda import sizes
+from lockstep.kernels.cuda.activations import soft_cap
 from lockstep.kernels.cuda.fp8 import to_fp8_code, widen
 from lockstep.kernels.cuda.overlap import is_last_of, wait_for_inputs
 from lockstep.kernels.cuda.rowwise import BLOCK_TOKENS, find_blocks
@@ -21,6 +22,7 @@ SPLIT = tl.constexpr(sizes.ATTENTION_SPLIT)
 NO_SCORE = tl.constexpr(-1e30)
 SPREAD_TOKENS = tl.constexpr(sizes.SPREAD_TOKENS)
 MERGE_ROWS = tl.constexpr(8)
+LOG2_E = tl.constexpr(1.4426950408889634)
 
 
 @triton.jit
@@ -34,8 +36,9 @@ def rope_and_store(
     qkv, rotary, qk_norm, cache, cache_scales, positions, sequences, block_tables, table_starts, live,
     qkv_stride, query_heads, kv_heads, eps,
     DIM: tl.constexpr, HALF_BLOCK: tl.constexpr, VECTORS: tl.constexpr, LIMIT: tl.constexpr, FP8_MANTISSA: tl.constexpr,
+    TURNED: tl.constexpr, INTERLEAVED: tl.constexpr, STORE: tl.constexpr,
 ):  # fmt: skip
-    """A program takes VECTORS heads in a row, whichever tokens they belong to."""
+    """A program takes VECTORS heads in a row, whichever tokens they belong to. Rope turns a head's first TURNED pairs."""
     HALF: tl.constexpr = DIM // 2
     wait_for_inputs()
     vectors = tl.program_id(0) * VECTORS + tl.arange(0, VECTORS)[:, None]
@@ -43,26 +46,37 @@ def rope_and_store(
     is_live, is_query, is_value = tokens < tl.load(live), heads < query_heads, heads >= query_heads + kv_heads
     columns = tl.arange(0, HALF_BLOCK)[None, :]
     mask = is_live & (columns < HALF)
+    lows, gap = columns, HALF  # where each pair's first dimension is, and how far on its second
+    if INTERLEAVED:
+        lows, gap = 2 * columns, 1
+    elif TURNED < HALF:
+        lows, gap = (
+            tl.where(columns < TURNED, columns, columns + TURNED),
+            tl.where(columns < TURNED, TURNED, HALF - TURNED),
+        )
 
-    qkv += tokens.to(tl.int64) * qkv_stride + heads * DIM + columns
+    qkv += tokens.to(tl.int64) * qkv_stride + heads * DIM + lows
     low = tl.load(qkv, mask=mask, other=0.0).to(tl.float32)
-    high = tl.load(qkv + HALF, mask=mask, other=0.0).to(tl.float32)
+    high = tl.load(qkv + gap, mask=mask, other=0.0).to(tl.float32)
     if qk_norm is not None:
         scale = tl.rsqrt(tl.sum(low * low + high * high, 1, keep_dims=True) / DIM + eps)
-        qk_norm += tl.where(is_query, 0, DIM) + columns
+        qk_norm += tl.where(is_query, 0, DIM) + lows
         low = tl.where(is_value, low, low * scale * tl.load(qk_norm, mask=mask, other=0.0))
-        high = tl.where(is_value, high, high * scale * tl.load(qk_norm + HALF, mask=mask, other=0.0))
+        high = tl.where(is_value, high, high * scale * tl.load(qk_norm + gap, mask=mask, other=0.0))
     position = tl.load(positions + tokens, mask=is_live, other=0)
-    rotary += position.to(tl.int64) * DIM + columns
-    cos, sin = (
-        tl.load(rotary, mask=mask & ~is_value, other=1.0),
-        tl.load(rotary + HALF, mask=mask & ~is_value, other=0.0),
-    )
-    low, high = tl.where(is_value, low, low * cos - high * sin), tl.where(is_value, high, high * cos + low * sin)
+    if rotary is not None:
+        rotary += position.to(tl.int64) * (2 * TURNED) + columns
+        turns = mask & ~is_value
+        if TURNED < HALF:
+            turns &= columns < TURNED
+        cos, sin = tl.load(rotary, mask=turns, other=1.0), tl.load(rotary + TURNED, mask=turns, other=0.0)
+        low, high = tl.where(is_value, low, low * cos - high * sin), tl.where(is_value, high, high * cos + low * sin)
 
     tl.debug_barrier()  # the threads that store an element need not be those that loaded it
     tl.store(qkv, low, mask=mask & is_query)
-    tl.store(qkv + HALF, high, mask=mask & is_query)
+    tl.store(qkv + gap, high, mask=mask & is_query)
+    if not STORE:
+        return
 
     stored = is_live & ~is_query
     blocks = find_blocks(
@@ -78,9 +92,9 @@ def rope_and_store(
     low, high = tl.clamp(low, -LIMIT, LIMIT), tl.clamp(high, -LIMIT, LIMIT)
     if cache_scales is not None:
         low, high = to_fp8_code(low, FP8_MANTISSA), to_fp8_code(high, FP8_MANTISSA)
-    cache += slots * DIM + columns
+    cache += slots * DIM + lows
     tl.store(cache, low, mask=mask & stored)
-    tl.store(cache + HALF, high, mask=mask & stored)
+    tl.store(cache + gap, high, mask=mask & stored)
 
 
 @triton.jit
@@ -132,7 +146,7 @@ def _tile_rows(rows, tokens, first_head, query_heads, GROUP: tl.constexpr):
 @triton.jit
 def _sum_split(
     queries, row_positions, cache, cache_scales, table, kv_head, kv_heads, split, first_position, stop, window, scale,
-    DIM: tl.constexpr, TILE_KEYS: tl.constexpr,
+    slopes, CAP: tl.constexpr, DIM: tl.constexpr, TILE_KEYS: tl.constexpr,
 ):  # fmt: skip
     """Online softmax from nothing: the best score, the mass beside it, and the weighted values."""
     ROWS: tl.constexpr = queries.shape[0]
@@ -151,6 +165,10 @@ def _sum_split(
         values = _read_cache(cache + BLOCK_TOKENS * DIM, scales, slots, queries.dtype, DIM, DIM_BLOCK)
 
         scores = tl.dot(queries, tl.trans(keys), input_precision="ieee")
+        if CAP is not None:
+            scores = soft_cap(scores, CAP)
+        if slopes is not None:
+            scores -= slopes[:, None] * (row_positions[:, None] - key_positions[None, :]).to(tl.float32)
         if (first_key + TILE_KEYS - 1 > first_position) | (first_key < stop - window):
             age = row_positions[:, None] - key_positions[None, :]
             scores = tl.where(age.to(tl.uint32) < window.to(tl.uint32), scores, -float("inf"))
@@ -162,8 +180,15 @@ def _sum_split(
 
 
 @triton.jit
+def _add_sinks(best, mass, sinks, heads, mask):
+    if sinks is not None:
+        mass += tl.exp2(tl.load(sinks + heads, mask=mask, other=0.0) * LOG2_E - best)
+    return mass
+
+
+@triton.jit
 def _merge_splits(
-    sums, stats, out, out_stride, first_partial, splits, tokens, first_head, query_heads,
+    sums, stats, out, out_stride, first_partial, splits, tokens, first_head, query_heads, sinks,
     GROUP: tl.constexpr, DIM: tl.constexpr, DIM_BLOCK: tl.constexpr,
 ):  # fmt: skip
     """A few rows at a time, since a decode's tile is mostly empty."""
@@ -179,17 +204,21 @@ def _merge_splits(
             split_mass = tl.load(stats + partials * 2 + 1, mask=live, other=1.0, cache_modifier=".cg")
             split_total = tl.load(sums + partials[:, None] * DIM + columns, mask=mask, other=0.0, cache_modifier=".cg")
             best, mass, total = _fold(best, mass, total, split_best, split_mass, split_total)
+        mass = _add_sinks(best, mass, sinks, heads, live)
         tl.store(out + (places * out_stride + heads * DIM)[:, None] + columns, total / mass[:, None], mask=mask)
 
 
 @triton.jit(do_not_specialize=["query_heads", "kv_heads", "offset", "window", "capacity"])
 def attend(
     q, cache, cache_scales, out, sums, stats, tickets, positions, query_starts, block_tables, table_starts,
-    num_sequences, q_stride, out_stride, query_heads, kv_heads, offset, window, scale, capacity,
-    GROUP: tl.constexpr, DIM: tl.constexpr, DIM_BLOCK: tl.constexpr, SEQUENCES: tl.constexpr,
+    num_sequences, q_stride, out_stride, query_heads, kv_heads, offset, window, scale, capacity, slopes, sinks,
+    CAP: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, DIM_BLOCK: tl.constexpr, SEQUENCES: tl.constexpr,
     TILE_ROWS: tl.constexpr, TILE_KEYS: tl.constexpr,
 ):  # fmt: skip
-    """The programs take turns at the step's work items: a tile and a KV head, with one of its splits or with all."""
+    """The programs take turns at the step's work items: a tile and a KV head, with one of its splits or with all.
+
+    `scale` takes a dot product to a power of two, and CAP is in a dot product's units.
+    """
     TILE_TOKENS: tl.constexpr = TILE_ROWS // GROUP
     wait_for_inputs()
     live = tl.load(num_sequences)
@@ -223,13 +252,17 @@ def attend(
             columns = tl.arange(0, DIM_BLOCK)[None, :]
             mask = row_mask[:, None] & (columns < DIM)
             queries = tl.load(tile_q + (places * q_stride + heads * DIM)[:, None] + columns, mask=mask, other=0.0)
+            row_slopes = None
+            if slopes is not None:
+                row_slopes = tl.load(slopes + heads, mask=row_mask, other=0.0) * LOG2_E / scale
             table = block_tables + tl.load(table_starts + sequence)
             best, mass = tl.full((TILE_ROWS,), NO_SCORE, tl.float32), tl.zeros((TILE_ROWS,), tl.float32)
             total = tl.zeros((TILE_ROWS, DIM_BLOCK), tl.float32)
             for split in range(first_split, first_split + own_splits):
                 split_best, split_mass, split_total = _sum_split(
                     queries, first_position + places, cache, cache_scales, table,
-                    kv_head, kv_heads, split, first_position, first_position + tokens, window, scale, DIM, TILE_KEYS,
+                    kv_head, kv_heads, split, first_position, first_position + tokens, window, scale,
+                    row_slopes, CAP, DIM, TILE_KEYS,
                 )  # fmt: skip
                 # Folding into nothing is exact, so a spread item's sums stay its split's.
                 best, mass, total = _fold(best, mass, total, split_best, split_mass, split_total)
@@ -242,8 +275,9 @@ def attend(
                 if is_last_of(parts, tickets + first_partial * kv_heads + kv_head):
                     _merge_splits(
                         sums, stats, tile_out, out_stride, first_partial, splits, tokens, first_head, query_heads,
-                        GROUP, DIM, DIM_BLOCK,
+                        sinks, GROUP, DIM, DIM_BLOCK,
                     )  # fmt: skip
             else:
+                mass = _add_sinks(best, mass, sinks, heads, row_mask)
                 targets = tile_out + (places * out_stride + heads * DIM)[:, None] + columns
                 tl.store(targets, total / mass[:, None], mask=mask)

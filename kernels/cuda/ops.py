@@ -15,7 +15,19 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from lockstep.kernels.cuda import attention, matmul, packing, processors, rowwise, sampling, sizes, tiles
 from lockstep.kernels.cuda.sizes import ceil_div, power_of_two
-from lockstep.kernels.layouts import Activation, Batch, Choices, Extent, Heads, KvCache, LogitRows, Weight
+from lockstep.kernels.layouts import (
+    PLAIN_SCORING,
+    Activation,
+    Batch,
+    Choices,
+    Extent,
+    Heads,
+    KvCache,
+    LogitRows,
+    Norm,
+    Scoring,
+    Weight,
+)
 from lockstep.kernels.ops import Ops
 
 COLUMN_BLOCK = 1024
@@ -91,15 +103,29 @@ class CudaOps(Ops):
     def embed(self, token_ids: Tensor, table: Weight, out: Tensor, live: Tensor) -> None:
         self.take_rows(table.data, token_ids, out, live)
 
-    def add_rms_norm(
-        self, x: Tensor, residual: Tensor, weight: Tensor, eps: float, out: Tensor, live: Tensor, first: bool = False
-    ) -> None:
-        block = power_of_two(x.shape[1])
+    def add_norm(self, x: Tensor, residual: Tensor, norm: Norm, out: Tensor, live: Tensor, first: bool = False) -> None:
         self.launch(
-            rowwise.add_rms_norm, (len(x),),
-            x, residual, weight, out, live, x.stride(0), residual.stride(0), out.stride(0), x.shape[1], float(eps),
-            int(first), BLOCK=block, num_warps=min(max(block // 512, 1), 16),
+            rowwise.add_norm, (len(x),),
+            x, residual, norm.weight, norm.bias, out, live, x.stride(0), residual.stride(0), out.stride(0), x.shape[1],
+            float(norm.eps), int(first), **_norm_options(norm, x.shape[1]),
         )  # fmt: skip
+
+    def norm(self, x: Tensor, norm: Norm, out: Tensor, live: Tensor, group: int | None = None) -> None:
+        width = group or x.shape[1]
+        self.launch(
+            rowwise.norm, (len(x), x.shape[1] // width),
+            x, norm.weight, norm.bias, out, live, x.stride(0), out.stride(0), width, float(norm.eps),
+            **_norm_options(norm, width),
+        )  # fmt: skip
+
+    def add(self, x: Tensor, y: Tensor, live: Tensor, scale: float = 1.0) -> None:
+        self._update("ADD", x, y, live, scale)
+
+    def multiply(self, x: Tensor, y: Tensor, live: Tensor, sigmoid: bool = False) -> None:
+        self._update("GATE" if sigmoid else "MULTIPLY", x, y, live)
+
+    def rescale(self, x: Tensor, scale: float, live: Tensor, cap: float | None = None, hard: bool = False) -> None:
+        self._update("SCALE" if cap is None else "CLAMP" if hard else "SOFT_CAP", x, None, live, scale, cap or 0.0)
 
     def matmul(self, x: Tensor, weight: Weight, out: Tensor, live: Tensor, bias: Tensor | None = None) -> None:
         self._multiply(x, weight, out, live, bias)
@@ -107,30 +133,41 @@ class CudaOps(Ops):
     def rope_and_store(
         self,
         qkv: Tensor,
-        rotary: Tensor,
+        rotary: Tensor | None,
         heads: Heads,
         batch: Batch,
         cache: KvCache,
         qk_norm: Tensor | None = None,
         eps: float = 0.0,
+        interleaved: bool = False,
+        store: bool = True,
     ) -> None:
-        dtype = cache.data.dtype
+        dtype, kv_heads = cache.data.dtype, heads.kv * store
         self.launch(
-            attention.rope_and_store, (ceil_div(len(qkv) * (heads.query + 2 * heads.kv), ROPE_VECTORS),),
+            attention.rope_and_store, (ceil_div(len(qkv) * (heads.query + 2 * kv_heads), ROPE_VECTORS),),
             qkv, rotary, qk_norm, cache.data.view(torch.uint8) if dtype in FP8_MANTISSAS else cache.data, cache.scales,
             batch.positions, batch.sequences, batch.block_tables, batch.table_starts, batch.num_tokens,
-            qkv.stride(0), heads.query, heads.kv, float(eps),
+            qkv.stride(0), heads.query, kv_heads, float(eps),
             DIM=heads.dim, HALF_BLOCK=power_of_two(heads.dim // 2), VECTORS=ROPE_VECTORS, LIMIT=torch.finfo(dtype).max,
-            FP8_MANTISSA=FP8_MANTISSAS.get(dtype), num_warps=8,
+            FP8_MANTISSA=FP8_MANTISSAS.get(dtype), TURNED=0 if rotary is None else rotary.shape[1] // 2,
+            INTERLEAVED=interleaved, STORE=store, num_warps=8,
         )  # fmt: skip
 
     def attention(
-        self, q: Tensor, heads: Heads, batch: Batch, cache: KvCache, out: Tensor, window: int | None = None
+        self,
+        q: Tensor,
+        heads: Heads,
+        batch: Batch,
+        cache: KvCache,
+        out: Tensor,
+        window: int | None = None,
+        scoring: Scoring = PLAIN_SCORING,
     ) -> None:
         tile, scratch = tiles.attention_tile(q.dtype, cache.data.dtype, heads.dim), self._scratch
         tile_rows, partials = max(tile.rows, power_of_two(heads.group)), len(scratch["attention_sums"])
         most_tiles = len(q) // (tile_rows // heads.group) + len(batch.table_starts)
         most_turns = most_tiles * heads.kv * ceil_div(self._extent.positions, sizes.ATTENTION_SPLIT)
+        scale = scoring.scale or heads.dim**-0.5
         # sm_80 has no e4m3 type.
         as_bytes = cache.data.dtype == torch.float8_e4m3fn and self._capability < (8, 9)
         self.launch(
@@ -139,16 +176,25 @@ class CudaOps(Ops):
             scratch["attention_sums"], scratch["attention_stats"], scratch["tickets"],
             batch.positions, batch.query_starts, batch.block_tables, batch.table_starts, batch.num_sequences,
             q.stride(0), out.stride(0), heads.query, heads.kv, heads.offset, min(window or NO_WINDOW, NO_WINDOW),
-            heads.dim**-0.5 * math.log2(math.e), partials,
+            scale * math.log2(math.e), partials, scoring.slopes, scoring.sinks, CAP=scoring.cap and scoring.cap / scale,
             GROUP=heads.group, DIM=heads.dim, DIM_BLOCK=tile.dim, TILE_ROWS=tile_rows, TILE_KEYS=tile.keys,
             SEQUENCES=power_of_two(max(self._extent.sequences, 128)), num_warps=tile.warps, num_stages=tile.stages,
         )  # fmt: skip
 
-    def route(self, logits: Tensor, normalize: bool, expert_ids: Tensor, shares: Tensor, live: Tensor) -> None:
+    def route(
+        self,
+        logits: Tensor,
+        normalize: bool,
+        expert_ids: Tensor,
+        shares: Tensor,
+        live: Tensor,
+        bias: Tensor | None = None,
+        scales: Tensor | None = None,
+    ) -> None:
         self.launch(
             rowwise.route, (len(logits),),
             logits, expert_ids, shares, live, logits.stride(0), logits.shape[1], shares.shape[1], int(normalize),
-            BLOCK=max(32, power_of_two(logits.shape[1])), num_warps=1,
+            bias, scales, BLOCK=max(32, power_of_two(logits.shape[1])), num_warps=1,
         )  # fmt: skip
 
     def expert_matmul(
@@ -222,6 +268,15 @@ class CudaOps(Ops):
             num_warps=tile.warps, num_stages=tile.stages,
         )  # fmt: skip
 
+    def _update(
+        self, kind: str, x: Tensor, y: Tensor | None, live: Tensor, scale: float = 1.0, cap: float = 0.0
+    ) -> None:
+        self.launch(
+            rowwise.update, (len(x), ceil_div(x.shape[1], COLUMN_BLOCK)),
+            x, y, live, x.stride(0), 0 if y is None else y.stride(0), x.shape[1], float(scale), float(cap),
+            KIND=kind, BY_ROW=y is not None and y.shape[1] == 1, BLOCK=COLUMN_BLOCK,
+        )  # fmt: skip
+
     def _tiled(self, matrix: Tensor, rows: int, columns: int) -> Tensor | TensorDescriptor:
         """A descriptor, where the tensor memory accelerator can read the matrix."""
         if not tiles.has_deep_memory(self._capability) or (matrix.data_ptr() | matrix.stride(0) * matrix.itemsize) % 16:
@@ -230,6 +285,11 @@ class CudaOps(Ops):
 
     def _by_column_blocks(self, kernel: Any, out: Tensor, *arguments: Any) -> None:
         self.launch(kernel, (len(out), ceil_div(out.shape[1], COLUMN_BLOCK)), *arguments, BLOCK=COLUMN_BLOCK)
+
+
+def _norm_options(norm: Norm, width: int) -> dict[str, Any]:
+    block = power_of_two(width)
+    return {"KIND": norm.kind.name, "BLOCK": block, "num_warps": min(max(block // 512, 1), 16)}
 
 
 def _name(dtype: torch.dtype) -> str:

@@ -1,13 +1,14 @@
 """Kernels that work on one row at a time. Their blocks and warps follow the row's width, never the number of rows."""
 
 # Triton reads an annotation as an order to specialize, so kernels annotate only their constants.
-# ruff: noqa: ANN001, ANN201
+# ruff: noqa: ANN001, ANN201, ANN202
 # mypy: allow-untyped-defs
 
 import triton
 import triton.language as tl
 
 from lockstep.kernels import layouts
+from lockstep.kernels.cuda.activations import soft_cap
 from lockstep.kernels.cuda.overlap import wait_for_inputs
 
 BLOCK_TOKENS = tl.constexpr(layouts.BLOCK_TOKENS)
@@ -34,31 +35,97 @@ def load_tokens(
     tl.store(slot_tokens + blocks * BLOCK_TOKENS + position % BLOCK_TOKENS, ids, mask=mask)
 
 
+@triton.jit
+def _load_optional(values, columns, mask, absent: tl.constexpr):
+    if values is None:
+        return absent
+    else:
+        return tl.load(values + columns, mask=mask)
+
+
+@triton.jit
+def _normalize(x, mask, width, eps, KIND: tl.constexpr):
+    if KIND == "LAYER":
+        x = tl.where(mask, x - tl.sum(x, 0) / width, 0.0)
+    if KIND != "NONE":
+        x *= tl.rsqrt(tl.sum(x * x, 0) / width + eps)
+    return x
+
+
 @triton.jit(do_not_specialize=["first"])
-def add_rms_norm(
-    x, residual, weight, out, live, x_stride, residual_stride, out_stride, width, eps, first, BLOCK: tl.constexpr
-):
+def add_norm(
+    x, residual, weight, bias, out, live, x_stride, residual_stride, out_stride, width, eps, first,
+    KIND: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
     wait_for_inputs()
     row = tl.program_id(0).to(tl.int64)
     if row < tl.load(live):
         columns = tl.arange(0, BLOCK)
         mask = columns < width
         stream = residual + row * residual_stride + columns
-        gains = tl.load(weight + columns, mask=mask)
+        gains = _load_optional(weight, columns, mask, 1.0)
         total = tl.load(x + row * x_stride + columns, mask=mask, other=0.0).to(tl.float32)
         total += tl.load(stream, mask=columns < tl.where(first == 0, width, 0), other=0.0)
-        scale = tl.rsqrt(tl.sum(total * total, 0) / width + eps)
+        normed = _normalize(total, mask, width, eps, KIND)
         tl.store(stream, total, mask=mask)
-        tl.store(out + row * out_stride + columns, total * scale * gains, mask=mask)
+        normed *= gains
+        if bias is not None:
+            normed += tl.load(bias + columns, mask=mask)
+        tl.store(out + row * out_stride + columns, normed, mask=mask)
+
+
+# A row's alignment follows the shard count, and would otherwise choose the order of the sums.
+@triton.jit(do_not_specialize=["x", "weight", "bias", "out", "x_stride", "out_stride"])
+def norm(x, weight, bias, out, live, x_stride, out_stride, width, eps, KIND: tl.constexpr, BLOCK: tl.constexpr):
+    """A program takes one group of `width` columns."""
+    wait_for_inputs()
+    row = tl.program_id(0).to(tl.int64)
+    if row < tl.load(live):
+        columns, mask = tl.program_id(1) * width + tl.arange(0, BLOCK), tl.arange(0, BLOCK) < width
+        values = tl.load(x + row * x_stride + columns, mask=mask, other=0.0).to(tl.float32)
+        values = _normalize(values, mask, width, eps, KIND) * _load_optional(weight, columns, mask, 1.0)
+        tl.debug_barrier()  # `out` may be `x`, and the threads that store an element need not be those that loaded it
+        tl.store(out + row * out_stride + columns, values + _load_optional(bias, columns, mask, 0.0), mask=mask)
+
+
+@triton.jit
+def update(
+    x, y, live, x_stride, y_stride, width, scale, cap, KIND: tl.constexpr, BY_ROW: tl.constexpr, BLOCK: tl.constexpr
+):
+    """The ops that change each element of `x` on its own."""
+    wait_for_inputs()
+    row = tl.program_id(0).to(tl.int64)
+    if row < tl.load(live):
+        columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+        mask = columns < width
+        values = tl.load(x + row * x_stride + columns, mask=mask, other=0.0).to(tl.float32) * scale
+        if y is not None:
+            others = tl.load(y + row * y_stride + columns * (0 if BY_ROW else 1), mask=mask, other=0.0).to(tl.float32)
+        if KIND == "ADD":
+            values += others
+        elif KIND == "MULTIPLY":
+            values *= others
+        elif KIND == "GATE":
+            values /= 1 + tl.exp(-others)
+        elif KIND == "CLAMP":
+            values = tl.clamp(values, -cap, cap)
+        elif KIND == "SOFT_CAP":
+            values = soft_cap(values, cap)
+        tl.store(x + row * x_stride + columns, values, mask=mask)
 
 
 @triton.jit(do_not_specialize=["logits_stride", "num_experts", "choices", "normalize"])
-def route(logits, expert_ids, shares, live, logits_stride, num_experts, choices, normalize, BLOCK: tl.constexpr):
+def route(
+    logits, expert_ids, shares, live, logits_stride, num_experts, choices, normalize, bias, scales, BLOCK: tl.constexpr
+):
     wait_for_inputs()
     row = tl.program_id(0)
     if row < tl.load(live):
         experts = tl.arange(0, BLOCK)
         scores = tl.load(logits + row * logits_stride + experts, mask=experts < num_experts, other=-float("inf"))
+        if bias is not None:
+            weights = 1 / (1 + tl.exp(-scores))
+            scores = weights + tl.load(bias + experts, mask=experts < num_experts, other=-float("inf"))
         # Even a row of NaNs must name distinct experts that exist, since later kernels index by them.
         scores = tl.where(scores == scores, scores, -float("inf"))
         places = tl.full((BLOCK,), -1, tl.int32)
@@ -66,8 +133,13 @@ def route(logits, expert_ids, shares, live, logits_stride, num_experts, choices,
             best = tl.max(tl.where(places < 0, scores, -float("inf")), 0)
             chosen = tl.min(tl.where((places < 0) & (scores == best), experts, BLOCK), 0)
             places = tl.where(experts == chosen, place, places)
-        weights = tl.exp(scores - tl.max(scores, 0))
+        if bias is None:
+            weights = tl.exp(scores - tl.max(scores, 0))
         total = tl.sum(tl.where((places >= 0) | (normalize == 0), weights, 0.0), 0)
+        if bias is not None:
+            total = tl.where(normalize == 0, 1.0, total)
+        if scales is not None:
+            weights *= tl.load(scales + experts, mask=places >= 0, other=0.0)
         tl.store(expert_ids + row * choices + places, experts, mask=places >= 0)
         tl.store(shares + row * choices + places, weights / total, mask=places >= 0)
 

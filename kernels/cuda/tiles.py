@@ -82,6 +82,8 @@ def fastest_tile(tiles: MatmulTiles, rows: int, columns: int, experts: int, mult
 def attention_tile(dtype: torch.dtype, cache_dtype: torch.dtype, dim: int) -> AttentionTile:
     """It follows the model alone: `tl.sum` adds in an order that follows the tile and the warps."""
     dim = max(16, power_of_two(dim))
+    if dim > 256:
+        return AttentionTile(rows=16, keys=16, dim=dim, warps=8, stages=1)
     if torch.float32 in (dtype, cache_dtype):
         return AttentionTile(rows=32, keys=16, dim=dim, warps=8, stages=1)
     if dim > 128:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from lockstep.kernels.layouts import Heads
+from lockstep.kernels.layouts import Heads, Scoring
 from lockstep.kernels.testing.pages import Pages, Run
 from lockstep.kernels.testing.rig import Mismatch, Results, Rig, require_same_bits
 
@@ -26,11 +26,19 @@ class AttentionShape:
     cache_dtype: torch.dtype
     window: int | None = None
     qk_norm: bool = False
+    rotary_dim: int | None = None  # None is the whole head
+    interleaved: bool = False
+    scale: float | None = None
+    cap: float | None = None
+    alibi: bool = False
+    sinks: bool = False
 
     def __str__(self) -> str:
         heads = self.heads
         shape = f"{heads.query}q{heads.kv}kv{heads.dim}" + (f"+{heads.offset}" if heads.offset else "")
         extras = [f"window{self.window}"] * bool(self.window) + ["normed"] * self.qk_norm
+        extras += [name for name in ("interleaved", "scale", "cap", "alibi", "sinks") if getattr(self, name)]
+        extras += [f"rotary{self.rotary_dim}"] * (self.rotary_dim is not None)
         return "-".join([shape, str(self.cache_dtype).removeprefix("torch."), *extras])
 
 
@@ -41,7 +49,12 @@ class Scene:
         heads = layer.heads
         self.rig, self.layer, self.lengths = rig, layer, lengths
         self.qkv = [rig.normal(length, heads.query + 2 * heads.kv, heads.dim) for length in lengths]
-        self.rotary = rotary_table(rig, max(lengths), heads.dim)
+        rotary_dim = heads.dim if layer.rotary_dim is None else layer.rotary_dim
+        self.rotary = rotary_table(rig, max(lengths), rotary_dim) if rotary_dim else None
+        slopes = rig.put(rig.normal(heads.query).abs() / 50) if layer.alibi else None
+        self.scoring = Scoring(
+            layer.scale, layer.cap, slopes, rig.put(rig.normal(heads.query) * 4) if layer.sinks else None
+        )
         self.qk_norm = rig.put(1 + rig.normal(2, heads.dim) / 4) if layer.qk_norm else None
         self.reset()
 
@@ -54,15 +67,17 @@ class Scene:
         """Returns the rotated queries."""
         heads, batch = self.layer.heads, self.pages.batch(runs, padding)
         qkv = self.rig.matrix(torch.cat([self.qkv[s][start:stop] for s, start, stop in runs]).flatten(1), padding)
-        self.rig.ops.rope_and_store(qkv, self.rotary, heads, batch, self.cache, self.qk_norm, 1e-6)
+        self.rig.ops.rope_and_store(
+            qkv, self.rotary, heads, batch, self.cache, self.qk_norm, 1e-6, self.layer.interleaved
+        )
         if not bool((self.cache.data[self.pages.spare].view(torch.uint8) == 0xFF).all()):
             raise Mismatch("a block that no sequence owns was written")
         return qkv[:, : heads.query * heads.dim]
 
     def step(self, runs: Sequence[Run], padding: int = 0) -> Tensor:
         q = self.store(runs, padding)
-        out = self.rig.blank(*q.shape)
-        self.rig.ops.attention(q, self.layer.heads, self.pages.batch(runs, padding), self.cache, out, self.layer.window)
+        out, batch = self.rig.blank(*q.shape), self.pages.batch(runs, padding)
+        self.rig.ops.attention(q, self.layer.heads, batch, self.cache, out, self.layer.window, self.scoring)
         return out[: len(out) - padding]
 
 
@@ -77,6 +92,16 @@ def mixed_step(rig: Rig, layer: AttentionShape, context: int) -> Results:
     scene = Scene(rig, layer, [run.stop for run in runs])
     queries = scene.store([Run(run.sequence, 0, run.start) for run in runs if run.start])
     return {"queries": queries, "attended": scene.step(runs, padding=3)}
+
+
+def queries_alone(rig: Rig, layer: AttentionShape) -> Results:
+    """A layer that reads another's cache turns its queries alike, and writes nothing."""
+    scene, heads, runs = Scene(rig, layer, [9]), layer.heads, [Run(0, 0, 9)]
+    q, batch = rig.matrix(scene.qkv[0][:, : heads.query].flatten(1)), scene.pages.batch(runs)
+    rig.ops.rope_and_store(q, scene.rotary, heads, batch, scene.cache, scene.qk_norm, 1e-6, store=False)
+    if not bool((scene.cache.data.view(torch.uint8) == 0xFF).all()):
+        raise Mismatch("the cache was written")
+    return {"queries": q}
 
 
 def extreme_values(rig: Rig, layer: AttentionShape) -> Results:

@@ -87,6 +87,10 @@ def _row_cases() -> list[Case]:
             for shape in ((2, 2), (8, 2), (60, 7))
             for normalize in (False, True)
         ),
+        *(accuracy(rows.norm, 77, False, kind) for kind in ("LAYER", "NONE")),
+        *(accuracy(rows.group_norm, 3, 22, kind) for kind in ("RMS", "LAYER", "NONE")),
+        accuracy(rows.elementwise, 1100),
+        *(accuracy(rows.routing, 60, 7, *traits) for traits in ((True, True), (False, True), (True, False, True))),
         *(accuracy(rows.combination, k, width) for k, width in ((1, 5), (3, 1100))),
         *(accuracy(rows.selection, width) for width in (5, 1100)),
     ]
@@ -100,12 +104,22 @@ def _attention_cases(half: torch.dtype) -> list[Case]:
         AttentionShape(Heads(query=4, kv=2, dim=80, group=7, offset=5), torch.float8_e4m3fn, qk_norm=True),
         AttentionShape(Heads(query=1, kv=1, dim=6, group=4, offset=3), torch.float32),
     ]
+    odd_shapes += [
+        AttentionShape(Heads(query=2, kv=1, dim=512, group=2), half, qk_norm=True, rotary_dim=128, scale=0.03),
+        AttentionShape(GROUPED, half, 21, qk_norm=True, rotary_dim=20, interleaved=True, cap=2.0),
+    ]
+    unrotated = AttentionShape(
+        Heads(query=3, kv=2, dim=16, group=2, offset=1), half, rotary_dim=0, alibi=True, sinks=True
+    )
     plain, windows = by_type[0], [AttentionShape(GROUPED, half, window) for window in (1, 21, 530)]
     return [
         *(accuracy(attention.mixed_step, layer, 1100) for layer in (plain, windows[2])),
         *(accuracy(attention.mixed_step, layer, 150) for layer in (*by_type[1:], *odd_shapes, *windows[:2])),
         *(accuracy(attention.extreme_values, layer) for layer in by_type),
         standalone(attention.by_chunks, by_type[2], 40, 40),
+        accuracy(attention.mixed_step, unrotated, 600),
+        accuracy(attention.queries_alone, odd_shapes[0]),
+        standalone(attention.by_chunks, replace(unrotated, cap=2.0), 530, 24),
         standalone(attention.by_chunks, plain, 1036, 24),
         standalone(attention.by_chunks, AttentionShape(GROUPED, half, 100), 620, 24),
         *(standalone(attention.by_heads, plain, *heads) for heads in ((0, 2), (2, 5), (5, 6))),

@@ -4,7 +4,7 @@ from dataclasses import fields, replace
 
 import torch
 
-from lockstep.kernels.layouts import BLOCK_TOKENS, Activation
+from lockstep.kernels.layouts import BLOCK_TOKENS, Activation, Norm, NormKind
 from lockstep.kernels.testing.attention import AttentionShape, rotary_table
 from lockstep.kernels.testing.matmul import RandomWeight, Storage
 from lockstep.kernels.testing.pages import Pages, Run
@@ -62,7 +62,7 @@ class ReplayedStep:
         ops, batch, heads, live = self.rig.ops, self.batch, self.layer.heads, self.batch.num_tokens
         ops.load_tokens(batch, self.last_sampled, self.slot_tokens)
         ops.embed(batch.token_ids, self.table, self.x, live)
-        ops.add_rms_norm(self.x, self.residual, self.norm, 1e-5, self.normed, live, first=True)
+        ops.add_norm(self.x, self.residual, Norm(NormKind.RMS, 1e-5, self.norm), self.normed, live, first=True)
         ops.matmul(self.normed, self.qkv_weight, self.qkv, live)
         ops.rope_and_store(self.qkv, self.rotary, heads, batch, self.cache)
         ops.attention(self.qkv[:, : heads.query * heads.dim], heads, batch, self.cache, self.attended)

@@ -4,32 +4,68 @@ from collections.abc import Callable
 
 import torch
 
+from lockstep.kernels.layouts import Norm, NormKind
 from lockstep.kernels.testing.rig import Results, Rig, require_same_bits
 
 ROWS = 5
 PADDING = 2
 
 
-def norm(rig: Rig, width: int, first: bool = False) -> Results:
-    x, before, weight = rig.normal(ROWS, width), rig.normal(ROWS, width) * 4, rig.put(rig.normal(width))
+def norm(rig: Rig, width: int, first: bool = False, kind: str = "RMS") -> Results:
+    x, before, norm = rig.normal(ROWS, width), rig.normal(ROWS, width) * 4, _random_norm(rig, kind, width)
     x[0], before[0] = 0, 0  # only eps keeps this row finite
 
     def run(rows: slice, count: int) -> Results:
         out = rig.blank(count + PADDING, width)
         residual = rig.matrix(before[rows] * (torch.nan if first else 1), PADDING, torch.float32)
-        rig.ops.add_rms_norm(rig.matrix(x[rows], PADDING), residual, weight, 1e-5, out, rig.live(count), first)
+        rig.ops.add_norm(rig.matrix(x[rows], PADDING), residual, norm, out, rig.live(count), first)
         return {"normed": out[:count], "residual": residual[:count]}
 
     return _together_and_alone(run)
 
 
-def routing(rig: Rig, experts: int, k: int, normalize: bool) -> Results:
+def group_norm(rig: Rig, groups: int, width: int, kind: str) -> Results:
+    """In place, and from a residual."""
+    x, norm = rig.normal(ROWS, groups * width), _random_norm(rig, kind, groups * width)
+
+    def run(rows: slice, count: int) -> Results:
+        same, out, live = rig.matrix(x[rows], PADDING), rig.blank(count + PADDING, groups * width), rig.live(count)
+        rig.ops.norm(same, norm, same, live, width)
+        rig.ops.norm(rig.matrix(x[rows] + 3, PADDING, torch.float32), norm, out, live)
+        return {"groups": same[:count], "whole": out[:count]}
+
+    return _together_and_alone(run)
+
+
+def elementwise(rig: Rig, width: int) -> Results:
+    x, y, column = rig.normal(ROWS, width) * 4, rig.normal(ROWS, width) * 2, rig.normal(ROWS, 1)
+
+    def run(rows: slice, count: int) -> Results:
+        ops, live = rig.ops, rig.live(count)
+        results = {name: rig.matrix(x[rows], PADDING) for name in ("added", "gated", "by row", "scaled", "clamped")}
+        results |= {name: rig.matrix(x[rows], PADDING, torch.float32) for name in ("multiplied", "capped")}
+        others = rig.matrix(y[rows], PADDING)
+        ops.add(results["added"], others, live, 0.3)
+        ops.multiply(results["multiplied"], others, live)
+        ops.multiply(results["gated"], others, live, sigmoid=True)
+        ops.multiply(results["by row"], rig.matrix(column[rows], PADDING, torch.float32), live, sigmoid=True)
+        ops.rescale(results["scaled"], 1.7, live)
+        ops.rescale(results["clamped"], 1.0, live, 2.0, hard=True)
+        ops.rescale(results["capped"], 2.0, live, 5.0)
+        return {name: result[:count] for name, result in results.items()}
+
+    return _together_and_alone(run)
+
+
+def routing(rig: Rig, experts: int, k: int, normalize: bool, sigmoid: bool = False, scaled: bool = False) -> Results:
     logits = rig.normal(ROWS, experts)
+    bias, scales = (rig.put(rig.normal(experts) / 2) if wanted else None for wanted in (sigmoid, scaled))
     logits[0], logits[1], logits[2] = 0, logits[1].round(), logits[2] + 200  # ties, and an exp that would overflow
 
     def run(rows: slice, count: int) -> Results:
         ids, shares = rig.indices(torch.full((count, k), -1), PADDING), rig.put(torch.zeros(count + PADDING, k))
-        rig.ops.route(rig.matrix(logits[rows], PADDING, torch.float32), normalize, ids, shares, rig.live(count))
+        scores = rig.matrix(logits[rows], PADDING, torch.float32)
+        rig.ops.route(scores, normalize, ids, shares, rig.live(count), bias, scales)
         return {"experts": ids[:count], "shares": shares[:count]}
 
     return _together_and_alone(run)
@@ -53,6 +89,11 @@ def selection(rig: Rig, width: int) -> Results:
         rig.ops.take_rows(x, rig.indices([4, 0, 4], PADDING), out, rig.live(3))
         results[name] = out[:3]
     return results
+
+
+def _random_norm(rig: Rig, kind: str, width: int) -> Norm:
+    weight = None if kind == "NONE" else rig.put(rig.normal(width))
+    return Norm(NormKind[kind], 1e-5, weight, rig.put(rig.normal(width)) if kind == "LAYER" else None)
 
 
 def _together_and_alone(run: Callable[[slice, int], Results]) -> Results:

@@ -26,7 +26,9 @@ class Conversation:
     parallel_calls: bool = True
     tool_prompt: str | None = None  # appended to the last message when tools are offered
     template_variables: Mapping[str, Any] | None = None
-    separate_reasoning: bool | None = None  # False: a thought is part of the text, with its tags. None: as the flag says
+    separate_reasoning: bool | None = (
+        None  # False: a thought is part of the text, with its tags. None: as the flag says
+    )
     reasoning_effort: str | None = None  # for the template; "none" asks for no thought
     reasoning_budget: int | None = None  # the thought is closed after this many tokens
 

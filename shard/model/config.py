@@ -1,138 +1,184 @@
 """Reads config.json, with the flags that change it, into a `ModelSpec`."""
 
+import json
 import logging
+import re
 from collections.abc import Mapping
+from contextlib import suppress
+from functools import reduce
 from pathlib import Path
 from typing import Any
 
 from lockstep.kernels.layouts import MAX_HEAD_DIM
 from lockstep.proto.runtime.errors import StartupError
 from lockstep.proto.runtime.files import read_json
+from lockstep.proto.runtime.pretrained import Resolver, resolve_config
 from lockstep.proto.settings import ModelSettings
 from lockstep.shard.config_fields import Fields, with_overrides
-from lockstep.shard.model.families import FAMILIES, Family
-from lockstep.shard.model.rope import read_rope
+from lockstep.shard.model.families import FAMILIES, MULTIMODAL, REFUSALS, Traits
+from lockstep.shard.model.rules import FULL, SLIDING, Config
 from lockstep.shard.model.spec import AttentionSpec, LayerSpec, MlpSpec, ModelSpec
 from lockstep.shard.weights.checkpoint import WIDE_DTYPES, stored_dtype
 from lockstep.shard.weights.formats import Formats
-from lockstep.shard.weights.published import read_scheme
+from lockstep.shard.weights.published import find_scheme
 
 log = logging.getLogger(__name__)
 
 MAX_LAYERS = 1024
 MAX_EXPERTS = 1024
 DTYPES_BY_NAME = {str(dtype).removeprefix("torch."): dtype for dtype in WIDE_DTYPES.values()}
+GENERATING = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
+OWN_KEYS = ("architectures", "dtype", "quantization_config", "eos_token_id")  # read as they are stored
+ROPE_KEYS = ("rope_theta", "partial_rotary_factor")  # at the top of older configs
 
 
-def load_config(settings: ModelSettings) -> ModelSpec:
+def load_config(
+    settings: ModelSettings, max_total_tokens: int | None = None, resolve: Resolver = resolve_config
+) -> ModelSpec:
     stored = read_json(Path(settings.path) / "config.json")
-    name = Fields(with_overrides(stored, settings.config_overrides)).text("model_type")
-    if name not in FAMILIES:
-        raise StartupError(f"the model type {name!r} is not supported yet; choose a model of {', '.join(FAMILIES)}")
-    family = FAMILIES[name]
-    overrides = _one_spelling(settings.config_overrides)
-    fields = Fields({**with_overrides({**family.defaults, **_one_spelling(stored)}, overrides), **family.fixed})
-    config = _read_config(name, fields, settings)
+    overrides = {_one_spelling(key): value for key, value in settings.config_overrides.items()}
+
+    def read(overrides: dict[str, Any]) -> tuple[ModelSpec, set[str]]:
+        config = Config(_complete(stored, overrides, resolve), max_total_tokens)
+        return _read_model(config, settings), config.asked
+
+    spec, asked = read(overrides)
     eos_ids = overrides.get("eos_token_id") or []
     eos_ids = eos_ids if isinstance(eos_ids, list) else [eos_ids]
-    if not all(type(token) is int and 0 <= token < config.vocab_size for token in eos_ids):
-        raise fields.invalid("eos_token_id", f"a token id below {config.vocab_size}, or a list of them")
-    for key in sorted({key.partition(".")[0] for key in overrides} - (fields.asked - set(family.fixed))):
-        if key not in ("model_type", "eos_token_id"):  # the router reads the second
-            log.warning("--config-override %s has no effect on this %s model", key, name)
-    return config
+    if not all(type(token) is int and 0 <= token < spec.vocab_size for token in eos_ids):
+        raise Fields(overrides).invalid("eos_token_id", f"a token id below {spec.vocab_size}, or a list of them")
+    # A key that no rule reads may still act through transformers, and the router reads the end token.
+    for key in sorted(set(map(_head, overrides)) - asked - {"eos_token_id"}):
+        with suppress(StartupError):
+            if read({other: value for other, value in overrides.items() if _head(other) != key})[0] == spec:
+                given = next(each for each in settings.config_overrides if _head(_one_spelling(each)) == key)
+                log.warning("--config-override %s has no effect on this %s model", given, spec.family)
+    return spec
 
 
-def _read_config(name: str, fields: Fields, settings: ModelSettings) -> ModelSpec:
-    _check_architecture(fields)
-    family = FAMILIES[name]
-    hidden_size, num_layers = fields.integer("hidden_size"), fields.integer("num_hidden_layers", maximum=MAX_LAYERS)
-    num_heads = fields.integer("num_attention_heads")
-    num_kv_heads = fields.integer("num_key_value_heads", num_heads)
-    if num_heads % num_kv_heads:
-        raise fields.invalid("num_key_value_heads", f"a divisor of the {num_heads} attention heads")
-    head_dim = fields.integer("head_dim", hidden_size // num_heads)
-    if head_dim % 2 or head_dim > MAX_HEAD_DIM:
-        raise fields.invalid("head_dim", f"even and at most {MAX_HEAD_DIM}, not {head_dim}")
-
-    rope, max_positions = read_rope(fields)
-    bias = fields.flag("attention_bias")
-    attentions = [
-        AttentionSpec(
-            rope=rope, window=window, qkv_bias=family.qkv_bias or bias, output_bias=bias, qk_norm=family.qk_norm
-        )
-        for window in _read_windows(fields, num_layers)
-    ]
-    return ModelSpec(
-        family=name,
-        layers=tuple(map(LayerSpec, attentions, _read_mlps(fields, family, num_layers))),
-        vocab_size=fields.integer("vocab_size"),
-        hidden_size=hidden_size,
-        num_heads=num_heads,
-        num_kv_heads=num_kv_heads,
-        head_dim=head_dim,
-        norm_eps=fields.number("rms_norm_eps", 1e-6),
-        tied=fields.flag("tie_word_embeddings"),
-        max_positions=max_positions,
-        formats=_read_formats(fields, settings),
+def _complete(stored: dict[str, Any], overrides: dict[str, Any], resolve: Resolver) -> dict[str, Any]:
+    """The language model's config, with the overrides and transformers' defaults. Its rope is all in `rope_scaling`."""
+    rope_overrides = {key: value for key, value in overrides.items() if _head(key) == "rope_scaling"}
+    values = with_overrides(
+        _text_config(stored), {key: overrides[key] for key in overrides if key not in rope_overrides}
     )
+    _check_kind(Fields(values))
+    for key in ("num_hidden_layers", "n_layer", "n_layers"):  # transformers would make a list that long
+        Fields(values).integer(key, 1, maximum=MAX_LAYERS)
+    own = {key: values.pop(key, None) for key in OWN_KEYS}
+    if not Fields(values).child("rope_scaling").values:
+        values.pop("rope_scaling", None)
+    resolved = resolve(values)
+    resolved["rope_scaling"] = resolved.get("rope_parameters") or {}
+    return _override_rope(resolved, rope_overrides) | own
 
 
-def _read_formats(fields: Fields, settings: ModelSettings) -> Formats:
-    published = read_scheme(fields.child("quantization_config"))
+def _text_config(stored: dict[str, Any]) -> dict[str, Any]:
+    def respelled(values: Mapping[str, Any]) -> dict[str, Any]:
+        others = {key: value for key, value in values.items() if key != "torch_dtype"}
+        return others | {"dtype": values.get("dtype") or values.get("torch_dtype")}
+
+    outer, kind = respelled(stored), stored.get("model_type")
+    if not isinstance(kind, str) or kind not in MULTIMODAL:
+        return outer
+    shared = {key: outer[key] for key in (*OWN_KEYS, "tie_word_embeddings") if outer.get(key) is not None}
+    return {"model_type": MULTIMODAL[kind]} | respelled(Fields(stored).child("text_config").values) | shared
+
+
+def _one_spelling(key: str) -> str:
+    head, dot, rest = key.removeprefix("text_config.").partition(".")
+    renamed = {"torch_dtype": "dtype", "rope_parameters": "rope_scaling"}
+    key = f"rope_scaling.{head}" if head in ROPE_KEYS else renamed.get(head, head) + dot + rest
+    return re.sub(r"^(rope_scaling\.(\w+\.)?)type$", r"\1rope_type", key)
+
+
+def _head(key: str) -> str:
+    return key.partition(".")[0]
+
+
+def _override_rope(values: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
+    """Where layers differ, an override that names no type of layer is for those that attend to everything."""
+    for key, value in overrides.items():
+        target, rest = values["rope_scaling"], key.removeprefix("rope_scaling")
+        names_a_type = _head(rest[1:]) in (FULL, SLIDING) or (isinstance(value, dict) and FULL in value)
+        if isinstance(target, dict) and isinstance(target.get(FULL), dict) and not names_a_type:
+            target, key = target[FULL], f"rope_scaling.{FULL}{rest}"
+        if not rest and isinstance(target, dict) and isinstance(value, dict | None):
+            value = {kept: target[kept] for kept in ROPE_KEYS if kept in target} | (value or {})
+        values = with_overrides(values, {key: value})
+    return values
+
+
+def _check_kind(config: Fields) -> None:
+    name = config.text("model_type")
+    if name.removesuffix("_text") not in FAMILIES:
+        signs = [name, *(key for key, value in config.values.items() if value)]
+        found = (f"{why}, which" for sign, why in REFUSALS.items() if any(re.fullmatch(sign, each) for each in signs))
+        raise StartupError(
+            " ".join([f"the model type {name!r}", *next(found, "").split()])
+            + f" is not supported yet; choose a model of {', '.join(sorted(FAMILIES))}"
+        )
+    architectures = config.items("architectures", str)
+    if architectures and not any(each.endswith(GENERATING) for each in architectures):
+        raise StartupError(f"the architecture {architectures[0]!r} does not generate text; choose a ForCausalLM model")
+
+
+def _read_model(config: Config, settings: ModelSettings) -> ModelSpec:
+    family = config.text("model_type").removesuffix("_text")
+    traits = FAMILIES[family]
+    for key, served in _read_traits(traits, "requires.", config).items():
+        *parents, last = key.split(".")
+        fields = reduce(Fields.child, parents, config)
+        if fields.has(last) and fields.values[last] not in served:
+            raise StartupError(
+                f"{key} is {json.dumps(fields.values[last])[:80]} in the model's config, which is not supported yet; "
+                f"choose a {family} model in which it is {json.dumps(served[0])}"
+            )
+    own = _read_traits({key: rule for key, rule in traits.items() if "." not in key and key != "routed"}, "", config)
+    layers = tuple(_read_layer(traits, config, index) for index in range(config.integer("num_hidden_layers")))
+    spec = ModelSpec(family=family, layers=layers, formats=_read_formats(config, settings), **own)
+    _check_sizes(spec, config)
+    return spec
+
+
+def _read_layer(traits: Traits, config: Config, index: int) -> LayerSpec:
+    config.layer = index
+    attention = AttentionSpec(**_read_traits(traits, "attention.", config))
+    if not _read_trait(traits.get("routed"), config):
+        return LayerSpec(attention, MlpSpec(**_read_traits(traits, "mlp.", config)))
+    shared = _read_traits(traits, "shared.", config)
+    experts = MlpSpec(**_read_traits(traits, "experts.", config), shared=MlpSpec(**shared) if shared else None)
+    return LayerSpec(attention, experts)
+
+
+def _read_traits(traits: Traits, prefix: str, config: Config) -> dict[str, Any]:
+    return {
+        key.removeprefix(prefix): _read_trait(rule, config) for key, rule in traits.items() if key.startswith(prefix)
+    }
+
+
+def _read_trait(rule: Any, config: Config) -> Any:
+    return rule(config) if callable(rule) else rule
+
+
+def _check_sizes(spec: ModelSpec, config: Config) -> None:
+    for num_kv_heads, head_dim in map(spec.kv_shape, spec.attentions):
+        if spec.num_heads % num_kv_heads:
+            raise Fields({"num_key_value_heads": num_kv_heads}).invalid(
+                "num_key_value_heads", f"a divisor of the {spec.num_heads} attention heads"
+            )
+        if head_dim % 2 or head_dim > MAX_HEAD_DIM:
+            raise Fields({"head_dim": head_dim}).invalid("head_dim", f"even and at most {MAX_HEAD_DIM}")
+    if (experts := spec.experts) and experts.num_experts:
+        Fields({"num_experts": experts.num_experts}).integer("num_experts", maximum=MAX_EXPERTS)
+        if experts.per_token > experts.num_experts:
+            key = "top_k_experts" if config.has("top_k_experts") else "num_experts_per_tok"
+            raise config.invalid(key, f"at most the {experts.num_experts} experts")
+
+
+def _read_formats(config: Fields, settings: ModelSettings) -> Formats:
+    published = find_scheme(config.child("quantization_config"), Path(settings.path))
     if published and settings.quantize == "int8":
         raise StartupError("the checkpoint is already quantized to fp8; leave out --quantize int8")
-    dtype = DTYPES_BY_NAME.get(settings.dtype or fields.text("dtype", "")) or stored_dtype(Path(settings.path))
+    dtype = DTYPES_BY_NAME.get(settings.dtype or config.text("dtype", "")) or stored_dtype(Path(settings.path))
     return Formats(dtype, settings.quantize, published)
-
-
-def _one_spelling(values: Mapping[str, Any]) -> dict[str, Any]:
-    """Bring a config, or overrides of one, to one set of keys, so that either spelling overrides the other."""
-    renamed = {"torch_dtype": "dtype", "num_local_experts": "num_experts", "rope_parameters": "rope_scaling"}
-    result: dict[str, Any] = {}
-    for key, value in values.items():
-        head, dot, rest = key.partition(".")
-        head = renamed.get(head, head)
-        if head == "rope_scaling" and rest == "type":
-            rest = "rope_type"
-        key = "rope_theta" if (head, rest) == ("rope_scaling", "rope_theta") else head + dot + rest
-        if value is not None or key not in result:
-            result[key] = value
-    if isinstance(scaling := values.get("rope_scaling") or result.get("rope_scaling"), dict):
-        result["rope_scaling"] = scaling = dict(scaling)
-        if scaling.get("rope_theta") is not None:
-            result["rope_theta"] = scaling.pop("rope_theta")
-    return result
-
-
-def _check_architecture(fields: Fields) -> None:
-    architectures = fields.items("architectures", str)
-    if architectures and not any(name.endswith("ForCausalLM") for name in architectures):
-        raise StartupError(f"the architecture {architectures[0]!r} does not generate text; choose a ForCausalLM model")
-    if fields.text("hidden_act", "silu") not in ("silu", "swish"):
-        raise fields.invalid("hidden_act", "silu")
-
-
-def _read_windows(fields: Fields, num_layers: int) -> tuple[int | None, ...]:
-    if not (fields.flag("use_sliding_window") and fields.has("sliding_window")):
-        return (None,) * num_layers
-    window = fields.integer("sliding_window")
-    if kinds := fields.items("layer_types", str):
-        if len(kinds) < num_layers or not set(kinds) <= {"full_attention", "sliding_attention"}:
-            raise fields.invalid("layer_types", f"full_attention or sliding_attention for each of {num_layers} layers")
-        return tuple(window if kind == "sliding_attention" else None for kind in kinds[:num_layers])
-    first = fields.integer("max_window_layers", minimum=0)
-    return tuple(window if layer >= first else None for layer in range(num_layers))
-
-
-def _read_mlps(fields: Fields, family: Family, num_layers: int) -> list[MlpSpec]:
-    dense = MlpSpec(width=fields.integer("intermediate_size"), bias=fields.flag("mlp_bias"))
-    if not family.experts:
-        return [dense] * num_layers
-    count, per_token = fields.integer("num_experts", maximum=MAX_EXPERTS), fields.integer("num_experts_per_tok")
-    if per_token > count:
-        raise fields.invalid("num_experts_per_tok", f"at most the {count} experts")
-    width = fields.integer("moe_intermediate_size", dense.width)
-    experts = MlpSpec(width=width, num_experts=count, per_token=per_token, normalize=fields.flag("norm_topk_prob"))
-    only_dense, step = fields.items("mlp_only_layers", int), fields.integer("decoder_sparse_step", 1)
-    return [dense if layer in only_dense or (layer + 1) % step else experts for layer in range(num_layers)]

@@ -8,10 +8,10 @@ import torch
 
 from lockstep.kernels.ops import Ops
 from lockstep.shard.model.partition import Partition
-from lockstep.shard.model.tensors import layer_sources
+from lockstep.shard.model.tensors import Modules, layer_sources, qkv_rows
 from lockstep.shard.weights.checkpoint import Checkpoint
 from lockstep.shard.weights.loader import Loader
-from lockstep.shard.weights.sources import MatrixSource, VectorSource
+from lockstep.shard.weights.sources import MatrixSource, NormSource, Rows, VectorSource
 
 
 def kv_bounds(partition: Partition, path: str | Path, ops: Ops) -> dict[str, float]:
@@ -19,22 +19,37 @@ def kv_bounds(partition: Partition, path: str | Path, ops: Ops) -> dict[str, flo
 
     A normed row is at most sqrt(hidden) long before its gains, so Cauchy-Schwarz bounds its dot products.
     """
-    config, bounds = partition.config, {}
-    layers = [layer_sources(partition, index) for index in range(len(config.layers))]
+    config = partition.config
+    bounds: dict[str, float] = {}
+    if config.norm_places == "after":
+        return bounds  # nothing bounds what the projections read
+    layers = {index: layer_sources(partition, index) for index in range(len(config.layers))}
+    layers = {index: layer for index, layer in layers.items() if config.layers[index].attention.kv_from is None}
     with Checkpoint(Path(path)) as checkpoint:
-        loader = Loader(checkpoint, [layer["qkv"] for layer in layers], config.formats.published, ops)
-        for spec, layer in zip(config.layers, layers, strict=True):
-            qkv, norm = cast(MatrixSource, layer["qkv"]), cast(VectorSource, layer["attention_norm"])
-            gains = loader.vector(f"{norm.modules[0]}.weight", norm.size)
-            _, keys, values = qkv.parts
-            for part in (keys, values):
-                chunks = loader.float_rows(qkv, part)
-                longest = max(float(torch.linalg.vector_norm(chunk.mul_(gains), dim=1).max()) for chunk in chunks)
-                bias = loader.vector(f"{part.module}.bias", part.total).abs().max() if qkv.bias else 0
-                bounds[part.module] = longest * math.sqrt(config.hidden_size) + float(bias)
-            if isinstance(qk_norm := layer.get("qk_norm"), VectorSource):
-                gains = loader.vector(f"{qk_norm.modules[1]}.weight", config.head_dim)
-                bounds[keys.module] = float(gains.abs().max()) * math.sqrt(config.head_dim)
+        loader = Loader(checkpoint, [layer["qkv"] for layer in layers.values()], config.formats.published, ops)
+        for index, layer in layers.items():
+            spec, qkv = config.layers[index].attention, cast(MatrixSource, layer["qkv"])
+            rows, root = qkv_rows(Modules(partition, index), spec), math.sqrt(config.kv_shape(spec)[1])
+            keys, values = (_bound(loader, qkv, rows[role], cast(NormSource, layer["attention_norm"])) for role in "kv")
+            if isinstance(both := layer.get("qk_norm"), VectorSource):
+                keys = float(loader.vector(both)[1].abs().max()) * root
+            elif isinstance(norm := layer.get("k_norm"), NormSource):
+                keys = float(loader.vector(norm.weight).abs().max()) * root
+            if spec.clip:
+                keys, values = min(keys, spec.clip), min(values, spec.clip)
             # A rotation can put a pair's whole length into one of the two.
-            bounds[keys.module] *= math.sqrt(2) * spec.attention.rope.amplitude()
+            keys *= math.sqrt(2) * spec.rope.amplitude() if spec.rope else 1
+            for role, bound in (("k", keys), ("v", root if spec.value_norm else values)):
+                bounds[rows[role][0].module] = max(bounds.get(rows[role][0].module, 0), bound)
     return bounds
+
+
+def _bound(loader: Loader, qkv: MatrixSource, parts: list[Rows], norm: NormSource) -> float:
+    gains, shift = loader.vector(norm.weight), loader.vector(norm.bias) if norm.bias else None
+    longest = shifted = bias = 0.0
+    for part in parts:
+        for chunk in loader.float_rows(qkv, part):
+            shifted = shifted if shift is None else max(shifted, float((chunk @ shift).abs().max()))
+            longest = max(longest, float(torch.linalg.vector_norm(chunk.mul_(gains), dim=1).max()))
+        bias = max(bias, float(loader.bias(qkv, part).abs().max())) if qkv.bias else 0
+    return longest * math.sqrt(len(gains)) + shifted + bias

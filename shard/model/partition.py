@@ -8,7 +8,7 @@ from torch import Tensor
 
 from lockstep.kernels.layouts import Heads
 from lockstep.proto.runtime.errors import StartupError
-from lockstep.shard.model.spec import ModelSpec
+from lockstep.shard.model.spec import AttentionSpec, ModelSpec
 
 Gather = Callable[[Tensor, int, int, Tensor], None]  # (buffer, start, stop, live): see `devices/collectives.py`
 PANEL_COLUMNS = 32  # the kernels' tiles are whole on multiples of this
@@ -26,6 +26,7 @@ class Partition:
             "attention heads": config.num_heads,
             "hidden columns": config.hidden_size,
             "MLP columns": min(mlp.width for mlp in config.mlps),
+            "inputs for each layer": config.layer_inputs.width if config.layer_inputs else self.world_size,
             "tokens in its vocabulary": config.vocab_size,
         }
         for name, count in limits.items():
@@ -41,29 +42,28 @@ class Partition:
         config, ranks = self.config, range(self.world_size)
         even = [_share(config.num_heads, rank, self.world_size) for rank in ranks]
         grouped = [self._whole_groups(rank) for rank in ranks]
-        best = min(even, grouped, key=lambda split: max(len(self._kv_heads_of(heads)) for heads in split))
+        best = min(even, grouped, key=lambda split: max(len(_read_by(heads, self._group)) for heads in split))
         return best[self.rank]
 
-    @cached_property
-    def kv_heads(self) -> range:
+    def kv_heads_of(self, attention: AttentionSpec) -> range:
         """Those that its query heads read. A KV head whose group is cut is held by each rank that has a part."""
-        return self._kv_heads_of(self.query_heads)
+        return _read_by(self.query_heads, self.config.num_heads // self.config.kv_shape(attention)[0])
 
-    @cached_property
-    def heads(self) -> Heads:
-        offset = self.query_heads.start % self._group
-        return Heads(len(self.query_heads), len(self.kv_heads), self.config.head_dim, self._group, offset)
+    def heads_of(self, attention: AttentionSpec) -> Heads:
+        (num_kv_heads, dim), queries = self.config.kv_shape(attention), self.query_heads
+        group = self.config.num_heads // num_kv_heads
+        return Heads(len(queries), len(self.kv_heads_of(attention)), dim, group, queries.start % group)
 
     def layer_heads(self, index: int) -> Heads:
-        return self.heads
+        return self.heads_of(self.config.layers[index].attention)
 
-    @cached_property
-    def query(self) -> range:
-        return range(self.query_heads.start * self.config.head_dim, self.query_heads.stop * self.config.head_dim)
+    def query_columns(self, attention: AttentionSpec) -> range:
+        _, dim = self.config.kv_shape(attention)
+        return range(self.query_heads.start * dim, self.query_heads.stop * dim)
 
-    @cached_property
-    def kv(self) -> range:
-        return range(self.kv_heads.start * self.config.head_dim, self.kv_heads.stop * self.config.head_dim)
+    def kv_columns(self, attention: AttentionSpec) -> range:
+        (_, dim), heads = self.config.kv_shape(attention), self.kv_heads_of(attention)
+        return range(heads.start * dim, heads.stop * dim)
 
     @cached_property
     def hidden(self) -> range:
@@ -85,9 +85,6 @@ class Partition:
     def _group(self) -> int:
         return self.config.num_heads // self.config.num_kv_heads
 
-    def _kv_heads_of(self, query_heads: range) -> range:
-        return range(query_heads.start // self._group, (query_heads.stop - 1) // self._group + 1)
-
     def _whole_groups(self, rank: int) -> range:
         """Deal KV heads to ranks or, with more ranks than KV heads, ranks to KV heads."""
         num_kv_heads, group = self.config.num_kv_heads, self._group
@@ -98,6 +95,10 @@ class Partition:
         kv_head, team = next((kv_head, team) for kv_head, team in enumerate(teams) if rank in team)
         part = _share(group, rank - team.start, len(team))
         return range(kv_head * group + part.start, kv_head * group + part.stop)
+
+
+def _read_by(query_heads: range, group: int) -> range:
+    return range(query_heads.start // group, (query_heads.stop - 1) // group + 1)
 
 
 def _share(count: int, index: int, parts: int) -> range:

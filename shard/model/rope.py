@@ -1,4 +1,4 @@
-"""Rotary position embeddings: the scalings that configs name, and a table that is the same on every machine.
+"""Positions: the rope scalings that configs name, ALiBi, and tables that are the same on every machine.
 
 libm's sines and logarithms differ in their last bit from one platform to the next, so none is used. Frequencies come
 from `decimal`, which is software, and sines from a polynomial in float64 sums and products, which IEEE 754 fixes.
@@ -7,7 +7,7 @@ from `decimal`, which is software, and sines from a polynomial in float64 sums a
 import decimal
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from decimal import Decimal
 
 import numpy as np
@@ -18,6 +18,7 @@ from lockstep.proto.runtime.errors import StartupError
 from lockstep.shard.config_fields import Fields
 
 TABLE_CHUNK = 1 << 14  # values computed at once: few enough to stay in the cache
+_ORIGINAL = "original_max_position_embeddings"
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,7 @@ class Rope:
 
     kind: str
     base: float
+    dim: int | None = field(default=None, kw_only=True)  # the dimensions that it turns, if not the model's `head_dim`
 
     def frequencies(self, dim: int) -> np.ndarray:
         """Radians a position, for each pair of a head's dimensions."""
@@ -35,6 +37,9 @@ class Rope:
 
     def amplitude(self) -> float:
         return 1.0
+
+    def check(self, dim: int, scaling: Fields) -> None:
+        """Raises if the config's values do not suit heads that turn `dim` dimensions."""
 
 
 @dataclass(frozen=True)
@@ -88,24 +93,54 @@ class YarnRope(Rope):
         return self.attention_factor
 
 
-def read_rope(config: Fields) -> tuple[Rope, int]:
-    """A config's rope, and how many positions the model has with it."""
-    scaling = config.child("rope_scaling")
+@dataclass(frozen=True)
+class ProportionalRope(Rope):
+    """Turns only the fastest `share` of the pairs."""
+
+    factor: float
+    share: float
+
+    def frequencies(self, dim: int) -> np.ndarray:
+        return np.where(np.arange(dim // 2) < self.share * dim // 2, super().frequencies(dim) / self.factor, 0)
+
+
+@dataclass(frozen=True)
+class LongRope(Rope):
+    """Slows each pair by a factor of its own."""
+
+    factors: tuple[float, ...]
+    attention_factor: float
+
+    def frequencies(self, dim: int) -> np.ndarray:
+        return super().frequencies(dim) / np.array(self.factors)
+
+    def amplitude(self) -> float:
+        return self.attention_factor
+
+    def check(self, dim: int, scaling: Fields) -> None:
+        for key in ("short_factor", "long_factor"):
+            if len(scaling.numbers(key)) != dim // 2:
+                raise scaling.invalid(key, f"a list of {dim // 2} numbers")
+
+
+def read_rope(scaling: Fields, positions: int, max_total_tokens: int | None) -> tuple[Rope, int]:
+    """The rope of a config's `rope_parameters`, and how many positions a model of `positions` has with it."""
     kind = scaling.text("rope_type", scaling.text("type", "default"))
     if kind not in _READERS:
         raise StartupError(
             f"the rope scaling {kind!r} is not supported; choose a model with {', '.join(_READERS)}, "
             "or replace it with --config-override rope_scaling=JSON"
         )
-    for fields in (config, scaling):
-        if fields.number("partial_rotary_factor", 1.0) != 1.0:
-            raise fields.invalid("partial_rotary_factor", "1")
-    base = config.number("rope_theta", 10_000.0)
+    base = scaling.number("rope_theta")
     if base <= 1:
-        raise config.invalid("rope_theta", "above 1")
+        raise scaling.invalid("rope_theta", "above 1")
     if kind == "default" and scaling.number("factor", 1.0) != 1.0:
         raise scaling.invalid("rope_type", "a kind of scaling, since a factor is given")
-    return _READERS[kind](base, scaling, config.integer("max_position_embeddings"))
+    rope, positions = _READERS[kind](base, scaling, positions)
+    # transformers chooses by the batch's longest sequence. Here the launch's limit chooses, once.
+    if isinstance(rope, LongRope) and (max_total_tokens or positions) <= scaling.integer(_ORIGINAL, positions):
+        rope = replace(rope, factors=scaling.numbers("short_factor"))
+    return rope, positions
 
 
 def _read_default(base: float, scaling: Fields, positions: int) -> tuple[Rope, int]:
@@ -123,13 +158,13 @@ def _read_linear(base: float, scaling: Fields, positions: int) -> tuple[Rope, in
 
 
 def _read_llama3(base: float, scaling: Fields, positions: int) -> tuple[Rope, int]:
-    original = scaling.integer("original_max_position_embeddings", positions)
+    original = scaling.integer(_ORIGINAL, positions)
     low, high = scaling.number("low_freq_factor"), scaling.number("high_freq_factor")
     return Llama3Rope("llama3", base, scaling.number("factor"), original, low, high), positions
 
 
 def _read_yarn(base: float, scaling: Fields, positions: int) -> tuple[Rope, int]:
-    original = scaling.integer("original_max_position_embeddings", positions)
+    original = scaling.integer(_ORIGINAL, positions)
     factor = scaling.number("factor", positions / original)
 
     def amplitude(weight: float) -> float:
@@ -144,6 +179,18 @@ def _read_yarn(base: float, scaling: Fields, positions: int) -> tuple[Rope, int]
     return rope, _extended(positions, original, factor)
 
 
+def _read_proportional(base: float, scaling: Fields, positions: int) -> tuple[Rope, int]:
+    factor, share = scaling.number("factor", 1.0), scaling.number("partial_rotary_factor", 1.0)
+    return ProportionalRope("proportional", base, factor, share), positions
+
+
+def _read_longrope(base: float, scaling: Fields, positions: int) -> tuple[Rope, int]:
+    original = scaling.integer(_ORIGINAL, positions, minimum=2)
+    suggested = math.sqrt(1 + _log(max(scaling.number("factor", positions / original), 1)) / _log(original))
+    attention_factor = scaling.number("attention_factor", suggested)
+    return LongRope("longrope", base, scaling.numbers("long_factor"), attention_factor), positions
+
+
 def _extended(positions: int, original: int, factor: float) -> int:
     return max(positions, int(min(original * factor, 2**31 - 1)))
 
@@ -154,6 +201,8 @@ _READERS: dict[str, Callable[[float, Fields, int], tuple[Rope, int]]] = {
     "dynamic": _read_dynamic,
     "llama3": _read_llama3,
     "yarn": _read_yarn,
+    "longrope": _read_longrope,
+    "proportional": _read_proportional,
 }
 
 
@@ -169,6 +218,19 @@ def fill_rotary_table(rope: Rope, table: Tensor) -> None:
     for start, start_cos, start_sin in zip(starts, *_cos_sin(starts[:, None] * turns_per_position), strict=True):
         chunk = np.hstack([cos * start_cos - sin * start_sin, sin * start_cos + cos * start_sin]).astype(np.float32)
         table[start : start + rows] = torch.from_numpy(chunk[: positions - start])
+
+
+def fill_query_scales(beta: float, period: int, table: Tensor) -> None:
+    for count, rows in enumerate(table.split(period), start=1):
+        rows.fill_(1 + beta * _log(count))
+
+
+def alibi_slopes(heads: int, steepness: int = 8, scale: float = 1.0) -> tuple[float, ...]:
+    """A geometric series down to 2 ** -steepness. Heads beyond a power of two take the values in between."""
+    whole = 1 << heads.bit_length() - 1
+    steps = [*range(2, 2 * whole + 1, 2), *range(1, 2 * (heads - whole), 2)]
+    with decimal.localcontext(prec=34):
+        return tuple(scale * float(2 ** (Decimal(-steepness * step) / (2 * whole))) for step in steps)
 
 
 def _cos_sin(turns: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

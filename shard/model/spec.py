@@ -5,35 +5,67 @@ Give a new field the default that the older families have, so that their fingerp
 
 import hashlib
 import json
-from dataclasses import dataclass, fields, is_dataclass, replace
-from typing import Any
+from dataclasses import dataclass, field, fields, is_dataclass, replace
+from typing import Any, Literal
 
 import torch
 
+from lockstep.kernels.layouts import Activation, NormKind
 from lockstep.proto.runtime.errors import StartupError
+from lockstep.shard.model.names import Names
 from lockstep.shard.model.rope import Rope
 from lockstep.shard.weights.formats import Formats
 
 
 @dataclass(frozen=True, kw_only=True)
 class AttentionSpec:
-    rope: Rope
+    rope: Rope | None
     window: int | None  # None attends to everything
     qkv_bias: bool
     output_bias: bool
     qk_norm: bool
+    qk_norm_weights: Literal["shared", "by head", "row"] = "shared"  # with "row", one norm spans all heads
+    interleaved: bool = False  # rope pairs neighbouring dimensions
+    scale: float | None = None  # of scores; None is head_dim ** -0.5
+    cap: float | None = None  # the soft cap on scores
+    clip: float | None = None  # the hard one on queries, keys and values
+    sinks: bool = False
+    gated: bool = False  # the sigmoid of a projection multiplies the output
+    value_norm: bool = False
+    values_are_keys: bool = False  # before their norms and rope
+    num_kv_heads: int | None = None  # these two, where they are not the model's
+    head_dim: int | None = None
     kv_from: int | None = None  # the earlier layer whose keys and values it reads, having none of its own
+
+    @property
+    def norms_rows(self) -> bool:
+        return self.qk_norm and self.qk_norm_weights == "row"
 
 
 @dataclass(frozen=True, kw_only=True)
 class MlpSpec:
-    """A gated MLP, or `num_experts` of them, of which a token passes through `per_token`."""
+    """An MLP, or `num_experts` of them, of which a token passes through `per_token`."""
 
     width: int
-    bias: bool = False
+    activation: Activation = Activation.SWIGLU
+    bias: bool = False  # on the router too
     num_experts: int | None = None
     per_token: int = 1
     normalize: bool = False  # a token's routing weights sum to one
+    sigmoid: bool = False  # they are sigmoids, and a bias helps to rank them
+    scale: float = 1.0  # multiplies them
+    shared: "MlpSpec | None" = None  # the expert that every token passes through
+    shared_weight: bool = False  # which has a routing weight of its own
+    own_norms: bool = False  # the router and each kind of expert have their own, and each expert a learned scale
+
+
+@dataclass(frozen=True)
+class LayerInputSpec:
+    """Per-layer embeddings: each layer ends by gating in `width` values that follow from the token alone."""
+
+    width: int
+    vocab_size: int
+    activation: Activation
 
 
 @dataclass(frozen=True)
@@ -55,6 +87,26 @@ class ModelSpec:
     tied: bool
     max_positions: int
     formats: Formats
+    names: Names = field(compare=False)
+
+    norm: NormKind = NormKind.RMS
+    norm_bias: bool = False
+    zero_centred: bool = False  # a norm multiplies by one plus its weight
+    norm_places: Literal["before", "after", "both"] = "before"  # beside attention and the MLP
+    parallel: bool = False  # attention and the MLP both read the residual as the layer found it
+    residual_scale: float = 1.0  # of what they add to it
+    layer_scalars: bool = False  # a learned factor on the residual ends each layer
+    layer_inputs: LayerInputSpec | None = None
+
+    embedding_scale: float = 1.0
+    embedding_norm: bool = False
+    position_offset: int | None = None  # with learned positions, the first one's row
+    slopes: tuple[float, ...] | None = None  # ALiBi's, by head
+    query_growth: tuple[float, int] | None = None  # (b, n): a query is multiplied by 1 + b * log(1 + position // n)
+
+    head_bias: bool = False
+    logit_scale: float = 1.0
+    logit_cap: float | None = None
 
     @property
     def dtype(self) -> torch.dtype:
@@ -65,12 +117,21 @@ class ModelSpec:
         return str(self.dtype).removeprefix("torch.")
 
     @property
+    def attentions(self) -> list[AttentionSpec]:
+        return list(dict.fromkeys(layer.attention for layer in self.layers))
+
+    @property
     def ropes(self) -> list[Rope]:
-        return list(dict.fromkeys(layer.attention.rope for layer in self.layers))
+        return list(dict.fromkeys(attention.rope for attention in self.attentions if attention.rope))
 
     @property
     def mlps(self) -> list[MlpSpec]:
-        return list(dict.fromkeys(layer.mlp for layer in self.layers))
+        return list(dict.fromkeys(mlp for layer in self.layers for mlp in (layer.mlp, layer.mlp.shared) if mlp))
+
+    @property
+    def layer_inputs_width(self) -> int:
+        """Of all layers' inputs together."""
+        return len(self.layers) * self.layer_inputs.width if self.layer_inputs else 0
 
     @property
     def experts(self) -> MlpSpec | None:
@@ -79,13 +140,17 @@ class ModelSpec:
 
     @property
     def sliding_window(self) -> int | None:
-        return next((layer.attention.window for layer in self.layers if layer.attention.window), None)
+        return next((attention.window for attention in self.attentions if attention.window), None)
 
     @property
     def digest(self) -> str:
         """Names all in the config that decides the bits. Key spellings and the position limit do not."""
         described = json.dumps(_described(replace(self, max_positions=0)), sort_keys=True, default=str)
         return hashlib.sha256(described.encode()).hexdigest()[:16]
+
+    def kv_shape(self, attention: AttentionSpec) -> tuple[int, int]:
+        """A layer's KV heads, and the size of each of its heads."""
+        return attention.num_kv_heads or self.num_kv_heads, attention.head_dim or self.head_dim
 
     def check_length(self, max_total_tokens: int) -> None:
         if max_total_tokens <= self.max_positions:
@@ -96,15 +161,16 @@ class ModelSpec:
                 f"original {self.max_positions} positions, since beyond them an answer would depend on the batch; "
                 "lower it, or use linear or yarn scaling"
             )
+        stretch = f", or pass --config-override max_position_embeddings={max_total_tokens}"
         raise StartupError(
             f"--max-total-tokens is {max_total_tokens}, but the model has {self.max_positions} positions; "
-            f"lower it, or pass --config-override max_position_embeddings={max_total_tokens}"
+            f"lower it{stretch if self.position_offset is None else ''}"
         )
 
 
 def _described(value: Any) -> Any:
     """As JSON, without the fields that have their defaults."""
     if is_dataclass(value):
-        given = ((field, getattr(value, field.name)) for field in fields(value))
+        given = ((field, getattr(value, field.name)) for field in fields(value) if field.compare)
         return {field.name: _described(each) for field, each in given if each != field.default}
     return list(map(_described, value)) if isinstance(value, tuple) else value

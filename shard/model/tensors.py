@@ -1,11 +1,15 @@
 """The one list of a rank's weights, for the loader and the planner. It follows from the config alone."""
 
+import math
+from collections.abc import Sequence
 from dataclasses import replace
 
-from lockstep.kernels.layouts import Activation
-from lockstep.shard.model.families import FAMILIES
+from lockstep.kernels.layouts import Activation, NormKind
 from lockstep.shard.model.partition import Partition
-from lockstep.shard.weights.sources import MatrixSource, Rows, Source, VectorSource
+from lockstep.shard.model.spec import AttentionSpec, MlpSpec
+from lockstep.shard.weights.sources import MatrixSource, NormSource, Rows, Source, VectorSource
+
+Sources = dict[str, Source]
 
 
 def all_sources(partition: Partition) -> list[Source]:
@@ -14,54 +18,213 @@ def all_sources(partition: Partition) -> list[Source]:
     return list(dict.fromkeys(source for group in (outer_sources(partition), *layers) for source in group.values()))
 
 
-def outer_sources(partition: Partition) -> dict[str, Source]:
+def outer_sources(partition: Partition) -> Sources:
     """By the fields of `ModelWeights`."""
-    config, names = partition.config, FAMILIES[partition.config.family].names
-    hidden, vocab = config.hidden_size, config.vocab_size
-    # Of two tied tensors, safetensors' own `save_model` keeps the head.
-    table = Rows(names["embedding"], vocab, range(vocab), names["head"] if config.tied else None)
-    head = replace(table, taken=partition.vocab) if config.tied else Rows(names["head"], vocab, partition.vocab)
-    return {
-        "embedding": MatrixSource((table,), hidden, partition.hidden, config.formats.plain),
-        "norm": VectorSource((names["norm"],), hidden),
-        "head": MatrixSource((head,), hidden, range(hidden), config.formats.at_load),
+    config, modules = partition.config, Modules(partition)
+    hidden, vocab, plain = config.hidden_size, config.vocab_size, config.formats.plain
+    table, head = modules.rows("embedding", vocab), modules.rows("head", vocab, partition.vocab)
+    if config.tied:
+        # Of two tied tensors, safetensors' own `save_model` keeps the head.
+        table = replace(table, fallbacks=(modules.rows("head", vocab),))
+        head = replace(
+            table, taken=head.taken, fallbacks=(head,), bias_module=head.module if config.head_bias else None
+        )
+    sources: Sources = {
+        "embedding": MatrixSource((table,), hidden, partition.hidden, plain),
+        "norm": modules.norm("norm"),
+        "head": MatrixSource((head,), hidden, range(hidden), config.formats.at_load, bias=config.head_bias),
     }
-
-
-def layer_sources(partition: Partition, index: int) -> dict[str, Source]:
-    """By the fields of `LayerWeights`."""
-    config, formats = partition.config, partition.config.formats
-    attention, mlp = config.layers[index].attention, config.layers[index].mlp
-    hidden, query, kv = config.hidden_size, config.num_heads * config.head_dim, config.num_kv_heads * config.head_dim
-
-    def name(role: str, expert: int = 0) -> str:
-        return FAMILIES[config.family].names[role].format(layer=index, expert=expert)
-
-    def projection(parts: list[Rows], width: int, bias: bool, experts: int | None = None) -> MatrixSource:
-        published = formats.as_published(part.module for part in parts)
-        format = published or formats.at_load
-        return MatrixSource(tuple(parts), width, range(width), format, bool(published), bias, num_experts=experts)
-
-    qkv = [Rows(name("q"), query, partition.query), *(Rows(name(role), kv, partition.kv) for role in ("k", "v"))]
-    prefix, experts, inner = (
-        "expert_" if mlp.num_experts else "",
-        range(mlp.num_experts or 1),
-        partition.columns(mlp.width),
-    )
-    gate_up = [Rows(name(prefix + role, expert), mlp.width, inner) for expert in experts for role in ("gate", "up")]
-    down = [Rows(name(prefix + "down", expert), hidden, partition.hidden) for expert in experts]
-    sources: dict[str, Source] = {
-        "attention_norm": VectorSource((name("attention_norm"),), hidden),
-        "qkv": projection(qkv, hidden, attention.qkv_bias),
-        "output": projection([Rows(name("o"), hidden, partition.hidden)], query, attention.output_bias),
-        "mlp_norm": VectorSource((name("mlp_norm"),), hidden),
-        "gate_up": replace(projection(gate_up, hidden, mlp.bias, mlp.num_experts), activation=Activation.SWIGLU),
-        "down": projection(down, mlp.width, mlp.bias, mlp.num_experts),
-    }
-    if attention.qk_norm:
-        sources["qk_norm"] = VectorSource((name("q_norm"), name("k_norm")), config.head_dim)
-    if mlp.num_experts:
-        # Every rank routes for itself, and never with quantized weights: a small error there picks another expert.
-        scores = Rows(name("router"), mlp.num_experts, experts)
-        sources["router"] = MatrixSource((scores,), hidden, range(hidden), formats.plain)
+    if config.embedding_norm:
+        sources["embedding_norm"] = modules.norm("embedding_norm")
+    if (first := config.position_offset) is not None:
+        positions = modules.rows("positions", first + config.max_positions, range(first, first + config.max_positions))
+        sources["positions"] = MatrixSource((positions,), hidden, partition.hidden, plain)
+    if inputs := config.layer_inputs:
+        width = config.layer_inputs_width
+        table, columns = modules.rows("inputs_embedding", inputs.vocab_size), partition.columns(width)
+        sources["inputs_embedding"] = MatrixSource((table,), width, columns, plain)
+        sources["inputs_projection"] = modules.projection([modules.rows("inputs_projection", width, columns)], hidden)
+        sources["inputs_norm"] = modules.norm(
+            "inputs_norm", (inputs.width,), [range(inputs.width)] * len(config.layers)
+        )
     return sources
+
+
+def layer_sources(partition: Partition, index: int) -> Sources:
+    """By the fields of `LayerWeights`."""
+    config, spec, modules = partition.config, partition.config.layers[index], Modules(partition, index)
+    sources = _attention_sources(modules, spec.attention)
+    sources |= _expert_sources(modules, spec.mlp) if spec.mlp.num_experts else _mlp_sources(modules, spec.mlp)
+    before, after = ("attention_norm", "mlp_norm"), ("attention_post_norm", "mlp_post_norm")
+    for role in {"before": before, "after": after, "both": before + after}[config.norm_places]:
+        sources[role] = modules.norm(role)
+    if inputs := config.layer_inputs:
+        gate = modules.rows("input_gate", inputs.width, partition.columns(inputs.width))
+        output = modules.rows("input_output", config.hidden_size, partition.hidden)
+        sources["input_gate"] = modules.projection([gate], config.hidden_size, activation=inputs.activation)
+        sources["input_output"] = modules.projection([output], inputs.width)
+        sources["input_post_norm"] = modules.norm("input_post_norm")
+    if config.layer_scalars:
+        sources["scalar"] = modules.vector("scalar", 1)
+    return sources
+
+
+class Modules:
+    """Makes sources of a layer's modules, or of the model's own, by their roles in `names.py`."""
+
+    def __init__(self, partition: Partition, layer: int = 0) -> None:
+        self.partition, self.config, self.names, self.layer = partition, partition.config, partition.config.names, layer
+
+    def name(self, role: str) -> str:
+        return self.names.of(role, self.layer)[0]
+
+    def has(self, role: str) -> bool:
+        return bool(self.names.of(role))
+
+    def rows(self, role: str, total: int, taken: range | None = None) -> Rows:
+        in_layer = self.names.of(role, 0) != self.names.of(role, 1)
+        transposed = (
+            self.names.transposed_experts if role.startswith("experts_") else self.names.transposed and in_layer
+        )
+        taken = range(total) if taken is None else taken
+        first, *others = (Rows(name, total, taken, transposed=transposed) for name in self.names.of(role, self.layer))
+        return replace(first, fallbacks=tuple(others))
+
+    def projection(
+        self,
+        parts: Sequence[Rows],
+        width: int,
+        bias: bool = False,
+        activation: Activation = Activation.NONE,
+        experts: int | None = None,
+    ) -> MatrixSource:
+        formats = self.config.formats
+        published = formats.as_published(part.of_expert(each) for each in range(experts or 1) for part in parts)
+        format = published or formats.at_load
+        return MatrixSource(tuple(parts), width, range(width), format, bool(published), bias, activation, experts)
+
+    def exact(self, role: str, outputs: int, bias: bool = False) -> MatrixSource:
+        """Whole on every rank, and never quantized: a small error in a router picks another expert."""
+        hidden = self.config.hidden_size
+        return MatrixSource((self.rows(role, outputs),), hidden, range(hidden), self.config.formats.plain, bias=bias)
+
+    def vector(self, role: str, size: int, taken: range | None = None) -> VectorSource:
+        return VectorSource((self.name(role),), (size,), taken and (taken,))
+
+    def norm(self, role: str, shape: tuple[int, ...] | None = None, taken: Sequence[range] = ()) -> NormSource:
+        config, module = self.config, self.name(role)
+        weight = VectorSource((f"{module}.weight",), shape or (config.hidden_size,), tuple(taken) or None)
+        bias = replace(weight, tensors=(f"{module}.bias",)) if config.norm_bias else None
+        return NormSource(config.norm, config.norm_eps, replace(weight, offset=float(config.zero_centred)), bias)
+
+
+def qkv_rows(modules: Modules, spec: AttentionSpec) -> dict[str, list[Rows]]:
+    """The rank's queries, keys, values and gates, as far as the layer has them, in the order of its matmul's outputs."""
+    partition, config = modules.partition, modules.config
+    (num_kv_heads, dim), num_heads = config.kv_shape(spec), config.num_heads
+    group, queries, keys = num_heads // num_kv_heads, partition.query_heads, partition.kv_heads_of(spec)
+
+    def heads(role: str, total: int, places: Sequence[int]) -> list[Rows]:
+        runs = [places] if isinstance(places, range) and places.step == 1 else [[place] for place in places]
+        return [modules.rows(role, total * dim, range(run[0] * dim, (run[-1] + 1) * dim)) for run in runs]
+
+    if modules.has("q"):
+        v = "k" if spec.values_are_keys else "v"
+        rows = {
+            "q": heads("q", num_heads, queries),
+            "k": heads("k", num_kv_heads, keys),
+            "v": heads(v, num_kv_heads, keys),
+        }
+        if spec.gated:  # each head's gate follows its query
+            rows["q"], rows["gate"] = (heads("q", 2 * num_heads, [2 * h + half for h in queries]) for half in (0, 1))
+        return rows if spec.kv_from is None else {"q": rows["q"]}
+    if modules.names.grouped_qkv:
+        places: dict[str, Sequence[int]] = {"q": [head + 2 * (head // group) for head in queries]}
+        places |= {role: [head * (group + 2) + group + i for head in keys] for i, role in enumerate("kv")}
+    else:
+        places = {"q": queries, "k": _shifted(keys, num_heads), "v": _shifted(keys, num_heads + num_kv_heads)}
+    return {role: heads("qkv", num_heads + 2 * num_kv_heads, each) for role, each in places.items()}
+
+
+def _attention_sources(modules: Modules, spec: AttentionSpec) -> Sources:
+    partition, config = modules.partition, modules.config
+    (num_kv_heads, dim), hidden = config.kv_shape(spec), config.hidden_size
+    query, kv = config.num_heads * dim, num_kv_heads * dim
+    if spec.norms_rows:
+        columns, qkv = partition.columns(query + 2 * kv), []
+        for role, first, total in (("q", 0, query), ("k", query, kv), ("v", query + kv, kv)):
+            if taken := range(max(columns.start - first, 0), min(columns.stop - first, total)):
+                qkv.append(modules.rows(role, total, taken))
+    else:
+        qkv = [part for parts in qkv_rows(modules, spec).values() for part in parts]
+    sources: Sources = {
+        "qkv": modules.projection(qkv, hidden, spec.qkv_bias),
+        "output": modules.projection([modules.rows("o", hidden, partition.hidden)], query, spec.output_bias),
+    }
+    if spec.sinks:
+        sources["sinks"] = modules.vector("sinks", config.num_heads, partition.query_heads)
+    return sources | _qk_norm_sources(modules, spec) if spec.qk_norm else sources
+
+
+def _qk_norm_sources(modules: Modules, spec: AttentionSpec) -> Sources:
+    partition, config = modules.partition, modules.config
+    num_kv_heads, dim = config.kv_shape(spec)
+    heads = {"q_norm": (config.num_heads, partition.query_heads), "k_norm": (num_kv_heads, partition.kv_heads_of(spec))}
+    if spec.qk_norm_weights == "row":
+        return {role: modules.norm(role, (total * dim,)) for role, (total, _) in heads.items()}
+    if spec.qk_norm_weights == "by head":
+        return {role: modules.norm(role, (total, dim), [own]) for role, (total, own) in heads.items()}
+    if config.norm != NormKind.RMS:
+        return {role: modules.norm(role, (dim,), [range(dim)] * len(own)) for role, (_, own) in heads.items()}
+    roles = ("q_norm", "k_norm" if spec.kv_from is None else "q_norm")
+    tensors = tuple(f"{modules.name(role)}.weight" for role in roles)
+    return {"qk_norm": VectorSource(tensors, (dim,), offset=float(config.zero_centred))}
+
+
+def _mlp_sources(modules: Modules, spec: MlpSpec, prefix: str = "") -> Sources:
+    partition, hidden, inner = modules.partition, modules.config.hidden_size, modules.partition.columns(spec.width)
+    if modules.has(prefix + "up"):
+        roles = ("gate", "up") if spec.activation.gated else ("up",)
+        gate_up = [modules.rows(prefix + role, spec.width, inner) for role in roles]
+    else:
+        gate_up = [modules.rows("gate_up", 2 * spec.width, _shifted(inner, first)) for first in (0, spec.width)]
+    down = modules.rows(prefix + "down", hidden, partition.hidden)
+    return {
+        prefix + "gate_up": modules.projection(gate_up, hidden, spec.bias, spec.activation),
+        prefix + "down": modules.projection([down], spec.width, spec.bias),
+    }
+
+
+def _expert_sources(modules: Modules, spec: MlpSpec) -> Sources:
+    partition, config, count = modules.partition, modules.config, spec.num_experts or 0
+    hidden, inner = config.hidden_size, partition.columns(spec.width)
+    halves = [_shifted(inner, first) for first in (0, spec.width)]
+    if modules.names.transposed_experts:
+        halves = [range(2 * inner.start + half, 2 * inner.stop, 2) for half in (0, 1)]
+    gate, up = (modules.rows("experts_gate_up", 2 * spec.width, half) for half in halves)
+    down = modules.rows("experts_down", hidden, partition.hidden)
+    if modules.has("expert_up"):
+        gate = replace(modules.rows("expert_gate", spec.width, inner), fallbacks=(gate,))
+        up = replace(modules.rows("expert_up", spec.width, inner), fallbacks=(up,))
+        down = replace(modules.rows("expert_down", hidden, partition.hidden), fallbacks=(down,))
+    sources: Sources = {
+        "router": modules.exact("router", count, spec.bias),
+        "gate_up": modules.projection([gate, up], hidden, spec.bias, spec.activation, count),
+        "down": modules.projection([down], spec.width, spec.bias, experts=count),
+    }
+    if spec.sigmoid:
+        sources["ranking_bias"] = modules.vector("ranking_bias", count)
+    if spec.shared:
+        sources |= _mlp_sources(modules, spec.shared, "shared_")
+    if spec.shared_weight:
+        sources["shared_weight"] = modules.exact("shared_weight", 1)
+    if spec.own_norms:
+        gains = replace(modules.vector("router_gains", hidden), scale=1 / math.sqrt(hidden))
+        sources["router_norm"] = NormSource(config.norm, config.norm_eps, gains)
+        sources["expert_scales"] = modules.vector("expert_scales", count)
+        sources |= {role: modules.norm(role) for role in ("experts_norm", "experts_post_norm", "shared_post_norm")}
+    return sources
+
+
+def _shifted(rows: range, by: int) -> range:
+    return range(rows.start + by, rows.stop + by)

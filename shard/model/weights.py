@@ -1,12 +1,13 @@
 """A rank's weights on its device, as the decoder reads them."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 
+from lockstep.kernels.layouts import Norm
 from lockstep.kernels.ops import Ops
 from lockstep.shard.model.partition import Partition
 from lockstep.shard.model.tensors import all_sources, layer_sources, outer_sources
@@ -15,24 +16,50 @@ from lockstep.shard.weights.loader import Linear, Loader
 from lockstep.shard.weights.sources import Source
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class LayerWeights:
-    attention_norm: Tensor
+    attention_norm: Norm = field(default_factory=Norm)
     qkv: Linear
+    qk_norm: Tensor | None = None  # of the kind that `rope_and_store` applies, in place of the next two
+    q_norm: Norm | None = None
+    k_norm: Norm | None = None
+    sinks: Tensor | None = None
     output: Linear
-    mlp_norm: Tensor
+    attention_post_norm: Norm | None = None
+
+    mlp_norm: Norm = field(default_factory=Norm)
     gate_up: Linear
     down: Linear
-    qk_norm: Tensor | None = None
+    mlp_post_norm: Norm | None = None
+
+    router_norm: Norm | None = None
     router: Linear | None = None
+    ranking_bias: Tensor | None = None
+    expert_scales: Tensor | None = None
+    experts_norm: Norm | None = None
+    experts_post_norm: Norm | None = None
+    shared_gate_up: Linear | None = None
+    shared_down: Linear | None = None
+    shared_weight: Linear | None = None
+    shared_post_norm: Norm | None = None
+
+    input_gate: Linear | None = None
+    input_output: Linear | None = None
+    input_post_norm: Norm | None = None
+    scalar: Tensor | None = None
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class ModelWeights:
     embedding: Linear
-    norm: Tensor
-    head: Linear
+    positions: Linear | None = None
+    embedding_norm: Norm | None = None
+    inputs_embedding: Linear | None = None
+    inputs_projection: Linear | None = None
+    inputs_norm: Norm = field(default_factory=Norm)
     layers: list[LayerWeights]
+    norm: Norm
+    head: Linear
     digest: str  # of the checkpoint, so equal on every rank
 
 

@@ -5,17 +5,21 @@ import sys
 from lockstep.proto.control import Channel, Failed
 from lockstep.proto.runtime.errors import StartupError
 from lockstep.proto.runtime.lifetime import die_with_launcher
-from lockstep.shard.planning.planner import make_planner
-from lockstep.shard.planning.report import as_json, render
+from lockstep.proto.runtime.pretrained import Helper
 
 
 def main() -> int:
     die_with_launcher()
+    transformers = Helper()  # imports beside torch
+    from lockstep.shard.planning.planner import make_planner
+    from lockstep.shard.planning.report import as_json, render
+
     channel = Channel.to_launcher()
     if (settings := channel.receive()) is None:
         return 0
     try:
-        planner = make_planner(settings)
+        with transformers:
+            planner = make_planner(settings, transformers.resolve_config)
         print((as_json if "--json" in sys.argv else render)(planner, planner.plan()))
     except StartupError as error:
         channel.send(Failed(str(error)))

@@ -12,6 +12,7 @@ import torch
 
 from lockstep.kernels.layouts import BLOCK_TOKENS, Extent
 from lockstep.proto.runtime.errors import StartupError
+from lockstep.proto.runtime.pretrained import Resolver, resolve_config
 from lockstep.proto.sampling import blocks_for
 from lockstep.proto.settings import ShardSettings
 from lockstep.proto.shard_pb2 import Capacity
@@ -253,6 +254,6 @@ class Planner:
         return f"--memory-limit is {budget}" if self.budget_bytes < total else f"the machine or cgroup has {budget}"
 
 
-def make_planner(settings: ShardSettings) -> Planner:
-    config = load_config(settings.model)
+def make_planner(settings: ShardSettings, resolve: Resolver = resolve_config) -> Planner:
+    config = load_config(settings.model, settings.limits.max_total_tokens, resolve)
     return Planner(settings, config, find_backend(settings.device).footprint(settings, config.dtype))

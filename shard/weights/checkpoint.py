@@ -7,10 +7,11 @@ file that changed under a mapping would kill it without a word.
 import json
 import math
 import os
+import re
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import BinaryIO, Self
 
@@ -30,6 +31,9 @@ DTYPES = WIDE_DTYPES | {"F8_E4M3": torch.float8_e4m3fn}
 NOT_FINITE = {"F32": 0x7F800000, "F16": 0x7C00, "BF16": 0x7F80, "F8_E4M3": 0x7F}
 PIECE_BYTES = 1 << 19  # read at once: few enough to be checked or hashed from the cache
 MAX_HASHING_THREADS = 8
+# What a tensor's name starts with depends on the class that saved it: a bare model, one with a head, or a multimodal one.
+WRAPPERS = re.compile(r"((model|language_model|transformer|gpt_neox)\.)*")
+TOWERS = ("vision_tower.", "visual.", "audio_tower.", "multi_modal_projector.", "embed_vision.", "embed_audio.")
 
 
 @dataclass(frozen=True)
@@ -42,6 +46,7 @@ class Stored:
     file: BinaryIO
     offset: int
     num_bytes: int
+    expert: int | None = None  # if it is one slice of the tensor of that name
 
     @property
     def dtype(self) -> torch.dtype:
@@ -51,6 +56,12 @@ class Stored:
                 "choose a float32, float16, bfloat16 or fp8 (e4m3) checkpoint"
             )
         return DTYPES[self.dtype_name]
+
+    def of_expert(self, expert: int | None) -> "Stored":
+        if expert is None:
+            return self
+        size = self.num_bytes // self.shape[0]
+        return replace(self, shape=self.shape[1:], offset=self.offset + expert * size, num_bytes=size, expert=expert)
 
     def read_rows(self, first: int, out: Tensor) -> Tensor:
         """Fill `out`, a contiguous tensor of the stored type, with the rows from `first` on."""
@@ -101,6 +112,8 @@ class Checkpoint:
             for path in _weight_files(folder):
                 self.tensors |= _read_header(path, files)
             self._files = files.pop_all()
+        self.tensors = {name: each for name, each in self.tensors.items() if not _unwrapped(name).startswith(TOWERS)}
+        self._unwrapped = {_unwrapped(name): stored for name, stored in self.tensors.items()}
         self._opened_as = self._versions()
 
     def __enter__(self) -> Self:
@@ -109,13 +122,15 @@ class Checkpoint:
     def __exit__(self, *_: object) -> None:
         self._files.close()
 
+    def get(self, name: str) -> Stored | None:
+        return self.tensors.get(name) or self._unwrapped.get(_unwrapped(name))
+
     def find(self, name: str, shape: tuple[int, ...]) -> Stored:
-        if name not in self.tensors:
+        if not (stored := self.get(name)):
             raise StartupError(
                 f"the checkpoint in {self.folder} has no tensor {name}; "
                 "check that its config.json and any --config-override belong to these weights"
             )
-        stored = self.tensors[name]
         if stored.shape != shape:
             raise StartupError(
                 f"the tensor {name} is shaped {list(stored.shape)}, but the config calls for {list(shape)}; "
@@ -154,6 +169,10 @@ def stored_dtype(folder: Path) -> torch.dtype:
     with Checkpoint(folder) as checkpoint:
         wide = [stored for stored in checkpoint.tensors.values() if stored.dtype_name in WIDE_DTYPES]
     return max(wide, key=lambda stored: stored.num_bytes).dtype if wide else torch.bfloat16
+
+
+def _unwrapped(name: str) -> str:
+    return WRAPPERS.sub("", name, count=1)
 
 
 def _weight_files(folder: Path) -> list[Path]:

@@ -2,15 +2,18 @@
 
 import re
 from dataclasses import dataclass
+from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from lockstep.proto.runtime.errors import StartupError
+from lockstep.proto.runtime.files import read_json
 from lockstep.shard.config_fields import Fields
 from lockstep.shard.weights.checkpoint import Checkpoint, Stored
 
 SCALE_SUFFIXES = ("_scale", "_scale_inv")  # despite its name, the second multiplies too
+MODELOPT_CONFIG = "hf_quant_config.json"
 IGNORE_KEYS = ("ignore", "ignored_layers", "modules_to_not_convert", "exclude_modules")
 
 
@@ -23,16 +26,26 @@ class Fp8Scheme:
     ignored: tuple[str, ...]
 
     def covers(self, module: str) -> bool:
-        return any(re.match(target, module) for target in self.targets) and not any(
-            re.match(pattern, module) for pattern in self.ignored
-        )
+        """A multimodal checkpoint's patterns name the module inside its language model."""
+        names = {module, f"language_model.{module}", module.replace("model.", "model.language_model.", 1)}
+        return _any_match(self.targets, names) and not _any_match(self.ignored, names)
+
+
+def find_scheme(config: Fields, folder: Path) -> Fp8Scheme | None:
+    """From a `quantization_config`, or else from the file in which ModelOpt's older releases keep theirs."""
+    if not config.values and (folder / MODELOPT_CONFIG).exists():
+        config = Fields(read_json(folder / MODELOPT_CONFIG), f"{MODELOPT_CONFIG}: ").child("quantization")
+        if not config.has("quant_algo"):
+            return None  # it quantizes only the KV cache
+    return read_scheme(config)
 
 
 def read_scheme(config: Fields) -> Fp8Scheme | None:
     """Read a `quantization_config`, or refuse it by name."""
     if not config.values:
         return None
-    method = config.text("quant_method", "bitsandbytes" if "load_in_4bit" in config.values else None)
+    implied = "modelopt" if config.has("quant_algo") else "bitsandbytes" if "load_in_4bit" in config.values else None
+    method = config.text("quant_method", implied)
     ignored = tuple(_pattern(config, key, entry) for key in IGNORE_KEYS for entry in config.items(key, str))
     if method == "compressed-tensors":
         block, targets = _read_compressed_tensors(config)
@@ -53,6 +66,8 @@ def read_scales(checkpoint: Checkpoint, weight: Stored, block: tuple[int, int] |
             f"the tensor {weight.name} is fp8, but the checkpoint has neither {names[0]} nor {names[1]}; "
             "download it again, or choose another"
         )
+    if stored.shape and stored.shape[0] > 1:
+        stored = stored.of_expert(weight.expert)
     height, width = weight.shape
     scales = stored.read_floats()
     if block and stored.shape == (-(-height // block[0]), -(-width // block[1])):
@@ -65,6 +80,10 @@ def read_scales(checkpoint: Checkpoint, weight: Stored, block: tuple[int, int] |
         f"the scales {stored.name} are shaped {list(stored.shape)}, which fits neither the whole, the rows nor the "
         f"blocks of a {height} x {width} weight; check the block size in the config's quantization_config"
     )
+
+
+def _any_match(patterns: tuple[str, ...], names: set[str]) -> bool:
+    return any(re.match(pattern, name) for pattern in patterns for name in names)
 
 
 def _read_compressed_tensors(config: Fields) -> tuple[tuple[int, int] | None, tuple[str, ...]]:

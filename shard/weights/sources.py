@@ -1,37 +1,64 @@
 """What a weight is made of: rows of the checkpoint's tensors. This is all that the loader and the planner are told."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from lockstep.kernels.layouts import Activation, WeightFormat
+from lockstep.kernels.layouts import Activation, NormKind, WeightFormat
 
 PackedBytes = Callable[[int, int, WeightFormat], int]
 
 
 @dataclass(frozen=True)
 class Rows:
-    """Some of the outputs of one of the checkpoint's modules."""
+    """Some of the outputs of one of the checkpoint's modules.
+
+    For experts, the module has `{expert}` in its name, or else it holds them all, along its first dimension.
+    """
 
     module: str
     total: int
     taken: range
-    fallback: str | None = None  # the module that stands in if the checkpoint lacks this one
+    transposed: bool = False  # stored as [in, out]; only then may `taken` have a step
+    fallbacks: tuple["Rows", ...] = ()  # what stands in if the checkpoint lacks the module
+    bias_module: str | None = None  # where the bias is, if not beside the weight
+
+    def of_expert(self, expert: int) -> str:
+        return self.module.format(expert=expert)
 
 
 @dataclass(frozen=True)
 class VectorSource:
-    """The float32 weights of norms, stacked if there are several."""
+    """Small tensors, each flattened, as float32 `(value + offset) * scale`. Several are stacked."""
 
-    modules: tuple[str, ...]
-    size: int
+    tensors: tuple[str, ...]
+    shape: tuple[int, ...]  # as stored
+    taken: tuple[range, ...] | None = None  # along the first dimension, end to end; None is all
+    offset: float = 0.0
+    scale: float = 1.0
+
+    @property
+    def size(self) -> int:
+        return (sum(map(len, self.taken)) if self.taken else self.shape[0]) * math.prod(self.shape[1:])
 
     def num_bytes(self, packed_bytes: PackedBytes) -> int:
-        return 4 * len(self.modules) * self.size
+        return 4 * len(self.tensors) * self.size
+
+
+@dataclass(frozen=True)
+class NormSource:
+    kind: NormKind
+    eps: float
+    weight: VectorSource
+    bias: VectorSource | None = None
+
+    def num_bytes(self, packed_bytes: PackedBytes) -> int:
+        return sum(vector.num_bytes(packed_bytes) for vector in (self.weight, self.bias) if vector)
 
 
 @dataclass(frozen=True)
 class MatrixSource:
-    """Rows of several modules, end to end: for experts, one expert's after another's."""
+    """Rows of several modules, end to end. With experts, each has these parts."""
 
     parts: tuple[Rows, ...]
     stored_width: int
@@ -44,7 +71,7 @@ class MatrixSource:
 
     @property
     def height(self) -> int:
-        return sum(len(part.taken) for part in self.parts)
+        return (self.num_experts or 1) * sum(len(part.taken) for part in self.parts)
 
     @property
     def scales_per_row(self) -> int:
@@ -57,4 +84,4 @@ class MatrixSource:
         )
 
 
-Source = VectorSource | MatrixSource
+Source = VectorSource | NormSource | MatrixSource

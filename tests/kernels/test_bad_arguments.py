@@ -39,7 +39,7 @@ MISSHAPEN = {
     "residual": lambda residual: residual.T.contiguous().T,
     "norm": lambda norm: norm[1:],
     "qkv": lambda qkv: qkv[:, 1:],
-    "rotary": lambda rotary: rotary[:, 2:].contiguous(),
+    "rotary": lambda rotary: rotary.repeat(1, 2),
     "attended": lambda attended: attended[:2],
     "cache": lambda cache: replace(cache, data=cache.data[:, :1].contiguous()),
     "layer": lambda layer: replace(layer, heads=replace(layer.heads, offset=1)),

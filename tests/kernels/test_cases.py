@@ -23,12 +23,12 @@ class WritesPastItsColumns(ReferenceOps):
 
 
 class WindowTooWide(ReferenceOps):
-    def attention(self, q, heads, batch, cache, out, window=None):
+    def attention(self, q, heads, batch, cache, out, window, scoring):
         super().attention(q, heads, batch, cache, out, window and window + 1)
 
 
 class IgnoresTheHeadOffset(ReferenceOps):
-    def attention(self, q, heads, batch, cache, out, window=None):
+    def attention(self, q, heads, batch, cache, out, window, scoring):
         super().attention(q, replace(heads, offset=0), batch, cache, out, window)
 
 

@@ -68,7 +68,7 @@ def write_checkpoint(folder, family="llama", seed=0, *, tokenizer=None, special_
     if tokenizer is None and not special_tokens and config["vocab_size"] == SMOLLM_VOCAB_SIZE:
         _copy_real_tokenizer(folder)
     else:
-        _write_tokenizer(folder, tokenizer or "byte-level", config["vocab_size"], [*SPECIAL_TOKENS, *special_tokens])
+        write_tokenizer(folder, tokenizer or "byte-level", config["vocab_size"], [*SPECIAL_TOKENS, *special_tokens])
     return folder
 
 
@@ -163,7 +163,7 @@ def _copy_real_tokenizer(folder):
         shutil.copyfile(hf_hub_download(REAL_MODEL, name, revision=REAL_REVISION), folder / name)
 
 
-def _write_tokenizer(folder, kind, vocab_size, special_tokens):
+def write_tokenizer(folder, kind, vocab_size, special_tokens):
     """A BPE tokenizer with every byte, filled up with all short runs of letters and spaces."""
     if kind == "sentencepiece":
         space, singles = "▁", [*(f"<0x{byte:02X}>" for byte in range(256)), "▁"]

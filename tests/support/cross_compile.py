@@ -18,6 +18,7 @@ from triton.backends.compiler import GPUTarget
 from lockstep.kernels.cuda import matmul
 from lockstep.kernels.cuda.compile_cache import MovableCache
 from lockstep.kernels.cuda.ops import CudaOps
+from lockstep.kernels.layouts import Norm
 from lockstep.proto.settings import BatchLimits, MemorySettings, ModelSettings, ShardSettings
 from lockstep.shard.execution.graphs import step_sizes
 from lockstep.shard.execution.runner import Runner
@@ -28,7 +29,7 @@ from lockstep.shard.model.workspace import Workspace
 from lockstep.shard.planning.planner import make_planner
 from lockstep.shard.warmup import worst_step
 from lockstep.shard.weights.loader import Linear
-from lockstep.shard.weights.sources import VectorSource
+from lockstep.shard.weights.sources import NormSource, VectorSource
 from tests.support.hazards import find_hazards
 
 launches = []
@@ -128,12 +129,14 @@ def meta_weights(ops, partition):
 
     def weight_of(source):
         if isinstance(source, VectorSource):
-            return floats(len(source.modules), source.size).squeeze(0)
+            return floats(len(source.tensors), source.size).squeeze(0)
+        if isinstance(source, NormSource):
+            return Norm(source.kind, source.eps, weight_of(source.weight), source.bias and weight_of(source.bias))
         rows = (source.num_experts, source.height // source.num_experts) if source.num_experts else (source.height,)
         scales = floats(*rows, source.scales_per_row) if source.format.scaled else None
         values = ops.empty((*rows, len(source.columns)), source.format.dtype)
         weight = ops.pack(values, scales, source.format.scale_block, source.activation)
-        return Linear(weight, floats(source.height) if source.bias else None)
+        return Linear(weight, floats(*rows) if source.bias else None)
 
     return assemble(partition, weight_of, digest="")
 

@@ -19,8 +19,8 @@ PADDING_ROWS = 3
 LOGIT_ROWS = 32
 
 
-def read_config(folder, **settings):
-    return load_config(ModelSettings(model_id="test", path=str(folder), **settings))
+def read_config(folder, max_total_tokens=None, **settings):
+    return load_config(ModelSettings(model_id="test", path=str(folder), **settings), max_total_tokens)
 
 
 def random_ids(count, vocab_size=300):
@@ -44,7 +44,9 @@ def our_logits(folder, ids, shards=1, **settings):
 def their_model(folder):
     from transformers import AutoModelForCausalLM
 
-    model, report = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, output_loading_info=True)
+    model, report = AutoModelForCausalLM.from_pretrained(
+        folder, dtype=torch.float32, attn_implementation="eager", output_loading_info=True
+    )
     assert not report["missing_keys"] and not report["unexpected_keys"]
     return model
 
@@ -73,8 +75,11 @@ def _run_rank(folder, partition, ids, gather):
     try:
         model = _build_model(folder, partition, len(ids), gather)
         blocks = -(-len(ids) // BLOCK_TOKENS)
-        shape = (blocks + 1, partition.heads.kv, 2, BLOCK_TOKENS * partition.heads.dim)
-        caches = [KvCache(model.ops.empty(shape, torch.float32).fill_(torch.nan)) for _ in model.weights.layers]
+        caches = []
+        for index, layer in enumerate(partition.config.layers):
+            heads, source = partition.layer_heads(index), layer.attention.kv_from
+            data = model.ops.empty((blocks + 1, heads.kv, 2, BLOCK_TOKENS * heads.dim), torch.float32).fill_(torch.nan)
+            caches.append(KvCache(data) if source is None else caches[source])
         model.forward(_one_sequence(ids, blocks), caches)
         logits = []
         for rows in torch.arange(len(ids)).split(LOGIT_ROWS - PADDING_ROWS):

@@ -1,4 +1,4 @@
-// The activations of `layouts.Activation`.
+// The activations of `layouts.Activation`, and the other curves that ops apply.
 #pragma once
 #include "vectors.h"
 
@@ -7,6 +7,15 @@ enum class Activation { None, Relu, Gelu, GeluTanh, SwiGlu, GeGlu, GeGluTanh, Cl
 constexpr bool is_gated(Activation activation) { return activation >= Activation::SwiGlu; }
 
 INLINE Vec times_sigmoid(Vec x, Vec of) { return x / (1.0f + exponential(-of)); }
+
+INLINE Vec sigmoid(Vec x) { return times_sigmoid(splat(1.0f), x); }
+
+// cap * tanh(x / cap). Near zero the quotient would cancel, so the series stands in.
+INLINE Vec soft_cap(Vec x, float cap) {
+  Vec ratio = x * (1.0f / cap), square = ratio * ratio, series = splat(62.0f / 2835);
+  UNROLL for (float term : {-17.0f / 315, 2.0f / 15, -1.0f / 3, 1.0f}) series = fused(series, square, splat(term));
+  return square > 0.0625f ? cap - 2 * cap / (exponential(2.0f * ratio) + 1.0f) : x * series;
+}
 
 // The normal distribution's tail is formula 7.1.26 of Abramowitz and Stegun, which is within 1e-7.
 INLINE Vec gelu(Vec x) {

@@ -51,8 +51,10 @@ class Arguments {
   }
 
   Index integer() { return take(Type::Integer).value; }
-  Index integer_or(Index absent) { return !empty() && next_->type == Type::None ? (any(), absent) : integer(); }
+  Index integer_or(Index absent) { return skip_none() ? absent : integer(); }
   float real() { return float(std::bit_cast<double>(take(Type::Real).value)); }
+  float real_or(float absent) { return skip_none() ? absent : real(); }
+  bool skip_none() { return !empty() && next_->type == Type::None && (any(), true); }
 
   const Argument& any() { return *split(1).next_; }
 

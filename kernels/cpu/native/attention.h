@@ -11,11 +11,15 @@ class Attention {
         batch_(in),
         cache_(in, heads_),
         out_(in.matrix()),
-        window_(in.integer_or(1L << 31)) {
+        window_(in.integer_or(1L << 31)),
+        scoring_(in) {
     batch_.check(cache_.num_blocks);
     require(q_.columns == heads_.query * heads_.dim && out_.columns == q_.columns, "the matrices do not fit the heads");
     require(std::min(q_.tokens, out_.tokens) >= batch_.num_tokens, "more live rows than a tensor has");
     require(window_ > 0, "the window must be positive");
+    for (Array<float> each : {scoring_.slopes, scoring_.sinks}) {
+      require(!each.data || each.size == heads_.query, "the slopes and the sinks need a value for each head");
+    }
     bundles_ = context.take<Bundle>(batch_.num_tokens);
     Index step = std::max<Index>(kTaskRows / heads_.group, 1), longest = 0;
     for (Index s = 0; s < batch_.num_sequences; s++) {
@@ -41,7 +45,7 @@ class Attention {
     for (Index first = 0, rows = (bundle.end - bundle.first) * width; first < rows; first += kTaskRows) {
       alignas(64) float states[kTaskRows * (sizeof(Partial) / sizeof(float) + kMaxHeadDim)];
       Query queries[kTaskRows];
-      float* outs[kTaskRows];
+      Index out_rows[kTaskRows];
       Index count = std::min(kTaskRows, rows - first), dim = heads_.dim;
       for (Index i = 0; i < count; i++) {
         Index token = bundle.first + (first + i) / width, query = heads_.first_query(head) + (first + i) % width;
@@ -49,8 +53,9 @@ class Attention {
         Partial* state = partials_ ? partial(token * heads_.query + query, task % parts_)
                                    : reinterpret_cast<Partial*>(states + i * Partial::floats(dim));
         state->clear(dim);
-        queries[i] = {q_[token] + query * dim, std::max<Index>(end - window_, 0), end, state};
-        outs[i] = out_[token] + query * dim;
+        float slope = scoring_.slopes.data ? scoring_.slopes[query] : 0;
+        queries[i] = {q_[token] + query * dim, std::max<Index>(end - window_, 0), end, slope, state};
+        out_rows[i] = token * heads_.query + query;
       }
       Index begin = queries[0].begin / kSplitTokens, end = ceil_div(queries[count - 1].end, kSplitTokens);
       if (partials_) begin = std::max(begin, task % parts_), end = std::min(end, task % parts_ + 1);
@@ -58,7 +63,7 @@ class Attention {
         Split split = describe(bundle, head, index);
         cache_.with_format([&]<class Format>(Format) { attend_split<Format>(split, queries, count); });
       }
-      for (Index i = 0; i < count && !partials_; i++) finish(*queries[i].state, outs[i]);
+      for (Index i = 0; i < count && !partials_; i++) finish(*queries[i].state, out_rows[i]);
     }
   }
 
@@ -68,7 +73,7 @@ class Attention {
       Partial& next = *partial(row, part);
       state.fold(next.peak, next.mass, next.sums(), heads_.dim);
     }
-    finish(state, out_[row / heads_.query] + row % heads_.query * heads_.dim);
+    finish(state, row);
   }
 
  private:
@@ -93,6 +98,7 @@ class Attention {
     if (skipped >= num_blocks(bundle)) skipped = 0, next_head = (head + 1) % heads_.kv;
     if (!skipped && !next_head && next + 1 < bundles_ + num_bundles_) next++;
     return {cache_,
+            scoring_,
             table(bundle),
             head,
             heads_.dim,
@@ -102,7 +108,10 @@ class Attention {
             next_head};
   }
 
-  void finish(Partial& state, float* out) const {
+  void finish(Partial& state, Index row) const {
+    Index head = row % heads_.query;
+    float* out = out_[row / heads_.query] + head * heads_.dim;
+    if (scoring_.sinks.data) state.mass += exponential(splat(scoring_.sinks[head] - state.peak))[0];
     // Adding zero settles the sign of a zero, which a tile's zero weights could have changed.
     for (Index i = 0, dim = heads_.dim; i < dim; i += kLanes) {
       store_up_to(out + i, load(state.sums() + i) / state.mass + 0.0f, dim - i);
@@ -115,6 +124,7 @@ class Attention {
   Cache cache_;
   Matrix<float> out_;
   Index window_;
+  Scoring scoring_;
   Bundle* bundles_;
   Index num_bundles_ = 0, parts_ = 1;
   float* partials_ = nullptr;

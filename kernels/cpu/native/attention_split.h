@@ -1,6 +1,7 @@
 // Attention of a few query rows over one split: a fixed-size, absolutely placed stretch of one KV head's positions.
 // A score is one FMA chain over the head's dimensions, and an output one chain over the split's positions.
 #pragma once
+#include "activations.h"
 #include "cache.h"
 
 constexpr int kSplitTokens = 256;
@@ -29,14 +30,25 @@ struct alignas(64) Partial {
   }
 };
 
+// As `layouts.Scoring`, with zero for a scale or a cap that is absent.
+struct Scoring {
+  explicit Scoring(Arguments& in)
+      : scale(in.real_or(0)), cap(in.real_or(0)), slopes(in.array<float>()), sinks(in.array<float>()) {}
+
+  float scale, cap;
+  Array<float> slopes, sinks;
+};
+
 struct Query {
   const float* vector;
   Index begin, end;  // the positions that it attends to
+  float slope;
   Partial* state;
 };
 
 struct Split {
   const Cache& cache;
+  const Scoring& scoring;
   const int32_t* table;
   Index head, dim, first;
   // The keys that will be read next, to be prefetched while this split's values are summed.
@@ -60,12 +72,14 @@ class SplitTile {
         base_(begin_ / kBlockTokens * kBlockTokens),
         shared_begin_(local(queries[Rows - 1].begin)),
         shared_end_(local(queries[0].end)),
-        scale_(Format::kUnit / __builtin_sqrtf(float(split.dim))) {}
+        scale_(split.scoring.scale ? Format::kUnit * split.scoring.scale
+                                   : Format::kUnit / __builtin_sqrtf(float(split.dim))) {}
 
   void run() {
     if (begin_ >= end_) return;
     std::fill_n(peaks_, Rows, splat(-kInfinity));
     for (Index first = base_; first < round_up(end_, kBlockTokens); first += kQueryVecs * kLanes) score(first);
+    for (int row = 0; (split_.scoring.cap || split_.scoring.slopes.data) && row < Rows; row++) reshape(row);
     float peaks[Rows], masses[Rows];
     for (int row = 0; row < Rows; row++) peaks[row] = max_over(kLanes, [&](Index) { return peaks_[row]; });
     for (int row = 0; row < Rows; row++) masses[row] = weigh(row, peaks[row]);
@@ -122,6 +136,20 @@ class SplitTile {
   INLINE Ints attended(int row, Index token) const {
     Index begin = local(queries_[row].begin), end = local(queries_[row].end);
     return Words(indices_from(token - begin)) < uint32_t(end - begin);
+  }
+
+  // The soft cap and ALiBi, in a pass of their own that most models never take.
+  void reshape(int row) {
+    const Query& query = queries_[row];
+    peaks_[row] = splat(-kInfinity);
+    for (Index token = base_; token < end_; token += kLanes) {
+      Vec score = load(&scores_[row][token]);
+      Vec ahead = __builtin_convertvector(indices_from(split_.first + token + 1 - query.end), Vec);
+      if (split_.scoring.cap) score = soft_cap(score, split_.scoring.cap);
+      score = attended(row, token) ? fused(ahead, splat(query.slope), score) : splat(-kInfinity);
+      store(&scores_[row][token], score);
+      peaks_[row] = larger(score, peaks_[row]);
+    }
   }
 
   // Turns a row's scores into weights, and returns their sum.

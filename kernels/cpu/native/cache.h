@@ -5,14 +5,14 @@
 #pragma once
 #include "batch.h"
 #include "formats.h"
-#include "rows.h"
+#include "norms.h"
 
-constexpr int kMaxHeadDim = 256;
+constexpr int kMaxHeadDim = 512;
 
 struct Heads {
   explicit Heads(Arguments& in)
       : query(in.integer()), kv(in.integer()), dim(in.integer()), group(in.integer()), offset(in.integer()) {
-    require(dim > 0 && dim % 2 == 0 && dim <= kMaxHeadDim, "the head size must be even and at most 256");
+    require(dim > 0 && dim % 2 == 0 && dim <= kMaxHeadDim, "the head size must be even and at most 512");
     require(query > 0 && offset >= 0 && offset < group && ceil_div(query + offset, group) == kv,
             "the query heads do not fit the KV heads");
   }
@@ -69,6 +69,13 @@ inline void rotate(float* head, const float* angles, Index dim) {
   }
 }
 
+inline void rotate_interleaved(float* head, const float* angles, Index dim) {
+  for (Index i = 0, half = dim / 2; i < half; i++) {
+    float a = head[2 * i], b = head[2 * i + 1], cos = angles[i], sin = angles[half + i];
+    head[2 * i] = a * cos - b * sin, head[2 * i + 1] = b * cos + a * sin;
+  }
+}
+
 // Writes a head's vector with the given stride and returns its scale. What is written is always finite.
 template <class Format>
 float store_head(const float* head, Index dim, typename Format::Stored* to, Index stride) {
@@ -91,29 +98,31 @@ float store_head(const float* head, Index dim, typename Format::Stored* to, Inde
 }
 
 inline Op rope_and_store(Context, Arguments in) {
-  Matrix qkv = in.matrix(), rotary = in.matrix();
+  Matrix qkv = in.matrix(), rotary = in.skip_none() ? Matrix<float>{} : in.matrix();
   Heads heads(in);
   Batch batch(in);
   Cache cache(in, heads);
-  Array<float> norms = in.array<float>();
-  float eps = in.real();
-  Index dim = heads.dim;
+  Norm norm{.kind = Norm::Kind::Rms, .eps = 0, .weight = in.array<float>(), .bias = {}};
+  norm.eps = in.real();
+  bool interleaved = in.integer(), stores = in.integer();
+  Index dim = heads.dim, keys = stores ? heads.kv : 0;
   batch.check(cache.num_blocks);
-  require(qkv.tokens >= batch.num_tokens && qkv.columns == (heads.query + 2 * heads.kv) * dim && rotary.columns == dim,
+  require(qkv.tokens >= batch.num_tokens && qkv.columns == (heads.query + 2 * keys) * dim && rotary.columns <= dim,
           "the matrices do not fit the heads");
-  require(!norms.data || norms.size == 2 * dim, "the norm weights do not fit the heads");
-  for (Index t = 0; t < batch.num_tokens; t++) {
+  require(!norm.weight.data || norm.weight.size == 2 * dim, "the norm weights do not fit the heads");
+  for (Index t = 0; rotary.data && t < batch.num_tokens; t++) {
     require_index(batch.positions[t], rotary.tokens, "a position is beyond the rotary table");
   }
   auto body = [&](Index token, int) {
-    for (Index h = 0; h < heads.query + heads.kv; h++) {
+    for (Index h = 0; h < heads.query + keys; h++) {
       float* head = qkv[token] + h * dim;
-      if (norms.data) rms_norm(head, &norms[h < heads.query ? 0 : dim], eps, head, dim);
-      rotate(head, rotary[batch.positions[token]], dim);
+      if (norm.weight.data) norm.apply(head, head, dim, h < heads.query ? 0 : dim);
+      if (rotary.data)
+        (interleaved ? rotate_interleaved : rotate)(head, rotary[batch.positions[token]], rotary.columns);
     }
     Index block = batch.slot(token) / kBlockTokens, at = batch.slot(token) % kBlockTokens;
     cache.with_format([&]<class Format>(Format) {
-      for (Index h = 0; h < heads.kv; h++) {
+      for (Index h = 0; h < keys; h++) {
         const float *key = qkv[token] + (heads.query + h) * dim, *value = key + heads.kv * dim;
         float key_scale = store_head<Format>(key, dim, cache.keys<Format>(block, h) + at, kBlockTokens);
         float value_scale = store_head<Format>(value, dim, cache.values<Format>(block, h) + at * dim, 1);

@@ -6,6 +6,7 @@
 #include "gather.h"
 #include "matmul.h"
 #include "pool.h"
+#include "rows.h"
 #include "sampling.h"
 
 #define EXPORT extern "C" __attribute__((visibility("default")))
@@ -14,8 +15,9 @@ namespace {
 
 #define OP(name) {#name, name}
 constexpr std::pair<const char*, Op (*)(Context, Arguments)> kOps[] = {
-    OP(pack),  OP(load_tokens),   OP(embed),           OP(add_rms_norm), OP(matmul), OP(rope_and_store), OP(attention),
-    OP(route), OP(expert_matmul), OP(combine_experts), OP(take_rows),    OP(sample), OP(gather)};
+    OP(pack),          OP(load_tokens),     OP(embed),     OP(add_norm),       OP(norm),      OP(add),
+    OP(multiply),      OP(rescale),         OP(matmul),    OP(rope_and_store), OP(attention), OP(route),
+    OP(expert_matmul), OP(combine_experts), OP(take_rows), OP(sample),         OP(gather)};
 
 struct Runtime {
   Pool pool;

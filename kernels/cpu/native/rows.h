@@ -1,36 +1,52 @@
 // The ops that work on one row of activations at a time.
 #pragma once
+#include "activations.h"
 #include "op.h"
 
-inline void rms_norm(const float* x, const float* weight, float eps, float* out, Index size) {
-  float squares = sum_over(size, [&](Index i) {
-    Vec value = load_up_to(x + i, size - i);
-    return value * value;
-  });
-  float scale = 1.0f / __builtin_sqrtf(squares / float(size) + eps);
-  for (Index i = 0; i < size; i += kLanes) {
-    store_up_to(out + i, load_up_to(x + i, size - i) * scale * load_up_to(weight + i, size - i), size - i);
-  }
+// Replaces each vector of x with `function(vector, row, first column)`.
+template <class Function>
+auto updater(Matrix<float> x, Function function) {
+  return [=](Index row, int) {
+    for (Index i = 0, size = x.columns; i < size; i += kLanes) {
+      store_up_to(x[row] + i, function(load_up_to(x[row] + i, size - i), row, i), size - i);
+    }
+  };
 }
 
-inline Op add_rms_norm(Context, Arguments in) {
-  Matrix x = in.matrix(), residual = in.matrix();
-  Array<float> weight = in.array<float>();
-  float eps = in.real();
-  Matrix out = in.matrix();
-  Index rows = in.live({x.tokens, residual.tokens, out.tokens}), size = weight.size;
-  bool first = in.integer();
-  require(x.columns == size && residual.columns == size && out.columns == size, "the rows do not fit the weight");
-  auto body = [&](Index row, int) {
-    const float* from = x[row];
-    float* sum = residual[row];
-    for (Index i = 0, n = size; i < n; i += kLanes) {
-      Vec value = load_up_to(from + i, n - i);
-      store_up_to(sum + i, first ? value : load_up_to(sum + i, n - i) + value, n - i);
-    }
-    rms_norm(sum, weight.data, eps, out[row], size);
-  };
-  co_yield each_row(rows, size, body);
+inline Op add(Context, Arguments in) {
+  Matrix x = in.matrix(), y = in.matrix();
+  Index rows = in.live({x.tokens, y.tokens});
+  float scale = in.real();
+  require(x.columns == y.columns, "the matrices differ in width");
+  auto body = updater(x, [=](Vec value, Index row, Index i) {
+    return fused(value, splat(scale), load_up_to(y[row] + i, y.columns - i));
+  });
+  co_yield each_row(rows, x.columns, body);
+}
+
+inline Op multiply(Context, Arguments in) {
+  Matrix x = in.matrix(), y = in.matrix();
+  Index rows = in.live({x.tokens, y.tokens});
+  bool is_gate = in.integer();
+  require(x.columns == y.columns || y.columns == 1, "the matrices differ in width");
+  auto body = updater(x, [=](Vec value, Index row, Index i) {
+    Vec factor = y.columns == 1 ? splat(*y[row]) : load_up_to(y[row] + i, y.columns - i);
+    return is_gate ? times_sigmoid(value, factor) : value * factor;
+  });
+  co_yield each_row(rows, x.columns, body);
+}
+
+inline Op rescale(Context, Arguments in) {
+  Matrix x = in.matrix();
+  float scale = in.real();
+  Index rows = in.live({x.tokens});
+  float cap = in.real_or(0);
+  bool hard = in.integer();
+  auto body = updater(x, [=](Vec value, Index, Index) {
+    value *= scale;
+    return !cap ? value : hard ? smaller(splat(cap), larger(splat(-cap), value)) : soft_cap(value, cap);
+  });
+  co_yield each_row(rows, x.columns, body);
 }
 
 inline Op take_rows(Context, Arguments in) {
@@ -44,31 +60,40 @@ inline Op take_rows(Context, Arguments in) {
   co_yield each_row(rows, x.columns, body);
 }
 
-inline Op route(Context, Arguments in) {
+inline Op route(Context context, Arguments in) {
   Matrix logits = in.matrix();
   bool normalize = in.integer();
   Matrix ids = in.matrix<int32_t>();
   Matrix shares = in.matrix();
   Index rows = in.live({logits.tokens, ids.tokens, shares.tokens}), experts = logits.columns, k = ids.columns;
+  Array<float> bias = in.array<float>(), scales = in.array<float>();
   require(shares.columns == k && k > 0 && k <= experts, "the outputs do not fit the number of experts");
+  require((!bias.data || bias.size == experts) && (!scales.data || scales.size == experts),
+          "the bias and the scales need a value for each expert");
+  float* biased = bias.data ? context.take<float>(rows * experts) : nullptr;
   auto body = [&](Index row, int) {
-    const float* scores = logits[row];
+    const float *scores = logits[row], *ranks = biased ? biased + row * experts : scores;
+    for (Index i = 0; biased && i < experts; i += kLanes) {
+      Vec rank = sigmoid(load_up_to(scores + i, experts - i)) + load_up_to(&bias[i], experts - i);
+      store_up_to(biased + row * experts + i, rank, experts - i);
+    }
     int32_t* chosen = ids[row];
     for (Index j = 0; j < k; j++) {
       Index best = -1;
       for (Index e = 0; e < experts; e++) {
-        if ((best < 0 || scores[e] > scores[best]) && std::find(chosen, chosen + j, e) == chosen + j) best = e;
+        if ((best < 0 || ranks[e] > ranks[best]) && std::find(chosen, chosen + j, e) == chosen + j) best = e;
       }
       chosen[j] = best;
     }
     float top = scores[chosen[0]], total = 0;
-    for (Index j = 0; j < k; j++) total += shares[row][j] = exponential(splat(scores[chosen[j]] - top))[0];
+    auto weigh = [&](Vec score) { return biased ? sigmoid(score) : exponential(score - top); };
+    for (Index j = 0; j < k; j++) total += shares[row][j] = weigh(splat(scores[chosen[j]]))[0];
     if (!normalize) {
-      total = sum_over(experts, [&](Index i) {
-        return indices_from(i) < int32_t(experts) ? exponential(load_up_to(scores + i, experts - i) - top) : Vec{};
+      total = biased ? 1 : sum_over(experts, [&](Index i) {
+        return indices_from(i) < int32_t(experts) ? weigh(load_up_to(scores + i, experts - i)) : Vec{};
       });
     }
-    for (Index j = 0; j < k; j++) shares[row][j] /= total;
+    for (Index j = 0; j < k; j++) shares[row][j] = shares[row][j] / total * (scales.data ? scales[chosen[j]] : 1);
   };
   co_yield each_row(rows, experts * k, body);
 }

@@ -58,8 +58,8 @@ def test_without_its_wait_a_quantized_matmul_races(tmp_path, quantize):
 
 
 def test_a_layer_takes_eight_launches(compile_cache):
-    mlp = ["add_rms_norm", "matmul", "matmul"]
-    expected = ["attend", "matmul", *mlp, "add_rms_norm", "matmul", "rope_and_store"]
+    mlp = ["add_norm", "matmul", "matmul"]
+    expected = ["attend", "matmul", *mlp, "add_norm", "matmul", "rope_and_store"]
     assert compiled("layer_launches", compile_cache, LLAMA_8B) == expected
 
 

@@ -5,7 +5,6 @@ import pytest
 import torch
 
 from lockstep.proto.runtime.errors import StartupError
-from lockstep.shard.model.families import FAMILIES
 from lockstep.shard.model.partition import Partition
 from tests.support.checkpoints import edit_config, write_checkpoint
 from tests.support.local_model import read_config
@@ -20,7 +19,7 @@ def bare_config(folder, model_type="llama", **values):
 
 
 @pytest.mark.parametrize("windowed", [False, True])
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", ["llama", "mistral", "mixtral", "qwen2", "qwen3", "qwen3_moe"])
 def test_keys_that_are_left_out_have_transformers_defaults(tmp_path, family, windowed):
     from transformers import AutoConfig
 
@@ -62,6 +61,16 @@ def test_an_override_in_either_spelling_reaches_a_config_in_either(tmp_path, sto
         for scaling, kind in [(None, "default"), ({"type": "dynamic", "factor": 3}, "dynamic")]:
             assert (read({name: scaling}).ropes[0].kind, read({name: scaling}).ropes[0].base) == (kind, 5e5)
     assert read({"dtype": "float32"}).dtype == read({"torch_dtype": "float32"}).dtype == torch.float32
+
+
+def test_overrides_reach_a_multimodal_models_text_and_each_of_its_ropes(tmp_path, caplog):
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "gemma3", "text_config": {"num_hidden_layers": 6}}))
+    overrides = {"rope_scaling": {"type": "linear", "factor": 8}, "rope_parameters.sliding_attention.rope_theta": 50}
+    overrides |= {"sliding_window": 9, "text_config.sliding_window_pattern": 3}
+    config = read_config(tmp_path, config_overrides=overrides)
+    assert [(rope.kind, rope.base) for rope in config.ropes] == [("default", 50), ("linear", 1e6)]
+    assert [layer.attention.window for layer in config.layers] == [9, 9, None] * 2
+    assert config.max_positions == 131072 and not caplog.records
 
 
 def test_dotted_overrides_make_the_objects_they_need(tmp_path):
@@ -111,18 +120,30 @@ def test_a_config_saved_on_windows(tmp_path):
 @pytest.mark.parametrize(
     ("values", "message"),
     [
-        ({"model_type": "gpt2"}, "'gpt2' is not supported.*llama, mistral"),
+        ({"model_type": "rwkv"}, "'rwkv' is not supported.*gemma, gemma2"),
+        ({"model_type": "kimi_k2", "kv_lora_rank": 512}, "'kimi_k2' uses latent attention, which is not supported"),
+        ({"model_type": "falcon_mamba"}, "'falcon_mamba' has Mamba layers"),
+        ({"model_type": "llama4", "vision_config": {"a": 1}}, "'llama4' is Llama 4"),
+        ({"model_type": "t5"}, "'t5' has an encoder"),
+        ({"model_type": "xlm-roberta"}, "'xlm-roberta' has an encoder"),
+        ({"model_type": "idefics2", "vision_config": {"a": 1}}, "'idefics2' reads images"),
+        ({"model_type": "opt", "do_layer_norm_before": False}, "do_layer_norm_before is false .* not supported"),
+        ({"model_type": "mpt", "attn_config": {"qk_ln": True}}, r"attn_config\.qk_ln is true .* not supported"),
+        ({"model_type": "gemma3_text", "use_bidirectional_attention": True}, "use_bidirectional_attention is true"),
+        ({"model_type": "gemma4_text", "num_kv_shared_layers": 28}, "num_kv_shared_layers"),
+        ({"model_type": "gemma3", "text_config": []}, "text_config .* must be an object"),
+        ({"model_type": ["llama"]}, "model_type .* must be a string"),
         ({"model_type": None}, "model_type .* is missing"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "'LlamaForSequenceClassification' does not generate"),
-        ({"hidden_act": "gelu"}, 'hidden_act .* is "gelu", but must be silu'),
-        ({"hidden_size": None}, "hidden_size .* is missing"),
-        ({"hidden_size": "8192"}, 'hidden_size .* is "8192", but must be a whole number'),
+        ({"hidden_act": "mish"}, 'hidden_act .* is "mish", but must be silu'),
+        ({"hidden_size": None}, "cannot read .*hidden_size.* got NoneType"),
+        ({"hidden_size": "8192"}, "cannot read .*hidden_size.* expected int"),
         ({"num_hidden_layers": 10**9}, "num_hidden_layers .* from 1 to 1024"),
         ({"num_attention_heads": 0}, "num_attention_heads .* is 0"),
         ({"num_key_value_heads": 5}, "num_key_value_heads .* divisor of the 64"),
-        ({"head_dim": 512}, "head_dim .* at most 256"),
+        ({"head_dim": 514}, "head_dim .* at most 512"),
         ({"rms_norm_eps": float("nan")}, "rms_norm_eps .* is NaN"),
-        ({"tie_word_embeddings": "yes"}, "tie_word_embeddings .* true or false"),
+        ({"tie_word_embeddings": "yes"}, "cannot read .*tie_word_embeddings.* expected bool"),
         ({"model_type": "mixtral", "num_experts_per_tok": 9}, "num_experts_per_tok .* at most the 8 experts"),
         ({"model_type": "mistral", "layer_types": ["linear_attention"]}, "layer_types"),
     ],
@@ -141,10 +162,11 @@ def test_every_shard_count_tiles_the_model(tmp_path, heads, kv_heads):
             parts = [getattr(rank, name) for rank in ranks]
             assert all(parts) and parts[0].start == 0 and parts[-1].stop == width
             assert all(left.stop == right.start for left, right in itertools.pairwise(parts))
-        assert max(len(rank.kv_heads) for rank in ranks) == -(-kv_heads // shards)
+        assert max(rank.layer_heads(0).kv for rank in ranks) == -(-kv_heads // shards)
         for rank in ranks:
             assert rank.hidden.start % 32 == rank.vocab.start % 32 == 0
-            read = [rank.kv_heads[(head + rank.heads.offset) // rank.heads.group] for head in range(rank.heads.query)]
+            own, held = rank.layer_heads(0), rank.kv_heads_of(config.attentions[0])
+            read = [held[(head + own.offset) // own.group] for head in range(own.query)]
             assert read == [head * kv_heads // heads for head in rank.query_heads]
     with pytest.raises(StartupError, match=f"{heads} attention heads, too few for {heads + 1} shards"):
         Partition(config, 0, heads + 1)

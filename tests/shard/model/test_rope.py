@@ -97,10 +97,10 @@ def test_dynamic_scaling_stops_at_the_original_length(folder):
     ("scaling", "named"),
     [
         ({"type": "spiral", "factor": 2}, "'spiral' is not supported"),
-        ({"rope_type": "longrope"}, "'longrope' is not supported"),
+        ({"rope_type": "longrope"}, "long_factor .* is missing"),
         ({"type": "linear"}, r"rope_scaling\.factor .* is missing"),
         ({"type": "linear", "factor": -1}, r"rope_scaling\.factor .* is -1"),
-        ({"factor": 2}, r"rope_scaling\.rope_type .* is missing"),
+        ({"factor": 2}, r"rope_scaling\.rope_type .* since a factor is given"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ("linear", "rope_scaling .* must be an object"),
     ],

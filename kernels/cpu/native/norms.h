@@ -1,0 +1,69 @@
+// The norms of `layouts.Norm`.
+#pragma once
+#include "op.h"
+
+struct Norm {
+  enum class Kind { None, Rms, Layer };
+
+  static Norm read(Arguments& in, Index columns) {
+    Norm norm{Kind(in.integer()), in.real(), in.array<float>(), in.array<float>()};
+    require((!norm.weight.data || norm.weight.size == columns) && (!norm.bias.data || norm.bias.size == columns),
+            "the rows do not fit the weight");
+    return norm;
+  }
+
+  // Over `size` values, which have the weights from `first` on. `out` may be `x`.
+  void apply(const float* x, float* out, Index size, Index first = 0) const {
+    auto at = [=](Index i) { return load_up_to(x + i, size - i); };
+    float mean = kind == Kind::Layer ? sum_over(size, at) / float(size) : 0, scale = 1;
+    if (kind != Kind::None) {
+      float squares = sum_over(size, [&](Index i) {
+        Vec value = indices_from(i) < int32_t(size) ? at(i) - mean : Vec{};
+        return value * value;
+      });
+      scale = 1.0f / __builtin_sqrtf(squares / float(size) + eps);
+    }
+    for (Index i = 0; i < size; i += kLanes) {
+      Vec value = (at(i) - mean) * scale;
+      if (weight.data) value *= load_up_to(&weight[first + i], size - i);
+      if (bias.data) value += load_up_to(&bias[first + i], size - i);
+      store_up_to(out + i, value, size - i);
+    }
+  }
+
+  Kind kind;
+  float eps;
+  Array<float> weight, bias;
+};
+
+inline Op add_norm(Context, Arguments in) {
+  Matrix x = in.matrix(), residual = in.matrix();
+  Norm norm = Norm::read(in, x.columns);
+  Matrix out = in.matrix();
+  Index rows = in.live({x.tokens, residual.tokens, out.tokens}), size = x.columns;
+  bool first = in.integer();
+  require(residual.columns == size && out.columns == size, "the matrices differ in width");
+  auto body = [&](Index row, int) {
+    const float* from = x[row];
+    float* sum = residual[row];
+    for (Index i = 0, n = size; i < n; i += kLanes) {
+      Vec value = load_up_to(from + i, n - i);
+      store_up_to(sum + i, first ? value : load_up_to(sum + i, n - i) + value, n - i);
+    }
+    norm.apply(sum, out[row], size);
+  };
+  co_yield each_row(rows, size, body);
+}
+
+inline Op norm(Context, Arguments in) {
+  Matrix x = in.matrix();
+  Norm norm = Norm::read(in, x.columns);
+  Matrix out = in.matrix();
+  Index rows = in.live({x.tokens, out.tokens}), size = x.columns, group = in.integer_or(size);
+  require(out.columns == size, "the matrices differ in width");
+  require(group > 0 && size % group == 0, "the groups do not tile the row");
+  auto body = [&](Index row, int) {
+    for (Index first = 0; first < size; first += group) norm.apply(x[row] + first, out[row] + first, group, first);
+  };
+  co_yield each_row(rows, size, body);
+}

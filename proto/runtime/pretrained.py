@@ -1,0 +1,109 @@
+"""What Lockstep asks of transformers: a config with its defaults filled in, and a tokenizer from its older files.
+
+Beside torch, transformers takes seconds to import and a hundred megabytes for good. So a `Helper` runs it without
+torch, in a process that ends once it has answered.
+"""
+
+import gc
+import json
+import os
+import subprocess
+import sys
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from typing import Any, Self
+
+from lockstep.proto.runtime.errors import StartupError
+
+Resolver = Callable[[Mapping[str, Any]], dict[str, Any]]
+
+
+def resolve_config(values: Mapping[str, Any]) -> dict[str, Any]:
+    """As the config class of `model_type` reads them, under their own keys and under the class's aliases."""
+    from transformers import CONFIG_MAPPING
+
+    if values["model_type"] not in CONFIG_MAPPING:
+        raise StartupError(f"this version of transformers does not know {values['model_type']!r}; upgrade it")
+    kind = CONFIG_MAPPING[values["model_type"]]
+    kind.validate = lambda config: None  # it refuses some shapes that run well, and the shard checks all that it uses
+    try:
+        config = kind(**{kind.attribute_map.get(key, key): value for key, value in values.items()})
+        resolved = json.loads(config.to_json_string(use_diff=False))
+    except Exception as error:  # each class raises what it likes
+        raise StartupError(
+            f"transformers cannot read the model's config ({_one_line(error)}); "
+            "mend config.json or set the value with --config-override"
+        ) from None
+    return resolved | {alias: resolved.get(key) for alias, key in kind.attribute_map.items()}
+
+
+def convert_tokenizer(folder: str) -> str:
+    """The text of the tokenizer.json that a folder lacks."""
+    from transformers import AutoTokenizer
+
+    try:
+        return AutoTokenizer.from_pretrained(folder, trust_remote_code=False).backend_tokenizer.to_str()
+    except Exception as error:
+        raise StartupError(
+            f"{folder} has no tokenizer.json, and transformers cannot make one from its other files "
+            f"({_one_line(error)}); download the model again"
+        ) from None
+
+
+class Helper:
+    """The functions above, in a process that starts its imports at once."""
+
+    def __init__(self) -> None:
+        env = os.environ | {"TRANSFORMERS_VERBOSITY": "critical", "PYTHONWARNINGS": "ignore", "HF_HUB_OFFLINE": "1"}
+        self._process = subprocess.Popen(
+            [sys.executable, "-P", "-m", __name__], stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=env
+        )
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        with suppress(BrokenPipeError), self._process:
+            self._process.kill()
+
+    def resolve_config(self, values: Mapping[str, Any]) -> dict[str, Any]:
+        return self._call("resolve_config", values)
+
+    def convert_tokenizer(self, folder: str) -> str:
+        return self._call("convert_tokenizer", folder)
+
+    def _call(self, function: str, argument: Any) -> Any:
+        assert self._process.stdin and self._process.stdout
+        try:
+            self._process.stdin.write(json.dumps([function, argument]).encode() + b"\n")
+            self._process.stdin.flush()
+            result, error = json.loads(self._process.stdout.readline())
+        except (BrokenPipeError, ValueError):
+            raise StartupError("transformers ended before it had read the model's files; check its install") from None
+        if error:
+            raise StartupError(error)
+        return result
+
+
+def _one_line(error: Exception) -> str:
+    return " ".join(str(error).split())[:300]
+
+
+def _serve() -> None:
+    gc.disable()
+    sys.modules["torch"] = None  # type: ignore[assignment]
+    replies, sys.stdout = sys.stdout, sys.stderr
+    import transformers.models.auto.configuration_auto  # noqa: F401
+
+    functions: dict[str, Callable[[Any], Any]] = {each.__name__: each for each in (resolve_config, convert_tokenizer)}
+    for function, argument in map(json.loads, sys.stdin):
+        try:
+            reply = functions[function](argument), None
+        except StartupError as error:
+            reply = None, str(error)
+        print(json.dumps(reply), file=replies, flush=True)
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    _serve()

@@ -1,0 +1,116 @@
+"""A tiny checkpoint of every family, as transformers saves it. Its values are the same on every machine."""
+
+import json
+
+import torch
+
+from tests.golden.models import integers
+from tests.support.checkpoints import SPECIAL_TOKENS, read_tensors, write_tensors, write_tokenizer
+
+FULL, SLIDING = "full_attention", "sliding_attention"
+SIZES = {
+    "vocab_size": 300,
+    "hidden_size": 96,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 6,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+    "pad_token_id": 0,
+}
+WIDE = {"intermediate_size": 104}
+GROUPED = WIDE | {"num_key_value_heads": 2}
+WINDOWS = GROUPED | {"sliding_window": 20, "layer_types": [SLIDING, FULL]}
+EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 40}
+SHARED = GROUPED | EXPERTS | {"num_experts": 4, "shared_expert_intermediate_size": 56}
+GATED = GROUPED | {"head_dim": 32, "layer_types": [FULL, FULL]}
+GEMMA = WINDOWS | {"head_dim": 24, "query_pre_attn_scalar": 11}
+GEMMA4 = WINDOWS | {"head_dim": 16, "global_head_dim": 32, "vocab_size_per_layer_input": 300}
+GRANITE = {"embedding_multiplier": 3.0, "logits_scaling": 1.5, "residual_multiplier": 0.6, "attention_multiplier": 0.2}
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32, "rope_theta": 1e4}
+LONGROPE = {
+    "max_position_embeddings": 256,
+    "original_max_position_embeddings": 64,
+    "rope_parameters": {
+        "rope_type": "longrope",
+        "partial_rotary_factor": 0.75,
+        "short_factor": [1.0, 1.25, 1.5, 1.75, 2.0, 2.5],
+        "long_factor": [1.5, 2.0, 3.0, 5.0, 8.0, 9.0],
+    },
+}
+
+# The part of a name before any dash is the `model_type`.
+MODELS = {
+    "gemma": GROUPED | {"head_dim": 24},
+    "gemma2": GEMMA | {"attn_logit_softcapping": 3.0, "final_logit_softcapping": 6.0},
+    "gemma3_text": GEMMA | {"rope_scaling": {"rope_type": "linear", "factor": 8.0}},
+    "gemma4_text-shared-kv": GEMMA4
+    | {"num_hidden_layers": 4, "layer_types": [SLIDING, FULL] * 2, "num_kv_shared_layers": 2}
+    | {"hidden_size_per_layer_input": 12, "use_double_wide_mlp": True, "final_logit_softcapping": 6.0},
+    "gemma4_text-experts": GEMMA4
+    | {"hidden_size_per_layer_input": 0, "attention_k_eq_v": True, "num_global_key_value_heads": 1}
+    | {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 40},
+    "phi3": GROUPED | LONGROPE | {"sliding_window": 20},
+    "granite": GROUPED | GRANITE,
+    "granitemoe": GROUPED | GRANITE | {"num_local_experts": 4, "num_experts_per_tok": 2},
+    "olmo2": GROUPED,
+    "olmo3": WINDOWS | {"rope_scaling": YARN},
+    "smollm3": GROUPED | {"no_rope_layer_interval": 2, "use_sliding_window": True, "sliding_window": 20},
+    "ministral": WINDOWS | {"head_dim": 24},
+    "ministral3": GROUPED | {"head_dim": 24, "rope_parameters": YARN | {"llama_4_scaling_beta": 0.3}},
+    "glm4": GROUPED | {"head_dim": 24},
+    "glm4_moe": GROUPED | EXPERTS | {"n_routed_experts": 5, "routed_scaling_factor": 2.5, "use_qk_norm": True},
+    "gpt_oss": WINDOWS | {"head_dim": 24, "num_local_experts": 4, "num_experts_per_tok": 2},
+    "qwen2_moe": SHARED | {"use_sliding_window": True, "sliding_window": 20},
+    "qwen3_5_text-attention": GATED,
+    "qwen3_5_moe_text-attention": GATED | SHARED,
+    "gpt2": {"scale_attn_by_inverse_layer_idx": True},
+    "gpt_bigcode": {},
+    "gpt_bigcode-all-heads": {"multi_query": False},
+    "starcoder2": GROUPED | {"sliding_window": 20},
+    "gpt_neox": WIDE,
+    "gpt_neox-sequential": WIDE | {"use_parallel_residual": False},
+    "gptj": {"rotary_dim": 12},
+    "falcon": {},
+    "falcon-40b": {"new_decoder_architecture": True, "num_kv_heads": 2},
+    # transformers rounds these slopes to bfloat16, which leaves those of eight heads as they are.
+    "falcon-alibi": {
+        "alibi": True,
+        "bias": True,
+        "multi_query": False,
+        "parallel_attn": False,
+        "num_attention_heads": 8,
+    },
+    "phi": GROUPED | {"qk_layernorm": True},
+    "cohere": GROUPED | {"use_qk_norm": True, "logit_scale": 0.75},
+    "cohere2": WINDOWS | {"logit_scale": 0.75},
+    "opt": {"ffn_dim": 104},
+    "bloom": {},
+    "mpt": {"attn_config": {"clip_qkv": 1.5, "softmax_scale": 0.3}},
+}
+
+
+def tiny_config(name, **changes):
+    from transformers import AutoConfig
+
+    return AutoConfig.for_model(name.partition("-")[0], **json.loads(json.dumps(SIZES | MODELS[name] | changes)))
+
+
+def write_family(folder, name, **changes):
+    from transformers import AutoModelForCausalLM
+
+    return write_saved(folder, AutoModelForCausalLM.from_config(tiny_config(name, **changes)))
+
+
+def write_saved(folder, model):
+    """Each value that the model saves is replaced: a norm's weight lies around what it started as, and others around 0."""
+    model.bfloat16().save_pretrained(folder)
+    tensors = {}
+    for name, tensor in read_tensors(folder).items():
+        values = integers(name, *tensor.shape) - 128
+        if tensor.dim() == 1 or "norm" in name:
+            tensors[name] = values / (32 if "sinks" in name else 512) + bool((tensor == 1).all())
+        else:
+            tensors[name] = values / (64 if "experts" in name and "bias" in name else 512)
+    write_tensors(folder, {name: tensor.to(torch.bfloat16) for name, tensor in tensors.items()})
+    write_tokenizer(folder, "byte-level", SIZES["vocab_size"], list(SPECIAL_TOKENS))
+    return folder
