@@ -16,7 +16,8 @@ from setuptools.command.build_ext import build_ext
 from setuptools.command.build_py import build_py
 
 NATIVE = Path("kernels/cpu/native")
-ISAS = [*{"x86_64": ["avx512", "avx2"], "aarch64": ["neon"]}.get(platform.machine(), []), "portable"]
+VECTOR_ISAS = {"x86_64": ["avx512vnni", "avx512", "avxvnni", "avx2"], "aarch64": ["neondot", "neon"]}
+ISAS = [*VECTOR_ISAS.get(platform.machine(), []), "portable"]
 # The stubs use nothing that an older runtime lacks, so the generator's version checks would only refuse good installs.
 VERSION_CHECKS = re.compile(
     r"^from google.protobuf import runtime_version.*?\n|^_runtime_version\.Validate.*?^\)\n"

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from benchmarks.limits import measure_limits
 from lockstep.kernels.cpu.ops import CpuOps
-from lockstep.kernels.layouts import BLOCK_TOKENS, Batch, Choices, Extent, Heads, KvCache, LogitRows
+from lockstep.kernels.layouts import BLOCK_TOKENS, Batch, Choices, Extent, Heads, KvCache, LogitRows, Weight
 from lockstep.proto.sampling import Sampling
 
 LAYERS, VOCAB = 32, 49152
@@ -53,10 +53,16 @@ def batch_of(sequences: int, new_tokens: int, length: int) -> Batch:
     )
 
 
-def products(ops: CpuOps, dtype: torch.dtype) -> Iterator[Trial]:
+def products(ops: CpuOps, dtype: torch.dtype, integer: bool = False) -> Iterator[Trial]:
     """All the layers' matrices in turn, so that none stays in a cache."""
-    matrices = [(torch.randn(shape) * 20).to(dtype) for shape in MATRICES]
-    weights = [ops.pack(each, torch.ones(len(each), 1) if dtype.itemsize == 1 else None) for each in matrices * LAYERS]
+
+    def pack(matrix: Tensor) -> Weight:
+        if integer:
+            return ops.quantize(matrix, dtype, torch.ones(matrix.shape[1]))
+        return ops.pack(matrix.to(dtype), torch.ones(len(matrix), 1) if dtype.itemsize == 1 else None)
+
+    matrices = [torch.randn(shape) * 20 for shape in MATRICES]
+    weights = [pack(matrix) for matrix in matrices * LAYERS]
     buffers = [(activations(ops, EXTENT.tokens, k), activations(ops, EXTENT.tokens, n)) for n, k in MATRICES] * LAYERS
     live, size = integers(0), LAYERS * sum(each.numel() for each in matrices)
 
@@ -97,7 +103,9 @@ def sampling(ops: CpuOps, name: str, settings: Sampling, rows: int = 8) -> Trial
 
 
 def trials(ops: CpuOps) -> Iterator[Trial]:
-    for dtype in (torch.bfloat16, torch.int8, torch.float8_e4m3fn):
+    for codes in (torch.int16, torch.int8):
+        yield from products(ops, codes, integer=True)
+    for dtype in (torch.bfloat16, torch.float8_e4m3fn):
         yield from products(ops, dtype)
     for shape in ((1, 1, 7000), (16, 1, 700), (1, 512, 512), (1, 128, 4000)):
         yield attention(ops, *shape)
@@ -114,7 +122,7 @@ def median_seconds(run: Callable[[], None]) -> float:
     return statistics.median(times)
 
 
-def main(isa: Annotated[str | None, typer.Option(help="avx512, avx2, neon or portable.")] = None) -> None:
+def main(isa: Annotated[str | None, typer.Option(help="As for --cpu-isa.")] = None) -> None:
     torch.set_num_threads(1)
     limits, cores = measure_limits(), tuple(os.sched_getaffinity(0))
     ops = CpuOps(len(cores), cores, isa)

@@ -40,6 +40,7 @@ class WeightFormat:
     dtype: torch.dtype
     scaled: bool = False
     scale_block: int | None = None  # the inputs that share a scale; None is a whole row
+    codes: torch.dtype | None = None  # the integers that `Ops.quantize` turns the floats into
 
     def scales_per_row(self, in_features: int) -> int:
         return -(-in_features // (self.scale_block or in_features)) if self.scaled else 0
@@ -56,6 +57,7 @@ class Weight:
     scale_block: int | None = None
     num_experts: int | None = None
     activation: Activation = Activation.NONE
+    equalizers: Tensor | None = None  # only for integer arithmetic
 
     @property
     def gated(self) -> bool:

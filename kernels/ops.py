@@ -87,6 +87,12 @@ class Ops:
         Its matmuls end in `activation`.
         """
 
+    def quantize(
+        self, matrix: Tensor, codes: torch.dtype, equalizers: Tensor, activation: Activation = Activation.NONE
+    ) -> Weight:
+        """As `pack`, for a matrix of floats that is to be multiplied as `integer.py` says. Only the CPU does that."""
+        raise NotImplementedError(f"{type(self).__name__} has no integer arithmetic")
+
     @abstractmethod
     def capture(self, step: Callable[[], None]) -> Callable[[], None]:
         """Record the ops that `step` calls and return a function that replays them. Recording need not run them."""
@@ -105,7 +111,7 @@ class Ops:
     def embed(
         self,
         token_ids: Annotated[Tensor, "i32[T]"],
-        table: Annotated[Weight, "table.scales is None and table.num_experts is None"],
+        table: Annotated[Weight, "table.data.itemsize > 1 and table.num_experts is None"],
         out: Annotated[Tensor, "act[T, table.in_features]"],
         live: Count,
     ) -> None:

@@ -40,6 +40,7 @@ def model_settings(flags: Flags, found: ModelSettings) -> ModelSettings:
         found,
         dtype=flags.dtype,
         quantize=_QUANTIZERS.get(flags.quantize),
+        arithmetic=flags.arithmetic,
         kv_cache_dtype=_KV_SPELLINGS.get(flags.kv_cache_dtype, flags.kv_cache_dtype),
         config_overrides=overrides | dict(flags.config_override),
     )

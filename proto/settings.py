@@ -22,6 +22,7 @@ class ModelSettings:
     pipeline_tag: str | None = None
     dtype: Literal["float32", "float16", "bfloat16"] | None = None  # None: the checkpoint's
     quantize: Literal["fp8", "int8"] | None = None
+    arithmetic: Literal["integer", "float"] | None = None  # None: integer wherever it can serve
     kv_cache_dtype: Literal["fp8_e4m3fn", "fp8_e5m2", "float32"] | None = None
     config_overrides: dict[str, Any] = field(default_factory=dict)
 

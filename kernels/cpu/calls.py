@@ -22,6 +22,7 @@ _DTYPES = (
     torch.int8,
     torch.int32,
     torch.uint8,
+    torch.int16,
 )
 _TYPES = {kind: number for number, kind in enumerate((None, int, float, *_DTYPES))}
 

@@ -7,7 +7,7 @@ import weakref
 from functools import cache
 from pathlib import Path
 
-ISAS = ("avx512", "avx2", "neon", "portable")  # best first
+ISAS = ("avx512vnni", "avx512", "avxvnni", "avx2", "neondot", "neon", "portable")  # best first
 FOLDER = Path(__file__).parent
 
 

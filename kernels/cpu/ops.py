@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -9,6 +10,7 @@ from torch import Tensor
 from lockstep.kernels.cpu.arena import Arena
 from lockstep.kernels.cpu.calls import Program
 from lockstep.kernels.cpu.library import Runtime, available_isas
+from lockstep.kernels.integer import SCHEMES
 from lockstep.kernels.layouts import Activation, Extent, Weight, WeightFormat
 from lockstep.kernels.ops import Ops
 
@@ -29,18 +31,20 @@ def _round_up(count: int, step: int) -> int:
 def _packed_sizes(rows: int, in_features: int, format: WeightFormat) -> tuple[int, int]:
     """How many weights and how many scales one packed matrix holds."""
     columns = _round_up(rows, _PANEL)
+    if scheme := SCHEMES.get(format.codes):
+        return columns * _round_up(in_features, scheme.step), columns * -(-in_features // scheme.block)
     return columns * _round_up(in_features, _DEPTH_STEP), columns * format.scales_per_row(in_features)
 
 
 def packed_bytes(rows: int, in_features: int, format: WeightFormat) -> int:
     weights, scales = _packed_sizes(rows, in_features, format)
-    return weights * format.dtype.itemsize + scales * 4
+    return weights * (format.codes or format.dtype).itemsize + 4 * (scales + (in_features if format.codes else 0))
 
 
 def scratch_bytes(extent: Extent, threads: int) -> int:
     """Ops run one at a time, so they share the scratch memory and the hungriest decides its size."""
     rows = max(extent.tokens, extent.logit_rows) * max(extent.experts_per_token, 1)
-    product = 4 * (rows * (_round_up(extent.features, _DEPTH_STEP) + _DEPTH_STEP + 4) + extent.num_experts)
+    product = 4 * (rows * (_round_up(max(extent.features, 256), _DEPTH_STEP) + 4) + extent.num_experts)
     sampling = 4 * threads * 3 * _round_up(extent.vocab_size, 16)
     attention = 8 * extent.tokens + (4 << 20)  # splits are computed apart only when their results fit
     return max(product, sampling, attention) + 1024
@@ -78,17 +82,27 @@ class CpuOps(Ops):
         scale_block: int | None = None,
         activation: Activation = Activation.NONE,
     ) -> Weight:
-        *stack, rows, in_features = matrix.shape
-        experts = stack[0] if stack else None
-        format = WeightFormat(matrix.dtype, scales is not None, scale_block)
-        num_weights, num_scales = _packed_sizes(rows, in_features, format)
-        data = self.empty((experts or 1, num_weights), matrix.dtype)
-        packed_scales = None if scales is None else self.empty((experts or 1, num_scales), torch.float32)
-        weight = Weight(
-            data, packed_scales, rows // (1 + activation.gated), in_features, scale_block, experts, activation
-        )
+        weight = self._blank(matrix, WeightFormat(matrix.dtype, scales is not None, scale_block), activation)
         self.call("pack", matrix.contiguous(), None if scales is None else scales.contiguous(), weight)
         return weight
+
+    def quantize(
+        self, matrix: Tensor, codes: torch.dtype, equalizers: Tensor, activation: Activation = Activation.NONE
+    ) -> Weight:
+        format = WeightFormat(matrix.dtype, scale_block=SCHEMES[codes].block, codes=codes)
+        kept = self.empty(equalizers.shape, torch.float32).copy_(equalizers)
+        weight = replace(self._blank(matrix, format, activation), equalizers=kept)
+        self.call("quantize", matrix.contiguous(), weight)
+        return weight
+
+    def _blank(self, matrix: Tensor, format: WeightFormat, activation: Activation) -> Weight:
+        *stack, rows, in_features = matrix.shape
+        experts = stack[0] if stack else None
+        num_weights, num_scales = _packed_sizes(rows, in_features, format)
+        data = self.empty((experts or 1, num_weights), format.codes or format.dtype)
+        scales = self.empty((experts or 1, num_scales), torch.float32) if format.scaled or format.codes else None
+        outputs = rows // (1 + activation.gated)
+        return Weight(data, scales, outputs, in_features, format.scale_block, experts, activation)
 
     def capture(self, step: Callable[[], None]) -> Callable[[], None]:
         self._recording = program = Program(self._scratch)

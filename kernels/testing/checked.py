@@ -57,6 +57,11 @@ class CheckedOps(Ops):
             _require(scales.dtype == torch.float32, f"scales are {scales.dtype}, not float32")
         return self.backend.pack(matrix, scales, scale_block, activation)
 
+    def quantize(
+        self, matrix: Tensor, codes: torch.dtype, equalizers: Tensor, activation: Activation = Activation.NONE
+    ) -> Weight:
+        return self.backend.quantize(matrix, codes, equalizers, activation)
+
     def capture(self, step: Callable[[], None]) -> Callable[[], None]:
         return self.backend.capture(step)
 

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, Literal
+from typing import Any, Literal, Literal
 
 from lockstep.launcher.cli import options
 from lockstep.launcher.cli.values import (
@@ -55,6 +55,11 @@ class Flags:
         "Quantize the weights at load: fp8 or int8 (also spelt eetq). An fp8 checkpoint needs no flag.",
         env=("QUANTIZE", "HF_MODEL_QUANTIZE"),
     )
+    arithmetic: Literal["integer", "float"] | None = _model(
+        choice("integer", "float"),
+        None,
+        "How a CPU multiplies matrices: integer or float. Unset: integer, which is faster, for 16-bit and int8 weights.",
+    )
     kv_cache_dtype: str | None = _model(
         choice("fp8_e4m3fn", "fp8_e5m2", "fp8", "float32"),
         None,
@@ -101,7 +106,9 @@ class Flags:
     num_replicas: int = _devices(integer(1, 1024), 1, "Copies of the model behind the one port.")
     threads: int | None = _devices(integer(1, 1024), None, "CPU threads per shard. Unset: its share of the cores.")
     cpu_isa: str | None = _devices(
-        choice("avx512", "avx2", "neon", "portable"), None, "avx512, avx2, neon or portable. Unset: the best at hand."
+        choice("avx512vnni", "avx512", "avxvnni", "avx2", "neondot", "neon", "portable"),
+        None,
+        "avx512vnni, avx512, avxvnni, avx2, neondot, neon or portable. Unset: the best at hand.",
     )
     memory_limit: int | None = _devices(SIZE, None, "Cap on all processes of a CPU launch on this node, such as 2GiB.")
     cuda_memory_fraction: float | None = _devices(

@@ -15,6 +15,7 @@ from functools import partial
 from importlib.metadata import version
 from typing import TypeVar
 
+from lockstep.proto.revisions import fingerprint
 from lockstep.proto.settings import RouterSettings
 from lockstep.router import limits
 from lockstep.router.engine.fleet import Fleet
@@ -57,8 +58,7 @@ class Service:
         self.tokenizer = text.tokenizer
         self.templates = text.templates
         self.version = version("lockstep-inference")
-        deciding = (info.numerics, text.digest, settings.watermark_gamma, settings.watermark_delta)
-        self.fingerprint = f"fp_{hashlib.sha256(repr(deciding).encode()).hexdigest()[:16]}"
+        self.fingerprint = fingerprint(info.numerics, text.digest, settings.watermark_gamma, settings.watermark_delta)
         self.max_sequences = settings.limits.max_concurrent_requests * settings.num_replicas
         self.draining = False
         kv_tokens = info.max_batch_total_tokens * settings.num_replicas

@@ -35,30 +35,25 @@ INLINE Vec clamped_swiglu(Vec gate, Vec up) {
   return times_sigmoid(gate, gate * kAlpha) * (clamped(up, kLimit) + 1.0f);
 }
 
-// A gated activation reads `size` gates, then as many ups. Any other may work in place.
-inline void activate_row(Activation activation, const float* product, float* out, Index size) {
-  const float* ups = is_gated(activation) ? product + size : product;
-  auto apply = [&](auto function) {
-    for (Index i = 0; i < size; i += kLanes) {
-      store_up_to(out + i, function(load_up_to(product + i, size - i), load_up_to(ups + i, size - i)), size - i);
-    }
-  };
+// Only a gated activation reads `up`.
+INLINE Vec activate(Activation activation, Vec x, Vec up) {
   switch (activation) {
     case Activation::None:
-      return;
+      break;
     case Activation::Relu:
-      return apply([](Vec x, Vec) { return larger(Vec{}, x); });
+      return larger(Vec{}, x);
     case Activation::Gelu:
-      return apply([](Vec x, Vec) { return gelu(x); });
+      return gelu(x);
     case Activation::GeluTanh:
-      return apply([](Vec x, Vec) { return gelu_tanh(x); });
+      return gelu_tanh(x);
     case Activation::SwiGlu:
-      return apply([](Vec gate, Vec up) { return times_sigmoid(gate, gate) * up; });
+      return times_sigmoid(x, x) * up;
     case Activation::GeGlu:
-      return apply([](Vec gate, Vec up) { return gelu(gate) * up; });
+      return gelu(x) * up;
     case Activation::GeGluTanh:
-      return apply([](Vec gate, Vec up) { return gelu_tanh(gate) * up; });
+      return gelu_tanh(x) * up;
     case Activation::ClampedSwiGlu:
-      return apply([](Vec gate, Vec up) { return clamped_swiglu(gate, up); });
+      return clamped_swiglu(x, up);
   }
+  return x;
 }

@@ -5,7 +5,7 @@
 
 #include "vectors.h"
 
-enum class Type : int64_t { None, Integer, Real, F32, F16, Bf16, E4m3, E5m2, I8, I32, U8 };
+enum class Type : int64_t { None, Integer, Real, F32, F16, Bf16, E4m3, E5m2, I8, I32, U8, I16 };
 
 struct Argument {
   Type type;

@@ -1,10 +1,13 @@
 // The C ABI, free of libtorch and of Python. This file is compiled once for each instruction set: see `flags/`.
+#include <sys/auxv.h>
+
 #include <string>
 #include <string_view>
 
 #include "attention.h"
 #include "gather.h"
 #include "matmul.h"
+#include "packing.h"
 #include "pool.h"
 #include "rows.h"
 #include "sampling.h"
@@ -15,9 +18,9 @@ namespace {
 
 #define OP(name) {#name, name}
 constexpr std::pair<const char*, Op (*)(Context, Arguments)> kOps[] = {
-    OP(pack),          OP(load_tokens),     OP(embed),     OP(add_norm),       OP(norm),      OP(add),
-    OP(multiply),      OP(rescale),         OP(matmul),    OP(rope_and_store), OP(attention), OP(route),
-    OP(expert_matmul), OP(combine_experts), OP(take_rows), OP(sample),         OP(gather)};
+    OP(pack), OP(quantize), OP(load_tokens), OP(embed), OP(add_norm), OP(norm), OP(add),
+    OP(multiply), OP(rescale), OP(matmul), OP(rope_and_store), OP(attention), OP(route),
+    OP(expert_matmul), OP(combine_experts), OP(take_rows), OP(sample), OP(gather)};
 
 struct Runtime {
   Pool pool;
@@ -45,12 +48,14 @@ EXPORT bool lockstep_cpu_supports(const char* isa) {
 #if defined(__x86_64__)
   bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && __builtin_cpu_supports("f16c");
   if (name == "avx2") return avx2;
-  if (name == "avx512") {
-    return avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
-           __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512dq");
-  }
+  if (name == "avxvnni") return avx2 && __builtin_cpu_supports("avxvnni");
+  bool avx512 = avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+                __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512dq");
+  if (name == "avx512") return avx512;
+  if (name == "avx512vnni") return avx512 && __builtin_cpu_supports("avx512vnni");
 #elif defined(__aarch64__)
   if (name == "neon") return true;
+  if (name == "neondot") return getauxval(AT_HWCAP) & HWCAP_ASIMDDP;
 #endif
   return name == "portable";
 }

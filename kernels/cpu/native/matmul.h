@@ -1,24 +1,34 @@
 // Matrix products, dense and by expert: which rows meet which panels, and when. Threads split outputs, never K.
 #pragma once
-#include "rows.h"
-#include "tile.h"
+#include <unistd.h>
+
+#include "float_tile.h"
+#include "integer_tile.h"
+
+inline const TileKernels& tile_kernels(const Weight& weight) {
+  Type type = weight.type;
+  if (weight.integer) return type == Type::I16 ? kTileKernels<IntegerTile<Int16>> : kTileKernels<IntegerTile<Int8>>;
+  if (type == Type::E4m3) return weight.scale_block ? kTileKernels<FloatTile<E4m3, true>> : kTileKernels<FloatTile<E4m3>>;
+  if (type == Type::I8) return weight.scale_block ? kTileKernels<FloatTile<I8, true>> : kTileKernels<FloatTile<I8>>;
+  if (type == Type::Bf16) return kTileKernels<FloatTile<Bf16>>;
+  return type == Type::F16 ? kTileKernels<FloatTile<F16>> : kTileKernels<FloatTile<F32>>;
+}
 
 class Product {
  public:
   // `order` lists the output rows, grouped by expert; null is all of them, in order.
   Product(Context& context, Matrix<float> x, const Weight& weight, Matrix<float> out, Index rows,
           const int32_t* order = nullptr, const float* bias = nullptr)
-      : x_(x), out_(out), activated_(out), weight_(weight), kernels_(tile_kernels(weight)), order_(order), bias_(bias) {
-    if (weight.gated)
-      out_ = {context.take<float>(rows * weight.columns), out.tokens, out.per_token, 2 * out.columns, weight.columns};
-    require(x.columns == weight.inputs && out_.columns == weight.columns, "the matrices do not fit the weight");
+      : x_(x), out_(out), weight_(weight), kernels_(tile_kernels(weight)), order_(order), bias_(bias) {
+    require(x.columns == weight.inputs && out.columns == weight.outputs, "the matrices do not fit the weight");
+    row_bytes_ = kernels_.row_bytes(weight);
     blocks_ = context.take<Block>(rows);
-    packed_ = context.take<float>(rows * weight.depth);
+    packed_ = context.take<uint8_t>(rows * row_bytes_);
   }
 
   // Cuts an expert's rows into even blocks that stay in the L2 cache while the panels pass by.
   void add_rows(Index expert, Index first, Index rows) {
-    Index limit = std::max<Index>(kBlockBytes / (weight_.depth * sizeof(float) * kTileRows), 2) * kTileRows;
+    Index limit = std::max<Index>(kBlockBytes / (row_bytes_ * kTileRows), 2) * kTileRows;
     for (Index count = ceil_div(rows, limit), i = 0; i < count; i++) {
       Index begin = rows * i / count, end = rows * (i + 1) / count;
       blocks_[num_blocks_++] = {int32_t(expert), int32_t(first + begin), int32_t(end - begin)};
@@ -29,18 +39,15 @@ class Product {
   Index num_packs() const { return num_blocks_ * ceil_div(most_rows_, kTileRows); }
   Index num_tasks() const { return num_blocks_ * tasks_per_block(); }
 
-  // Copies one tile's rows into the order in which the tile reads them.
+  // Brings one tile's rows into the form and order in which the tile reads them.
   void pack(Index task) const {
     const Block& block = blocks_[task / ceil_div(most_rows_, kTileRows)];
     Index tile = task % ceil_div(most_rows_, kTileRows);
     if (tile >= block.tiles()) return;
-    Index first = block.tile_start(tile), rows = block.tile_start(tile + 1) - first, inputs = weight_.inputs;
+    Index first = block.tile_start(tile), rows = block.tile_start(tile + 1) - first;
     for (Index row = 0; row < rows; row++) {
       const float* from = x_[out_row(first + row) * x_.per_token / out_.per_token];
-      float* to = packed_ + first * weight_.depth + row * kDepthStep;
-      for (Index k = 0, depth = weight_.depth; k < depth; k += kLanes) {
-        store(to + k / kDepthStep * rows * kDepthStep + k % kDepthStep, load_up_to(from + k, inputs - k));
-      }
+      kernels_.pack_row(weight_, from, packed_ + first * row_bytes_, row, rows);
     }
   }
 
@@ -52,10 +59,9 @@ class Product {
     for (; panel < weight_.panels; panel += gap) multiply(block, panel, 1, 0);
   }
 
-  void activate(Index row) const { activate_row(weight_.activation, out_[row], activated_[row], activated_.columns); }
-
  private:
-  static constexpr Index kBlockBytes = 480 << 10, kPrefetchBytes = 8 << 10;
+  static constexpr Index kPrefetchBytes = 8 << 10;
+  static inline const Index kBlockBytes = std::clamp<Index>(sysconf(_SC_LEVEL2_CACHE_SIZE) * 3 / 8, 192 << 10, 480 << 10);
 
   struct Block {
     int32_t expert, first, rows;
@@ -82,7 +88,7 @@ class Product {
               .sums = sums};
     for (Index i = 0; i < tiles; i++) {
       Index first = block.tile_start(i), rows = block.tile_start(i + 1) - first;
-      tile.x = packed_ + first * weight_.depth;
+      tile.x = packed_ + first * row_bytes_;
       // Several tiles share the fetching of the next panel, which keeps memory evenly busy.
       tile.ahead = tile.weights + (tiles == 1 ? kPrefetchBytes / panels : bytes + bytes * i / tiles);
       (panels == 1 ? kernels_.one_panel[rows - 1] : kernels_.streams[rows - 1])(tile);
@@ -92,25 +98,29 @@ class Product {
 
   void finish(const float* sums, Index expert, Index panel, Index first, Index rows) const {
     const float* scales = weight_.scaled && !weight_.scale_block ? weight_.panel_scales(expert, panel) : nullptr;
-    for (Index row = 0; row < rows; row++) {
-      float* out = out_[out_row(first + row)];
-      for (Index i = 0, column = panel * kPanel; i < kPanel && column < out_.columns; i += kLanes, column += kLanes) {
-        Vec value = load(sums + row * kPanel + i);
-        if (scales) value *= load(scales + i);
-        if (bias_) value += load_up_to(bias_ + expert * weight_.columns + column, out_.columns - column);
-        store_up_to(out + column, value, out_.columns - column);
+    const Activation activation = weight_.activation;
+    const Index outputs[] = {weight_.output_of(panel, 0), weight_.output_of(panel, kLanes)}, end = weight_.outputs;
+    for (Index row = 0; row < rows; row++, sums += kPanel) {
+      Vec values[2];
+      UNROLL for (int v = 0; v < 2; v++) {
+        values[v] = load(sums + v * kLanes);
+        if (scales) values[v] *= load(scales + v * kLanes);
+        if (bias_) values[v] += load_up_to(bias_ + weight_.row_of(expert, panel, v * kLanes), end - outputs[v]);
       }
+      float* out = out_[out_row(first + row)];
+      store_up_to(out + outputs[0], activate(activation, values[0], values[1]), end - outputs[0]);
+      if (!weight_.gated) store_up_to(out + outputs[1], activate(activation, values[1], Vec{}), end - outputs[1]);
     }
   }
 
-  Matrix<float> x_, out_, activated_;
+  Matrix<float> x_, out_;
   const Weight& weight_;
   const TileKernels& kernels_;
   const int32_t* order_;
   const float* bias_;
   Block* blocks_;
-  float* packed_;
-  Index num_blocks_ = 0, most_rows_ = 0;
+  uint8_t* packed_;
+  Index row_bytes_, num_blocks_ = 0, most_rows_ = 0;
 };
 
 inline Op matmul(Context context, Arguments in) {
@@ -120,15 +130,13 @@ inline Op matmul(Context context, Arguments in) {
   Index rows = in.live({x.tokens, out.tokens});
   Array<float> bias = in.array<float>();
   require(x.per_token == 1 && out.per_token == 1, "a dense product takes two-dimensional matrices");
-  require(!bias.data || bias.size == weight.columns, "the bias does not fit the weight");
+  require(!bias.data || bias.size == weight.rows, "the bias does not fit the weight");
   Product product(context, x, weight, out, rows, nullptr, bias.data);
   product.add_rows(0, 0, rows);
   auto pack = [&](Index task, int) { product.pack(task); };
   auto multiply = [&](Index task, int) { product.multiply(task); };
-  auto activate = [&](Index row, int) { product.activate(row); };
   co_yield Tasks(product.num_packs(), pack);
   co_yield Tasks(product.num_tasks(), multiply);
-  if (weight.activation != Activation::None) co_yield each_row(rows, weight.columns, activate);
 }
 
 inline Op expert_matmul(Context context, Arguments in) {
@@ -138,7 +146,7 @@ inline Op expert_matmul(Context context, Arguments in) {
   Matrix out = in.matrix();
   Index k = ids.columns, rows = k * in.live({x.tokens, ids.tokens, out.tokens});
   Array<float> bias = in.array<float>();
-  require(!bias.data || bias.size == weight.experts * weight.columns, "the bias does not fit the weight");
+  require(!bias.data || bias.size == weight.experts * weight.rows, "the bias does not fit the weight");
   require(out.per_token == k && (x.per_token == 1 || x.per_token == k), "the matrices do not fit the expert ids");
 
   // A counting sort of the rows by expert.
@@ -155,8 +163,6 @@ inline Op expert_matmul(Context context, Arguments in) {
   for (Index e = 0; e < weight.experts; e++) product.add_rows(e, starts[e], starts[e + 1] - starts[e]);
   auto pack = [&](Index task, int) { product.pack(task); };
   auto multiply = [&](Index task, int) { product.multiply(task); };
-  auto activate = [&](Index row, int) { product.activate(row); };
   co_yield Tasks(product.num_packs(), pack).shared_if(rows > kTileRows);
   co_yield Tasks(product.num_tasks(), multiply);
-  if (weight.activation != Activation::None) co_yield each_row(rows, weight.columns, activate);
 }

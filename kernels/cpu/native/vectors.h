@@ -22,6 +22,7 @@ constexpr Index round_up(Index a, Index b) { return ceil_div(a, b) * b; }
 INLINE Vec splat(float x) { return x - Vec{}; }
 // Both give `b` where `a` is NaN.
 INLINE Vec larger(Vec a, Vec b) { return a > b ? a : b; }
+INLINE Ints larger(Ints a, Ints b) { return a > b ? a : b; }
 INLINE Vec smaller(Vec a, Vec b) { return a < b ? a : b; }
 INLINE Vec clamped(Vec x, float limit) { return smaller(larger(x, splat(-limit)), splat(limit)); }
 INLINE Vec magnitude(Vec x) { return Vec(Words(x) & 0x7fffffff); }

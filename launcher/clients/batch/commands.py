@@ -76,7 +76,7 @@ def verify(
     Exits 0 if all are the same, 1 if any differs, and 2 if some could not be checked.
     """
     from lockstep.launcher.clients.batch.sender import Sender
-    from lockstep.launcher.clients.batch.verifying import DIFFERENT, SAME, SKIPPED, UNCHECKED, verify_file
+    from lockstep.launcher.clients.batch.verifying import DIFFERENT, SAME, SKIPPED, UNCHECKED, describe_change, verify_file
 
     seed = secrets.randbits(32) if seed is None else seed
     if sample:
@@ -84,8 +84,7 @@ def verify(
     with exit_on_error(2):
         counts, fingerprints = verify_file(results, Sender(url, api_key, timeout, concurrency), sample, seed)
     for was, now in sorted(fingerprints, key=str):
-        change = f"is the same: {was}" if was == now else f"differs: {was} became {now}"
-        typer.echo(printable(f"The fingerprint {change}"))
+        typer.echo(printable(describe_change(was, now)))
     replayed = counts[SAME] + counts[DIFFERENT]
     rest = "".join(f"; {counts[kind]} {kind}" for kind in (UNCHECKED, SKIPPED) if counts[kind])
     if counts[DIFFERENT]:

@@ -6,8 +6,9 @@ import torch
 from lockstep.kernels.cpu.ops import CpuOps, available_isas
 from lockstep.kernels.testing.catalogue import EXTENT, all_cases
 from lockstep.kernels.testing.rig import require_same_bits
+from tests.kernels.cpu.integer_cases import INTEGER_CASES
 
-CASES = [*all_cases(), *(case for case in all_cases(torch.bfloat16) if "bfloat16-" in case.name)]
+CASES = [*all_cases(), *INTEGER_CASES, *(case for case in all_cases(torch.bfloat16) if "bfloat16-" in case.name)]
 
 
 def reserved(threads, isa=None):

@@ -11,6 +11,7 @@ import torch
 from lockstep.kernels.cpu.ops import CpuOps, available_isas
 from lockstep.kernels.testing.catalogue import EXTENT, all_cases
 from lockstep.kernels.testing.rig import require_same_bits
+from tests.kernels.cpu.integer_cases import INTEGER_CASES
 
 HERE = Path(__file__).parent
 FLAGS = HERE.parents[2] / "kernels/cpu/native/flags"
@@ -59,7 +60,7 @@ def check_build(folder, compiler, isa, options, runner=()):
         native, driven = CpuOps(), DrivenOps(driver, threads)
         native.reserve(EXTENT)
         driven.reserve(EXTENT)
-        for case in all_cases():
+        for case in [*all_cases(), *INTEGER_CASES]:
             expected = case.run(native)
             for name, result in case.run(driven).items():
                 require_same_bits(f"{case.name}, {name}: this build", result, expected[name])
@@ -68,10 +69,11 @@ def check_build(folder, compiler, isa, options, runner=()):
 
 @pytest.mark.arm
 @pytest.mark.timeout(1800)
-def test_neon_gives_the_same_bits(tmp_path):
+@pytest.mark.parametrize("isa", ["neon", "neondot"])
+def test_neon_gives_the_same_bits(tmp_path, isa):
     for program in ("aarch64-linux-gnu-g++", "qemu-aarch64"):
         assert shutil.which(program), f"{program} is missing: apt-get install g++-aarch64-linux-gnu qemu-user"
-    check_build(tmp_path, "aarch64-linux-gnu-g++", "neon", ["-static", "-Werror"], ["qemu-aarch64"])
+    check_build(tmp_path, "aarch64-linux-gnu-g++", isa, ["-static", "-Werror"], ["qemu-aarch64"])
 
 
 @pytest.mark.sanitize

@@ -11,3 +11,26 @@ INLINE Vec from_half(Shorts bits) { return _mm256_cvtph_ps(__m128i(bits)); }
 INLINE Shorts to_half(Vec x) { return Shorts(_mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT)); }
 INLINE Shorts bytes_to_shorts(const void* p) { return Shorts(_mm_cvtepi8_epi16(_mm_loadu_si64(p))); }
 INLINE Ints bytes_to_ints(const void* p) { return Ints(_mm256_cvtepi8_epi32(_mm_loadu_si64(p))); }
+
+constexpr int kShortGroup = 2;
+using ShortGroups = __m256i;
+INLINE ShortGroups bytes_to_groups(const void* p) { return _mm256_cvtepi8_epi16(load<__m128i>(p)); }
+
+// In assembly, since GCC copies an intrinsic's sums from register to register, and there is none to spare.
+#if defined(__AVXVNNI__)
+INLINE Ints dot_shorts(Ints sums, ShortGroups w, const int16_t* x) {
+  asm("%{vex%} vpdpwssd %2, %1, %0" : "+x"(sums) : "x"(w), "x"(load<int32_t>(x) + Ints{}));
+  return sums;
+}
+
+#define LOCKSTEP_BYTE_OFFSET 128
+INLINE Ints dot_bytes(Ints sums, Ints w, const int8_t* x) {
+  asm("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sums) : "x"(w), "x"(load<int32_t>(x) + Ints{}));
+  return sums;
+}
+#else
+INLINE Ints dot_shorts(Ints sums, ShortGroups w, const int16_t* x) {
+  asm("vpmaddwd %2, %1, %%ymm15; vpaddd %%ymm15, %0, %0" : "+x"(sums) : "x"(w), "x"(load<int32_t>(x) + Ints{}) : "xmm15");
+  return sums;
+}
+#endif

@@ -12,3 +12,27 @@ INLINE Vec from_half(Shorts bits) { return _mm512_maskz_cvtph_ps(0xffff, __m256i
 INLINE Shorts to_half(Vec x) { return Shorts(_mm512_maskz_cvtps_ph(0xffff, x, _MM_FROUND_TO_NEAREST_INT)); }
 INLINE Shorts bytes_to_shorts(const void* p) { return Shorts(_mm256_cvtepi8_epi16(load<__m128i>(p))); }
 INLINE Ints bytes_to_ints(const void* p) { return Ints(_mm512_maskz_cvtepi8_epi32(0xffff, load<__m128i>(p))); }
+
+constexpr int kShortGroup = 2;
+using ShortGroups = __m512i;
+INLINE ShortGroups bytes_to_groups(const void* p) { return _mm512_cvtepi8_epi16(load<__m256i>(p)); }
+
+// In assembly, since GCC copies an intrinsic's sums from register to register.
+#if defined(__AVX512VNNI__)
+INLINE Ints dot_shorts(Ints sums, ShortGroups w, const int16_t* x) {
+  asm("vpdpwssd %2, %1, %0" : "+v"(sums) : "v"(w), "v"(load<int32_t>(x) + Ints{}));
+  return sums;
+}
+
+#define LOCKSTEP_BYTE_OFFSET 128
+INLINE Ints dot_bytes(Ints sums, Ints w, const int8_t* x) {
+  asm("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(w), "v"(load<int32_t>(x) + Ints{}));
+  return sums;
+}
+#else
+INLINE Ints dot_shorts(Ints sums, ShortGroups w, const int16_t* x) {
+  Ints products;
+  asm("vpmaddwd %3, %2, %1; vpaddd %1, %0, %0" : "+v"(sums), "=&v"(products) : "v"(w), "v"(load<int32_t>(x) + Ints{}));
+  return sums;
+}
+#endif

@@ -25,3 +25,10 @@ inline Shorts to_half(Vec x) {
 using Bytes = int8_t __attribute__((vector_size(kLanes)));
 INLINE Shorts bytes_to_shorts(const void* p) { return __builtin_convertvector(load<Bytes>(p), Shorts); }
 INLINE Ints bytes_to_ints(const void* p) { return __builtin_convertvector(load<Bytes>(p), Ints); }
+
+constexpr int kShortGroup = 1;
+using ShortGroups = int16_t __attribute__((vector_size(2 * kLanes)));
+INLINE ShortGroups bytes_to_groups(const void* p) { return ShortGroups(bytes_to_shorts(p)); }
+INLINE Ints dot_shorts(Ints sums, ShortGroups w, const int16_t* x) {
+  return Ints(Words(sums) + Words(__builtin_convertvector(w, Ints) * int32_t(*x)));
+}

@@ -1,5 +1,6 @@
-// Vector types of kLanes lanes. An instruction set's header includes this, then adds the five primitives that the
-// compiler's own vector operators lack.
+// Vector types of kLanes lanes. An instruction set's header includes this, then adds the primitives that the
+// compiler's own vector operators lack. `dot_shorts` and `dot_bytes` add to each lane the products of its group of
+// codes with the group at `x`. They wrap, and never saturate. Not every instruction set has the second.
 #pragma once
 #include <bit>
 #include <cstdint>

@@ -1,0 +1,94 @@
+"""Cases for integer arithmetic, which only the CPU has. Each holds a backend to the definition's very bits."""
+
+import torch
+
+from lockstep.kernels import integer
+from lockstep.kernels.layouts import Activation
+from lockstep.kernels.testing.catalogue import standalone
+from lockstep.kernels.testing.rig import require_close, require_same_bits
+
+CODES = (torch.int16, torch.int8)
+
+
+def operands(rig, rows, outputs, inputs):
+    """With channels of very different sizes, so that the equalizers differ."""
+    sizes = 2.0 ** (rig.integers(9, inputs) - 4)
+    matrix = rig.normal(outputs, inputs) * sizes / inputs**0.5
+    return rig.normal(rows, inputs) / sizes, matrix, integer.equalizers_of(matrix.abs().amax(0))
+
+
+def multiply(rig, x, weight, bias=None):
+    out = rig.blank(len(x) + 2, weight.out_features)
+    rig.ops.matmul(rig.matrix(x, padding=2), weight, out, rig.live(len(x)), bias)
+    return out[: len(x)]
+
+
+def defined(rig, codes, dtype, counts, outputs, inputs):
+    x, matrix, equalizers = operands(rig, max(counts), outputs, inputs)
+    matrix = matrix.to(dtype)
+    weight, expected = rig.ops.quantize(matrix, codes, equalizers), integer.multiply(x, matrix, codes, equalizers)
+    require_close("the definition", expected, x @ matrix.float().T, 3e-4 if codes == torch.int16 else 3e-2)
+    for count in counts:
+        require_same_bits(f"the kernel, at {count} rows,", multiply(rig, x[-count:], weight), expected[-count:])
+    return {"product": expected}
+
+
+def activated(rig, codes, activation):
+    x, matrix, equalizers = operands(rig, 7, 2 * 37, 300)
+    bias = rig.normal(len(matrix))
+    out = multiply(rig, x, rig.ops.quantize(matrix, codes, equalizers, activation), bias)
+    sums = integer.multiply(x, matrix, codes, equalizers) + bias
+    expected = torch.nn.functional.silu(sums[:, :37]) * sums[:, 37:] if activation.gated else sums.relu()
+    require_close("the activation", out, expected, 1e-6)
+    return {"product": out}
+
+
+def by_expert(rig, codes, rows):
+    x, matrix, equalizers = operands(rig, rows, 5 * 41, 270)
+    ids, out = torch.stack([rig.shuffled(5)[:2] for _ in range(rows)]), rig.blank(rows, 2, 41)
+    weight = rig.ops.quantize(matrix.view(5, 41, -1), codes, equalizers)
+    rig.ops.expert_matmul(rig.matrix(x), weight, rig.indices(ids), out, rig.live(rows))
+    every = integer.multiply(x, matrix, codes, equalizers).view(rows, 5, 41)
+    require_same_bits("the kernel", out, every[torch.arange(rows)[:, None], ids])
+    return {"product": out}
+
+
+def extremes(rig, codes, inputs):
+    """Every row meets itself and its negative: parallel vectors have the largest dot products."""
+    signs = rig.integers(2, inputs) * 2.0 - 1
+    shapes = [signs * (torch.arange(inputs) % 256 < count) for count in (0, 1, 2, 3, 5, 64, 255, 256)]
+    shapes += [torch.ones(inputs), torch.eye(inputs)[-1], *(rig.normal(12, inputs) ** 3), *rig.normal(12, inputs)]
+    matrix, ones = torch.cat([torch.stack(shapes), -torch.stack(shapes)]), torch.ones(inputs)
+    results = {}
+    for x_scale, w_scale in ((1, 1), (1e30, 1e-28), (1e-28, 1e30), (1e-41, 1e20), (1e-20, 1e-20), (1e15, 1e15)):
+        x, scaled = matrix * x_scale, matrix * w_scale
+        out = results[f"{x_scale} by {w_scale}"] = multiply(rig, x, rig.ops.quantize(scaled, codes, ones))
+        require_same_bits("the kernel", out, integer.multiply(x, scaled, codes, ones))
+        if x_scale > 1e-30 and x_scale * w_scale > 1e-30:
+            require_close("the product", out, (x.double() @ scaled.double().T).float(), 3e-2)
+    return results
+
+
+def embedded(rig):
+    _, matrix, equalizers = operands(rig, 1, 70, 600)
+    ids, out = [0, 69, 33, 16], rig.blank(4, 600)
+    rig.ops.embed(rig.indices(ids), rig.ops.quantize(matrix, torch.int16, equalizers), out, rig.live(4))
+    blocks = integer.quantize(matrix[ids] / equalizers, torch.int16)
+    expected = torch.cat([codes * scales for codes, scales in blocks], dim=1)[:, :600] * equalizers
+    require_same_bits("the kernel", out, expected)
+    require_close("the table", out, matrix[ids], 1e-3)
+    return {"rows": out}
+
+
+def cases_of(codes):
+    return [
+        standalone(defined, codes, torch.bfloat16, (*range(1, 14), 131), 67, 2112),
+        standalone(defined, codes, torch.float16, (1, 19), 131, 333),
+        standalone(defined, codes, torch.float32, (3,), 1, 1),
+        *(standalone(activated, codes, activation) for activation in (Activation.SWIGLU, Activation.RELU)),
+        *(standalone(by_expert, codes, rows) for rows in (1, 45)),
+        *(standalone(extremes, codes, inputs) for inputs in (2, 256, 257, 700)),
+    ]
+
+
+INTEGER_CASES = [*(case for codes in CODES for case in cases_of(codes)), standalone(embedded)]
