@@ -11,6 +11,7 @@ from lockstep.proto.sampling import BLOCK_TOKENS as BLOCK_TOKENS
 
 MAX_HEAD_DIM = 512
 SWIGLU_ALPHA, SWIGLU_LIMIT = 1.702, 7.0
+MAX_KEY_DIM, MAX_TAPS = 256, 8  # of a recurrent layer
 FP8_DTYPES = (torch.float8_e4m3fn, torch.float8_e5m2)
 
 Count = Annotated[Tensor, "i32[1]"]  # of live rows; the rest are padding
@@ -119,6 +120,34 @@ class KvCache:
         Tensor, "float[B, heads.kv, 2, BLOCK_TOKENS * heads.dim]", "(scales is not None) == (data.dtype in FP8_DTYPES)"
     ]
     scales: Annotated[Tensor | None, "f32[B, heads.kv, 2, BLOCK_TOKENS]"] = None
+
+
+@dataclass(frozen=True)
+class DeltaHeads:
+    """A rank's heads of a Gated DeltaNet layer. Its value head h reads its query and key head (h + offset) // group."""
+
+    value: int
+    key: Annotated[int, "key == (value - 1 + offset) // group + 1"]
+    key_dim: Annotated[int, "0 < key_dim <= MAX_KEY_DIM"]
+    value_dim: int
+    group: int
+    offset: Annotated[int, "0 <= offset < group"] = 0
+
+    @property
+    def channels(self) -> int:
+        """The query heads, the key heads, then the value heads."""
+        return 2 * self.key * self.key_dim + self.value * self.value_dim
+
+
+@dataclass(frozen=True)
+class StateSlots:
+    """The entries of a pool of recurrent states that a step uses, counting from 1.
+
+    A sequence may write the slot that it reads. It writes no slot twice, and none that another sequence uses.
+    """
+
+    sources: Annotated[Tensor, "i32[_]"]  # for each sequence, its state before the step; 0 is all zeros
+    targets: Annotated[Tensor, "i32[_]"]  # for each token, what gets the state after it; 0 is nothing
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -31,12 +31,14 @@ from lockstep.kernels.layouts import (
     Batch,
     Choices,
     Count,
+    DeltaHeads,
     Extent,
     Heads,
     KvCache,
     LogitRows,
     Norm,
     Scoring,
+    StateSlots,
     Weight,
 )
 
@@ -207,6 +209,50 @@ class Ops:
 
         Slots that a row does not attend to may hold NaN.
         """
+
+    @op
+    def convolve(
+        self,
+        x: Annotated[Tensor, "act[T, N]"],
+        weight: Annotated[Tensor, "f32[K, N]", "1 < K <= MAX_TAPS"],
+        batch: Batch,
+        slots: StateSlots,
+        history: Annotated[Tensor, "f32[_, K - 1, N]"],
+        out: Annotated[Tensor, "act[T, N]"],
+    ) -> None:
+        """out[t] = silu(the sum of x[t - K + 1 + j] * weight[j]), within each sequence. Its state is its last rows."""
+
+    @op
+    def delta_rule(
+        self,
+        qkv: Annotated[Tensor, "act[T, heads.channels]"],
+        gates: Annotated[Tensor, "f32[T, 2 * heads.value] strided"],
+        rates: Annotated[Tensor, "f32[2, heads.value]"],
+        heads: DeltaHeads,
+        batch: Batch,
+        slots: StateSlots,
+        states: Annotated[Tensor, "f32[_, heads.value, heads.key_dim * heads.value_dim]"],
+        out: Annotated[Tensor, "act[T, heads.value * heads.value_dim]"],
+    ) -> None:
+        """The gated delta rule, a token at a time. The order within a head's state S is the backend's.
+
+        A row of `gates` is b, then a. With q and k scaled to unit length:
+
+            S *= exp(-exp(rates[0]) * softplus(a + rates[1]))
+            S += outer(k, sigmoid(b) * (v - k @ S))
+            out = q @ S / sqrt(key_dim)
+        """
+
+    @op
+    def gated_norm(
+        self,
+        x: Annotated[Tensor, "act[T, N]"],
+        gate: Annotated[Tensor, "act[T, N]"],
+        weight: Annotated[Tensor, "f32[D]", "N % D == 0"],
+        eps: float,
+        live: Count,
+    ) -> None:
+        """x = rms_norm(x) * weight * silu(gate), where each D columns are normed on their own."""
 
     @op
     def route(

@@ -19,6 +19,7 @@ from lockstep.kernels.layouts import (
     Activation,
     Batch,
     Choices,
+    DeltaHeads,
     Extent,
     Heads,
     KvCache,
@@ -26,6 +27,7 @@ from lockstep.kernels.layouts import (
     Norm,
     NormKind,
     Scoring,
+    StateSlots,
     Weight,
 )
 from lockstep.kernels.ops import Ops
@@ -175,6 +177,45 @@ class ReferenceOps(Ops):
                 log_mass = log_mass.logaddexp(scoring.sinks[:, None, None])
             out[rows] = torch.einsum("htc,chd->thd", (scores - log_mass).exp(), values).flatten(1)
 
+    def convolve(
+        self, x: Tensor, weight: Tensor, batch: Batch, slots: StateSlots, history: Tensor, out: Tensor
+    ) -> None:
+        def advance(earlier: Tensor, token: int) -> Tensor:
+            inputs = torch.cat([earlier, x[token, None]])
+            out[token] = torch.nn.functional.silu((inputs.double() * weight).sum(0))
+            return inputs[1:]
+
+        _recur(advance, batch, slots, history)
+
+    def delta_rule(
+        self,
+        qkv: Tensor,
+        gates: Tensor,
+        rates: Tensor,
+        heads: DeltaHeads,
+        batch: Batch,
+        slots: StateSlots,
+        states: Tensor,
+        out: Tensor,
+    ) -> None:
+        key_heads, split = (torch.arange(heads.value) + heads.offset) // heads.group, 2 * heads.key * heads.key_dim
+
+        def advance(state: Tensor, token: int) -> Tensor:
+            qk = qkv[token, :split].double().view(2, heads.key, 1, heads.key_dim)[:, key_heads]
+            q, k = qk * (qk.square().sum(-1, keepdim=True) + 1e-6).rsqrt()
+            v, (b, a) = qkv[token, split:].view(heads.value, 1, -1), gates[token].double().view(2, -1)
+            state = state * (-rates[0].exp() * torch.nn.functional.softplus(a + rates[1])).exp()[:, None, None]
+            state = state + k.mT * b.sigmoid()[:, None, None] * (v - k @ state)
+            out[token] = (q @ state).flatten() * heads.key_dim**-0.5
+            return state.float()
+
+        _recur(advance, batch, slots, states.unflatten(2, (heads.key_dim, heads.value_dim)))
+
+    def gated_norm(self, x: Tensor, gate: Tensor, weight: Tensor, eps: float, live: Tensor) -> None:
+        n = int(live)
+        normed = _rms_norm(x[:n].double().unflatten(1, (-1, len(weight))), weight, eps).flatten(1)
+        x[:n] = normed * torch.nn.functional.silu(gate[:n].double())
+
     def route(
         self,
         logits: Tensor,
@@ -303,6 +344,16 @@ def _slots(batch: Batch, sequences: Tensor | int, positions: Tensor) -> tuple[Te
 def _own_slots(batch: Batch) -> tuple[Tensor, Tensor]:
     n = int(batch.num_tokens)
     return _slots(batch, batch.sequences[:n], batch.positions[:n])
+
+
+def _recur(advance: Callable[[Tensor, int], Tensor], batch: Batch, slots: StateSlots, pool: Tensor) -> None:
+    for sequence in range(int(batch.num_sequences)):
+        source = int(slots.sources[sequence])
+        state = pool[source - 1] if source else torch.zeros_like(pool[0])
+        for token in range(*batch.query_starts[sequence : sequence + 2].tolist()):
+            state = advance(state, token)
+            if target := int(slots.targets[token]):
+                pool[target - 1] = state
 
 
 def _watermark(scores: Tensor, record: np.void, input_token: int) -> Tensor:

@@ -13,19 +13,21 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from lockstep.kernels.cuda import attention, matmul, packing, processors, rowwise, sampling, sizes, tiles
+from lockstep.kernels.cuda import attention, matmul, packing, processors, recurrent, rowwise, sampling, sizes, tiles
 from lockstep.kernels.cuda.sizes import ceil_div, power_of_two
 from lockstep.kernels.layouts import (
     PLAIN_SCORING,
     Activation,
     Batch,
     Choices,
+    DeltaHeads,
     Extent,
     Heads,
     KvCache,
     LogitRows,
     Norm,
     Scoring,
+    StateSlots,
     Weight,
 )
 from lockstep.kernels.ops import Ops
@@ -33,6 +35,8 @@ from lockstep.kernels.ops import Ops
 COLUMN_BLOCK = 1024
 TOKEN_BLOCK = 128
 ROPE_VECTORS = 32
+CONVOLVED_TOKENS, CONVOLVED_COLUMNS = 16, 64
+NORMED_VECTORS = 8
 ATTENTION_RESIDENT = 2  # programs on a multiprocessor
 NO_WINDOW = 2**30
 LEAD_BYTES = 12 * 2**20  # of a weight, fetched into L2 while the kernels before its matmul run
@@ -179,6 +183,43 @@ class CudaOps(Ops):
             scale * math.log2(math.e), partials, scoring.slopes, scoring.sinks, CAP=scoring.cap and scoring.cap / scale,
             GROUP=heads.group, DIM=heads.dim, DIM_BLOCK=tile.dim, TILE_ROWS=tile_rows, TILE_KEYS=tile.keys,
             SEQUENCES=power_of_two(max(self._extent.sequences, 128)), num_warps=tile.warps, num_stages=tile.stages,
+        )  # fmt: skip
+
+    def convolve(
+        self, x: Tensor, weight: Tensor, batch: Batch, slots: StateSlots, history: Tensor, out: Tensor
+    ) -> None:
+        self.launch(
+            recurrent.convolve, (len(batch.table_starts), ceil_div(x.shape[1], CONVOLVED_COLUMNS)),
+            x, weight, batch.query_starts, batch.num_sequences, slots.sources, slots.targets, history, out,
+            x.stride(0), out.stride(0), x.shape[1],
+            TAPS=len(weight), TOKENS=CONVOLVED_TOKENS, COLUMNS=CONVOLVED_COLUMNS, num_warps=4,
+        )  # fmt: skip
+
+    def delta_rule(
+        self,
+        qkv: Tensor,
+        gates: Tensor,
+        rates: Tensor,
+        heads: DeltaHeads,
+        batch: Batch,
+        slots: StateSlots,
+        states: Tensor,
+        out: Tensor,
+    ) -> None:
+        self.launch(
+            recurrent.delta_rule, (ceil_div(heads.value_dim, sizes.STATE_COLUMNS), heads.value, len(batch.table_starts)),
+            qkv, gates, rates, batch.query_starts, batch.num_sequences, slots.sources, slots.targets, states, out,
+            qkv.stride(0), gates.stride(0), out.stride(0), heads.value, heads.key, heads.offset,
+            GROUP=heads.group, KEY_DIM=heads.key_dim, VALUE_DIM=heads.value_dim, KEYS=power_of_two(heads.key_dim),
+            VALUES=sizes.STATE_COLUMNS, num_warps=1,
+        )  # fmt: skip
+
+    def gated_norm(self, x: Tensor, gate: Tensor, weight: Tensor, eps: float, live: Tensor) -> None:
+        heads = x.shape[1] // len(weight)
+        self.launch(
+            recurrent.gated_norm, (ceil_div(len(x) * heads, NORMED_VECTORS),),
+            x, gate, weight, live, x.stride(0), gate.stride(0), heads, float(eps),
+            DIM=len(weight), DIM_BLOCK=power_of_two(len(weight)), VECTORS=NORMED_VECTORS, num_warps=4,
         )  # fmt: skip
 
     def route(

@@ -11,6 +11,7 @@ from lockstep.proto.sampling import MAX_TOP_N
 INPUT_GROUP = 128  # a weight's inputs are padded to a multiple of this, and every tile sums over the padding too
 ATTENTION_SPLIT = 512  # positions that are summed on their own, before the sums are folded in order
 VOCABULARY_SLICE = 4096  # likewise for logits
+STATE_COLUMNS = 8  # of a recurrent head, that one warp takes
 
 ROW_GROUP = 64  # a weight's rows are padded to a multiple of this
 GATE_ROWS = 8

@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from lockstep.kernels.layouts import FP8_DTYPES, Activation, Extent, Heads
-from lockstep.kernels.testing import attention, matmul, replay, rows, sampling
+from lockstep.kernels.layouts import FP8_DTYPES, Activation, DeltaHeads, Extent, Heads
+from lockstep.kernels.testing import attention, matmul, recurrent, replay, rows, sampling
 from lockstep.kernels.testing.attention import CACHE_TOLERANCES, AttentionShape
 from lockstep.kernels.testing.matmul import Storage
 from lockstep.kernels.testing.rig import Case, Results
@@ -45,7 +45,14 @@ def standalone(body: Callable[..., Results], *arguments: Any) -> Case:
 def all_cases(half: torch.dtype = torch.float16) -> list[Case]:
     """`half` is the backend's 16-bit cache type."""
     whole_step = standalone(replay.replayed, AttentionShape(GROUPED, half), Storage(half), True)
-    return [*_product_cases(), *_row_cases(), *_attention_cases(half), *_sampling_cases(), whole_step]
+    return [
+        *_product_cases(),
+        *_row_cases(),
+        *_attention_cases(half),
+        *_recurrent_cases(),
+        *_sampling_cases(),
+        whole_step,
+    ]
 
 
 def _product_cases() -> list[Case]:
@@ -123,6 +130,18 @@ def _attention_cases(half: torch.dtype) -> list[Case]:
         standalone(attention.by_chunks, plain, 1036, 24),
         standalone(attention.by_chunks, AttentionShape(GROUPED, half, 100), 620, 24),
         *(standalone(attention.by_heads, plain, *heads) for heads in ((0, 2), (2, 5), (5, 6))),
+    ]
+
+
+def _recurrent_cases() -> list[Case]:
+    grouped = DeltaHeads(value=4, key=2, key_dim=16, value_dim=8, group=2)
+    return [
+        accuracy(recurrent.mixed_recurrence, DeltaHeads(value=1, key=1, key_dim=128, value_dim=72, group=1)),
+        accuracy(
+            recurrent.mixed_recurrence, DeltaHeads(value=2, key=2, key_dim=20, value_dim=11, group=3, offset=2), 2
+        ),
+        standalone(recurrent.recurrence_by_chunks, DeltaHeads(value=1, key=1, key_dim=32, value_dim=16, group=1), 19),
+        standalone(recurrent.recurrence_by_heads, grouped, 1, 3),
     ]
 
 

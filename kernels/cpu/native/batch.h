@@ -15,12 +15,17 @@ struct Batch {
         num_tokens(in.live({token_ids.size, positions.size, sequences.size})),
         num_sequences(in.live({query_starts.size - 1, table_starts.size})) {}
 
+  void check_runs() const {
+    require(query_starts[0] == 0 && query_starts[num_sequences] == num_tokens, "the sequences do not span the tokens");
+    for (Index s = 0; s < num_sequences; s++)
+      require(query_starts[s] < query_starts[s + 1], "a sequence has no tokens");
+  }
+
   // After this, every slot up to each sequence's last token lies within `num_blocks` blocks.
   void check(Index num_blocks) const {
-    require(query_starts[0] == 0 && query_starts[num_sequences] == num_tokens, "the sequences do not span the tokens");
+    check_runs();
     for (Index s = 0; s < num_sequences; s++) {
       Index first = query_starts[s], end = query_starts[s + 1];
-      require(first < end && end <= num_tokens, "a sequence has no tokens");
       require_index(table_starts[s], tables.size, "a block table is out of range");
       for (Index t = first; t < end; t++) {
         require_index(positions[t], (tables.size - table_starts[s]) * kBlockTokens,

@@ -9,6 +9,7 @@
 #include "matmul.h"
 #include "packing.h"
 #include "pool.h"
+#include "recurrent.h"
 #include "rows.h"
 #include "sampling.h"
 
@@ -20,7 +21,7 @@ namespace {
 constexpr std::pair<const char*, Op (*)(Context, Arguments)> kOps[] = {
     OP(pack), OP(quantize), OP(load_tokens), OP(embed), OP(add_norm), OP(norm), OP(add),
     OP(multiply), OP(rescale), OP(matmul), OP(rope_and_store), OP(attention), OP(route),
-    OP(expert_matmul), OP(combine_experts), OP(take_rows), OP(sample), OP(gather)};
+    OP(expert_matmul), OP(combine_experts), OP(take_rows), OP(sample), OP(gather), OP(convolve), OP(delta_rule), OP(gated_norm)};
 
 struct Runtime {
   Pool pool;
