@@ -244,17 +244,6 @@ class Ops:
         """
 
     @op
-    def gated_norm(
-        self,
-        x: Annotated[Tensor, "act[T, N]"],
-        gate: Annotated[Tensor, "act[T, N]"],
-        weight: Annotated[Tensor, "f32[D]", "N % D == 0"],
-        eps: float,
-        live: Count,
-    ) -> None:
-        """x = rms_norm(x) * weight * silu(gate), where each D columns are normed on their own."""
-
-    @op
     def route(
         self,
         logits: Annotated[Tensor, "f32[T, E] strided"],

@@ -211,11 +211,6 @@ class ReferenceOps(Ops):
 
         _recur(advance, batch, slots, states.unflatten(2, (heads.key_dim, heads.value_dim)))
 
-    def gated_norm(self, x: Tensor, gate: Tensor, weight: Tensor, eps: float, live: Tensor) -> None:
-        n = int(live)
-        normed = _rms_norm(x[:n].double().unflatten(1, (-1, len(weight))), weight, eps).flatten(1)
-        x[:n] = normed * torch.nn.functional.silu(gate[:n].double())
-
     def route(
         self,
         logits: Tensor,

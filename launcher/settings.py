@@ -7,6 +7,7 @@ from typing import Any
 from lockstep.launcher.cli.flags import Flags
 from lockstep.launcher.host.placement import Layout, Seat
 from lockstep.launcher.hub.contents import CONFIG
+from lockstep.launcher.hub.generation_config import sampling_defaults
 from lockstep.proto.runtime.files import read_json
 from lockstep.proto.settings import (
     CPU_HELPER_BYTES,
@@ -124,6 +125,9 @@ def router_settings(flags: Flags, model: ModelSettings, layout: Layout, instance
         max_top_n_tokens=flags.max_top_n_tokens,
         max_client_batch_size=flags.max_client_batch_size,
         grammar_support=not flags.disable_grammar_support,
+        tool_call_format=flags.tool_call_format,
+        raw_reasoning=flags.raw_reasoning,
         watermark_gamma=flags.watermark_gamma,
         watermark_delta=flags.watermark_delta,
+        sampling_defaults=sampling_defaults(model.path) if flags.generation_config == "auto" else {},
     )

@@ -9,7 +9,7 @@ Replies are the messages of lockstep.proto. A failed call raises `grpc.RpcError`
 import json
 from collections.abc import AsyncGenerator, Generator, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Self, TypedDict, Unpack
+from typing import Any, NotRequired, Self, TypedDict, Unpack
 
 import grpc
 
@@ -25,6 +25,7 @@ _CHANNEL_OPTIONS = [("grpc.max_receive_message_length", -1)]
 class Message(TypedDict):
     role: str
     content: str
+    reasoning: NotRequired[str]
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,9 @@ class Chat:
 
     messages: Sequence[Message]
     template_kwargs: Mapping[str, Any] = field(default_factory=dict)
+    reasoning_effort: str | None = None
+    reasoning_budget: int | None = None
+    separate_reasoning: bool | None = None
 
 
 Prompt = str | Chat | Sequence[int]
@@ -152,8 +156,14 @@ def _prompt(prompt: Prompt) -> pb.Prompt:
     if isinstance(prompt, str):
         return pb.Prompt(text=prompt)
     if isinstance(prompt, Chat):
-        messages = [pb.Message(**message) for message in prompt.messages]
-        return pb.Prompt(chat=pb.Chat(messages=messages, template_kwargs_json=json.dumps(dict(prompt.template_kwargs))))
+        chat = pb.Chat(
+            messages=[pb.Message(**message) for message in prompt.messages],
+            template_kwargs_json=json.dumps(dict(prompt.template_kwargs)),
+            reasoning_effort=prompt.reasoning_effort,
+            reasoning_budget=prompt.reasoning_budget,
+            separate_reasoning=prompt.separate_reasoning,
+        )
+        return pb.Prompt(chat=chat)
     return pb.Prompt(token_ids=pb.TokenIds(ids=prompt))
 
 
@@ -167,9 +177,10 @@ def _generate_request(prompt: Prompt, parameters: Parameters) -> pb.GenerateRequ
 
 
 def _join(responses: Iterable[pb.GenerateResponse]) -> pb.GenerateResponse:
-    whole, texts = pb.GenerateResponse(), []
+    whole, texts, thoughts = pb.GenerateResponse(), [], []
     for response in responses:
         whole.MergeFrom(response)
         texts.append(response.text)
-    whole.text = "".join(texts)
+        thoughts.append(response.reasoning)
+    whole.text, whole.reasoning = "".join(texts), "".join(thoughts)
     return whole

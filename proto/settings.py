@@ -116,5 +116,8 @@ class RouterSettings:
     max_top_n_tokens: int = 5
     max_client_batch_size: int = 4
     grammar_support: bool = True
+    tool_call_format: str | None = None
+    raw_reasoning: bool = False
     watermark_gamma: float = 0.5
     watermark_delta: float = 2.0
+    sampling_defaults: dict[str, Any] = field(default_factory=dict)  # by the names in generation_config.json

@@ -12,6 +12,7 @@ class RequestError(Exception):
     status = 500
     error_type = "incomplete_generation"
     stem = ""
+    code: str | None = None  # OpenAI's, where its clients act on one
 
     def __str__(self) -> str:
         return self.stem + super().__str__()
@@ -32,6 +33,12 @@ class HttpError(RequestError):
 
 class InvalidRequest(RequestError):
     status, error_type, stem = 422, "validation", "Input validation error: "
+
+
+class ContextLengthExceeded(InvalidRequest):
+    """On this, an agent compacts its history and tries again."""
+
+    code = "context_length_exceeded"
 
 
 class TemplateError(RequestError):

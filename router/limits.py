@@ -1,6 +1,9 @@
 """Every stated limit that no flag sets. Each lies well above what real requests bring."""
 
 MAX_STOP_CHARS = 1024  # in one stop string
+MAX_BAD_WORDS = 1024
+MAX_BAD_WORD_CHARS = 128
+MAX_LOOP_TOKENS = 256  # the longest repeated run that `repetition_detection` looks for
 MAX_MESSAGES = 10_000
 MAX_TOOLS = 1024
 MAX_CHOICES = 128  # `n` on the OpenAI routes

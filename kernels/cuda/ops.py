@@ -36,7 +36,6 @@ COLUMN_BLOCK = 1024
 TOKEN_BLOCK = 128
 ROPE_VECTORS = 32
 CONVOLVED_TOKENS, CONVOLVED_COLUMNS = 16, 64
-NORMED_VECTORS = 8
 ATTENTION_RESIDENT = 2  # programs on a multiprocessor
 NO_WINDOW = 2**30
 LEAD_BYTES = 12 * 2**20  # of a weight, fetched into L2 while the kernels before its matmul run
@@ -212,14 +211,6 @@ class CudaOps(Ops):
             qkv.stride(0), gates.stride(0), out.stride(0), heads.value, heads.key, heads.offset,
             GROUP=heads.group, KEY_DIM=heads.key_dim, VALUE_DIM=heads.value_dim, KEYS=power_of_two(heads.key_dim),
             VALUES=sizes.STATE_COLUMNS, num_warps=1,
-        )  # fmt: skip
-
-    def gated_norm(self, x: Tensor, gate: Tensor, weight: Tensor, eps: float, live: Tensor) -> None:
-        heads = x.shape[1] // len(weight)
-        self.launch(
-            recurrent.gated_norm, (ceil_div(len(x) * heads, NORMED_VECTORS),),
-            x, gate, weight, live, x.stride(0), gate.stride(0), heads, float(eps),
-            DIM=len(weight), DIM_BLOCK=power_of_two(len(weight)), VECTORS=NORMED_VECTORS, num_warps=4,
         )  # fmt: skip
 
     def route(

@@ -113,22 +113,3 @@ def delta_rule(
             tl.store(out + token * out_stride.to(tl.int64) + head * VALUE_DIM + columns, read, mask=value_mask)
             if target > 0:
                 tl.store(cells + (target.to(tl.int64) - 1) * slot_size, state, mask=key_mask & value_mask)
-
-
-@triton.jit(do_not_specialize=["x", "gate", "x_stride", "gate_stride", "heads"])
-def gated_norm(
-    x, gate, weight, live, x_stride, gate_stride, heads, eps,
-    DIM: tl.constexpr, DIM_BLOCK: tl.constexpr, VECTORS: tl.constexpr,
-):  # fmt: skip
-    """A program takes VECTORS heads in a row, whichever tokens they belong to."""
-    wait_for_inputs()
-    vectors = tl.program_id(0) * VECTORS + tl.arange(0, VECTORS)[:, None]
-    tokens, columns = (vectors // heads).to(tl.int64), tl.arange(0, DIM_BLOCK)[None, :]
-    mask = (tokens < tl.load(live)) & (columns < DIM)
-    x += tokens * x_stride + vectors % heads * DIM + columns
-    values = tl.load(x, mask=mask, other=0.0).to(tl.float32)
-    gates = tl.load(gate + tokens * gate_stride + vectors % heads * DIM + columns, mask=mask, other=0.0).to(tl.float32)
-    scale = tl.rsqrt(tl.sum(values * values, 1, keep_dims=True) / DIM + eps)
-    values = values * scale * tl.load(weight + columns, mask=columns < DIM) * (gates * tl.sigmoid(gates))
-    tl.debug_barrier()  # the threads that store an element need not be those that loaded it
-    tl.store(x, values, mask=mask)

@@ -22,9 +22,7 @@ class Scene:
         self.inputs[0][0] = 0  # only the epsilons keep this token finite
         self.gates = [rig.normal(length, 2, heads.value) * 2 for length in lengths]
         self.gates[0][1, 1] = torch.tensor([-120.0, 120.0]).repeat(heads.value)[: heads.value]
-        self.output_gates = [rig.normal(length, heads.value, heads.value_dim) for length in lengths]
         self.weight, self.rates = rig.normal(taps, heads.channels) / 2, rig.normal(2, heads.value) - 1
-        self.gains = 1 + rig.normal(heads.value_dim) / 4
         self.reset()
 
     def reset(self) -> None:
@@ -45,11 +43,9 @@ class Scene:
         rig.ops.convolve(x, rig.put(self.weight), batch, slots, self.history, qkv)
         gates = rows(self.gates, torch.float32)
         rig.ops.delta_rule(qkv, gates, rig.put(self.rates), heads, batch, slots, self.states, out)
-        read = out[:live].clone()
-        rig.ops.gated_norm(out, rows(self.output_gates), rig.put(self.gains), 1e-2, batch.num_tokens)
         if not bool(self.history[-1].isnan().all() & self.states[-1].isnan().all()):
             raise Mismatch("a slot that no token names was written")
-        return torch.stack([read, out[:live]], dim=1)
+        return out[:live]
 
 
 def mixed_recurrence(rig: Rig, heads: DeltaHeads, taps: int = 4) -> Results:
@@ -57,8 +53,7 @@ def mixed_recurrence(rig: Rig, heads: DeltaHeads, taps: int = 4) -> Results:
     scene = Scene(rig, heads, [7, 1, 3, 6], taps)
     scene.step([Run(0, 0, 4), Run(2, 0, 2)], [0, 0], {3: 2, 5: 1})
     runs = [Run(0, 4, 7), Run(1, 0, 1), Run(2, 2, 3), Run(3, 0, 6)]
-    read, normed = scene.step(runs, [2, 0, 1, 0], {2: 2, 3: 3, 4: 1}, padding=3).unbind(1)
-    return {"read": read, "normed": normed}
+    return {"read": scene.step(runs, [2, 0, 1, 0], {2: 2, 3: 3, 4: 1}, padding=3)}
 
 
 def recurrence_by_chunks(rig: Rig, heads: DeltaHeads, length: int) -> Results:
@@ -88,7 +83,6 @@ def recurrence_by_heads(rig: Rig, heads: DeltaHeads, start: int, stop: int) -> R
     scene.heads = replace(heads, value=stop - start, key=len(keys), offset=start % heads.group)
     scene.inputs, scene.weight = [scene.inputs[0][:, kept]], scene.weight[:, kept].contiguous()
     scene.gates, scene.rates = [scene.gates[0][..., start:stop]], scene.rates[:, start:stop].contiguous()
-    scene.output_gates = [scene.output_gates[0][:, start:stop]]
     scene.reset()
     require_same_bits("splitting the heads", scene.step(runs, [0], {}), whole[..., columns.to(whole.device)])
     return {"recurred": whole}

@@ -149,6 +149,15 @@ class Flags:
     payload_limit: int = _requests(SIZE, 2_000_000, "The largest request body, in bytes.")
     validation_workers: int = _requests(integer(1, 1024), 2, "Threads that tokenize.")
     disable_grammar_support: bool = _requests(SWITCH, False, "Refuse requests that need a grammar.")
+    generation_config: str = _requests(
+        choice("none", "auto", unlisted=("vllm",)),
+        "none",
+        "With auto, the OpenAI and Anthropic routes default to the sampling in the model's generation_config.json.",
+    )
+    tool_call_format: str | None = _requests(
+        choice(*TOOL_CALL_FORMATS), None, f"One of {', '.join(TOOL_CALL_FORMATS)}. Unset: the chat template's."
+    )
+    raw_reasoning: bool = _requests(SWITCH, False, "Leave a model's thought in its reply's text, with the tags.")
     watermark_gamma: float = _requests(FRACTION, 0.5, "The share of the vocabulary that a watermark favours.")
     watermark_delta: float = _requests(number(), 2.0, "What a watermark adds to those logits.")
     enable_prefill_logprobs: bool = _requests(

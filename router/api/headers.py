@@ -6,6 +6,14 @@ from collections.abc import Sequence
 from lockstep.router.http.routes import Exchange
 from lockstep.router.requests.generation import Generation, token_counts
 
+_MOST_NAMED = 32
+
+
+def name_ignored(exchange: Exchange, fields: Sequence[str]) -> None:
+    """Tells the client what it asked for in vain."""
+    if fields:
+        exchange.headers["x-ignored-fields"] = ", ".join(fields[:_MOST_NAMED])
+
 
 def stream_headers(exchange: Exchange, generations: Sequence[Generation]) -> dict[str, str]:
     """What is known before the first token."""

@@ -45,7 +45,7 @@ def document(routes: Sequence[Route], has_key: bool) -> dict[str, Any]:
         "openapi": "3.1.0",
         "info": {
             "title": "Lockstep",
-            "description": "Text generation with TGI's and OpenAI's APIs. The same request gets the same answer.",
+            "description": "TGI's, OpenAI's and Anthropic's APIs. The same request gets the same answer.",
             "version": version("lockstep-inference"),
             "license": {"name": "Apache-2.0", "identifier": "Apache-2.0"},
         },
@@ -83,6 +83,9 @@ def _operation(route: Route, schemas: dict[str, Any], has_key: bool) -> dict[str
     if has_key and route.auth:
         operation["security"] = [{_scheme(header)[0]: []} for header in route.auth]
         errors[401] = "The API key is missing or wrong"
+    for theirs, ours in (route.error_shape or TGI_ERRORS).statuses.items():
+        if theirs in errors:
+            errors[ours] = ". ".join(filter(None, (errors.get(ours), errors.pop(theirs))))
     operation["responses"] = {"200": {"description": "Success", "content": content}} | {
         str(status): {"description": meaning, "content": {"application/json": {"schema": error}}}
         for status, meaning in sorted(errors.items())

@@ -1,14 +1,25 @@
 """Every HTTP route."""
 
+from lockstep.router.api.anthropic import messages
 from lockstep.router.api.errors import TGI_ERRORS
 from lockstep.router.api.openai import chat, completions, models
 from lockstep.router.api.openapi import docs_routes
+from lockstep.router.api.responses import route as responses
 from lockstep.router.api.tgi import generate, status, tokenize
 from lockstep.router.http.dispatch import Dispatcher
 from lockstep.router.observability.metrics import Metrics
 from lockstep.router.requests.service import Service
 
-ROUTES = (*generate.ROUTES, chat.ROUTE, completions.ROUTE, *models.ROUTES, *tokenize.ROUTES, *status.ROUTES)
+ROUTES = (
+    *generate.ROUTES,
+    chat.ROUTE,
+    completions.ROUTE,
+    responses.ROUTE,
+    *models.ROUTES,
+    *messages.ROUTES,
+    *tokenize.ROUTES,
+    *status.ROUTES,
+)
 
 
 def build_validators() -> None:

@@ -23,6 +23,7 @@ ModelT = TypeVar("ModelT", bound=BaseModel)
 
 # Use this for every list in a body: a million wrong items must cost one error, not a million.
 Items = Annotated[list[T], Field(fail_fast=True)]
+JsonObject = dict[str, Any]
 
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
 _DEPTH_CHANGE = dict(zip(b"[{]}", (1, 1, -1, -1), strict=True))
@@ -35,6 +36,11 @@ class Body(BaseModel):
     """As in TGI, unknown fields are ignored and nothing is coerced: neither "5" nor 0.5 is an integer."""
 
     model_config = ConfigDict(extra="ignore", strict=True, allow_inf_nan=False, defer_build=True)
+
+
+def optional(description: str, **options: Any) -> Any:
+    """The default of a field that may be left out or null."""
+    return Field(None, description=description, **options)
 
 
 def in_range(parameter: str) -> Any:

@@ -140,7 +140,7 @@ def _error_response(
     shape: ErrorShape, request: web.BaseRequest, error: RequestError, headers: dict[str, str]
 ) -> web.Response:
     return web.Response(
-        status=error.status,
+        status=shape.statuses.get(error.status, error.status),
         body=orjson.dumps(shape.body(error, request.headers)),
         content_type="application/json",
         headers=headers | _HEADERS_BY_STATUS.get(error.status, {}),

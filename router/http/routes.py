@@ -36,6 +36,7 @@ class ErrorShape:
     body: Callable[[RequestError, Mapping[str, str]], Any]  # the JSON, given the request's headers
     last_frames: Callable[[RequestError], bytes]  # of a stream that has begun
     schema: Any  # of that JSON, for the OpenAPI document
+    statuses: Mapping[int, int] = field(default_factory=dict)  # those that it has in place of TGI's
 
 
 @dataclass(frozen=True)

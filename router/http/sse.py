@@ -33,6 +33,13 @@ def frame_parts(payload: Any) -> Iterator[bytes]:
     yield b"\n\n"
 
 
+def named_frame_parts(payload: dict[str, Any]) -> Iterator[bytes]:
+    """Likewise, for the APIs that repeat a payload's `type` as the event's name."""
+    parts = frame_parts(payload)
+    yield b"event: %b\n%b" % (payload["type"].encode(), next(parts))
+    yield from parts
+
+
 def _on_one_line(data: bytes) -> bytes:
     if not data.isascii():
         for raw, escaped in _LINE_BREAKS:

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from lockstep.router.engine.messages import Job, NewTokens
 from lockstep.router.errors import RequestError
+from lockstep.router.requests.loops import LoopWatch
 from lockstep.router.requests.request import DecodedToken, FinishReason, Request
 from lockstep.router.requests.transcript import Transcript
 from lockstep.router.text.detokenizer import Detokenizer
@@ -35,7 +36,15 @@ class Generation:
         self._output = Transcript(Detokenizer(tokenizer, after=job.prompt), job.sampling.top_n)
         self._released: list[str] = []
         self._stops = StopMatcher(request.stop) if request.stop else None
+        self._loops = LoopWatch(request.stop_loop) if request.stop_loop else None
         self._hidden_ids = tokenizer.eos_ids if request.keep_special_text else tokenizer.special_ids
+        self._marker_ids = request.marker_ids - tokenizer.eos_ids
+        self._hidden_stop_ids = () if request.show_stop else request.stop_ids
+
+    @property
+    def stop_string(self) -> str | None:
+        """The one that the text was cut at."""
+        return self._stops.match if self._stops else None
 
     def extend(self, message: NewTokens) -> None:
         """Runs for every token served. A stop string finishes the generation, and drops the tokens after it."""
@@ -45,14 +54,18 @@ class Generation:
         for row in message.rows:
             text = self._output.append(row)
             self.generated_tokens += 1
-            hidden = row[0] in self._hidden_ids
+            hidden = (row[0] in self._hidden_ids and row[0] not in self._marker_ids) or row[0] in self._hidden_stop_ids
             released = "" if hidden else text
             reason: FinishReason | None = message.finish_reason if row is message.rows[-1] else None
+            if self._loops and self._loops.found(self._output.ids):
+                reason = reason or "stop_sequence"
             if stops and self.generated_tokens > self.job.sampling.min_tokens:
                 before_stop = stops.push(text, hidden)
                 reason = reason or ("stop_sequence" if stops.matched else None)
                 if not self.request.keep_stop_text:
                     released = before_stop + stops.flush() if reason else before_stop
+                    if stops.match and self.request.show_stop:
+                        released += stops.match
             self._released.append(released)
             if reason:
                 self.finish_reason = reason
@@ -65,11 +78,11 @@ class Generation:
         start = self.read_tokens
         self.read_tokens = min(self.generated_tokens, start + most)
         if self.read_tokens == start + 1:  # as nearly always
-            return [self._token(start, True)]
-        return [self._token(index, True) for index in range(start, self.read_tokens)]
+            return [self.token(start, True)]
+        return [self.token(index, True) for index in range(start, self.read_tokens)]
 
     def tokens(self, with_top: bool = False) -> Iterator[DecodedToken]:
-        return (self._token(index, with_top) for index in range(self.generated_tokens))
+        return (self.token(index, with_top) for index in range(self.generated_tokens))
 
     def text(self) -> str:
         self._output.check_kept()
@@ -92,7 +105,7 @@ class Generation:
         self._output.discard(cause)
         self._released.clear()
 
-    def _token(self, index: int, with_top: bool) -> DecodedToken:
+    def token(self, index: int, with_top: bool) -> DecodedToken:
         token = self._output.token(index, with_top)
         token.released = self._released[index]
         if index + 1 == self.generated_tokens:

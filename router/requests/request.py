@@ -9,6 +9,14 @@ from lockstep.router.text.grammar import Grammar
 FinishReason = Literal["length", "eos_token", "stop_sequence"]
 
 
+@dataclass(frozen=True)
+class Loop:
+    """A run of tokens, of any of these sizes, that comes `count` times in a row."""
+
+    sizes: range
+    count: int
+
+
 @dataclass(frozen=True, kw_only=True)
 class Request:
     """One prompt, as the client put it. The service checks every range, so an API only translates."""
@@ -17,15 +25,22 @@ class Request:
     choices: int = 1  # each is a sequence of its own, and choice i is seeded `seed + i`
     add_special_tokens: bool = True
     truncate: int | None = None
+    truncate_end: bool = False  # True: the prompt's first tokens are kept, and not its last
     max_new_tokens: int | None = None  # None: all that fits
     sampling: Sampling = field(default_factory=Sampling)  # admission fills in its seed, prompt length and watermark
     seed: int | None = None
     watermark: bool = False
     stop: tuple[str, ...] = ()
     keep_stop_text: bool = True  # False: hold back what may begin a stop string, and cut the text before a match
+    stop_ids: frozenset[int] = frozenset()  # each ends the text as an EOS does
+    stop_loop: Loop | None = None
+    show_stop: bool = False  # a text that was cut still ends with its stop string or stop token
     keep_special_text: bool = False  # True: special tokens other than EOS are released as text
+    marker_ids: frozenset[int] = frozenset()  # special tokens that are released in any case, for a chat's parser
     ignore_eos: bool = False
     grammar: Grammar | None = None
+    allowed_ids: tuple[int, ...] = ()  # empty: all
+    bad_words: tuple[str, ...] = ()
     prompt_logprobs: bool = False
     prompt_only: bool = False  # the engine always generates a token, but this one is neither shown nor counted
 

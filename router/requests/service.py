@@ -28,9 +28,10 @@ from lockstep.router.requests.generation import Generation, token_counts
 from lockstep.router.requests.memory_budget import Hold, MemoryBudget
 from lockstep.router.requests.request import Request
 from lockstep.router.requests.ticket import Ticket
+from lockstep.router.requests.token_filter import TokenFilter, TokenRules
 from lockstep.router.requests.transcript import Transcript, token_bytes
 from lockstep.router.requests.turns import Turns
-from lockstep.router.text.detokenizer import Detokenizer
+from lockstep.router.text.detokenizer import Detokenizer, decode
 from lockstep.router.text.grammar.compiler import GRAMMAR_BYTES_PER_CHAR, GrammarCompiler
 from lockstep.router.text.loading import ModelText
 from lockstep.router.text.tokenizer import WINDOW_CHARS, Pieces
@@ -42,6 +43,8 @@ _INLINE_CHARS = 512
 _DRAWN_SEED_BITS = 52  # so that a seed survives JavaScript and jq, whose numbers are doubles
 _SEQUENCE_BYTES = 8 << 10
 _TOKENS_AHEAD = 64  # of a generation's output are put in the budget at once
+_TEXT_COPIES = 6  # of a detokenized text's bytes: up to four as a string, its JSON, and the socket's
+_BAD_WORD_BYTES_PER_CHAR = 160  # two spellings, as lists of Python integers
 _PROMPT_TOKEN_BYTES = 8  # its id, here and in the scheduler
 
 Result = TypeVar("Result")
@@ -58,7 +61,8 @@ class Service:
         self.tokenizer = text.tokenizer
         self.templates = text.templates
         self.version = version("lockstep-inference")
-        self.fingerprint = fingerprint(info.numerics, text.digest, settings.watermark_gamma, settings.watermark_delta)
+        texts, defaults = text.digest + (settings.tool_call_format or ""), sorted(settings.sampling_defaults.items())
+        self.fingerprint = fingerprint(info.numerics, texts, settings.watermark_gamma, settings.watermark_delta, *defaults)
         self.max_sequences = settings.limits.max_concurrent_requests * settings.num_replicas
         self.draining = False
         kv_tokens = info.max_batch_total_tokens * settings.num_replicas
@@ -111,12 +115,14 @@ class Service:
         grammars = Counter(request.grammar for request in requests for _ in range(request.choices))
         ticket.hold.reserve(
             sum(_held_bytes(request, len(ids)) for request, (ids, _) in zip(requests, prompts, strict=True))
-            + sum(len(grammar.source) * GRAMMAR_BYTES_PER_CHAR for grammar in grammars if grammar)
+            + sum(grammar.chars * GRAMMAR_BYTES_PER_CHAR for grammar in grammars if grammar)
         )
+        rules = [await self._token_rules(ticket, request) for request in requests]
         states = {each: await self._grammars.compile(each, count) for each, count in grammars.items() if each}
-        for request, (ids, max_new_tokens) in zip(requests, prompts, strict=True):
+        for request, (ids, max_new_tokens), allowed in zip(requests, prompts, rules, strict=True):
             constraints = [states[request.grammar].pop() if request.grammar else None for _ in range(request.choices)]
-            self._submit(ticket, request, ids, max_new_tokens, constraints)
+            filtered = [TokenFilter(allowed, each) if allowed else each for each in constraints]
+            self._submit(ticket, request, ids, max_new_tokens, filtered)
         return ticket.generations
 
     async def run(self) -> None:
@@ -169,6 +175,14 @@ class Service:
         ticket.hold.reserve(pieces.held_bytes)
         return pieces
 
+    async def detokenize(self, ticket: Ticket, ids: Sequence[int]) -> str:
+        if ids and max(ids) >= self.info.vocab_size:
+            raise InvalidRequest(f"`tokens` has token id {max(ids)}; the model knows 0 to {self.info.vocab_size - 1}")
+        spelt = self.tokenizer.token_bytes
+        size = await asyncio.wrap_future(self._workers.submit(lambda: sum(len(spelt[id]) for id in ids)))
+        ticket.hold.reserve(_TEXT_COPIES * size)
+        return await asyncio.wrap_future(self._workers.submit(decode, self.tokenizer, ids))
+
     @property
     def healthy(self) -> bool:
         return not self.draining and self._fleet.healthy
@@ -205,13 +219,14 @@ class Service:
             scored_prompt.append((ids[0], 0.0, [(-1, 0.0)] * top_n))  # nothing scores the first token
         seed = secrets.randbits(_DRAWN_SEED_BITS) if request.seed is None else request.seed
         sampling = validation.sampling_record(request, self.settings, self.info.vocab_size, seed, len(ids), eos_ids)
+        # A grammar allows an EOS only where nothing need follow, and nothing can after one.
+        end_ids = request.stop_ids if request.ignore_eos and not request.grammar else request.stop_ids | eos_ids
         for index, constraint in enumerate(constraints):
             job = Job(
                 prompt=ids,
                 sampling=replace(sampling, seed=(seed + index) % 2**64),
                 max_new_tokens=max_new_tokens,
-                # A grammar allows an EOS only where nothing need follow, and nothing can after one.
-                eos_ids=() if request.ignore_eos and not request.grammar else eos_ids,
+                eos_ids=end_ids,
                 prompt_logprobs=request.prompt_logprobs and index == 0,
                 constraint=constraint,
                 wanted_replica=ticket.wanted_replica,
@@ -227,15 +242,23 @@ class Service:
         if not prompt:
             raise InvalidRequest("`inputs` cannot be empty")
         ids: Sequence[int]
+        first, last = (request.truncate, None) if request.truncate_end else (None, request.truncate)
         if isinstance(prompt, str):
-            encode = partial(self.tokenizer.encode, prompt, request.add_special_tokens, last=request.truncate)
-            ids = await self._with_text(prompt, partial(encode, limit=most))
+            encode = partial(self.tokenizer.encode, prompt, request.add_special_tokens, last=last)
+            ids = (await self._with_text(prompt, partial(encode, limit=most)))[:first]
         else:
-            ids = prompt[-request.truncate :] if request.truncate else prompt
+            ids = prompt[-last:] if last else prompt[:first]
         counted_all = len(ids) <= most or not isinstance(prompt, str) or len(prompt) <= WINDOW_CHARS
         max_new_tokens = validation.new_token_limit(len(ids), request.max_new_tokens, self.info, counted_all)
         validation.check_ids(ids, self.info.vocab_size)
         return array("i", ids), max_new_tokens
+
+    async def _token_rules(self, ticket: Ticket, request: Request) -> TokenRules | None:
+        if not request.allowed_ids and not request.bad_words:
+            return None
+        vocab_size = self.info.vocab_size
+        ticket.hold.reserve(vocab_size + _BAD_WORD_BYTES_PER_CHAR * sum(map(len, request.bad_words)))
+        return await asyncio.wrap_future(self._workers.submit(TokenRules, request, self.tokenizer, vocab_size))
 
     async def _with_text(self, text: str, work: Callable[[], Result]) -> Result:
         validation.check_text(text)

@@ -7,7 +7,7 @@ from typing import Any
 from lockstep.proto.sampling import MAX_LOGIT_BIASES, MAX_TOP_N, RANGES, Sampling
 from lockstep.proto.settings import RouterSettings
 from lockstep.router.engine.replica import FleetInfo
-from lockstep.router.errors import InvalidRequest
+from lockstep.router.errors import ContextLengthExceeded, InvalidRequest
 from lockstep.router.limits import MAX_GRAMMAR_CHARS, MAX_STOP_CHARS
 from lockstep.router.requests.request import Request
 
@@ -31,7 +31,7 @@ def check_request(request: Request, settings: RouterSettings, limits: FleetInfo)
         )
     if request.grammar is not None:
         _require(settings.grammar_support, "grammar is not supported: the server runs with --disable-grammar-support")
-        if (size := len(request.grammar.source)) > MAX_GRAMMAR_CHARS:
+        if (size := request.grammar.chars) > MAX_GRAMMAR_CHARS:
             raise InvalidRequest(f"`grammar` must have at most {MAX_GRAMMAR_CHARS} characters. Given: {size}")
 
 
@@ -54,12 +54,12 @@ def new_token_limit(prompt_tokens: int, wanted: int | None, limits: FleetInfo, c
     given = str(prompt_tokens) if counted_all else f"at least {prompt_tokens}"
     room = limits.max_total_tokens - prompt_tokens
     if min(wanted or 0, _TGI_SLICE_TOKENS) > room:
-        raise InvalidRequest(
+        raise ContextLengthExceeded(
             f"`inputs` tokens + `max_new_tokens` must be <= {limits.max_total_tokens}. "
             f"Given: {given} `inputs` tokens and {_shown(wanted or 0)} `max_new_tokens`"
         )
     if prompt_tokens > limits.max_input_tokens or room == 0:
-        raise InvalidRequest(f"`inputs` must have less than {limits.max_input_tokens} tokens. Given: {given}")
+        raise ContextLengthExceeded(f"`inputs` must have less than {limits.max_input_tokens} tokens. Given: {given}")
     return min(wanted or room, room)
 
 
@@ -68,9 +68,10 @@ def sampling_record(
 ) -> Sampling:
     """A checked request's sampling as the shards get it, with every value inside what its 32 bits hold."""
     asked = request.sampling
-    end_ids = {token for token in eos_ids if token < vocab_size} if asked.min_tokens else set()
+    end_ids = {token for token in eos_ids | request.stop_ids if token < vocab_size} if asked.min_tokens else set()
     if len(end_ids | dict(asked.logit_bias).keys()) > MAX_LOGIT_BIASES:
-        raise InvalidRequest(f"with `min_tokens`, `logit_bias` supports up to {MAX_LOGIT_BIASES - len(end_ids)} tokens")
+        most = MAX_LOGIT_BIASES - len(eos_ids)
+        raise InvalidRequest(f"with `min_tokens`, `logit_bias` supports up to {most} tokens, less any `stop_token_ids`")
     fitted: dict[str, Any] = {name: limits.fitted(getattr(asked, name)) for name, limits in RANGES.items()}
     fitted["top_k"] = asked.top_k if asked.top_k < vocab_size else 0
     return dataclasses.replace(

@@ -18,8 +18,9 @@ _STRING_LITERAL = re.compile(r"'(?:\\.|[^'\\])*'|\"(?:\\.|[^\"\\])*\"", re.DOTAL
 
 class ChatTemplates:
     def __init__(
-        self, sources: Mapping[str, str], special_tokens: Mapping[str, str], helper_bytes: int = CPU_HELPER_BYTES
+        self, sources: Mapping[str, str], special_tokens: Mapping[str, str], helper_bytes: int = CPU_HELPER_BYTES, response_template: str = ""
     ) -> None:
+        self.response_template = response_template  # the text of the tokenizer's description of a reply
         self._sources = sources
         self._special_tokens = special_tokens
         self._renderers = Renderers(helper_bytes)
@@ -47,11 +48,10 @@ class ChatTemplates:
             )
         conversation = [_normalize(message) for message in messages]
         last = conversation[-1]
-        has_text = isinstance(last.get("content"), str)
-        unfinished = last.get("role") == "assistant" and has_text and not last.get("tool_calls")
-        continued = options.pop("continue_final_message", unfinished and not options.get("add_generation_prompt"))
+        continued = is_continued(last, options)
+        options.pop("continue_final_message", None)
         if continued:
-            if not has_text:
+            if not isinstance(last.get("content"), str):
                 raise TemplateError("the final message has no text to continue")
             last["content"] += _END_MARK + " "
         variables = {**self._special_tokens, "documents": None, "add_generation_prompt": not continued, **options}
@@ -64,6 +64,11 @@ class ChatTemplates:
 
     def close(self) -> None:
         self._renderers.close()
+
+
+def is_continued(last: Mapping[str, Any], options: Mapping[str, Any]) -> bool:
+    unfinished = last.get("role") == "assistant" and isinstance(last.get("content"), str) and not last.get("tool_calls")
+    return bool(options.get("continue_final_message", unfinished and not options.get("add_generation_prompt")))
 
 
 def _check(messages: Sequence[Mapping[str, Any]], tools: Sequence[Any] | None, options: Mapping[str, Any]) -> None:
@@ -83,7 +88,7 @@ def _normalize(message: Mapping[str, Any]) -> dict[str, Any]:
     entries = {key: value for key, value in message.items() if value is not None}
     for key in _REASONING_KEYS:
         if key in entries:
-            return {"thinking": entries[key], **entries, "reasoning_content": entries[key]}
+            return {"thinking": entries[key], "reasoning": entries[key], **entries, "reasoning_content": entries[key]}
     return entries
 
 

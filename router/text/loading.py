@@ -56,10 +56,13 @@ def load_text(
     tokenizer = Tokenizer(backend, _eos_ids(folder, backend, named.get("eos_token"), config_overrides or {}))
     deciding = [sorted(part) for part in (tokenizer.added_tokens.items(), tokenizer.eos_ids, tokenizer.special_ids)]
     code = [REVISIONS["router"], *map(version, _DECIDING_LIBRARIES)]
+    # Only the tags in it matter, and those in its regular expressions are escaped.
+    response = str(config.get("response_template") or "").replace("\\", "")
+    templates = sorted((sources | {"response_template": response} if response else sources).items())
     digest = hashlib.sha256(
-        source.encode() + ascii([deciding, sorted(named.items()), sorted(sources.items()), code]).encode()
+        source.encode() + ascii([deciding, sorted(named.items()), templates, code]).encode()
     )
-    return ModelText(tokenizer, ChatTemplates(sources, named, helper_bytes), digest.hexdigest())
+    return ModelText(tokenizer, ChatTemplates(sources, named, helper_bytes, response), digest.hexdigest())
 
 
 def _read_optional(path: Path) -> dict[str, Any]:

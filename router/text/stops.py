@@ -6,14 +6,18 @@ from collections.abc import Sequence
 class StopMatcher:
     """A stop may span pieces or end inside one. Hidden pieces, the special tokens, can match but are never released."""
 
-    __slots__ = ("_held", "_hidden", "_initials", "_stops", "matched")
+    __slots__ = ("_held", "_hidden", "_initials", "_stops", "match")
 
     def __init__(self, stops: Sequence[str]) -> None:
         self._stops = stops
         self._initials = frozenset(stop[0] for stop in stops)
         self._held = ""  # the longest end of the text that may still become a stop
         self._hidden: list[tuple[int, int]] = []  # the spans of it that are hidden
-        self.matched = False
+        self.match: str | None = None  # the stop that was found
+
+    @property
+    def matched(self) -> bool:
+        return self.match is not None
 
     def push(self, piece: str, hidden: bool = False) -> str:
         """The text that is now known to come before any stop."""
@@ -22,9 +26,10 @@ class StopMatcher:
         if hidden:
             self._hidden.append((len(self._held), len(self._held) + len(piece)))
         text = self._held = self._held + piece
-        matches = [start for stop in self._stops if (start := text.find(stop)) >= 0]
-        self.matched = bool(matches)
-        return self._release(min(matches or [_partial_match(text, stop) for stop in self._stops]))
+        if matches := [(start, stop) for stop in self._stops if (start := text.find(stop)) >= 0]:
+            start, self.match = min(matches)
+            return self._release(start)
+        return self._release(min(_partial_match(text, stop) for stop in self._stops))
 
     def flush(self) -> str:
         """What was held back, once the text has ended."""

@@ -3,7 +3,6 @@
 #pragma once
 #include "activations.h"
 #include "batch.h"
-#include "rows.h"
 
 // A pool of states, and the entries of it that a step reads and writes.
 class States {
@@ -212,23 +211,4 @@ inline Op delta_rule(Context context, Arguments in) {
   auto run = [&](Index task, int) { step.run(task); };
   co_yield Tasks(step.num_tokens(), prepare).shared_if(step.num_tokens() > 3);
   co_yield Tasks(step.num_tasks(), run);
-}
-
-inline Op gated_norm(Context, Arguments in) {
-  Matrix x = in.matrix(), gate = in.matrix();
-  Array<float> weight = in.array<float>();
-  float eps = in.real();
-  Index rows = in.live({x.tokens, gate.tokens}), dim = weight.size;
-  require(dim > 0 && x.columns % dim == 0 && gate.columns == x.columns, "the rows do not fit the weight");
-  auto body = [&](Index row, int) {
-    for (Index column = 0; column < x.columns; column += dim) {
-      float *head = x[row] + column, *gates = gate[row] + column;
-      rms_norm(head, weight.data, eps, head, dim);
-      for (Index i = 0, n = dim; i < n; i += kLanes) {
-        Vec by = load_up_to(gates + i, n - i);
-        store_up_to(head + i, load_up_to(head + i, n - i) * times_sigmoid(by, by), n - i);
-      }
-    }
-  };
-  co_yield each_row(rows, x.columns, body);
 }

@@ -9,7 +9,8 @@ from lockstep.proto import lockstep_pb2 as pb
 from lockstep.proto.sampling import Sampling
 from lockstep.router.api.grpc.gate import COPIES, TOKENS_PER_TURN, Context
 from lockstep.router.chat.conversation import Conversation, render
-from lockstep.router.chat.reply import start_chat
+from lockstep.router.chat.events import Reasoning, Text
+from lockstep.router.chat.reply import Reply, start_chat
 from lockstep.router.errors import InvalidRequest, RequestError
 from lockstep.router.http.bodies import held_bytes, parse_json
 from lockstep.router.limits import MAX_MESSAGES
@@ -30,8 +31,9 @@ class TextGeneration:
         prompt = request.prompt
         ticket.hold.reserve(_ID_BYTES * len(prompt.token_ids.ids))
         asked = _request(tuple(prompt.token_ids.ids) or prompt.text, request.parameters)
+        reply = None
         if prompt.HasField("chat"):
-            await start_chat(self._service, ticket, await self._conversation(prompt.chat, ticket), asked)
+            [reply] = await start_chat(self._service, ticket, await self._conversation(prompt.chat, ticket), asked)
         elif prompt.WhichOneof("kind"):
             await self._service.start(ticket, [asked])
         else:
@@ -39,10 +41,12 @@ class TextGeneration:
         [generation] = ticket.generations
         scored = generation.prompt_tokens(with_top=True)  # used up by the first message
         async for [(_, tokens)] in ticket.stream():
+            text, reasoning = _read(reply, tokens) if reply else ("".join([token.released for token in tokens]), None)
             response = pb.GenerateResponse(
                 tokens=map(_token, tokens),
-                text="".join([token.released for token in tokens]),
-                finish=_finish(generation) if tokens[-1].finish_reason else None,
+                text=text,
+                reasoning=reasoning,
+                finish=_finish(generation, reply) if tokens[-1].finish_reason else None,
             )
             count = TOKENS_PER_TURN // (1 + asked.sampling.top_n)
             await self._write(context, ticket, response, "prompt_tokens", map(_token, scored), count)
@@ -84,10 +88,17 @@ class TextGeneration:
             raise InvalidRequest("`template_kwargs_json` must be a JSON object of ordinary size and depth")
         messages = [
             {"role": "system" if each.role == "developer" else each.role, "content": each.content}
+            | ({"reasoning_content": each.reasoning} if each.reasoning else {})
             for each in chat.messages[: MAX_MESSAGES + 1]  # one too many is enough to be refused
         ]
         ticket.hold.reserve(held_bytes([messages, variables]))
-        return Conversation(messages=messages, template_variables=variables)
+        return Conversation(
+            messages=messages,
+            template_variables=variables,
+            reasoning_effort=chat.reasoning_effort or None,
+            reasoning_budget=chat.reasoning_budget if chat.HasField("reasoning_budget") else None,
+            separate_reasoning=chat.separate_reasoning if chat.HasField("separate_reasoning") else None,
+        )
 
     async def _write(
         self, context: Context, ticket: Ticket, head: Message, field: str, items: Iterator[Message], count: int
@@ -144,11 +155,19 @@ def _token(token: DecodedToken) -> pb.Token:
     return pb.Token(id=token.id, text=token.text, logprob=token.logprob, special=token.special, top=top)
 
 
-def _finish(generation: Generation) -> pb.Finish:
+def _read(reply: Reply, tokens: list[DecodedToken]) -> tuple[str, str]:
+    """What they add to the answer, and to the thought."""
+    events = [event for token in tokens for event in reply.read(token.released, token.finish_reason)]
+    text = "".join(event.text for event in events if isinstance(event, Text))
+    return text, "".join(event.text for event in events if isinstance(event, Reasoning))
+
+
+def _finish(generation: Generation, reply: Reply | None) -> pb.Finish:
     return pb.Finish(
         reason=f"FINISH_REASON_{generation.finish_reason}".upper(),
         prompt_tokens=len(generation.job.prompt),
         generated_tokens=generation.generated_tokens,
         cached_tokens=generation.job.cached_tokens,
         seed=generation.seed,
+        reasoning_tokens=reply.reasoning_tokens if reply else 0,
     )

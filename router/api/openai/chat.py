@@ -1,61 +1,86 @@
 """POST /v1/chat/completions."""
 
-from collections.abc import AsyncGenerator, Iterable, Iterator
+from collections.abc import AsyncGenerator, Iterable, Iterator, Sequence
 
 from aiohttp import web
 
 from lockstep.router.api.errors import OPENAI_ERRORS
-from lockstep.router.api.headers import answer_headers, stream_headers
+from lockstep.router.api.headers import answer_headers, name_ignored, stream_headers
 from lockstep.router.api.openai import replies
-from lockstep.router.api.openai.bodies import ChatRequest
+from lockstep.router.api.openai.bodies.chat import ChatRequest
+from lockstep.router.api.openai.logprobs import Logprobs
 from lockstep.router.chat.events import Arguments, CallStart, Event, Reasoning, Text
 from lockstep.router.chat.reply import Reply, start_chat
 from lockstep.router.http import sse
 from lockstep.router.http.routes import Exchange, Route
 from lockstep.router.requests.request import DecodedToken
-from lockstep.router.text.tokenizer import Tokenizer
+
+_LONG_CHOICE_TOKENS = 1000
 
 
 async def chat_completions(exchange: Exchange, body: ChatRequest) -> web.StreamResponse:
     service, ticket = exchange.service, exchange.ticket
     ticket.id = f"chatcmpl-{ticket.id}"
-    started = await start_chat(service, ticket, body.to_conversation(), body.to_request(service.settings))
-    choices = [_ChatChoice(reply, body, service.tokenizer) for reply in started]
+    name_ignored(exchange, body.ignored())
+    started = await start_chat(service, ticket, body.to_conversation(), body.to_request(service))
+    scores = Logprobs(service.tokenizer, body.top_logprobs or 0, bool(body.return_tokens_as_token_ids))
+    choices = [_ChatChoice(reply, body, scores) for reply in started]
     kind = "chat.completion.chunk" if body.stream else "chat.completion"
     head = replies.envelope(exchange, kind, None if body.model == "tgi" else body.model)
+    scored = {}  # goes into the answer, or its first chunk
+    if body.prompt_logprobs is not None:
+        scored["prompt_logprobs"] = scores.of_prompt(started[0].generation, body.prompt_logprobs)
 
     if not body.stream:
         generations = await ticket.finished()
-        answers = (choice.whole() for choice in choices)
-        whole: replies.ChatCompletion = {**head, "choices": answers, "usage": replies.usage(generations)}
+        answers = []
+        for choice, generation in zip(choices, generations, strict=True):
+            if generation.index and generation.generated_tokens > _LONG_CHOICE_TOKENS:
+                await service.turns.wait()
+            answers.append(choice.whole())
+        whole = {**head, "choices": answers, "usage": _usage(started), **scored}
         return await exchange.answer(whole, answer_headers(exchange, generations))
+
+    def frames(ready: list[tuple[int, list[DecodedToken]]]) -> Iterator[bytes]:
+        for index, tokens in ready:
+            for choice in choices[index].chunks(tokens):
+                chunk = {**head, "choices": (choice,)}
+                if body.continuous_usage:
+                    chunk["usage"] = _usage([started[index]])
+                if scored:
+                    yield from sse.frame_parts({**chunk, "prompt_logprobs": scored.pop("prompt_logprobs")})
+                else:
+                    yield sse.frame(chunk)
 
     async def rounds() -> AsyncGenerator[Iterable[bytes], None]:
         async for ready in ticket.stream():
-            yield (
-                sse.frame({**head, "choices": (chunk,)})
-                for index, tokens in ready
-                for chunk in choices[index].chunks(tokens)
-            )
-        yield replies.closing_frames(head, ticket.generations, body.include_usage)
+            yield frames(ready)
+        yield replies.closing_frames(head, _usage(started) if body.include_usage else None)
 
     return await exchange.stream(rounds(), stream_headers(exchange, ticket.generations))
 
 
-class _ChatChoice:
-    """One reply as a choice: whole, or as a chunk for each token."""
+def _usage(read: Sequence[Reply]) -> replies.Usage:
+    usage = replies.usage([reply.generation for reply in read])
+    usage["completion_tokens_details"] = {"reasoning_tokens": sum(reply.reasoning_tokens for reply in read)}
+    return usage
 
-    def __init__(self, reply: Reply, body: ChatRequest, tokenizer: Tokenizer) -> None:
+
+class _ChatChoice:
+    """One reply as a choice: whole, or in chunks."""
+
+    def __init__(self, reply: Reply, body: ChatRequest, scores: Logprobs) -> None:
         self._reply = reply
+        self._body = body
+        self._scores = scores
         self._index = reply.generation.index
         self._opened = False
-        self._with_logprobs = bool(body.logprobs)
-        self._with_ids = bool(body.return_token_ids)
-        self._tokenizer = tokenizer
+        self._last_call: int | None = None
+        self._unsent: list[DecodedToken] = []
 
     def whole(self) -> replies.ChatChoice:
         generation = self._reply.generation
-        message, finish_reason = _translate(self._reply.whole())
+        message, finish_reason = self._translate([Text(self._body.echoed), *self._reply.whole()])
         for call in message.get("tool_calls", ()):
             del call["index"]
         no_text = None if "tool_calls" in message else ""
@@ -63,54 +88,68 @@ class _ChatChoice:
         return {**details, "message": {"role": "assistant", "content": no_text, **message}}
 
     def chunks(self, tokens: Iterable[DecodedToken]) -> Iterator[replies.ChatChunkChoice]:
-        may_call = self._reply.may_call
-        if not self._opened:
-            self._opened = True
-            # Once, and alone: the `openai` client joins all roles, and counts a first chunk's logprobs twice.
-            opening: replies.AssistantMessage = {"role": "assistant", "content": None if may_call else ""}
-            yield {"index": self._index, "logprobs": None, "finish_reason": None, "delta": opening}
+        """One for each token, except that the tokens that frame a call wait for one that says something.
+
+        Loops written for TGI read `content` from every chunk of a text, and `tool_calls[0]` from every chunk of a call.
+        """
         for token in tokens:
-            delta, finish_reason = _translate(self._reply.read(token.released, token.finish_reason))
-            if not may_call:
+            delta, finish_reason = self._translate(self._reply.read(token.released, token.finish_reason))
+            self._unsent.append(token)
+            if not delta and not finish_reason and self._reply.may_call:
+                continue
+            if "tool_calls" not in delta and self._last_call is None:
                 delta.setdefault("content", "")
-            yield {**self._details((token,), (token,), finish_reason), "delta": delta}
+            elif not delta and self._last_call is not None:
+                delta["tool_calls"] = [{"index": self._last_call, "function": {"arguments": ""}}]
+            if not self._opened:
+                self._opened = True
+                yield {"index": self._index, "logprobs": None, "finish_reason": None, "delta": self._opening(delta)}
+            sent, self._unsent = self._unsent, []
+            yield {**self._details(sent, sent, finish_reason), "delta": delta}
+
+    def _opening(self, first: replies.AssistantMessage) -> replies.AssistantMessage:
+        """Once, and with no token: the `openai` client joins all roles, and counts a first chunk's logprobs twice.
+
+        It takes the head of a call that opens the reply from `first`.
+        """
+        if "content" in first or self._body.echoed:
+            return {"role": "assistant", "content": self._body.echoed}
+        call = first["tool_calls"][0]
+        first["tool_calls"][0] = {"index": call["index"], "function": {"arguments": call["function"]["arguments"]}}
+        call["function"]["arguments"] = ""
+        return {"role": "assistant", "content": None, "tool_calls": [call]}
 
     def _details(
         self, scored: Iterable[DecodedToken], listed: Iterable[DecodedToken], reason: replies.ChoiceEnding | None
     ) -> replies.ChoiceDetails:
         details: replies.ChoiceDetails = {"index": self._index, "logprobs": None, "finish_reason": reason}
-        if self._with_logprobs:
-            details["logprobs"] = {"content": map(self._scores, scored)}
-        if self._with_ids:
+        if self._body.logprobs:
+            details["logprobs"] = {"content": map(self._scores.with_bytes, scored)}
+        if self._body.return_token_ids:
             details["token_ids"] = (token.id for token in listed)
         return details
 
-    def _scores(self, token: DecodedToken) -> replies.TokenLogprob:
-        return {**self._score(token), "top_logprobs": [self._score(other) for other in token.top]}
-
-    def _score(self, token: DecodedToken) -> replies.TopLogprob:
-        raw = self._tokenizer.token_bytes[token.id]
-        return {"token": replies.token_name(self._tokenizer, token), "logprob": token.logprob, "bytes": list(raw)}
-
-
-def _translate(events: list[Event]) -> tuple[replies.AssistantMessage, replies.ChoiceEnding | None]:
-    message: replies.AssistantMessage = {}
-    finish_reason = None
-    for event in events:
-        if isinstance(event, Text):
-            message["content"] = event.text
-        elif isinstance(event, Reasoning):
-            message["reasoning"] = message["reasoning_content"] = event.text
-        elif isinstance(event, CallStart):
-            function = replies.CalledFunction(name=event.name, arguments="")
-            call = replies.CalledTool(index=event.index, id=event.id, type="function", function=function)
-            message.setdefault("tool_calls", []).append(call)
-        elif isinstance(event, Arguments):
-            calls = message.setdefault("tool_calls", [{"index": event.index, "function": {"arguments": ""}}])
-            calls[-1]["function"]["arguments"] += event.text
-        else:
-            finish_reason = replies.FINISH_REASONS[event.reason]
-    return message, finish_reason
+    def _translate(self, events: list[Event]) -> tuple[replies.AssistantMessage, replies.ChoiceEnding | None]:
+        message: replies.AssistantMessage = {}
+        finish_reason = None
+        for event in events:
+            if isinstance(event, Text):
+                if event.text:
+                    message["content"] = (message.get("content") or "") + event.text
+            elif isinstance(event, Reasoning):
+                if self._body.include_reasoning is not False:
+                    message["reasoning"] = message["reasoning_content"] = message.get("reasoning", "") + event.text
+            elif isinstance(event, CallStart):
+                self._last_call = event.index
+                function = replies.CalledFunction(name=event.name, arguments="")
+                call = replies.CalledTool(index=event.index, id=event.id, type="function", function=function)
+                message.setdefault("tool_calls", []).append(call)
+            elif isinstance(event, Arguments):
+                calls = message.setdefault("tool_calls", [{"index": event.index, "function": {"arguments": ""}}])
+                calls[-1]["function"]["arguments"] += event.text
+            else:
+                finish_reason = replies.FINISH_REASONS[event.reason]
+        return message, finish_reason
 
 
 ROUTE = Route(

@@ -7,9 +7,10 @@ from itertools import chain
 from aiohttp import web
 
 from lockstep.router.api.errors import OPENAI_ERRORS
-from lockstep.router.api.headers import answer_headers, stream_headers
+from lockstep.router.api.headers import answer_headers, name_ignored, stream_headers
 from lockstep.router.api.openai import replies
-from lockstep.router.api.openai.bodies import CompletionRequest
+from lockstep.router.api.openai.bodies.completion import CompletionRequest
+from lockstep.router.api.openai.logprobs import Logprobs
 from lockstep.router.http import sse
 from lockstep.router.http.routes import Exchange, Route
 from lockstep.router.requests.generation import Generation, ranked
@@ -23,7 +24,8 @@ Reading = Callable[[bool], Iterable[DecodedToken]]  # the same tokens at each ca
 async def completions(exchange: Exchange, body: CompletionRequest) -> web.StreamResponse:
     service, ticket = exchange.service, exchange.ticket
     ticket.id = f"cmpl-{ticket.id}"
-    requests = body.to_requests(service.settings)
+    requests = body.to_requests(service)
+    name_ignored(exchange, body.ignored())
     generations = await service.start(ticket, requests)
     head = replies.envelope(exchange, "text_completion")
     as_text = cache(lambda prompt: prompt if isinstance(prompt, str) else decode(service.tokenizer, prompt))
@@ -43,10 +45,11 @@ async def completions(exchange: Exchange, body: CompletionRequest) -> web.Stream
     def frames(ready: list[tuple[int, list[DecodedToken]]]) -> Iterator[bytes]:
         for index, tokens in ready:
             for token in tokens:
-                with_prompt = choices[index].echo is not None
+                with_prompt = not choices[index].opened and (body.echo or body.prompt_logprobs is not None)
                 chunk = {**head, "choices": (choices[index].chunk(token),)}
-                if token.finish_reason and not body.include_usage:
-                    chunk["usage"] = replies.usage([generations[index]])  # where TGI's clients look for it
+                # TGI's clients look for it in a choice's last chunk.
+                if (token.finish_reason and not body.include_usage) or body.continuous_usage:
+                    chunk["usage"] = replies.usage([generations[index]])
                 if with_prompt:
                     yield from sse.frame_parts(chunk)
                 else:
@@ -55,7 +58,7 @@ async def completions(exchange: Exchange, body: CompletionRequest) -> web.Stream
     async def rounds() -> AsyncGenerator[Iterable[bytes], None]:
         async for ready in ticket.stream():
             yield frames(ready)
-        yield replies.closing_frames(head, generations, body.include_usage)
+        yield replies.closing_frames(head, replies.usage(generations) if body.include_usage else None)
 
     return await exchange.stream(rounds(), stream_headers(exchange, generations))
 
@@ -74,10 +77,12 @@ class _CompletionChoice:
     def __init__(
         self, index: int, body: CompletionRequest, tokenizer: Tokenizer, generation: Generation, echo: str | None
     ) -> None:
-        self.echo = echo  # the prompt, until it has been sent
+        self.opened = False
+        self._echo = echo
         self._generation = generation
         self._index = index
-        self._tokenizer = tokenizer
+        self._scores = Logprobs(tokenizer, body.logprobs or 0, bool(body.return_tokens_as_token_ids))
+        self._prompt_top = body.prompt_logprobs
         self._with_logprobs = body.logprobs is not None
         self._with_ids = bool(body.return_token_ids)
         self._offset = 0  # of the next token in the choice's whole text
@@ -92,7 +97,8 @@ class _CompletionChoice:
     def _render(self, text: str, output: Reading, finish_reason: FinishReason | None) -> replies.CompletionChoice:
         if self._generation.request.prompt_only:
             text, output = "", lambda _: ()
-        echo, self.echo = self.echo, None
+        first, self.opened = not self.opened, True
+        echo = self._echo if first else None
         choice: replies.CompletionChoice = {
             "index": self._index,
             "text": echo + text if echo else text,
@@ -105,6 +111,8 @@ class _CompletionChoice:
             choice["logprobs"] = self._logprobs(echo, output)
         if self._with_ids:
             choice["token_ids"] = (token.id for token in output(False))
+        if first and self._prompt_top is not None:
+            choice["prompt_logprobs"] = self._scores.of_prompt(self._generation, self._prompt_top)
         return choice
 
     def _logprobs(self, echo: str | None, output: Reading) -> replies.CompletionLogprobs:
@@ -112,9 +120,9 @@ class _CompletionChoice:
             return chain(() if echo is None else self._generation.prompt_tokens(with_top), output(with_top))
 
         return {
-            "tokens": (replies.token_name(self._tokenizer, token) for token in tokens()),
+            "tokens": map(self._scores.name, tokens()),
             "token_logprobs": (token.logprob for token in tokens()),
-            "top_logprobs": (None if token.logprob is None else self._alternatives(token) for token in tokens(True)),
+            "top_logprobs": (None if token.logprob is None else self._scores.by_name(token) for token in tokens(True)),
             "text_offset": self._offsets(echo, output(False)),
         }
 
@@ -129,13 +137,6 @@ class _CompletionChoice:
         for token in output:
             yield self._offset
             self._offset += 0 if token.special else len(token.text)
-
-    def _alternatives(self, token: DecodedToken) -> dict[str, float | None]:
-        """Best first, and as at OpenAI always with the token itself. Of two ids with one text, the better stays."""
-        scores: dict[str, float | None] = {}
-        for each in (*token.top, token):
-            scores.setdefault(replies.token_name(self._tokenizer, each), each.logprob)
-        return scores
 
 
 ROUTE = Route(

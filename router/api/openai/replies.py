@@ -9,8 +9,6 @@ from typing_extensions import TypedDict
 from lockstep.router.http import sse
 from lockstep.router.http.routes import Exchange
 from lockstep.router.requests.generation import Generation, token_counts
-from lockstep.router.requests.request import DecodedToken
-from lockstep.router.text.tokenizer import Tokenizer
 
 ChoiceEnding = Literal["stop", "length", "tool_calls"]
 FINISH_REASONS: dict[str | None, ChoiceEnding | None] = {
@@ -26,11 +24,16 @@ class PromptTokensDetails(TypedDict):
     cached_tokens: int
 
 
+class CompletionTokensDetails(TypedDict):
+    reasoning_tokens: int
+
+
 class Usage(TypedDict):
     prompt_tokens: int
     completion_tokens: int
     total_tokens: int
     prompt_tokens_details: PromptTokensDetails
+    completion_tokens_details: NotRequired[CompletionTokensDetails]
 
 
 class Envelope(TypedDict):
@@ -41,6 +44,15 @@ class Envelope(TypedDict):
     system_fingerprint: str
     seed: int | None
     usage: Usage | None
+
+
+class PromptLogprob(TypedDict):
+    logprob: float | None
+    rank: int | None
+    decoded_token: str
+
+
+PromptLogprobs = Iterable[dict[str, PromptLogprob] | None]  # for each position, by token id
 
 
 class CompletionLogprobs(TypedDict):
@@ -57,6 +69,7 @@ class CompletionChoice(TypedDict):
     logprobs: CompletionLogprobs | None
     finish_reason: ChoiceEnding | None
     token_ids: NotRequired[Iterable[int]]
+    prompt_logprobs: NotRequired[PromptLogprobs]
 
 
 class Completion(Envelope):
@@ -116,10 +129,12 @@ class ChatChunkChoice(ChoiceDetails):
 
 class ChatCompletion(Envelope):
     choices: Iterable[ChatChoice]
+    prompt_logprobs: NotRequired[PromptLogprobs]
 
 
 class ChatCompletionChunk(Envelope):
     choices: list[ChatChunkChoice]
+    prompt_logprobs: NotRequired[PromptLogprobs]
 
 
 class Model(TypedDict):
@@ -157,14 +172,7 @@ def usage(generations: Sequence[Generation]) -> Usage:
     }
 
 
-def closing_frames(head: Envelope, generations: Sequence[Generation], with_usage: bool) -> Iterator[bytes]:
-    if with_usage:
-        yield sse.frame({**head, "choices": [], "usage": usage(generations)})
+def closing_frames(head: Envelope, total: Usage | None) -> Iterator[bytes]:
+    if total:
+        yield sse.frame({**head, "choices": [], "usage": total})
     yield sse.DONE
-
-
-def token_name(tokenizer: Tokenizer, token: DecodedToken) -> str:
-    """A token's own text, whatever its context. As at OpenAI, part of a character is spelt `bytes:\\xe2\\x80`."""
-    if (text := tokenizer.token_text[token.id]) is not None:
-        return text
-    return "bytes:" + "".join(f"\\x{byte:02x}" for byte in tokenizer.token_bytes[token.id])

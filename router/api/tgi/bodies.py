@@ -5,9 +5,11 @@ from typing import Annotated, Any
 from pydantic import Discriminator, Field, RootModel, Tag
 
 from lockstep.proto.sampling import Sampling
-from lockstep.router.api.openai.bodies import ChatRequest, CompletionRequest, ResponseFormat
+from lockstep.router.api.openai.bodies.chat import ChatRequest
+from lockstep.router.api.openai.bodies.completion import CompletionRequest
+from lockstep.router.api.openai.bodies.formats import ResponseFormat
 from lockstep.router.errors import InvalidRequest
-from lockstep.router.http.bodies import Body, Items, in_range
+from lockstep.router.http.bodies import Body, Items, in_range, optional
 from lockstep.router.requests.request import Request
 
 AtLeastOne = Annotated[int, Field(ge=1)]
@@ -18,30 +20,26 @@ class Parameters(Body):
     do_sample: bool = Field(
         default=False, description="Sampling is also on when a temperature, top-k, top-p or typical-p acts."
     )
-    temperature: Annotated[float, Field(gt=0)] | None = None
-    top_k: AtLeastOne | None = None
-    top_p: Annotated[float, in_range("top_p")] | None = None
-    typical_p: Annotated[float, in_range("typical_p")] | None = None
-    repetition_penalty: Annotated[float, in_range("repetition_penalty")] | None = None
-    frequency_penalty: Annotated[float, in_range("frequency_penalty")] | None = None
-    min_p: Annotated[float, in_range("min_p")] | None = Field(
-        default=None, description="Of the likeliest token's probability."
-    )
-    min_tokens: Annotated[int, in_range("min_tokens")] | None = Field(
-        default=None, description="No EOS or stop before this many."
-    )
-    watermark: bool = False
-    seed: Annotated[int, Field(ge=0, lt=2**64)] | None = Field(default=None, description="Random if unset.")
-    best_of: Count | None = Field(default=None, description="Return the likeliest of this many samples.")
-    max_new_tokens: AtLeastOne | None = Field(default=None, description="All that fits if unset.")
+    temperature: Annotated[float, Field(gt=0)] | None = optional("Divides the logits.")
+    top_k: AtLeastOne | None = optional("Keep this many of the likeliest tokens.")
+    top_p: Annotated[float, in_range("top_p")] | None = optional("Keep the likeliest tokens, up to this mass.")
+    typical_p: Annotated[float, in_range("typical_p")] | None = optional("Keep the most typical, up to this mass.")
+    repetition_penalty: Annotated[float, in_range("repetition_penalty")] | None = optional("Over prompt and output.")
+    frequency_penalty: Annotated[float, in_range("frequency_penalty")] | None = optional("Times a token's share.")
+    min_p: Annotated[float, in_range("min_p")] | None = optional("Of the likeliest token's probability.")
+    min_tokens: Annotated[int, in_range("min_tokens")] | None = optional("No EOS or stop before this many.")
+    watermark: bool = Field(default=False, description="Favour a green list of tokens, as --watermark-gamma sets it.")
+    seed: Annotated[int, Field(ge=0, lt=2**64)] | None = optional("Random if unset.")
+    best_of: Count | None = optional("Return the likeliest of this many samples.")
+    max_new_tokens: AtLeastOne | None = optional("All that fits if unset.")
     stop: Items[str] = Field(default=[], description="The text ends with the first of these.")
-    truncate: AtLeastOne | None = Field(default=None, description="Keep this many of the prompt's last tokens.")
-    grammar: ResponseFormat | None = None
-    return_full_text: bool | None = Field(default=None, description="Start `generated_text` with the prompt.")
-    details: bool = False
+    truncate: AtLeastOne | None = optional("Keep this many of the prompt's last tokens.")
+    grammar: ResponseFormat | None = optional("A regex or a JSON schema that the text must match.")
+    return_full_text: bool | None = optional("Start `generated_text` with the prompt.")
+    details: bool = Field(default=False, description="Report the tokens, their logprobs and why the text ended.")
     decoder_input_details: bool = Field(default=False, description="Report the prompt's logprobs. Implies `details`.")
-    top_n_tokens: Count | None = None
-    adapter_id: str | None = Field(default=None, description="Refused: adapters are not served.")
+    top_n_tokens: Count | None = optional("Report this many alternatives with each token.")
+    adapter_id: str | None = optional("Refused: adapters are not served.")
 
     @property
     def samples(self) -> bool:
@@ -50,7 +48,7 @@ class Parameters(Body):
 
 
 class GenerateRequest(Body):
-    inputs: Annotated[str, Field(min_length=1)]
+    inputs: Annotated[str, Field(min_length=1, description="The prompt.")]
     parameters: Parameters = Field(
         default_factory=lambda: Parameters(do_sample=True),
         description="As in TGI, leaving this out samples, and `{}` is greedy.",
@@ -102,7 +100,11 @@ class GenerateRequest(Body):
 
 
 class CompatGenerateRequest(GenerateRequest):
-    stream: bool = False
+    stream: bool = Field(default=False, description="Answer as /generate_stream does.")
+
+
+class DetokenizeRequest(Body):
+    tokens: Items[Annotated[int, Field(ge=0, lt=2**31)]] = Field(description="Token ids.")
 
 
 def _by_key(*keys: str) -> Discriminator:
@@ -131,4 +133,4 @@ VertexInstance = Annotated[
 
 
 class VertexRequest(Body):
-    instances: Annotated[Items[VertexInstance], Field(min_length=1)]
+    instances: Annotated[Items[VertexInstance], Field(min_length=1, description="Each gets one prediction.")]

@@ -6,10 +6,9 @@ from itertools import groupby
 from aiohttp import web
 from typing_extensions import TypedDict
 
-from lockstep.proto.settings import RouterSettings
 from lockstep.router.api.headers import answer_headers, stream_headers
 from lockstep.router.api.openai import chat, completions
-from lockstep.router.api.openai.bodies import ChatRequest
+from lockstep.router.api.openai.bodies.chat import ChatRequest
 from lockstep.router.api.tgi import replies
 from lockstep.router.api.tgi.bodies import CompatGenerateRequest, GenerateRequest, Invocation, VertexRequest
 from lockstep.router.api.tgi.replies import GenerateResponse, StreamResponse
@@ -18,6 +17,7 @@ from lockstep.router.errors import InvalidRequest
 from lockstep.router.http.routes import Exchange, Route
 from lockstep.router.requests.generation import ranked
 from lockstep.router.requests.request import Request
+from lockstep.router.requests.service import Service
 
 
 class VertexResponse(TypedDict):
@@ -60,7 +60,7 @@ async def vertex(exchange: Exchange, body: VertexRequest) -> web.StreamResponse:
     limit = service.settings.limits.max_concurrent_requests
     if len(body.instances) > limit:
         raise InvalidRequest(f"`instances` must have at most {limit} items. Given: {len(body.instances)}")
-    requests = [_instance_request(instance, service.settings) for instance in body.instances]
+    requests = [_instance_request(instance, service) for instance in body.instances]
     service.admit(ticket, requests)
     for index, instance in enumerate(body.instances):
         if isinstance(instance, ChatRequest):
@@ -72,12 +72,12 @@ async def vertex(exchange: Exchange, body: VertexRequest) -> web.StreamResponse:
     return await exchange.answer(VertexResponse(predictions=predictions), answer_headers(exchange, generations))
 
 
-def _instance_request(instance: GenerateRequest | ChatRequest, settings: RouterSettings) -> Request:
+def _instance_request(instance: GenerateRequest | ChatRequest, service: Service) -> Request:
     if isinstance(instance, GenerateRequest):
-        return instance.to_request(settings.max_best_of)
+        return instance.to_request(service.settings.max_best_of)
     if (instance.n or 1) > 1 or instance.stream:
         raise InvalidRequest("an instance has one whole prediction, so `n` and `stream` are not supported here")
-    return instance.to_request(settings)
+    return instance.to_request(service)
 
 
 async def _answer(exchange: Exchange, body: GenerateRequest) -> tuple[GenerateResponse, dict[str, str]]:

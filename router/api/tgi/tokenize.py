@@ -1,12 +1,12 @@
-"""The routes that show a text's tokens without generating."""
+"""The routes that go between a text and its tokens without generating."""
 
 from collections.abc import Iterable
 
 from aiohttp import web
 from typing_extensions import TypedDict
 
-from lockstep.router.api.openai.bodies import ChatRequest
-from lockstep.router.api.tgi.bodies import GenerateRequest
+from lockstep.router.api.openai.bodies.chat import ChatRequest
+from lockstep.router.api.tgi.bodies import DetokenizeRequest, GenerateRequest
 from lockstep.router.chat.conversation import render
 from lockstep.router.http.routes import Exchange, Route
 from lockstep.router.text.tokenizer import Piece
@@ -17,15 +17,25 @@ class ChatTokenizeResponse(TypedDict):
     templated_text: str
 
 
+class DetokenizeResponse(TypedDict):
+    prompt: str
+
+
 async def tokenize(exchange: Exchange, body: GenerateRequest) -> web.StreamResponse:
     return await exchange.answer(await exchange.service.tokenize(exchange.ticket, body.inputs, add_special_tokens=True))
 
 
 async def chat_tokenize(exchange: Exchange, body: ChatRequest) -> web.StreamResponse:
     service, ticket = exchange.service, exchange.ticket
-    text = str((await render(service, ticket, body.to_conversation(), body.to_request(service.settings))).prompt)
-    pieces = await service.tokenize(ticket, text, add_special_tokens=False)
+    text = str((await render(service, ticket, body.to_conversation(), body.to_request(service))).prompt)
+    pieces = await service.tokenize(ticket, text, add_special_tokens=bool(body.add_special_tokens))
     return await exchange.answer(ChatTokenizeResponse(tokenize_response=pieces, templated_text=text))
+
+
+async def detokenize(exchange: Exchange, body: DetokenizeRequest) -> web.StreamResponse:
+    return await exchange.answer(
+        DetokenizeResponse(prompt=await exchange.service.detokenize(exchange.ticket, body.tokens))
+    )
 
 
 ROUTES = (
@@ -46,5 +56,14 @@ ROUTES = (
         body=ChatRequest,
         response=ChatTokenizeResponse,
         example={"messages": [{"role": "user", "content": "What is deep learning?"}]},
+    ),
+    Route(
+        "POST",
+        "/detokenize",
+        detokenize,
+        "Turn token ids into text, special tokens included",
+        body=DetokenizeRequest,
+        response=DetokenizeResponse,
+        example={"tokens": [72, 105]},
     ),
 )

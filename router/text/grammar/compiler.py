@@ -3,6 +3,7 @@
 import asyncio
 import hashlib
 import itertools
+from dataclasses import replace
 
 from lockstep.proto.settings import CPU_HELPER_BYTES
 from lockstep.router.errors import InvalidRequest
@@ -33,14 +34,14 @@ class GrammarCompiler:
         """A state for each of a request's `count` choices. Close each one that has been asked for masks."""
         if not self._vocabulary.eos_ids:
             raise InvalidRequest("grammar is not supported: the model has no end-of-sequence token")
-        digest = hashlib.sha256(f"{grammar.kind} {grammar.source}".encode(errors="surrogatepass")).digest()
+        digest = hashlib.sha256(ascii(replace(grammar, budget=None)).encode()).digest()
         seconds = self._build_seconds.get(digest)
         if seconds is None:
             self._quick_lanes[0].start_helper()  # meanwhile, if this is the first grammar
             seconds = await asyncio.wrap_future(self._slow_lane.thread.submit(self._check, grammar, digest))
         lane = min(self._quick_lanes, key=lambda each: len(each.sequence_ids)) if seconds < QUICK_S else self._slow_lane
         request_id = next(self._request_ids)
-        return [GrammarState(grammar, request_id, lane) for _ in range(count)]
+        return [GrammarState(grammar, request_id, lane, self._vocabulary) for _ in range(count)]
 
     def close(self) -> None:
         for lane in (self._slow_lane, *self._quick_lanes):
@@ -50,7 +51,7 @@ class GrammarCompiler:
         """On the slow lane's thread. A request ahead in its queue may have brought the same grammar."""
         if digest not in self._build_seconds:
             try:
-                self._build_seconds[digest] = self._slow_lane.sandbox.call("check", grammar.kind, grammar.source)
+                self._build_seconds[digest] = self._slow_lane.sandbox.call("check", grammar)
             except Refused as refusal:
                 raise InvalidRequest(f"grammar is not valid: {refusal}") from None
             if len(self._build_seconds) > _REMEMBERED_GRAMMARS:

@@ -11,6 +11,7 @@ from typing import Any
 from lockstep.router.errors import GenerationError
 from lockstep.router.limits import GRAMMAR_SECONDS
 from lockstep.router.text.grammar import Grammar
+from lockstep.router.text.grammar.budget import ThoughtCounter
 from lockstep.router.text.grammar.vocabulary import Vocabulary
 from lockstep.router.text.sandbox import Refused, Sandbox
 
@@ -24,21 +25,24 @@ _sequence_ids = itertools.count()
 class GrammarState:
     """One sequence's place in its grammar. It is all here, so a helper can be replaced at any moment."""
 
-    def __init__(self, grammar: Grammar, request_id: int, lane: "Lane") -> None:
+    def __init__(self, grammar: Grammar, request_id: int, lane: "Lane", vocabulary: Vocabulary) -> None:
         self.grammar = grammar
         self.request_id = request_id
         self.id = next(_sequence_ids)
         self.tokens = array("i")
         self.delivered = 0  # how many of them the helper is known to have seen
         self.lane = lane
+        self.thought = ThoughtCounter(grammar.budget, vocabulary) if grammar.budget else None
 
     def advance(self, token_id: int) -> None:
         self.tokens.append(token_id)
+        if self.thought:
+            self.thought.advance(token_id)
 
     def masks(self, drafts: Sequence[int]) -> asyncio.Future[list[bytes]]:
         """The tokens allowed next, then those allowed after each draft for as long as the drafts are allowed."""
         future = asyncio.get_running_loop().create_future()
-        self.lane.enqueue(_Wish(self, list(drafts), future))
+        self.lane.enqueue(_Wish(self, list(self.thought.within_budget(drafts) if self.thought else drafts), future))
         return future
 
     def close(self) -> None:
@@ -136,7 +140,7 @@ class Lane:
             state.lane = self._slow_lane
         if isinstance(reply, list):
             state.delivered = len(state.tokens)
-            wish.future.set_result(reply)
+            wish.future.set_result(state.thought.narrow(reply) if state.thought else reply)
         elif self._slow_lane:
             self._slow_lane.enqueue(_Wish(state, [], wish.future))
         else:
@@ -161,9 +165,8 @@ class _Host:
         vocabulary = self._vocabulary
         return vocabulary.tokens, sorted(vocabulary.special_ids), vocabulary.eos_ids
 
-    def grammar(self, sequence: int) -> tuple[str, str]:
-        grammar = self.states[sequence].grammar
-        return grammar.kind, grammar.source
+    def grammar(self, sequence: int) -> Grammar:
+        return self.states[sequence].grammar
 
     def tokens(self, sequence: int) -> "array[int]":
         return self.states[sequence].tokens

@@ -15,6 +15,7 @@ from weakref import WeakValueDictionary
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
+from lockstep.router.text.grammar import Grammar
 from lockstep.router.text.grammar.source import translate
 from lockstep.router.text.sandbox_worker import Worker
 
@@ -63,15 +64,15 @@ class Matchers:
         self._entries: dict[int, _Entry] = {}  # by sequence
         self._measured_at = self._last_build_s = self._resting_until = 0.0
 
-    def check(self, kind: str, source: str) -> float:
+    def check(self, grammar: Grammar) -> float:
         """Raises if the grammar cannot be used. Gives the processor time that building its matcher takes."""
-        grammar = translate(kind, source)
-        failed, messages = LLMatcher.validate_grammar_with_warnings(grammar, limits=_CHECK_LIMITS)
+        definition = translate(grammar)
+        failed, messages = LLMatcher.validate_grammar_with_warnings(definition, limits=_CHECK_LIMITS)
         if failed:
             raise ValueError(messages[0])
         self._worker.restart_timer(_BUILD_ALLOWANCE)
         began = time.thread_time()
-        self._mask(self._compile(grammar))  # a grammar that nothing satisfies fails here
+        self._mask(self._compile(definition))  # a grammar that nothing satisfies fails here
         return time.thread_time() - began
 
     def masks(self, ended: list[int], wanted: list[Any]) -> list[tuple[list[bytes] | str | None, float]]:
@@ -120,7 +121,7 @@ class Matchers:
         lexer = self._lexers.get(request)
         if lexer is None:
             self._worker.restart_timer(2 * _BUILD_ALLOWANCE)  # it passed the check, and must not fail by a hair now
-            lexer = self._lexers[request] = _Lexer(self._compile(translate(*self._worker.ask("grammar", sequence))))
+            lexer = self._lexers[request] = _Lexer(self._compile(translate(self._worker.ask("grammar", sequence))))
         matcher, tokens = lexer.start.deep_copy(), self._worker.ask("tokens", sequence)
         self._consume(matcher, tokens)
         self._last_build_s = time.thread_time() - began

@@ -1,57 +1,39 @@
-"""Puts a grammar into llguidance's Lark form. This runs in a helper process."""
+"""Puts a grammar into llguidance's form. This runs in a helper process."""
 
 import json
 import re
+from typing import Any
 
 from llguidance import regex_to_lark
+from llguidance.gbnf_to_lark import gbnf_to_lark
 
-from lockstep.router.limits import MAX_JSON_WHITESPACE
+from lockstep.router.text.grammar import Grammar
+from lockstep.router.text.grammar.schemas import fit_schema
 
 _MAX_FORCED_CHARS = 32 << 10
 _LEAST_COUNT = re.compile(r'(?:\{|"min(?:Items|Length|Properties)":)\s*(\d+)')
 _UNCOUNTABLE = re.compile(r'"\$ref"|\(\?[a-zA-Z-]*x')  # references multiply, and flag x lets a count hold spaces
+_GBNF = re.compile(r"^\s*root\s*::=", re.MULTILINE)
 
 
-def translate(kind: str, source: str) -> str:
+def translate(grammar: Grammar) -> str:
+    if grammar.kind == "json_schema":
+        grammar = Grammar("lark", "start: @part0", parts=(grammar,))
+    top = _definition(grammar)
+    parts = [{"name": f"part{index}", **_definition(part)} for index, part in enumerate(grammar.parts)]
+    if any(_may_force_long_text(each.get("lark_grammar") or json.dumps(each["json_schema"])) for each in (top, *parts)):
+        top["lark_grammar"] += '\n%llguidance {"no_forcing": true}'
+    return json.dumps({"grammars": [top, *parts]}, allow_nan=False)
+
+
+def _definition(grammar: Grammar) -> dict[str, Any]:
+    source = grammar.source
     source.encode()  # refuses lone surrogates
-    if kind == "regex":
-        grammar = f"start: /{regex_to_lark(source, '')}/"
-    elif kind == "json_schema":
-        grammar = f"start: %json {_bounded_schema(source)}"
-    else:
-        grammar = source
-    if _may_force_long_text(grammar):
-        grammar += '\n%llguidance {"no_forcing": true}'
-    return grammar
-
-
-def _bounded_schema(source: str) -> str:
-    schema = json.loads(source)
-    if not isinstance(schema, dict):
-        raise ValueError("a JSON schema must be an object")
-    _imply_objects(schema)
-    whitespace = {"whitespace_pattern": rf"[\x20\x0A\x0D\x09]{{1,{MAX_JSON_WHITESPACE}}}"}
-    options = schema.get("x-guidance", {})
-    if isinstance(options, dict) and options.get("whitespace_flexible", True):
-        schema["x-guidance"] = whitespace | options
-    return json.dumps(schema, allow_nan=False)
-
-
-def _imply_objects(schema: object) -> None:
-    """Strictly, `properties` without a `type` lets any string or number pass. TGI and its users mean an object."""
-    if not isinstance(schema, dict):
-        return
-    if "properties" in schema:
-        schema.setdefault("type", "object")
-    for keyword, value in schema.items():
-        if keyword in ("properties", "$defs", "definitions") and isinstance(value, dict):
-            parts = list(value.values())
-        elif keyword in ("items", "prefixItems", "additionalProperties", "anyOf", "oneOf", "allOf"):
-            parts = value if isinstance(value, list) else [value]
-        else:
-            continue
-        for part in parts:
-            _imply_objects(part)
+    if grammar.kind == "json_schema":
+        return {"json_schema": fit_schema(json.loads(source), grammar.strict)}
+    if grammar.kind == "regex":
+        return {"lark_grammar": f"start: /{regex_to_lark(source, '')}/"}
+    return {"lark_grammar": gbnf_to_lark(source) if _GBNF.search(source) else source}
 
 
 def _may_force_long_text(grammar: str) -> bool:

@@ -32,6 +32,10 @@ class Vocabulary:
                 return ids[start:]
         return [self._byte_ids[byte] for byte in data if byte in self._byte_ids]
 
+    def spell_tag(self, tag: str) -> list[int]:
+        token_id = self._tokenizer.token_to_id(tag)
+        return self.spell(tag.encode()) if token_id is None else [token_id]
+
     @cached_property
     def _byte_ids(self) -> dict[int, int]:
         return {data[0]: token_id for token_id, data in enumerate(self.tokens) if len(data) == 1}

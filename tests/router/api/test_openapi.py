@@ -42,7 +42,17 @@ def test_every_route_is_described_with_its_success_and_errors(tiny):
         responses = paths[route.path][route.method.lower()]["responses"]
         if route.body is not None:
             assert all("schema" in media for media in responses["200"]["content"].values())
-            assert responses["422"]["content"]["application/json"]["schema"]["$ref"].endswith("/ErrorBody")
+            refusal = responses.get("422") or responses["400"]
+            assert "A field is wrong" in refusal["description"]
+            assert refusal["content"]["application/json"]["schema"]["$ref"].endswith("ErrorBody")
+
+
+def test_every_field_of_every_request_is_described():
+    for route in ROUTES:
+        schema = route.body.model_json_schema() if route.body else {}
+        for model in (schema, *schema.get("$defs", {}).values()):
+            for name, field in model.get("properties", {}).items():
+                assert field.get("description"), f"{model['title']}.{name}"
 
 
 @pytest.mark.parametrize("route", [route for route in ROUTES if route.body], ids=lambda route: route.path)

@@ -13,7 +13,8 @@ import pytest
 from lockstep.proto.sampling import RECORD, RECORD_FIELDS, Sampling
 from lockstep.proto.settings import BatchLimits, ModelSettings, RouterSettings
 from lockstep.router.api.openai import chat
-from lockstep.router.api.openai.bodies import ChatRequest
+from lockstep.router.api.openai.bodies.chat import ChatRequest
+from lockstep.router.api.openai.logprobs import Logprobs
 from lockstep.router.chat.conversation import Conversation
 from lockstep.router.chat.reply import Reply, start_chat
 from lockstep.router.engine.messages import JobFailure, NewTokens, PromptScores
@@ -392,7 +393,9 @@ def test_a_chat_answer_that_gives_way_while_it_is_sent_is_not_merely_shorter(rig
     ticket = rig.start(max_new_tokens=3)
     rig.feed(ticket, "123")
     body = ChatRequest.model_validate({"messages": [{"role": "user", "content": "Hi"}], field: True})
-    parts = json_parts(chat._ChatChoice(Reply(ticket.generations[0], None, None), body, rig.tokenizer).whole())
+    parts = json_parts(
+        chat._ChatChoice(Reply(ticket.generations[0], None, None), body, Logprobs(rig.tokenizer, 0)).whole()
+    )
     next(parts)
     ticket.generations[0].discard(Overloaded())
     with pytest.raises(Overloaded):
@@ -444,7 +447,8 @@ def test_the_fingerprint_follows_the_bits_and_nothing_else(text):
     others = [
         fingerprint(numerics="m"),
         fingerprint(watermark_delta=3.0),
+        fingerprint(sampling_defaults={"top_k": 20}),
         fingerprint(dataclasses.replace(text, digest="")),
     ]
-    assert len({fingerprint(), *others}) == 4
+    assert len({fingerprint(), *others}) == 5
     assert fingerprint(num_shards=2, num_replicas=3, instance_id="other", prefix_caching=False) == fingerprint()

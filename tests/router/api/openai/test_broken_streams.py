@@ -3,6 +3,7 @@
 import os
 import signal
 
+import anthropic
 import openai
 import pytest
 
@@ -10,7 +11,9 @@ from tests.support.checkpoints import write_checkpoint
 from tests.support.server import Server, wait_until
 
 
-def test_a_client_that_leaves_frees_every_choice_and_one_that_stays_hears_of_a_failure(tmp_path, connect):
+def test_a_client_that_leaves_frees_every_choice_and_one_that_stays_hears_of_a_failure(
+    tmp_path, connect, connect_anthropic
+):
     with Server(write_checkpoint(tmp_path, vocab_size=300), "--threads", 1) as server, connect(server) as client:
 
         def stream(n):
@@ -22,11 +25,15 @@ def test_a_client_that_leaves_frees_every_choice_and_one_that_stays_hears_of_a_f
         try:
             stream(3).close()
             wait_until(lambda: server.metric("tgi_request_failure", err="dropped") == 1, "all three choices to end")
-            streams = [stream(1), stream(2)]
+            streams = [stream(1), stream(2), client.responses.create(model="any", input="Hi", stream=True)]
+            body = {"model": "any", "messages": [{"role": "user", "content": "Hi"}], "max_tokens": 9, "stream": True}
+            message = connect_anthropic(server).messages.create(**body)
         finally:
             os.kill(shard, signal.SIGKILL)
         for each in streams:
             with pytest.raises(openai.APIError, match="Request failed during generation"):
                 list(each)
+        with pytest.raises(anthropic.APIError, match=r"api_error.*Request failed during generation"):
+            list(message)
         assert server.wait() == 1
     assert "Traceback" not in server.log()

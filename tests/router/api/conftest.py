@@ -1,3 +1,4 @@
+import anthropic
 import openai
 import pytest
 
@@ -14,3 +15,11 @@ def connect():
 def client(connect, tiny):
     with connect(tiny) as client:
         yield client
+
+
+@pytest.fixture(scope="session")
+def connect_anthropic():
+    def connect(server, **key):
+        return anthropic.Anthropic(base_url=server.url, max_retries=0, timeout=TIMEOUT_S, **(key or {"api_key": "-"}))
+
+    return connect

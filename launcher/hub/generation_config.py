@@ -1,0 +1,26 @@
+"""The sampling defaults that a model's makers saved beside it."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from lockstep.proto.runtime.errors import StartupError
+from lockstep.proto.runtime.files import read_json
+from lockstep.proto.sampling import RANGES
+
+_NAMES = ("temperature", "top_k", "top_p", "typical_p", "min_p", "repetition_penalty")
+
+
+def sampling_defaults(folder: str) -> dict[str, Any]:
+    path = Path(folder, "generation_config.json")
+    config = read_json(path) if os.path.lexists(path) else {}
+    if config.get("do_sample") is False:
+        config["temperature"] = 0.0
+    if config.get("top_k") == -1:
+        config["top_k"] = 0
+    defaults = {name: config[name] for name in _NAMES if config.get(name) is not None}
+    for name, value in defaults.items():
+        is_number = type(value) is int or (type(value) is float and name != "top_k")
+        if problem := RANGES[name].problem(name, value) if is_number else f"`{name}` has the wrong type":
+            raise StartupError(f"{path}: {problem}, not {value!r}; mend it, or leave out --generation-config")
+    return defaults

@@ -1,0 +1,183 @@
+"""The body of a chat completion."""
+
+from contextlib import suppress
+from typing import Annotated, Any, Literal, Self, cast
+
+from pydantic import AfterValidator, AliasChoices, Field, model_validator
+
+from lockstep.router.api.openai.bodies.common import CommonRequest, CountOrAll
+from lockstep.router.api.openai.bodies.sampling import AtLeastOne, Count, Ignored, Name, checked_top_n
+from lockstep.router.chat.conversation import Conversation
+from lockstep.router.chat.tools import ChatMessage, OfferedTool
+from lockstep.router.errors import RequestError
+from lockstep.router.http.bodies import Body, Items, JsonObject, optional, parse_json
+from lockstep.router.limits import MAX_MESSAGES, MAX_TOOLS
+from lockstep.router.requests.request import Request
+from lockstep.router.requests.service import Service
+
+
+def earlier_call(id: str | int | None, name: str, arguments: str | JsonObject | None) -> dict[str, Any]:
+    """An entry of a `ChatMessage`'s `tool_calls`."""
+    if arguments and isinstance(arguments, str):
+        # A call that was cut short is no JSON, and stays the text that it is.
+        with suppress(RequestError):
+            arguments = parse_json(arguments.encode())
+    call = {"type": "function", "function": {"name": name, "arguments": {} if arguments in (None, "") else arguments}}
+    return call if id is None else {"id": str(id), **call}
+
+
+class ContentPart(Body):
+    type: str = Field(description="`text` or `refusal`: images, audio and files are refused.")
+    text: str | None = optional("Of a `text` part.")
+    refusal: str | None = optional("Of a `refusal` part, which is read as text.")
+
+    @model_validator(mode="after")
+    def _is_text(self) -> Self:
+        if self.type not in ("text", "refusal"):
+            raise ValueError("only `text` parts are supported; images, audio and files are not served yet")
+        if getattr(self, self.type) is None:
+            raise ValueError(f"a `{self.type}` part needs `{self.type}`")
+        return self
+
+
+class FunctionCall(Body):
+    name: Name = Field(description="Of the tool.")
+    arguments: str | JsonObject | None = optional("JSON.", validation_alias=AliasChoices("arguments", "parameters"))
+
+
+class ToolCall(Body):
+    id: str | int | None = optional("Its result names this.")
+    function: FunctionCall = Field(description="What was called.")
+
+
+class Message(Body):
+    role: str = Field(description="`system`, `user`, `assistant` or `tool`. `developer` is read as `system`.")
+    content: str | Items[ContentPart] | None = optional("Only an assistant's message may leave it out.")
+    refusal: str | None = optional("Stands in for an empty `content`.")
+    name: str | None = optional("Of the speaker or the tool, for templates that show it.")
+    reasoning: Any = optional("The thought before an assistant's message, as a string.")
+    reasoning_content: str | None = optional("As `reasoning`.")
+    tool_calls: Items[ToolCall] | None = optional("The calls that an assistant's message made.")
+    function_call: FunctionCall | None = optional("The older form of one call.")
+    tool_call_id: str | int | None = optional("The call that a tool's message answers.")
+
+    @model_validator(mode="after")
+    def _says_something(self) -> Self:
+        if self.content is None and self.role != "assistant":
+            raise ValueError("`content` is required, except in an assistant's message")
+        return self
+
+    def for_template(self) -> ChatMessage:
+        content = self.content or self.refusal or ""
+        message: ChatMessage = {
+            "role": "system" if self.role == "developer" else self.role,
+            "content": content if isinstance(content, str) else "".join(getattr(part, part.type) for part in content),
+        }
+        for key in ("name", "reasoning_content", "tool_call_id"):
+            if (value := getattr(self, key)) is not None:
+                message[key] = str(value)
+        if self.reasoning and isinstance(self.reasoning, str) and not self.reasoning_content:
+            message["reasoning_content"] = self.reasoning
+        if calls := self.tool_calls or (self.function_call and [ToolCall(function=self.function_call)]):
+            message["tool_calls"] = [
+                earlier_call(each.id, each.function.name, each.function.arguments) for each in calls
+            ]
+        return message
+
+
+class Function(Body):
+    name: Name = Field(description="Unique among the tools.")
+    description: str | None = optional("Tells the model what the tool is for.")
+    parameters: JsonObject | None = optional("A JSON schema.", validation_alias=AliasChoices("parameters", "arguments"))
+    strict: bool | None = optional("Refuse a schema with keywords that cannot be enforced.")
+
+    def offered(self, prefix: str = "") -> OfferedTool:
+        return OfferedTool(
+            name=prefix + self.name, description=self.description, parameters=self.parameters, strict=bool(self.strict)
+        )
+
+
+class Tool(Body):
+    type: Literal["function"] = Field("function", description="The only kind.")
+    function: Function = Field(description="What the model may call.")
+
+
+class FunctionName(Body):
+    name: str = Field(description="Of one of `tools`.")
+
+
+class NamedToolChoice(Body):
+    function: FunctionName = Field(description="The tool to call.")
+
+
+class AllowedTools(Body):
+    mode: Literal["auto", "required"] = Field("auto", description="Whether the reply may be text.")
+    tools: Items[NamedToolChoice] = Field(description="Those that may be called.")
+
+
+class AllowedToolsChoice(Body):
+    allowed_tools: AllowedTools = Field(description="The prompt still lists every tool, and so stays in the cache.")
+
+
+class ChatRequest(CommonRequest):
+    # Each is translated as it is validated, so that a long conversation is in memory once.
+    messages: Items[Annotated[Message, AfterValidator(Message.for_template)]] = Field(
+        min_length=1, max_length=MAX_MESSAGES, description="The conversation. A final assistant message is continued."
+    )
+    max_tokens: AtLeastOne | None = optional("Reasoning included. All that fits if unset.")
+    max_completion_tokens: AtLeastOne | None = optional("Wins over `max_tokens`.")
+    logprobs: bool | None = optional("Report each token's logprob.")
+    top_logprobs: Count | None = optional("With `logprobs`, report this many alternatives.")
+    echo: bool | None = optional("Start the text with the final message's, if that is an assistant's.")
+
+    tools: Items[Tool] | None = optional("What the model may call.", max_length=MAX_TOOLS)
+    tool_choice: str | NamedToolChoice | AllowedToolsChoice | None = optional("`auto`, `none`, `required` or a tool.")
+    parallel_tool_calls: bool | None = optional("If false, a reply has one call at most.")
+    tool_prompt: str | None = optional("Appended to the last message when tools are offered.")
+
+    reasoning_effort: str | None = optional("For the template. `none` asks for no thought.")
+    thinking_token_budget: CountOrAll | None = optional("Close the thought after this many tokens; -1 is never.")
+    separate_reasoning: bool | None = optional("If false, the thought stays in `content`, with its tags.")
+    include_reasoning: bool | None = optional("If false, the thought is generated and counted, but not sent.")
+
+    chat_template_kwargs: JsonObject | None = optional("Variables for the chat template, such as `enable_thinking`.")
+    add_generation_prompt: bool | None = optional("End the prompt with the opening of an assistant's message.")
+    continue_final_message: bool | None = optional("End the prompt inside the final message.")
+    documents: Items[JsonObject] | None = optional("For templates that take retrieved documents.")
+    verbosity: str | None = optional("For templates that take it.")
+
+    chat_template: Ignored = None
+    web_search_options: Ignored = None
+    moderation: Ignored = None
+
+    @property
+    def echoed(self) -> str:
+        last = cast(ChatMessage, self.messages[-1])
+        return last["content"] if self.echo and last["role"] == "assistant" else ""
+
+    def to_request(self, service: Service) -> Request:
+        """All but the prompt."""
+        top_n = checked_top_n("top_logprobs", self.top_logprobs, service.settings)
+        return self._request(service, self.max_completion_tokens or self.max_tokens, top_n if self.logprobs else 0)
+
+    def to_conversation(self) -> Conversation:
+        choice, allowed = self.tool_choice or "auto", None
+        if isinstance(choice, AllowedToolsChoice):
+            allowed = [tool.function.name for tool in choice.allowed_tools.tools]
+            choice = choice.allowed_tools.mode
+        modes = {"none": False, "auto": False, "required": True}
+        names = ("add_generation_prompt", "continue_final_message", "documents", "verbosity")
+        variables = {name: value for name in names if (value := getattr(self, name)) is not None}
+        return Conversation(
+            messages=cast(list[ChatMessage], self.messages),
+            tools=[] if choice == "none" else [tool.function.offered() for tool in self.tools or ()],
+            must_call=modes.get(choice, choice) if isinstance(choice, str) else choice.function.name,
+            allowed_tools=allowed,
+            parallel_calls=self.parallel_tool_calls is not False,
+            tool_prompt=self.tool_prompt,
+            template_variables=variables | (self.chat_template_kwargs or {}),
+            add_special_tokens=bool(self.add_special_tokens),
+            separate_reasoning=self.separate_reasoning,
+            reasoning_effort=self.reasoning_effort,
+            reasoning_budget=None if self.thinking_token_budget == -1 else self.thinking_token_budget,
+        )

@@ -1,0 +1,91 @@
+"""The fields that choose tokens. Every HTTP API but TGI's takes them, so one seed gives one answer through each."""
+
+from typing import Annotated, Any, ClassVar
+
+from pydantic import Field, StringConstraints, model_validator
+
+from lockstep.proto.sampling import MAX_LOGIT_BIASES, Sampling
+from lockstep.proto.settings import RouterSettings
+from lockstep.router.errors import InvalidRequest
+from lockstep.router.http.bodies import Body, in_range, optional
+from lockstep.router.requests.request import Request
+
+Count = Annotated[int, Field(ge=0, lt=2**31)]
+AtLeastOne = Annotated[Count, Field(ge=1)]
+Name = Annotated[str, Field(min_length=1, max_length=256)]
+TokenIdText = Annotated[str, StringConstraints(pattern=r"^[0-9]{1,9}$")]
+Ignored = Annotated[Any, Field(description="Has no effect here, which the header `x-ignored-fields` says.")]
+
+
+class SamplingFields(Body):
+    refused: ClassVar[dict[str, str]] = {}  # fields, each with its remedy
+
+    model: str | None = optional("Any name is accepted: a server has one model.")
+    temperature: Annotated[float, in_range("temperature")] | None = optional("1 if unset; 0 is greedy.")
+    top_p: Annotated[float, Field(ge=0, le=1)] | None = optional("Keep the likeliest tokens, up to this mass.")
+    top_k: Annotated[int, Field(ge=-1)] | None = optional("Keep this many of the likeliest tokens; 0 and -1 are off.")
+    typical_p: Annotated[float, in_range("typical_p")] | None = optional("Keep the most typical, up to this mass.")
+    min_p: Annotated[float, in_range("min_p")] | None = optional("Of the likeliest token's probability.")
+    min_tokens: Annotated[int, in_range("min_tokens")] | None = optional("No EOS or stop before this many.")
+    seed: Annotated[int, Field(ge=-(2**63), lt=2**64)] | None = optional("Drawn if unset; the reply has it.")
+    frequency_penalty: Annotated[float, in_range("count_penalty")] | None = optional("For each time in the output.")
+    presence_penalty: Annotated[float, in_range("presence_penalty")] | None = optional("Once, if in the output.")
+    repetition_penalty: Annotated[float, in_range("repetition_penalty")] | None = optional("Over prompt and output.")
+    logit_bias: dict[TokenIdText, Annotated[float, Field(ge=-100, le=100)]] | None = optional("Added, by token id.")
+    ignore_eos: bool | None = optional("Generate past the end-of-text token.")
+    stream: bool | None = optional("Answer with server-sent events.")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _screen(cls, data: Any) -> Any:
+        if not isinstance(data, dict):
+            return data
+        for name, remedy in cls.refused.items():
+            if data.get(name):
+                raise ValueError(f"`{name}` is not supported: {remedy}")
+        biases = data.get("logit_bias")
+        if biases == []:  # TGI's schema has a list here
+            return {**data, "logit_bias": None}
+        if isinstance(biases, list) or (isinstance(biases, dict) and len(biases) > MAX_LOGIT_BIASES):
+            raise ValueError(f"`logit_bias` must be an object that maps at most {MAX_LOGIT_BIASES} token ids to biases")
+        return data
+
+    def ignored(self) -> list[str]:
+        """The fields that ask for something and get nothing."""
+        fields = type(self).model_fields
+        return sorted(name for name in self.model_fields_set if fields[name].annotation is Any and getattr(self, name))
+
+    def _sampled(self, settings: RouterSettings, max_tokens: int | None, top_n: int = 0) -> Request:
+        defaults = settings.sampling_defaults
+
+        def value(name: str, neutral: float) -> Any:
+            return defaults.get(name, neutral) if (given := getattr(self, name)) is None else given
+
+        top_p = value("top_p", 1.0)
+        sampling = Sampling(
+            temperature=value("temperature", 1.0) if top_p else 0.0,
+            top_k=max(value("top_k", 0), 0),
+            top_p=top_p or 1.0,
+            typical_p=value("typical_p", 1.0),
+            min_p=value("min_p", 0.0),
+            repetition_penalty=value("repetition_penalty", 1.0),
+            count_penalty=self.frequency_penalty or 0.0,
+            presence_penalty=self.presence_penalty or 0.0,
+            logit_bias=tuple(sorted({int(token): bias for token, bias in (self.logit_bias or {}).items()}.items())),
+            min_tokens=self.min_tokens or 0,
+            top_n=top_n,
+            raw_logprobs=True,
+        )
+        return Request(
+            max_new_tokens=max_tokens,
+            sampling=sampling,
+            seed=self.seed,
+            keep_stop_text=False,
+            ignore_eos=bool(self.ignore_eos),
+        )
+
+
+def checked_top_n(field: str, count: int | None, settings: RouterSettings) -> int:
+    if count is not None and count > settings.max_top_n_tokens:
+        raise InvalidRequest(f"`{field}` must be <= {settings.max_top_n_tokens} (--max-top-n-tokens). Given: {count}")
+    return count or 0

@@ -1,0 +1,126 @@
+"""One reply as a response: its items, and the whole at any moment."""
+
+import time
+from collections.abc import Iterable
+from typing import Any
+
+from lockstep.router.api.blocks import Block, Blocks
+from lockstep.router.api.openai.logprobs import Logprobs
+from lockstep.router.api.openai.replies import TokenLogprob
+from lockstep.router.api.responses import replies
+from lockstep.router.api.responses.body import FunctionTool, Namespace, ResponseRequest
+from lockstep.router.api.responses.items import tool_prefix
+from lockstep.router.errors import RequestError
+from lockstep.router.http.routes import Exchange
+
+_ID_PREFIXES = {"reasoning": "rs", "text": "msg", "call": "fc"}
+
+
+class Output:
+    def __init__(self, exchange: Exchange, body: ResponseRequest, blocks: Blocks) -> None:
+        self._id = exchange.ticket.id
+        self._created_at = int(time.time())
+        self._blocks = blocks
+        self._generation = blocks.reply.generation
+        self._settings = _settings(exchange, body)
+        self._scores = Logprobs(exchange.service.tokenizer, body.top_logprobs or 0) if body.with_logprobs else None
+        self._tools = {
+            tool_prefix(namespace) + tool.name: (namespace, tool.name) for namespace, tool in body.functions()
+        }
+
+    def response(self, error: RequestError | None = None) -> replies.Response:
+        finish = self._blocks.finish
+        cut_short = finish is not None and finish.reason == "length"
+        return {
+            "id": self._id,
+            "object": "response",
+            "created_at": self._created_at,
+            "completed_at": int(time.time()) if finish and not cut_short else None,
+            "status": "failed" if error else "incomplete" if cut_short else "completed" if finish else "in_progress",
+            "incomplete_details": {"reason": "max_output_tokens"} if cut_short else None,
+            "error": {"code": "server_error", "message": error.body()["error"]} if error else None,
+            "output": map(self.item, self._blocks.all) if finish and not error else [],
+            "usage": self._usage() if finish else None,
+            **self._settings,
+        }
+
+    def item_id(self, block: Block) -> str:
+        return f"{_ID_PREFIXES[block.kind]}_{self._id.removeprefix('resp_')}{block.index}"
+
+    def item(self, block: Block, opening: bool = False) -> replies.OutputItem:
+        id = self.item_id(block)
+        status: replies.ItemStatus = "in_progress" if opening else "incomplete" if block.cut_short else "completed"
+        if block.call:
+            namespace, name = self._tools.get(block.call.name, (None, block.call.name))
+            call = replies.CallItem(
+                type="function_call", id=id, status=status, call_id=block.call.id, name=name, arguments=block.text
+            )
+            return {**call, "namespace": namespace} if namespace else call
+        parts: list[Any] = [] if opening else [self.part(block)]
+        if block.kind == "reasoning":
+            return replies.ReasoningItem(type="reasoning", id=id, status=status, summary=[], content=parts)
+        return replies.MessageItem(type="message", id=id, status=status, role="assistant", content=parts)
+
+    def part(self, block: Block) -> replies.OutputText | replies.ReasoningText:
+        if block.kind == "reasoning":
+            return {"type": "reasoning_text", "text": block.text}
+        return {"type": "output_text", "text": block.text, "annotations": [], "logprobs": self.logprobs(block.tokens)}
+
+    def logprobs(self, tokens: range) -> Iterable[TokenLogprob]:
+        scores = self._scores
+        return (scores.with_bytes(self._generation.token(index, True)) for index in tokens) if scores else []
+
+    def _usage(self) -> replies.ResponseUsage:
+        job, generated = self._generation.job, self._generation.generated_tokens
+        return {
+            "input_tokens": len(job.prompt),
+            "input_tokens_details": {"cached_tokens": job.cached_tokens, "cache_write_tokens": 0},
+            "output_tokens": generated,
+            "output_tokens_details": {"reasoning_tokens": self._blocks.reply.reasoning_tokens},
+            "total_tokens": len(job.prompt) + generated,
+        }
+
+
+def _settings(exchange: Exchange, body: ResponseRequest) -> replies.Settings:
+    service, [generation] = exchange.service, exchange.ticket.generations
+    sampling, choice = generation.request.sampling, body.tool_choice or "auto"
+    text = body.text.model_dump(by_alias=True, exclude_none=True) if body.text else {}
+    if text.setdefault("format", {"type": "text"})["type"] == "json_schema":
+        text["format"] = {"name": "", "description": None, "strict": False} | text["format"]
+    return {
+        "model": body.model or service.settings.model.model_id,
+        "instructions": body.instructions,
+        "tools": _shown_tools(body.tools or ()),
+        "tool_choice": choice if isinstance(choice, str) else choice.model_dump(exclude_none=True),
+        "parallel_tool_calls": body.parallel_tool_calls is not False,
+        "text": text,
+        "reasoning": {"effort": body.reasoning.effort if body.reasoning else None, "summary": None},
+        "temperature": sampling.temperature,
+        "top_p": sampling.top_p,
+        "presence_penalty": sampling.presence_penalty,
+        "frequency_penalty": sampling.count_penalty,
+        "top_logprobs": sampling.top_n,
+        "max_output_tokens": body.max_output_tokens,
+        "metadata": body.metadata or {},
+        "safety_identifier": body.safety_identifier,
+        "prompt_cache_key": body.prompt_cache_key,
+        "seed": generation.seed,
+        "system_fingerprint": service.fingerprint,
+        "previous_response_id": None,
+        "max_tool_calls": None,
+        "truncation": "disabled",
+        "store": False,
+        "background": False,
+        "service_tier": "default",
+    }
+
+
+def _shown_tools(tools: Iterable[object]) -> list[dict[str, Any]]:
+    """Those that the model saw."""
+    shown: list[dict[str, Any]] = []
+    for tool in tools:
+        if isinstance(tool, FunctionTool):
+            shown.append(vars(tool))
+        elif isinstance(tool, Namespace):
+            shown.append({**vars(tool), "description": tool.description or "", "tools": _shown_tools(tool.tools)})
+    return shown

@@ -1,0 +1,183 @@
+"""The grammar of a tool's arguments, in any notation.
+
+llguidance knows only JSON, and an object's keys only in the schema's order, while models write them in any. So objects
+and arrays are spelt out here, and llguidance gets the values within.
+"""
+
+import json
+import re
+from typing import Any
+
+from lockstep.router.chat.formats import BARE_KEY_PATTERN, JSON, Notation, to_json, write_key, write_value
+from lockstep.router.chat.lark import ANYTHING, Lark, either
+from lockstep.router.chat.parameters import TYPES, Parameters, Schema, constants_of, properties_of
+from lockstep.router.chat.tools import OfferedTool
+from lockstep.router.text.grammar import Grammar
+
+_MOST_UNORDERED_KEYS = 64  # a rule's parameter has a bit for each
+_MOST_COUNTED = 1 << 20  # items or characters; a larger bound is none
+_SPELT_OUT = {
+    "object": {"type", "properties", "required", "additionalProperties"},
+    "array": {"type", "items", "minItems", "maxItems"},
+    "string": {"type", "minLength", "maxLength"},
+}
+_PYTHONS = {"boolean": ("True", "False"), "null": ("None",)}  # as templates print them without `tojson`
+_SPACING = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
+_ANY: Schema = {}
+
+
+class ArgumentGrammar:
+    def __init__(self, lark: Lark, tool: OfferedTool) -> None:
+        self._lark = lark
+        self._parameters = Parameters(tool)
+        self._names: dict[tuple[object, Notation], str] = {}
+        self._unwritten: list[tuple[str, object, Notation]] = []  # a queue, since references may form a long chain
+
+    def write(self, notation: Notation) -> str:
+        parameters = self._parameters
+        choices = [each for each in parameters.choices(parameters.root) if each["type"] == "object"]
+        arguments = self._either([self._object(each, notation, outermost=True) for each in choices])
+        for name, schema, its_notation in self._unwritten:
+            options = [self._choice(each, its_notation) for each in parameters.choices(schema)]
+            self._lark.add(f"{name}: {self._either(options)}")
+        if parameters.follows_references:
+            self._forbid_forcing()
+        return arguments
+
+    def _value(self, schema: object, notation: Notation) -> str:
+        """With what follows a value in that notation."""
+        key = (id(schema), notation)
+        if key not in self._names:
+            self._names[key] = self._lark.new_name()
+            self._unwritten.append((self._names[key], schema, notation))
+        return self._names[key]
+
+    def _choice(self, schema: Schema, notation: Notation) -> str:
+        lark, kind = self._lark, schema.get("type")
+        inner = notation if notation.quote else JSON
+        constants = constants_of(schema)
+        if notation is JSON and (constants is not None or kind not in ("object", "array")):
+            return self._json(schema)
+        if constants is not None:
+            value = self._either([self._constant(each, notation) for each in constants])
+        elif kind is None:
+            self._leave_unenforced(schema, set())
+            return either(self._choice({"type": each}, notation) for each in TYPES)
+        elif kind == "string":
+            return self._string(schema, notation)
+        elif kind == "object":
+            value = self._object(schema, inner)
+        elif kind == "array":
+            value = self._array(schema, inner)
+        else:
+            value = either([self._json(schema), *map(to_json, _PYTHONS.get(str(kind), ()))])
+        return f"{value} {lark.spell(notation.after_value)}"
+
+    def _object(self, schema: Schema, notation: Notation, outermost: bool = False) -> str:
+        lark, properties = self._lark, properties_of(schema)
+        listed = schema.get("required")
+        required = list(dict.fromkeys(map(str, listed))) if isinstance(listed, list) else []
+        keys = [key for key in dict.fromkeys([*required, *properties]) if properties.get(key) is not False]
+        if notation is JSON and (schema.keys() - _SPELT_OUT["object"] or len(keys) > _MOST_UNORDERED_KEYS):
+            return self._json(schema)
+        self._leave_unenforced(schema, _SPELT_OUT["object"])
+        closed = (properties or (outermost and "properties" in schema)) and "patternProperties" not in schema
+        others = schema.get("additionalProperties", False if closed else _ANY)
+
+        def member(key: str, value: object) -> str:
+            return f"{lark.spell(notation.before_key)} {key} {lark.spell(notation.after_key)} {self._value(value, notation)}"
+
+        members = [member(self._key(key, notation), properties.get(key, others or _ANY)) for key in keys]
+        other = "" if others is False else member(self._other_key([*properties, *required], notation), others)
+        needed = len(set(required).intersection(keys))
+        body = self._members(members, needed, other, lark.spell(notation.separator))
+        return f"{lark.spell(notation.opening)} {body} {lark.spell(notation.closing)}"
+
+    def _members(self, members: list[str], required: int, other: str, separator: str) -> str:
+        """In any order: each of the first `required` members once, the rest once at most, and `other` at will."""
+        lark, optional = self._lark, "" if required else "?"
+        if len(members) > _MOST_UNORDERED_KEYS:
+            self._leave_unenforced({"required": True} if required else {}, set())
+            members, other = [], either([*members, other] if other else members)
+        if not members:
+            return other and f"({other} ({separator} {other})*)?"
+        if len(members) == 1 and not other:
+            return f"({members[0]}){optional}"
+        one, more = lark.new_name(), lark.new_name()
+        options = [f"{member} {more}::set_bit({bit}) %if bit_clear({bit})" for bit, member in enumerate(members)]
+        lark.add(f"{one}::_: " + " | ".join([*options, f"{other} {more}::_"] if other else options))
+        any_left = "" if other else f" %if not(is_ones([0:{len(members)}]))"
+        lark.add(f'{more}::_: {separator} {one}::_{any_left} | ""' + (f" %if is_ones([0:{required}])" if required else ""))
+        return f"({one}::0x0){optional}"
+
+    def _key(self, key: str, notation: Notation) -> str:
+        return to_json(key) if write_key(key, notation) == key else self._constant(key, notation)
+
+    def _other_key(self, listed: list[str], notation: Notation) -> str:
+        pattern = r'/"([^"\\\x00-\x1f]|\\["\\bfnrt])*"/' if notation is JSON else f"/{BARE_KEY_PATTERN}/"
+        taken = either(to_json(write_key(key, notation)) for key in listed)
+        return self._lark.terminal(f"{pattern} & ~{taken}" if taken else pattern)
+
+    def _array(self, schema: Schema, notation: Notation) -> str:
+        items = schema.get("items", _ANY)
+        if notation is JSON and (schema.keys() - _SPELT_OUT["array"] or not isinstance(items, dict) or not items):
+            return self._json(schema)
+        self._leave_unenforced(schema, _SPELT_OUT["array"])
+        least, most = self._bounds(schema, "minItems", "maxItems")
+        if most == 0 or items is False:
+            return '"[" "]"'
+        if least > 1:
+            self._forbid_forcing()
+        item = self._value(_ANY if "prefixItems" in schema else items, notation)
+        count = f"{{{max(least - 1, 0)},{'' if most is None else most - 1}}}"
+        more = "" if most == 1 else f"({self._lark.spell(notation.separator)} {item}){count}"
+        return f'"[" ({item} {more}){"" if least else "?"} "]"'
+
+    def _string(self, schema: Schema, notation: Notation) -> str:
+        """Not JSON's, so it has no escapes, and cannot hold what ends it."""
+        self._leave_unenforced(schema, _SPELT_OUT["string"])
+        lark, ends = self._lark, (notation.quote,) if notation.quote else notation.after_value
+        opening = lark.spell((notation.quote,))
+        least, most = self._bounds(schema, "minLength", "maxLength")
+        if not least and most is None:
+            return f"{opening} {lark.free_text(ends[-1])[1]}"
+        length = f"/(?s:.{{{max(least, 1)},{'' if most is None else max(most, 1)}}})/"
+        text = lark.terminal(f"{length} & ~({ANYTHING} {to_json(ends[-1])} {ANYTHING})") + ("" if least else "?")
+        return f"{opening} {lark.spell(ends[:1], lead='' if most == 0 else text)}"
+
+    def _constant(self, value: Any, notation: Notation) -> str:
+        written = write_value(value, notation, inner=True)
+        if notation is JSON or not notation.quote:
+            return to_json(written)
+        texts = (to_json(text) if text else "" for text in written.split(notation.quote))
+        return f" {self._lark.spell((notation.quote,))} ".join(texts)
+
+    def _json(self, schema: Schema) -> str:
+        source = json.dumps({**schema, "x-guidance": _SPACING}, separators=(",", ":"))
+        if '"$ref":' in source:
+            root = {key: value for key, value in self._parameters.root.items() if key not in ("$id", "$schema")}
+            source = f'{source[:-1]},"$defs":{{"root":{json.dumps(root, separators=(",", ":"))}}}}}'
+            source = re.sub(r'(?<=[{,]"\$ref":"#)(?=[/"])', "/$defs/root", source)
+        return self._lark.part(Grammar("json_schema", source, self._parameters.tool.strict))
+
+    def _bounds(self, schema: Schema, least_key: str, most_key: str) -> tuple[int, int | None]:
+        least, most = schema.get(least_key, 0), schema.get(most_key, _MOST_COUNTED)
+        numbers = isinstance(least, int | float) and isinstance(most, int | float)
+        if not (numbers and 0 <= least <= min(most, _MOST_COUNTED)):
+            raise self._parameters.refusal(f"no value fits its `{least_key}` and `{most_key}`")
+        return int(least), int(most) if most < _MOST_COUNTED else None
+
+    def _either(self, options: list[str]) -> str:
+        if not options:
+            raise self._parameters.refusal("a part of its schema allows no value")
+        return either(options)
+
+    def _leave_unenforced(self, schema: Schema, enforced: set[str]) -> None:
+        if self._parameters.tool.strict and (left := sorted(schema.keys() - enforced)):
+            raise self._parameters.refusal(
+                f"`{left[0]}` cannot be enforced in this model's call syntax; remove it, or turn `strict` off"
+            )
+
+    def _forbid_forcing(self) -> None:
+        """Repetitions within repetitions could make llguidance write out a text of any length."""
+        self._lark.add('%llguidance {"no_forcing": true}')

@@ -1,0 +1,217 @@
+"""How each family of models writes its thoughts and calls. The grammar, the parser and the writer all follow from these."""
+
+import json
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+Spellings = tuple[str, ...]  # the ways to write one thing, the usual way first
+
+# These stand, in a spelling, for the tool's name and for an id of the model's own, which is dropped.
+NAME, ID = "{name}", "{id}"
+ID_PATTERN = "[A-Za-z0-9]{9}"
+BARE_KEY_PATTERN = r"[^\s,:<>{}\[\]]+( [^\s,:<>{}\[\]]+)*"
+
+to_json = json.JSONEncoder(ensure_ascii=False).encode
+
+
+@dataclass(frozen=True)
+class ThoughtTags:
+    opening: str
+    closing: str
+    then: str = ""  # follows the closing tag
+
+
+@dataclass(frozen=True, kw_only=True)
+class Notation:
+    """How arguments are written. The defaults are JSON's, spaced as by the templates' `tojson` or not at all.
+
+    Free whitespace would let a weak model pad without end.
+    """
+
+    opening: Spellings = ("{",)
+    before_key: Spellings = ("",)
+    after_key: Spellings = (": ", ":")
+    after_value: Spellings = ("",)
+    separator: Spellings = (", ", ",")
+    closing: Spellings = ("}",)
+    quote: str = '"'  # any other has no escapes, and is not put around plain keys. With none, inner values are JSON
+
+
+JSON = Notation()
+
+
+@dataclass(frozen=True, kw_only=True)
+class CallFormat:
+    """A reply is `thought + text + marker + before + CALL + between + CALL ... + after`; a CALL is `head + arguments + tail`."""
+
+    signs: Spellings  # a template that holds all of these uses this format
+    marker: str
+    before: Spellings = ("",)
+    head: Spellings = (f'{{"name": "{NAME}", "arguments": ',)
+    arguments: Notation = JSON
+    tail: Spellings = ("}",)
+    between: Spellings = ()  # none: a reply has one call at most
+    after: Spellings = ("",)
+    marker_optional: bool = False  # where no text precedes the calls
+    before_text: Spellings = ()
+    thought: ThoughtTags | None = None
+    one_call_a_message: bool = False  # in a history
+    short_ids: bool = False  # the template refuses a call id that is not of ID_PATTERN
+
+    def spell_name(self, name: str) -> str:
+        return to_json(name)[1:-1] if f'"{NAME}"' in self.head[0] else name
+
+    def write(self, calls: Sequence[Mapping[str, Any]]) -> str:
+        """Each has a `name` and `arguments`."""
+        written = [
+            self.head[0].replace(NAME, self.spell_name(call["name"]))
+            + write_value(call["arguments"], self.arguments)
+            + self.tail[0]
+            for call in calls
+        ]
+        between = self.between[0] if self.between else self.marker
+        return ("" if self.marker_optional else self.marker + self.before[0]) + between.join(written) + self.after[0]
+
+
+def write_key(key: str, notation: Notation) -> str:
+    bare = notation is not JSON and (not notation.quote or re.fullmatch(BARE_KEY_PATTERN, key))
+    return key if bare else write_value(key, notation)
+
+
+def write_value(value: Any, notation: Notation, inner: bool = False) -> str:
+    if notation is JSON or (inner and not notation.quote and not isinstance(value, str)):
+        return to_json(value)
+    if isinstance(value, str):
+        return notation.quote + value + notation.quote
+    separator = notation.separator[0]
+    if isinstance(value, list):
+        return f"[{separator.join(write_value(item, notation, True) for item in value)}]"
+    if not isinstance(value, dict):
+        return to_json(value)
+    before, after, end = notation.before_key[0], notation.after_key[0], notation.after_value[0]
+    members = (f"{before}{write_key(key, notation)}{after}{write_value(item, notation, True)}{end}" for key, item in value.items())
+    return notation.opening[0] + separator.join(members) + notation.closing[0]
+
+
+HERMES = CallFormat(
+    signs=("<tool_call>",),
+    marker="<tool_call>",
+    before=("\n",),
+    between=("\n</tool_call>\n<tool_call>\n",),
+    after=("\n</tool_call>",),
+)
+QWEN_XML = replace(
+    HERMES,
+    signs=("<tool_call>", "<function="),
+    head=(f"<function={NAME}>",),
+    arguments=Notation(
+        opening=("",),
+        before_key=("\n<parameter=",),
+        after_key=(">\n",),
+        after_value=("\n</parameter>", "</parameter>"),
+        separator=("",),
+        closing=("\n</function>",),
+        quote="",
+    ),
+    tail=("",),
+)
+GLM = CallFormat(
+    signs=("<tool_call>", "<arg_key>"),
+    marker="<tool_call>",
+    head=(NAME,),
+    arguments=Notation(
+        opening=("",),
+        before_key=("\n<arg_key>", "<arg_key>"),
+        after_key=("</arg_key>\n<arg_value>", "</arg_key><arg_value>"),
+        after_value=("</arg_value>",),
+        separator=("",),
+        closing=("\n</tool_call>", "</tool_call>"),
+        quote="",
+    ),
+    tail=("",),
+    between=("\n<tool_call>", "<tool_call>"),
+)
+GEMMA4 = CallFormat(
+    signs=("<|tool_call>",),
+    marker="<|tool_call>",
+    head=(f"call:{NAME}",),
+    arguments=Notation(after_key=(":",), separator=(",",), quote='<|"|>'),
+    tail=("<tool_call|>",),
+    between=("<|tool_call>",),
+    thought=ThoughtTags("<|channel>thought", "<channel|>"),
+)
+LLAMA = CallFormat(
+    signs=("<|start_header_id|>", '"parameters": '),
+    marker="<|python_tag|>",
+    head=tuple(
+        f'{{{kind}"name"{colon}"{NAME}"{comma}"parameters"{colon}'
+        for colon in JSON.after_key
+        for comma in JSON.separator
+        for kind in ("", f'"type"{colon}"function"{comma}')
+    ),
+    between=("; ", ";"),
+    marker_optional=True,
+    one_call_a_message=True,
+)
+MISTRAL = CallFormat(
+    signs=("[TOOL_CALLS]",),
+    marker="[TOOL_CALLS]",
+    before=("[", " ["),
+    tail=("}", f', "id": "{ID}"}}'),
+    between=(", ",),
+    after=("]",),
+    short_ids=True,
+)
+MISTRAL_ARGS = CallFormat(
+    signs=("[TOOL_CALLS]", "[ARGS]"),
+    marker="[TOOL_CALLS]",
+    head=(f"{NAME}[ARGS]", f"{NAME}[CALL_ID]{ID}[ARGS]"),
+    tail=("",),
+    between=("[TOOL_CALLS]",),
+    short_ids=True,
+)
+GRANITE = CallFormat(signs=("<|tool_call|>",), marker="<|tool_call|>", before=("[",), between=(", ",), after=("]",))
+_JSON_FOLLOWS = (" json<|message|>", " <|constrain|>json<|message|>", "<|constrain|>json<|message|>", "<|message|>")
+HARMONY = CallFormat(
+    signs=("<|channel|>", "<|message|>"),
+    marker="<|end|><|start|>assistant",
+    head=tuple(
+        recipient + kind
+        for recipient in (f" to=functions.{NAME}<|channel|>commentary", f"<|channel|>commentary to=functions.{NAME}")
+        for kind in _JSON_FOLLOWS
+    ),
+    tail=("",),
+    marker_optional=True,
+    before_text=(*(f"<|channel|>final{kind}" for kind in _JSON_FOLLOWS[::-1]), "<|channel|>commentary<|message|>"),
+    thought=ThoughtTags("<|channel|>analysis<|message|>", "<|end|>", "<|start|>assistant"),
+    one_call_a_message=True,
+)
+GENERIC = replace(HERMES, signs=())  # for a model that has no format of its own
+
+# A template gets the first that fits.
+CALL_FORMATS = {
+    "harmony": HARMONY,
+    "gemma4": GEMMA4,
+    "glm": GLM,
+    "qwen-xml": QWEN_XML,
+    "hermes": HERMES,
+    "mistral-args": MISTRAL_ARGS,
+    "mistral": MISTRAL,
+    "granite": GRANITE,
+    "llama": LLAMA,
+    "generic": GENERIC,
+}
+THOUGHT_TAGS = (ThoughtTags("<think>", "</think>"), ThoughtTags("[THINK]", "[/THINK]"))
+
+
+def find_call_format(*templates: str) -> CallFormat:
+    """That of the first template which has one."""
+    found = (form for text in templates for form in CALL_FORMATS.values() if all(sign in text for sign in form.signs))
+    return next((form for form in found if form is not GENERIC), GENERIC)
+
+
+def find_thought_tags(form: CallFormat, *templates: str) -> ThoughtTags | None:
+    found = (tags for text in templates for tags in THOUGHT_TAGS if tags.opening in text or tags.closing in text)
+    return form.thought or next(found, None)

@@ -1,0 +1,119 @@
+"""Writes a grammar in llguidance's Lark. Each method gives an expression, to be put into further rules."""
+
+import re
+from collections.abc import Iterable
+from itertools import groupby
+
+from lockstep.router.chat.formats import ID, ID_PATTERN, NAME, Spellings, to_json
+from lockstep.router.errors import ToolError
+from lockstep.router.limits import MAX_GRAMMAR_CHARS
+from lockstep.router.text.grammar import Grammar, ThoughtBudget
+from lockstep.router.text.tokenizer import Tokenizer
+
+ANYTHING = "/(?s:.*)/"
+_TAG = re.compile(r"(<[^<>\s]+>|\[/?[A-Z_]+\])")
+
+
+class Tags:
+    """A tokenizer's added tokens. To llguidance they are no text, so a grammar names each by its id."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self.ids = {text: token_id for token_id, text in tokenizer.added_tokens.items()}
+        self._ordinary = sorted(
+            token_id
+            for token_id, text in tokenizer.added_tokens.items()
+            if text[0] == "<" and text[-1] == ">" and token_id not in tokenizer.special_ids
+        )
+        self._in_text: dict[Spellings, str] = {}
+
+    def split(self, syntax: str) -> list[str | int]:
+        """Its tokens, and the texts between them."""
+        pieces: list[str | int] = []
+        for are_tokens, run in groupby(filter(None, _TAG.split(syntax)), self.ids.__contains__):
+            pieces += [self.ids[tag] for tag in run] if are_tokens else ["".join(run)]
+        return pieces
+
+    def ids_in(self, syntax: Spellings) -> frozenset[int]:
+        return frozenset(piece for each in syntax for piece in self.split(each) if isinstance(piece, int))
+
+    def in_text(self, *but: str) -> str:
+        """Any that free text may hold, as a Lark token range; empty if there is none."""
+        if but not in self._in_text:
+            excluded = {piece for syntax in but for piece in self.split(syntax)[:1]}
+            ids = [token_id for token_id in self._ordinary if token_id not in excluded]
+            runs = [[each for _, each in run] for _, run in groupby(enumerate(ids), lambda pair: pair[1] - pair[0])]
+            self._in_text[but] = f"<[{','.join(f'{run[0]}-{run[-1]}' for run in runs)}]>" if ids else ""
+        return self._in_text[but]
+
+
+class Lark:
+    """llguidance's lexer takes the longest match and never goes back. So where one text may begin like another, as a
+    spelt marker does like free text, it must be one terminal from its first character on."""
+
+    def __init__(self, tags: Tags) -> None:
+        self._tags = tags
+        self._lines: list[str] = []
+        self._names: dict[str, str] = {}
+        self._parts: dict[Grammar, str] = {}
+        self._count = self._chars = 0
+
+    def new_name(self) -> str:
+        self._count += 1
+        return f"r{self._count}"
+
+    def add(self, line: str) -> None:
+        self._lines.append(line)
+        self.spend(len(line))
+
+    def spend(self, chars: int) -> None:
+        self._chars += chars
+        if self._chars > MAX_GRAMMAR_CHARS:
+            raise ToolError(f"the schemas make a grammar of over {MAX_GRAMMAR_CHARS} characters; offer fewer tools")
+
+    def terminal(self, expression: str) -> str:
+        if expression not in self._names:
+            self._names[expression] = self.new_name().upper()
+            self.add(f"{self._names[expression]}: {expression}")
+        return self._names[expression]
+
+    def part(self, grammar: Grammar) -> str:
+        if grammar not in self._parts:
+            self._parts[grammar] = f"@part{len(self._parts)}"
+            self.spend(grammar.chars)
+        return self._parts[grammar]
+
+    def spell(self, spellings: Spellings, name: str = "", lead: str = "") -> str:
+        """Any of the spellings, with `name` filled in. `lead` is a terminal expression that precedes them."""
+        split = [self._tags.split(spelling) for spelling in spellings if spelling]
+        plain = [self._text(pieces[0], name) for pieces in split if len(pieces) == 1 and isinstance(pieces[0], str)]
+        options = [self.terminal(f"{lead} {either(plain)}".lstrip())] if plain else []
+        for pieces in split:
+            if len(pieces) > 1 or isinstance(pieces[0], int):
+                items = [f"<[{piece}]>" if isinstance(piece, int) else self._text(piece, name) for piece in pieces]
+                if lead:
+                    joined = isinstance(pieces[0], str)
+                    items[0] = self.terminal(f"{lead} {items[0]}") if joined else f"{lead} {items[0]}"
+                options.append(" ".join(items))
+        return either(options) + ("?" if options and "" in spellings else "")
+
+    def free_text(self, marker: str, not_starting: str = "", no_tags: Spellings = ()) -> tuple[str, str]:
+        """Text without the marker, and such text followed by the marker. `not_starting` is a terminal expression."""
+        text = f"/(?s:.+)/ & ~({ANYTHING} {to_json(marker)} {ANYTHING})" if marker else "/(?s:.+)/"
+        no_start = f" & ~({not_starting} {ANYTHING})" if not_starting else ""
+        run = self.terminal(text + no_start)
+        # No run follows another, or the marker could be spelt across the two.
+        tags = self._tags.in_text(marker, *no_tags)
+        tagged = f"({run}? {tags})* " if tags else ""
+        return f"{tagged}{run}?", tagged + self.spell((marker,), lead=f"{run}?")
+
+    def finish(self, start: str, budget: ThoughtBudget | None) -> Grammar:
+        return Grammar("lark", "\n".join([f"start: {start}", *self._lines]), parts=tuple(self._parts), budget=budget)
+
+    def _text(self, piece: str | int, name: str) -> str:
+        texts = [to_json(text.replace(NAME, name)) if text else "" for text in str(piece).split(ID)]
+        return texts[0] if len(texts) == 1 else self.terminal(f" {self.terminal(f'/{ID_PATTERN}/')} ".join(texts).strip())
+
+
+def either(options: Iterable[str]) -> str:
+    listed = " | ".join(dict.fromkeys(options))
+    return listed and f"({listed})"

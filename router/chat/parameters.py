@@ -1,0 +1,105 @@
+"""Reads a tool's JSON schema, for the grammar and the parser of its arguments."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from lockstep.router.chat.tools import OfferedTool
+from lockstep.router.errors import ToolError
+from lockstep.router.text.grammar.references import resolve
+
+Schema = dict[str, Any]
+
+TYPES = ("string", "object", "array", "number", "boolean", "null")
+_NUMBER_KEYWORDS = {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"}
+KEYWORDS = {
+    "string": {"minLength", "maxLength", "pattern", "format"},
+    "object": {"properties", "required", "additionalProperties", "patternProperties", "propertyNames"}
+    | {"minProperties", "maxProperties", "dependentRequired", "dependentSchemas", "unevaluatedProperties"},
+    "array": {"items", "prefixItems", "minItems", "maxItems", "uniqueItems", "contains", "unevaluatedItems"},
+    "number": _NUMBER_KEYWORDS,
+    "integer": _NUMBER_KEYWORDS,
+}
+_GENERAL = {"type", "enum", "const", "$ref", "allOf", "anyOf", "oneOf", "not", "if", "then", "else"}
+_CONSTRAINING = _GENERAL.union(*KEYWORDS.values())
+_MOST_STEPS = 100_000
+
+
+class Parameters:
+    def __init__(self, tool: OfferedTool) -> None:
+        self.tool = tool
+        self.root = {**(tool.parameters or {"properties": {}}), "type": "object"}
+        self.follows_references = False
+        self._steps = 0
+
+    def choices(self, schema: object) -> list[Schema]:
+        """The schemas of which a value must fit one, without annotations. Where it can be told, each has one `type`.
+
+        References, unions and lists of types are taken apart, unless other constraints stand beside them.
+        """
+        found: list[Schema] = []
+        waiting: list[tuple[object, Any]] = [(schema, None)]
+        seen = set()
+        for each, outer_type in waiting:
+            self._steps += 1
+            if self._steps > _MOST_STEPS:
+                raise self.refusal("its schema has too many references and unions; simplify it")
+            if each is False or (id(each), str(outer_type)) in seen:
+                continue
+            seen.add((id(each), str(outer_type)))
+            plain = {key: value for key, value in each.items() if key in _CONSTRAINING} if isinstance(each, dict) else {}
+            kind = plain.pop("type", outer_type or ("object" if "properties" in plain else None))
+            if (branches := self._branches(plain)) is not None:
+                waiting += [(branch, kind) for branch in branches]
+            elif kind is None:
+                found.append(plain)
+            else:
+                found += [_of_type(plain, name) for name in (kind if isinstance(kind, list) else [kind])]
+        return found
+
+    def types_of(self, key: str) -> set[str]:
+        """Those that an argument may have."""
+        self._steps = 0
+        objects = self.choices(self.root)
+        listed = [properties_of(each)[key] for each in objects if key in properties_of(each)]
+        schemas = listed or [each.get("additionalProperties") for each in objects]
+        return {kind for schema in schemas for each in self.choices(schema) for kind in _types(each)}
+
+    def refusal(self, problem: str) -> ToolError:
+        return ToolError(f"tool `{self.tool.name}`: {problem}")
+
+    def _branches(self, schema: Schema) -> list[Any] | None:
+        if len(schema) != 1:
+            return None
+        [(keyword, value)] = schema.items()
+        if keyword == "$ref" and (target := resolve(value, self.root)) is not None:
+            self.follows_references = True
+            return [target]
+        if not isinstance(value, list):
+            return None
+        union = keyword == "anyOf" or (keyword == "oneOf" and not self.tool.strict)
+        return value if union or (keyword == "allOf" and len(value) == 1) else None
+
+
+def properties_of(schema: Mapping[str, Any]) -> Schema:
+    properties = schema.get("properties")
+    return properties if isinstance(properties, dict) else {}
+
+
+def constants_of(schema: Schema) -> list[Any] | None:
+    values = [schema["const"]] if "const" in schema else schema.get("enum")
+    return values if isinstance(values, list) else None
+
+
+def type_of(value: Any) -> str:
+    return {str: "string", dict: "object", list: "array", bool: "boolean", type(None): "null"}.get(type(value), "number")
+
+
+def _of_type(schema: Schema, kind: Any) -> Schema:
+    relevant = _GENERAL | KEYWORDS.get(str(kind), set())
+    return {"type": kind} | {key: value for key, value in schema.items() if key in relevant}
+
+
+def _types(schema: Schema) -> list[str]:
+    if (constants := constants_of(schema)) is not None:
+        return list(map(type_of, constants))
+    return [str(schema["type"]).replace("integer", "number")] if "type" in schema else list(TYPES)

@@ -1,0 +1,112 @@
+"""Reads a JSON schema as its author meant it, and leaves out what llguidance would refuse. This runs in a helper."""
+
+import json
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+
+from llguidance import LLMatcher
+
+from lockstep.router.limits import MAX_JSON_WHITESPACE
+from lockstep.router.text.grammar.references import resolve
+
+Schema = dict[str, Any]
+
+_COMBINERS = ("allOf", "anyOf", "oneOf")
+_ASK_FOR_MORE_KEYS = {"additionalProperties", "patternProperties", "propertyNames", "minProperties"}
+_BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf")
+# llguidance knows these keywords, but not every value of them: a look-ahead, say, or the least int64.
+_MAY_FAIL = ("pattern", "format", "maxLength", "patternProperties", *_BOUNDS)
+
+
+def fit_schema(schema: object, strict: bool) -> Schema:
+    """Raises ValueError. Changes the schema in place."""
+    if not isinstance(schema, dict):
+        raise ValueError("a JSON schema must be an object")
+    everything = list(_within(schema))
+    for each in everything:
+        if "properties" in each:
+            # Strictly, this lets any string or number pass. TGI and its users mean an object.
+            each.setdefault("type", "object")
+        for keyword in _MAY_FAIL:
+            if keyword in each:
+                _try_keyword(each, keyword, strict)
+    _close_objects(everything, schema)
+    if isinstance(options := schema.get("x-guidance", {}), dict):
+        defaults: Schema = {"lenient": not strict, "coerce_one_of": not strict}
+        if options.get("whitespace_flexible", True):
+            defaults["whitespace_pattern"] = rf"[\x20\x0A\x0D\x09]{{1,{MAX_JSON_WHITESPACE}}}"
+        schema["x-guidance"] = defaults | options
+    return schema
+
+
+def _within(schema: object) -> Iterator[Schema]:
+    """A schema and all that it holds."""
+    if not isinstance(schema, dict):
+        return
+    yield schema
+    for keyword, value in schema.items():
+        if keyword in ("properties", "patternProperties", "$defs", "definitions") and isinstance(value, dict):
+            value = list(value.values())
+        elif keyword not in ("items", "prefixItems", "additionalProperties", *_COMBINERS):
+            continue
+        for part in value if isinstance(value, list) else [value]:
+            yield from _within(part)
+
+
+def _try_keyword(schema: Schema, keyword: str, strict: bool) -> None:
+    value = schema[keyword]
+    if keyword == "patternProperties":
+        alone = {"type": "object", keyword: dict.fromkeys(value, True) if isinstance(value, dict) else value}
+    elif keyword in _BOUNDS:
+        alone = {"type": "integer" if schema.get("type") == "integer" else "number", keyword: value}
+    else:
+        alone = {"type": "string", keyword: value}
+    if not LLMatcher.validate_grammar(json.dumps({"grammars": [{"json_schema": alone}]})):
+        return
+    if strict:
+        raise ValueError(f"`{keyword}`: {json.dumps(value)[:200]} cannot be enforced; remove it, or turn `strict` off")
+    del schema[keyword]
+    if keyword == "patternProperties":
+        schema["additionalProperties"] = True
+
+
+def _close_objects(everything: list[Schema], root: Schema) -> None:
+    """An object gets only the keys that it lists. JSON Schema's default is any, and then a model invents them for ever.
+
+    Schemas that describe one object together are closed by the outermost, to the keys of them all.
+    """
+    groups = [_describing(each, root) for each in everything if _combines(each)]
+    shared = {id(member) for _, *members in groups for member in members}
+    for group in groups:
+        listings = [each["properties"] for each in group if isinstance(each.get("properties"), dict)]
+        counts = Counter(key for listing in listings for key in listing)
+        twice = [value for listing in listings for key, value in listing.items() if counts[key] > 1]
+        shared |= {id(each) for value in twice for part in _within(value) for each in _describing(part, root)}
+    for group in [*groups, *([each] for each in everything if not _combines(each))]:
+        head = group[0]
+        listed = [key for each in group if isinstance(each.get("properties"), dict) for key in each["properties"]]
+        if id(head) in shared or not listed or any(each.keys() & _ASK_FOR_MORE_KEYS for each in group):
+            continue
+        required = [key for each in group if isinstance(each.get("required"), list) for key in each["required"]]
+        if isinstance(properties := head.setdefault("properties", {}), dict):
+            properties |= {key: True for key in (*listed, *map(str, required)) if key not in properties}
+            head["additionalProperties"] = False
+
+
+def _combines(schema: Schema) -> bool:
+    """Whether several schemas must hold at once. A plain choice, or a plain reference, is only ever one."""
+    several = isinstance(schema.get("allOf"), list) and len(schema["allOf"]) > 1
+    return several or len(schema.keys() & {"properties", "$ref", *_COMBINERS}) > 1
+
+
+def _describing(schema: Schema, root: Schema) -> list[Schema]:
+    """The schema, and then all others that describe the same value."""
+    found, seen = [schema], {id(schema)}
+    for each in found:
+        branches = [branch for key in _COMBINERS if isinstance(each.get(key), list) for branch in each[key]]
+        for other in (resolve(each.get("$ref"), root), *branches):
+            if isinstance(other, dict) and id(other) not in seen:
+                seen.add(id(other))
+                found.append(other)
+    return found
