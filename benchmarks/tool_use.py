@@ -78,7 +78,9 @@ def offered(task: Task) -> list[Any]:
         description, types = TOOLS[name]
         properties = {key: {"type": kind} for key, kind in types.items()}
         parameters = {"type": "object", "properties": properties, "required": list(types)}
-        tools.append({"type": "function", "function": {"name": name, "description": description, "parameters": parameters}})
+        tools.append(
+            {"type": "function", "function": {"name": name, "description": description, "parameters": parameters}}
+        )
     return tools
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, Literal, Literal
+from typing import Any, Literal
 
 from lockstep.launcher.cli import options
 from lockstep.launcher.cli.values import (

@@ -107,7 +107,9 @@ class ArgumentGrammar:
         options = [f"{member} {more}::set_bit({bit}) %if bit_clear({bit})" for bit, member in enumerate(members)]
         lark.add(f"{one}::_: " + " | ".join([*options, f"{other} {more}::_"] if other else options))
         any_left = "" if other else f" %if not(is_ones([0:{len(members)}]))"
-        lark.add(f'{more}::_: {separator} {one}::_{any_left} | ""' + (f" %if is_ones([0:{required}])" if required else ""))
+        lark.add(
+            f'{more}::_: {separator} {one}::_{any_left} | ""' + (f" %if is_ones([0:{required}])" if required else "")
+        )
         return f"({one}::0x0){optional}"
 
     def _key(self, key: str, notation: Notation) -> str:

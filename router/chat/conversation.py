@@ -31,7 +31,9 @@ class Conversation:
     tool_prompt: str | None = None  # appended to the last message when tools are offered
     template_variables: Mapping[str, Any] | None = None
     add_special_tokens: bool = False  # the tokenizer's own, on top of those that the template writes
-    separate_reasoning: bool | None = None  # False: a thought is part of the text, with its tags. None: as the flag says
+    separate_reasoning: bool | None = (
+        None  # False: a thought is part of the text, with its tags. None: as the flag says
+    )
     reasoning_effort: str | None = None  # for the template; "none" asks for no thought
     reasoning_budget: int | None = None  # the thought is closed after this many tokens
 
@@ -59,7 +61,9 @@ async def prepare(
     prompt = await service.templates.render(messages, tools or None, variables)
     ticket.hold.reserve(sys.getsizeof(prompt))
 
-    stage, thought = _find_stage(prompt, messages[-1]["content"] if is_continued(messages[-1], variables) else None, dialect)
+    stage, thought = _find_stage(
+        prompt, messages[-1]["content"] if is_continued(messages[-1], variables) else None, dialect
+    )
     separate = conversation.separate_reasoning
     shape = ReplyShape(
         format=dialect.format,
@@ -74,7 +78,13 @@ async def prepare(
         parallel_calls=conversation.parallel_calls and not isinstance(conversation.must_call, str),
     )
     grammar, marker_ids = reply_grammar(shape, dialect.tags), dialect.tags.ids_in(shape.syntax)
-    return replace(request, prompt=prompt, add_special_tokens=conversation.add_special_tokens, grammar=grammar, marker_ids=marker_ids), shape
+    return replace(
+        request,
+        prompt=prompt,
+        add_special_tokens=conversation.add_special_tokens,
+        grammar=grammar,
+        marker_ids=marker_ids,
+    ), shape
 
 
 def _callable_tools(conversation: Conversation) -> tuple[OfferedTool, ...]:

@@ -91,7 +91,10 @@ def write_value(value: Any, notation: Notation, inner: bool = False) -> str:
     if not isinstance(value, dict):
         return to_json(value)
     before, after, end = notation.before_key[0], notation.after_key[0], notation.after_value[0]
-    members = (f"{before}{write_key(key, notation)}{after}{write_value(item, notation, True)}{end}" for key, item in value.items())
+    members = (
+        f"{before}{write_key(key, notation)}{after}{write_value(item, notation, True)}{end}"
+        for key, item in value.items()
+    )
     return notation.opening[0] + separator.join(members) + notation.closing[0]
 
 

@@ -41,13 +41,19 @@ async def fit_history(history: Sequence[ChatMessage], dialect: Dialect, with_too
 
 
 async def fit_tools(tools: Sequence[OfferedTool], dialect: Dialect) -> list[dict[str, Any]]:
-    if any(tool.description is None or tool.parameters is None for tool in tools) and not await dialect.can("bare tool", True):
+    if any(tool.description is None or tool.parameters is None for tool in tools) and not await dialect.can(
+        "bare tool", True
+    ):
         none = {"type": "object", "properties": {}}
-        tools = [replace(tool, description=tool.description or "", parameters=tool.parameters or none) for tool in tools]
+        tools = [
+            replace(tool, description=tool.description or "", parameters=tool.parameters or none) for tool in tools
+        ]
     return [tool.for_template() for tool in tools]
 
 
-def explain_tools(messages: Sequence[ChatMessage], tools: Sequence[Mapping[str, Any]], dialect: Dialect) -> list[ChatMessage]:
+def explain_tools(
+    messages: Sequence[ChatMessage], tools: Sequence[Mapping[str, Any]], dialect: Dialect
+) -> list[ChatMessage]:
     """Teaches the format, and lists the tools if the template will not.
 
     This joins the first message, since not every template has a system role, and so that it stays in the prefix cache
@@ -85,7 +91,10 @@ def _with_ids(messages: list[ChatMessage], form: CallFormat) -> Iterator[ChatMes
             ]
             message, unanswered = {**message, "tool_calls": calls}, dict.fromkeys(call["id"] for call in calls)
         elif message["role"] == "tool":
-            message = {**message, "tool_call_id": fitting(message.get("tool_call_id") or next(iter(unanswered), "call"))}
+            message = {
+                **message,
+                "tool_call_id": fitting(message.get("tool_call_id") or next(iter(unanswered), "call")),
+            }
             unanswered.pop(message["tool_call_id"], None)
         yield message
 
@@ -104,7 +113,11 @@ def _one_call_at_a_time(messages: list[ChatMessage], form: CallFormat) -> list[C
     for message in messages:
         if calls := message.get("tool_calls"):
             if form.thought and message["content"] and message.get("reasoning_content"):  # it has room for only one
-                message = {**message, "content": "", "reasoning_content": _joined(message["reasoning_content"], message["content"])}
+                message = {
+                    **message,
+                    "content": "",
+                    "reasoning_content": _joined(message["reasoning_content"], message["content"]),
+                }
             split = [[{**message, "tool_calls": calls[:1]}]]
             split += [[{"role": message["role"], "content": "", "tool_calls": [call]}] for call in calls[1:]]
             turns += split
@@ -131,7 +144,9 @@ def _results_as_text(messages: list[ChatMessage], form: CallFormat) -> list[Chat
     for are_results, run in groupby(messages, key=lambda message: message["role"] == "tool"):
         if are_results:
             results = [f"<tool_response>\n{message['content']}\n</tool_response>" for message in run]
-            turns.append({"role": "user", "content": "\n".join([*results, _AFTER_RESULTS] if form is GENERIC else results)})
+            turns.append(
+                {"role": "user", "content": "\n".join([*results, _AFTER_RESULTS] if form is GENERIC else results)}
+            )
         else:
             turns.extend(run)
     return turns

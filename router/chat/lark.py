@@ -111,7 +111,9 @@ class Lark:
 
     def _text(self, piece: str | int, name: str) -> str:
         texts = [to_json(text.replace(NAME, name)) if text else "" for text in str(piece).split(ID)]
-        return texts[0] if len(texts) == 1 else self.terminal(f" {self.terminal(f'/{ID_PATTERN}/')} ".join(texts).strip())
+        return (
+            texts[0] if len(texts) == 1 else self.terminal(f" {self.terminal(f'/{ID_PATTERN}/')} ".join(texts).strip())
+        )
 
 
 def either(options: Iterable[str]) -> str:

@@ -46,7 +46,9 @@ class Parameters:
             if each is False or (id(each), str(outer_type)) in seen:
                 continue
             seen.add((id(each), str(outer_type)))
-            plain = {key: value for key, value in each.items() if key in _CONSTRAINING} if isinstance(each, dict) else {}
+            plain = (
+                {key: value for key, value in each.items() if key in _CONSTRAINING} if isinstance(each, dict) else {}
+            )
             kind = plain.pop("type", outer_type or ("object" if "properties" in plain else None))
             if (branches := self._branches(plain)) is not None:
                 waiting += [(branch, kind) for branch in branches]
@@ -91,7 +93,9 @@ def constants_of(schema: Schema) -> list[Any] | None:
 
 
 def type_of(value: Any) -> str:
-    return {str: "string", dict: "object", list: "array", bool: "boolean", type(None): "null"}.get(type(value), "number")
+    return {str: "string", dict: "object", list: "array", bool: "boolean", type(None): "null"}.get(
+        type(value), "number"
+    )
 
 
 def _of_type(schema: Schema, kind: Any) -> Schema:

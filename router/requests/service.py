@@ -1,7 +1,6 @@
 """The one door behind every API: admits a request or refuses it, submits it, and hands out what the engine sends."""
 
 import asyncio
-import hashlib
 import itertools
 import logging
 import secrets
@@ -62,7 +61,9 @@ class Service:
         self.templates = text.templates
         self.version = version("lockstep-inference")
         texts, defaults = text.digest + (settings.tool_call_format or ""), sorted(settings.sampling_defaults.items())
-        self.fingerprint = fingerprint(info.numerics, texts, settings.watermark_gamma, settings.watermark_delta, *defaults)
+        self.fingerprint = fingerprint(
+            info.numerics, texts, settings.watermark_gamma, settings.watermark_delta, *defaults
+        )
         self.max_sequences = settings.limits.max_concurrent_requests * settings.num_replicas
         self.draining = False
         kv_tokens = info.max_batch_total_tokens * settings.num_replicas

@@ -18,7 +18,11 @@ _STRING_LITERAL = re.compile(r"'(?:\\.|[^'\\])*'|\"(?:\\.|[^\"\\])*\"", re.DOTAL
 
 class ChatTemplates:
     def __init__(
-        self, sources: Mapping[str, str], special_tokens: Mapping[str, str], helper_bytes: int = CPU_HELPER_BYTES, response_template: str = ""
+        self,
+        sources: Mapping[str, str],
+        special_tokens: Mapping[str, str],
+        helper_bytes: int = CPU_HELPER_BYTES,
+        response_template: str = "",
     ) -> None:
         self.response_template = response_template  # the text of the tokenizer's description of a reply
         self._sources = sources

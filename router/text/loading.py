@@ -59,9 +59,7 @@ def load_text(
     # Only the tags in it matter, and those in its regular expressions are escaped.
     response = str(config.get("response_template") or "").replace("\\", "")
     templates = sorted((sources | {"response_template": response} if response else sources).items())
-    digest = hashlib.sha256(
-        source.encode() + ascii([deciding, sorted(named.items()), templates, code]).encode()
-    )
+    digest = hashlib.sha256(source.encode() + ascii([deciding, sorted(named.items()), templates, code]).encode())
     return ModelText(tokenizer, ChatTemplates(sources, named, helper_bytes, response), digest.hexdigest())
 
 

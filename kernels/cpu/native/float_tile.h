@@ -29,35 +29,35 @@ struct FloatTile {
   }
 
   template <int Rows, int Panels>
-static void multiply(const Tile& tile) {
-  using Stored = typename Format::Stored;
-  Vec low[Panels][Rows] = {}, high[Panels][Rows] = {};
-  const float* x = reinterpret_cast<const float*>(tile.x);
-  const uint8_t *weights = tile.weights, *ahead = tile.ahead;
-  const Index gap = tile.weight_gap, ahead_step = tile.ahead_step;
-  const float* scales = tile.scales;
-  for (Index first = 0, block_end = tile.scale_block; first < tile.depth; first += kDepthStep) {
-    if (BlockScaled && first == block_end) scales += kPanel, block_end += tile.scale_block;
-    for (const float* end = x + kDepthStep; x < end; x++, weights += kPanel * sizeof(Stored), ahead += ahead_step) {
-      UNROLL for (int panel = 0; panel < Panels; panel++) {
-        __builtin_prefetch(ahead + panel * gap);
-        VecPair w = widen_panel<Format>(reinterpret_cast<const Stored*>(weights + panel * gap));
-        if constexpr (BlockScaled) {
-          w.low *= load(scales + panel * tile.scale_gap);
-          w.high *= load(scales + panel * tile.scale_gap + kLanes);
-        }
-        UNROLL for (int row = 0; row < Rows; row++) {
-          Vec value = splat(x[row * kDepthStep]);
-          low[panel][row] = fused(value, w.low, low[panel][row]);
-          high[panel][row] = fused(value, w.high, high[panel][row]);
+  static void multiply(const Tile& tile) {
+    using Stored = typename Format::Stored;
+    Vec low[Panels][Rows] = {}, high[Panels][Rows] = {};
+    const float* x = reinterpret_cast<const float*>(tile.x);
+    const uint8_t *weights = tile.weights, *ahead = tile.ahead;
+    const Index gap = tile.weight_gap, ahead_step = tile.ahead_step;
+    const float* scales = tile.scales;
+    for (Index first = 0, block_end = tile.scale_block; first < tile.depth; first += kDepthStep) {
+      if (BlockScaled && first == block_end) scales += kPanel, block_end += tile.scale_block;
+      for (const float* end = x + kDepthStep; x < end; x++, weights += kPanel * sizeof(Stored), ahead += ahead_step) {
+        UNROLL for (int panel = 0; panel < Panels; panel++) {
+          __builtin_prefetch(ahead + panel * gap);
+          VecPair w = widen_panel<Format>(reinterpret_cast<const Stored*>(weights + panel * gap));
+          if constexpr (BlockScaled) {
+            w.low *= load(scales + panel * tile.scale_gap);
+            w.high *= load(scales + panel * tile.scale_gap + kLanes);
+          }
+          UNROLL for (int row = 0; row < Rows; row++) {
+            Vec value = splat(x[row * kDepthStep]);
+            low[panel][row] = fused(value, w.low, low[panel][row]);
+            high[panel][row] = fused(value, w.high, high[panel][row]);
+          }
         }
       }
+      x += (Rows - 1) * kDepthStep;
     }
-    x += (Rows - 1) * kDepthStep;
+    Vec* sums = reinterpret_cast<Vec*>(tile.sums);
+    UNROLL for (int panel = 0; panel < Panels; panel++) {
+      UNROLL for (int row = 0; row < Rows; row++)* sums++ = low[panel][row], *sums++ = high[panel][row];
+    }
   }
-  Vec* sums = reinterpret_cast<Vec*>(tile.sums);
-  UNROLL for (int panel = 0; panel < Panels; panel++) {
-    UNROLL for (int row = 0; row < Rows; row++)* sums++ = low[panel][row], *sums++ = high[panel][row];
-  }
-}
 };

@@ -8,7 +8,8 @@
 inline const TileKernels& tile_kernels(const Weight& weight) {
   Type type = weight.type;
   if (weight.integer) return type == Type::I16 ? kTileKernels<IntegerTile<Int16>> : kTileKernels<IntegerTile<Int8>>;
-  if (type == Type::E4m3) return weight.scale_block ? kTileKernels<FloatTile<E4m3, true>> : kTileKernels<FloatTile<E4m3>>;
+  if (type == Type::E4m3)
+    return weight.scale_block ? kTileKernels<FloatTile<E4m3, true>> : kTileKernels<FloatTile<E4m3>>;
   if (type == Type::I8) return weight.scale_block ? kTileKernels<FloatTile<I8, true>> : kTileKernels<FloatTile<I8>>;
   if (type == Type::Bf16) return kTileKernels<FloatTile<Bf16>>;
   return type == Type::F16 ? kTileKernels<FloatTile<F16>> : kTileKernels<FloatTile<F32>>;
@@ -61,7 +62,8 @@ class Product {
 
  private:
   static constexpr Index kPrefetchBytes = 8 << 10;
-  static inline const Index kBlockBytes = std::clamp<Index>(sysconf(_SC_LEVEL2_CACHE_SIZE) * 3 / 8, 192 << 10, 480 << 10);
+  static inline const Index kBlockBytes =
+      std::clamp<Index>(sysconf(_SC_LEVEL2_CACHE_SIZE) * 3 / 8, 192 << 10, 480 << 10);
 
   struct Block {
     int32_t expert, first, rows;

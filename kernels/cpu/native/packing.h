@@ -31,7 +31,8 @@ inline Op pack(Context, Arguments in) {
     for (Index first = 0; first < inputs; first += kRun) {
       for (int column = 0; column < kPanel; column++) {
         if (weight.output_of(index, column) >= weight.outputs) continue;
-        auto* row = reinterpret_cast<uint8_t*>(source.value) + weight.row_of(expert, index, column) * inputs * weight.width;
+        auto* row =
+            reinterpret_cast<uint8_t*>(source.value) + weight.row_of(expert, index, column) * inputs * weight.width;
         copy(weight, row, panel, column, first, std::min(kRun, inputs - first));
       }
     }

@@ -30,7 +30,10 @@ INLINE Ints dot_bytes(Ints sums, Ints w, const int8_t* x) {
 }
 #else
 INLINE Ints dot_shorts(Ints sums, ShortGroups w, const int16_t* x) {
-  asm("vpmaddwd %2, %1, %%ymm15; vpaddd %%ymm15, %0, %0" : "+x"(sums) : "x"(w), "x"(load<int32_t>(x) + Ints{}) : "xmm15");
+  asm("vpmaddwd %2, %1, %%ymm15; vpaddd %%ymm15, %0, %0"
+      : "+x"(sums)
+      : "x"(w), "x"(load<int32_t>(x) + Ints{})
+      : "xmm15");
   return sums;
 }
 #endif
