@@ -14,7 +14,18 @@ from torch import Tensor
 
 from benchmarks.limits import measure_limits
 from lockstep.kernels.cpu.ops import CpuOps
-from lockstep.kernels.layouts import BLOCK_TOKENS, Batch, Choices, Extent, Heads, KvCache, LogitRows, Weight
+from lockstep.kernels.layouts import (
+    BLOCK_TOKENS,
+    Batch,
+    Choices,
+    Extent,
+    Heads,
+    KvCache,
+    LogitRows,
+    Matrix,
+    Weight,
+    WeightFormat,
+)
 from lockstep.proto.sampling import Sampling
 
 LAYERS, VOCAB = 32, 49152
@@ -58,8 +69,10 @@ def products(ops: CpuOps, dtype: torch.dtype, integer: bool = False) -> Iterator
 
     def pack(matrix: Tensor) -> Weight:
         if integer:
-            return ops.quantize(matrix, dtype, torch.ones(matrix.shape[1]))
-        return ops.pack(matrix.to(dtype), torch.ones(len(matrix), 1) if dtype.itemsize == 1 else None)
+            return ops.pack(
+                Matrix(matrix, WeightFormat(matrix.dtype, codes=dtype), equalizers=torch.ones(matrix.shape[1]))
+            )
+        return ops.pack(Matrix.of(matrix.to(dtype), torch.ones(len(matrix), 1) if dtype.itemsize == 1 else None))
 
     matrices = [torch.randn(shape) * 20 for shape in MATRICES]
     weights = [pack(matrix) for matrix in matrices * LAYERS]

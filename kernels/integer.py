@@ -5,6 +5,8 @@
 2. The inputs are cut into blocks. In each, a row of weights and a row of activations get a scale and integer codes.
 3. A block's dot product is exact in int32, so the order of its terms cannot matter.
 4. Blocks are added up in order: sum = fma(float(dot), activation scale * weight scale, sum).
+
+4-bit weights bring their own codes and scales. They have no equalizers, and meet int8 activations that are not rotated.
 """
 
 from typing import NamedTuple
@@ -12,6 +14,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
+
+from lockstep.kernels.layouts import FP4_VALUES, Matrix
 
 LENGTH = 46320  # of an int16 block. Rounding adds 8 at most, so by Cauchy-Schwarz a dot product is under 2**31.
 MOST_DOUBLINGS = 6  # between an equalizer and 1
@@ -32,9 +36,9 @@ def equalizers_of(peaks: Tensor) -> Tensor:
     return (exponents << 23).view(torch.float32)
 
 
-def quantize(rows: Tensor, codes: torch.dtype) -> list[tuple[Tensor, Tensor]]:
+def quantize(rows: Tensor, codes: torch.dtype, scheme: Scheme | None = None) -> list[tuple[Tensor, Tensor]]:
     """The codes, as int64, and the scales of each block of float32 rows."""
-    block, step = SCHEMES[codes]
+    block, step = scheme or SCHEMES[codes]
     blocks = []
     for values in pad(rows, (0, -rows.shape[1] % step)).split(block, dim=1):
         if codes == torch.int8:
@@ -59,6 +63,21 @@ def multiply(x: Tensor, matrix: Tensor, codes: torch.dtype, equalizers: Tensor) 
             raise OverflowError(f"a block's dot product is {dots.abs().max()}")
         total = (dots.float().double() * (x_scales * (w_scales.T * unit)).double() + total).float()
     return total
+
+
+def multiply_groups(x: Tensor, matrix: Matrix) -> Tensor:
+    """x @ matrix.T, for 4-bit weights."""
+    assert matrix.format.groups and matrix.group_scales is not None and matrix.scales is not None
+    size, codes = matrix.format.groups.size, matrix.nibbles().long()
+    block = 16 if (size | matrix.in_features) % 32 else 32
+    blocks = quantize(x if matrix.order is None else x[:, matrix.order], torch.int8, Scheme(block, step=1))
+    total = torch.zeros(len(x), matrix.rows)
+    for index, ((x_codes, x_scales), w_codes) in enumerate(zip(blocks, codes.split(block, dim=1), strict=True)):
+        group = index * block // size
+        levels = torch.tensor(FP4_VALUES)[w_codes] if matrix.zeros is None else w_codes - matrix.zeros[:, group, None]
+        scales = x_scales * matrix.group_scales[:, group].float()
+        total = ((x_codes @ levels.T).double() * scales.double() + total).float()
+    return total * matrix.scales.T
 
 
 def _rotate(values: Tensor, size: int) -> Tensor:

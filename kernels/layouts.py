@@ -1,8 +1,8 @@
 """The bundles of tensors and sizes that ops take. `ops.py` explains the annotations."""
 
 import enum
-from dataclasses import dataclass
-from typing import Annotated
+from dataclasses import dataclass, replace
+from typing import Annotated, Any
 
 import torch
 from torch import Tensor
@@ -12,6 +12,7 @@ from lockstep.proto.sampling import BLOCK_TOKENS as BLOCK_TOKENS
 MAX_HEAD_DIM = 512
 SWIGLU_ALPHA, SWIGLU_LIMIT = 1.702, 7.0
 MAX_KEY_DIM, MAX_TAPS = 256, 8  # of a recurrent layer
+FP4_VALUES = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)  # twice those of e2m1
 FP8_DTYPES = (torch.float8_e4m3fn, torch.float8_e5m2)
 
 Count = Annotated[Tensor, "i32[1]"]  # of live rows; the rest are padding
@@ -35,21 +36,77 @@ class Activation(enum.IntEnum):
 
 
 @dataclass(frozen=True)
+class Grouping:
+    """Of 4-bit codes. One stands for (code - its group's zero point) or FP4_VALUES[code], times its group's scale."""
+
+    size: int  # a multiple of 16, as a row's length is; the last group may be shorter
+    fp4: bool = False
+    reordered: bool = False  # the inputs are permuted first
+
+
+@dataclass(frozen=True)
 class WeightFormat:
     """How a matrix is kept: as floats, or as codes that float32 scales multiply."""
 
-    dtype: torch.dtype
+    dtype: torch.dtype  # uint8 holds two 4-bit codes, the earlier one in its low half
     scaled: bool = False
     scale_block: int | None = None  # the inputs that share a scale; None is a whole row
-    codes: torch.dtype | None = None  # the integers that `Ops.quantize` turns the floats into
+    codes: torch.dtype | None = None  # the integers that the CPU turns the floats into: see `integer.py`
+    groups: Grouping | None = None
+
+    def row_length(self, in_features: int) -> int:
+        return in_features // 2 if self.groups else in_features
 
     def scales_per_row(self, in_features: int) -> int:
         return -(-in_features // (self.scale_block or in_features)) if self.scaled else 0
 
+    def groups_per_row(self, in_features: int) -> int:
+        return -(-in_features // self.groups.size) if self.groups else 0
+
+    def group_bytes_per_row(self, in_features: int) -> int:
+        return self.groups_per_row(in_features) * (2 if self.groups and self.groups.fp4 else 3)
+
+    def bytes_per_input(self) -> int:
+        """For an equalizer or a place in the order."""
+        return 4 * bool(self.codes or (self.groups and self.groups.reordered))
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """A weight on the host. With experts, every tensor but the equalizers has one more dimension, in front."""
+
+    values: Tensor  # [out, format.row_length(in)]
+    format: WeightFormat
+    scales: Tensor | None = None  # float32 [out, format.scales_per_row(in)]
+    equalizers: Tensor | None = None  # float32 [in], with `format.codes`
+    group_scales: Tensor | None = None  # float16 [out, groups], below 512
+    zeros: Tensor | None = None  # uint8 [out, groups], up to 16
+    order: Tensor | None = None  # int32 [in]: the input that each column of codes multiplies
+
+    @classmethod
+    def of(cls, values: Tensor, scales: Tensor | None = None, scale_block: int | None = None) -> "Matrix":
+        return cls(values, WeightFormat(values.dtype, scales is not None, scale_block), scales)
+
+    @property
+    def num_experts(self) -> int | None:
+        return len(self.values) if self.values.dim() == 3 else None
+
+    @property
+    def rows(self) -> int:
+        return self.values.shape[-2]
+
+    @property
+    def in_features(self) -> int:
+        return self.values.shape[-1] * (2 if self.format.groups else 1)
+
+    def nibbles(self) -> Tensor:
+        """[..., out, in]: a byte for each 4-bit code."""
+        return torch.stack([self.values & 15, self.values >> 4], dim=-1).flatten(-2)
+
 
 @dataclass(frozen=True)
 class Weight:
-    """A matrix, or one for each expert, as `Ops.pack` laid it out. Only that backend reads `data` and `scales`."""
+    """A matrix, or one for each expert, as `Ops.pack` laid it out. Only that backend reads its tensors."""
 
     data: Tensor
     scales: Tensor | None
@@ -58,7 +115,23 @@ class Weight:
     scale_block: int | None = None
     num_experts: int | None = None
     activation: Activation = Activation.NONE
-    equalizers: Tensor | None = None  # only for integer arithmetic
+    equalizers: Tensor | None = None
+    group_size: int | None = None
+    fp4: bool = False
+    order: Tensor | None = None
+    group_scales: Tensor | None = None  # these two, unless the backend keeps them among the codes
+    zeros: Tensor | None = None
+
+    @classmethod
+    def holding(cls, matrix: Matrix, activation: Activation, data: Tensor, **tensors: Any) -> "Weight":
+        groups, outputs = matrix.format.groups, matrix.rows // (1 + activation.gated)
+        sizes = outputs, matrix.in_features, matrix.format.scale_block, matrix.num_experts
+        grouping: dict[str, Any] = {"group_size": groups.size, "fp4": groups.fp4} if groups else {}
+        return cls(data, tensors.pop("scales", None), *sizes, activation, **grouping, **tensors)
+
+    def of_expert(self, index: int) -> "Weight":
+        """A view of one expert of an unquantized weight."""
+        return replace(self, data=self.data.chunk(self.num_experts or 1)[index], num_experts=1)
 
     @property
     def gated(self) -> bool:
@@ -198,7 +271,7 @@ class Extent:
     logit_rows: int
     positions: int
     heads: Heads
-    features: int  # the widest input or output of a layer's matrix; of a gated one, its inputs and rows together
+    features: int  # the widest input of a matrix, or the most experts
     vocab_size: int
     num_experts: int = 0
     experts_per_token: int = 0

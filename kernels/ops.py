@@ -36,6 +36,7 @@ from lockstep.kernels.layouts import (
     Heads,
     KvCache,
     LogitRows,
+    Matrix,
     Norm,
     Scoring,
     StateSlots,
@@ -74,26 +75,11 @@ class Ops:
         """Allocate the backend's scratch memory, once, before any op runs. See its `scratch_bytes(extent)`."""
 
     @abstractmethod
-    def pack(
-        self,
-        matrix: Tensor,
-        scales: Tensor | None = None,
-        scale_block: int | None = None,
-        activation: Activation = Activation.NONE,
-    ) -> Weight:
-        """Copy a host matrix, [out, in] or [experts, out, in], to the device in the backend's layout.
+    def pack(self, matrix: Matrix, activation: Activation = Activation.NONE, into: Weight | None = None) -> Weight:
+        """Copy a matrix to the device in the backend's layout. Its matmuls end in `activation`.
 
-        It is float32, float16, bfloat16, float8_e4m3fn or int8. The last two come with float32 `scales`, shaped
-        [..., out, ceil(in / scale_block)]; a `scale_block` of None means one scale per row.
-
-        Its matmuls end in `activation`.
+        `into` is an earlier weight of the same shape and format. It is overwritten, so captured steps stay valid.
         """
-
-    def quantize(
-        self, matrix: Tensor, codes: torch.dtype, equalizers: Tensor, activation: Activation = Activation.NONE
-    ) -> Weight:
-        """As `pack`, for a matrix of floats that is to be multiplied as `integer.py` says. Only the CPU does that."""
-        raise NotImplementedError(f"{type(self).__name__} has no integer arithmetic")
 
     @abstractmethod
     def capture(self, step: Callable[[], None]) -> Callable[[], None]:
@@ -170,8 +156,9 @@ class Ops:
         ],
         live: Count,
         bias: Annotated[Tensor | None, "f32[weight.rows]"] = None,
+        addend: Annotated[Tensor | None, "act[T, weight.rows]"] = None,
     ) -> None:
-        """out = x @ weight.T + bias, and then the weight's activation."""
+        """out = x @ weight.T + bias + addend, and then the weight's activation."""
 
     @op
     def rope_and_store(
@@ -270,7 +257,7 @@ class Ops:
         live: Count,
         bias: Annotated[Tensor | None, "f32[weight.num_experts, weight.rows]"] = None,
     ) -> None:
-        """out[t, j] is `matmul` of x[t] with expert_ids[t, j], grouped by expert; of x[t, j] if `x` has three dimensions.
+        """out[t, j] is `matmul` with expert_ids[t, j] of x[t], or of x[t, j] if `x` has three dimensions.
 
         In a [T, K, N] activation, stride(0) equals K * stride(1).
         """
@@ -294,6 +281,16 @@ class Ops:
         live: Count,
     ) -> None:
         """out[i] = x[rows[i]], for activations or residuals."""
+
+    @op
+    def put_rows(
+        self,
+        x: Annotated[Tensor, "act[R, N]"],
+        rows: Annotated[Tensor, "i32[R]"],
+        out: Annotated[Tensor, "act[_, N]"],
+        live: Count,
+    ) -> None:
+        """out[rows[i]] = x[i]."""
 
     @op
     def sample(

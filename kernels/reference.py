@@ -13,6 +13,7 @@ from torch.nn.functional import gelu
 
 from lockstep.kernels.layouts import (
     BLOCK_TOKENS,
+    FP4_VALUES,
     PLAIN_SCORING,
     SWIGLU_ALPHA,
     SWIGLU_LIMIT,
@@ -24,6 +25,7 @@ from lockstep.kernels.layouts import (
     Heads,
     KvCache,
     LogitRows,
+    Matrix,
     Norm,
     NormKind,
     Scoring,
@@ -49,22 +51,10 @@ class ReferenceOps(Ops):
     def reserve(self, extent: Extent) -> None:
         """The reference keeps no scratch memory."""
 
-    def pack(
-        self,
-        matrix: Tensor,
-        scales: Tensor | None = None,
-        scale_block: int | None = None,
-        activation: Activation = Activation.NONE,
-    ) -> Weight:
-        return Weight(
-            data=matrix.to(self.device, copy=True),
-            scales=None if scales is None else scales.to(self.device, copy=True),
-            out_features=matrix.shape[-2] // (1 + activation.gated),
-            in_features=matrix.shape[-1],
-            scale_block=scale_block,
-            num_experts=matrix.shape[0] if matrix.dim() == 3 else None,
-            activation=activation,
-        )
+    def pack(self, matrix: Matrix, activation: Activation = Activation.NONE, into: Weight | None = None) -> Weight:
+        values = dequantize(matrix)
+        data = into.data.copy_(values) if into else values.to(self.device)
+        return Weight.holding(matrix, activation, data)
 
     def capture(self, step: Callable[[], None]) -> Callable[[], None]:
         return step
@@ -105,10 +95,18 @@ class ReferenceOps(Ops):
         scaled = x[:n].double() * scale
         x[:n] = scaled.clamp(-cap, cap) if cap and hard else _soft_cap(scaled, cap)
 
-    def matmul(self, x: Tensor, weight: Weight, out: Tensor, live: Tensor, bias: Tensor | None = None) -> None:
+    def matmul(
+        self,
+        x: Tensor,
+        weight: Weight,
+        out: Tensor,
+        live: Tensor,
+        bias: Tensor | None = None,
+        addend: Tensor | None = None,
+    ) -> None:
         n = int(live)
-        product = x[:n].double() @ _dequantize(weight).T
-        out[:n] = _activate(product if bias is None else product + bias, weight)
+        product = x[:n].double() @ weight.data.T + (0 if bias is None else bias)
+        out[:n] = _activate(product if addend is None else product + addend[:n], weight)
 
     def rope_and_store(
         self,
@@ -233,7 +231,7 @@ class ReferenceOps(Ops):
     def expert_matmul(
         self, x: Tensor, weight: Weight, expert_ids: Tensor, out: Tensor, live: Tensor, bias: Tensor | None = None
     ) -> None:
-        for expert, matrix in enumerate(_dequantize(weight)):
+        for expert, matrix in enumerate(weight.data):
             tokens, choices = (expert_ids[: int(live)] == expert).nonzero(as_tuple=True)
             inputs = x[tokens, choices] if x.dim() == 3 else x[tokens]
             product = inputs.double() @ matrix.T + (0 if bias is None else bias[expert])
@@ -246,6 +244,10 @@ class ReferenceOps(Ops):
     def take_rows(self, x: Tensor, rows: Tensor, out: Tensor, live: Tensor) -> None:
         n = int(live)
         out[:n] = x[rows[:n]]
+
+    def put_rows(self, x: Tensor, rows: Tensor, out: Tensor, live: Tensor) -> None:
+        n = int(live)
+        out[rows[:n]] = x[:n]
 
     def sample(
         self, logits: Tensor, rows: LogitRows, batch: Batch, slot_tokens: Tensor, last_sampled: Tensor, out: Choices
@@ -288,11 +290,18 @@ def _mix(x: np.ndarray, constants: tuple[int, ...]) -> np.ndarray:
     return x ^ (x >> e)
 
 
-def _dequantize(weight: Weight) -> Tensor:
-    matrix = weight.data.double()
-    if weight.scales is None:
-        return matrix
-    return matrix * weight.scales[..., torch.arange(weight.in_features) // (weight.scale_block or weight.in_features)]
+def dequantize(matrix: Matrix) -> Tensor:
+    """As float64."""
+    format, inputs = matrix.format, torch.arange(matrix.in_features)
+    if format.groups and matrix.group_scales is not None:
+        codes, groups = matrix.nibbles().long(), inputs // format.groups.size
+        levels = torch.tensor(FP4_VALUES)[codes] if matrix.zeros is None else codes - matrix.zeros[..., groups]
+        values = levels.double() * matrix.group_scales[..., groups]
+    else:
+        values = matrix.values.double()
+    if matrix.scales is not None:
+        values = values * matrix.scales[..., inputs // (format.scale_block or len(inputs))]
+    return values if matrix.order is None else values.take_along_dim(matrix.order.argsort()[..., None, :], -1)
 
 
 def _activate(product: Tensor, weight: Weight) -> Tensor:

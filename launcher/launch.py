@@ -21,6 +21,7 @@ from lockstep.launcher.host.instance import Instance
 from lockstep.launcher.host.machine import Gpus
 from lockstep.launcher.host.placement import Layout, Seat
 from lockstep.launcher.hub import models
+from lockstep.launcher.hub.companions import Companions, find_companions
 from lockstep.launcher.hub.contents import CONFIG, Need
 from lockstep.launcher.plan import run_planner
 from lockstep.launcher.supervise import events
@@ -53,6 +54,7 @@ class _Launch:
     flags: Flags
     layout: Layout
     model: ModelSettings
+    companions: Companions
     instance: Instance
     local: LocalNode
     stopper: Stopper
@@ -70,11 +72,14 @@ async def launch(flags: Flags, spawner: Spawner, stopper: Stopper) -> None:
             Instance(flags.shard_uds_path, flags.model_id, layout.shards, layout.replicas)
         )
         model = await _find_model(flags, layout, gpus, instance)
+        companions = await find_companions(flags, model, Need.WEIGHTS)
         shards = [
-            settings.shard_settings(flags, model, layout, seat, place)
+            settings.shard_settings(flags, model, companions, layout, seat, place)
             for seat, place in zip(seats, layout.ranks_on(flags.node_rank), strict=True)
         ]
-        parts = _Launch(flags, layout, model, instance, LocalNode(shards, layout, instance, spawner), stopper)
+        parts = _Launch(
+            flags, layout, model, companions, instance, LocalNode(shards, layout, instance, spawner), stopper
+        )
         if reserved:
             await _lead(parts, reserved, secret)
         elif secret:
@@ -166,6 +171,10 @@ def _facts(parts: _Launch) -> dict[str, str]:
         "num_replicas": layout.replicas,
         "dtype": model.dtype,
         "quantize": model.quantize,
+        "arithmetic": model.arithmetic,
+        "draft_model": parts.flags.draft_model,
+        "lora_adapters": list(parts.companions.adapters.paths) or None,
+        "max_loras": parts.companions.adapters.slots or None,
         "kv_cache_dtype": model.kv_cache_dtype,
         "config_override": sorted(model.config_overrides.items()) or None,
         "cuda_graphs": parts.flags.cuda_graphs,
@@ -186,7 +195,7 @@ def _start_router(parts: _Launch, reserved: _Ports, membership: Membership) -> C
     router = Child(Process("lockstep.router", pass_fds=descriptors, heeds=[signal.SIGTERM]))
     router.send(
         replace(
-            settings.router_settings(parts.flags, parts.model, parts.layout, membership.instance_id),
+            settings.router_settings(parts.flags, parts.model, parts.companions, parts.layout, membership.instance_id),
             secret=membership.secret,
             hostname=reserved.hostname,
             http_fd=reserved.http.bound.fileno(),

@@ -12,6 +12,7 @@ from lockstep.launcher.cli.flags import Flags
 from lockstep.launcher.host import machine, placement
 from lockstep.launcher.host.placement import Layout, Seat
 from lockstep.launcher.hub import models
+from lockstep.launcher.hub.companions import find_companions
 from lockstep.launcher.hub.contents import CONFIG, Need
 from lockstep.launcher.supervise.child import Child
 from lockstep.launcher.supervise.process import Process
@@ -47,7 +48,10 @@ async def run_planner(
     places = layout.ranks_on(flags.node_rank)
     threads = flags.threads or placement.default_threads(len(places), machine.find_cpus())
     seat = Seat("cuda:0") if layout.device == "cuda" else Seat(threads=threads)
-    shard = settings.shard_settings(flags, settings.model_settings(flags, found), layout, seat, places[0])
+    model = settings.model_settings(flags, found)
+    shard = settings.shard_settings(
+        flags, model, await find_companions(flags, model, Need.CONFIG), layout, seat, places[0]
+    )
     logs.flush()  # warnings come before the plan
     planner = Child(Process("lockstep.shard.planning", *["--json"] * as_json, stdout=output))
     planner.send(replace(shard, memory=replace(shard.memory, device_bytes=device_bytes)))

@@ -4,8 +4,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from lockstep.launcher.cli.flags import Flags
+from lockstep.launcher.cli.flags import STAND_INS, Flags
 from lockstep.launcher.host.placement import Layout, Seat
+from lockstep.launcher.hub.companions import Companions
 from lockstep.launcher.hub.contents import CONFIG
 from lockstep.launcher.hub.generation_config import sampling_defaults
 from lockstep.proto.runtime.files import read_json
@@ -20,7 +21,8 @@ from lockstep.proto.settings import (
     ShardSettings,
 )
 
-_QUANTIZERS: dict[str | None, Any] = {"fp8": "fp8", "int8": "int8", "eetq": "int8"}  # others are read from the config
+# The other schemes are read from the config.
+_QUANTIZERS: dict[Any, Any] = {"fp8": "fp8", "int8": "int8", "int4": "int4", "eetq": "int8", **STAND_INS}
 _KV_SPELLINGS: dict[str | None, Any] = {"fp8": "fp8_e4m3fn"}
 
 _LAUNCHER_BYTES = 48 << 20
@@ -62,18 +64,21 @@ def batch_limits(flags: Flags) -> BatchLimits:
 def _reserved_bytes(flags: Flags, model: ModelSettings) -> int:
     if flags.node_rank:
         return _LAUNCHER_BYTES
-    vocab_size = read_json(Path(model.path, CONFIG)).get("vocab_size")
+    config = read_json(Path(model.path, CONFIG))
+    vocab_size = (text if isinstance(text := config.get("text_config"), dict) else config).get("vocab_size")
     return _LAUNCHER_BYTES + _ROUTER_BYTES + _BYTES_A_TOKEN * (vocab_size if isinstance(vocab_size, int) else 0)
 
 
 def shard_settings(
-    flags: Flags, model: ModelSettings, layout: Layout, seat: Seat, place: tuple[int, int]
+    flags: Flags, model: ModelSettings, companions: Companions, layout: Layout, seat: Seat, place: tuple[int, int]
 ) -> ShardSettings:
     """All that stays the same when a replica is restarted. `LocalNode` adds the instance and the run directory."""
     return ShardSettings(
         instance_id="",
         run_dir="",
         model=model,
+        draft_model=companions.draft_model,
+        adapters=companions.adapters,
         limits=batch_limits(flags),
         memory=MemorySettings(
             limit_bytes=flags.memory_limit,
@@ -94,11 +99,15 @@ def shard_settings(
     )
 
 
-def router_settings(flags: Flags, model: ModelSettings, layout: Layout, instance_id: str) -> RouterSettings:
+def router_settings(
+    flags: Flags, model: ModelSettings, companions: Companions, layout: Layout, instance_id: str
+) -> RouterSettings:
     """All but the ports and the secret."""
     return RouterSettings(
         instance_id=instance_id,
         model=model,
+        draft_model=companions.draft_model,
+        adapters=companions.adapters,
         limits=batch_limits(flags),
         log=log_settings(flags),
         num_replicas=layout.replicas,

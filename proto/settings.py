@@ -7,6 +7,21 @@ from typing import Any, Literal
 CPU_HELPER_BYTES = 160 << 20
 GPU_HELPER_BYTES = 1 << 30
 
+MTP = "mtp"  # as a draft model's id: the checkpoint's own multi-token prediction head
+ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+TOOL_CALL_FORMATS = (
+    "harmony",
+    "gemma4",
+    "glm",
+    "qwen-xml",
+    "hermes",
+    "mistral-args",
+    "mistral",
+    "granite",
+    "llama",
+    "generic",
+)
+
 
 @dataclass(frozen=True, kw_only=True)
 class LogSettings:
@@ -21,10 +36,18 @@ class ModelSettings:
     sha: str | None = None
     pipeline_tag: str | None = None
     dtype: Literal["float32", "float16", "bfloat16"] | None = None  # None: the checkpoint's
-    quantize: Literal["fp8", "int8"] | None = None
+    quantize: Literal["fp8", "int8", "int4"] | None = None
     arithmetic: Literal["integer", "float"] | None = None  # None: integer wherever it can serve
     kv_cache_dtype: Literal["fp8_e4m3fn", "fp8_e5m2", "float32"] | None = None
     config_overrides: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, kw_only=True)
+class AdapterSettings:
+    paths: dict[str, str] = field(default_factory=dict)  # the folders of those that the launch starts with, by name
+    slots: int = 0  # how many can be loaded at once
+    max_rank: int | None = None  # the launch's own adapters always fit
+    update_dir: str | None = None  # where adapters and weights may be loaded from while serving
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,6 +86,8 @@ class ShardSettings:
     instance_id: str
     run_dir: str  # private to this start of this replica: sockets, file store and shared memory go here
     model: ModelSettings
+    draft_model: ModelSettings | None = None
+    adapters: AdapterSettings = field(default_factory=AdapterSettings)
     limits: BatchLimits = BatchLimits()
     memory: MemorySettings = MemorySettings()
     log: LogSettings = LogSettings()
@@ -84,6 +109,8 @@ class ShardSettings:
 class RouterSettings:
     instance_id: str
     model: ModelSettings
+    draft_model: ModelSettings | None = None
+    adapters: AdapterSettings = field(default_factory=AdapterSettings)
     limits: BatchLimits = BatchLimits()
     log: LogSettings = LogSettings()
     num_replicas: int = 1

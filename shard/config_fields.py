@@ -12,10 +12,11 @@ from lockstep.proto.runtime.errors import StartupError
 class Fields:
     """One JSON object. A null counts as absent, and an absent key without a default is an error."""
 
-    def __init__(self, values: Mapping[str, Any], prefix: str = "") -> None:
+    def __init__(self, values: Mapping[str, Any], prefix: str = "", source: str | None = None) -> None:
+        """`source` names the file, if it is not the model's config."""
         self.values = values
         self.asked: set[str] = set()
-        self._prefix = prefix
+        self._prefix, self._source = prefix, source
 
     def has(self, key: str) -> bool:
         self.asked.add(key)
@@ -61,14 +62,13 @@ class Fields:
         value = self._get(key, {})
         if not isinstance(value, dict):
             raise self.invalid(key, "an object")
-        return Fields(value, f"{self._prefix}{key}.")
+        return Fields(value, f"{self._prefix}{key}.", self._source)
 
     def invalid(self, key: str, expected: str) -> StartupError:
         found = json.dumps(self.values[key])[:80] if self.has(key) else "missing"
-        return StartupError(
-            f"{self._prefix}{key} in the model's config is {found}, but must be {expected}; "
-            "mend config.json or set it with --config-override"
-        )
+        where = self._source or "the model's config"
+        remedy = "mend the file" if self._source else "mend config.json or set it with --config-override"
+        return StartupError(f"{self._prefix}{key} in {where} is {found}, but must be {expected}; {remedy}")
 
     def _get(self, key: str, default: Any) -> Any:
         return self.values[key] if self.has(key) else default

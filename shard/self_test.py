@@ -12,7 +12,7 @@ from torch import Tensor
 from lockstep.kernels.cuda.sizes import ATTENTION_SPLIT
 from lockstep.kernels.layouts import Extent
 from lockstep.kernels.ops import Ops
-from lockstep.kernels.testing import attention, matmul, rows, sampling
+from lockstep.kernels.testing import attention, matmul, recurrent, rows, sampling
 from lockstep.kernels.testing.catalogue import accuracy, standalone
 from lockstep.kernels.testing.rig import Case, Mismatch, require_same_bits
 from lockstep.proto.runtime.errors import StartupError
@@ -59,7 +59,7 @@ def run(planner: Planner, runner: Runner, gather: Gather | None, ops: Ops) -> No
 def kernel_cases(planner: Planner) -> list[Case]:
     config, partition = planner.config, planner.partitions[planner.settings.rank]
     format = cast(MatrixSource, layer_sources(partition, 0)["down"]).format
-    storage = matmul.Storage(format.dtype, format.scale_block)
+    storage = matmul.Storage(format.dtype, format.scale_block, groups=format.groups)
     layers = dict.fromkeys(
         attention.AttentionShape(
             partition.heads_of(each),
@@ -82,6 +82,8 @@ def kernel_cases(planner: Planner) -> list[Case]:
         *(accuracy(attention.mixed_step, layer, CONTEXT) for layer in layers),
         standalone(sampling.every_rule, config.vocab_size, ("greedy", "everything")),
     ]
+    if delta := config.delta:
+        cases.append(accuracy(recurrent.mixed_recurrence, partition.delta_heads(delta), delta.taps))
     if experts := config.experts:
         cases += [
             accuracy(rows.routing, experts.num_experts, experts.per_token, experts.normalize, experts.sigmoid),

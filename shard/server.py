@@ -19,6 +19,7 @@ from lockstep.proto.settings import ShardSettings
 from lockstep.shard.devices.device import Device
 from lockstep.shard.execution.inputs import MalformedStep
 from lockstep.shard.execution.runner import Runner
+from lockstep.shard.updates import Updater
 
 Outcome = TypeVar("Outcome")
 WarmUp = Callable[[pb.Capacity], tuple[Runner, pb.WarmupResponse]]
@@ -42,11 +43,12 @@ class ShardService(shard_pb2_grpc.ShardServicer):
         device: Device,
         info: pb.InfoResponse,
         warm_up: WarmUp,
+        updater: Updater,
         fail: Callable[[str, Exception], None],
     ) -> None:
         """`fail` is told what was being done when the rank broke. It ends the process: the others wait on this one."""
         self._settings, self._device, self._info = settings, device, info
-        self._warm_up, self._fail = warm_up, fail
+        self._warm_up, self._updater, self._fail = warm_up, updater, fail
         self._warming = threading.Lock()  # taken once and never released
         self._runner: Runner | None = None
         self._turn = threading.Condition(threading.Lock())
@@ -72,6 +74,23 @@ class ShardService(shard_pb2_grpc.ShardServicer):
             self._fail("warm-up", error)
             raise
         return response
+
+    def Stage(self, request: pb.Change, context: grpc.ServicerContext) -> pb.Staged:
+        assert self._runner
+        try:
+            return pb.Staged(digest=self._updater.stage(request, self._runner.model))
+        except StartupError as error:
+            return pb.Staged(refusal=str(error).encode(errors="replace").decode())
+
+    def Apply(self, request: pb.Change, context: grpc.ServicerContext) -> pb.Applied:
+        assert self._runner
+        try:
+            with self._turn:
+                self._updater.apply(request, self._runner.model)
+        except Exception as error:  # the weights are now neither the old ones nor the new
+            self._fail("an update", error)
+            raise
+        return pb.Applied()
 
     def Prefill(self, steps: Iterator[pb.Step], context: grpc.ServicerContext) -> Iterator[pb.StepResult]:
         try:

@@ -8,17 +8,18 @@ from functools import partial
 import grpc
 import torch
 
-from lockstep.proto.revisions import REVISIONS
+from lockstep.proto.revisions import INTEGER_NUMERICS, REVISIONS
 from lockstep.proto.runtime.pretrained import Helper
 from lockstep.proto.settings import ShardSettings
 from lockstep.proto.shard_pb2 import Capacity, InfoResponse
 from lockstep.shard.devices.cpu import claim_memory
 from lockstep.shard.devices.device import Device, find_backend
 from lockstep.shard.model.kv_range import kv_bounds
-from lockstep.shard.model.weights import ModelWeights, load_weights
+from lockstep.shard.model.weights import ModelWeights, load_draft_weights, load_weights
 from lockstep.shard.planning.planner import Planner, make_planner
 from lockstep.shard.planning.report import render
 from lockstep.shard.server import ShardService, serve
+from lockstep.shard.updates import Updater
 from lockstep.shard.warmup import warm_up
 
 log = logging.getLogger(__name__)
@@ -38,12 +39,23 @@ def start(
     if planner.on_cpu:
         held.enter_context(claim_memory(settings, *planner.claimed_bytes(plan)))
     device = find_backend(settings.device).open_device(settings, planner.config.dtype, plan.rank_bytes)
-    weights = load_weights(planner.partitions[settings.rank], settings.model.path, device.ops)
+    weights, draft = load_models(planner, device)
     if planner.kv_dtype == torch.float16:
-        _warn_of_saturation(planner, device)
+        _warn_of_saturation(planner)
     info = describe(planner, device, weights, plan.capacity)
-    service = ShardService(settings, device, info, partial(warm_up, planner, device, weights), fail)
+    service = ShardService(
+        settings, device, info, partial(warm_up, planner, device, weights, draft), Updater(planner), fail
+    )
     return serve(service, settings, device)
+
+
+def load_models(planner: Planner, device: Device) -> tuple[ModelWeights, ModelWeights | None]:
+    """The model's weights, and the draft model's."""
+    settings, partition = planner.settings, planner.partitions[planner.settings.rank]
+    weights, draft = load_weights(partition, settings.model.path, device.ops), planner.draft_partition(partition)
+    if not draft or not settings.draft_model:
+        return weights, None
+    return weights, load_draft_weights(draft, settings.draft_model.path, device.ops, weights)
 
 
 def describe(planner: Planner, device: Device, weights: ModelWeights, capacity: Capacity) -> InfoResponse:
@@ -61,16 +73,17 @@ def describe(planner: Planner, device: Device, weights: ModelWeights, capacity: 
         device_type=planner.footprint.device_type,
         device_name=device.name,
         dtype=config.dtype_name,
-        numerics="; ".join(f"{name}={value}" for name, value in numerics.items()),
+        numerics="; ".join(f"{name}={value}" for name, value in numerics.items())
+        + INTEGER_NUMERICS * config.formats.integer,
         vocab_size=config.vocab_size,
         sliding_window=config.sliding_window,
         capacity=capacity,
     )
 
 
-def _warn_of_saturation(planner: Planner, device: Device) -> None:
+def _warn_of_saturation(planner: Planner) -> None:
     settings, largest = planner.settings, torch.finfo(torch.float16).max
-    bounds = kv_bounds(planner.partitions[settings.rank], settings.model.path, device.ops)
+    bounds = kv_bounds(planner.partitions[settings.rank], settings.model.path)
     module = max(bounds, key=bounds.__getitem__, default=None)
     if module and bounds[module] > largest:
         remedy = "--kv-cache-dtype float32" if planner.on_cpu else "--dtype bfloat16"

@@ -1,6 +1,7 @@
 """Warm-up: allocate what the plan promised, capture, prove that the largest step runs, and measure the device."""
 
 import logging
+from copy import copy
 from dataclasses import replace
 from functools import partial
 from itertools import cycle, islice
@@ -12,9 +13,12 @@ from lockstep.shard import self_test
 from lockstep.shard.devices.collectives import join_ranks
 from lockstep.shard.devices.device import Device
 from lockstep.shard.execution.graphs import graph_sizes
+from lockstep.shard.execution.inputs import StepShape
 from lockstep.shard.execution.runner import Runner
 from lockstep.shard.execution.synthetic import SyntheticChunk, build_step, common_blocks, spread_chunks
 from lockstep.shard.model.decoder import Decoder
+from lockstep.shard.model.lora import Lora
+from lockstep.shard.model.partition import Gather, Partition
 from lockstep.shard.model.weights import ModelWeights
 from lockstep.shard.model.workspace import Workspace
 from lockstep.shard.planning.planner import Planner
@@ -26,30 +30,55 @@ MEASURED_TOKENS = {"cpu": 48, "cuda": 2048}
 
 
 def warm_up(
-    planner: Planner, device: Device, weights: ModelWeights, capacity: Capacity
+    planner: Planner, device: Device, weights: ModelWeights, draft: ModelWeights | None, capacity: Capacity
 ) -> tuple[Runner, WarmupResponse]:
     """Every rank runs the same steps here, so they may depend on `capacity` but never on a timing."""
     settings, ops = planner.settings, device.ops
-    partition, shape = planner.partitions[settings.rank], planner.step_shape(capacity)
-    extent = planner.extent(partition, shape)
-    ops.reserve(extent)
-    link = join_ranks(settings, device, planner.partitions, extent)
-    workspace = Workspace(planner.config, partition, extent, ops)
-    model = Decoder(planner.config, partition, weights, workspace, ops, link.gather)
-    runner = Runner(model, device, planner.cache_shape(partition).allocate(ops, capacity), shape, capacity)
+    partition = planner.partitions[settings.rank]
+    ops.reserve(planner.scratch_extent(partition, capacity))
+    link = join_ranks(settings, device, planner.partitions, planner.extent(partition, planner.step_shape(capacity)))
+    runner = build_runner(planner, device, weights, draft, capacity, link.gather)
 
-    if not planner.on_cpu:
-        runner.cache.clear()  # the worst step attends to slots that nothing has written
-        runner.run(worst_step(runner), replay=False)
-    if ops.skips_padding:
-        runner.prepare([shape.tokens] if link.capturable else [])
-    else:
-        graphs = graph_sizes(settings.cuda_graphs if link.capturable else (), settings.limits.speculate, shape)
-        runner.prepare(graphs)
-        log.info("Captured graphs for steps of %s tokens", ", ".join(map(str, sorted(graphs))) or "no")
+    for each in filter(None, (runner, runner.drafter)):
+        if not planner.on_cpu:
+            each.cache.clear()  # the worst step attends to slots that nothing has written
+            each.run(worst_step(each), replay=False)
+        if ops.skips_padding:
+            each.prepare([each.shape.tokens] if link.capturable else [])
+        else:
+            graphs = graph_sizes(settings.cuda_graphs if link.capturable else (), settings.limits.speculate, each.shape)
+            each.prepare(graphs)
+            log.info("Captured graphs for steps of %s tokens", ", ".join(map(str, sorted(graphs))) or "no")
     response = _measure(runner, MEASURED_TOKENS[planner.footprint.device_type])
     device.self_test(partial(self_test.run, planner, runner, link.gather))
     return runner, response
+
+
+def build_runner(
+    planner: Planner,
+    device: Device,
+    weights: ModelWeights,
+    draft: ModelWeights | None,
+    capacity: Capacity,
+    gather: Gather | None,
+) -> Runner:
+    rank, ops, shape = planner.settings.rank, device.ops, planner.step_shape(capacity)
+    partition, lora_shape = planner.partitions[rank], planner.loras[rank]
+    pool, layers = planner.cache_shape(partition).allocate(ops, capacity), len(partition.config.layers)
+
+    def decoder(partition: Partition, weights: ModelWeights, shape: StepShape, lora: Lora | None = None) -> Decoder:
+        workspace = Workspace(partition.config, partition, planner.extent(partition, shape), ops)
+        return Decoder(partition, weights, workspace, ops, gather, lora)
+
+    lora = lora_shape and Lora(lora_shape, weights, planner.extent(partition, shape), ops)
+    runner = Runner(
+        decoder(partition, weights, shape, lora), device, replace(pool, layers=pool.layers[:layers]), shape, capacity
+    )
+    if draft and (small := planner.draft_partition(partition)):
+        shape, limits = planner.draft_shape(capacity), copy(capacity)
+        limits.max_step_tokens = shape.tokens
+        Runner(decoder(small, draft, shape), device, replace(pool, layers=pool.layers[layers:]), shape, limits, runner)
+    return runner
 
 
 def worst_step(runner: Runner) -> Step:
@@ -81,8 +110,11 @@ def _measure(runner: Runner, tokens: int) -> WarmupResponse:
     prompt = spread_chunks(min(tokens, runner.capacity.max_step_tokens), runner.capacity, sequences=1)
     decode = [SyntheticChunk([0], [1])]
     decode_s, prompt_s, again_s = (_time(runner, build_step(chunks)) for chunks in (decode, prompt, decode))
-    rate = len(prompt[0].token_ids) / prompt_s
-    return WarmupResponse(prefill_tokens_per_second=rate, free_rows=max(1, round(min(decode_s, again_s) * rate)))
+    rate, step_s = len(prompt[0].token_ids) / prompt_s, min(decode_s, again_s)
+    draft_s = min(_time(runner.drafter, build_step(decode)) for _ in range(2)) if runner.drafter else 0
+    return WarmupResponse(
+        prefill_tokens_per_second=rate, free_rows=max(1, round(step_s * rate)), draft_cost=draft_s / step_s
+    )
 
 
 def _time(runner: Runner, step: Step) -> float:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from benchmarks.gpu_check.cases import backend
 from benchmarks.gpu_check.scale import Finding, Setup
+from lockstep.kernels.layouts import Matrix
 from lockstep.kernels.ops import Ops
 
 CUBLAS_SHARE = 0.85
@@ -21,8 +22,8 @@ def check_matmuls(setup: Setup) -> Iterator[Finding]:
     hidden, inner = config["hidden_size"], config["intermediate_size"]
     for outputs, inputs in [(hidden * 3 // 2, hidden), (hidden, hidden), (2 * inner, hidden), (hidden, inner)]:
         matrices = torch.randn(COPIES, outputs, inputs, device=ops.device).to(ops.activation_dtype)
-        plain = [ops.pack(matrix) for matrix in matrices]
-        fp8 = [ops.pack(matrix.to(torch.float8_e4m3fn), torch.ones(outputs, 1)) for matrix in matrices]
+        plain = [ops.pack(Matrix.of(matrix)) for matrix in matrices]
+        fp8 = [ops.pack(Matrix.of(matrix.to(torch.float8_e4m3fn), torch.ones(outputs, 1))) for matrix in matrices]
         for rows in setup.scale.matmul_rows:
             x = torch.randn(rows, inputs, device=ops.device).to(ops.activation_dtype)
             out, live = x.new_empty(rows, outputs), torch.tensor([rows], dtype=torch.int32, device=ops.device)

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Callable
-from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -11,7 +10,7 @@ from lockstep.kernels.cpu.arena import Arena
 from lockstep.kernels.cpu.calls import Program
 from lockstep.kernels.cpu.library import Runtime, available_isas
 from lockstep.kernels.integer import SCHEMES
-from lockstep.kernels.layouts import Activation, Extent, Weight, WeightFormat
+from lockstep.kernels.layouts import Activation, Extent, Matrix, Weight, WeightFormat
 from lockstep.kernels.ops import Ops
 
 __all__ = ["CpuOps", "available_isas", "packed_bytes", "scratch_bytes"]
@@ -29,16 +28,17 @@ def _round_up(count: int, step: int) -> int:
 
 
 def _packed_sizes(rows: int, in_features: int, format: WeightFormat) -> tuple[int, int]:
-    """How many weights and how many scales one packed matrix holds."""
+    """How many elements and how many float32 scales one packed matrix holds."""
     columns = _round_up(rows, _PANEL)
     if scheme := SCHEMES.get(format.codes):
         return columns * _round_up(in_features, scheme.step), columns * -(-in_features // scheme.block)
-    return columns * _round_up(in_features, _DEPTH_STEP), columns * format.scales_per_row(in_features)
+    length = format.row_length(_round_up(in_features, _DEPTH_STEP)) + format.group_bytes_per_row(in_features)
+    return columns * length, columns * format.scales_per_row(in_features)
 
 
 def packed_bytes(rows: int, in_features: int, format: WeightFormat) -> int:
-    weights, scales = _packed_sizes(rows, in_features, format)
-    return weights * (format.codes or format.dtype).itemsize + 4 * (scales + (in_features if format.codes else 0))
+    elements, scales = _packed_sizes(rows, in_features, format)
+    return elements * (format.codes or format.dtype).itemsize + 4 * scales
 
 
 def scratch_bytes(extent: Extent, threads: int) -> int:
@@ -75,34 +75,31 @@ class CpuOps(Ops):
     def reserve(self, extent: Extent) -> None:
         self._scratch = self.empty((scratch_bytes(extent, self.threads),), torch.uint8).zero_()
 
-    def pack(
-        self,
-        matrix: Tensor,
-        scales: Tensor | None = None,
-        scale_block: int | None = None,
-        activation: Activation = Activation.NONE,
-    ) -> Weight:
-        weight = self._blank(matrix, WeightFormat(matrix.dtype, scales is not None, scale_block), activation)
-        self.call("pack", matrix.contiguous(), None if scales is None else scales.contiguous(), weight)
+    def pack(self, matrix: Matrix, activation: Activation = Activation.NONE, into: Weight | None = None) -> Weight:
+        weight = into or self._blank(matrix, activation)
+        for kept, given in ((weight.equalizers, matrix.equalizers), (weight.order, matrix.order)):
+            if kept is not None and given is not None:
+                kept.copy_(given)
+        parts = matrix.values, matrix.scales, matrix.group_scales, matrix.zeros
+        values, scales, *groups = (None if part is None else part.contiguous() for part in parts)
+        if matrix.format.codes:
+            self.call("quantize", values, weight)
+        elif matrix.format.groups:
+            self.call("pack_groups", values, scales, *groups, weight)
+        else:
+            self.call("pack", values, scales, weight)
         return weight
 
-    def quantize(
-        self, matrix: Tensor, codes: torch.dtype, equalizers: Tensor, activation: Activation = Activation.NONE
-    ) -> Weight:
-        format = WeightFormat(matrix.dtype, scale_block=SCHEMES[codes].block, codes=codes)
-        kept = self.empty(equalizers.shape, torch.float32).copy_(equalizers)
-        weight = replace(self._blank(matrix, format, activation), equalizers=kept)
-        self.call("quantize", matrix.contiguous(), weight)
-        return weight
-
-    def _blank(self, matrix: Tensor, format: WeightFormat, activation: Activation) -> Weight:
-        *stack, rows, in_features = matrix.shape
-        experts = stack[0] if stack else None
-        num_weights, num_scales = _packed_sizes(rows, in_features, format)
-        data = self.empty((experts or 1, num_weights), format.codes or format.dtype)
-        scales = self.empty((experts or 1, num_scales), torch.float32) if format.scaled or format.codes else None
-        outputs = rows // (1 + activation.gated)
-        return Weight(data, scales, outputs, in_features, format.scale_block, experts, activation)
+    def _blank(self, matrix: Matrix, activation: Activation) -> Weight:
+        format, experts = matrix.format, matrix.num_experts or 1
+        elements, scales = _packed_sizes(matrix.rows, matrix.in_features, format)
+        given = {"equalizers": matrix.equalizers, "order": matrix.order}
+        tensors = {name: self.empty(each.shape, each.dtype) for name, each in given.items() if each is not None}
+        if format.scaled or format.codes:
+            tensors["scales"] = self.empty((experts, scales), torch.float32)
+        return Weight.holding(
+            matrix, activation, self.empty((experts, elements), format.codes or format.dtype), **tensors
+        )
 
     def capture(self, step: Callable[[], None]) -> Callable[[], None]:
         self._recording = program = Program(self._scratch)

@@ -45,6 +45,20 @@ def unpack_pair(words, CODES: tl.constexpr, DTYPE: tl.constexpr):
 
 
 @triton.jit
+def dequantize_nibbles(codes, scales, zeros, places, DTYPE: tl.constexpr):
+    """`places` are those of each code's group, among the scales and zero points. Without the latter, codes are fp4."""
+    if zeros is None:
+        levels = (((codes & 8) << 12) | ((codes & 7) << 9)).to(tl.float16, bitcast=True) * 32768.0
+    else:
+        zero = (tl.load(zeros + places).to(tl.uint16) | 0x6400).to(tl.float16, bitcast=True)
+        levels = (codes | 0x6400).to(tl.float16, bitcast=True) - zero
+    if tl.float16 == DTYPE:
+        return levels * tl.load(scales + places)
+    else:
+        return (levels.to(tl.float32) * tl.load(scales + places).to(tl.float32)).to(DTYPE)
+
+
+@triton.jit
 def _int8_to_float16(codes):
     """From 1,024 up, a float16 counts in ones."""
     return (codes ^ 0x6480).to(tl.float16, bitcast=True) - 1152.0

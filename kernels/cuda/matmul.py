@@ -15,11 +15,12 @@ from triton.language.target_info import cuda_capability_geq
 
 from lockstep.kernels.cuda import sizes
 from lockstep.kernels.cuda.activations import activate, activate_gated
-from lockstep.kernels.cuda.dequantize import unpack_pair
+from lockstep.kernels.cuda.dequantize import dequantize_nibbles, unpack_pair
 from lockstep.kernels.cuda.overlap import prefetch_rows, release_successor, wait_for_inputs, wait_for_predecessor
 
 GATE_ROWS = tl.constexpr(sizes.GATE_ROWS)
 HALF_GROUP = tl.constexpr(sizes.INPUT_GROUP // 2)
+QUARTER_GROUP = tl.constexpr(sizes.INPUT_GROUP // 4)
 BAND = tl.constexpr(8)  # row tiles that take each column tile together, so that both operands stay in L2
 
 
@@ -103,11 +104,12 @@ def _activate(total, ACTIVATION: tl.constexpr, GATED: tl.constexpr):
 
 @triton.jit(do_not_specialize=["num_experts", "capacity", "pairs_per_input", "lead_bytes"])
 def matmul(
-    x, weight, weight_start, scales, bias, out, live, members, counts, x_stride, weight_stride, out_stride,
+    x, weight, weight_start, scales, group_scales, zeros, order, bias, addend, out, live, members, counts,
+    addend_stride, group_size, x_stride, weight_stride, out_stride,
     outputs, inputs, stored_rows, num_experts, capacity, pairs_per_input, lead_bytes,
     DTYPE: tl.constexpr, CODES: tl.constexpr, SCALE_BLOCK: tl.constexpr, GATED: tl.constexpr, EXPERTS: tl.constexpr,
     TILE_ROWS: tl.constexpr, TILE_COLUMNS: tl.constexpr, TILE_DEPTH: tl.constexpr, PIECES: tl.constexpr,
-    FLATTEN: tl.constexpr, ACTIVATION: tl.constexpr,
+    FLATTEN: tl.constexpr, ACTIVATION: tl.constexpr, SPLIT_QUARTERS: tl.constexpr,
 ):  # fmt: skip
     """The programs take turns at the live rows' tiles. `stored_rows` counts one expert's, padding included."""
     WRITTEN: tl.constexpr = TILE_COLUMNS // 2 if GATED else TILE_COLUMNS
@@ -146,6 +148,26 @@ def matmul(
                 total = tl.dot(stored.to(DTYPE), activations.T, total, "ieee")
                 if stored.dtype != DTYPE:
                     total = _await_dot(total)
+        elif CODES == "4 bits":
+            for word in range(0, weight_stride, QUARTER_GROUP):
+                words = _load_tile(weight, first_row, rows, weight_stride, word, None, QUARTER_GROUP)
+                for quarter in tl.static_range(4):
+                    start = 4 * word + quarter * QUARTER_GROUP
+                    ks = start + tl.arange(0, QUARTER_GROUP)[None, :]
+                    places = (
+                        rows[:, None] + tl.minimum(ks if SPLIT_QUARTERS else start, inputs - 1) // group_size * all_rows
+                    )
+                    values = dequantize_nibbles(words >> 4 * quarter & 15, group_scales, zeros, places, DTYPE)
+                    if order is None:
+                        activations = _load_tile(x, first, x_rows, x_stride, start, inputs, QUARTER_GROUP)
+                    else:
+                        picked = tl.load(order + expert * inputs + ks, mask=ks < inputs, other=0)
+                        activations = tl.load(
+                            x + x_rows.to(tl.int64)[:, None] * x_stride + picked, mask=ks < inputs, other=0.0
+                        )
+                    total = tl.dot(values, activations.T, total, "ieee")
+                total = _await_dot(total)
+            total *= tl.load(scales + rows)[:, None]
         else:
             for word in range(0, weight_stride, HALF_GROUP):
                 pair = unpack_pair(
@@ -162,10 +184,10 @@ def matmul(
         if not FLATTEN and tile + tl.num_programs(0) >= row_tiles * column_tiles:
             release_successor()
 
+        sources, halves = column_tile * TILE_COLUMNS + tl.arange(0, TILE_COLUMNS), 0
+        if GATED:
+            sources, halves = sources // (2 * GATE_ROWS) * GATE_ROWS + sources % GATE_ROWS, sources // GATE_ROWS % 2
         if bias is not None:
-            sources, halves = column_tile * TILE_COLUMNS + tl.arange(0, TILE_COLUMNS), 0
-            if GATED:
-                sources, halves = sources // (2 * GATE_ROWS) * GATE_ROWS + sources % GATE_ROWS, sources // GATE_ROWS % 2
             if EXPERTS:
                 halves += expert * (2 if GATED else 1)
             total += tl.load(bias + halves * outputs + sources, mask=sources < outputs, other=0.0)[:, None]
@@ -176,5 +198,11 @@ def matmul(
             mask = (out_rows < count)[:, None] & (columns < outputs)[None, :]
             if EXPERTS:
                 out_rows = tl.load(members + expert * capacity + out_rows, mask=out_rows < count, other=0)
-            results = _activate(pieces[piece].T, ACTIVATION, GATED)
+            sums = pieces[piece]
+            if addend is not None:
+                cells = addend + out_rows.to(tl.int64)[None, :] * addend_stride + (halves * outputs + sources)[:, None]
+                sums += tl.load(cells, mask=(out_rows < count)[None, :] & (sources < outputs)[:, None], other=0.0).to(
+                    tl.float32
+                )
+            results = _activate(sums.T, ACTIVATION, GATED)
             tl.store(out + out_rows.to(tl.int64)[:, None] * out_stride + columns[None, :], results, mask=mask)

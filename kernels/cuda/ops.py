@@ -25,6 +25,7 @@ from lockstep.kernels.layouts import (
     Heads,
     KvCache,
     LogitRows,
+    Matrix,
     Norm,
     Scoring,
     StateSlots,
@@ -74,14 +75,8 @@ class CudaOps(Ops):
         self._scratch = {name: self.empty(*buffer) for name, buffer in sizes.scratch_layout(extent).items()}
         self._scratch["tickets"].zero_()
 
-    def pack(
-        self,
-        matrix: Tensor,
-        scales: Tensor | None = None,
-        scale_block: int | None = None,
-        activation: Activation = Activation.NONE,
-    ) -> Weight:
-        return packing.pack(self.device, matrix, scales, scale_block, activation)
+    def pack(self, matrix: Matrix, activation: Activation = Activation.NONE, into: Weight | None = None) -> Weight:
+        return packing.pack(self.device, matrix, activation, into)
 
     def capture(self, step: Callable[[], None]) -> Callable[[], None]:
         """The same calls must have run once before: a capture can neither load a kernel nor connect NCCL."""
@@ -130,8 +125,16 @@ class CudaOps(Ops):
     def rescale(self, x: Tensor, scale: float, live: Tensor, cap: float | None = None, hard: bool = False) -> None:
         self._update("SCALE" if cap is None else "CLAMP" if hard else "SOFT_CAP", x, None, live, scale, cap or 0.0)
 
-    def matmul(self, x: Tensor, weight: Weight, out: Tensor, live: Tensor, bias: Tensor | None = None) -> None:
-        self._multiply(x, weight, out, live, bias)
+    def matmul(
+        self,
+        x: Tensor,
+        weight: Weight,
+        out: Tensor,
+        live: Tensor,
+        bias: Tensor | None = None,
+        addend: Tensor | None = None,
+    ) -> None:
+        self._multiply(x, weight, out, live, bias, addend)
 
     def rope_and_store(
         self,
@@ -205,8 +208,9 @@ class CudaOps(Ops):
         states: Tensor,
         out: Tensor,
     ) -> None:
+        strips = ceil_div(heads.value_dim, sizes.STATE_COLUMNS)
         self.launch(
-            recurrent.delta_rule, (ceil_div(heads.value_dim, sizes.STATE_COLUMNS), heads.value, len(batch.table_starts)),
+            recurrent.delta_rule, (strips, heads.value, len(batch.table_starts)),
             qkv, gates, rates, batch.query_starts, batch.num_sequences, slots.sources, slots.targets, states, out,
             qkv.stride(0), gates.stride(0), out.stride(0), heads.value, heads.key, heads.offset,
             GROUP=heads.group, KEY_DIM=heads.key_dim, VALUE_DIM=heads.value_dim, KEYS=power_of_two(heads.key_dim),
@@ -246,6 +250,9 @@ class CudaOps(Ops):
     def take_rows(self, x: Tensor, rows: Tensor, out: Tensor, live: Tensor) -> None:
         self._by_column_blocks(rowwise.take_rows, out, x, rows, out, live, x.stride(0), out.stride(0), out.shape[1])
 
+    def put_rows(self, x: Tensor, rows: Tensor, out: Tensor, live: Tensor) -> None:
+        self._by_column_blocks(rowwise.put_rows, x, x, rows, out, live, x.stride(0), out.stride(0), x.shape[1])
+
     def sample(
         self, logits: Tensor, rows: LogitRows, batch: Batch, slot_tokens: Tensor, last_sampled: Tensor, out: Choices
     ) -> None:
@@ -272,7 +279,9 @@ class CudaOps(Ops):
             out.top_ids.shape[1], SLICES=slices, SLICES_BLOCK=power_of_two(slices), num_warps=8,
         )  # fmt: skip
 
-    def _multiply(self, x: Tensor, weight: Weight, out: Tensor, live: Tensor, bias: Tensor | None) -> None:
+    def _multiply(
+        self, x: Tensor, weight: Weight, out: Tensor, live: Tensor, bias: Tensor | None, addend: Tensor | None = None
+    ) -> None:
         if not weight.out_features:
             return
         experts, out_rows, scale_block = weight.num_experts or 1, math.prod(out.shape[:-1]), weight.scale_block or 0
@@ -282,18 +291,23 @@ class CudaOps(Ops):
         programs = min(row_tiles * ceil_div(weight.rows, tile.columns), tile.resident * self._multiprocessors)
 
         stored, depth, codes = weight.data, tile.depth, None
-        if weight.scales is not None:
+        if weight.group_size:
+            stored, depth, codes = stored.view(torch.uint16), sizes.INPUT_GROUP // 4, "4 bits"
+        elif weight.scales is not None:
             stored, depth, codes = stored.view(torch.uint16), sizes.INPUT_GROUP // 2, _name(stored.dtype)
         members, counts, lead_bytes = self._scratch["expert_members"], self._scratch["expert_counts"], 0
         if weight.num_experts is None and row_tiles == 1:
             lead_bytes = min(LEAD_BYTES // (programs * tile.columns) // 128 * 128, stored[0].nbytes)
+        gathers = weight.num_experts or weight.order is not None
         self.launch(
             matmul.matmul, (programs,),
-            x if weight.num_experts else self._tiled(x, tile.rows, depth), self._tiled(stored, tile.columns, depth),
-            stored, weight.scales, bias, out, live, members, counts,
+            x if gathers else self._tiled(x, tile.rows, depth), self._tiled(stored, tile.columns, depth), stored,
+            weight.scales, weight.group_scales, weight.zeros, weight.order, bias, addend, out, live, members, counts,
+            0 if addend is None else addend.stride(0), weight.group_size or 0,
             _row_stride(x), stored.stride(0), _row_stride(out), weight.out_features, weight.in_features,
             len(stored) // experts, experts, members.stride(0), out.shape[1] if x.dim() < out.dim() else 1, lead_bytes,
             DTYPE=getattr(tl, _name(x.dtype)), CODES=codes, SCALE_BLOCK=scale_block, GATED=weight.gated,
+            SPLIT_QUARTERS=bool((weight.group_size or 0) % (sizes.INPUT_GROUP // 4)),
             ACTIVATION=weight.activation.name, EXPERTS=max(32, power_of_two(experts)) if weight.num_experts else 0,
             TILE_ROWS=tile.rows, TILE_COLUMNS=tile.columns, TILE_DEPTH=depth,
             PIECES=ceil_div(tile.rows * tile.columns, 1024 * tile.warps), FLATTEN=tile.flatten and experts == 1,

@@ -1,8 +1,8 @@
 """How a weight lies on the GPU: row-major, one expert after another, and padded with zeros.
 
-A gated weight has GATE_ROWS rows of the gate, then those of up, and so on. In each group of a quantized row's inputs,
-the first half's codes alternate with the second half's, so that a tile loads as 16-bit words.
-Scales are [blocks, rows].
+A gated weight has GATE_ROWS rows of the gate, then those of up, and so on. A quantized row loads as 16-bit words: in
+each INPUT_GROUP, a word holds a code from each half of the group or, with 4 bits, from each quarter.
+Scales and zero points are [blocks, rows].
 """
 
 import torch
@@ -10,32 +10,56 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from lockstep.kernels.cuda import sizes
-from lockstep.kernels.layouts import Activation, Weight
+from lockstep.kernels.layouts import Activation, Matrix, Weight
 
-UPLOAD_BYTES = 32 * 2**20
+UPLOAD_BYTES = 16 * 2**20
+BY_BLOCK = ("scales", "group_scales", "zeros")
 
 
-def pack(
-    device: torch.device, matrix: Tensor, scales: Tensor | None, scale_block: int | None, activation: Activation
-) -> Weight:
-    *stack, rows, inputs = matrix.shape
-    experts = stack[0] if stack else None
-    height, width = sizes.stored_shape(rows, inputs)
-    data = torch.zeros((experts or 1, height, width), dtype=matrix.dtype, device=device)
-    bits = {1: torch.uint8, 2: torch.int16, 4: torch.int32}[matrix.element_size()]
-    places = _places(rows, activation.gated, device)
+def pack(device: torch.device, matrix: Matrix, activation: Activation, into: Weight | None) -> Weight:
+    weight = into or _blank(device, matrix, activation)
+    experts, rows, format = matrix.num_experts or 1, matrix.rows, matrix.format
+    bits = {1: torch.uint8, 2: torch.int16, 4: torch.int32}[format.dtype.itemsize]
+    sources = matrix.values.view(bits).reshape(experts, rows, matrix.values.shape[-1])
+    places, length = _places(rows, activation.gated, device), weight.data.shape[1]
     # A few rows at a time, so that the GPU never holds a second copy of a matrix.
-    step = max(1, UPLOAD_BYTES // (width * matrix.element_size()))
-    for source, target in zip(matrix.view(bits).reshape(len(data), rows, inputs), data.view(bits), strict=True):
+    step = max(1, UPLOAD_BYTES // (length * format.dtype.itemsize))
+    for source, target in zip(
+        sources, weight.data.view(bits).view(experts, len(weight.data) // experts, length), strict=True
+    ):
         for start in range(0, rows, step):
-            part = pad(source[start : start + step].to(device), (0, width - inputs))
-            if scales is not None:
-                part = part.unflatten(1, (-1, 2, sizes.INPUT_GROUP // 2)).transpose(2, 3).flatten(1)
+            part = pad(source[start : start + step].to(device), (0, length - source.shape[1]))
+            if format.groups:
+                part = _spread(torch.stack([part & 15, part >> 4], dim=2).flatten(1), 4)
+                part = part[:, ::2] | part[:, 1::2] << 4
+            elif format.scaled:
+                part = _spread(part, 2)
             target[places[start : start + step]] = part
-    if scales is not None:
-        by_block = scales.reshape(len(data), rows, scales.shape[-1]).permute(2, 0, 1).to(device)
-        scales = by_block.new_zeros((len(by_block), len(data), height)).index_copy_(2, places, by_block)
-    return Weight(data.flatten(0, 1), scales, rows // (1 + activation.gated), inputs, scale_block, experts, activation)
+    for name in BY_BLOCK:
+        if (given := getattr(matrix, name)) is not None:
+            for source, target in zip(
+                given.reshape(experts, rows, given.shape[-1]), getattr(weight, name).unbind(1), strict=True
+            ):
+                target.index_copy_(1, places, source.to(device).T)
+    if weight.order is not None and matrix.order is not None:
+        weight.order.copy_(matrix.order)
+    return weight
+
+
+def _blank(device: torch.device, matrix: Matrix, activation: Activation) -> Weight:
+    experts, (height, width) = matrix.num_experts or 1, sizes.stored_shape(matrix.rows, matrix.in_features)
+    data = torch.zeros((experts * height, matrix.format.row_length(width)), dtype=matrix.format.dtype, device=device)
+    tensors = {
+        name: given.new_zeros((given.shape[-1], experts, height), device=device)
+        for name in BY_BLOCK
+        if (given := getattr(matrix, name)) is not None
+    }
+    order = None if matrix.order is None else torch.empty_like(matrix.order, device=device)
+    return Weight.holding(matrix, activation, data, order=order, **tensors)
+
+
+def _spread(codes: Tensor, parts: int) -> Tensor:
+    return codes.unflatten(1, (-1, parts, sizes.INPUT_GROUP // parts)).transpose(2, 3).flatten(1)
 
 
 def _places(rows: int, gated: bool, device: torch.device) -> Tensor:

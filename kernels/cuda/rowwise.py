@@ -167,3 +167,13 @@ def take_rows(x, rows, out, live, x_stride, out_stride, width, BLOCK: tl.constex
         columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
         values = tl.load(x + tl.load(rows + row).to(tl.int64) * x_stride + columns, mask=columns < width)
         tl.store(out + row * out_stride + columns, values.to(tl.float32), mask=columns < width)
+
+
+@triton.jit
+def put_rows(x, rows, out, live, x_stride, out_stride, width, BLOCK: tl.constexpr):
+    wait_for_inputs()
+    row = tl.program_id(0).to(tl.int64)
+    if row < tl.load(live):
+        columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+        values = tl.load(x + row * x_stride + columns, mask=columns < width)
+        tl.store(out + tl.load(rows + row).to(tl.int64) * out_stride + columns, values, mask=columns < width)

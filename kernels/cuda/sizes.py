@@ -34,7 +34,8 @@ def stored_shape(rows: int, inputs: int) -> tuple[int, int]:
 
 def packed_bytes(rows: int, inputs: int, format: WeightFormat) -> int:
     height, width = stored_shape(rows, inputs)
-    return height * (width * format.dtype.itemsize + 4 * format.scales_per_row(inputs))
+    scales = 4 * format.scales_per_row(inputs) + format.group_bytes_per_row(inputs)
+    return height * (format.row_length(width) * format.dtype.itemsize + scales)
 
 
 def attention_partials(extent: Extent) -> int:

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from lockstep.kernels.layouts import FP8_DTYPES, Activation, DeltaHeads, Extent, Heads
+from lockstep.kernels.layouts import FP8_DTYPES, Activation, DeltaHeads, Extent, Grouping, Heads
 from lockstep.kernels.testing import attention, matmul, recurrent, replay, rows, sampling
 from lockstep.kernels.testing.attention import CACHE_TOLERANCES, AttentionShape
 from lockstep.kernels.testing.matmul import Storage
@@ -27,6 +27,10 @@ EXTENT = Extent(
 
 FLOATS = (Storage(torch.bfloat16), Storage(torch.float16), Storage(torch.float32))
 QUANTIZED = (Storage(torch.int8), Storage(torch.float8_e4m3fn), Storage(torch.float8_e4m3fn, 128))
+NIBBLES = tuple(
+    Storage(torch.uint8, groups=each)
+    for each in (Grouping(32), Grouping(128, reordered=True), Grouping(16, fp4=True), Grouping(32, fp4=True))
+)
 GROUPED = Heads(query=6, kv=2, dim=64, group=3)
 
 
@@ -34,6 +38,8 @@ def accuracy(body: Callable[..., Results], *arguments: Any) -> Case:
     """A case that is compared with the reference."""
     layers = [argument for argument in arguments if isinstance(argument, AttentionShape)]
     tolerance = max((CACHE_TOLERANCES[layer.cache_dtype] for layer in layers), default=0.0)
+    if any(isinstance(argument, Storage) and argument.groups for argument in arguments):
+        tolerance = matmul.GROUPED_TOLERANCE
     return Case(_name(body, arguments), lambda rig: body(rig, *arguments), tolerance=tolerance)
 
 
@@ -71,8 +77,17 @@ def _product_cases() -> list[Case]:
             standalone(matmul.product_by_columns, gated, 5, (0, 1, 50, 77), 200),
             accuracy(matmul.expert_product, gated, 23, 5, 2, 77, 150),
         ]
+    for storage in NIBBLES:
+        gated = replace(storage, activation=Activation.SWIGLU)
+        cases += [
+            accuracy(matmul.product_plus_addend, storage, 19, 131, 336),
+            standalone(matmul.product_by_rows, storage, (1, 2, 7, 17, 131), 48, 544),
+            standalone(matmul.product_by_columns, gated, 5, (0, 1, 50, 77), 224),
+            accuracy(matmul.expert_product, gated, 23, 5, 2, 77, 160),
+        ]
     return [
         *cases,
+        accuracy(matmul.product_plus_addend, replace(QUANTIZED[0], activation=Activation.SWIGLU), 131, 77, 40),
         standalone(
             matmul.product_by_rows, Storage(torch.bfloat16, activation=Activation.SWIGLU), (1, 2, 7, 17, 131), 48, 2112
         ),

@@ -13,11 +13,11 @@ import torch
 from torch import Tensor
 
 from lockstep.kernels import layouts, sampling
-from lockstep.kernels.layouts import FP8_DTYPES, Activation, Extent, Weight
+from lockstep.kernels.layouts import FP8_DTYPES, Activation, Extent, Matrix, Weight
 from lockstep.kernels.ops import Ops
 
 FLOATS = (torch.float32, torch.float16, torch.bfloat16)
-QUANTIZED = (torch.float8_e4m3fn, torch.int8)
+QUANTIZED = (torch.float8_e4m3fn, torch.int8, torch.uint8)
 DTYPES = {"i32": (torch.int32,), "f32": (torch.float32,), "float": FLOATS + FP8_DTYPES}
 SHAPE = re.compile(r"(\w+)\[(.*?)\]( strided)?")
 CONSTANTS = vars(layouts) | vars(sampling)
@@ -39,28 +39,18 @@ class CheckedOps(Ops):
         self._check(Extent, vars(extent), {})
         self.backend.reserve(extent)
 
-    def pack(
-        self,
-        matrix: Tensor,
-        scales: Tensor | None = None,
-        scale_block: int | None = None,
-        activation: Activation = Activation.NONE,
-    ) -> Weight:
-        _require(matrix.dim() in (2, 3), f"a weight has 2 or 3 dimensions, not {matrix.dim()}")
-        _require(matrix.dtype in FLOATS + QUANTIZED, f"a weight cannot be {matrix.dtype}")
-        _require((scales is not None) == (matrix.dtype in QUANTIZED), "quantized weights, and no others, have scales")
-        _require(scale_block is None or (scales is not None and scale_block > 0), f"bad scale block {scale_block}")
-        _require(not activation.gated or matrix.shape[-2] % 2 == 0, "a gated weight has an even number of rows")
+    def pack(self, matrix: Matrix, activation: Activation = Activation.NONE, into: Weight | None = None) -> Weight:
+        values, format, scales, block = matrix.values, matrix.format, matrix.scales, matrix.format.scale_block
+        _require(values.dim() in (2, 3), f"a weight has 2 or 3 dimensions, not {values.dim()}")
+        _require(values.dtype in FLOATS + QUANTIZED, f"a weight cannot be {values.dtype}")
+        _require((scales is not None) == (values.dtype in QUANTIZED), "quantized weights, and no others, have scales")
+        _require(block is None or (scales is not None and block > 0), f"bad scale block {block}")
+        _require(not activation.gated or matrix.rows % 2 == 0, "a gated weight has an even number of rows")
         if scales is not None:
-            shape = (*matrix.shape[:-1], -(-matrix.shape[-1] // scale_block) if scale_block else 1)
+            shape = (*values.shape[:-1], format.scales_per_row(matrix.in_features))
             _require(scales.shape == shape, f"scales have shape {tuple(scales.shape)}, not {shape}")
             _require(scales.dtype == torch.float32, f"scales are {scales.dtype}, not float32")
-        return self.backend.pack(matrix, scales, scale_block, activation)
-
-    def quantize(
-        self, matrix: Tensor, codes: torch.dtype, equalizers: Tensor, activation: Activation = Activation.NONE
-    ) -> Weight:
-        return self.backend.quantize(matrix, codes, equalizers, activation)
+        return self.backend.pack(matrix, activation, into)
 
     def capture(self, step: Callable[[], None]) -> Callable[[], None]:
         return self.backend.capture(step)

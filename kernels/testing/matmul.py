@@ -1,13 +1,15 @@
 """Cases for the ops that read weights."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 
 import torch
 from torch import Tensor
 
-from lockstep.kernels.layouts import Activation, Weight
+from lockstep.kernels.layouts import Activation, Grouping, Matrix, Weight, WeightFormat
 from lockstep.kernels.testing.rig import Results, Rig, require_same_bits
+
+GROUPED_TOLERANCE = 2e-2  # the CPU rounds the activations to int8
 
 
 @dataclass(frozen=True)
@@ -15,16 +17,17 @@ class Storage:
     dtype: torch.dtype
     scale_block: int | None = None
     activation: Activation = Activation.NONE
+    groups: Grouping | None = None
 
     @property
     def gated(self) -> bool:
         return self.activation.gated
 
     def __str__(self) -> str:
-        block = f"/{self.scale_block}" if self.scale_block else ""
-        return (
-            str(self.dtype).removeprefix("torch.") + block + f" {self.activation.name.lower()}" * bool(self.activation)
-        )
+        name = str(self.dtype).removeprefix("torch.") + (f"/{self.scale_block}" if self.scale_block else "")
+        if groups := self.groups:
+            name = f"{'fp4' if groups.fp4 else 'int4'}/{groups.size}" + " reordered" * groups.reordered
+        return name + f" {self.activation.name.lower()}" * bool(self.activation)
 
 
 class RandomWeight:
@@ -32,24 +35,30 @@ class RandomWeight:
 
     def __init__(self, rig: Rig, storage: Storage, *shape: int) -> None:
         self._rig, self._storage = rig, storage
-        shape = (*shape[:-2], shape[-2] * (1 + storage.gated), shape[-1])
-        self._scales: Tensor | None = None
-        size = shape[-1] ** -0.5
-        if storage.dtype.itemsize > 1:
-            self._matrix = (rig.normal(*shape) * size).to(rig.precision).to(storage.dtype)
+        *experts, outputs, inputs = shape
+        rows, size = (*experts, outputs * (1 + storage.gated)), inputs**-0.5
+        format = WeightFormat(storage.dtype, storage.dtype.itemsize == 1, storage.scale_block, groups=storage.groups)
+        if not format.scaled:
+            self.matrix = Matrix((rig.normal(*rows, inputs) * size).to(rig.precision).to(storage.dtype), format)
             return
-        codes = rig.integers(256, *shape).to(torch.uint8)
+        codes = rig.integers(256, *rows, format.row_length(inputs)).to(torch.uint8)
         codes[codes % 128 == 127] = 0  # NaN in fp8; every other code occurs, subnormals too
-        self._matrix = codes.view(storage.dtype)
-        blocks = -(-shape[-1] // (storage.scale_block or shape[-1]))
-        self._scales = (rig.normal(*shape[:-1], blocks).abs() + 0.5) * size / 100
+        scales = (rig.normal(*rows, format.scales_per_row(inputs)).abs() + 0.5) * size / 100
+        self.matrix = Matrix(codes.view(storage.dtype), format, scales)
+        if groups := storage.groups:
+            grid = (*rows, format.groups_per_row(inputs))
+            self.matrix = replace(
+                self.matrix,
+                group_scales=(rig.normal(*grid) * 10).half(),
+                zeros=None if groups.fp4 else rig.integers(17, *grid).to(torch.uint8),
+                order=rig.normal(*experts, inputs).argsort(stable=True).int() if groups.reordered else None,
+            )
 
-    def pack(self, columns: slice = slice(None)) -> Weight:
-        rows = torch.arange(self._matrix.shape[-2]).view(1 + self._storage.gated, -1)[:, columns].flatten()
-        scales = None if self._scales is None else self._scales[..., rows, :]
-        return self._rig.ops.pack(
-            self._matrix[..., rows, :], scales, self._storage.scale_block, self._storage.activation
-        )
+    def pack(self, columns: slice = slice(None), into: Weight | None = None) -> Weight:
+        rows = torch.arange(self.matrix.rows).view(1 + self._storage.gated, -1)[:, columns].flatten()
+        by_row = {name: getattr(self.matrix, name) for name in ("values", "scales", "group_scales", "zeros")}
+        kept = {name: tensor[..., rows, :] for name, tensor in by_row.items() if tensor is not None}
+        return self._rig.ops.pack(replace(self.matrix, **kept), self._storage.activation, into)
 
 
 def product(rig: Rig, storage: Storage, rows: int, outputs: int, inputs: int, extras: bool = False) -> Results:
@@ -60,6 +69,16 @@ def product(rig: Rig, storage: Storage, rows: int, outputs: int, inputs: int, ex
     if bias is not None and storage.activation:
         bias[0] = -1024  # the activation's exp overflows
     rig.ops.matmul(rig.matrix(rig.normal(rows, inputs), padding=2), weight, out, rig.live(rows), bias)
+    return {"product": out[:rows]}
+
+
+def product_plus_addend(rig: Rig, storage: Storage, rows: int, outputs: int, inputs: int) -> Results:
+    """With a weight that was packed over another."""
+    earlier = RandomWeight(rig, storage, outputs, inputs).pack()
+    RandomWeight(rig, storage, outputs, inputs).pack(into=earlier)
+    x, addend = (rig.matrix(rig.normal(rows, width), padding=2) for width in (inputs, earlier.rows))
+    out = rig.blank(rows + 2, outputs)
+    rig.ops.matmul(x, earlier, out, rig.live(rows), rig.put(rig.normal(earlier.rows)), addend)
     return {"product": out[:rows]}
 
 

@@ -88,6 +88,10 @@ def selection(rig: Rig, width: int) -> Results:
         x, out = rig.matrix(rig.normal(ROWS, width), dtype=dtype), rig.blank(3 + PADDING, width, dtype=dtype)
         rig.ops.take_rows(x, rig.indices([4, 0, 4], PADDING), out, rig.live(3))
         results[name] = out[:3]
+    results["put"] = rig.matrix(rig.normal(ROWS, width))
+    rig.ops.put_rows(
+        rig.matrix(rig.normal(2, width), PADDING), rig.indices([4, 1], PADDING), results["put"], rig.live(2)
+    )
     return results
 
 

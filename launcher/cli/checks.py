@@ -5,7 +5,7 @@ import os
 from itertools import combinations
 from typing import Any
 
-from lockstep.launcher.cli.flags import UNSUPPORTED_QUANTIZERS, Flags
+from lockstep.launcher.cli.flags import PUBLISHED_QUANTIZERS, STAND_INS, Flags
 from lockstep.launcher.cli.options import UsageError, declarations
 from lockstep.proto.runtime.errors import StartupError
 
@@ -23,10 +23,12 @@ def check_flags(flags: Flags) -> None:
     for source, declared in given:
         if declared.refused:
             raise StartupError(f"{source} is refused: {declared.help}")
-    if flags.quantize in UNSUPPORTED_QUANTIZERS:
-        raise StartupError(
-            f"--quantize {flags.quantize} is not supported yet; use fp8 or int8 on an unquantized checkpoint"
-        )
+    if flags.quantize == "exl2":
+        raise StartupError("--quantize exl2 is not supported yet; use fp8, int8 or int4 on an unquantized checkpoint")
+    if flags.draft_model and not flags.speculate:
+        raise StartupError("--draft-model needs --speculate, the most tokens to draft per step; try --speculate 4")
+    if flags.update_dir and not os.path.isdir(flags.update_dir):
+        raise StartupError(f"--update-dir {flags.update_dir} is not a folder; make it first")
     if flags.api_key is not None and not flags.api_key.strip():
         raise UsageError("the API key is empty; give a key, or leave --api-key out to serve without one")
     if flags.tokenizer_config_path and not os.path.isfile(flags.tokenizer_config_path):
@@ -37,6 +39,8 @@ def check_flags(flags: Flags) -> None:
     _check_ports(flags)
     if flags.api_key is None and os.environ.get("API_KEY") == "":
         log.warning("API_KEY is set but empty, so no key is required")
+    if flags.quantize in STAND_INS:
+        log.warning("--quantize %s is served as %s, which rounds otherwise", flags.quantize, STAND_INS[flags.quantize])
     for source, declared in given:
         if declared.ignored:
             log.warning("%s is ignored: %s", source, declared.help)
@@ -91,12 +95,12 @@ def check_config(flags: Flags, config: dict[str, Any], num_shards: int) -> None:
             f"--trust-remote-code is refused: {flags.model_id} brings its own code, and remote code is not supported "
             "yet; without the flag, a model of a supported family runs on Lockstep's own code"
         )
-    if flags.quantize == "compressed-tensors" and not (
+    if flags.quantize in PUBLISHED_QUANTIZERS and not (
         config.get("quantization_config") or config.get("compression_config")
     ):
         raise StartupError(
-            f"--quantize compressed-tensors needs a checkpoint in that format, which {flags.model_id} is not; "
-            "use --quantize fp8 or int8"
+            f"--quantize {flags.quantize} needs a checkpoint in that format, which {flags.model_id} is not; "
+            "use --quantize fp8, int8 or int4"
         )
 
 
@@ -108,6 +112,8 @@ def warn_of_unused(flags: Flags, device: str) -> None:
     else:
         unused["cpu_isa"] = "this launch is on GPUs"
         unused["memory_limit"] = "this launch is on GPUs, where --cuda-memory-fraction caps memory"
+    if not flags.update_dir:
+        unused |= dict.fromkeys(("max_loras", "max_lora_rank"), "without --update-dir, no adapter is loaded later")
     if flags.nnodes == 1:
         for name in ("master_addr", "master_port", "secret_file"):
             unused[name] = "on a single node, shards meet in the run directory"

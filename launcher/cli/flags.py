@@ -25,8 +25,10 @@ from lockstep.launcher.cli.values import (
     text,
 )
 from lockstep.proto.sampling import MAX_TOP_N
+from lockstep.proto.settings import MTP, TOOL_CALL_FORMATS
 
-UNSUPPORTED_QUANTIZERS = ("awq", "exl2", "gptq", "marlin", "bitsandbytes", "bitsandbytes-nf4", "bitsandbytes-fp4")
+PUBLISHED_QUANTIZERS = ("awq", "gptq", "marlin", "compressed-tensors")  # they only name what a checkpoint is
+STAND_INS = {"bitsandbytes": "int8", "bitsandbytes-nf4": "int4", "bitsandbytes-fp4": "int4"}
 
 _model = partial(options.flag, "Model")
 _devices = partial(options.flag, "Devices and memory")
@@ -50,15 +52,15 @@ class Flags:
         choice("float16", "bfloat16", "float32"), None, "float16, bfloat16 or float32. Unset: the checkpoint's."
     )
     quantize: str | None = _model(
-        choice("fp8", "int8", "eetq", "compressed-tensors", unlisted=UNSUPPORTED_QUANTIZERS),
+        choice("fp8", "int8", "int4", "eetq", *PUBLISHED_QUANTIZERS, *STAND_INS, unlisted=("exl2",)),
         None,
-        "Quantize the weights at load: fp8 or int8 (also spelt eetq). An fp8 checkpoint needs no flag.",
+        "Quantize the weights at load: fp8, int8 (also spelt eetq) or int4. A quantized checkpoint needs no flag.",
         env=("QUANTIZE", "HF_MODEL_QUANTIZE"),
     )
     arithmetic: Literal["integer", "float"] | None = _model(
         choice("integer", "float"),
         None,
-        "How a CPU multiplies matrices: integer or float. Unset: integer, which is faster, for 16-bit and int8 weights.",
+        "How a CPU multiplies matrices: integer or float. Unset: integer, which is faster, unless fp8 or float32.",
     )
     kv_cache_dtype: str | None = _model(
         choice("fp8_e4m3fn", "fp8_e5m2", "fp8", "float32"),
@@ -71,6 +73,20 @@ class Flags:
     rope_scaling: str | None = _model(choice("linear", "dynamic"), None, "linear or dynamic, replacing the config's.")
     rope_factor: float | None = _model(
         number("a number above 0", lambda value: value > 0), None, "The factor for --rope-scaling; alone, it is linear."
+    )
+    lora_adapters: str | None = _model(
+        text("LIST"), None, "LoRA adapters, separated by commas: each a hub id, id@revision or name=folder."
+    )
+    max_loras: int | None = _model(
+        integer(0, 1023),
+        None,
+        "Adapters that can be loaded at once. Unset: those listed, and two more with --update-dir.",
+    )
+    max_lora_rank: int | None = _model(
+        integer(1, 1024), None, "The largest rank of an adapter that is loaded later. Unset: 16, or the largest listed."
+    )
+    update_dir: str | None = _model(
+        PATH, None, "Serve the routes that load adapters and weights, from folders inside this one."
     )
     tokenizer_config_path: str | None = _model(PATH, None, "A file to read in place of tokenizer_config.json.")
     huggingface_hub_cache: str | None = _model(
@@ -133,7 +149,12 @@ class Flags:
     max_batch_size: int | None = _batching(COUNT, None, "The most sequences in one step.")
     max_concurrent_requests: int = _batching(COUNT, 128, "Running plus waiting requests per replica; more get a 429.")
     speculate: int = _batching(
-        integer(0, 64), 0, "Speculative decoding: tokens to draft per step, from n-grams of the prompt and output."
+        integer(0, 64), 0, "Speculative decoding: the most tokens to draft per step, from n-grams or --draft-model."
+    )
+    draft_model: str | None = _batching(
+        text("ID"),
+        None,
+        f"A small model that drafts: a hub id, id@revision, a folder, or {MTP} for the model's own head.",
     )
     prefix_caching: bool = _batching(BOOLEAN, True, "Reuse the KV cache of prompts that share a prefix.", option=False)
     prefill_chunking: bool = _batching(
@@ -223,9 +244,6 @@ class Flags:
         text("X"), None, "the memory plan needs no margin; --cuda-memory-fraction leaves room for others.", option=False
     )
     ze_affinity_mask: str | None = _ignored(text("LIST"), None, "Intel GPUs are not used.", option=False)
-    lora_adapters: str | None = _refused(
-        text("LIST"), None, "LoRA adapters are not supported yet; merge the adapter into the weights and serve those."
-    )
     ngrok: bool = _refused(SWITCH, False, "Lockstep opens no tunnels; run the ngrok agent in front of --port.")
 
     sources: Mapping[str, str] = field(default_factory=dict, repr=False)  # the flag or variable behind each given value

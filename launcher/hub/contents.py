@@ -7,12 +7,14 @@ from pathlib import Path
 
 from lockstep.proto.runtime.errors import StartupError
 from lockstep.proto.runtime.files import read_json
+from lockstep.proto.settings import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 
 CONFIG = "config.json"
 TOKENIZER = "tokenizer.json"
 INDEX = "model.safetensors.index.json"
 GGUF_REFUSAL = "is in GGUF format, which is not supported yet; serve the safetensors model that it was made from"
 _SINGLE_FILE = "model.safetensors"
+_OLDER_TOKENIZER = re.compile(r"vocab\.json|merges\.txt|(tokenizer|spiece)\.model")
 _OPTIONAL = re.compile(
     r"(generation_config|tokenizer_config|special_tokens_map|added_tokens|processor_config|chat_template)\.json"
     r"|(chat_template|additional_chat_templates/[\w-][\w.-]*)\.jinja"
@@ -25,23 +27,37 @@ class Need(enum.Enum):
     CONFIG = enum.auto()
     TOKENIZER = enum.auto()
     WEIGHTS = enum.auto()
+    ADAPTER = enum.auto()  # not a model, and includes nothing else
 
 
 def needed_files(model: str, names: Collection[str], need: Need, get_index: Callable[[], Path]) -> list[str]:
+    if need is Need.ADAPTER:
+        return adapter_files(model, names)
     check_config_exists(model, names, "choose a whole model in the transformers format")
+    configs = [name for name in (CONFIG, "hf_quant_config.json") if name in names]
     if need is Need.CONFIG:
-        return [CONFIG]
+        return configs
     weights = weight_files(model, names, get_index) if need is Need.WEIGHTS else []
-    if TOKENIZER not in names:
+    tokenizer = [TOKENIZER] if TOKENIZER in names else list(filter(_OLDER_TOKENIZER.fullmatch, names))
+    if not tokenizer:
         raise StartupError(f"{model} has no {TOKENIZER}; save the model to a folder with transformers, and serve that")
-    return [CONFIG, TOKENIZER, *filter(_OPTIONAL.fullmatch, names), *weights]
+    return [*configs, *tokenizer, *filter(_OPTIONAL.fullmatch, names), *weights]
+
+
+def adapter_files(model: str, names: Collection[str]) -> list[str]:
+    for name in (wanted := [ADAPTER_CONFIG, ADAPTER_WEIGHTS]):
+        if name not in names:
+            raise StartupError(f"{model} has no {name}; give an adapter that PEFT saved as safetensors")
+    return wanted
 
 
 def check_config_exists(model: str, names: Collection[str], remedy: str) -> None:
     if CONFIG in names:
         return
-    if "adapter_config.json" in names:
-        raise StartupError(f"{model} is a LoRA adapter, which is not supported yet; merge it into its base model")
+    if ADAPTER_CONFIG in names:
+        raise StartupError(
+            f"{model} is a LoRA adapter, not a model; serve its base model, and list it in --lora-adapters"
+        )
     _refuse_gguf(model, names)
     raise StartupError(f"{model} has no {CONFIG}; {remedy}")
 

@@ -19,7 +19,7 @@ from huggingface_hub import constants, errors, model_info, snapshot_download
 from huggingface_hub.utils import tqdm
 
 from lockstep.launcher.hub.cache import Repository
-from lockstep.launcher.hub.contents import CONFIG, INDEX, Need, needed_files
+from lockstep.launcher.hub.contents import INDEX, Need, needed_files
 from lockstep.proto.control import Channel, Failed, Working
 from lockstep.proto.runtime import logs
 from lockstep.proto.runtime.errors import StartupError
@@ -56,7 +56,7 @@ def _download(repository: Repository, source: str, need: Need, channel: Channel)
         return snapshot_download(repository.model_id, revision=revision, cache_dir=repository.cache, **options)
 
     needed = needed_files(str(repository), names, need, lambda: Path(fetch([INDEX]), INDEX))
-    fetch([CONFIG])  # with it comes the client's own listing, which has no timeout but the launcher's
+    fetch(needed[:1])  # with it comes the client's own listing, which has no timeout but the launcher's
     repository.listing_path(sha).parent.mkdir(exist_ok=True)
     repository.listing_path(sha).write_text(json.dumps({"files": names, "pipeline_tag": info.pipeline_tag}))
     total = sum(file.file_size or 0 for file in fetch(needed, dry_run=True) if file.will_download)
@@ -72,7 +72,7 @@ def _download(repository: Repository, source: str, need: Need, channel: Channel)
     fetching.result()
     if source != sha:
         # Fetching by name points the name at the commit. It comes last, so an update cut short leaves the old one.
-        fetch([CONFIG], source)
+        fetch(needed[:1], source)
     return repository.model(sha)
 
 

@@ -10,7 +10,15 @@ from pathlib import Path
 
 from lockstep.launcher.cli.flags import Flags
 from lockstep.launcher.hub.cache import Repository
-from lockstep.launcher.hub.contents import CONFIG, GGUF_REFUSAL, INDEX, Need, check_config_exists, weight_files
+from lockstep.launcher.hub.contents import (
+    CONFIG,
+    GGUF_REFUSAL,
+    INDEX,
+    Need,
+    adapter_files,
+    check_config_exists,
+    weight_files,
+)
 from lockstep.launcher.supervise.child import Child
 from lockstep.launcher.supervise.process import Process
 from lockstep.proto.runtime.errors import StartupError
@@ -90,6 +98,9 @@ def _list(folder: Path) -> list[str]:
 
 def _check_folder(folder: Path, need: Need) -> None:
     names = _list(folder)
+    if need is Need.ADAPTER:
+        adapter_files(str(folder), names)
+        return
     hint = "one of its snapshots/ folders" if "snapshots" in names else "the folder that holds it and the weights"
     check_config_exists(str(folder), names, f"give --model-id {hint}")
     if need is Need.WEIGHTS:

@@ -42,7 +42,10 @@ def convert_tokenizer(folder: str) -> str:
     from transformers import AutoTokenizer
 
     try:
-        return AutoTokenizer.from_pretrained(folder, trust_remote_code=False).backend_tokenizer.to_str()
+        backend = AutoTokenizer.from_pretrained(folder, trust_remote_code=False).backend_tokenizer
+        if backend.get_vocab_size(with_added_tokens=False) < 64:  # with no files, it makes one of the special tokens
+            raise ValueError("there is no vocabulary")
+        return backend.to_str()
     except Exception as error:
         raise StartupError(
             f"{folder} has no tokenizer.json, and transformers cannot make one from its other files "

@@ -13,7 +13,8 @@ import tokenizers
 from lockstep.proto.revisions import REVISIONS
 from lockstep.proto.runtime.errors import StartupError
 from lockstep.proto.runtime.files import read_json, read_text
-from lockstep.proto.settings import CPU_HELPER_BYTES
+from lockstep.proto.runtime.pretrained import Helper
+from lockstep.proto.settings import CPU_HELPER_BYTES, ModelSettings
 from lockstep.router.text.chat_templates import ChatTemplates
 from lockstep.router.text.tokenizer import Tokenizer
 
@@ -63,17 +64,27 @@ def load_text(
     return ModelText(tokenizer, ChatTemplates(sources, named, helper_bytes, response), digest.hexdigest())
 
 
+def check_same_vocabulary(model: ModelSettings, draft: ModelSettings) -> None:
+    """Tokens that were added to one of them may differ: a draft of those is merely rejected."""
+    ours, theirs = (_read_backend(Path(each.path, "tokenizer.json"))[0].get_vocab(False) for each in (model, draft))
+    if differing := ours.items() ^ theirs.items():
+        token, number = min(differing, key=lambda item: item[1])
+        raise StartupError(
+            f"--draft-model {draft.model_id} has another vocabulary than {model.model_id}, first at id {number} "
+            f"({token!r}); choose a draft model with the same tokenizer"
+        )
+
+
 def _read_optional(path: Path) -> dict[str, Any]:
     return read_json(path) if os.path.lexists(path) else {}
 
 
 def _read_backend(path: Path) -> tuple[tokenizers.Tokenizer, str]:
-    if not os.path.lexists(path):
-        raise StartupError(
-            f"{path.parent} has no tokenizer.json; write one with transformers: "
-            "AutoTokenizer.from_pretrained(folder).save_pretrained(folder)"
-        )
-    source = read_text(path)
+    if os.path.lexists(path):
+        source = read_text(path)
+    else:
+        with Helper() as transformers:
+            source = transformers.convert_tokenizer(str(path.parent))
     try:
         return tokenizers.Tokenizer.from_str(source), source
     except Exception as error:  # the library raises nothing narrower
@@ -115,7 +126,9 @@ def _eos_ids(
     folder: Path, backend: tokenizers.Tokenizer, eos_token: str | None, overrides: Mapping[str, Any]
 ) -> frozenset[int]:
     def stored(name: str) -> list[int]:
-        return _listed_eos_ids(str(folder / name), _read_optional(folder / name))
+        config = _read_optional(folder / name)
+        text = config.get("text_config")
+        return _listed_eos_ids(str(folder / name), text | config if isinstance(text, dict) else config)
 
     ids = _listed_eos_ids("--config-override", overrides) or stored("generation_config.json")
     if eos_token is not None and (eos_id := backend.token_to_id(eos_token)) is not None:

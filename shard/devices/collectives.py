@@ -114,7 +114,7 @@ def _region_bytes(partition: Partition, extent: Extent) -> int:
 def _part_bytes(partitions: Sequence[Partition], extent: Extent, dtype: torch.dtype) -> int:
     *activations, logits = gather_shapes(partitions[0].config, extent)
     # Attention's output is cut between heads, and everything else between columns.
-    own = (partition.query_columns(each) for partition in partitions for each in partition.config.attentions)
+    own = (partition.attended_columns(each.attention) for partition in partitions for each in partition.config.layers)
     sizes = [extent.tokens * len(columns) * dtype.itemsize for columns in own]
     for (rows, width), itemsize in [*((shape, dtype.itemsize) for shape in activations), (logits, 4)]:
         sizes += [rows * len(partition.columns(width)) * itemsize for partition in partitions]

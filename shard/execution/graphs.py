@@ -26,4 +26,4 @@ def captured_passes(graphs: Collection[int], shape: StepShape) -> range:
 
 def count_graphs(batch_sizes: Iterable[int] | None, speculate: int, shape: StepShape) -> int:
     graphs = graph_sizes(batch_sizes, speculate, shape)
-    return len(graphs) + len(captured_passes(graphs, shape))
+    return (len(graphs) + len(captured_passes(graphs, shape))) * (2 if shape.adapter_slots else 1)

@@ -6,10 +6,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lockstep.kernels.layouts import Batch, LogitRows
+from lockstep.kernels.layouts import Batch, LogitRows, StateSlots
 from lockstep.kernels.sampling import RECORD_WORDS
-from lockstep.proto.sampling import MAX_LOGIT_BIASES, MAX_TOP_N, RECORD_FIELDS, blocks_for
+from lockstep.proto.sampling import BLOCK_TOKENS, MAX_LOGIT_BIASES, MAX_TOP_N, RECORD_FIELDS, blocks_for
 from lockstep.proto.shard_pb2 import Capacity, Step
+from lockstep.shard.model.decoder import Extras
 
 # Triton compiles a kernel anew for a pointer of another alignment, so every view starts on a 16-byte boundary.
 ALIGN_WORDS = 4
@@ -33,10 +34,18 @@ class StepShape:
     sampled_rows: int  # drafts included
     windowed: bool = False  # some layers have the window's pool
     recurrent: bool = False
+    adapter_slots: int = 0
+    final_states: bool = False  # are kept, for an MTP head
+    draft_passes: int = 0  # the most that a draft model runs before a step
 
     @property
     def mask_words(self) -> int:
         return -(-self.vocab_size // 32)
+
+    @property
+    def known_tokens(self) -> int:
+        """That placeholders can name: the last step's samples, then those of each pass of the draft model."""
+        return self.sequences * (1 + self.draft_passes)
 
     def fields(self) -> dict[str, slice]:
         """The large fields come last, so that an upload can take just the part of each that is in use."""
@@ -51,6 +60,8 @@ class StepShape:
             **dict.fromkeys(("token_ids", "positions", "sequences", "row_tokens", "targets", "masked"), self.tokens),
             "state_sources": self.sequences * self.recurrent,
             "state_targets": self.tokens * self.recurrent,
+            "adapters": self.tokens * bool(self.adapter_slots),
+            **dict.fromkeys(("slots", "earlier_slots"), self.tokens * self.final_states),
             "block_tables": self.sequences * blocks_for(self.positions),
             "window_tables": self.sequences * blocks_for(self.positions) * self.windowed,
             **dict.fromkeys(("bias_ids", "bias_values"), self.sequences * MAX_LOGIT_BIASES),
@@ -87,9 +98,16 @@ class Inputs:
             table_starts=views["table_starts"][:sequences],
         )
 
-    @property
-    def window_tables(self) -> Tensor | None:
-        return self._views["window_tables"] if self._shape.windowed else None
+    def extras(self, tokens: int, sequences: int, adapted: bool, final_states: Tensor) -> Extras:
+        shape, views = self._shape, self._views
+        return Extras(
+            views["window_tables"] if shape.windowed else None,
+            StateSlots(views["state_sources"][:sequences], views["state_targets"][:tokens])
+            if shape.recurrent
+            else None,
+            views["adapters"][:tokens, None] if adapted else None,
+            (final_states, views["slots"][:tokens], views["earlier_slots"][:tokens]) if shape.final_states else None,
+        )
 
     def logit_rows(self, rows: slice, sequences: int) -> LogitRows:
         """One pass of the head."""
@@ -114,6 +132,7 @@ class Packed:
     sequences: int
     rows: int  # scored or sampled
     top_width: int
+    adapted: bool
     parts: list[slice]  # of the buffer: all that the step reads
 
 
@@ -143,7 +162,7 @@ class Packer:
         sampled_rows, records = step.sampled_rows, _words(step.sampling)
         if (len(lengths), len(sampled_rows), len(records)) != (sequences, 4 * sequences, RECORD_WORDS * sequences):
             raise MalformedStep("starts, lengths, sampled_rows and sampling must each have one entry a chunk")
-        if min(token_ids, default=0) < -shape.sequences or max(token_ids, default=0) >= shape.vocab_size:
+        if min(token_ids, default=0) < -shape.known_tokens or max(token_ids, default=0) >= shape.vocab_size:
             raise MalformedStep(f"a token id is outside the vocabulary of {shape.vocab_size}")
         top_width = max(records[TOP_N_WORD::RECORD_WORDS])
         if not 0 <= top_width <= MAX_TOP_N:
@@ -172,6 +191,11 @@ class Packer:
             for name, count in (("state_sources", sequences), ("state_targets", tokens)):
                 _check_ids(name, getattr(step, name), count, self._state_slots)
                 self._put(name, getattr(step, name))
+        if step.adapters:
+            _check_ids("adapters", step.adapters, sequences, shape.adapter_slots)
+            self._arrays["adapters"][:tokens] = _array(step.adapters).repeat(lengths)
+        if shape.final_states:
+            self._pack_slots(tokens)
         if step.masks:
             parts.append(self._put("masks", step.masks))
         if step.bias_counts or step.bias_ids or step.bias_values:
@@ -179,7 +203,7 @@ class Packer:
             parts += [self._put("bias_ids", step.bias_ids), self._put("bias_values", step.bias_values)]
         else:
             views["bias_starts"][: sequences + 1] = self._zeros[: sequences + 1]
-        return Packed(tokens, sequences, rows, top_width, parts)
+        return Packed(tokens, sequences, rows, top_width, bool(step.adapters), parts)
 
     def _put(self, name: str, packed: bytes) -> slice:
         words, start = _words(packed), self._fields[name].start
@@ -237,6 +261,14 @@ class Packer:
         masked = (sampled & has_masks[owners])[rows]
         arrays["masked"][: len(rows)] = masked * masked.cumsum()
         return len(rows)
+
+    def _pack_slots(self, tokens: int) -> None:
+        arrays = self._arrays
+        positions, tables = arrays["positions"][:tokens], arrays["table_starts"][arrays["sequences"][:tokens]]
+        for name, places in (("slots", positions), ("earlier_slots", np.maximum(positions - 1, 0))):
+            arrays[name][:tokens] = (
+                arrays["block_tables"][tables + places // BLOCK_TOKENS] * BLOCK_TOKENS + places % BLOCK_TOKENS
+            )
 
     def _pack_bias_starts(self, step: Step, sequences: int) -> None:
         counts, ids = _array(step.bias_counts).view(np.uint32), _array(step.bias_ids).view(np.uint32)

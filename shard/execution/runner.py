@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from functools import partial
 from time import perf_counter_ns
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -18,7 +19,9 @@ from lockstep.shard.execution.inputs import Inputs, MalformedStep, Packed, Packe
 from lockstep.shard.execution.kv_pool import KvPool
 from lockstep.shard.execution.outputs import HostOutputs, Outputs, output_words
 from lockstep.shard.execution.synthetic import SyntheticChunk, build_step
-from lockstep.shard.model.decoder import Decoder
+from lockstep.shard.model.decoder import Decoder, Extras
+
+Outcome = TypeVar("Outcome")
 
 # One step runs, one is queued behind it, and one is being read.
 STEPS_IN_FLIGHT = 3
@@ -26,7 +29,7 @@ STEPS_IN_FLIGHT = 3
 
 def buffer_bytes(shape: StepShape) -> int:
     """What a runner allocates on its device."""
-    return 4 * (shape.input_words + output_words(shape) + shape.sequences)
+    return 4 * (shape.input_words + output_words(shape) + shape.known_tokens)
 
 
 @dataclass(frozen=True)
@@ -38,23 +41,40 @@ class _Staging:
     outputs: HostOutputs
 
 
+@dataclass(frozen=True)
+class _Programs:
+    """What runs the steps with adapters, or those without."""
+
+    steps: list[Callable[[], None]]  # one for each of the runner's sizes
+    passes: dict[int, Callable[[], None]]  # the head's further ones, by their first row
+
+
 class Runner:
     """One thread at a time may launch. Steps run in the order of their launches."""
 
-    def __init__(self, model: Decoder, device: Device, cache: KvPool, shape: StepShape, capacity: Capacity) -> None:
+    def __init__(
+        self,
+        model: Decoder,
+        device: Device,
+        cache: KvPool,
+        shape: StepShape,
+        capacity: Capacity,
+        target: "Runner | None" = None,
+    ) -> None:
+        """With a `target`, this one runs its drafts."""
         self.capacity = capacity
         self.vocab_size = shape.vocab_size
         self.shape = shape
-        self._model, self._device, self.cache = model, device, cache
+        self.drafter: Runner | None = None
+        self.model, self._device, self.cache = model, device, cache
         self._ops = ops = device.ops
         self._inputs = Inputs(shape, ops.empty((shape.input_words,), torch.int32).zero_())
-        self._last_sampled = ops.empty((shape.sequences,), torch.int32).zero_()
-        self._sizes: list[int] = []  # a step is padded to the next of these, and runs as that one of `_steps`
-        self._steps: list[Callable[[], None]] = []
-        largest = self._inputs.batch(shape.tokens, shape.sequences)
-        self._passes: dict[int, Callable[[], None]] = {
-            first: partial(self._choose, largest, first, shape.tokens)
-            for first in range(shape.logit_rows, shape.tokens, shape.logit_rows)
+        own = ops.empty((shape.known_tokens,), torch.int32).zero_()
+        self._last_sampled: Tensor = own[: shape.sequences]
+        self._known_tokens: Tensor = target._known_tokens if target else own
+        self._sizes: list[int] = []  # a step is padded to the next of these
+        self._programs = {
+            adapted: _Programs([], self._head_passes(adapted)) for adapted in {False, bool(shape.adapter_slots)}
         }
         written = ops.empty((output_words(shape),), torch.int32).zero_()
         self._outputs = Outputs(shape, written)
@@ -63,9 +83,11 @@ class Runner:
         self._free: queue.SimpleQueue[_Staging] = queue.SimpleQueue()
         self._idle_since_ns = 0
         if not device.synchronous:
-            for _ in range(STEPS_IN_FLIGHT):
+            for _ in range(STEPS_IN_FLIGHT * (shape.draft_passes if target else 1)):
                 pinned = (device.pinned(words.nbytes).view(torch.int32) for words in (self._inputs.words, written))
                 self._free.put(self._stage(*(words.zero_() for words in pinned)))
+        if target:
+            target.drafter = self
 
     def prepare(self, graphs: Collection[int]) -> None:
         """Capture a step of each number of tokens, and the head's further passes.
@@ -82,20 +104,25 @@ class Runner:
                 calls()  # nothing may compile or connect during a capture
             return self._ops.capture(calls) if capture else calls
 
-        self._steps = [
-            ready(partial(self._forward, size, min(size, self.shape.sequences), size), size in graphs)
-            for size in self._sizes
-        ]
         captured = captured_passes(graphs, self.shape)
-        self._passes = {first: ready(calls, first in captured) for first, calls in self._passes.items()}
+        for adapted in self._programs:
+            steps = [
+                ready(partial(self._forward, size, min(size, self.shape.sequences), size, adapted), size in graphs)
+                for size in self._sizes
+            ]
+            passes = {first: ready(calls, first in captured) for first, calls in self._head_passes(adapted).items()}
+            self._programs[adapted] = _Programs(steps, passes)
 
     def run(self, step: Step, replay: bool = True) -> StepResult:
         if self._direct is None:
             return self.launch(step, replay)()
         started_ns = perf_counter_ns()
         packed = self._direct.packer.pack(step)
+        drafts = self._draft(step, Runner.run)
         self._compute(packed, replay)
-        return self._direct.outputs.read(packed, step.number, perf_counter_ns() - started_ns)
+        result = self._direct.outputs.read(packed, step.number, perf_counter_ns() - started_ns)
+        result.drafts.extend(each.token_ids for each in drafts)
+        return result
 
     def launch(self, step: Step, replay: bool = True) -> Callable[[], StepResult]:
         """Queue a step on a device that is not synchronous. The result must be asked for exactly once."""
@@ -103,6 +130,7 @@ class Runner:
         started_ns = perf_counter_ns()
         try:
             packed = staging.packer.pack(step)
+            drafts = self._draft(step, Runner.launch)
         except MalformedStep:
             self._free.put(staging)
             raise
@@ -119,6 +147,7 @@ class Runner:
             begun_ns = max(started_ns, self._idle_since_ns)
             self._idle_since_ns = now_ns = perf_counter_ns()
             answer = staging.outputs.read(packed, step.number, now_ns - begun_ns)
+            answer.drafts.extend(each().token_ids for each in drafts)
             self._free.put(staging)
             return answer
 
@@ -127,25 +156,47 @@ class Runner:
     def _stage(self, inputs: Tensor, outputs: Tensor) -> _Staging:
         return _Staging(inputs, Packer(self.shape, self.capacity, inputs), HostOutputs(self.shape, outputs))
 
+    def _draft(self, step: Step, start: Callable[["Runner", Step], Outcome]) -> list[Outcome]:
+        """Starts the draft model's passes. Each one's samples stay on the device, for the placeholders after it."""
+        outcomes, count = [], self.shape.sequences
+        for index, each in enumerate(step.draft_passes, start=1):
+            if self.drafter is None or index > self.shape.draft_passes:
+                raise MalformedStep(f"a step has at most {self.shape.draft_passes} passes of a draft model")
+            outcomes.append(start(self.drafter, each))
+            self._device.copy(self.drafter._last_sampled, self._known_tokens[index * count :][:count])
+        return outcomes
+
     def _compute(self, packed: Packed, replay: bool) -> None:
+        programs = self._programs[packed.adapted]
         if replay and (index := bisect_left(self._sizes, packed.tokens)) < len(self._sizes):
-            self._steps[index]()
+            programs.steps[index]()
         else:
-            self._forward(packed.tokens, packed.sequences, packed.rows)
+            self._forward(packed.tokens, packed.sequences, packed.rows, packed.adapted)
         for first in range(self.shape.logit_rows, packed.rows, self.shape.logit_rows):
-            self._passes[first]()
+            programs.passes[first]()
 
-    def _forward(self, tokens: int, sequences: int, rows: int) -> None:
+    def _head_passes(self, adapted: bool) -> dict[int, Callable[[], None]]:
+        shape = self.shape
+        largest = self._views(shape.tokens, shape.sequences, adapted)
+        firsts = range(shape.logit_rows, shape.tokens, shape.logit_rows)
+        return {first: partial(self._choose, *largest, first, shape.tokens) for first in firsts}
+
+    def _views(self, tokens: int, sequences: int, adapted: bool) -> tuple[Batch, Extras]:
+        return self._inputs.batch(tokens, sequences), self._inputs.extras(
+            tokens, sequences, adapted, self.cache.final_states
+        )
+
+    def _forward(self, tokens: int, sequences: int, rows: int, adapted: bool) -> None:
         """The trunk and the first pass of the head, which is the only one unless many tokens are scored."""
-        batch = self._inputs.batch(tokens, sequences)
-        self._ops.load_tokens(batch, self._last_sampled, self.cache.slot_tokens)
-        self._model.forward(batch, self.cache.layers, self._inputs.window_tables)
+        batch, extras = self._views(tokens, sequences, adapted)
+        self._ops.load_tokens(batch, self._known_tokens, self.cache.slot_tokens)
+        self.model.forward(batch, self.cache.layers, extras)
         if rows:
-            self._choose(batch, 0, rows)
+            self._choose(batch, extras, 0, rows)
 
-    def _choose(self, batch: Batch, first: int, stop: int) -> None:
+    def _choose(self, batch: Batch, extras: Extras, first: int, stop: int) -> None:
         rows = slice(first, min(first + self.shape.logit_rows, stop))
         wanted = self._inputs.logit_rows(rows, len(batch.table_starts))
-        logits = self._model.logits(wanted.tokens, wanted.count)
+        logits = self.model.logits(wanted.tokens, wanted.count, extras)
         choices = self._outputs.choices(rows)
         self._ops.sample(logits, wanted, batch, self.cache.slot_tokens, self._last_sampled, choices)

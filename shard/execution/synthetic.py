@@ -21,6 +21,7 @@ class SyntheticChunk:
     sampling: Sampling = Sampling()  # noqa: RUF009 (it is frozen)
     targets: Sequence[int] = ()  # for the first tokens; the others are not scored
     masks: bytes = b""  # one for each sampled row, or none
+    adapter: int = 0
     source: int = 0  # the slot of the recurrent state before it
     saves: Mapping[int, int] = field(default_factory=dict)  # slots for the state, by the number of tokens before it
 
@@ -40,6 +41,8 @@ def build_step(chunks: Sequence[SyntheticChunk], number: int = 0) -> Step:
         ),
     )
     step.window_blocks = step.blocks
+    if any(chunk.adapter for chunk in chunks):
+        step.adapters = _pack(chunk.adapter for chunk in chunks)
     if any(chunk.targets for chunk in chunks):
         step.targets = b"".join(
             _pack([*chunk.targets, *[-1] * (len(chunk.token_ids) - len(chunk.targets))]) for chunk in chunks

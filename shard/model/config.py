@@ -17,9 +17,9 @@ from lockstep.proto.settings import ModelSettings
 from lockstep.shard.config_fields import Fields, with_overrides
 from lockstep.shard.model.families import FAMILIES, MULTIMODAL, REFUSALS, Traits
 from lockstep.shard.model.rules import FULL, SLIDING, Config
-from lockstep.shard.model.spec import AttentionSpec, LayerSpec, MlpSpec, ModelSpec
+from lockstep.shard.model.spec import AttentionSpec, DeltaSpec, LayerSpec, MlpSpec, ModelSpec
 from lockstep.shard.weights.checkpoint import WIDE_DTYPES, stored_dtype
-from lockstep.shard.weights.formats import Formats
+from lockstep.shard.weights.formats import Formats, choose_formats
 from lockstep.shard.weights.published import find_scheme
 
 log = logging.getLogger(__name__)
@@ -29,18 +29,22 @@ MAX_EXPERTS = 1024
 DTYPES_BY_NAME = {str(dtype).removeprefix("torch."): dtype for dtype in WIDE_DTYPES.values()}
 GENERATING = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
 OWN_KEYS = ("architectures", "dtype", "quantization_config", "eos_token_id")  # read as they are stored
+LAYER_KINDS = ("recurrent", "routed")
 ROPE_KEYS = ("rope_theta", "partial_rotary_factor")  # at the top of older configs
 
 
 def load_config(
-    settings: ModelSettings, max_total_tokens: int | None = None, resolve: Resolver = resolve_config
+    settings: ModelSettings,
+    max_total_tokens: int | None = None,
+    resolve: Resolver = resolve_config,
+    on_cpu: bool = True,
 ) -> ModelSpec:
     stored = read_json(Path(settings.path) / "config.json")
     overrides = {_one_spelling(key): value for key, value in settings.config_overrides.items()}
 
     def read(overrides: dict[str, Any]) -> tuple[ModelSpec, set[str]]:
         config = Config(_complete(stored, overrides, resolve), max_total_tokens)
-        return _read_model(config, settings), config.asked
+        return _read_model(config, settings, on_cpu), config.asked
 
     spec, asked = read(overrides)
     eos_ids = overrides.get("eos_token_id") or []
@@ -123,7 +127,7 @@ def _check_kind(config: Fields) -> None:
         raise StartupError(f"the architecture {architectures[0]!r} does not generate text; choose a ForCausalLM model")
 
 
-def _read_model(config: Config, settings: ModelSettings) -> ModelSpec:
+def _read_model(config: Config, settings: ModelSettings, on_cpu: bool) -> ModelSpec:
     family = config.text("model_type").removesuffix("_text")
     traits = FAMILIES[family]
     for key, served in _read_traits(traits, "requires.", config).items():
@@ -134,16 +138,21 @@ def _read_model(config: Config, settings: ModelSettings) -> ModelSpec:
                 f"{key} is {json.dumps(fields.values[last])[:80]} in the model's config, which is not supported yet; "
                 f"choose a {family} model in which it is {json.dumps(served[0])}"
             )
-    own = _read_traits({key: rule for key, rule in traits.items() if "." not in key and key != "routed"}, "", config)
+    own = _read_traits(
+        {key: rule for key, rule in traits.items() if "." not in key and key not in LAYER_KINDS}, "", config
+    )
     layers = tuple(_read_layer(traits, config, index) for index in range(config.integer("num_hidden_layers")))
-    spec = ModelSpec(family=family, layers=layers, formats=_read_formats(config, settings), **own)
+    spec = ModelSpec(family=family, layers=layers, formats=_read_formats(config, settings, on_cpu), **own)
     _check_sizes(spec, config)
     return spec
 
 
 def _read_layer(traits: Traits, config: Config, index: int) -> LayerSpec:
     config.layer = index
-    attention = AttentionSpec(**_read_traits(traits, "attention.", config))
+    kind, prefix = (
+        (DeltaSpec, "delta.") if _read_trait(traits.get("recurrent"), config) else (AttentionSpec, "attention.")
+    )
+    attention = kind(**_read_traits(traits, prefix, config))
     if not _read_trait(traits.get("routed"), config):
         return LayerSpec(attention, MlpSpec(**_read_traits(traits, "mlp.", config)))
     shared = _read_traits(traits, "shared.", config)
@@ -162,6 +171,10 @@ def _read_trait(rule: Any, config: Config) -> Any:
 
 
 def _check_sizes(spec: ModelSpec, config: Config) -> None:
+    if not spec.attentions:
+        raise config.invalid("layer_types", f"a list with at least one {FULL}")
+    if spec.delta and spec.delta.value_heads % spec.delta.key_heads:
+        raise config.invalid("linear_num_key_heads", f"a divisor of the {spec.delta.value_heads} value heads")
     for num_kv_heads, head_dim in map(spec.kv_shape, spec.attentions):
         if spec.num_heads % num_kv_heads:
             raise Fields({"num_key_value_heads": num_kv_heads}).invalid(
@@ -176,9 +189,7 @@ def _check_sizes(spec: ModelSpec, config: Config) -> None:
             raise config.invalid(key, f"at most the {experts.num_experts} experts")
 
 
-def _read_formats(config: Fields, settings: ModelSettings) -> Formats:
+def _read_formats(config: Fields, settings: ModelSettings, on_cpu: bool) -> Formats:
     published = find_scheme(config.child("quantization_config"), Path(settings.path))
-    if published and settings.quantize == "int8":
-        raise StartupError("the checkpoint is already quantized to fp8; leave out --quantize int8")
     dtype = DTYPES_BY_NAME.get(settings.dtype or config.text("dtype", "")) or stored_dtype(Path(settings.path))
-    return Formats(dtype, settings.quantize, published)
+    return choose_formats(settings, dtype, published, on_cpu)

@@ -2,14 +2,16 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from typing import Any
 
 from torch import Tensor
 
-from lockstep.kernels.layouts import Batch, KvCache, Norm, NormKind, Scoring
+from lockstep.kernels.layouts import Batch, KvCache, Norm, NormKind, Scoring, StateSlots
 from lockstep.kernels.ops import Ops
+from lockstep.shard.model.lora import Lora
 from lockstep.shard.model.partition import Gather, Partition
-from lockstep.shard.model.spec import AttentionSpec, MlpSpec, ModelSpec
+from lockstep.shard.model.spec import AttentionSpec, DeltaSpec, MlpSpec
 from lockstep.shard.model.weights import LayerWeights, ModelWeights
 from lockstep.shard.model.workspace import Workspace
 from lockstep.shard.weights.loader import Linear
@@ -17,59 +19,110 @@ from lockstep.shard.weights.loader import Linear
 COPY = Norm()
 
 
+@dataclass(frozen=True)
+class RecurrentState:
+    """One layer's pools, for `convolve` and for `delta_rule`."""
+
+    history: Tensor
+    states: Tensor
+
+
+@dataclass(frozen=True)
+class Extras:
+    """What some models need of a step beyond its batch."""
+
+    window_tables: Tensor | None = None
+    state_slots: StateSlots | None = None
+    adapters: Tensor | None = None  # [tokens, 1]: slots of the `Lora`
+    # For multi-token prediction: a final state for each slot of the KV cache, each token's slot, and the one before.
+    final_states: tuple[Tensor, Tensor, Tensor] | None = None
+
+
+NO_EXTRAS = Extras()
+
+
 class Decoder:
     def __init__(
         self,
-        config: ModelSpec,
         partition: Partition,
         weights: ModelWeights,
         workspace: Workspace,
         ops: Ops,
         gather: Gather | None = None,
+        lora: Lora | None = None,
     ) -> None:
-        self.config = config
+        self.config = partition.config
         self.partition = partition
         self.weights = weights
         self.workspace = workspace
         self.ops = ops
+        self.lora = lora
         self._all_gather = gather if partition.world_size > 1 else None
+        self._adapters: Tensor | None = None  # of the rows that are being computed
 
-    def forward(self, batch: Batch, caches: Sequence[KvCache], window_tables: Tensor | None = None) -> None:
-        """Write the batch's keys and values, and stop after the last layer's attention: only logits need the rest."""
+    def forward(self, batch: Batch, caches: Sequence[Any], extras: Extras = NO_EXTRAS) -> None:
+        """Fill the caches, and stop after the last layer's attention unless final states are kept."""
         space, layers, live, rows = self.workspace, self.weights.layers, batch.num_tokens, len(batch.token_ids)
-        windowed = batch if window_tables is None else replace(batch, block_tables=window_tables)
-        residual, update = space.residual[:rows], self._embed(batch)
+        windowed = batch if extras.window_tables is None else replace(batch, block_tables=extras.window_tables)
+        self._adapters = extras.adapters
+        residual, update = space.residual[:rows], self._embed(batch, extras)
         for index, (spec, layer, cache) in enumerate(zip(self.config.layers, layers, caches, strict=True)):
             x = self._add_and_norm(update, residual, layer.attention_norm, live, first=index == 0)
-            attended = self._attend(spec.attention, layer, x, windowed if spec.attention.window else batch, cache)
-            if layer is not layers[-1]:
+            if isinstance(spec.attention, DeltaSpec):
+                attended = self._recur(spec.attention, layer, x, batch, cache, extras.state_slots)
+            else:
+                attended = self._attend(spec.attention, layer, x, windowed if spec.attention.window else batch, cache)
+            if layer is not layers[-1] or extras.final_states:
                 update = self._finish_layer(spec.mlp, layer, attended, residual, space.layer_input(index)[:rows], live)
+        if extras.final_states:
+            states, slots, _ = extras.final_states
+            self.ops.put_rows(self._add_and_norm(update, residual, self.weights.norm, live), slots, states, live)
 
-    def logits(self, token_rows: Tensor, count: Tensor) -> Tensor:
+    def logits(self, token_rows: Tensor, count: Tensor, extras: Extras = NO_EXTRAS) -> Tensor:
         """Float32 [rows, vocab] after the given tokens of the last `forward`. The next call overwrites them."""
-        config, space, layer, rows = self.config, self.workspace, self.weights.layers[-1], len(token_rows)
-        residual, attended, inputs = (picked[:rows] for _, picked in space.carried)
-        for whole, picked in space.carried:
-            if whole.numel():
-                self.ops.take_rows(whole, token_rows, picked[:rows], count)
-        update = self._finish_layer(config.layers[-1].mlp, layer, attended, residual, inputs, count)
-        x = self._add_and_norm(update, residual, self.weights.norm, count)
+        config, space, rows = self.config, self.workspace, len(token_rows)
+        self._adapters = (
+            self.lora.pick(extras.adapters, token_rows, count) if self.lora and extras.adapters is not None else None
+        )
+        if extras.final_states:
+            self.ops.take_rows(space.normed, token_rows, x := space.update[:rows], count)
+        else:
+            x = self._finish_rows(token_rows, count)
         logits = self._project(x, self.weights.head, space.logits[:rows], count)
         if config.logit_scale != 1 or config.logit_cap:
             self.ops.rescale(logits, config.logit_scale, count, config.logit_cap)
         return logits
 
-    def _embed(self, batch: Batch) -> Tensor:
+    def _finish_rows(self, token_rows: Tensor, count: Tensor) -> Tensor:
+        """The rest of the last layer and the final norm, for these tokens alone."""
+        carried, rows = self.workspace.carried, len(token_rows)
+        for whole, picked in carried:
+            if whole.numel():
+                self.ops.take_rows(whole, token_rows, picked[:rows], count)
+        residual, attended, inputs = (picked[:rows] for _, picked in carried)
+        update = self._finish_layer(
+            self.config.layers[-1].mlp, self.weights.layers[-1], attended, residual, inputs, count
+        )
+        return self._add_and_norm(update, residual, self.weights.norm, count)
+
+    def _embed(self, batch: Batch, extras: Extras) -> Tensor:
         ops, weights, space, hidden = self.ops, self.weights, self.workspace, self.partition.hidden
         live, rows = batch.num_tokens, len(batch.token_ids)
         x = space.update[:rows]
-        ops.embed(batch.token_ids, weights.embedding.weight, _own(x, hidden), live)
+        ops.embed(batch.token_ids, weights.embedding.weight, _own(x, self.partition.embedded), live)
         if weights.positions:
             ops.embed(batch.positions, weights.positions.weight, _own(space.normed[:rows], hidden), live)
             ops.add(_own(x, hidden), _own(space.normed[:rows], hidden), live)
         self._gather(x, hidden, live)
         if weights.inputs_embedding:
             self._embed_layer_inputs(batch, x)
+        if weights.mtp_join and extras.final_states:
+            (states, _, earlier), joined = extras.final_states, space.inner(rows, 2 * x.shape[1])
+            embedding, state = joined.tensor_split(2, dim=1)
+            ops.norm(x, weights.mtp_embedding_norm, embedding, live)
+            ops.take_rows(states, earlier, state, live)
+            self._settle(state, weights.mtp_state_norm, live)
+            self._project(joined, weights.mtp_join, x, live)
         return self._settle(x, weights.embedding_norm, live, self.config.embedding_scale)
 
     def _embed_layer_inputs(self, batch: Batch, x: Tensor) -> None:
@@ -87,7 +140,7 @@ class Decoder:
 
     def _attend(self, spec: AttentionSpec, layer: LayerWeights, x: Tensor, batch: Batch, cache: KvCache) -> Tensor:
         ops, space, config, live = self.ops, self.workspace, self.config, batch.num_tokens
-        heads, columns = self.partition.heads_of(spec), self.partition.query_columns(spec)
+        heads, columns = self.partition.heads_of(spec), self.partition.attended_columns(spec)
         qkv = self._project_rows(spec, layer, x, live) if spec.norms_rows else self._project_heads(spec, layer, x, live)
         q, out = qkv[:, : len(columns)], space.attended(len(x), config.num_heads * heads.dim)
         if spec.gated:
@@ -104,11 +157,42 @@ class Decoder:
         self._gather(out, columns, live)
         return out
 
+    def _recur(
+        self,
+        spec: DeltaSpec,
+        layer: LayerWeights,
+        x: Tensor,
+        batch: Batch,
+        state: RecurrentState,
+        slots: StateSlots | None,
+    ) -> Tensor:
+        """Gated DeltaNet."""
+        assert (
+            slots
+            and layer.delta_gates
+            and layer.delta_norm
+            and layer.delta_taps is not None
+            and layer.delta_rates is not None
+        )
+        ops, space, live, rows = self.ops, self.workspace, batch.num_tokens, len(x)
+        heads, columns = self.partition.delta_heads(spec), self.partition.attended_columns(spec)
+        projected = self._multiply(x, layer.qkv, space.projected(rows, heads.channels + len(columns)), live)
+        gates = self._multiply(x, layer.delta_gates, space.delta_gates[:rows], live)
+        inputs, output_gate = projected.tensor_split([heads.channels], dim=1)
+        qkv, out = space.inner(rows, heads.channels), space.attended(rows, self.config.attended_width(spec))
+        own = _own(out, columns)
+        ops.convolve(inputs, layer.delta_taps, batch, slots, state.history, qkv)
+        ops.delta_rule(qkv, gates, layer.delta_rates, heads, batch, slots, state.states, own)
+        ops.norm(own, layer.delta_norm, own, live, heads.value_dim)
+        for sigmoid in (True, False):  # together, silu
+            ops.multiply(own, output_gate, live, sigmoid)
+        self._gather(out, columns, live)
+        return out
+
     def _project_heads(self, spec: AttentionSpec, layer: LayerWeights, x: Tensor, live: Tensor) -> Tensor:
         """The rank's own heads, with the norms that `rope_and_store` does not apply."""
         ops, heads = self.ops, self.partition.heads_of(spec)
-        qkv = self.workspace.projected(len(x), layer.qkv.weight.out_features)
-        ops.matmul(x, layer.qkv.weight, qkv, live, layer.qkv.bias)
+        qkv = self._multiply(x, layer.qkv, self.workspace.projected(len(x), layer.qkv.weight.out_features), live)
         if spec.clip:
             ops.rescale(qkv, 1.0, live, spec.clip, hard=True)
         q, k, v, _ = qkv.tensor_split([(heads.query + i * heads.kv) * heads.dim for i in range(3)], dim=1)
@@ -129,7 +213,10 @@ class Decoder:
         self._settle(k, layer.k_norm, live)
         if partition.world_size == 1:
             return whole
-        parts = [_own(q, partition.query_columns(spec)), *(_own(part, partition.kv_columns(spec)) for part in (k, v))]
+        parts = [
+            _own(q, partition.attended_columns(spec)),
+            *(_own(part, partition.kv_columns(spec)) for part in (k, v)),
+        ]
         widths = [part.shape[1] for part in parts]
         qkv = space.inner(len(x), sum(widths))
         for part, target in zip(parts, qkv.split(widths, dim=1), strict=True):
@@ -177,7 +264,7 @@ class Decoder:
             self._mlp(spec.shared, layer.shared_gate_up, layer.shared_down, x, space.shared[:rows], live)
             self._settle(space.shared[:rows], layer.shared_post_norm, live)
         if layer.shared_weight:
-            ops.matmul(x, layer.shared_weight.weight, space.row_weights[:rows], live)
+            self._multiply(x, layer.shared_weight, space.row_weights[:rows], live)
             ops.multiply(space.shared[:rows], space.row_weights[:rows], live, sigmoid=True)
         self._route(spec, layer, self._norm(residual, layer.router_norm, live) if layer.router_norm else x, live)
         x = self._norm(residual, layer.experts_norm, live) if layer.experts_norm else x
@@ -189,7 +276,7 @@ class Decoder:
         ops, space, rows = self.ops, self.workspace, len(x)
         scores, chosen, shares = space.router_logits[:rows], space.expert_ids[:rows], space.shares[:rows]
         assert layer.router
-        ops.matmul(x, layer.router.weight, scores, live, layer.router.bias)
+        self._multiply(x, layer.router, scores, live)
         ops.route(scores, spec.normalize, chosen, shares, live, layer.ranking_bias, layer.expert_scales)
         self._settle(shares, None, live, spec.scale)
 
@@ -228,8 +315,13 @@ class Decoder:
     def _project(self, x: Tensor, linear: Linear, out: Tensor, live: Tensor) -> Tensor:
         """Compute this rank's columns of the product, and gather the others'."""
         columns = self.partition.columns(out.shape[1])
-        self.ops.matmul(x, linear.weight, _own(out, columns), live, linear.bias)
+        self._multiply(x, linear, _own(out, columns), live)
         self._gather(out, columns, live)
+        return out
+
+    def _multiply(self, x: Tensor, linear: Linear, out: Tensor, live: Tensor) -> Tensor:
+        addend = self.lora.addend(x, linear, self._adapters, live) if self.lora and self._adapters is not None else None
+        self.ops.matmul(x, linear.weight, out, live, linear.bias, addend)
         return out
 
     def _gather(self, buffer: Tensor, columns: range, live: Tensor) -> None:

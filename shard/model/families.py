@@ -1,18 +1,19 @@
-"""Each `model_type` as data: its traits, each a constant or a rule over the config. Tests hold all against transformers.
+"""Each `model_type` as data: its traits, each a constant or a rule over the config.
 
 A trait is a field of a class in `spec.py`: of `ModelSpec` if it has no prefix, of `AttentionSpec` after `attention.`,
-and of `MlpSpec` after `mlp.`, `experts.` and `shared.`. Besides those, `routed` says whether a layer has experts, and
-each `requires.KEY` lists the only values of that key of the config that are served.
+of `DeltaSpec` after `delta.`, and of `MlpSpec` after `mlp.`, `experts.` and `shared.`. Besides those, `recurrent` and
+`routed` say which a layer has, and each `requires.KEY` lists the only values of that key of the config that are served.
 """
 
 import math
 from typing import Any
 
-from lockstep.kernels.layouts import SWIGLU_ALPHA, SWIGLU_LIMIT, Activation, NormKind
+from lockstep.kernels.layouts import MAX_KEY_DIM, MAX_TAPS, SWIGLU_ALPHA, SWIGLU_LIMIT, Activation, NormKind
 from lockstep.shard.model import names
 from lockstep.shard.model.rope import Rope, alibi_slopes
 from lockstep.shard.model.rules import (
     FULL,
+    LINEAR,
     SLIDING,
     Config,
     activation,
@@ -82,7 +83,19 @@ QWEN_SHARED_EXPERT = QWEN_EXPERTS | {
     "shared.width": integer("shared_expert_intermediate_size"),
     "shared.activation": activation("hidden_act"),
 }
-QWEN3_5 = PLAIN_MLP | LOCAL_AND_GLOBAL | PARTIAL_ROPE | QK_NORM | {"zero_centred": True, "attention.gated": True}
+QWEN3_5 = PLAIN_MLP | LOCAL_AND_GLOBAL | PARTIAL_ROPE | QK_NORM | {
+    "requires.hidden_act": ("silu",),
+    "names": names.QWEN3_5,
+    "zero_centred": True,
+    "mtp_layers": lambda c: c.integer("mtp_num_hidden_layers", 1, minimum=0),
+    "attention.gated": True,
+    "recurrent": lambda c: c.layer_type == LINEAR,
+    "delta.key_heads": integer("linear_num_key_heads"),
+    "delta.value_heads": integer("linear_num_value_heads"),
+    "delta.key_dim": lambda c: c.integer("linear_key_head_dim", maximum=MAX_KEY_DIM),
+    "delta.value_dim": integer("linear_value_head_dim"),
+    "delta.taps": lambda c: c.integer("linear_conv_kernel_dim", minimum=2, maximum=MAX_TAPS),
+}  # fmt: skip
 
 MISTRAL = UNBIASED | {"attention.window": lambda c: (window_by_type if c.has("layer_types") else window_everywhere)(c)}
 GRANITE = LLAMA | {
@@ -141,6 +154,10 @@ def _falcon_names(c: Config) -> names.Names:
     return names.BLOOM.plus(mlp_norm=".input_layernorm") if c.flag("parallel_attn") else names.BLOOM
 
 
+def _falcon_slopes(c: Config) -> tuple[float, ...] | None:
+    return alibi_slopes(c.integer("num_attention_heads"), scale=1 / math.sqrt(head_dim(c))) if c.flag("alibi") else None
+
+
 def _gemma4_own(c: Config, key: str, older_key: str | None) -> int | None:
     """A size in which the layer differs from the model."""
     if c.has("per_layer_config"):
@@ -189,9 +206,9 @@ FAMILIES: dict[str, Traits] = {
     "qwen2_moe": UNBIASED | LOCAL_AND_GLOBAL | QWEN_SHARED_EXPERT | {"attention.qkv_bias": flag("qkv_bias")},
     "qwen3": PLAIN_MLP | LOCAL_AND_GLOBAL | QK_NORM,
     "qwen3_moe": PLAIN_MLP | WINDOW | QK_NORM | QWEN_EXPERTS,
-    "qwen3_next": QWEN3_5 | QWEN_SHARED_EXPERT,
+    "qwen3_next": QWEN3_5 | QWEN_SHARED_EXPERT | {"names": names.QWEN3_NEXT},
     "qwen3_5": QWEN3_5,
-    "qwen3_5_moe": QWEN3_5 | QWEN_SHARED_EXPERT | {"routed": True, "experts.normalize": True},
+    "qwen3_5_moe": QWEN3_5 | QWEN_SHARED_EXPERT | {"names": names.QWEN3_5, "routed": True, "experts.normalize": True},
 
     # The first Gemma's configs say `gelu`, and mean its approximation.
     "gemma": GEMMA | {"requires.hidden_act": ("gelu_pytorch_tanh", "gelu"), "mlp.activation": Activation.GEGLU_TANH},
@@ -305,9 +322,7 @@ FAMILIES: dict[str, Traits] = {
             1 if c.flag("multi_query") and not c.flag("new_decoder_architecture") else c.integer("num_kv_heads")
         ),
         "parallel": lambda c: c.flag("parallel_attn") or c.flag("new_decoder_architecture"),
-        "slopes": lambda c: (
-            alibi_slopes(c.integer("num_attention_heads"), scale=1 / math.sqrt(head_dim(c))) if c.flag("alibi") else None
-        ),
+        "slopes": _falcon_slopes,
         "attention.rope": lambda c: None if c.flag("alibi") else rope(c),
         "mlp.width": integer("ffn_hidden_size"),
         "mlp.activation": activation("activation", gated=False),

@@ -6,15 +6,15 @@ from typing import cast
 
 import torch
 
-from lockstep.kernels.ops import Ops
 from lockstep.shard.model.partition import Partition
+from lockstep.shard.model.spec import AttentionSpec
 from lockstep.shard.model.tensors import Modules, layer_sources, qkv_rows
 from lockstep.shard.weights.checkpoint import Checkpoint
-from lockstep.shard.weights.loader import Loader
+from lockstep.shard.weights.modules import ModuleReader
 from lockstep.shard.weights.sources import MatrixSource, NormSource, Rows, VectorSource
 
 
-def kv_bounds(partition: Partition, path: str | Path, ops: Ops) -> dict[str, float]:
+def kv_bounds(partition: Partition, path: str | Path) -> dict[str, float]:
     """For each key and value projection of the rank, a magnitude that no input can take its outputs past.
 
     A normed row is at most sqrt(hidden) long before its gains, so Cauchy-Schwarz bounds its dot products.
@@ -23,18 +23,19 @@ def kv_bounds(partition: Partition, path: str | Path, ops: Ops) -> dict[str, flo
     bounds: dict[str, float] = {}
     if config.norm_places == "after":
         return bounds  # nothing bounds what the projections read
-    layers = {index: layer_sources(partition, index) for index in range(len(config.layers))}
-    layers = {index: layer for index, layer in layers.items() if config.layers[index].attention.kv_from is None}
     with Checkpoint(Path(path)) as checkpoint:
-        loader = Loader(checkpoint, [layer["qkv"] for layer in layers.values()], config.formats.published, ops)
-        for index, layer in layers.items():
-            spec, qkv = config.layers[index].attention, cast(MatrixSource, layer["qkv"])
+        reader = ModuleReader(checkpoint, config.formats.published)
+        for index, spec in enumerate(layer.attention for layer in config.layers):
+            if not isinstance(spec, AttentionSpec) or spec.kv_from is not None:
+                continue
+            layer = layer_sources(partition, index)
+            qkv = cast(MatrixSource, layer["qkv"])
             rows, root = qkv_rows(Modules(partition, index), spec), math.sqrt(config.kv_shape(spec)[1])
-            keys, values = (_bound(loader, qkv, rows[role], cast(NormSource, layer["attention_norm"])) for role in "kv")
+            keys, values = (_bound(reader, qkv, rows[role], cast(NormSource, layer["attention_norm"])) for role in "kv")
             if isinstance(both := layer.get("qk_norm"), VectorSource):
-                keys = float(loader.vector(both)[1].abs().max()) * root
+                keys = float(reader.vector(both)[1].abs().max()) * root
             elif isinstance(norm := layer.get("k_norm"), NormSource):
-                keys = float(loader.vector(norm.weight).abs().max()) * root
+                keys = float(reader.vector(norm.weight).abs().max()) * root
             if spec.clip:
                 keys, values = min(keys, spec.clip), min(values, spec.clip)
             # A rotation can put a pair's whole length into one of the two.
@@ -44,12 +45,12 @@ def kv_bounds(partition: Partition, path: str | Path, ops: Ops) -> dict[str, flo
     return bounds
 
 
-def _bound(loader: Loader, qkv: MatrixSource, parts: list[Rows], norm: NormSource) -> float:
-    gains, shift = loader.vector(norm.weight), loader.vector(norm.bias) if norm.bias else None
+def _bound(reader: ModuleReader, qkv: MatrixSource, parts: list[Rows], norm: NormSource) -> float:
+    gains, shift = reader.vector(norm.weight), reader.vector(norm.bias) if norm.bias else None
     longest = shifted = bias = 0.0
     for part in parts:
-        for chunk in loader.float_rows(qkv, part):
+        for chunk in reader.float_rows(qkv, part):
             shifted = shifted if shift is None else max(shifted, float((chunk @ shift).abs().max()))
             longest = max(longest, float(torch.linalg.vector_norm(chunk.mul_(gains), dim=1).max()))
-        bias = max(bias, float(loader.bias(qkv, part).abs().max())) if qkv.bias else 0
+        bias = max(bias, float(reader.bias(qkv, part).abs().max())) if qkv.bias else 0
     return longest * math.sqrt(len(gains)) + shifted + bias

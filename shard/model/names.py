@@ -24,6 +24,12 @@ class Names:
         )
 
 
+def of_mtp(names: Names) -> Names:
+    own = {"mtp_embedding_norm": "pre_fc_norm_embedding", "mtp_state_norm": "pre_fc_norm_hidden", "mtp_join": "fc"}
+    own = {role: f"mtp.{module}" for role, module in (own | {"norm": "norm"}).items()}
+    return replace(names.plus(**own), layer="mtp.layers.{layer}")
+
+
 def _mlp(prefix: str, module: str) -> dict[str, str]:
     return {prefix + role: f"{module}.{role}_proj" for role in ("gate", "up", "down")}
 
@@ -57,6 +63,11 @@ QWEN_MOE = LLAMA.plus(
     **_mlp("shared_", ".mlp.shared_expert"),
     shared_weight=".mlp.shared_expert_gate",
 )
+QWEN3_5 = QWEN_MOE.plus(
+    **{f"delta_{role}": f".linear_attn.in_proj_{role}" for role in ("qkv", "z", "b", "a")},
+    **{f"delta_{role}": f".linear_attn.{role}" for role in ("conv1d", "A_log", "dt_bias", "norm", "out_proj")},
+)
+QWEN3_NEXT = QWEN3_5.plus("delta_qkv", **{f"delta_{role}": f".linear_attn.in_proj_{role}" for role in ("qkvz", "ba")})
 GLM4_MOE = QWEN_MOE.plus(**_mlp("shared_", ".mlp.shared_experts"), ranking_bias=".mlp.gate.e_score_correction_bias")
 GRANITE_MOE = Names(
     LLAMA.plus(

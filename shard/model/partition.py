@@ -6,9 +6,10 @@ from functools import cached_property
 
 from torch import Tensor
 
-from lockstep.kernels.layouts import Heads
+from lockstep.kernels.integer import SCHEMES
+from lockstep.kernels.layouts import DeltaHeads, Heads
 from lockstep.proto.runtime.errors import StartupError
-from lockstep.shard.model.spec import AttentionSpec, ModelSpec
+from lockstep.shard.model.spec import AttentionSpec, DeltaSpec, ModelSpec
 
 Gather = Callable[[Tensor, int, int, Tensor], None]  # (buffer, start, stop, live): see `devices/collectives.py`
 PANEL_COLUMNS = 32  # the kernels' tiles are whole on multiples of this
@@ -24,6 +25,7 @@ class Partition:
         config = self.config
         limits = {
             "attention heads": config.num_heads,
+            "recurrent heads": config.delta.value_heads if config.delta else self.world_size,
             "hidden columns": config.hidden_size,
             "MLP columns": min(mlp.width for mlp in config.mlps),
             "inputs for each layer": config.layer_inputs.width if config.layer_inputs else self.world_size,
@@ -54,12 +56,21 @@ class Partition:
         group = self.config.num_heads // num_kv_heads
         return Heads(len(queries), len(self.kv_heads_of(attention)), dim, group, queries.start % group)
 
-    def layer_heads(self, index: int) -> Heads:
-        return self.heads_of(self.config.layers[index].attention)
+    def delta_heads_of(self, delta: DeltaSpec) -> tuple[range, range]:
+        """Its key heads and its value heads."""
+        values = _share(delta.value_heads, self.rank, self.world_size)
+        return _read_by(values, delta.value_heads // delta.key_heads), values
 
-    def query_columns(self, attention: AttentionSpec) -> range:
-        _, dim = self.config.kv_shape(attention)
-        return range(self.query_heads.start * dim, self.query_heads.stop * dim)
+    def delta_heads(self, delta: DeltaSpec) -> DeltaHeads:
+        (keys, values), group = self.delta_heads_of(delta), delta.value_heads // delta.key_heads
+        return DeltaHeads(len(values), len(keys), delta.key_dim, delta.value_dim, group, values.start % group)
+
+    def attended_columns(self, attention: AttentionSpec | DeltaSpec) -> range:
+        if isinstance(attention, DeltaSpec):
+            heads, dim = self.delta_heads_of(attention)[1], attention.value_dim
+        else:
+            heads, dim = self.query_heads, self.config.kv_shape(attention)[1]
+        return range(heads.start * dim, heads.stop * dim)
 
     def kv_columns(self, attention: AttentionSpec) -> range:
         (_, dim), heads = self.config.kv_shape(attention), self.kv_heads_of(attention)
@@ -68,6 +79,15 @@ class Partition:
     @cached_property
     def hidden(self) -> range:
         return self.columns(self.config.hidden_size)
+
+    @cached_property
+    def embedded(self) -> range:
+        """The columns of the embedding that it holds: of an integer table, all the blocks that `hidden` touches."""
+        own, block = (
+            self.hidden,
+            SCHEMES[self.config.embedding_format.codes].block if self.config.embedding_format.codes else 1,
+        )
+        return range(own.start - own.start % block, min(own.stop + -own.stop % block, self.config.hidden_size))
 
     @cached_property
     def vocab(self) -> range:

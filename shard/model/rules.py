@@ -9,7 +9,7 @@ from lockstep.kernels.layouts import Activation
 from lockstep.shard.config_fields import Fields
 from lockstep.shard.model.rope import Rope, read_rope
 
-FULL, SLIDING = "full_attention", "sliding_attention"
+FULL, SLIDING, LINEAR = "full_attention", "sliding_attention", "linear_attention"
 _GATED = {"silu": Activation.SWIGLU, "swish": Activation.SWIGLU, "gelu": Activation.GEGLU}
 _GATED |= dict.fromkeys(("gelu_pytorch_tanh", "gelu_new", "gelu_fast"), Activation.GEGLU_TANH)
 _UNGATED = {"relu": Activation.RELU, "gelu": Activation.GELU}

@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 import torch
 
-from lockstep.kernels.layouts import Activation, NormKind
+from lockstep.kernels.layouts import Activation, NormKind, WeightFormat
 from lockstep.proto.runtime.errors import StartupError
 from lockstep.shard.model.names import Names
 from lockstep.shard.model.rope import Rope
@@ -43,6 +43,21 @@ class AttentionSpec:
 
 
 @dataclass(frozen=True, kw_only=True)
+class DeltaSpec:
+    """Gated DeltaNet: linear attention, which keeps a state in place of keys and values."""
+
+    key_heads: int
+    value_heads: int
+    key_dim: int
+    value_dim: int
+    taps: int  # of the convolution before it
+
+    @property
+    def channels(self) -> int:
+        return 2 * self.key_heads * self.key_dim + self.value_heads * self.value_dim
+
+
+@dataclass(frozen=True, kw_only=True)
 class MlpSpec:
     """An MLP, or `num_experts` of them, of which a token passes through `per_token`."""
 
@@ -70,7 +85,7 @@ class LayerInputSpec:
 
 @dataclass(frozen=True)
 class LayerSpec:
-    attention: AttentionSpec
+    attention: AttentionSpec | DeltaSpec
     mlp: MlpSpec
 
 
@@ -108,6 +123,9 @@ class ModelSpec:
     logit_scale: float = 1.0
     logit_cap: float | None = None
 
+    mtp_layers: int = field(default=0, compare=False)  # that the checkpoint has beside the model
+    is_mtp: bool = False  # a token's input is its embedding joined with a model's final state at the token before
+
     @property
     def dtype(self) -> torch.dtype:
         return self.formats.dtype
@@ -117,8 +135,19 @@ class ModelSpec:
         return str(self.dtype).removeprefix("torch.")
 
     @property
+    def embedding_format(self) -> WeightFormat:
+        """Where the head is tied to it and has 16 bits, one weight can serve both."""
+        head = self.formats.head
+        return head if self.tied and head.codes == torch.int16 else self.formats.plain
+
+    @property
     def attentions(self) -> list[AttentionSpec]:
-        return list(dict.fromkeys(layer.attention for layer in self.layers))
+        return list(dict.fromkeys(each.attention for each in self.layers if isinstance(each.attention, AttentionSpec)))
+
+    @property
+    def delta(self) -> DeltaSpec | None:
+        """Of every recurrent layer."""
+        return next((layer.attention for layer in self.layers if isinstance(layer.attention, DeltaSpec)), None)
 
     @property
     def ropes(self) -> list[Rope]:
@@ -151,6 +180,11 @@ class ModelSpec:
     def kv_shape(self, attention: AttentionSpec) -> tuple[int, int]:
         """A layer's KV heads, and the size of each of its heads."""
         return attention.num_kv_heads or self.num_kv_heads, attention.head_dim or self.head_dim
+
+    def attended_width(self, attention: AttentionSpec | DeltaSpec) -> int:
+        if isinstance(attention, DeltaSpec):
+            return attention.value_heads * attention.value_dim
+        return self.num_heads * self.kv_shape(attention)[1]
 
     def check_length(self, max_total_tokens: int) -> None:
         if max_total_tokens <= self.max_positions:

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from lockstep.kernels.layouts import Activation, NormKind
 from lockstep.shard.model.partition import Partition
-from lockstep.shard.model.spec import AttentionSpec, MlpSpec
+from lockstep.shard.model.spec import AttentionSpec, DeltaSpec, MlpSpec
 from lockstep.shard.weights.sources import MatrixSource, NormSource, Rows, Source, VectorSource
 
 Sources = dict[str, Source]
@@ -30,10 +30,19 @@ def outer_sources(partition: Partition) -> Sources:
             table, taken=head.taken, fallbacks=(head,), bias_module=head.module if config.head_bias else None
         )
     sources: Sources = {
-        "embedding": MatrixSource((table,), hidden, partition.hidden, plain),
+        "embedding": MatrixSource((table,), hidden, partition.embedded, config.embedding_format),
         "norm": modules.norm("norm"),
-        "head": MatrixSource((head,), hidden, range(hidden), config.formats.at_load, bias=config.head_bias),
+        "head": MatrixSource((head,), hidden, range(hidden), config.formats.head, bias=config.head_bias),
     }
+    if (
+        not config.tied
+        and (packed := modules.projection([head], hidden, config.head_bias)).published
+        and packed.format.groups
+    ):
+        sources["head"] = packed
+    if config.is_mtp:
+        sources |= {role: modules.norm(role) for role in ("mtp_embedding_norm", "mtp_state_norm")}
+        sources["mtp_join"] = modules.projection([modules.rows("mtp_join", hidden, partition.hidden)], 2 * hidden)
     if config.embedding_norm:
         sources["embedding_norm"] = modules.norm("embedding_norm")
     if (first := config.position_offset) is not None:
@@ -53,7 +62,8 @@ def outer_sources(partition: Partition) -> Sources:
 def layer_sources(partition: Partition, index: int) -> Sources:
     """By the fields of `LayerWeights`."""
     config, spec, modules = partition.config, partition.config.layers[index], Modules(partition, index)
-    sources = _attention_sources(modules, spec.attention)
+    mixer = spec.attention
+    sources = _delta_sources(modules, mixer) if isinstance(mixer, DeltaSpec) else _attention_sources(modules, mixer)
     sources |= _expert_sources(modules, spec.mlp) if spec.mlp.num_experts else _mlp_sources(modules, spec.mlp)
     before, after = ("attention_norm", "mlp_norm"), ("attention_post_norm", "mlp_post_norm")
     for role in {"before": before, "after": after, "both": before + after}[config.norm_places]:
@@ -98,10 +108,9 @@ class Modules:
         activation: Activation = Activation.NONE,
         experts: int | None = None,
     ) -> MatrixSource:
-        formats = self.config.formats
-        published = formats.as_published(part.of_expert(each) for each in range(experts or 1) for part in parts)
-        format = published or formats.at_load
-        return MatrixSource(tuple(parts), width, range(width), format, bool(published), bias, activation, experts)
+        modules = (part.of_expert(each) for each in range(experts or 1) for part in parts)
+        format, published = self.config.formats.of_projection(modules, width)
+        return MatrixSource(tuple(parts), width, range(width), format, published, bias, activation, experts)
 
     def exact(self, role: str, outputs: int, bias: bool = False) -> MatrixSource:
         """Whole on every rank, and never quantized: a small error in a router picks another expert."""
@@ -119,7 +128,7 @@ class Modules:
 
 
 def qkv_rows(modules: Modules, spec: AttentionSpec) -> dict[str, list[Rows]]:
-    """The rank's queries, keys, values and gates, as far as the layer has them, in the order of its matmul's outputs."""
+    """The rank's queries, keys, values and gates, as far as the layer has them, in the order of its matmul."""
     partition, config = modules.partition, modules.config
     (num_kv_heads, dim), num_heads = config.kv_shape(spec), config.num_heads
     group, queries, keys = num_heads // num_kv_heads, partition.query_heads, partition.kv_heads_of(spec)
@@ -153,8 +162,8 @@ def _attention_sources(modules: Modules, spec: AttentionSpec) -> Sources:
     if spec.norms_rows:
         columns, qkv = partition.columns(query + 2 * kv), []
         for role, first, total in (("q", 0, query), ("k", query, kv), ("v", query + kv, kv)):
-            if taken := range(max(columns.start - first, 0), min(columns.stop - first, total)):
-                qkv.append(modules.rows(role, total, taken))
+            taken = range(max(columns.start - first, 0), min(columns.stop - first, total))
+            qkv.append(modules.rows(role, total, taken or range(0)))  # every rank names every module
     else:
         qkv = [part for parts in qkv_rows(modules, spec).values() for part in parts]
     sources: Sources = {
@@ -179,6 +188,56 @@ def _qk_norm_sources(modules: Modules, spec: AttentionSpec) -> Sources:
     roles = ("q_norm", "k_norm" if spec.kv_from is None else "q_norm")
     tensors = tuple(f"{modules.name(role)}.weight" for role in roles)
     return {"qk_norm": VectorSource(tensors, (dim,), offset=float(config.zero_centred))}
+
+
+def _delta_sources(modules: Modules, spec: DeltaSpec) -> Sources:
+    partition, hidden, width = modules.partition, modules.config.hidden_size, modules.config.attended_width(spec)
+    (keys, values), key_width = partition.delta_heads_of(spec), spec.key_heads * spec.key_dim
+    key_columns, columns = range(keys.start * spec.key_dim, keys.stop * spec.key_dim), partition.attended_columns(spec)
+    channels = (key_columns, _shifted(key_columns, key_width), _shifted(columns, 2 * key_width))
+    if modules.has("delta_qkv"):
+        qkvz = [
+            *(modules.rows("delta_qkv", spec.channels, each) for each in channels),
+            modules.rows("delta_z", width, columns),
+        ]
+        gates = [modules.rows(role, spec.value_heads, values) for role in ("delta_b", "delta_a")]
+    else:
+        qkvz, gates = _delta_rows_by_key_head(modules, spec)
+    taps = VectorSource(
+        (modules.name("delta_conv1d") + ".weight",), (spec.channels, 1, spec.taps), channels, transposed=True
+    )
+    gains = VectorSource(
+        (modules.name("delta_norm") + ".weight",), (spec.value_dim,), (range(spec.value_dim),) * len(values)
+    )
+    return {
+        "qkv": modules.projection(qkvz, hidden),
+        "delta_gates": MatrixSource(tuple(gates), hidden, range(hidden), modules.config.formats.plain),
+        "delta_taps": taps,
+        "delta_rates": VectorSource(
+            (modules.name("delta_A_log"), modules.name("delta_dt_bias")), (spec.value_heads,), (values,)
+        ),
+        "delta_norm": NormSource(NormKind.RMS, modules.config.norm_eps, gains),
+        "output": modules.projection([modules.rows("delta_out_proj", hidden, partition.hidden)], width),
+    }
+
+
+def _delta_rows_by_key_head(modules: Modules, spec: DeltaSpec) -> tuple[list[Rows], list[Rows]]:
+    """Qwen3-Next stores each key head's query and key, then its value heads' values, then their output gates."""
+    (keys, values), group = modules.partition.delta_heads_of(spec), spec.value_heads // spec.key_heads
+    stride = 2 * (spec.key_dim + group * spec.value_dim)
+
+    def rows(role: str, total: int, first: int, count: int) -> Rows:
+        return modules.rows(role, total, range(first, first + count))
+
+    places = [[head // group * 2 * group + half * group + head % group for head in values] for half in (0, 1)]
+    firsts = [(head * stride + half * spec.key_dim, spec.key_dim) for half in (0, 1) for head in keys]
+    firsts += [
+        ((place // (2 * group) + 1) * 2 * spec.key_dim + place * spec.value_dim, spec.value_dim)
+        for half in places
+        for place in half
+    ]
+    qkvz = [rows("delta_qkvz", spec.key_heads * stride, *each) for each in firsts]
+    return qkvz, [rows("delta_ba", 2 * spec.value_heads, place, 1) for half in places for place in half]
 
 
 def _mlp_sources(modules: Modules, spec: MlpSpec, prefix: str = "") -> Sources:

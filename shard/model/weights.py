@@ -1,6 +1,6 @@
 """A rank's weights on its device, as the decoder reads them."""
 
-from collections.abc import Callable
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -24,6 +24,10 @@ class LayerWeights:
     q_norm: Norm | None = None
     k_norm: Norm | None = None
     sinks: Tensor | None = None
+    delta_gates: Linear | None = None
+    delta_taps: Tensor | None = None
+    delta_rates: Tensor | None = None
+    delta_norm: Norm | None = None
     output: Linear
     attention_post_norm: Norm | None = None
 
@@ -57,27 +61,40 @@ class ModelWeights:
     inputs_embedding: Linear | None = None
     inputs_projection: Linear | None = None
     inputs_norm: Norm = field(default_factory=Norm)
+    mtp_embedding_norm: Norm = field(default_factory=Norm)
+    mtp_state_norm: Norm = field(default_factory=Norm)
+    mtp_join: Linear | None = None
     layers: list[LayerWeights]
     norm: Norm
     head: Linear
-    digest: str  # of the checkpoint, so equal on every rank
+    digest: str  # of the checkpoint that they were first loaded from, so equal on every rank
+    by_source: Mapping[Source, Any]
 
 
 def load_weights(partition: Partition, path: str | Path, ops: Ops) -> ModelWeights:
-    sources = all_sources(partition)
     with Checkpoint(Path(path)) as checkpoint, checkpoint.hashing() as digest:
-        loader = Loader(checkpoint, sources, partition.config.formats.published, ops)
-        loaded = {source: loader.load(source) for source in sources}
-        return assemble(partition, loaded.__getitem__, digest())
+        return assemble(partition, _load(partition, checkpoint, ops, {}), digest())
 
 
-def assemble(partition: Partition, weight_of: Callable[[Source], Any], digest: str) -> ModelWeights:
+def load_draft_weights(partition: Partition, path: str | Path, ops: Ops, target: ModelWeights) -> ModelWeights:
+    """They decide no answer, so they have no digest. An MTP head shares its model's embedding and head."""
+    with Checkpoint(Path(path)) as checkpoint:
+        return assemble(
+            partition, _load(partition, checkpoint, ops, target.by_source if partition.config.is_mtp else {}), ""
+        )
+
+
+def _load(partition: Partition, checkpoint: Checkpoint, ops: Ops, known: Mapping[Source, Any]) -> dict[Source, Any]:
+    sources = [source for source in all_sources(partition) if source not in known]
+    loader = Loader(checkpoint, sources, partition.config.formats.published)
+    return {**known, **{source: loader.load(source, ops) for source in sources}}
+
+
+def assemble(partition: Partition, loaded: Mapping[Source, Any], digest: str) -> ModelWeights:
     def weights_of(sources: dict[str, Source]) -> dict[str, Any]:
-        return {role: weight_of(source) for role, source in sources.items()}
+        return {role: loaded[source] for role, source in sources.items()}
 
-    layers = (layer_sources(partition, index) for index in range(len(partition.config.layers)))
-    return ModelWeights(
-        **weights_of(outer_sources(partition)),
-        layers=[LayerWeights(**weights_of(layer)) for layer in layers],
-        digest=digest,
-    )
+    layers = [
+        LayerWeights(**weights_of(layer_sources(partition, index))) for index in range(len(partition.config.layers))
+    ]
+    return ModelWeights(**weights_of(outer_sources(partition)), layers=layers, digest=digest, by_source=loaded)

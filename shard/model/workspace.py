@@ -18,9 +18,9 @@ def step_extent(
     config: ModelSpec, partition: Partition, *, tokens: int, sequences: int, logit_rows: int, positions: int
 ) -> Extent:
     experts = config.experts
-    widths = [config.hidden_size, _attended_width(config), _projected_width(partition)]
-    for mlp in config.mlps:
-        widths += [mlp.width, config.hidden_size + 2 * len(partition.columns(mlp.width)), mlp.num_experts or 0]
+    widths = [config.hidden_size * (1 + config.is_mtp), _attended_width(config), config.layer_inputs_width]
+    widths += [width for mlp in config.mlps for width in (mlp.width, mlp.num_experts or 0)]
+    widths += [4 * config.delta.value_heads] if config.delta else []
     return Extent(
         tokens=tokens,
         sequences=sequences,
@@ -77,6 +77,7 @@ class Workspace:
         self.normed = buffers["normed"]
         self.update = buffers["update"]  # what the embedding, attention or the MLP adds to the residual
 
+        self.delta_gates = buffers["delta_gates"]
         self.shared = buffers["shared"]  # the shared expert's output
         self.row_weights = buffers["row_weights"]
         self.router_logits = buffers["router_logits"]
@@ -102,8 +103,12 @@ class Workspace:
 def _layout(config: ModelSpec, partition: Partition, extent: Extent, activation: torch.dtype) -> Layout:
     rows, picked = max(extent.tokens, extent.logit_rows), extent.logit_rows
     hidden, chosen, inputs = config.hidden_size, extent.experts_per_token, config.layer_inputs_width
-    last_query = config.num_heads * config.kv_shape(config.layers[-1].attention)[1]
+    last_query, delta = (
+        config.attended_width(config.layers[-1].attention),
+        config.delta and partition.delta_heads(config.delta),
+    )
     inner = [mlp.per_token * mlp.width for mlp in config.mlps] + [inputs // len(config.layers)]
+    inner += [delta.channels if delta else 0, 2 * hidden * config.is_mtp]
     inner += [_whole_qkv_width(config, attention) for attention in config.attentions if attention.norms_rows]
     routed, shared = rows if config.experts else 0, rows if config.experts and config.experts.shared else 0
     rotary = ((extent.positions, rope.dim or config.head_dim) for rope in config.ropes)
@@ -122,16 +127,17 @@ def _layout(config: ModelSpec, partition: Partition, extent: Extent, activation:
         "update": ((rows, hidden), activation),
         "projected": ((rows * max(_projected_width(partition), chosen * len(partition.hidden)),), activation),
         "inner": ((rows * max(inner),), activation),
+        "delta_gates": ((extent.tokens, 2 * delta.value if delta else 0), torch.float32),
         "shared": ((shared, hidden), activation),
         "row_weights": ((rows if config.query_growth else shared, 1), torch.float32),
-        "router_logits": ((routed, extent.num_experts), torch.float32),
+        "router_logits": ((routed, (config.experts.num_experts or 0) if config.experts else 0), torch.float32),
         "expert_ids": ((routed, chosen), torch.int32),
         "shares": ((routed, chosen), torch.float32),
     }
 
 
 def _attended_width(config: ModelSpec) -> int:
-    return max(config.num_heads * config.kv_shape(attention)[1] for attention in config.attentions)
+    return max(config.attended_width(layer.attention) for layer in config.layers)
 
 
 def _whole_qkv_width(config: ModelSpec, attention: AttentionSpec) -> int:
@@ -142,6 +148,8 @@ def _whole_qkv_width(config: ModelSpec, attention: AttentionSpec) -> int:
 def _projected_width(partition: Partition) -> int:
     config = partition.config
     widths = [len(partition.columns(config.layer_inputs_width))] if config.layer_inputs else []
+    if config.delta:
+        widths.append(partition.delta_heads(config.delta).channels + len(partition.attended_columns(config.delta)))
     for attention in config.attentions:
         heads = partition.heads_of(attention)
         own = ((1 + attention.gated) * heads.query + 2 * heads.kv) * heads.dim
@@ -150,6 +158,16 @@ def _projected_width(partition: Partition) -> int:
 
 
 def largest_heads(partition: Partition) -> Heads:
-    """Where layers differ, heads that need as much scratch memory as any of them."""
-    first, *others = every = set(map(partition.heads_of, partition.config.attentions))
-    return Heads(first.query, first.query, max(heads.dim for heads in every), group=1) if others else first
+    return _covering(set(map(partition.heads_of, partition.config.attentions)))
+
+
+def widest(*extents: Extent) -> Extent:
+    """One whose scratch memory serves them all."""
+    sizes = {name: max(vars(each)[name] for each in extents) for name in vars(extents[0]) if name != "heads"}
+    return Extent(heads=_covering({each.heads for each in extents}), **sizes)
+
+
+def _covering(every: set[Heads]) -> Heads:
+    """Heads that need as much scratch memory as any of these."""
+    query = max(heads.query for heads in every)
+    return Heads(query, query, max(heads.dim for heads in every), group=1) if len(every) > 1 else next(iter(every))

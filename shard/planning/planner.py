@@ -6,7 +6,7 @@ launch gets the same KV cache whether it starts before, after or beside another.
 
 import math
 from bisect import bisect_right
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -24,13 +24,18 @@ from lockstep.shard.execution.inputs import StepShape
 from lockstep.shard.execution.kv_pool import CacheShape, cache_shape
 from lockstep.shard.model import workspace
 from lockstep.shard.model.config import load_config
+from lockstep.shard.model.drafts import load_draft_config
+from lockstep.shard.model.lora import lora_shape
 from lockstep.shard.model.partition import Partition
 from lockstep.shard.model.spec import ModelSpec
 from lockstep.shard.model.tensors import all_sources
 from lockstep.shard.planning.pools import KV_ROW, Pools
 from lockstep.shard.units import show_bytes
-from lockstep.shard.weights.loader import staging_sizes
+from lockstep.shard.weights.loader import staging_bytes
+from lockstep.shard.weights.sources import Source
 
+DRAFT_TOKENS = {"cpu": 256, "cuda": 1024}  # that a draft model catches up on in one step
+UPDATE_BYTES = 192 << 20  # for transformers, to read the config that comes with new weights
 DEFAULT_STEP_TOKENS = {"cpu": 512, "cuda": 4096}
 LOGIT_ROWS = {"cpu": 64, "cuda": 256}  # enough that a pass of the head is bound by arithmetic
 MAX_DERIVED_SEQUENCES = 512
@@ -55,9 +60,12 @@ class MemoryPlan:
 
 
 class Planner:
-    def __init__(self, settings: ShardSettings, config: ModelSpec, footprint: Footprint) -> None:
-        self.settings, self.config, self.footprint = settings, config, footprint
+    def __init__(
+        self, settings: ShardSettings, config: ModelSpec, footprint: Footprint, draft: ModelSpec | None = None
+    ) -> None:
+        self.settings, self.config, self.footprint, self.draft = settings, config, footprint, draft
         self.partitions = [Partition(config, rank, settings.world_size) for rank in range(settings.world_size)]
+        self.loras = [lora_shape(partition, settings.adapters) for partition in self.partitions]
         self.kv_dtype = KV_DTYPES.get(settings.model.kv_cache_dtype or "", footprint.kv_dtype)
         self.kv_dtype_name = str(self.kv_dtype).removeprefix("torch.")
         self.on_cpu = footprint.device_type == "cpu"
@@ -71,8 +79,15 @@ class Planner:
         self.pools = Pools(shapes, limits, self._step_tokens, self._step_sequences)
         self._record_bytes = -(-ROUTER_BLOCK_BYTES // settings.world_size) * self.on_cpu  # a rank's share, a block
         ranks = [all_sources(partition) for partition in self.partitions]
-        self._weight_bytes = max(sum(each.num_bytes(footprint.packed_bytes) for each in sources) for sources in ranks)
-        self._staging_bytes = max(sum(staging_sizes(sources)) for sources in ranks) * self.on_cpu
+        drafts = [self._draft_sources(*each) for each in zip(self.partitions, ranks, strict=True)]
+        self._fixed_rows = {
+            name: max(sum(each.num_bytes(footprint.packed_bytes) for each in sources) for sources in by_rank)
+            for name, by_rank in (("weights", ranks), ("draft model", drafts))
+        }
+        self._fixed_rows["adapters"] = max(
+            each.slots * each.slot_bytes(footprint.packed_bytes) if each else 0 for each in self.loras
+        )
+        self._staging_bytes = max(staging_bytes(sources) for sources in (*ranks, *drafts) if sources) * self.on_cpu
 
     @property
     def budget_bytes(self) -> int:
@@ -108,7 +123,15 @@ class Planner:
 
     def cache_shape(self, partition: Partition) -> CacheShape:
         longest = self.settings.limits.max_total_tokens or self.config.max_positions
-        return cache_shape(partition, self.kv_dtype, longest)
+        shape = cache_shape(partition, self.kv_dtype, longest)
+        draft = self.draft_partition(partition)
+        return shape.with_draft(draft, self.kv_dtype, self.footprint.activation_dtype) if draft else shape
+
+    def draft_partition(self, partition: Partition) -> Partition | None:
+        """A small model is whole on every rank, and needs no gathers. An MTP head is split as its model is."""
+        if self.draft is None:
+            return None
+        return replace(partition, config=self.draft) if self.draft.is_mtp else Partition(self.draft)
 
     def step_shape(self, capacity: Capacity) -> StepShape:
         logit_rows = min(LOGIT_ROWS[self.footprint.device_type], capacity.max_step_tokens)
@@ -122,17 +145,51 @@ class Planner:
             sampled_rows=min(max(sampled_rows, logit_rows), capacity.max_step_tokens),
             windowed=capacity.window_blocks > 0,
             recurrent=capacity.state_slots > 0,
+            adapter_slots=self.loras[0].slots if self.loras[0] else 0,
+            final_states=bool(self.draft and self.draft.is_mtp),
+            draft_passes=self.settings.limits.speculate if self.draft else 0,
         )
+
+    def draft_shape(self, capacity: Capacity) -> StepShape:
+        rows = min(LOGIT_ROWS[self.footprint.device_type], capacity.max_draft_tokens)
+        sizes = {"tokens": capacity.max_draft_tokens, "logit_rows": rows, "sampled_rows": rows, "adapter_slots": 0}
+        return replace(self.step_shape(capacity), windowed=False, recurrent=False, **sizes)  # type: ignore[arg-type]
 
     def extent(self, partition: Partition, shape: StepShape) -> Extent:
         return workspace.step_extent(
-            self.config,
+            partition.config,
             partition,
             tokens=shape.tokens,
             sequences=shape.sequences,
             logit_rows=shape.logit_rows,
             positions=shape.positions,
         )
+
+    def scratch_extent(self, partition: Partition, capacity: Capacity) -> Extent:
+        """What the rank's ops must be ready for."""
+        extents = [self.extent(partition, self.step_shape(capacity))]
+        if draft := self.draft_partition(partition):
+            extents.append(self.extent(draft, self.draft_shape(capacity)))
+        if lora := self.loras[partition.rank]:
+            extents.append(lora.extent(extents[0]))
+        return workspace.widest(*extents)
+
+    def _draft_sources(self, partition: Partition, own: list[Source]) -> list[Source]:
+        draft = self.draft_partition(partition)
+        shared = set(own) if draft and draft.config.is_mtp else set()
+        return [source for source in all_sources(draft) if source not in shared] if draft else []
+
+    def _arena_bytes(self, partition: Partition, capacity: Capacity) -> int:
+        dtype, lora = self.footprint.activation_dtype, self.loras[partition.rank]
+        models = [(partition, self.step_shape(capacity))]
+        if draft := self.draft_partition(partition):
+            models.append((draft, self.draft_shape(capacity)))
+        total = self.footprint.scratch_bytes(self.scratch_extent(partition, capacity))
+        for each, shape in models:
+            total += runner.buffer_bytes(shape) + workspace.workspace_bytes(
+                each.config, each, self.extent(each, shape), dtype
+            )
+        return total + (sum(lora.buffer_sizes(self.extent(*models[0]))) * dtype.itemsize if lora else 0)
 
     def _longest_sequence(self) -> int:
         shortest, longest = self._length_range()
@@ -202,23 +259,28 @@ class Planner:
             max_total_tokens=length,
             max_step_tokens=self._step_tokens,
             max_step_sequences=self._step_sequences,
+            max_draft_tokens=min(max(DRAFT_TOKENS[footprint.device_type], self._step_sequences), self._step_tokens)
+            * bool(self.draft),
         )
         capacity.MergeFrom(self.pools.sizes(length, scale))
         shape, dtype = self.step_shape(capacity), footprint.activation_dtype
-        extents = [self.extent(partition, shape) for partition in self.partitions]
-        arena_bytes = runner.buffer_bytes(shape) + max(
-            workspace.workspace_bytes(self.config, partition, extent, dtype) + footprint.scratch_bytes(extent)
-            for partition, extent in zip(self.partitions, extents, strict=True)
-        )
+        arena_bytes = max(self._arena_bytes(partition, capacity) for partition in self.partitions)
         cache_rows = self.pools.rows(capacity)
+        # Unless weights may change, loading is over before the cache and the workspace exist, and borrows their room.
+        borrowed = (
+            -UPDATE_BYTES * self.on_cpu if self.settings.adapters.update_dir else sum(cache_rows.values()) + arena_bytes
+        )
+        shapes = [shape, *([self.draft_shape(capacity)] if self.draft else [])]
         rows = {
-            "weights": self._weight_bytes,
+            **self._fixed_rows,
             **cache_rows,
             "workspace": arena_bytes,
-            "gathers": collectives.link_bytes(self.settings, self.partitions, extents[0], dtype),
-            # Loading is over before the cache and the workspace exist, so it borrows their room.
-            "loading": self._staging_bytes - sum(cache_rows.values()) - arena_bytes,
-            "graphs": footprint.graph_bytes * count_graphs(self.settings.cuda_graphs, limits.speculate, shape),
+            "gathers": collectives.link_bytes(
+                self.settings, self.partitions, self.extent(self.partitions[0], shape), dtype
+            ),
+            "loading": self._staging_bytes - borrowed,
+            "graphs": footprint.graph_bytes
+            * sum(count_graphs(self.settings.cuda_graphs, limits.speculate, each) for each in shapes),
             **footprint.runtime_bytes,
         }
         return MemoryPlan(capacity, {name: size for name, size in rows.items() if size > 0})
@@ -244,7 +306,7 @@ class Planner:
         if least.rows["workspace"] > missing:
             remedies.append("lower --max-batch-prefill-tokens")
         if self.config.formats.quantization is None and least.rows["weights"] // 2 > missing:
-            remedies.append("pass --quantize fp8 or int8")
+            remedies.append("pass --quantize fp8, int8 or int4")
         return f"{need}, but {self.describe_budget()}; {', or '.join(remedies or ['choose a smaller model'])}"
 
     def describe_budget(self) -> str:
@@ -255,5 +317,7 @@ class Planner:
 
 
 def make_planner(settings: ShardSettings, resolve: Resolver = resolve_config) -> Planner:
-    config = load_config(settings.model, settings.limits.max_total_tokens, resolve)
-    return Planner(settings, config, find_backend(settings.device).footprint(settings, config.dtype))
+    on_cpu = settings.device == "cpu"
+    config = load_config(settings.model, settings.limits.max_total_tokens, resolve, on_cpu)
+    draft = settings.draft_model and load_draft_config(settings.draft_model, config, resolve, on_cpu)
+    return Planner(settings, config, find_backend(settings.device).footprint(settings, config.dtype), draft)

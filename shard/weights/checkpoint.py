@@ -8,7 +8,7 @@ import json
 import math
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
@@ -26,13 +26,14 @@ from lockstep.proto.runtime.files import read_json
 
 INDEX = "model.safetensors.index.json"
 WIDE_DTYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
-DTYPES = WIDE_DTYPES | {"F8_E4M3": torch.float8_e4m3fn}
+FLOAT_DTYPES = WIDE_DTYPES | {"F8_E4M3": torch.float8_e4m3fn}
+DTYPES = FLOAT_DTYPES | {"I8": torch.int8, "U8": torch.uint8, "I32": torch.int32}
 # The least bit pattern of each type, without its sign, that is an infinity or a NaN.
 NOT_FINITE = {"F32": 0x7F800000, "F16": 0x7C00, "BF16": 0x7F80, "F8_E4M3": 0x7F}
 PIECE_BYTES = 1 << 19  # read at once: few enough to be checked or hashed from the cache
 MAX_HASHING_THREADS = 8
-# What a tensor's name starts with depends on the class that saved it: a bare model, one with a head, or a multimodal one.
-WRAPPERS = re.compile(r"((model|language_model|transformer|gpt_neox)\.)*")
+# How a tensor's name starts depends on what saved it: a bare model, one with a head, a multimodal one, or PEFT.
+WRAPPERS = re.compile(r"((model|base_model|language_model|transformer|gpt_neox)\.)*")
 TOWERS = ("vision_tower.", "visual.", "audio_tower.", "multi_modal_projector.", "embed_vision.", "embed_audio.")
 
 
@@ -50,12 +51,15 @@ class Stored:
 
     @property
     def dtype(self) -> torch.dtype:
-        if self.dtype_name not in DTYPES:
+        return DTYPES[self.require(DTYPES).dtype_name]
+
+    def require(self, dtype_names: Collection[str]) -> Self:
+        if self.dtype_name not in dtype_names:
             raise StartupError(
-                f"the tensor {self.name} is stored as {self.dtype_name}, which is not supported; "
-                "choose a float32, float16, bfloat16 or fp8 (e4m3) checkpoint"
+                f"the tensor {self.name} is stored as {self.dtype_name}, not {' or '.join(dtype_names)}; "
+                "check that the config's quantization_config describes these weights"
             )
-        return DTYPES[self.dtype_name]
+        return self
 
     def of_expert(self, expert: int | None) -> "Stored":
         if expert is None:
@@ -67,20 +71,23 @@ class Stored:
         """Fill `out`, a contiguous tensor of the stored type, with the rows from `first` on."""
         offset = self.offset + first * math.prod(self.shape[1:]) * self.dtype.itemsize
         data, width = out.view(-1).view(torch.uint8).numpy(), self.dtype.itemsize
-        limit, sign = NOT_FINITE[self.dtype_name], 1 << 8 * width - 1
+        limit, sign = NOT_FINITE.get(self.dtype_name), 1 << 8 * width - 1
         for start in range(0, len(data), PIECE_BYTES):
             piece = self._read(data[start : start + PIECE_BYTES], offset + start)
             # As integers, which is several times as fast: first the positive values, then the negative ones.
-            if piece.view(f"i{width}").max() >= limit or piece.view(f"u{width}").max() >= sign + limit:
+            if limit and (piece.view(f"i{width}").max() >= limit or piece.view(f"u{width}").max() >= sign + limit):
                 raise StartupError(
                     f"the tensor {self.name} holds values that are not finite; "
                     "download the checkpoint again, or choose another"
                 )
         return out
 
+    def read(self) -> Tensor:
+        return self.read_rows(0, torch.empty(self.shape, dtype=self.dtype))
+
     def read_floats(self) -> Tensor:
         """The whole of a small tensor, as float32."""
-        return self.read_rows(0, torch.empty(self.shape, dtype=self.dtype)).float()
+        return self.require(FLOAT_DTYPES).read().float()
 
     def digest(self) -> bytes:
         digest, buffer = (
@@ -105,15 +112,15 @@ class Stored:
 
 
 class Checkpoint:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, paths: Sequence[Path] = ()) -> None:
         self.folder = folder
         self.tensors: dict[str, Stored] = {}
         with ExitStack() as files:
-            for path in _weight_files(folder):
+            for path in paths or _weight_files(folder):
                 self.tensors |= _read_header(path, files)
             self._files = files.pop_all()
-        self.tensors = {name: each for name, each in self.tensors.items() if not _unwrapped(name).startswith(TOWERS)}
-        self._unwrapped = {_unwrapped(name): stored for name, stored in self.tensors.items()}
+        self.tensors = {name: each for name, each in self.tensors.items() if not unwrapped(name).startswith(TOWERS)}
+        self._unwrapped = {unwrapped(name): stored for name, stored in self.tensors.items()}
         self._opened_as = self._versions()
 
     def __enter__(self) -> Self:
@@ -123,17 +130,17 @@ class Checkpoint:
         self._files.close()
 
     def get(self, name: str) -> Stored | None:
-        return self.tensors.get(name) or self._unwrapped.get(_unwrapped(name))
+        return self.tensors.get(name) or self._unwrapped.get(unwrapped(name))
 
-    def find(self, name: str, shape: tuple[int, ...]) -> Stored:
+    def find(self, name: str, shape: tuple[int, ...] | None) -> Stored:
         if not (stored := self.get(name)):
             raise StartupError(
                 f"the checkpoint in {self.folder} has no tensor {name}; "
                 "check that its config.json and any --config-override belong to these weights"
             )
-        if stored.shape != shape:
+        if shape not in (None, stored.shape):
             raise StartupError(
-                f"the tensor {name} is shaped {list(stored.shape)}, but the config calls for {list(shape)}; "
+                f"the tensor {name} is shaped {list(stored.shape)}, but the config calls for {list(shape or ())}; "
                 "check that config.json and any --config-override belong to these weights"
             )
         return stored
@@ -149,14 +156,17 @@ class Checkpoint:
 
         def result() -> str:
             digest = xxhash.xxh3_128_hexdigest(b"".join(digests))
-            if self._versions() != self._opened_as:
-                raise StartupError(f"the weights in {self.folder} changed while they were being read; start again")
+            self.check_unchanged()
             return digest
 
         try:
             yield result
         finally:
             pool.shutdown(cancel_futures=True)
+
+    def check_unchanged(self) -> None:
+        if self._versions() != self._opened_as:
+            raise StartupError(f"the weights in {self.folder} changed while they were being read; start again")
 
     def _versions(self) -> dict[BinaryIO, int]:
         return {file: os.fstat(file.fileno()).st_mtime_ns for file in {each.file for each in self.tensors.values()}}
@@ -171,7 +181,7 @@ def stored_dtype(folder: Path) -> torch.dtype:
     return max(wide, key=lambda stored: stored.num_bytes).dtype if wide else torch.bfloat16
 
 
-def _unwrapped(name: str) -> str:
+def unwrapped(name: str) -> str:
     return WRAPPERS.sub("", name, count=1)
 
 
@@ -183,7 +193,7 @@ def _weight_files(folder: Path) -> list[Path]:
         homes = read_json(folder / INDEX).get("weight_map")
         names = list(homes.values()) if isinstance(homes, dict) else []
         if not names or not all(
-            isinstance(name, str) and "\0" not in name and Path(name).name == name for name in names
+            isinstance(name, str) and re.fullmatch(r"[^/\0]+\.safetensors", name) for name in names
         ):
             raise StartupError(f"the weight_map of {folder / INDEX} must name files beside it; download it again")
         return [folder / name for name in sorted(set(names))]

@@ -1,17 +1,19 @@
 """Which format each matrix is kept in, and quantizing to it at load."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 import torch
 from torch import Tensor
 
-from lockstep.kernels.layouts import WeightFormat
-from lockstep.shard.weights.published import Fp8Scheme
+from lockstep.kernels.layouts import Grouping, WeightFormat
+from lockstep.proto.runtime.errors import StartupError
+from lockstep.proto.settings import ModelSettings
+from lockstep.shard.weights.published import Scheme
 
 FP8 = torch.float8_e4m3fn
-QUANTIZED = {"fp8": WeightFormat(FP8, scaled=True), "int8": WeightFormat(torch.int8, scaled=True)}
+INT4 = WeightFormat(torch.uint8, scaled=True, groups=Grouping(32))
 LARGEST = {FP8: 448.0, torch.int8: 127.0}
 
 
@@ -20,27 +22,50 @@ class Formats:
     """What the flags and the checkpoint decide together."""
 
     dtype: torch.dtype  # of the matrices that are not quantized
-    quantize: Literal["fp8", "int8"] | None  # applied at load
-    published: Fp8Scheme | None  # already applied to the checkpoint
+    quantize: Literal["fp8", "int8", "int4"] | None  # applied at load
+    published: Scheme | None  # already applied to the checkpoint
+    integer: bool = field(default=False, compare=False)  # the arithmetic, which the fingerprint names on its own
 
     @property
     def quantization(self) -> str | None:
-        return "fp8" if self.published else self.quantize
+        return " and ".join(self.published.kinds) if self.published else self.quantize
 
     @property
     def plain(self) -> WeightFormat:
         return WeightFormat(self.dtype)
 
     @property
-    def at_load(self) -> WeightFormat:
-        """Of the head, and of each projection that was not published quantized."""
-        return QUANTIZED[self.quantize] if self.quantize else self.plain
+    def head(self) -> WeightFormat:
+        """Never under 8 bits, which would cost more accuracy here than in all the layers."""
+        if self.integer and (self.quantize or self.dtype != torch.float32):
+            return WeightFormat(self.dtype, codes=torch.int8 if self.quantize else torch.int16)
+        return WeightFormat(FP8 if self.quantize == "fp8" else torch.int8, scaled=True) if self.quantize else self.plain
 
-    def as_published(self, modules: Iterable[str]) -> WeightFormat | None:
-        """The format that the checkpoint holds all these projections in, if it holds them quantized."""
-        if not (self.published and all(map(self.published.covers, modules))):
-            return None
-        return WeightFormat(FP8, scaled=True, scale_block=self.published.block[1] if self.published.block else None)
+    def of_projection(self, modules: Iterable[str], width: int) -> tuple[WeightFormat, bool]:
+        """Of the one matrix that these modules make, and whether the checkpoint holds them all in it."""
+        schemes = {module: self.published and self.published.find(module) for module in modules}
+        (module, scheme), *_ = schemes.items()
+        if not scheme or any(other is not scheme for other in schemes.values()):
+            return INT4 if self.quantize == "int4" and width % 32 == 0 else self.head, False
+        if self.integer and scheme.kind == "int8":
+            return WeightFormat(torch.float32, codes=torch.int8), False
+        return scheme.format(module, width), True
+
+
+def choose_formats(settings: ModelSettings, dtype: torch.dtype, published: Scheme | None, on_cpu: bool) -> Formats:
+    if published and settings.quantize not in (None, *(["fp8"] if published.kinds == ["fp8"] else [])):
+        raise StartupError(
+            f"the checkpoint is already quantized to {' and '.join(published.kinds)}; leave out --quantize {settings.quantize}"
+        )
+    kinds = set(published.kinds if published else [settings.quantize or "float"])
+    four_bits = bool(kinds - {"float", "fp8", "int8"})
+    possible = on_cpu and (four_bits or "int8" in kinds or (kinds == {"float"} and dtype != torch.float32))
+    if settings.arithmetic == "integer" and not possible:
+        what = "a GPU" if not on_cpu else "fp8 weights" if "fp8" in kinds else "--dtype float32"
+        raise StartupError(f"there is no integer arithmetic for {what}; leave out --arithmetic")
+    if settings.arithmetic == "float" and on_cpu and four_bits:
+        raise StartupError("a CPU multiplies 4-bit weights only in integers; leave out --arithmetic")
+    return Formats(dtype, settings.quantize, published, possible and settings.arithmetic != "float")
 
 
 def quantize_rows(rows: Tensor, out: Tensor, scales: Tensor) -> None:
@@ -50,3 +75,10 @@ def quantize_rows(rows: Tensor, out: Tensor, scales: Tensor) -> None:
     scales.clamp_(min=torch.finfo(torch.float32).tiny)  # for a row of zeros
     rows.div_(scales)
     out.copy_(rows.round_() if out.dtype == torch.int8 else rows)
+
+
+def narrow_scales(scales: Tensor, group_scales: Tensor, row_scales: Tensor) -> None:
+    """Writes float32 scales as float16 ones times a power of two for each row. 16-bit and 8-bit ones stay exact."""
+    peaks = scales.abs().amax(dim=1, keepdim=True).clamp(min=2.0**-100)
+    row_scales.copy_(((peaks.view(torch.int32) >> 23) - 8 << 23).view(torch.float32))
+    group_scales.copy_(scales / row_scales)

@@ -2,183 +2,169 @@
 
 import math
 import mmap
-from collections.abc import Iterator, Sequence
+import os
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from lockstep.kernels.layouts import Norm, Weight
+from lockstep.kernels.cpu.ops import CpuOps
+from lockstep.kernels.layouts import Matrix, Norm, Weight
 from lockstep.kernels.ops import Ops
 from lockstep.proto.runtime.errors import StartupError
-from lockstep.shard.weights.checkpoint import Checkpoint, Stored
-from lockstep.shard.weights.formats import FP8, quantize_rows
-from lockstep.shard.weights.published import Fp8Scheme, read_scales
+from lockstep.shard.weights.checkpoint import Checkpoint
+from lockstep.shard.weights.formats import narrow_scales, quantize_rows
+from lockstep.shard.weights.modules import ModuleReader, working_bytes
+from lockstep.shard.weights.published import Scheme
 from lockstep.shard.weights.sources import MatrixSource, NormSource, Rows, Source, VectorSource
 
-CHUNK_VALUES = 1 << 17  # converted at once: few enough to stay in the cache
+ROUNDING_THREADS = 4
+Staged = dict[str, Tensor]  # rows of the tensors of `MatrixSource.host_layout`
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Linear:
     weight: Weight
     bias: Tensor | None
 
 
-def staging_sizes(sources: Sequence[Source]) -> tuple[int, ...]:
-    """A loader's host memory: the largest matrix, its scales, a chunk as stored and as float32, a transposed part."""
+Loaded = Tensor | Norm | Linear
+
+
+def staging_bytes(sources: Sequence[Source]) -> int:
+    """A loader's host memory."""
     matrices = [source for source in sources if isinstance(source, MatrixSource)]
-    values = max(matrix.height * len(matrix.columns) * matrix.format.dtype.itemsize for matrix in matrices)
-    scales = max(matrix.height * matrix.scales_per_row * 4 for matrix in matrices)
-    transposed = [(part, matrix.stored_width) for matrix in matrices for part in matrix.parts if part.transposed]
-    chunk = 4 * max(CHUNK_VALUES, *(each.stored_width for each in matrices), *(part.total for part, _ in transposed))
-    turned = max((4 * len(part.taken) * width for part, width in transposed), default=0)
-    return values, max(scales, 4), chunk, chunk, turned
+    return max(map(_host_bytes, matrices)) + max(map(working_bytes, matrices))
 
 
-class _Buffer:
-    """Mapped memory, which goes back to the system when dropped. malloc may keep what it is given back."""
+def _host_bytes(matrix: MatrixSource) -> int:
+    return sum(_aligned(math.prod(shape) * dtype.itemsize) for shape, dtype in matrix.host_layout().values())
 
-    def __init__(self, num_bytes: int) -> None:
-        memory = mmap.mmap(-1, max(num_bytes, 1), flags=mmap.MAP_PRIVATE)
-        self._bytes = torch.frombuffer(memory, dtype=torch.uint8)
 
-    def view(self, dtype: torch.dtype, *shape: int) -> Tensor:
-        return self._bytes[: math.prod(shape) * dtype.itemsize].view(dtype).view(shape)
+def _aligned(size: int) -> int:
+    return size + -size % 64
 
 
 class Loader:
-    def __init__(self, checkpoint: Checkpoint, sources: Sequence[Source], scheme: Fp8Scheme | None, ops: Ops) -> None:
-        self._checkpoint, self._block, self._ops = checkpoint, scheme.block if scheme else None, ops
-        buffers = map(_Buffer, staging_sizes(sources))
-        self._values, self._scales, self._stored_chunk, self._float_chunk, self._turned = buffers
+    def __init__(self, checkpoint: Checkpoint, sources: Sequence[Source], scheme: Scheme | None) -> None:
+        self._modules = ModuleReader(checkpoint, scheme)
+        matrices = [source for source in sources if isinstance(source, MatrixSource)]
+        # Mapped memory goes back to the system when dropped. malloc may keep what it is given back.
+        memory = mmap.mmap(-1, max(map(_host_bytes, matrices)), flags=mmap.MAP_PRIVATE)
+        self._staging = torch.frombuffer(memory, dtype=torch.uint8)
         # A fault in the last tensor should not wait for all the others to load.
-        for matrix in (source for source in sources if isinstance(source, MatrixSource)):
-            for part, expert in _pieces(matrix):
-                self._find(matrix, part, expert)
+        for matrix in matrices:
+            for part, expert in matrix.pieces():
+                self._modules.find(matrix, part, expert)
 
-    def load(self, source: Source) -> Tensor | Norm | Linear:
+    def load(self, source: Source, ops: Ops, into: Any = None) -> Loaded:
+        """`into` is what an earlier load of this source gave, to be overwritten."""
+
+        def placed(values: Tensor | None, earlier: Tensor | None) -> Any:
+            if values is None:
+                return None
+            return (ops.empty(tuple(values.shape), torch.float32) if earlier is None else earlier).copy_(values)
+
+        weight, bias = self.read(source)
         if isinstance(source, VectorSource):
-            return self._to_device(self.vector(source))
+            return placed(weight, into)
         if isinstance(source, NormSource):
-            bias = self._to_device(self.vector(source.bias)) if source.bias else None
-            return Norm(source.kind, source.eps, self._to_device(self.vector(source.weight)), bias)
-        if not source.bias:
-            return Linear(self._matrix(source), None)
-        bias = torch.cat([self.bias(source, *piece) for piece in _pieces(source)])
-        return Linear(
-            self._matrix(source), self._to_device(bias.view(source.num_experts, -1) if source.num_experts else bias)
-        )
+            return Norm(source.kind, source.eps, placed(weight, into and into.weight), placed(bias, into and into.bias))
+        return Linear(ops.pack(weight, source.activation, into and into.weight), placed(bias, into and into.bias))
 
-    def _matrix(self, matrix: MatrixSource) -> Weight:
-        format = matrix.format
-        values = self._values.view(format.dtype, matrix.height, len(matrix.columns))
-        scales = self._scales.view(torch.float32, matrix.height, matrix.scales_per_row)
+    def read(self, source: Source) -> tuple[Any, Tensor | None]:
+        """On the host: a tensor, or a `Matrix` that the next read overwrites; and its bias. It raises all that `load` can."""
+        modules = self._modules
+        if isinstance(source, VectorSource):
+            return modules.vector(source), None
+        if isinstance(source, NormSource):
+            return modules.vector(source.weight), modules.vector(source.bias) if source.bias else None
+        bias = torch.cat([modules.bias(source, *piece) for piece in source.pieces()]) if source.bias else None
+        return self._matrix(source), None if bias is None else _by_expert(source, bias)
+
+    def _matrix(self, matrix: MatrixSource) -> Matrix:
+        staged, free = {}, self._staging
+        for name, (shape, dtype) in matrix.host_layout().items():
+            size = math.prod(shape) * dtype.itemsize
+            staged[name], free = free[:size].view(dtype).view(shape), free[_aligned(size) :]
+        orders: dict[int, Tensor | None] = {}
         done = 0
-        for part, expert in _pieces(matrix):
-            rows = slice(done, done := done + len(part.taken))
-            found, stored = self._find(matrix, part, expert)
-            as_stored = len(matrix.columns) == matrix.stored_width and not found.transposed
-            if matrix.published:
-                stored.read_rows(found.taken.start, values[rows])
-                scales[rows] = self._read_scales(stored, found.taken)
-            elif stored.dtype == format.dtype and not format.scaled and as_stored:
-                stored.read_rows(found.taken.start, values[rows])
-            else:
-                self._convert(matrix, part, expert, values[rows], scales[rows])
-        if matrix.num_experts:
-            values, scales = (tensor.unflatten(0, (matrix.num_experts, -1)) for tensor in (values, scales))
-        return self._ops.pack(values, scales if format.scaled else None, format.scale_block, matrix.activation)
-
-    def _find(self, matrix: MatrixSource, part: Rows, expert: int) -> tuple[Rows, Stored]:
-        """The part or the first of its fallbacks that the checkpoint has. A tensor of all experts may be bare."""
-        names = ((each, each.of_expert(expert) + end) for each in (part, *part.fallbacks) for end in (".weight", ""))
-        missing = part, f"{part.of_expert(expert)}.weight"
-        part, name = next(((each, name) for each, name in names if self._checkpoint.get(name)), missing)
-        shape = (matrix.stored_width, part.total) if part.transposed else (part.total, matrix.stored_width)
-        stored = self._slice(matrix, part, expert, name, shape)
-        if stored.dtype != matrix.format.dtype and matrix.published:
-            raise StartupError(
-                f"the config says that {name} is fp8, but it is stored as {stored.dtype_name}; "
-                f"add {part.of_expert(expert)} to the ignored modules of its quantization_config"
-            )
-        if stored.dtype == FP8 and part.transposed:
-            raise StartupError(
-                f"{name} is both transposed and fp8, which is not supported; use --quantize on its source"
-            )
-        return part, stored
-
-    def _slice(self, matrix: MatrixSource, part: Rows, expert: int, name: str, shape: tuple[int, ...]) -> Stored:
-        if matrix.num_experts and "{expert}" not in part.module:
-            return self._checkpoint.find(name, (matrix.num_experts, *shape)).of_expert(expert)
-        return self._checkpoint.find(name, shape)
-
-    def float_rows(self, matrix: MatrixSource, part: Rows, expert: int = 0) -> Iterator[Tensor]:
-        """A part's whole rows, a chunk at a time, as float32 that the next chunk overwrites."""
-        part, stored = self._find(matrix, part, expert)
-        rows, width = part.taken, matrix.stored_width
-        step = max(CHUNK_VALUES // width, 1)
-        if part.transposed:
-            yield from self._turn(stored, rows).split(step)
-            return
-        scales = self._read_scales(stored, rows) if stored.dtype == FP8 else None
-        for start in range(0, len(rows), step):
-            shape = min(step, len(rows) - start), width
-            chunk = stored.read_rows(rows.start + start, self._stored_chunk.view(stored.dtype, *shape))
-            chunk = self._float_chunk.view(torch.float32, *shape).copy_(chunk)
-            yield chunk if scales is None else chunk.mul_(self._spread(scales[start : start + step], width))
-
-    def _turn(self, stored: Stored, columns: range) -> Tensor:
-        height, width = stored.shape
-        turned, step = self._turned.view(torch.float32, len(columns), height), max(CHUNK_VALUES // width, 1)
-        for start in range(0, height, step):
-            chunk = stored.read_rows(start, self._stored_chunk.view(stored.dtype, min(step, height - start), width))
-            turned[:, start : start + step] = chunk[:, _as_slice(columns)].T
-        return turned
-
-    def _convert(self, matrix: MatrixSource, part: Rows, expert: int, values: Tensor, scales: Tensor) -> None:
-        """Read rows that need another type, fewer columns or both."""
-        done = 0
-        for chunk in self.float_rows(matrix, part, expert):
-            rows = slice(done, done := done + len(chunk))
-            if matrix.format.scaled:
-                quantize_rows(chunk, values[rows], scales[rows])
-                continue
-            values[rows] = chunk[:, matrix.columns.start : matrix.columns.stop]
-            if values.dtype == torch.float16 and values[rows].isinf().any():
+        for part, expert in matrix.pieces():
+            order = self._fill(matrix, part, expert, _rows(staged, done, done := done + len(part.taken)))
+            if not _same(orders.setdefault(expert, order), order):
                 raise StartupError(
-                    f"the tensor {part.of_expert(expert)}.weight overflows float16; pass --dtype bfloat16"
+                    f"{part.of_expert(expert)} orders its inputs otherwise than the projections beside it, which is "
+                    "not supported; choose a checkpoint without act-order"
                 )
+        tensors = {name: _by_expert(matrix, tensor) for name, tensor in staged.items()}
+        if matrix.format.codes:
+            tensors["equalizers"] = self._modules.equalizers(matrix)
+        if matrix.format.groups and matrix.format.groups.reordered:
+            plain = torch.arange(matrix.stored_width, dtype=torch.int32)
+            tensors["order"] = _by_expert(
+                matrix, torch.cat([plain if each is None else each for each in orders.values()])
+            )
+        elif any(each is not None for each in orders.values()):
+            raise StartupError(
+                f"{matrix.parts[0].of_expert(0)} has act-order, but the config does not say so; set its desc_act"
+            )
+        return Matrix(format=matrix.format, **tensors)
 
-    def _read_scales(self, stored: Stored, rows: range) -> Tensor:
-        return read_scales(self._checkpoint, stored, self._block, rows)
+    def _fill(self, matrix: MatrixSource, part: Rows, expert: int, out: Staged) -> Tensor | None:
+        """Gives the order of its inputs, if they have one."""
+        found, stored = self._modules.find(matrix, part, expert)
+        as_stored = len(matrix.columns) == matrix.stored_width and not found.transposed and not matrix.format.scaled
+        if stored is None and matrix.published:
+            groups, _ = self._modules.groups(matrix, found, expert)
+            out["values"].copy_(groups.codes)
+            narrow_scales(groups.scales, out["group_scales"], out["scales"])
+            out["scales"] *= groups.factor
+            if groups.zeros is not None:
+                out["zeros"].copy_(groups.zeros)
+            return groups.order
+        if stored and (matrix.published or (as_stored and stored.dtype == matrix.format.dtype)):
+            stored.read_rows(found.taken.start, out["values"])
+            if matrix.published:
+                out["scales"].copy_(self._modules.scales(stored, found.taken))
+        else:
+            self._convert(matrix, part, expert, out)
+        return None
 
-    def _spread(self, scales: Tensor, width: int) -> Tensor:
-        if self._block and scales.shape[1] > 1:
-            return scales.repeat_interleave(self._block[1], dim=1)[:, :width]
-        return scales
+    def _convert(self, matrix: MatrixSource, part: Rows, expert: int, whole: Staged) -> None:
+        """Read rows that need another type, fewer columns or both."""
+        done, scales = 0, torch.empty(whole["zeros"].shape) if matrix.format.groups else None
+        for chunk in self._modules.float_rows(matrix, part, expert):
+            out = _rows(whole, done, done := done + len(chunk))
+            if scales is not None:
+                self._rounder.call(
+                    "round_to_groups", chunk, out["values"], scales[done - len(chunk) : done], out["zeros"]
+                )
+            elif matrix.format.scaled:
+                quantize_rows(chunk, out["values"], out["scales"])
+            else:
+                values = out["values"].copy_(chunk[:, matrix.columns.start : matrix.columns.stop])
+                if values.dtype == torch.float16 and values.isinf().any():
+                    raise StartupError(
+                        f"the tensor {part.of_expert(expert)}.weight overflows float16; pass --dtype bfloat16"
+                    )
+        if scales is not None:
+            narrow_scales(scales, whole["group_scales"], whole["scales"])
 
-    def bias(self, matrix: MatrixSource, part: Rows, expert: int = 0) -> Tensor:
-        part, weight = (part, None) if part.bias_module else self._find(matrix, part, expert)
-        bare = weight and not weight.name.endswith(".weight")
-        name = (part.bias_module or part.of_expert(expert)) + ("_bias" if bare else ".bias")
-        return self._slice(matrix, part, expert, name, (part.total,)).read_floats()[_as_slice(part.taken)]
-
-    def vector(self, source: VectorSource) -> Tensor:
-        values = torch.stack([self._checkpoint.find(name, source.shape).read_floats() for name in source.tensors])
-        if source.taken:
-            values = torch.cat([values[:, _as_slice(rows)] for rows in source.taken], dim=1)
-        if source.offset or source.scale != 1:
-            values = (values + source.offset) * source.scale
-        return values.flatten(1).squeeze(0)
-
-    def _to_device(self, values: Tensor) -> Tensor:
-        return self._ops.empty(tuple(values.shape), torch.float32).copy_(values)
-
-
-def _pieces(matrix: MatrixSource) -> Iterator[tuple[Rows, int]]:
-    return ((part, expert) for expert in range(matrix.num_experts or 1) for part in matrix.parts)
+    @cached_property
+    def _rounder(self) -> CpuOps:
+        return CpuOps(min(len(os.sched_getaffinity(0)), ROUNDING_THREADS))
 
 
-def _as_slice(rows: range) -> slice:
-    return slice(rows.start, rows.stop, rows.step)
+def _rows(staged: Staged, start: int, stop: int) -> Staged:
+    return {name: tensor[start:stop] for name, tensor in staged.items()}
+
+
+def _by_expert(matrix: MatrixSource, tensor: Tensor) -> Tensor:
+    return tensor.unflatten(0, (matrix.num_experts, -1)) if matrix.num_experts else tensor
+
+
+def _same(one: Tensor | None, other: Tensor | None) -> bool:
+    return one is other or (one is not None and other is not None and torch.equal(one, other))

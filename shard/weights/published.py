@@ -1,114 +1,196 @@
-"""Checkpoints that were published quantized: their `quantization_config`, and where they keep their scales."""
+"""Checkpoints that were published quantized: what their `quantization_config` says."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cache
 from pathlib import Path
+from typing import Literal
 
 import torch
-from torch import Tensor
 
+from lockstep.kernels.layouts import Grouping, WeightFormat
 from lockstep.proto.runtime.errors import StartupError
 from lockstep.proto.runtime.files import read_json
 from lockstep.shard.config_fields import Fields
-from lockstep.shard.weights.checkpoint import Checkpoint, Stored
 
-SCALE_SUFFIXES = ("_scale", "_scale_inv")  # despite its name, the second multiplies too
 MODELOPT_CONFIG = "hf_quant_config.json"
 IGNORE_KEYS = ("ignore", "ignored_layers", "modules_to_not_convert", "exclude_modules")
+EVERY_MODULE = ("",)
+HEAD = r"(.*\.)?(lm_head|embed_out)$"
+
+Kind = Literal["fp8", "int8", "awq", "gptq", "gptq_v2", "w4a16", "mxfp4", "nvfp4"]
+BYTE_DTYPES = {"fp8": torch.float8_e4m3fn, "int8": torch.int8}
+FP4_GROUP_SIZES = {"mxfp4": 32, "nvfp4": 16}
 
 
 @dataclass(frozen=True)
-class Fp8Scheme:
-    """Which of a checkpoint's projections are fp8. Its scales for activations and KV are ignored."""
+class Scheme:
+    """How some of a checkpoint's projections are quantized. Its scales for activations and KV are ignored."""
 
-    block: tuple[int, int] | None  # rows and columns that share a scale; None: one scale a row or a tensor
+    block: tuple[int, int] | None  # the rows and columns of 8-bit codes that share a scale; None: a row or the tensor
     targets: tuple[str, ...]  # regular expressions, matched at the start of a module's name
     ignored: tuple[str, ...]
+    kind: Kind = "fp8"
+    group_size: int | None = None  # of 4-bit integers; None: a whole row
+    reordered: bool = False  # a tensor says which group each input is in
+    others: tuple["Scheme", ...] = ()  # for the modules that this one leaves
 
-    def covers(self, module: str) -> bool:
+    @property
+    def has_groups(self) -> bool:
+        return self.kind not in BYTE_DTYPES
+
+    @property
+    def kinds(self) -> list[str]:
+        return sorted({each.kind for each in (self, *self.others)})
+
+    def find(self, module: str) -> "Scheme | None":
         """A multimodal checkpoint's patterns name the module inside its language model."""
         names = {module, f"language_model.{module}", module.replace("model.", "model.language_model.", 1)}
-        return _any_match(self.targets, names) and not _any_match(self.ignored, names)
+        found = (each for each in (self, *self.others) if _any_match(each.targets, names))
+        return None if _any_match(self.ignored, names) else next(found, None)
+
+    def format(self, module: str, width: int) -> WeightFormat:
+        if not self.has_groups:
+            return WeightFormat(BYTE_DTYPES[self.kind], scaled=True, scale_block=self.block[1] if self.block else None)
+        if width % 16:
+            raise StartupError(
+                f"{module} has {width} inputs, and 4-bit weights need a multiple of 16; choose another model"
+            )
+        size = FP4_GROUP_SIZES.get(self.kind) or self.group_size or width
+        return WeightFormat(
+            torch.uint8, scaled=True, groups=Grouping(size, self.kind in FP4_GROUP_SIZES, self.reordered)
+        )
 
 
-def find_scheme(config: Fields, folder: Path) -> Fp8Scheme | None:
+def find_scheme(config: Fields, folder: Path) -> Scheme | None:
     """From a `quantization_config`, or else from the file in which ModelOpt's older releases keep theirs."""
     if not config.values and (folder / MODELOPT_CONFIG).exists():
         config = Fields(read_json(folder / MODELOPT_CONFIG), f"{MODELOPT_CONFIG}: ").child("quantization")
         if not config.has("quant_algo"):
             return None  # it quantizes only the KV cache
-    return read_scheme(config)
-
-
-def read_scheme(config: Fields) -> Fp8Scheme | None:
-    """Read a `quantization_config`, or refuse it by name."""
     if not config.values:
         return None
     implied = "modelopt" if config.has("quant_algo") else "bitsandbytes" if "load_in_4bit" in config.values else None
     method = config.text("quant_method", implied)
-    ignored = tuple(_pattern(config, key, entry) for key in IGNORE_KEYS for entry in config.items(key, str))
-    if method == "compressed-tensors":
-        block, targets = _read_compressed_tensors(config)
-        return Fp8Scheme(block, targets, ignored)
-    if method == "modelopt":
-        method = f"modelopt {config.text('quant_algo', 'unknown')}"
-    if method not in ("fp8", "fbgemm_fp8", "modelopt FP8"):
+    if method not in _READERS:
         raise _refusal(method)
-    return Fp8Scheme(_read_block(config, "weight_block_size"), ("",), ignored)
+    first, *others = _READERS[method](config)
+    ignored = tuple(_pattern(config, key, entry) for key in IGNORE_KEYS for entry in config.items(key, str))
+    return replace(first, ignored=ignored + first.ignored, others=tuple(others))
 
 
-def read_scales(checkpoint: Checkpoint, weight: Stored, block: tuple[int, int] | None, rows: range) -> Tensor:
-    """The scales of some rows of an fp8 tensor: [rows, column blocks], or [rows, 1] if they do not vary along a row."""
-    names = [weight.name + suffix for suffix in SCALE_SUFFIXES]
-    stored = next((checkpoint.tensors[name] for name in names if name in checkpoint.tensors), None)
-    if stored is None:
-        raise StartupError(
-            f"the tensor {weight.name} is fp8, but the checkpoint has neither {names[0]} nor {names[1]}; "
-            "download it again, or choose another"
-        )
-    if stored.shape and stored.shape[0] > 1:
-        stored = stored.of_expert(weight.expert)
-    height, width = weight.shape
-    scales = stored.read_floats()
-    if block and stored.shape == (-(-height // block[0]), -(-width // block[1])):
-        return scales[torch.arange(rows.start, rows.stop) // block[0]]
-    if scales.numel() == 1:
-        return scales.view(1, 1).expand(len(rows), 1)
-    if stored.shape in ((height,), (height, 1)):
-        return scales.view(height, 1)[rows.start : rows.stop]
-    raise StartupError(
-        f"the scales {stored.name} are shaped {list(stored.shape)}, which fits neither the whole, the rows nor the "
-        f"blocks of a {height} x {width} weight; check the block size in the config's quantization_config"
+def _read_fp8(config: Fields) -> list[Scheme]:
+    return [Scheme(_read_block(config, "weight_block_size"), EVERY_MODULE, ())]
+
+
+def _read_modelopt(config: Fields) -> list[Scheme]:
+    kinds: dict[str, Kind] = {"FP8": "fp8", "NVFP4": "nvfp4", "W4A16_NVFP4": "nvfp4"}
+    layers, targets = config.child("quantized_layers"), {config.text("quant_algo", "unknown"): list(EVERY_MODULE)}
+    if "MIXED_PRECISION" in targets and layers.values:
+        targets = {}
+        for name in layers.values:
+            targets.setdefault(layers.child(name).text("quant_algo"), []).append(
+                _pattern(config, "quantized_layers", name)
+            )
+    if unknown := targets.keys() - kinds.keys():
+        raise _refusal(f"modelopt {min(unknown)}")
+    block = _read_block(config, "weight_block_size")
+    return [Scheme(block, tuple(patterns), (), kinds[name]) for name, patterns in targets.items()]
+
+
+def _read_awq(config: Fields) -> list[Scheme]:
+    if (version := config.text("version", "gemm").lower()) != "gemm":
+        raise _refusal(f"awq {version}")
+    return [_packed_integers(config, "awq")]
+
+
+def _read_gptq(config: Fields) -> list[Scheme]:
+    layout = config.text("checkpoint_format", config.text("format", "gptq"))
+    if layout not in ("gptq", "gptq_v2") or config.flag("is_marlin_format"):
+        raise _refusal(f"gptq in the {'marlin' if layout == 'gptq' else layout} layout")
+    scheme, exceptions = (
+        _packed_integers(config, "gptq" if layout == "gptq" else "gptq_v2"),
+        config.child("dynamic").values,
     )
+    if not all(key.startswith("-:") for key in exceptions):
+        raise _refusal("gptq with dynamic settings")
+    left_out = tuple(_pattern(config, "dynamic", key.replace("-:", "re:", 1)) for key in exceptions)
+    return [replace(scheme, ignored=scheme.ignored + left_out, reordered=config.flag("desc_act"))]
 
 
-def _any_match(patterns: tuple[str, ...], names: set[str]) -> bool:
-    return any(re.match(pattern, name) for pattern in patterns for name in names)
+def _read_auto_round(config: Fields) -> list[Scheme]:
+    layout, exceptions = config.text("packing_format", "auto_round:auto_gptq"), config.child("extra_config")
+    if config.text("data_type", "int") != "int" or any(
+        exceptions.child(name).integer("bits", 4) < 16 for name in exceptions.values
+    ):
+        raise _refusal("auto-round with floats or mixed settings")
+    scheme = _packed_integers(config, "awq" if "awq" in layout else "gptq" if "auto_gptq" in layout else "gptq_v2")
+    left_out = tuple(_pattern(config, "extra_config", f"re:{name}$") for name in exceptions.values)
+    return [replace(scheme, ignored=scheme.ignored + left_out)]
 
 
-def _read_compressed_tensors(config: Fields) -> tuple[tuple[int, int] | None, tuple[str, ...]]:
+def _packed_integers(config: Fields, kind: Kind) -> Scheme:
+    if (bits := config.integer("bits", 4)) != 4:
+        raise _refusal(f"{config.text('quant_method')} at {bits} bits")
+    return Scheme(None, EVERY_MODULE, () if config.flag("lm_head") else (HEAD,), kind, _read_group_size(config, 128))
+
+
+def _read_compressed_tensors(config: Fields) -> list[Scheme]:
     if (sparsity := config.child("sparsity_config").text("format", "dense")) != "dense":
         raise _refusal(f"compressed-tensors {sparsity}")
     if config.child("transform_config").values:
         raise _refusal("compressed-tensors with transforms")
-    groups = config.child("config_groups")
-    blocks, targets = set(), []
+    groups, targets = config.child("config_groups"), dict[Scheme, list[str]]()
     for group in map(groups.child, groups.values):
-        weights = group.child("weights")
-        if not weights.values:
-            continue
-        kind, strategy = (
-            f"{weights.text('type', 'int')}{weights.integer('num_bits', 8)}",
-            weights.text("strategy", "tensor"),
-        )
-        if kind != "float8" or strategy not in ("tensor", "channel", "block") or not weights.flag("symmetric", True):
-            raise _refusal(f"compressed-tensors {kind} by {strategy}")
-        blocks.add(_read_block(weights, "block_structure") if strategy == "block" else None)
-        names = group.items("targets", str)
-        targets += ["" if name == "Linear" else _pattern(group, "targets", name) for name in names]
-    if len(blocks - {None}) > 1:
+        if group.child("weights").values:
+            scheme = _read_compressed_weights(group.child("weights"), group.text("format", config.text("format", "")))
+            names = group.items("targets", str)
+            targets.setdefault(scheme, []).extend(
+                "" if name == "Linear" else _pattern(group, "targets", name) for name in names
+            )
+    # The checkpoint's scales show which of its fp8 modules have blocks.
+    blocks = {scheme.block for scheme in targets} - {None}
+    if len(blocks) > 1:
         raise _refusal("compressed-tensors with several block sizes")
-    return next(filter(None, blocks), None), tuple(targets)
+    fp8 = tuple(pattern for scheme, patterns in targets.items() if scheme.kind == "fp8" for pattern in patterns)
+    others = [replace(scheme, targets=tuple(patterns)) for scheme, patterns in targets.items() if scheme.kind != "fp8"]
+    schemes = [Scheme(next(iter(blocks), None), fp8, ()), *others] if fp8 or not others else others
+    return sorted(schemes, key=lambda scheme: "" in scheme.targets)  # a module's name outranks its class
+
+
+def _read_compressed_weights(weights: Fields, layout: str) -> Scheme:
+    kind = f"{weights.text('type', 'int')}{weights.integer('num_bits', 8)}"
+    strategy, symmetric = weights.text("strategy", "tensor"), weights.flag("symmetric", True)
+    match kind, strategy:
+        case "float8", "tensor" | "channel" | "block" if symmetric:
+            return Scheme(_read_block(weights, "block_structure") if strategy == "block" else None, (), ())
+        case "int8", "tensor" | "channel" if symmetric and layout != "pack-quantized":
+            return Scheme(None, (), (), "int8")
+        case "int4", "group" | "channel" if layout in ("", "pack-quantized"):
+            reordered = weights.values.get("actorder") in (True, "group", "dynamic")
+            return Scheme(None, (), (), "w4a16", _read_group_size(weights, -1), reordered)
+        case "float4", "group" | "tensor_group":
+            return Scheme(None, (), (), "mxfp4" if strategy == "group" else "nvfp4")
+    raise _refusal(f"compressed-tensors {kind} by {strategy}" + f" ({layout})" * bool(layout))
+
+
+_READERS = {
+    "fp8": _read_fp8,
+    "fbgemm_fp8": _read_fp8,
+    "modelopt": _read_modelopt,
+    "awq": _read_awq,
+    "gptq": _read_gptq,
+    "auto-round": _read_auto_round,
+    "compressed-tensors": _read_compressed_tensors,
+    "mxfp4": lambda config: [Scheme(None, (r".*\.experts\.",), (), "mxfp4")],
+}
+
+
+def _read_group_size(config: Fields, default: int) -> int | None:
+    size = config.integer("group_size", default, minimum=-1)
+    if size != -1 and (size % 16 or not size):
+        raise config.invalid("group_size", "a multiple of 16, or -1 for whole rows")
+    return size if size > 0 else None
 
 
 def _read_block(config: Fields, key: str) -> tuple[int, int] | None:
@@ -129,8 +211,15 @@ def _pattern(config: Fields, key: str, entry: str) -> str:
         raise config.invalid(key, "a list of names and valid regular expressions") from None
 
 
+def _any_match(patterns: tuple[str, ...], names: set[str]) -> bool:
+    return any(_compiled(pattern).match(name) for pattern in patterns for name in names)
+
+
+_compiled = cache(re.compile)  # a config may list more modules than `re` keeps patterns
+
+
 def _refusal(scheme: str) -> StartupError:
     return StartupError(
-        f"the checkpoint is quantized with {scheme}, which is not supported yet; "
-        "choose an fp8 checkpoint, or an unquantized one with --quantize fp8 or int8"
+        f"the checkpoint is quantized with {scheme}, which is not supported yet; choose one in fp8, W8A8, AWQ, GPTQ, "
+        "W4A16, MXFP4 or NVFP4, or an unquantized one with --quantize"
     )

@@ -1,8 +1,10 @@
 """What a weight is made of: rows of the checkpoint's tensors. This is all that the loader and the planner are told."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+
+import torch
 
 from lockstep.kernels.layouts import Activation, NormKind, WeightFormat
 
@@ -26,6 +28,10 @@ class Rows:
     def of_expert(self, expert: int) -> str:
         return self.module.format(expert=expert)
 
+    @property
+    def rows(self) -> slice:
+        return slice(self.taken.start, self.taken.stop, self.taken.step)
+
 
 @dataclass(frozen=True)
 class VectorSource:
@@ -36,6 +42,7 @@ class VectorSource:
     taken: tuple[range, ...] | None = None  # along the first dimension, end to end; None is all
     offset: float = 0.0
     scale: float = 1.0
+    transposed: bool = False  # the first dimension goes last
 
     @property
     def size(self) -> int:
@@ -73,14 +80,28 @@ class MatrixSource:
     def height(self) -> int:
         return (self.num_experts or 1) * sum(len(part.taken) for part in self.parts)
 
-    @property
-    def scales_per_row(self) -> int:
-        return self.format.scales_per_row(len(self.columns))
+    def host_layout(self) -> dict[str, tuple[tuple[int, int], torch.dtype]]:
+        """The tensors of its `Matrix` that a loader fills, with the experts' rows end to end."""
+        format, width, groups = self.format, len(self.columns), self.format.groups
+        layout = {
+            "values": ((self.height, format.row_length(width)), format.dtype),
+            "scales": ((self.height, format.scales_per_row(width)), torch.float32),
+            "group_scales": ((self.height, format.groups_per_row(width)), torch.float16),
+            "zeros": ((self.height, 0 if groups and groups.fp4 else format.groups_per_row(width)), torch.uint8),
+        }
+        return {name: (shape, dtype) for name, (shape, dtype) in layout.items() if shape[1]}
+
+    def pieces(self) -> Iterator[tuple[Rows, int]]:
+        """Each part of each expert, in order."""
+        return ((part, expert) for expert in range(self.num_experts or 1) for part in self.parts)
 
     def num_bytes(self, packed_bytes: PackedBytes) -> int:
         copies = self.num_experts or 1
+        by_input = len(self.columns) * self.format.bytes_per_input() * (1 if self.format.codes else copies)
         return (
-            copies * packed_bytes(self.height // copies, len(self.columns), self.format) + 4 * self.height * self.bias
+            copies * packed_bytes(self.height // copies, len(self.columns), self.format)
+            + by_input
+            + 4 * self.height * self.bias
         )
 
 

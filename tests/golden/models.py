@@ -1,7 +1,7 @@
 """Tiny checkpoints whose every value is an integer times a power of two, so that they are the same on every machine."""
 
 import hashlib
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 
@@ -40,6 +40,11 @@ MODELS = {
     "qwen3-int8-kv-e4m3": Model("qwen3", ("--quantize", "int8", "--kv-cache-dtype", "fp8_e4m3fn")),
     "qwen3_moe-bf16": Model("qwen3_moe", config={"mlp_only_layers": [0], "norm_topk_prob": False}),
     "qwen3_moe-published-fp8-blocks": Model("qwen3_moe", fp8_scales="blocks"),
+}
+MODELS |= {
+    "llama-int4": Model("llama", ("--quantize", "int4")),
+    **{f"{name}-integer": MODELS[name] for name in ("llama-bf16", "qwen3-int8-kv-e4m3", "qwen3_moe-bf16")},
+    **{name: replace(model, flags=(*model.flags, "--arithmetic", "float")) for name, model in MODELS.items()},
 }
 
 

@@ -13,6 +13,7 @@ from pathlib import Path
 import pytest
 
 from lockstep.proto.revisions import REVISIONS
+from lockstep.proto.settings import ModelSettings
 from lockstep.router.text import loading
 from lockstep.shard.startup import describe
 from tests.golden.models import MODELS, VOCAB_SIZE, integers, write_model
@@ -109,15 +110,27 @@ def test_tiny_models_keep_their_bits(name, tmp_path):
         assert_golden(name, answers(server))
 
 
+def real_answers(server):
+    return answers(server) | {request: chat(server, options) for request, options in CHATS.items()}
+
+
 def test_the_real_model_keeps_its_bits(real):
-    chats = {request: chat(real, options) for request, options in CHATS.items()}
-    assert_golden("SmolLM2-135M-Instruct", answers(real) | chats)
+    assert_golden("SmolLM2-135M-Instruct-integer", real_answers(real))
+
+
+def test_float_arithmetic_keeps_the_real_models_first_bits(real_model):
+    with Server(real_model, "--arithmetic", "float") as server:
+        assert_golden("SmolLM2-135M-Instruct", real_answers(server))
 
 
 def test_what_the_fingerprint_is_made_of_stays_while_the_bits_do(tmp_path, real_model, monkeypatch):
     monkeypatch.setattr(loading, "version", lambda library: "1")
     found = {"text": loading.load_text(real_model).digest[:16]}
     for name, model in MODELS.items():
-        shard = Loaded(settings_for(write_model(tmp_path / name, model)))
+        folder = write_model(tmp_path / name, model)
+        settings = ModelSettings(
+            model_id=name, path=str(folder), arithmetic="float" if "float" in model.flags else None
+        )
+        shard = Loaded(settings_for(settings))
         found[name] = describe(shard.planner, shard.device, shard.weights, shard.capacity).numerics
     assert_golden("identity", found)

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from lockstep.kernels.cpu.ops import CpuOps
+from lockstep.kernels.layouts import Matrix
 from lockstep.kernels.reference import ReferenceOps
 from lockstep.kernels.testing.attention import AttentionShape
 from lockstep.kernels.testing.catalogue import EXTENT, GROUPED
@@ -100,4 +101,4 @@ def test_an_expert_that_does_not_exist_is_refused():
 )
 def test_a_weight_must_come_with_the_scales_of_its_type(dtype, scales, block, problem):
     with pytest.raises(ValueError, match=problem):
-        CheckedOps(ReferenceOps()).pack(torch.zeros(4, 20, dtype=dtype), scales, block)
+        CheckedOps(ReferenceOps()).pack(Matrix.of(torch.zeros(4, 20, dtype=dtype), scales, block))

@@ -16,10 +16,10 @@ from lockstep.proto.control import Channel
 from lockstep.proto.settings import BatchLimits, ModelSettings, ShardSettings
 from lockstep.proto.shard_pb2_grpc import ShardStub
 from lockstep.shard.devices.cpu import HostDevice
-from lockstep.shard.model.weights import load_weights
 from lockstep.shard.planning.planner import Planner, make_planner
 from lockstep.shard.server import ShardService, serve
-from lockstep.shard.startup import describe
+from lockstep.shard.startup import describe, load_models
+from lockstep.shard.updates import Updater
 from lockstep.shard.warmup import warm_up
 
 INSTANCE = "test-launch"
@@ -51,11 +51,10 @@ class Loaded:
         self.device = device or HostDevice(CpuOps(), "cpu")
         planner = make_planner(settings)
         footprint = replace(planner.footprint, device_type="cpu" if self.device.synchronous else "cuda")
-        self.planner = Planner(settings, planner.config, footprint)
+        self.planner = Planner(settings, planner.config, footprint, planner.draft)
         self.capacity = self.planner.plan().capacity
-        partition = self.planner.partitions[settings.rank]
-        self.weights = load_weights(partition, settings.model.path, self.device.ops)
-        self.warm_up = partial(warm_up, self.planner, self.device, self.weights)
+        self.weights, draft = load_models(self.planner, self.device)
+        self.warm_up = partial(warm_up, self.planner, self.device, self.weights, draft)
         self.failures = []
 
     def runner(self):
@@ -64,7 +63,14 @@ class Loaded:
     @contextmanager
     def serving(self):
         info = describe(self.planner, self.device, self.weights, self.capacity)
-        service = ShardService(self.settings, self.device, info, self.warm_up, lambda *why: self.failures.append(why))
+        service = ShardService(
+            self.settings,
+            self.device,
+            info,
+            self.warm_up,
+            Updater(self.planner),
+            lambda *why: self.failures.append(why),
+        )
         server, self.address = serve(service, self.settings, self.device)
         try:
             with dial(self.address) as stub:

@@ -18,16 +18,14 @@ from triton.backends.compiler import GPUTarget
 from lockstep.kernels.cuda import matmul
 from lockstep.kernels.cuda.compile_cache import MovableCache
 from lockstep.kernels.cuda.ops import CudaOps
-from lockstep.kernels.layouts import Norm
-from lockstep.proto.settings import BatchLimits, MemorySettings, ModelSettings, ShardSettings
+from lockstep.kernels.layouts import Matrix, Norm
+from lockstep.proto.settings import AdapterSettings, BatchLimits, MemorySettings, ModelSettings, ShardSettings
 from lockstep.shard.execution.graphs import step_sizes
-from lockstep.shard.execution.runner import Runner
 from lockstep.shard.execution.synthetic import build_step, spread_chunks
-from lockstep.shard.model.decoder import Decoder
+from lockstep.shard.model.tensors import all_sources
 from lockstep.shard.model.weights import assemble
-from lockstep.shard.model.workspace import Workspace
 from lockstep.shard.planning.planner import make_planner
-from lockstep.shard.warmup import worst_step
+from lockstep.shard.warmup import build_runner, worst_step
 from lockstep.shard.weights.loader import Linear
 from lockstep.shard.weights.sources import NormSource, VectorSource
 from tests.support.hazards import find_hazards
@@ -94,6 +92,7 @@ def _unchanged(total):
 
 
 def meta_runner(architecture, config, world_size, step_tokens, model):
+    lora = model.pop("lora", False)
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps({**config, "num_hidden_layers": 2}))
         settings = ShardSettings(
@@ -103,16 +102,14 @@ def meta_runner(architecture, config, world_size, step_tokens, model):
             limits=BatchLimits(max_batch_prefill_tokens=step_tokens),
             memory=MemorySettings(device_bytes=80 * 2**30),
             device="cuda:0",
+            rank=world_size - 1,
             world_size=world_size,
+            adapters=AdapterSettings(slots=2, update_dir=folder) if lora else AdapterSettings(),
         )
         planner = make_planner(settings)
     ops = CudaOps("meta", planner.config.dtype, divmod(architecture, 10))
     capacity, partition = planner.plan().capacity, planner.partitions[-1]
-    shape = planner.step_shape(capacity)
-    extent = planner.extent(partition, shape)
-    ops.reserve(extent)
-    workspace = Workspace(planner.config, partition, extent, ops)
-    model = Decoder(planner.config, partition, meta_weights(ops, partition), workspace, ops, gather=lambda *_: None)
+    ops.reserve(planner.scratch_extent(partition, capacity))
     device = SimpleNamespace(
         ops=ops,
         synchronous=False,
@@ -120,7 +117,7 @@ def meta_runner(architecture, config, world_size, step_tokens, model):
         copy=lambda *_: None,
         fence=lambda: lambda: None,
     )
-    return Runner(model, device, planner.cache_shape(partition).allocate(ops, capacity), shape, capacity)
+    return build_runner(planner, device, meta_weights(ops, partition), None, capacity, gather=lambda *_: None)
 
 
 def meta_weights(ops, partition):
@@ -129,16 +126,22 @@ def meta_weights(ops, partition):
 
     def weight_of(source):
         if isinstance(source, VectorSource):
-            return floats(len(source.tensors), source.size).squeeze(0)
+            return (
+                floats(source.shape[-1], source.size // source.shape[-1])
+                if source.transposed
+                else floats(len(source.tensors), source.size).squeeze(0)
+            )
         if isinstance(source, NormSource):
             return Norm(source.kind, source.eps, weight_of(source.weight), source.bias and weight_of(source.bias))
         rows = (source.num_experts, source.height // source.num_experts) if source.num_experts else (source.height,)
-        scales = floats(*rows, source.scales_per_row) if source.format.scaled else None
-        values = ops.empty((*rows, len(source.columns)), source.format.dtype)
-        weight = ops.pack(values, scales, source.format.scale_block, source.activation)
-        return Linear(weight, floats(*rows) if source.bias else None)
+        tensors = {name: ops.empty((*rows, shape[1]), dtype) for name, (shape, dtype) in source.host_layout().items()}
+        if source.format.groups and source.format.groups.reordered:
+            tensors["order"] = ops.empty((*rows[:-1], source.stored_width), torch.int32)
+        return Linear(
+            ops.pack(Matrix(format=source.format, **tensors), source.activation), floats(*rows) if source.bias else None
+        )
 
-    return assemble(partition, weight_of, digest="")
+    return assemble(partition, {source: weight_of(source) for source in all_sources(partition)}, digest="")
 
 
 def describe(binary, options, from_cache, after_warm_up):

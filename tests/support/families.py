@@ -7,7 +7,7 @@ import torch
 from tests.golden.models import integers
 from tests.support.checkpoints import SPECIAL_TOKENS, read_tensors, write_tensors, write_tokenizer
 
-FULL, SLIDING = "full_attention", "sliding_attention"
+FULL, SLIDING, LINEAR = "full_attention", "sliding_attention", "linear_attention"
 SIZES = {
     "vocab_size": 300,
     "hidden_size": 96,
@@ -22,7 +22,13 @@ GROUPED = WIDE | {"num_key_value_heads": 2}
 WINDOWS = GROUPED | {"sliding_window": 20, "layer_types": [SLIDING, FULL]}
 EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 40}
 SHARED = GROUPED | EXPERTS | {"num_experts": 4, "shared_expert_intermediate_size": 56}
-GATED = GROUPED | {"head_dim": 32, "layer_types": [FULL, FULL]}
+HYBRID = GROUPED | {
+    "head_dim": 32,
+    "layer_types": [LINEAR, FULL],
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+}
+HYBRID |= {"linear_key_head_dim": 16, "linear_value_head_dim": 24}
 GEMMA = WINDOWS | {"head_dim": 24, "query_pre_attn_scalar": 11}
 GEMMA4 = WINDOWS | {"head_dim": 16, "global_head_dim": 32, "vocab_size_per_layer_input": 300}
 GRANITE = {"embedding_multiplier": 3.0, "logits_scaling": 1.5, "residual_multiplier": 0.6, "attention_multiplier": 0.2}
@@ -61,8 +67,9 @@ MODELS = {
     "glm4_moe": GROUPED | EXPERTS | {"n_routed_experts": 5, "routed_scaling_factor": 2.5, "use_qk_norm": True},
     "gpt_oss": WINDOWS | {"head_dim": 24, "num_local_experts": 4, "num_experts_per_tok": 2},
     "qwen2_moe": SHARED | {"use_sliding_window": True, "sliding_window": 20},
-    "qwen3_5_text-attention": GATED,
-    "qwen3_5_moe_text-attention": GATED | SHARED,
+    "qwen3_5_text": HYBRID,
+    "qwen3_5_moe_text": HYBRID | SHARED | {"layer_types": [FULL, LINEAR]},
+    "qwen3_next": HYBRID | SHARED,
     "gpt2": {"scale_attn_by_inverse_layer_idx": True},
     "gpt_bigcode": {},
     "gpt_bigcode-all-heads": {"multi_query": False},
@@ -102,13 +109,15 @@ def write_family(folder, name, **changes):
 
 
 def write_saved(folder, model):
-    """Each value that the model saves is replaced: a norm's weight lies around what it started as, and others around 0."""
+    """Each value is replaced: a norm's weight lies around what it started as, and the others around 0."""
     model.bfloat16().save_pretrained(folder)
     tensors = {}
     for name, tensor in read_tensors(folder).items():
         values = integers(name, *tensor.shape) - 128
         if tensor.dim() == 1 or "norm" in name:
-            tensors[name] = values / (32 if "sinks" in name else 512) + bool((tensor == 1).all())
+            tensors[name] = (
+                values / (32 if "sinks" in name else 512) + bool((tensor == 1).all()) - 2 * ("A_log" in name)
+            )
         else:
             tensors[name] = values / (64 if "experts" in name and "bias" in name else 512)
     write_tensors(folder, {name: tensor.to(torch.bfloat16) for name, tensor in tensors.items()})

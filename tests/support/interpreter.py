@@ -18,6 +18,7 @@ from triton.runtime import interpreter
 from lockstep.kernels.cuda import sizes
 from lockstep.kernels.cuda.fp8 import to_fp8_code, widen
 from lockstep.kernels.cuda.ops import CudaOps
+from lockstep.kernels.layouts import Matrix
 from lockstep.kernels.testing.attention import AttentionShape, Scene
 from lockstep.kernels.testing.catalogue import EXTENT, GROUPED, all_cases
 from lockstep.kernels.testing.pages import Run
@@ -135,7 +136,7 @@ def check_large_offsets():
     require_same_bits("a block past 2**31 elements", scene.step([Run(0, 0, 20)]), near)
 
     matrix, out = rig.normal(64, 64).half(), rig.blank(1, 64)
-    table = rig.ops.pack(matrix)
+    table = rig.ops.pack(Matrix.of(matrix))
     data, skipped = far_from_the_start(table.data)
     rig.ops.embed(rig.indices([skipped + 5]), replace(table, data=data), out, rig.live(1))
     require_same_bits("a weight's row past 2**31 elements", out[0], matrix[5])

@@ -6,11 +6,13 @@ from concurrent.futures import ThreadPoolExecutor
 import torch
 
 from lockstep.kernels.cpu.ops import CpuOps
-from lockstep.kernels.layouts import BLOCK_TOKENS, Batch, KvCache
+from lockstep.kernels.layouts import BLOCK_TOKENS, Batch, StateSlots
 from lockstep.kernels.testing.checked import CheckedOps
 from lockstep.proto.settings import ModelSettings
+from lockstep.proto.shard_pb2 import Capacity
+from lockstep.shard.execution.kv_pool import cache_shape
 from lockstep.shard.model.config import load_config
-from lockstep.shard.model.decoder import Decoder
+from lockstep.shard.model.decoder import Decoder, Extras
 from lockstep.shard.model.partition import Partition
 from lockstep.shard.model.weights import load_weights
 from lockstep.shard.model.workspace import Workspace, step_extent
@@ -19,8 +21,9 @@ PADDING_ROWS = 3
 LOGIT_ROWS = 32
 
 
-def read_config(folder, max_total_tokens=None, **settings):
-    return load_config(ModelSettings(model_id="test", path=str(folder), **settings), max_total_tokens)
+def read_config(folder, max_total_tokens=None, arithmetic="float", **settings):
+    model = ModelSettings(model_id="test", path=str(folder), arithmetic=arithmetic, **settings)
+    return load_config(model, max_total_tokens)
 
 
 def random_ids(count, vocab_size=300):
@@ -75,12 +78,13 @@ def _run_rank(folder, partition, ids, gather):
     try:
         model = _build_model(folder, partition, len(ids), gather)
         blocks = -(-len(ids) // BLOCK_TOKENS)
-        caches = []
-        for index, layer in enumerate(partition.config.layers):
-            heads, source = partition.layer_heads(index), layer.attention.kv_from
-            data = model.ops.empty((blocks + 1, heads.kv, 2, BLOCK_TOKENS * heads.dim), torch.float32).fill_(torch.nan)
-            caches.append(KvCache(data) if source is None else caches[source])
-        model.forward(_one_sequence(ids, blocks), caches)
+        capacity = Capacity(num_blocks=blocks + 1, state_slots=2)
+        pool = cache_shape(partition, torch.float32, 0).allocate(model.ops, capacity)
+        for layer in pool.layers:
+            for tensor in vars(layer).values():
+                tensor is None or tensor.fill_(torch.nan)
+        batch = _one_sequence(ids, blocks)
+        model.forward(batch, pool.layers, Extras(state_slots=StateSlots(_ints([0]), batch.sequences)))
         logits = []
         for rows in torch.arange(len(ids)).split(LOGIT_ROWS - PADDING_ROWS):
             logits.append(model.logits(_padded(rows), _ints([len(rows)]))[: len(rows)].clone())
@@ -96,7 +100,7 @@ def _build_model(folder, partition, tokens, gather):
     extent = step_extent(config, partition, **sizes)
     ops.reserve(extent)
     weights = load_weights(partition, folder, ops)
-    return Decoder(config, partition, weights, Workspace(config, partition, extent, ops), ops, gather)
+    return Decoder(partition, weights, Workspace(config, partition, extent, ops), ops, gather)
 
 
 def _one_sequence(ids, blocks):

@@ -38,7 +38,7 @@ struct IntegerTile {
 
   static Index row_bytes(const Weight& weight) { return weight.scale_rows * sizeof(Inputs); }
 
-  static void pack_row(const Weight& weight, const float* x, uint8_t* tile, Index row, Index rows) {
+  static void pack_row(const Weight& weight, Index, const float* x, uint8_t* tile, Index row, Index rows) {
     Inputs* inputs = reinterpret_cast<Inputs*>(tile) + row;
     for (Index first = 0; first < weight.depth; first += Scheme::kBlock, inputs += rows) {
       const Index size = std::min<Index>(Scheme::kBlock, weight.depth - first), left = weight.inputs - first;

@@ -10,6 +10,7 @@
 #include "packing.h"
 #include "pool.h"
 #include "recurrent.h"
+#include "rounding.h"
 #include "rows.h"
 #include "sampling.h"
 
@@ -19,10 +20,10 @@ namespace {
 
 #define OP(name) {#name, name}
 constexpr std::pair<const char*, Op (*)(Context, Arguments)> kOps[] = {
-    OP(pack),           OP(quantize),  OP(load_tokens), OP(embed),         OP(add_norm),
-    OP(norm),           OP(add),       OP(multiply),    OP(rescale),       OP(matmul),
-    OP(rope_and_store), OP(attention), OP(route),       OP(expert_matmul), OP(combine_experts),
-    OP(take_rows),      OP(sample),    OP(gather),      OP(convolve),      OP(delta_rule)};
+    OP(pack),           OP(quantize),  OP(pack_groups), OP(round_to_groups), OP(load_tokens),     OP(embed),
+    OP(add_norm),       OP(norm),      OP(add),         OP(multiply),        OP(rescale),         OP(matmul),
+    OP(rope_and_store), OP(attention), OP(route),       OP(expert_matmul),   OP(combine_experts), OP(take_rows),
+    OP(put_rows),       OP(sample),    OP(gather),      OP(convolve),        OP(delta_rule)};
 
 struct Runtime {
   Pool pool;

@@ -3,10 +3,15 @@
 #include <unistd.h>
 
 #include "float_tile.h"
+#include "grouped_tile.h"
 #include "integer_tile.h"
 
 inline const TileKernels& tile_kernels(const Weight& weight) {
   Type type = weight.type;
+  if (weight.group_size && (weight.group_size | weight.inputs) % 32) {
+    return weight.fp4 ? kTileKernels<GroupedTile<16, true>> : kTileKernels<GroupedTile<16, false>>;
+  }
+  if (weight.group_size) return weight.fp4 ? kTileKernels<GroupedTile<32, true>> : kTileKernels<GroupedTile<32, false>>;
   if (weight.integer) return type == Type::I16 ? kTileKernels<IntegerTile<Int16>> : kTileKernels<IntegerTile<Int8>>;
   if (type == Type::E4m3)
     return weight.scale_block ? kTileKernels<FloatTile<E4m3, true>> : kTileKernels<FloatTile<E4m3>>;
@@ -19,8 +24,8 @@ class Product {
  public:
   // `order` lists the output rows, grouped by expert; null is all of them, in order.
   Product(Context& context, Matrix<float> x, const Weight& weight, Matrix<float> out, Index rows,
-          const int32_t* order = nullptr, const float* bias = nullptr)
-      : x_(x), out_(out), weight_(weight), kernels_(tile_kernels(weight)), order_(order), bias_(bias) {
+          const int32_t* order = nullptr, const float* bias = nullptr, Matrix<float> addend = {})
+      : x_(x), out_(out), addend_(addend), weight_(weight), kernels_(tile_kernels(weight)), order_(order), bias_(bias) {
     require(x.columns == weight.inputs && out.columns == weight.outputs, "the matrices do not fit the weight");
     row_bytes_ = kernels_.row_bytes(weight);
     blocks_ = context.take<Block>(rows);
@@ -48,7 +53,7 @@ class Product {
     Index first = block.tile_start(tile), rows = block.tile_start(tile + 1) - first;
     for (Index row = 0; row < rows; row++) {
       const float* from = x_[out_row(first + row) * x_.per_token / out_.per_token];
-      kernels_.pack_row(weight_, from, packed_ + first * row_bytes_, row, rows);
+      kernels_.pack_row(weight_, block.expert, from, packed_ + first * row_bytes_, row, rows);
     }
   }
 
@@ -83,10 +88,12 @@ class Product {
               .scales = weight_.panel_scales(block.expert, panel),
               .depth = weight_.depth,
               .scale_block = weight_.scale_block,
+              .group_size = weight_.group_size,
               .weight_gap = gap * bytes,
               .scale_gap = gap * weight_.scale_rows * kPanel,
               .ahead = nullptr,
-              .ahead_step = ceil_div(kPanel * weight_.width, tiles),
+              .ahead_step = weight_.group_size ? ceil_div(16 * bytes, weight_.depth * tiles)
+                                               : ceil_div(kPanel * weight_.width, tiles),
               .sums = sums};
     for (Index i = 0; i < tiles; i++) {
       Index first = block.tile_start(i), rows = block.tile_start(i + 1) - first;
@@ -108,6 +115,8 @@ class Product {
         values[v] = load(sums + v * kLanes);
         if (scales) values[v] *= load(scales + v * kLanes);
         if (bias_) values[v] += load_up_to(bias_ + weight_.row_of(expert, panel, v * kLanes), end - outputs[v]);
+        if (addend_.data)
+          values[v] += load_up_to(addend_[first + row] + weight_.row_of(0, panel, v * kLanes), end - outputs[v]);
       }
       float* out = out_[out_row(first + row)];
       store_up_to(out + outputs[0], activate(activation, values[0], values[1]), end - outputs[0]);
@@ -115,7 +124,7 @@ class Product {
     }
   }
 
-  Matrix<float> x_, out_;
+  Matrix<float> x_, out_, addend_;
   const Weight& weight_;
   const TileKernels& kernels_;
   const int32_t* order_;
@@ -131,9 +140,12 @@ inline Op matmul(Context context, Arguments in) {
   Matrix out = in.matrix();
   Index rows = in.live({x.tokens, out.tokens});
   Array<float> bias = in.array<float>();
+  Matrix addend = in.skip_none() ? Matrix<float>{} : in.matrix();
+  require(!addend.data || (addend.columns == weight.rows && addend.tokens >= rows),
+          "the addend does not fit the weight");
   require(x.per_token == 1 && out.per_token == 1, "a dense product takes two-dimensional matrices");
   require(!bias.data || bias.size == weight.rows, "the bias does not fit the weight");
-  Product product(context, x, weight, out, rows, nullptr, bias.data);
+  Product product(context, x, weight, out, rows, nullptr, bias.data, addend);
   product.add_rows(0, 0, rows);
   auto pack = [&](Index task, int) { product.pack(task); };
   auto multiply = [&](Index task, int) { product.multiply(task); };

@@ -44,6 +44,39 @@ inline Op pack(Context, Arguments in) {
   co_yield Tasks(weight.experts * weight.panels, body);
 }
 
+inline Op pack_groups(Context, Arguments in) {
+  Array<uint8_t> codes = in.array<uint8_t>();
+  Array<float> scales = in.array<float>();
+  const Argument& group_scales = in.contiguous();
+  Array<uint8_t> zeros = in.array<uint8_t>();
+  Weight weight(in);
+  require(weight.group_size && group_scales.type == Type::F16, "the weight has no groups");
+  const Index rows = weight.experts * weight.rows, groups = weight.groups(), inputs = weight.inputs;
+  require(2 * codes.size == rows * inputs && scales.size == rows &&
+              Arguments::elements(group_scales) == rows * groups && zeros.size == (weight.fp4 ? 0 : rows * groups),
+          "the matrix is misshapen");
+  for (Index i = 0; i < weight.order.size; i++) require_index(weight.order[i], inputs, "the order is out of range");
+  auto body = [&](Index task, int) {
+    const Index expert = task / weight.panels, index = task % weight.panels;
+    std::memset(weight.panel(expert, index), 0, weight.panel_bytes());
+    for (int column = 0; column < kPanel; column++) {
+      const Index row = weight.row_of(expert, index, column);
+      const bool exists = weight.output_of(index, column) < weight.outputs;
+      weight.panel_scales(expert, index)[column] = exists ? scales[row] : 0;
+      uint8_t* to = weight.panel(expert, index);
+      for (Index group = 0, k = 0; exists && group < groups; group++) {
+        store(to + 2 * column, reinterpret_cast<const uint16_t*>(group_scales.value)[row * groups + group]);
+        if (!weight.fp4) to[2 * kPanel + column] = zeros[row * groups + group];
+        to += weight.group_header_bytes();
+        for (Index end = std::min(k + weight.group_size, inputs); k < end; k += 8, to += 4 * kPanel) {
+          std::memcpy(to + 4 * column, &codes[(row * inputs + k) / 2], 4);
+        }
+      }
+    }
+  };
+  co_yield Tasks(weight.experts * weight.panels, body);
+}
+
 template <class Format>
 INLINE Vec widen_up_to(const typename Format::Stored* from, Index count) {
   if (count >= kLanes) [[likely]]

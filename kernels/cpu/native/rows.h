@@ -60,6 +60,17 @@ inline Op take_rows(Context, Arguments in) {
   co_yield each_row(rows, x.columns, body);
 }
 
+inline Op put_rows(Context, Arguments in) {
+  Matrix x = in.matrix();
+  Array<int32_t> chosen = in.array<int32_t>();
+  Matrix out = in.matrix();
+  Index rows = in.live({chosen.size, x.tokens});
+  require(x.columns == out.columns, "the matrices differ in width");
+  for (Index row = 0; row < rows; row++) require_index(chosen[row], out.tokens, "a row index is out of range");
+  auto body = [&](Index row, int) { std::copy_n(x[row], x.columns, out[chosen[row]]); };
+  co_yield each_row(rows, x.columns, body);
+}
+
 inline Op route(Context context, Arguments in) {
   Matrix logits = in.matrix();
   bool normalize = in.integer();

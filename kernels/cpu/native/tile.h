@@ -12,16 +12,16 @@ struct Tile {
   const uint8_t* x;  // as `pack_row` wrote it
   const uint8_t* weights;
   const float* scales;
-  Index depth, scale_block;
+  Index depth, scale_block, group_size;
   Index weight_gap, scale_gap;  // from one of the tile's panels to the next
   const uint8_t* ahead;         // where to prefetch
-  Index ahead_step;             // and how far that moves with each k
+  Index ahead_step;             // and how far that moves with each k, or with each 16 of 4-bit codes
   float* sums;                  // [panel][row][column]
 };
 
 struct TileKernels {
   Index (*row_bytes)(const Weight&);
-  void (*pack_row)(const Weight&, const float* x, uint8_t* tile, Index row, Index rows);
+  void (*pack_row)(const Weight&, Index expert, const float* x, uint8_t* tile, Index row, Index rows);
   // Each at its row count less one.
   std::array<void (*)(const Tile&), kTileRows> one_panel;
   std::array<void (*)(const Tile&), kStreamRows> streams;

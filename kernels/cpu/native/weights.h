@@ -2,6 +2,8 @@
 // panel from start to end gives each k's weights in turn. Columns and k are padded with zeros.
 //
 // Integer codes are [expert][panel][k / group][column][k % group], with the group that a lane multiplies at once.
+// A panel of 4-bit codes has, for each of their groups, the columns' scales, their zero points if any, and then the
+// codes as [k / 8][column][k % 8].
 #pragma once
 #include "activations.h"
 #include "formats.h"
@@ -23,6 +25,7 @@ constexpr WeightFormat kWeightFormats[] = {{Type::F32, false, 4, false},
                                            {Type::Bf16, false, 2, false},
                                            {Type::E4m3, false, 1, true},
                                            {Type::I8, false, 1, true},
+                                           {Type::U8, false, 1, true},
                                            {Type::I16, true, 2, true, Int16::kStep, Int16::kBlock},
                                            {Type::I8, true, 1, true, Int8::kStep, Int8::kBlock}};
 
@@ -35,20 +38,31 @@ struct Weight {
     outputs = in.integer(), inputs = in.integer(), scale_block = in.integer_or(0), experts = in.integer_or(1);
     activation = Activation(in.integer()), gated = is_gated(activation), rows = outputs << gated;
     equalizers = in.array<float>(), integer = equalizers.data;
+    group_size = in.integer_or(0), fp4 = in.integer(), order = in.array<int32_t>();
+    in.split(2);  // the groups' scales and zero points are in `data`
     require(activation >= Activation::None && activation <= Activation::ClampedSwiGlu, "there is no such activation");
     require(outputs >= 0 && inputs > 0 && experts > 0 && scale_block >= 0, "a weight's sizes must be positive");
     require(scale_block % kDepthStep == 0, "a scale block must be a multiple of 16");
     auto format = std::ranges::find_if(kWeightFormats, [&](auto f) { return f.type == type && f.integer == integer; });
     require(format != std::end(kWeightFormats), "weights cannot have this type");
-    require(!integer || (scale_block == format->scale_block && equalizers.size == inputs), "the codes are misshapen");
+    require(!integer || equalizers.size == inputs, "the equalizers are misshapen");
+    require((type == Type::U8) == (group_size > 0) && (!group_size || (group_size | inputs) % 16 == 0),
+            "the groups are misshapen");
+    require(!order.data || order.size == experts * inputs, "the order is misshapen");
+    if (integer) scale_block = format->scale_block;
     width = format->width, scaled = format->scaled;
     panels = ceil_div(rows, kPanel), depth = round_up(inputs, format->depth_step);
     scale_rows = !scaled ? 0 : scale_block ? ceil_div(inputs, scale_block) : 1;
-    require(Arguments::elements(packed) >= experts * panels * depth * kPanel, "a weight is smaller than its sizes say");
+    require(Arguments::elements(packed) * width >= experts * panels * panel_bytes(),
+            "a weight is smaller than its sizes say");
     require(scales.size >= experts * panels * scale_rows * kPanel, "a weight has too few scales");
   }
 
-  Index panel_bytes() const { return depth * kPanel * width; }
+  Index groups() const { return ceil_div(inputs, group_size); }
+  Index group_header_bytes() const { return kPanel * (fp4 ? 2 : 3); }
+  Index panel_bytes() const {
+    return group_size ? depth * kPanel / 2 + groups() * group_header_bytes() : depth * kPanel * width;
+  }
   uint8_t* panel(Index expert, Index index) const { return data + (expert * panels + index) * panel_bytes(); }
   float* panel_scales(Index expert, Index index) const {
     return scales.data + (expert * panels + index) * scale_rows * kPanel;
@@ -65,9 +79,10 @@ struct Weight {
 
   Type type;
   Activation activation;
-  bool scaled, gated, integer;
+  bool scaled, gated, integer, fp4;
   uint8_t* data;
   Array<float> scales;  // [expert][panel][scale row][column]
   Array<float> equalizers;
-  Index outputs, rows, inputs, scale_block, experts, width, panels, depth, scale_rows;
+  Array<int32_t> order;  // [expert][k]
+  Index outputs, rows, inputs, scale_block, group_size, experts, width, panels, depth, scale_rows;
 };

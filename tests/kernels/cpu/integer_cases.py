@@ -3,8 +3,9 @@
 import torch
 
 from lockstep.kernels import integer
-from lockstep.kernels.layouts import Activation
-from lockstep.kernels.testing.catalogue import standalone
+from lockstep.kernels.layouts import Activation, Grouping, Matrix, WeightFormat
+from lockstep.kernels.testing.catalogue import NIBBLES, standalone
+from lockstep.kernels.testing.matmul import RandomWeight, Storage
 from lockstep.kernels.testing.rig import require_close, require_same_bits
 
 CODES = (torch.int16, torch.int8)
@@ -17,6 +18,10 @@ def operands(rig, rows, outputs, inputs):
     return rig.normal(rows, inputs) / sizes, matrix, integer.equalizers_of(matrix.abs().amax(0))
 
 
+def quantized(rig, values, codes, equalizers, activation=Activation.NONE):
+    return rig.ops.pack(Matrix(values, WeightFormat(values.dtype, codes=codes), equalizers=equalizers), activation)
+
+
 def multiply(rig, x, weight, bias=None):
     out = rig.blank(len(x) + 2, weight.out_features)
     rig.ops.matmul(rig.matrix(x, padding=2), weight, out, rig.live(len(x)), bias)
@@ -26,7 +31,7 @@ def multiply(rig, x, weight, bias=None):
 def defined(rig, codes, dtype, counts, outputs, inputs):
     x, matrix, equalizers = operands(rig, max(counts), outputs, inputs)
     matrix = matrix.to(dtype)
-    weight, expected = rig.ops.quantize(matrix, codes, equalizers), integer.multiply(x, matrix, codes, equalizers)
+    weight, expected = quantized(rig, matrix, codes, equalizers), integer.multiply(x, matrix, codes, equalizers)
     require_close("the definition", expected, x @ matrix.float().T, 3e-4 if codes == torch.int16 else 3e-2)
     for count in counts:
         require_same_bits(f"the kernel, at {count} rows,", multiply(rig, x[-count:], weight), expected[-count:])
@@ -36,7 +41,7 @@ def defined(rig, codes, dtype, counts, outputs, inputs):
 def activated(rig, codes, activation):
     x, matrix, equalizers = operands(rig, 7, 2 * 37, 300)
     bias = rig.normal(len(matrix))
-    out = multiply(rig, x, rig.ops.quantize(matrix, codes, equalizers, activation), bias)
+    out = multiply(rig, x, quantized(rig, matrix, codes, equalizers, activation), bias)
     sums = integer.multiply(x, matrix, codes, equalizers) + bias
     expected = torch.nn.functional.silu(sums[:, :37]) * sums[:, 37:] if activation.gated else sums.relu()
     require_close("the activation", out, expected, 1e-6)
@@ -46,7 +51,7 @@ def activated(rig, codes, activation):
 def by_expert(rig, codes, rows):
     x, matrix, equalizers = operands(rig, rows, 5 * 41, 270)
     ids, out = torch.stack([rig.shuffled(5)[:2] for _ in range(rows)]), rig.blank(rows, 2, 41)
-    weight = rig.ops.quantize(matrix.view(5, 41, -1), codes, equalizers)
+    weight = quantized(rig, matrix.view(5, 41, -1), codes, equalizers)
     rig.ops.expert_matmul(rig.matrix(x), weight, rig.indices(ids), out, rig.live(rows))
     every = integer.multiply(x, matrix, codes, equalizers).view(rows, 5, 41)
     require_same_bits("the kernel", out, every[torch.arange(rows)[:, None], ids])
@@ -62,7 +67,7 @@ def extremes(rig, codes, inputs):
     results = {}
     for x_scale, w_scale in ((1, 1), (1e30, 1e-28), (1e-28, 1e30), (1e-41, 1e20), (1e-20, 1e-20), (1e15, 1e15)):
         x, scaled = matrix * x_scale, matrix * w_scale
-        out = results[f"{x_scale} by {w_scale}"] = multiply(rig, x, rig.ops.quantize(scaled, codes, ones))
+        out = results[f"{x_scale} by {w_scale}"] = multiply(rig, x, quantized(rig, scaled, codes, ones))
         require_same_bits("the kernel", out, integer.multiply(x, scaled, codes, ones))
         if x_scale > 1e-30 and x_scale * w_scale > 1e-30:
             require_close("the product", out, (x.double() @ scaled.double().T).float(), 3e-2)
@@ -72,12 +77,44 @@ def extremes(rig, codes, inputs):
 def embedded(rig):
     _, matrix, equalizers = operands(rig, 1, 70, 600)
     ids, out = [0, 69, 33, 16], rig.blank(4, 600)
-    rig.ops.embed(rig.indices(ids), rig.ops.quantize(matrix, torch.int16, equalizers), out, rig.live(4))
+    rig.ops.embed(rig.indices(ids), quantized(rig, matrix, torch.int16, equalizers), out, rig.live(4))
     blocks = integer.quantize(matrix[ids] / equalizers, torch.int16)
     expected = torch.cat([codes * scales for codes, scales in blocks], dim=1)[:, :600] * equalizers
     require_same_bits("the kernel", out, expected)
     require_close("the table", out, matrix[ids], 1e-3)
     return {"rows": out}
+
+
+def grouped(rig, storage, inputs):
+    """The first rows of each side are as far from zero as codes go."""
+    weight, x = RandomWeight(rig, storage, 37, inputs), rig.normal(13, inputs)
+    x[0], x[1], x[2] = 1, -1, 0
+    weight.matrix.values[0], weight.matrix.values[1] = 0, 255
+    if weight.matrix.zeros is not None:
+        weight.matrix.zeros[0], weight.matrix.zeros[1] = 16, 0
+    expected, packed = integer.multiply_groups(x, weight.matrix), weight.pack()
+    for count in (1, 2, 3, 5, 13):
+        require_same_bits(f"the kernel, at {count} rows,", multiply(rig, x[:count], packed), expected[:count])
+    return {"product": expected}
+
+
+def rounded(rig):
+    values = rig.normal(45, 32) ** 3
+    values[0], values[1], values[2] = 0, values[1].abs() * 1e30, values[2] * 1e-30
+    codes, scales, zeros = (
+        torch.empty(45, 16, dtype=torch.uint8),
+        torch.empty(45, 1),
+        torch.empty(45, 1, dtype=torch.uint8),
+    )
+    rig.ops.backend.call("round_to_groups", values, codes, scales, zeros)
+    ours = (Matrix(codes, WeightFormat(torch.uint8, groups=Grouping(32))).nibbles().float() - zeros) * scales
+    low, high = values.amin(1, keepdim=True).clamp(max=0), values.amax(1, keepdim=True).clamp(min=0)
+    step = ((high - low) / 15).clamp(min=1e-37)
+    zero = (-low / step).round()
+    nearest = (((values / step).round() + zero).clamp(0, 15) - zero) * step
+    errors = [((each - values) / step).square().sum(1) for each in (ours, nearest)]
+    assert (errors[0] <= errors[1] * 1.001).all() and errors[0].sum() < 0.95 * errors[1].sum(), errors
+    return {"rounded": ours}
 
 
 def cases_of(codes):
@@ -91,4 +128,9 @@ def cases_of(codes):
     ]
 
 
-INTEGER_CASES = [*(case for codes in CODES for case in cases_of(codes)), standalone(embedded)]
+INTEGER_CASES = [*(case for codes in CODES for case in cases_of(codes)), standalone(embedded), standalone(rounded)]
+INTEGER_CASES += [
+    standalone(grouped, each, inputs)
+    for each in (*NIBBLES, Storage(torch.uint8, groups=Grouping(48)))
+    for inputs in (16, 416)
+]

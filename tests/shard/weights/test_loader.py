@@ -17,7 +17,7 @@ from lockstep.shard.model.tensors import all_sources
 from lockstep.shard.model.weights import load_weights
 from lockstep.shard.model.workspace import Workspace, step_extent, workspace_bytes
 from lockstep.shard.weights.checkpoint import PIECE_BYTES, Checkpoint, Stored
-from lockstep.shard.weights.loader import staging_sizes
+from lockstep.shard.weights.loader import staging_bytes
 from tests.support.checkpoints import edit_config, read_tensors, write_checkpoint, write_tensors
 from tests.support.local_model import our_logits, random_ids, read_config
 
@@ -188,7 +188,7 @@ def test_a_rank_reads_its_slice_of_each_layer_and_no_more(tmp_path, monkeypatch)
 def test_no_second_copy_of_the_weights_stays(real_model):
     config = read_config(real_model)
     planned = weight_bytes(Partition(config))
-    assert sum(staging_sizes(all_sources(Partition(config)))) < planned / 4
+    assert staging_bytes(all_sources(Partition(config))) < planned / 4
     gc.collect()
     before = psutil.Process().memory_info().rss
     weights = load(real_model)

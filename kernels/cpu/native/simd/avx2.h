@@ -12,6 +12,10 @@ INLINE Shorts to_half(Vec x) { return Shorts(_mm256_cvtps_ph(x, _MM_FROUND_TO_NE
 INLINE Shorts bytes_to_shorts(const void* p) { return Shorts(_mm_cvtepi8_epi16(_mm_loadu_si64(p))); }
 INLINE Ints bytes_to_ints(const void* p) { return Ints(_mm256_cvtepi8_epi32(_mm_loadu_si64(p))); }
 
+INLINE Ints look_up(const uint8_t* table, Ints bytes) {
+  return Ints(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(load<__m128i>(table)), __m256i(bytes)));
+}
+
 constexpr int kShortGroup = 2;
 using ShortGroups = __m256i;
 INLINE ShortGroups bytes_to_groups(const void* p) { return _mm256_cvtepi8_epi16(load<__m128i>(p)); }
@@ -36,4 +40,13 @@ INLINE Ints dot_shorts(Ints sums, ShortGroups w, const int16_t* x) {
       : "xmm15");
   return sums;
 }
+
+INLINE Ints dot_byte_pairs(Ints sums, Ints w, const int8_t* x) {
+  asm("vpbroadcastd %2, %%ymm15; vpmaddubsw %%ymm15, %1, %%ymm15; vpaddw %%ymm15, %0, %0"
+      : "+x"(sums)
+      : "x"(w), "m"(*reinterpret_cast<const int8_t (*)[4]>(x))
+      : "xmm15");
+  return sums;
+}
+INLINE Ints add_halves(Ints sums) { return Ints(_mm256_madd_epi16(__m256i(sums), _mm256_set1_epi16(1))); }
 #endif

@@ -13,6 +13,10 @@ INLINE Shorts to_half(Vec x) { return Shorts(_mm512_maskz_cvtps_ph(0xffff, x, _M
 INLINE Shorts bytes_to_shorts(const void* p) { return Shorts(_mm256_cvtepi8_epi16(load<__m128i>(p))); }
 INLINE Ints bytes_to_ints(const void* p) { return Ints(_mm512_maskz_cvtepi8_epi32(0xffff, load<__m128i>(p))); }
 
+INLINE Ints look_up(const uint8_t* table, Ints bytes) {
+  return Ints(_mm512_shuffle_epi8(_mm512_maskz_broadcast_i32x4(0xffff, load<__m128i>(table)), __m512i(bytes)));
+}
+
 constexpr int kShortGroup = 2;
 using ShortGroups = __m512i;
 INLINE ShortGroups bytes_to_groups(const void* p) { return _mm512_cvtepi8_epi16(load<__m256i>(p)); }
@@ -35,4 +39,13 @@ INLINE Ints dot_shorts(Ints sums, ShortGroups w, const int16_t* x) {
   asm("vpmaddwd %3, %2, %1; vpaddd %1, %0, %0" : "+v"(sums), "=&v"(products) : "v"(w), "v"(load<int32_t>(x) + Ints{}));
   return sums;
 }
+
+INLINE Ints dot_byte_pairs(Ints sums, Ints w, const int8_t* x) {
+  Ints products;
+  asm("vpmaddubsw %3, %2, %1; vpaddw %1, %0, %0"
+      : "+v"(sums), "=&v"(products)
+      : "v"(w), "v"(load<int32_t>(x) + Ints{}));
+  return sums;
+}
+INLINE Ints add_halves(Ints sums) { return Ints(_mm512_madd_epi16(__m512i(sums), _mm512_set1_epi16(1))); }
 #endif

@@ -26,6 +26,11 @@ using Bytes = int8_t __attribute__((vector_size(kLanes)));
 INLINE Shorts bytes_to_shorts(const void* p) { return __builtin_convertvector(load<Bytes>(p), Shorts); }
 INLINE Ints bytes_to_ints(const void* p) { return __builtin_convertvector(load<Bytes>(p), Ints); }
 
+inline Ints look_up(const uint8_t* table, Ints bytes) {
+  using Table = uint8_t __attribute__((vector_size(16)));
+  return Ints(__builtin_shuffle(load<Table>(table), Table(bytes)));
+}
+
 constexpr int kShortGroup = 1;
 using ShortGroups = int16_t __attribute__((vector_size(2 * kLanes)));
 INLINE ShortGroups bytes_to_groups(const void* p) { return ShortGroups(bytes_to_shorts(p)); }

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from lockstep.kernels.cuda import sizes
-from lockstep.kernels.layouts import Extent, Heads, WeightFormat
+from lockstep.kernels.layouts import Extent, Heads, Matrix, WeightFormat
 from lockstep.proto.runtime.errors import StartupError
 from lockstep.proto.settings import BatchLimits
 from lockstep.shard.devices.cuda import backend as cuda
@@ -129,7 +129,7 @@ def test_the_plan_counts_exactly_what_packing_takes(dtype, block):
     from lockstep.kernels.cuda.ops import CudaOps
 
     scales = torch.ones(3, 70, 3 if block else 1) if dtype.itemsize == 1 else None
-    weight = CudaOps("cpu", torch.bfloat16).pack(torch.zeros(3, 70, 300, dtype=dtype), scales, block)
+    weight = CudaOps("cpu", torch.bfloat16).pack(Matrix.of(torch.zeros(3, 70, 300, dtype=dtype), scales, block))
     taken = weight.data.nbytes + (0 if scales is None else weight.scales.nbytes)
     assert taken == 3 * sizes.packed_bytes(70, 300, WeightFormat(dtype, scales is not None, block))
 
@@ -139,6 +139,6 @@ def test_a_matrix_uploaded_in_pieces_is_laid_out_as_one_uploaded_whole(monkeypat
     from lockstep.kernels.cuda import ops, packing
 
     matrix, backend = torch.arange(2 * 300 * 100.0).view(2, 300, 100), ops.CudaOps("cpu", torch.float32)
-    whole = backend.pack(matrix)
+    whole = backend.pack(Matrix.of(matrix))
     monkeypatch.setattr(packing, "UPLOAD_BYTES", 2 * 64 * 128 * 4)
-    assert torch.equal(backend.pack(matrix).data, whole.data)
+    assert torch.equal(backend.pack(Matrix.of(matrix)).data, whole.data)

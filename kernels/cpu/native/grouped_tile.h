@@ -1,0 +1,108 @@
+// The inner loop of a product with 4-bit weights, which meet blocks of int8 activations. `kernels/integer.py` defines
+// it.
+#pragma once
+#include "quantize.h"
+#include "tile.h"
+
+// A weight's level lies from -16 to 15. It is multiplied with this added, as an unsigned byte.
+constexpr int kLevelOffset = 16;
+
+// How this instruction set adds the products of each lane's four levels with the four codes at `x`.
+struct SmallDot {
+#if defined(LOCKSTEP_BYTE_OFFSET)
+  static constexpr int kParts = 1;
+  static INLINE Ints add(Ints sums, Ints w, const int8_t* x) { return dot_bytes(sums, w, x); }
+  static INLINE Ints total(Ints sums) { return sums; }
+#elif defined(__AVX2__)
+  // In two int16 halves. They may wrap on the way, but 16 products without the offset fit.
+  static constexpr int kParts = 2;
+  static INLINE Ints add(Ints sums, Ints w, const int8_t* x) { return dot_byte_pairs(sums, w, x); }
+  static INLINE Ints total(Ints sums) { return add_halves(sums); }
+#else
+  static constexpr int kParts = 1;
+  static INLINE Ints add(Ints sums, Ints w, const int8_t* x) {
+    for (int i = 0; i < 4; i++) sums += (w >> 8 * i & 255) * x[i];
+    return sums;
+  }
+  static INLINE Ints total(Ints sums) { return sums; }
+#endif
+};
+
+// A tile's inputs are [block][row] of `Inputs`.
+template <int Block, bool Fp4>
+struct GroupedTile {
+  struct Inputs {
+    int8_t codes[Block];  // of each eight, the four that meet a word's low nibbles come first
+    float scale;
+    uint32_t start;  // of each dot product, to cancel kLevelOffset
+  };
+
+  struct Scheme {
+    static constexpr int kBlock = Block, kStep = 16;
+    static INLINE void rotate(float*) {}
+    static INLINE float largest_code(const float*, Index, float) { return 127; }
+  };
+
+  static Index row_bytes(const Weight& weight) { return weight.depth / Block * sizeof(Inputs); }
+
+  static void pack_row(const Weight& weight, Index expert, const float* x, uint8_t* tile, Index row, Index rows) {
+    Inputs* inputs = reinterpret_cast<Inputs*>(tile) + row;
+    for (Index first = 0; first < weight.depth; first += Block, inputs += rows) {
+      float reordered[Block];
+      const float* values = weight.order.data ? reordered : x + first;
+      for (Index i = 0; weight.order.data && i < Block; i++)
+        reordered[i] = x[weight.order[expert * weight.inputs + first + i]];
+      int8_t codes[Block];
+      inputs->scale = quantize_block<Scheme>(Block, codes, [=](Index i) { return load(values + i); });
+      using Run = int8_t __attribute__((vector_size(16)));
+      using WideRun = int16_t __attribute__((vector_size(32)));
+      WideRun sums{};
+      for (int i = 0; i < Block; i += 16) {
+        Run run = load<Run>(codes + i);
+        store(inputs->codes + i, __builtin_shuffle(run, Run{0, 2, 4, 6, 1, 3, 5, 7, 8, 10, 12, 14, 9, 11, 13, 15}));
+        sums += __builtin_convertvector(run, WideRun);
+      }
+      int32_t halves[2] = {};  // a lane's first two bytes meet the first four of each eight inputs
+      UNROLL for (int i = 0; i < 16; i++) halves[i / 4 % 2] -= kLevelOffset * sums[i];
+      inputs->start = SmallDot::kParts == 1 ? halves[0] + halves[1] : uint16_t(halves[0]) | uint32_t(halves[1]) << 16;
+    }
+  }
+
+  template <int Rows, int Panels>
+  static void multiply(const Tile& tile) {
+    constexpr Index kHeaderBytes = kPanel * (Fp4 ? 2 : 3), kBlockBytes = Block * kPanel / 2;
+    const Inputs* inputs = reinterpret_cast<const Inputs*>(tile.x);
+    const uint8_t *codes = tile.weights, *header = nullptr, *ahead = tile.ahead;
+    const Index gap = tile.weight_gap, ahead_step = tile.ahead_step * (Block / 16);
+    Vec sums[Panels][Rows][2] = {};
+    for (Index first = 0, group_end = 0; first < tile.depth; first += Block) {
+      if (first == group_end) header = codes, codes += kHeaderBytes, group_end += tile.group_size;
+      UNROLL for (int panel = 0; panel < Panels; panel++) {
+        UNROLL for (int line = 0; line < kBlockBytes + kHeaderBytes; line += 64)
+            __builtin_prefetch(ahead + panel * gap + line);
+        UNROLL for (int v = 0; v < 2; v++) {
+          Ints dots[Rows], shift{};
+          if (!Fp4) shift = (kLevelOffset - bytes_to_ints(header + panel * gap + (4 + v) * kLanes)) * 0x01010101;
+          UNROLL for (int row = 0; row < Rows; row++) dots[row] = int32_t(inputs[row].start) + Ints{};
+          UNROLL for (int k = 0; k < Block; k += 4) {
+            Words word = load<Words>(codes + panel * gap + (k / 8 * 2 + v) * sizeof(Words));
+            Ints nibbles = Ints(word >> k % 8 & 0x0f0f0f0f),
+                 levels = Fp4 ? look_up(kFp4Levels, nibbles) : nibbles + shift;
+            UNROLL for (int row = 0; row < Rows; row++) dots[row] =
+                SmallDot::add(dots[row], levels, inputs[row].codes + k);
+          }
+          Vec scale = from_half(load<Shorts>(header + panel * gap + v * sizeof(Shorts)));
+          UNROLL for (int row = 0; row < Rows; row++) {
+            Vec dot = __builtin_convertvector(SmallDot::total(dots[row]), Vec);
+            sums[panel][row][v] = fused(dot, inputs[row].scale * scale, sums[panel][row][v]);
+          }
+          asm("" ::: "memory");  // or GCC keeps both vectors' broadcasts, in more registers than there are
+        }
+      }
+      inputs += Rows, codes += kBlockBytes, ahead += ahead_step;
+    }
+    std::memcpy(tile.sums, sums, sizeof sums);
+  }
+
+  static constexpr uint8_t kFp4Levels[] = {16, 17, 18, 19, 20, 22, 24, 28, 16, 15, 14, 13, 12, 10, 8, 4};
+};

@@ -1,0 +1,149 @@
+"""Finds the modules that sources name in a checkpoint, however it stores them, and reads their rows."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from lockstep.kernels.integer import equalizers_of
+from lockstep.proto.runtime.errors import StartupError
+from lockstep.shard.weights.checkpoint import FLOAT_DTYPES, Checkpoint, Stored
+from lockstep.shard.weights.published import Scheme
+from lockstep.shard.weights.readers import PACKED_SUFFIXES, READERS, Groups, PackedModule, read_scales
+from lockstep.shard.weights.sources import MatrixSource, Rows, VectorSource
+
+CHUNK_VALUES = 1 << 17  # converted at once: few enough to stay in the cache
+SAMPLE_RUNS, SAMPLE_ROWS = 4, 16  # of each module, to tell the sizes of its input channels
+
+
+def working_bytes(matrix: MatrixSource) -> int:
+    """The most that reading one takes, beside its result."""
+    width, largest = matrix.stored_width, 0
+    for part in matrix.parts:
+        if matrix.published and matrix.format.groups:
+            largest = max(largest, 3 * part.total * width)
+        elif part.transposed:
+            largest = max(largest, 4 * (max(len(part.taken), SAMPLE_ROWS) * width + part.total))
+    return largest + 8 * max(CHUNK_VALUES, width)
+
+
+class ModuleReader:
+    def __init__(self, checkpoint: Checkpoint, scheme: Scheme | None) -> None:
+        self._checkpoint, self._scheme = checkpoint, scheme
+
+    def find(self, matrix: MatrixSource, part: Rows, expert: int) -> tuple[Rows, Stored | None]:
+        """The part or the first of its fallbacks that the checkpoint has, and its tensor unless that has 4 bits."""
+        ends = (*PACKED_SUFFIXES, ".weight", "")  # a tensor of all experts may be bare
+        found = (
+            (each, end)
+            for each in (part, *part.fallbacks)
+            for end in ends
+            if self._checkpoint.get(each.of_expert(expert) + end)
+        )
+        part, end = next(found, (part, ".weight"))
+        name, scheme = part.of_expert(expert) + end, self._scheme_of(part, expert)
+        if end in PACKED_SUFFIXES and scheme and scheme.has_groups:
+            return part, None
+        if end in PACKED_SUFFIXES:
+            raise StartupError(
+                f"the tensor {name} has 4-bit weights, but the config does not say so; restore its quantization_config"
+            )
+        stored = self._checkpoint.find(name, None)
+        if scheme and matrix.published and (scheme.has_groups or stored.dtype != matrix.format.dtype):
+            raise StartupError(
+                f"the config says that {name} is {scheme.kind}, but it is stored as {stored.dtype_name}; "
+                f"add {part.of_expert(expert)} to the ignored modules of its quantization_config"
+            )
+        stored.require([*FLOAT_DTYPES, *["I8"] * bool(scheme and scheme.kind == "int8")])
+        if stored.dtype.itemsize == 1 and part.transposed:
+            raise StartupError(
+                f"{name} is both transposed and 8-bit, which is not supported; use --quantize on its source"
+            )
+        shape = (matrix.stored_width, part.total) if part.transposed else (part.total, matrix.stored_width)
+        return part, self._slice(matrix, part, expert, name, shape)
+
+    def groups(self, matrix: MatrixSource, found: Rows, expert: int) -> tuple[Groups, int]:
+        """The rows of a 4-bit part, and the size of their groups."""
+        scheme, name = self._scheme_of(found, expert), found.of_expert(expert)
+        grouping = scheme and scheme.format(name, matrix.stored_width).groups
+        assert scheme and grouping
+        stack = (matrix.num_experts, expert) if _is_stacked(matrix, found) else (None, None)
+        module = PackedModule(self._checkpoint, name, found.total, matrix.stored_width, grouping.size, *stack)
+        return READERS[scheme.kind](module).rows(found.rows), grouping.size
+
+    def scales(self, stored: Stored, rows: range) -> Tensor:
+        return read_scales(self._checkpoint, stored, self._block, rows)
+
+    def float_rows(self, matrix: MatrixSource, part: Rows, expert: int = 0) -> Iterator[Tensor]:
+        """A part's whole rows, a chunk at a time, as float32."""
+        part, stored = self.find(matrix, part, expert)
+        rows, width = part.taken, matrix.stored_width
+        step = max(CHUNK_VALUES // width, 1)
+        if stored is None:
+            groups, size = self.groups(matrix, part, expert)
+            yield from (groups.rows(slice(start, start + step)).dequantize(size) for start in range(0, len(rows), step))
+        elif part.transposed:
+            yield from _turn(stored, part).split(step)
+        else:
+            scales = self.scales(stored, rows) if stored.dtype.itemsize == 1 else None
+            for start in range(0, len(rows), step):
+                chunk = torch.empty((min(step, len(rows) - start), width), dtype=stored.dtype)
+                chunk = stored.read_rows(rows.start + start, chunk).float()
+                yield chunk if scales is None else chunk.mul_(self._spread(scales[start : start + step], width))
+
+    def equalizers(self, matrix: MatrixSource) -> Tensor:
+        """From rows that are spread over the whole modules, so that every rank finds the same."""
+        peaks = torch.zeros(matrix.stored_width)
+        found = (self.find(matrix, part, 0)[0] for part in {part.module: part for part in matrix.parts}.values())
+        for part in found:
+            for start in {part.total * run // SAMPLE_RUNS for run in range(SAMPLE_RUNS)}:
+                sample = replace(part, taken=range(start, min(start + SAMPLE_ROWS, part.total)), fallbacks=())
+                for chunk in self.float_rows(matrix, sample):
+                    peaks = peaks.maximum(chunk.abs_().amax(0))
+        return equalizers_of(peaks)[matrix.columns.start : matrix.columns.stop]
+
+    def bias(self, matrix: MatrixSource, part: Rows, expert: int = 0) -> Tensor:
+        part = part if part.bias_module else self.find(matrix, part, expert)[0]
+        module = part.bias_module or part.of_expert(expert)
+        name = f"{module}_bias" if self._checkpoint.get(f"{module}_bias") else f"{module}.bias"
+        return self._slice(matrix, part, expert, name, (part.total,)).read_floats()[part.rows]
+
+    def vector(self, source: VectorSource) -> Tensor:
+        values = torch.stack([self._checkpoint.find(name, source.shape).read_floats() for name in source.tensors])
+        if source.taken:
+            values = torch.cat([values[:, rows.start : rows.stop] for rows in source.taken], dim=1)
+        if source.offset or source.scale != 1:
+            values = (values + source.offset) * source.scale
+        return values[0].flatten(1).T if source.transposed else values.flatten(1).squeeze(0)
+
+    @property
+    def _block(self) -> tuple[int, int] | None:
+        schemes = (self._scheme, *self._scheme.others) if self._scheme else ()
+        return next((each.block for each in schemes if each.block), None)
+
+    def _scheme_of(self, part: Rows, expert: int) -> Scheme | None:
+        return self._scheme and self._scheme.find(part.of_expert(expert))
+
+    def _slice(self, matrix: MatrixSource, part: Rows, expert: int, name: str, shape: tuple[int, ...]) -> Stored:
+        if matrix.num_experts and _is_stacked(matrix, part):
+            return self._checkpoint.find(name, (matrix.num_experts, *shape)).of_expert(expert)
+        return self._checkpoint.find(name, shape)
+
+    def _spread(self, scales: Tensor, width: int) -> Tensor:
+        if self._block and scales.shape[1] > 1:
+            return scales.repeat_interleave(self._block[1], dim=1)[:, :width]
+        return scales
+
+
+def _is_stacked(matrix: MatrixSource, part: Rows) -> bool:
+    return bool(matrix.num_experts) and "{expert}" not in part.module
+
+
+def _turn(stored: Stored, part: Rows) -> Tensor:
+    height, width = stored.shape
+    turned, step = torch.empty(len(part.taken), height), max(CHUNK_VALUES // width, 1)
+    for start in range(0, height, step):
+        chunk = stored.read_rows(start, torch.empty((min(step, height - start), width), dtype=stored.dtype))
+        turned[:, start : start + step] = chunk[:, part.rows].T
+    return turned
