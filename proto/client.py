@@ -64,6 +64,7 @@ class Parameters(TypedDict, total=False):
     json_schema: str
     min_p: float
     min_tokens: int
+    adapter_id: str
 
 
 class Client:

@@ -5,6 +5,7 @@ answer until "cpu" or "router" has risen.
 """
 
 import hashlib
+import re
 
 REVISIONS = {
     "cpu": 1,  # the C++ kernels, and all of the shard that feeds them
@@ -17,6 +18,10 @@ INTEGER_NUMERICS = "; arithmetic=integer"  # ends a shard's description of what 
 def fingerprint(numerics: str, *others: object) -> str:
     in_float = _named((numerics.removesuffix(INTEGER_NUMERICS), *others))
     return in_integers(in_float) if numerics.endswith(INTEGER_NUMERICS) else in_float
+
+
+def with_weights(numerics: str, digest: str) -> str:
+    return re.sub(r"(?<=; weights=)\w+", digest, numerics)
 
 
 def in_integers(float_fingerprint: str) -> str:

@@ -41,6 +41,10 @@ class ContextLengthExceeded(InvalidRequest):
     code = "context_length_exceeded"
 
 
+class UnknownModel(RequestError):
+    status, error_type, code = 404, "not_found", "model_not_found"
+
+
 class TemplateError(RequestError):
     status, error_type, stem = 422, "template_error", "Template error: "
 

@@ -9,7 +9,7 @@ import threading
 from contextlib import AsyncExitStack, suppress
 
 from lockstep.proto.control import Channel, ReplicaLost, ReplicaStarted, Serving
-from lockstep.proto.settings import RouterSettings
+from lockstep.proto.settings import MTP, RouterSettings
 from lockstep.router.api import table
 from lockstep.router.engine.fleet import Fleet
 from lockstep.router.http.connections import Connections
@@ -17,7 +17,7 @@ from lockstep.router.http.server import HttpServer, claim_connections
 from lockstep.router.observability.metrics import Metrics
 from lockstep.router.observability.reporter import Reporter, Tracer
 from lockstep.router.requests.service import Service
-from lockstep.router.text.loading import load_text
+from lockstep.router.text.loading import check_same_vocabulary, load_text
 
 log = logging.getLogger(__name__)
 
@@ -54,6 +54,8 @@ class Router:
         text = load_text(
             settings.model.path, settings.tokenizer_config_path, settings.helper_bytes, settings.model.config_overrides
         )
+        if settings.draft_model and settings.draft_model.model_id != MTP:
+            check_same_vocabulary(settings.model, settings.draft_model)
         table.build_validators()
         metrics = Metrics()
         reporter = Reporter(metrics, self._tracer())
@@ -72,6 +74,7 @@ class Router:
         metrics.watch_budget(lambda: service.budget.held_bytes)
         served = {"model_id": settings.model.model_id, "fingerprint": service.fingerprint, "version": service.version}
         metrics.describe(**served)
+        service.catalog.on_change = lambda: metrics.describe(**served | {"fingerprint": service.fingerprint})
         log.info("Loaded", extra={"fields": served})
         self._cleanup.callback(service.shut_down)
         self._cleanup.callback(asyncio.create_task(service.run()).cancel)

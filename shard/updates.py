@@ -29,7 +29,7 @@ class Updater:
         """Gives the digest of what the folder holds, or raises StartupError."""
         self._drop()
         folder, settings = Path(change.folder), self._planner.settings.adapters
-        if change.folder not in settings.paths.values():
+        if not change.listed:
             _confine(folder, settings.update_dir)
         if not change.slot:
             self._check_config(folder)

@@ -24,7 +24,7 @@ def stream_headers(exchange: Exchange, generations: Sequence[Generation]) -> dic
     headers = {
         "x-compute-type": service.settings.compute_type or device,
         "x-compute-characters": str(sum(len(prompt) for prompt in prompts if isinstance(prompt, str))),
-        "x-system-fingerprint": service.fingerprint,
+        "x-system-fingerprint": generations[0].job.weights.fingerprint,
     }
     if replicas := sorted({each.job.replica for each in generations if each.job.replica is not None}):
         headers["x-replica"] = ",".join(map(str, replicas))

@@ -6,6 +6,8 @@ from lockstep.router.api.openai import chat, completions, models
 from lockstep.router.api.openapi import docs_routes
 from lockstep.router.api.responses import route as responses
 from lockstep.router.api.tgi import generate, status, tokenize
+from lockstep.router.api.training import generate as tokens
+from lockstep.router.api.training import updates
 from lockstep.router.http.dispatch import Dispatcher
 from lockstep.router.observability.metrics import Metrics
 from lockstep.router.requests.service import Service
@@ -15,6 +17,7 @@ ROUTES = (
     chat.ROUTE,
     completions.ROUTE,
     responses.ROUTE,
+    tokens.ROUTE,
     *models.ROUTES,
     *messages.ROUTES,
     *tokenize.ROUTES,
@@ -30,7 +33,7 @@ def build_validators() -> None:
 
 
 def main_port(service: Service, metrics: Metrics) -> Dispatcher:
-    routes = [*ROUTES, status.metrics_route(metrics)]
+    routes = [*ROUTES, *(updates.ROUTES if service.settings.adapters.update_dir else ()), status.metrics_route(metrics)]
     return Dispatcher([*routes, *docs_routes(routes, bool(service.settings.api_key))], TGI_ERRORS, service, metrics)
 
 

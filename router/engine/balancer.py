@@ -26,10 +26,10 @@ class Balancer:
         self._capacities[replica] = cache_tokens // _SPAN
         self._turns = [replica, *(other for other in self._turns if other != replica)]
 
-    def choose(self, prompt: Sequence[int], loads: Mapping[int, int]) -> int:
-        """`loads` has the number of requests on each live replica."""
+    def choose(self, prompt: Sequence[int], loads: Mapping[int, int], root: str = "") -> int:
+        """`loads` has the number of requests on each live replica. Prompts with different roots share no prefix."""
         least = min(loads.values())
-        hashes = _prefix_hashes(prompt)
+        hashes = _prefix_hashes(prompt, root)
         bearable = min(least + least // 2 + _SLACK, max(least, self._max_load - 1))
         matches = {replica: self._match(replica, hashes) for replica, load in loads.items() if load <= bearable}
 
@@ -62,9 +62,9 @@ class Balancer:
             known.popitem(last=False)
 
 
-def _prefix_hashes(prompt: Sequence[int]) -> list[int]:
+def _prefix_hashes(prompt: Sequence[int], root: str) -> list[int]:
     tokens = array("i", prompt)
-    hashes, last = [], 0
+    hashes, last = [], hash(root)
     for stop in range(_SPAN, len(tokens) + 1, _SPAN):
         last = hash((last, tokens[stop - _SPAN : stop].tobytes()))
         hashes.append(last)

@@ -66,6 +66,8 @@ class Driver:
             job.sampling,
             unscored=range(job.scored, len(job.prompt) - 1 if job.prompt_logprobs else 0),
             constrained=job.constraint is not None,
+            adapter=job.weights.adapter,
+            root=job.weights.fingerprint.encode(),
         )
         self._jobs[sequence] = job
         self._sequences[job] = sequence
@@ -118,8 +120,9 @@ class Driver:
                 await asyncio.sleep(0)
 
     def _look_ahead(self, running: Step) -> asyncio.TimerHandle | None:
-        # Requests come in bursts, and a client that has its answer asks again. Planning late lets them in sooner.
-        delay_s = self._pace.look_ahead_after(running, bool(running.prompts) or self._job_ended)
+        # Requests come in bursts, and a client that has its answer asks again. Planning late lets them in sooner,
+        # and the sequences whose masks are on their way.
+        delay_s = self._pace.look_ahead_after(running, bool(running.prompts or self._masks_due) or self._job_ended)
         self._job_ended = False
         if delay_s:
             return asyncio.get_running_loop().call_later(delay_s, self._start_step)
@@ -152,11 +155,11 @@ class Driver:
         if not len(rows.token_ids) == len(rows.logprobs) == step.result_rows:
             raise ShardError(f"rank 0 gave {len(rows.token_ids)} rows for step {step.number}, not {step.result_rows}")
         self._in_flight.popleft()
-        self._scheduler.commit(rows.token_ids)
+        self._scheduler.commit(rows.token_ids, rows.drafts)
         self._deliver(step, rows)
 
         forward_s = result.forward_ns / 1e9
-        if step.prompts:
+        if step.prompts and not step.draft_passes:
             self._pace.observe(step, forward_s)
         if step.drafts:
             for chunk in step.chunks:

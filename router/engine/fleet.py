@@ -6,9 +6,11 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from lockstep.proto.control import ReplicaLost, ReplicaReady, ReplicaStarted
+from lockstep.proto.revisions import with_weights
 from lockstep.proto.runtime.errors import StartupError
 from lockstep.proto.settings import RouterSettings
 from lockstep.router.engine.balancer import Balancer
+from lockstep.router.engine.contents import Contents
 from lockstep.router.engine.driver import Driver
 from lockstep.router.engine.messages import Job, JobFailure, JobMessage, Outbox
 from lockstep.router.engine.replica import FleetInfo, build_driver, describe, serve
@@ -40,6 +42,7 @@ class Fleet:
         self._settings = settings
         self._notify = notify
         self._metrics = metrics
+        self.contents = Contents(dict(enumerate(settings.adapters.paths.values(), start=1)))
         self._outbox = Outbox()
         self._starts: dict[int, _Start] = {}  # warming up or alive
         self._drivers: dict[int, Driver] = {}  # alive
@@ -85,7 +88,7 @@ class Fleet:
             job.replica = job.wanted_replica
         elif len(self._drivers) > 1:
             loads = {replica: driver.load for replica, driver in self._drivers.items()}
-            job.replica = self._balancer.choose(job.prompt, loads)
+            job.replica = self._balancer.choose(job.prompt, loads, job.weights.fingerprint)
         else:
             job.replica = next(iter(self._drivers), None)
         if job.replica is not None:
@@ -122,6 +125,7 @@ class Fleet:
         shards = Shards(addresses, self._settings.instance_id, self._settings.secret)
         try:
             driver = await self._warm_up(replica, shards)
+            await self.contents.join(shards, driver)
             self._enlist(replica, driver)
             await serve(shards, driver, self._settings.step_timeout_s)
         except Exception as error:
@@ -133,6 +137,7 @@ class Fleet:
                 self._retire(replica, reason)
                 self._notify(ReplicaLost(replica, addresses, reason))
         finally:
+            self.contents.leave(shards)
             await shards.close()
 
     async def _warm_up(self, replica: int, shards: Shards) -> Driver:
@@ -147,7 +152,10 @@ class Fleet:
     def _agree(self, info: FleetInfo) -> None:
         """Any job must be able to run on any replica, with the same bits."""
         fleet = self._info or info
-        if info.numerics != fleet.numerics:
+        replaced = 0 in self.contents.loads  # then the weights that it starts with do not matter
+        if info.numerics != fleet.numerics and not (
+            replaced and with_weights(info.numerics, "") == with_weights(fleet.numerics, "")
+        ):
             raise ShardError(
                 f"it would compute other bits than the other replicas ({contrast(info.numerics, fleet.numerics)}): "
                 "restore what the launch began with, or restart the launch"

@@ -28,6 +28,14 @@ class Constraint(Protocol):
     def close(self) -> None: ...
 
 
+@dataclass(frozen=True)
+class Weights:
+    """What an answer is computed with, from its first token to its last."""
+
+    fingerprint: str = ""
+    adapter: int = 0  # its slot on the shards, or 0
+
+
 @dataclass(eq=False, slots=True, kw_only=True)
 class Job:
     """One sequence to generate, checked against the fleet's limits and vocabulary. It outlives any one replica."""
@@ -35,6 +43,7 @@ class Job:
     prompt: Sequence[int]
     sampling: Sampling  # with its seed and prompt length
     max_new_tokens: int  # not 0
+    weights: Weights = Weights()
     eos_ids: Collection[int] = ()
     prompt_logprobs: bool = False
     constraint: Constraint | None = None

@@ -12,9 +12,12 @@ from lockstep.router.engine.pace import Pace
 from lockstep.router.engine.shards import Shards
 from lockstep.router.engine.watchdog import watch
 from lockstep.router.observability.metrics import Metrics
+from lockstep.router.scheduling.draft_model import DraftModel
 from lockstep.router.scheduling.groups import Group, StateGroup, WindowGroup
 from lockstep.router.scheduling.pool import BlockPool
 from lockstep.router.scheduling.scheduler import Policy, Scheduler
+
+_ROUND_TRIP_S = 0.002  # from one step's result to the next step's start, with a mask to compute
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -72,13 +75,19 @@ def build_driver(
         chunking=settings.prefill_chunking,
         speculate=speculate,
         free_rows=max(speed.free_rows, speculate + 1),  # a lone sequence may always draft as far as was asked
+        round_trips_a_step=max(1, speed.free_rows / speed.prefill_tokens_per_second / _ROUND_TRIP_S),
     )
     groups: list[Group] = []
     if capacity.window_blocks:
         groups.append(WindowGroup(BlockPool(capacity.window_blocks), capacity.window))
     if capacity.state_slots:
         groups.append(StateGroup(BlockPool(capacity.state_slots), snapshots=settings.prefix_caching))
-    scheduler = Scheduler(BlockPool(capacity.num_blocks), policy, groups)
+    pool, draft_model = BlockPool(capacity.num_blocks), None
+    if capacity.max_draft_tokens:
+        draft_model = DraftModel(
+            pool, speed.draft_cost, policy.free_rows, capacity.max_draft_tokens, capacity.max_step_sequences
+        )
+    scheduler = Scheduler(pool, policy, groups, draft_model)
     pace = Pace(
         info.device_type,
         speed.prefill_tokens_per_second,

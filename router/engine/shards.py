@@ -95,7 +95,22 @@ class Shards:
         return shard_pb2.WarmupResponse(
             prefill_tokens_per_second=min(speed.prefill_tokens_per_second for speed in speeds),
             free_rows=min(speed.free_rows for speed in speeds),
+            draft_cost=min(speed.draft_cost for speed in speeds),
         )
+
+    async def stage(self, change: shard_pb2.Change) -> shard_pb2.Staged:
+        replies = await self._call_all("Stage", change, shard_pb2.Staged)
+        if refused := next((reply for reply in replies if reply.refusal), None):
+            return refused
+        if len({reply.digest for reply in replies}) > 1:
+            return shard_pb2.Staged(refusal=f"the ranks see different files in {change.folder}; copy it to every node")
+        return replies[0]
+
+    async def apply(self, change: shard_pb2.Change) -> None:
+        await self._call_all("Apply", change, shard_pb2.Applied)
+
+    def give_up(self, error: ShardError) -> None:
+        self._failures.put_nowait(error)
 
     def send(self, method: Method, step: bytes) -> None:
         for rank in self._ranks:

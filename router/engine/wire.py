@@ -3,6 +3,7 @@
 from array import array
 
 from lockstep.proto import shard_pb2
+from lockstep.proto.sampling import blocks_for
 from lockstep.router.engine.messages import Row, Top
 from lockstep.router.scheduling.sequence import Step
 
@@ -11,15 +12,7 @@ def encode_step(step: Step) -> bytes:
     """Serialized once for all ranks."""
     chunks = step.chunks
     sequences = [chunk.sequence for chunk in chunks]
-    message = shard_pb2.Step(
-        number=step.number,
-        token_ids=_ints(step.token_ids),
-        starts=_ints([chunk.start for chunk in chunks]),
-        lengths=_ints([chunk.length for chunk in chunks]),
-        sampled_rows=_ints([chunk.sampled for chunk in chunks]),
-        sampling=b"".join([sequence.sampling.record for sequence in sequences]),
-        blocks=b"".join([sequence.blocks for sequence in sequences]),
-    )
+    message = _tokens_and_sampling(step, b"".join([sequence.blocks for sequence in sequences]))
     if sequences[0].window_blocks:
         message.window_blocks = b"".join([sequence.window_blocks for sequence in sequences])
     if sequences[0].slot:
@@ -29,12 +22,31 @@ def encode_step(step: Step) -> bytes:
     if step.constrained:
         message.masked = _ints([chunk.sequence.constrained and chunk.sampled > 0 for chunk in chunks])
         message.masks = b"".join([mask for chunk in chunks for mask in chunk.sequence.masks[: chunk.sampled]])
+    if any(adapters := [sequence.adapter for sequence in sequences]):
+        message.adapters = _ints(adapters)
+    for each in step.draft_passes:
+        tables = [chunk.sequence.blocks[: blocks_for(chunk.start + chunk.length)] for chunk in each.chunks]
+        message.draft_passes.append(_tokens_and_sampling(each, b"".join(tables)))
+    return message.SerializeToString()
+
+
+def _tokens_and_sampling(step: Step, blocks: bytes) -> shard_pb2.Step:
+    chunks = step.chunks
+    message = shard_pb2.Step(
+        number=step.number,
+        token_ids=_ints(step.token_ids),
+        starts=_ints([chunk.start for chunk in chunks]),
+        lengths=_ints([chunk.length for chunk in chunks]),
+        sampled_rows=_ints([chunk.sampled for chunk in chunks]),
+        sampling=b"".join([chunk.sequence.sampling.record for chunk in chunks]),
+        blocks=blocks,
+    )
     biases = [chunk.sequence.sampling.biases_after(chunk.start + chunk.length) for chunk in chunks]
     if any(biases):
         message.bias_counts = _ints([len(pairs) for pairs in biases])
         message.bias_ids = _ints([token for pairs in biases for token, _ in pairs])
         message.bias_values = array("f", [value for pairs in biases for _, value in pairs]).tobytes()
-    return message.SerializeToString()
+    return message
 
 
 def _targets(step: Step) -> bytes:
@@ -72,6 +84,7 @@ class ResultRows:
     def __init__(self, result: shard_pb2.StepResult) -> None:
         self.token_ids = array("i", result.token_ids).tolist()
         self.logprobs = array("f", result.logprobs).tolist()
+        self.drafts = [array("i", each).tolist() for each in result.drafts]
         self._width = result.top_width
         self._top_ids = array("i", result.top_ids)
         self._top_logprobs = array("f", result.top_logprobs)

@@ -61,6 +61,7 @@ class Metrics:
     def __init__(self) -> None:
         prometheus.disable_created_metrics()
         self._registry = prometheus.CollectorRegistry()
+        self._served = prometheus.Info("lockstep_model", "What is served", registry=self._registry)
         prometheus.ProcessCollector(registry=self._registry)
         self._declare_requests()
         self._declare_steps()
@@ -85,7 +86,7 @@ class Metrics:
             self._losses.labels(replica)
 
     def describe(self, **labels: str) -> None:
-        prometheus.Info("lockstep_model", "What is served", registry=self._registry).info(labels)
+        self._served.info(labels)
 
     def watch_budget(self, held_bytes: Callable[[], int]) -> None:
         gauge = prometheus.Gauge(

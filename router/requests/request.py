@@ -22,6 +22,8 @@ class Request:
     """One prompt, as the client put it. The service checks every range, so an API only translates."""
 
     prompt: str | tuple[int, ...] = ""
+    model: str | None = None  # the model's name or an adapter's
+    adapter_id: str | None = None  # only an adapter's
     choices: int = 1  # each is a sequence of its own, and choice i is seeded `seed + i`
     add_special_tokens: bool = True
     truncate: int | None = None

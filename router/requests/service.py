@@ -14,15 +14,15 @@ from functools import partial
 from importlib.metadata import version
 from typing import TypeVar
 
-from lockstep.proto.revisions import fingerprint
 from lockstep.proto.settings import RouterSettings
 from lockstep.router import limits
 from lockstep.router.engine.fleet import Fleet
-from lockstep.router.engine.messages import Constraint, Job, JobMessage, NewTokens, PromptScores
+from lockstep.router.engine.messages import Constraint, Job, JobMessage, NewTokens, PromptScores, Weights
 from lockstep.router.engine.replica import FleetInfo
 from lockstep.router.errors import GenerationError, InvalidRequest, Overloaded, RequestError, Unavailable
 from lockstep.router.observability.reporter import Origin, Reporter
 from lockstep.router.requests import validation
+from lockstep.router.requests.catalog import Catalog
 from lockstep.router.requests.generation import Generation, token_counts
 from lockstep.router.requests.memory_budget import Hold, MemoryBudget
 from lockstep.router.requests.request import Request
@@ -61,9 +61,8 @@ class Service:
         self.templates = text.templates
         self.version = version("lockstep-inference")
         texts, defaults = text.digest + (settings.tool_call_format or ""), sorted(settings.sampling_defaults.items())
-        self.fingerprint = fingerprint(
-            info.numerics, texts, settings.watermark_gamma, settings.watermark_delta, *defaults
-        )
+        deciding = (texts, settings.watermark_gamma, settings.watermark_delta, *defaults)
+        self.catalog = Catalog(settings, fleet.contents, info.numerics, deciding)
         self.max_sequences = settings.limits.max_concurrent_requests * settings.num_replicas
         self.draining = False
         kv_tokens = info.max_batch_total_tokens * settings.num_replicas
@@ -92,6 +91,7 @@ class Service:
         ticket.checked = True
         for request in requests:
             validation.check_request(request, self.settings, self.info)
+            self.catalog.slot_of(request)
         if ticket.slots:
             return
         count, replica = sum(request.choices for request in requests), ticket.wanted_replica
@@ -120,10 +120,17 @@ class Service:
         )
         rules = [await self._token_rules(ticket, request) for request in requests]
         states = {each: await self._grammars.compile(each, count) for each, count in grammars.items() if each}
-        for request, (ids, max_new_tokens), allowed in zip(requests, prompts, rules, strict=True):
+        try:
+            await self.catalog.wait_for(requests)
+            weights = [self.catalog.weights(self.catalog.slot_of(request)) for request in requests]
+        except BaseException:
+            for state in itertools.chain(*states.values()):
+                state.close()
+            raise
+        for request, (ids, max_new_tokens), allowed, own in zip(requests, prompts, rules, weights, strict=True):
             constraints = [states[request.grammar].pop() if request.grammar else None for _ in range(request.choices)]
             filtered = [TokenFilter(allowed, each) if allowed else each for each in constraints]
-            self._submit(ticket, request, ids, max_new_tokens, filtered)
+            self._submit(ticket, request, own, ids, max_new_tokens, filtered)
         return ticket.generations
 
     async def run(self) -> None:
@@ -145,6 +152,7 @@ class Service:
             generation.ended_at = time.monotonic()
             del self._running[generation.job]
             self._fleet.abort(generation.job)
+            self.catalog.use(generation.job.weights, -1)
             if generation.job.constraint:
                 generation.job.constraint.close()
             self._free_slots(ticket, 1)
@@ -185,12 +193,18 @@ class Service:
         return await asyncio.wrap_future(self._workers.submit(decode, self.tokenizer, ids))
 
     @property
+    def fingerprint(self) -> str:
+        """Of the model, with its present weights and no adapter."""
+        return self.catalog.weights().fingerprint
+
+    @property
     def healthy(self) -> bool:
         return not self.draining and self._fleet.healthy
 
     async def drain(self) -> None:
         """Refuses new work and waits for the rest. What outlasts the drain timeout ends with an error."""
         self.draining = True
+        self.catalog.resume()
         if self._slots_taken:
             self._idle.clear()
             try:
@@ -209,6 +223,7 @@ class Service:
         self,
         ticket: Ticket,
         request: Request,
+        weights: Weights,
         ids: Sequence[int],
         max_new_tokens: int,
         constraints: Sequence[Constraint | None],
@@ -227,6 +242,7 @@ class Service:
                 prompt=ids,
                 sampling=replace(sampling, seed=(seed + index) % 2**64),
                 max_new_tokens=max_new_tokens,
+                weights=weights,
                 eos_ids=end_ids,
                 prompt_logprobs=request.prompt_logprobs and index == 0,
                 constraint=constraint,
@@ -235,6 +251,7 @@ class Service:
             generation = Generation(request, index, job, scored_prompt, self.tokenizer)
             ticket.generations.append(generation)
             self._running[job] = ticket, generation
+            self.catalog.use(weights, 1)
             self._fleet.submit(job)
 
     async def _tokenize_prompt(self, request: Request) -> tuple[Sequence[int], int]:

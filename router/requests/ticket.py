@@ -36,6 +36,11 @@ class Ticket:
         seeds = {each.seed for each in self.generations if each.index == 0}
         return seeds.pop() if len(seeds) == 1 else None
 
+    @property
+    def fingerprint(self) -> str:
+        """Of the weights that it has started on."""
+        return self.generations[0].job.weights.fingerprint
+
     async def finished(self) -> list[Generation]:
         await self.ended.wait()
         if self.error:

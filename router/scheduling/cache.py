@@ -4,7 +4,7 @@ from collections.abc import Collection, Container
 
 from lockstep.proto.sampling import BLOCK_TOKENS, blocks_for
 from lockstep.router.scheduling.groups import Group
-from lockstep.router.scheduling.pool import ROOT, BlockPool
+from lockstep.router.scheduling.pool import BlockPool
 from lockstep.router.scheduling.sequence import Sequence
 
 # A chat's next turn may lack this many of a prompt's last tokens, such as a template's opening of a thought.
@@ -112,8 +112,8 @@ class Cache:
         self.pool.release(sequence.blocks)
         del sequence.blocks[:]
         sequence.marks.clear()
-        sequence.planned = sequence.prefix_blocks = 0
-        sequence.prefix_name = ROOT
+        sequence.planned = sequence.prefix_blocks = sequence.drafted = 0
+        sequence.prefix_name = sequence.root
 
     def _cached_names(self, sequence: Sequence) -> list[bytes]:
         """Of its longer and longer prefixes that `pool` has, a block apart."""

@@ -18,7 +18,7 @@ class Drafter:
     rows: the drafter always knows how well it would have done.
     """
 
-    __slots__ = ("_accuracy", "_copied_until", "_matched", "_source", "_text")
+    __slots__ = ("_accuracy", "_copied_until", "_matched", "_source", "_text", "expected")
 
     def __init__(self) -> None:
         self._text = bytearray()  # searching bytes is fast enough to need no index
@@ -26,6 +26,7 @@ class Drafter:
         self._matched = 0  # how many tokens before it equal the last ones; 0 if there is no prediction
         self._accuracy = list(_PRIORS)
         self._copied_until = -_PATIENCE
+        self.expected = 0.0  # how many of the last proposal's tokens
 
     @property
     def copying(self) -> bool:
@@ -35,6 +36,7 @@ class Drafter:
     def propose(self, tokens: "array[int]", limit: int) -> list[int]:
         """Up to `limit` tokens that are likely enough to follow. `tokens` only ever grows between calls."""
         self._read(tokens)
+        self.expected = 0.0
         if not self._matched:
             return []
         draft: list[int] = []
@@ -43,6 +45,7 @@ class Drafter:
             chance *= self._accuracy[_grade(self._matched + ahead)]
             if chance < _WORTHWHILE:
                 break
+            self.expected += chance
             position = self._source + ahead
             draft.append(tokens[position] if position < len(tokens) else draft[position - len(tokens)])
         return draft

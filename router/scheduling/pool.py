@@ -4,7 +4,7 @@ from collections import OrderedDict
 from collections.abc import Reversible
 from itertools import count
 
-ROOT = bytes(8)  # the name of the empty prefix
+ROOT = bytes(8)  # the name of the empty prefix, for a sequence that is given no other
 
 
 class BlockPool:
@@ -85,6 +85,10 @@ class BlockPool:
     def block_of(self, key: bytes) -> int:
         """0 if it is not cached."""
         return self._blocks.get(key, 0)
+
+    def name_of(self, block: int) -> bytes | None:
+        """Of the prefix that it ends, if it is cached."""
+        return self._keys[block] and self._names[block]
 
     def demote(self, block: int) -> None:
         """Makes it the next to be evicted, if it is evictable."""

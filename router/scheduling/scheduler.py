@@ -1,12 +1,13 @@
 """Decides what each step computes. No I/O, clock or tensors: `plan` gives a step and `commit` takes its result."""
 
 from collections import OrderedDict, deque
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
 from lockstep.proto.sampling import BLOCK_TOKENS
 from lockstep.router.scheduling.budget import MIN_CHUNK_TOKENS, PromptBudget, Room
 from lockstep.router.scheduling.cache import Cache
+from lockstep.router.scheduling.draft_model import DraftModel
 from lockstep.router.scheduling.drafts import Drafter
 from lockstep.router.scheduling.groups import Group
 from lockstep.router.scheduling.pool import BlockPool
@@ -21,6 +22,9 @@ class Policy:
     chunking: bool = True  # False: a prompt is split only if it cannot fit in a step of its own
     speculate: int = 0
     free_rows: int = 0  # drafts fill a step up to this many rows
+    # A sequence with drafts or a grammar sits out a step that is planned ahead, and so loses a step's time where each
+    # of the others gains a round trip's. This many of those make up for one.
+    round_trips_a_step: float = 1.0
 
 
 class Scheduler:
@@ -32,10 +36,13 @@ class Scheduler:
     placeholder.
     """
 
-    def __init__(self, pool: BlockPool, policy: Policy, groups: Collection[Group] = ()) -> None:
+    def __init__(
+        self, pool: BlockPool, policy: Policy, groups: Collection[Group] = (), draft_model: DraftModel | None = None
+    ) -> None:
         self.pool = pool
         self._cache = Cache(pool, groups, policy.prefix_caching)
         self._policy = policy
+        self._draft_model = draft_model
         self._waiting: OrderedDict[Sequence, None] = OrderedDict()
         self._running: dict[Sequence, None] = {}  # admitted, oldest first
         self._prefilling: dict[Sequence, None] = {}  # the running ones that are not decoding yet
@@ -43,7 +50,7 @@ class Scheduler:
         self._planned_steps = 0
         self._committed_steps = 0
         self._look_ahead = True  # False: the next step is better planned once those in flight are back
-        self._drafts_likely = False  # likewise, since a draft must follow a token that is known
+        self._likely_to_draft: set[Sequence] = set()  # a draft must follow a token that is known
         self._may_admit = True  # False: the first in line did not fit, and nothing has changed since
 
     @property
@@ -66,13 +73,14 @@ class Scheduler:
         sequence.released = True
         for queue in (self._waiting, self._running, self._prefilling):
             queue.pop(sequence, None)
+        self._likely_to_draft.discard(sequence)
         self._may_admit = True
         if sequence.last_step < self._committed_steps:
             self._free(sequence)
 
     def plan(self, budget: PromptBudget) -> Step | None:
         """The next step, or None if there is nothing to do until a commit, an arrival or a mask."""
-        if self._in_flight and (len(self._in_flight) > 1 or self._drafts_likely or not self._look_ahead):
+        if self._in_flight and (len(self._in_flight) > 1 or not self._look_ahead):
             return None
         self._look_ahead = True
         step = Step(self._planned_steps)
@@ -81,21 +89,28 @@ class Scheduler:
             self._advance_prompts(step, budget)
         if not step.chunks:
             return None
-        if step.drafts or step.constrained:
-            # Those sequences cannot join a step planned ahead, and splitting the batch would read the weights twice.
-            self._look_ahead = False
+        if step.draft_passes and not step.draft_passes[0].chunks:
+            step.draft_passes.clear()
+        if step.drafts or step.constrained or self._likely_to_draft:
+            held = sum(
+                each.sampled > 1 or each.sequence.constrained or each.sequence in self._likely_to_draft
+                for each in step.chunks
+            )
+            self._look_ahead &= len(step.chunks) - held >= held * self._policy.round_trips_a_step
         self._in_flight.append(step)
         self._planned_steps += 1
         return step
 
-    def commit(self, token_ids: list[int]) -> Step:
+    def commit(self, token_ids: list[int], drafts: Iterable[list[int]] = ()) -> Step:
         """Takes the result rows of the oldest step in flight, and gives that step with each chunk's `kept` set.
 
         A sequence that reaches its `max_length` is planned no further, and stays until it is released.
         """
         step = self._in_flight.popleft()
         self._committed_steps += 1
-        cache = self._cache
+        cache, draft_model = self._cache, self._draft_model if step.draft_passes else None
+        if draft_model:
+            draft_model.read(step, list(drafts))
         row = 0
         for chunk in step.chunks:
             sequence, sampled = chunk.sequence, chunk.sampled
@@ -113,6 +128,8 @@ class Scheduler:
                 cache.commit(sequence, written)
             if sequence.released and sequence.last_step == step.number:
                 self._free(sequence)
+        if draft_model:
+            draft_model.learn(step)
         self._may_admit |= bool(step.prompts or step.drafts)
         if step.constrained or self._policy.speculate:
             self._prepare_next_tokens(step)
@@ -129,7 +146,7 @@ class Scheduler:
                 continue
             if start < len(sequence.tokens):
                 token = sequence.tokens[start]
-            elif sequence.constrained:
+            elif sequence.constrained or start > len(sequence.tokens):  # the latter has drafts in flight
                 continue
             else:
                 token = sequence.placeholder
@@ -139,7 +156,7 @@ class Scheduler:
                 continue
             token_ids.append(token)
             length = 1
-            if sequence.draft and token >= 0:
+            if (sequence.draft or sequence.model_drafts) and token >= 0 and spare_rows > step.drafts:
                 length += self._add_draft(sequence, step, spare_rows - step.drafts)
             if sequence.constrained:
                 step.constrained = True
@@ -241,26 +258,39 @@ class Scheduler:
 
     def _prepare_next_tokens(self, step: Step) -> None:
         spare_rows = self._spare_rows()
-        self._drafts_likely = False
         for chunk in step.chunks:
             sequence = chunk.sequence
             if not chunk.kept:
                 continue
-            sequence.masks, sequence.draft = [], []
+            sequence.masks, sequence.draft, sequence.model_drafts = [], [], 0
+            self._likely_to_draft.discard(sequence)
             if spare_rows > 0 and not sequence.released:
-                drafter = sequence.drafter = sequence.drafter or Drafter()
-                limit = min(self._policy.speculate, spare_rows, sequence.max_length - len(sequence.tokens) - 1)
-                if (owed := sequence.sampling.min_length - len(sequence.tokens)) > 0:
-                    limit = min(limit, owed - 1)  # a chunk's rows share their biases, which change there
-                sequence.draft = drafter.propose(sequence.tokens, limit)
-                self._drafts_likely |= bool(sequence.draft) or drafter.copying
+                self._choose_drafts(sequence, spare_rows)
+
+    def _choose_drafts(self, sequence: Sequence, spare_rows: int) -> None:
+        """From n-grams, unless the draft model is the better bet. A grammar's masks need drafts that are known."""
+        drafter = sequence.drafter = sequence.drafter or Drafter()
+        limit = min(self._policy.speculate, spare_rows, sequence.max_length - len(sequence.tokens) - 1)
+        if (owed := sequence.sampling.min_length - len(sequence.tokens)) > 0:
+            limit = min(limit, owed - 1)  # a chunk's rows share their biases, which change there
+        sequence.draft = drafter.propose(sequence.tokens, limit)
+        if self._draft_model and not sequence.constrained and limit > 0:
+            running = len(self._running)
+            count, rate = self._draft_model.best_length(sequence, min(limit, spare_rows // running), running)
+            if rate > 1 + drafter.expected:
+                sequence.draft, sequence.model_drafts = [], count
+        if sequence.draft or sequence.model_drafts or drafter.copying:
+            self._likely_to_draft.add(sequence)
 
     def _add_draft(self, sequence: Sequence, step: Step, spare_rows: int) -> int:
-        count = min(len(sequence.draft), spare_rows)
+        draft_model = self._draft_model if sequence.model_drafts else None
+        if draft_model and not draft_model.catch_up(sequence, step):
+            return 0
+        count = min(sequence.model_drafts or len(sequence.draft), spare_rows)
         if sequence.constrained:
             count = min(count, len(sequence.masks) - 1)
         count = self._cache.grow_for_drafts(sequence, count, len(self._running))
-        step.token_ids += sequence.draft[:count]
+        step.token_ids += draft_model.draft(sequence, step, count) if draft_model else sequence.draft[:count]
         step.drafts += count
         return count
 
@@ -278,5 +308,6 @@ class Scheduler:
 
     def _free(self, sequence: Sequence) -> None:
         self._cache.free(sequence)
+        self._likely_to_draft.discard(sequence)
         sequence.decoding = False
         self._may_admit = True

@@ -11,21 +11,27 @@ from lockstep.router.scheduling.pool import ROOT
 
 class Sequence:
     __slots__ = (
+        "adapter",
         "blocks",
         "constrained",
         "decoding",
         "draft",
+        "drafted",
         "drafter",
+        "drafts_kept",
+        "drafts_rejected",
         "last_step",
         "marks",
         "masks",
         "max_length",
+        "model_drafts",
         "passing",
         "placeholder",
         "planned",
         "prefix_blocks",
         "prefix_name",
         "released",
+        "root",
         "sampling",
         "saves",
         "slot",
@@ -43,6 +49,8 @@ class Sequence:
         *,
         unscored: range = range(0),
         constrained: bool = False,
+        adapter: int = 0,
+        root: bytes = ROOT,
     ) -> None:
         self.tokens = array("i", tokens)  # the prompt and all committed output
         self.max_length = max_length
@@ -50,13 +58,19 @@ class Sequence:
         self.unscored = unscored  # the positions that have yet to report the logprob of the prompt token after them
         self.constrained = constrained
         self.masks: list[bytes] = []  # for the next token and one for each draft; a constrained sequence waits for them
-        self.draft: list[int] = []
+        self.adapter = adapter  # its slot, or 0
+        self.root = root  # the cache's name for its empty prefix, which differs between weights
+
+        self.draft: list[int] = []  # from n-grams, or once they are back from the draft model
         self.drafter: Drafter | None = None
+        self.model_drafts = 0  # how many the draft model should make for its next step
+        self.drafted = 0  # the tokens that the draft model has seen
+        self.drafts_kept = self.drafts_rejected = 0.0  # of that model's, lately
 
         self.planned = 0  # the tokens whose KV is written, or will be by the steps in flight
         self.blocks = array("i")  # just enough for those
         self.prefix_blocks = 0  # how many of them were taken from the cache or offered to it
-        self.prefix_name = ROOT  # the cache's name for that prefix
+        self.prefix_name = root  # the cache's name for that prefix
         self.decoding = False  # every known token is planned, bar the last one sampled
         self.placeholder = 0  # what stands for its next token while the step that samples it is in flight
         self.last_step = -1
@@ -113,6 +127,7 @@ class Step:
     prompts: list[Chunk] = field(default_factory=list)
     token_ids: list[int] = field(default_factory=list)
     drafts: int = 0
+    draft_passes: list["Step"] = field(default_factory=list)
     constrained: bool = False  # some sampled row has a mask
     preempted: int = 0  # sequences that gave way to it
 

@@ -150,8 +150,6 @@ def _request(request: pb.Request, max_input_tokens: int) -> Request:
     chunks, given, stopping = request.input_chunks.chunks, request.parameters, request.stopping_parameters
     if any(chunk.HasField("image") for chunk in chunks):
         raise InvalidRequest("images are not served yet; send only text chunks")
-    if request.adapter_id:
-        raise InvalidRequest("LoRA adapters are not served yet; leave `adapter_id` unset")
     if given.grammar_type not in pb.GrammarType.values():
         raise InvalidRequest(f"`grammar_type` {given.grammar_type} is unknown")
     grammar = None
@@ -170,6 +168,7 @@ def _request(request: pb.Request, max_input_tokens: int) -> Request:
     )
     return Request(
         prompt="".join(chunk.text for chunk in chunks) if chunks else request.inputs,
+        adapter_id=request.adapter_id or None,
         add_special_tokens=request.add_special_tokens,
         truncate=min(request.truncate, max_input_tokens) or None,
         max_new_tokens=stopping.max_new_tokens,

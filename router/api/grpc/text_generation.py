@@ -138,6 +138,7 @@ def _request(prompt: str | tuple[int, ...], given: pb.Parameters) -> Request:
     grammar = given.WhichOneof("grammar")
     return Request(
         prompt=prompt,
+        adapter_id=given.adapter_id or None,
         truncate=given.truncate if given.HasField("truncate") else None,
         max_new_tokens=given.max_new_tokens if given.HasField("max_new_tokens") else None,
         sampling=sampling,
@@ -169,5 +170,6 @@ def _finish(generation: Generation, reply: Reply | None) -> pb.Finish:
         generated_tokens=generation.generated_tokens,
         cached_tokens=generation.job.cached_tokens,
         seed=generation.seed,
+        system_fingerprint=generation.job.weights.fingerprint,
         reasoning_tokens=reply.reasoning_tokens if reply else 0,
     )

@@ -27,9 +27,11 @@ async def chat_completions(exchange: Exchange, body: ChatRequest) -> web.StreamR
     choices = [_ChatChoice(reply, body, scores) for reply in started]
     kind = "chat.completion.chunk" if body.stream else "chat.completion"
     head = replies.envelope(exchange, kind, None if body.model == "tgi" else body.model)
-    scored = {}  # goes into the answer, or its first chunk
+    scored: dict[str, object] = {}  # goes into the answer, or its first chunk
     if body.prompt_logprobs is not None:
         scored["prompt_logprobs"] = scores.of_prompt(started[0].generation, body.prompt_logprobs)
+    if body.return_token_ids:
+        scored["prompt_token_ids"] = iter(started[0].generation.job.prompt)
 
     if not body.stream:
         generations = await ticket.finished()
@@ -48,7 +50,8 @@ async def chat_completions(exchange: Exchange, body: ChatRequest) -> web.StreamR
                 if body.continuous_usage:
                     chunk["usage"] = _usage([started[index]])
                 if scored:
-                    yield from sse.frame_parts({**chunk, "prompt_logprobs": scored.pop("prompt_logprobs")})
+                    yield from sse.frame_parts({**chunk, **scored})
+                    scored.clear()
                 else:
                     yield sse.frame(chunk)
 

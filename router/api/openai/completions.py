@@ -27,7 +27,7 @@ async def completions(exchange: Exchange, body: CompletionRequest) -> web.Stream
     requests = body.to_requests(service)
     name_ignored(exchange, body.ignored())
     generations = await service.start(ticket, requests)
-    head = replies.envelope(exchange, "text_completion")
+    head = replies.envelope(exchange, "text_completion", body.model if body.model in service.catalog.adapters else None)
     as_text = cache(lambda prompt: prompt if isinstance(prompt, str) else decode(service.tokenizer, prompt))
 
     def choice(index: int, generation: Generation) -> _CompletionChoice:
@@ -45,7 +45,9 @@ async def completions(exchange: Exchange, body: CompletionRequest) -> web.Stream
     def frames(ready: list[tuple[int, list[DecodedToken]]]) -> Iterator[bytes]:
         for index, tokens in ready:
             for token in tokens:
-                with_prompt = not choices[index].opened and (body.echo or body.prompt_logprobs is not None)
+                with_prompt = not choices[index].opened and (
+                    body.echo or body.return_token_ids or body.prompt_logprobs is not None
+                )
                 chunk = {**head, "choices": (choices[index].chunk(token),)}
                 # TGI's clients look for it in a choice's last chunk.
                 if (token.finish_reason and not body.include_usage) or body.continuous_usage:
@@ -111,6 +113,8 @@ class _CompletionChoice:
             choice["logprobs"] = self._logprobs(echo, output)
         if self._with_ids:
             choice["token_ids"] = (token.id for token in output(False))
+        if first and self._with_ids:
+            choice["prompt_token_ids"] = iter(self._generation.job.prompt)
         if first and self._prompt_top is not None:
             choice["prompt_logprobs"] = self._scores.of_prompt(self._generation, self._prompt_top)
         return choice

@@ -10,19 +10,26 @@ from lockstep.router.requests.service import Service
 
 
 async def list_models(exchange: Exchange) -> web.StreamResponse:
-    return await exchange.answer(ModelList(object="list", data=[_served(exchange.service)]))
+    return await exchange.answer(ModelList(object="list", data=list(_served(exchange.service).values())))
 
 
 async def get_model(exchange: Exchange, id: str) -> web.StreamResponse:
-    model = _served(exchange.service)
-    if id != model["id"]:
-        raise HttpError(404, f"There is no such model: this server has {model['id']}", "not_found")
-    return await exchange.answer(model)
+    if id not in (served := _served(exchange.service)):
+        raise HttpError(404, f"There is no such model: this server has {', '.join(served)}", "not_found")
+    return await exchange.answer(served[id])
 
 
-def _served(service: Service) -> Model:
-    name = service.settings.model.model_id
-    return Model(id=name, object="model", created=0, owned_by=name, max_model_len=service.info.max_total_tokens)
+def _served(service: Service) -> dict[str, Model]:
+    base, length = service.settings.model.model_id, service.info.max_total_tokens
+    served = {}
+    for name, slot in {base: 0, **service.catalog.adapters}.items():
+        fingerprint = service.catalog.weights(slot).fingerprint
+        served[name] = Model(
+            id=name, object="model", created=0, owned_by=base, max_model_len=length, system_fingerprint=fingerprint
+        )
+        if slot:
+            served[name]["parent"] = base
+    return served
 
 
 ROUTES = (
@@ -30,7 +37,7 @@ ROUTES = (
         "GET",
         "/v1/models",
         list_models,
-        "List the served model",
+        "List the served model and its adapters",
         response=ModelList,
         auth=(),
         error_shape=OPENAI_ERRORS,
@@ -39,7 +46,7 @@ ROUTES = (
         "GET",
         "/v1/models/{id}",
         get_model,
-        "Describe the served model",
+        "Describe the served model or an adapter",
         response=Model,
         errors={404: "The server has another model"},
         auth=(),

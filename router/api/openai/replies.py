@@ -69,6 +69,7 @@ class CompletionChoice(TypedDict):
     logprobs: CompletionLogprobs | None
     finish_reason: ChoiceEnding | None
     token_ids: NotRequired[Iterable[int]]
+    prompt_token_ids: NotRequired[Iterable[int]]
     prompt_logprobs: NotRequired[PromptLogprobs]
 
 
@@ -129,11 +130,13 @@ class ChatChunkChoice(ChoiceDetails):
 
 class ChatCompletion(Envelope):
     choices: Iterable[ChatChoice]
+    prompt_token_ids: NotRequired[Iterable[int]]
     prompt_logprobs: NotRequired[PromptLogprobs]
 
 
 class ChatCompletionChunk(Envelope):
     choices: list[ChatChunkChoice]
+    prompt_token_ids: NotRequired[Iterable[int]]
     prompt_logprobs: NotRequired[PromptLogprobs]
 
 
@@ -143,6 +146,8 @@ class Model(TypedDict):
     created: int
     owned_by: str
     max_model_len: int
+    parent: NotRequired[str]  # of an adapter
+    system_fingerprint: str
 
 
 class ModelList(TypedDict):
@@ -156,7 +161,7 @@ def envelope(exchange: Exchange, kind: str, model: str | None = None) -> Envelop
         "object": kind,
         "created": int(time.time()),
         "model": model or exchange.service.settings.model.model_id,
-        "system_fingerprint": exchange.service.fingerprint,
+        "system_fingerprint": exchange.ticket.fingerprint,
         "seed": exchange.ticket.seed,
         "usage": None,
     }

@@ -105,7 +105,7 @@ def _settings(exchange: Exchange, body: ResponseRequest) -> replies.Settings:
         "safety_identifier": body.safety_identifier,
         "prompt_cache_key": body.prompt_cache_key,
         "seed": generation.seed,
-        "system_fingerprint": service.fingerprint,
+        "system_fingerprint": exchange.ticket.fingerprint,
         "previous_response_id": None,
         "max_tool_calls": None,
         "truncation": "disabled",

@@ -39,7 +39,7 @@ class Parameters(Body):
     details: bool = Field(default=False, description="Report the tokens, their logprobs and why the text ended.")
     decoder_input_details: bool = Field(default=False, description="Report the prompt's logprobs. Implies `details`.")
     top_n_tokens: Count | None = optional("Report this many alternatives with each token.")
-    adapter_id: str | None = optional("Refused: adapters are not served.")
+    adapter_id: str | None = optional("The LoRA adapter to use, by its name.")
 
     @property
     def samples(self) -> bool:
@@ -56,8 +56,6 @@ class GenerateRequest(Body):
 
     def to_request(self, max_best_of: int, streamed: bool = False) -> Request:
         given = self.parameters
-        if given.adapter_id:
-            raise InvalidRequest("`adapter_id` is not supported: LoRA adapters are set aside for a later release")
         if streamed and given.decoder_input_details:
             raise InvalidRequest("`decoder_input_details` == true is not supported when streaming tokens")
         sampling = Sampling(
@@ -73,6 +71,7 @@ class GenerateRequest(Body):
         )
         return Request(
             prompt=self.inputs,
+            adapter_id=given.adapter_id,
             choices=self._candidates(max_best_of, streamed),
             truncate=given.truncate,
             max_new_tokens=given.max_new_tokens,

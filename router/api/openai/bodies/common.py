@@ -48,7 +48,7 @@ class CommonRequest(FormatFields, SamplingFields):
     add_special_tokens: bool | None = optional("Add the tokenizer's BOS. If unset, completions do and chat does not.")
     skip_special_tokens: bool | None = optional("If false, the text has the special tokens too, bar end-of-text.")
     prompt_logprobs: CountOrAll | None = optional("Score the prompt, with up to this many alternatives.")
-    return_token_ids: bool | None = optional("Adds `token_ids` to each choice.")
+    return_token_ids: bool | None = optional("Adds `token_ids` to each choice, and `prompt_token_ids`.")
     return_tokens_as_token_ids: bool | None = optional("Logprobs name a token as `token_id:42`.")
     stream_options: StreamOptions | None = optional("For `stream`.")
 

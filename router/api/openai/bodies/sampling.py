@@ -1,6 +1,6 @@
 """The fields that choose tokens. Every HTTP API but TGI's takes them, so one seed gives one answer through each."""
 
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field, StringConstraints, model_validator
 
@@ -20,7 +20,7 @@ Ignored = Annotated[Any, Field(description="Has no effect here, which the header
 class SamplingFields(Body):
     refused: ClassVar[dict[str, str]] = {}  # fields, each with its remedy
 
-    model: str | None = optional("Any name is accepted: a server has one model.")
+    model: str | None = optional("An adapter's name, or the model's. With no adapters, any name is accepted.")
     temperature: Annotated[float, in_range("temperature")] | None = optional("1 if unset; 0 is greedy.")
     top_p: Annotated[float, Field(ge=0, le=1)] | None = optional("Keep the likeliest tokens, up to this mass.")
     top_k: Annotated[int, Field(ge=-1)] | None = optional("Keep this many of the likeliest tokens; 0 and -1 are off.")
@@ -32,6 +32,9 @@ class SamplingFields(Body):
     presence_penalty: Annotated[float, in_range("presence_penalty")] | None = optional("Once, if in the output.")
     repetition_penalty: Annotated[float, in_range("repetition_penalty")] | None = optional("Over prompt and output.")
     logit_bias: dict[TokenIdText, Annotated[float, Field(ge=-100, le=100)]] | None = optional("Added, by token id.")
+    logprobs_mode: Literal["raw_logprobs", "processed_logprobs"] | None = optional(
+        "With processed_logprobs, they are those that were sampled from: after temperature, penalties and filters."
+    )
     ignore_eos: bool | None = optional("Generate past the end-of-text token.")
     stream: bool | None = optional("Answer with server-sent events.")
 
@@ -74,9 +77,10 @@ class SamplingFields(Body):
             logit_bias=tuple(sorted({int(token): bias for token, bias in (self.logit_bias or {}).items()}.items())),
             min_tokens=self.min_tokens or 0,
             top_n=top_n,
-            raw_logprobs=True,
+            raw_logprobs=self.logprobs_mode != "processed_logprobs",
         )
         return Request(
+            model=self.model,
             max_new_tokens=max_tokens,
             sampling=sampling,
             seed=self.seed,

@@ -1,0 +1,1 @@
+"""What trainers call: token ids in and out, and new weights."""

@@ -1,0 +1,109 @@
+"""POST /inference/v1/generate: vLLM's route for token ids in and token ids out."""
+
+from collections.abc import AsyncGenerator, Iterable
+from dataclasses import replace
+from typing import NotRequired
+
+from aiohttp import web
+from pydantic import Field
+from typing_extensions import TypedDict
+
+from lockstep.router.api.errors import OPENAI_ERRORS
+from lockstep.router.api.headers import answer_headers, name_ignored, stream_headers
+from lockstep.router.api.openai import replies
+from lockstep.router.api.openai.bodies.common import CommonRequest, StreamOptions
+from lockstep.router.api.openai.bodies.sampling import AtLeastOne, Count, Ignored, checked_top_n
+from lockstep.router.api.openai.logprobs import Logprobs
+from lockstep.router.http import sse
+from lockstep.router.http.bodies import Body, Items, optional
+from lockstep.router.http.routes import Exchange, Route
+from lockstep.router.requests.request import DecodedToken, FinishReason, Request
+from lockstep.router.requests.service import Service
+
+
+class SamplingParams(CommonRequest):
+    max_tokens: AtLeastOne | None = optional("All that fits if unset.")
+    logprobs: Count | None = optional("Report logprobs, with this many alternatives.")
+
+    def to_request(self, service: Service) -> Request:
+        return self._request(service, self.max_tokens, checked_top_n("logprobs", self.logprobs, service.settings))
+
+
+class TokensRequest(Body):
+    token_ids: Items[Count] = Field(description="The prompt, taken as it is.")
+    sampling_params: SamplingParams = Field(default_factory=SamplingParams, description="As in a completion.")
+    model: str | None = optional("An adapter's name, or the model's.")
+    request_id: str | None = Field(default=None, max_length=256, description="Repeated in the answer.")
+    stream: bool | None = optional("Answer with server-sent events.")
+    stream_options: StreamOptions | None = optional("For `stream`.")
+    features: None = Field(default=None, description="Refused: images are not served.")
+    cache_salt: Ignored = None
+    priority: Ignored = None
+
+
+class TokensAnswer(TypedDict):
+    request_id: str
+    system_fingerprint: str
+    seed: int | None
+    choices: Iterable[replies.ChoiceDetails]
+    prompt_logprobs: NotRequired[replies.PromptLogprobs]
+    usage: NotRequired[replies.Usage]
+
+
+async def generate(exchange: Exchange, body: TokensRequest) -> web.StreamResponse:
+    service, ticket, given = exchange.service, exchange.ticket, body.sampling_params
+    name_ignored(exchange, [*given.ignored(), *(name for name in ("cache_salt", "priority") if getattr(body, name))])
+    request = replace(given.to_request(service), prompt=tuple(body.token_ids), model=body.model or given.model)
+    generations = await service.start(ticket, [request])
+    scores = Logprobs(service.tokenizer, given.logprobs or 0, named_by_id=True)
+    head = {"request_id": body.request_id or ticket.id, "system_fingerprint": ticket.fingerprint, "seed": ticket.seed}
+    scored = {}  # goes into the answer, or its first chunk
+    if given.prompt_logprobs is not None:
+        scored["prompt_logprobs"] = scores.of_prompt(generations[0], given.prompt_logprobs)
+
+    def choice(
+        index: int, tokens: Iterable[DecodedToken], again: Iterable[DecodedToken], reason: FinishReason | None
+    ) -> replies.ChoiceDetails:
+        return {
+            "index": index,
+            "token_ids": (token.id for token in tokens),
+            "logprobs": None if given.logprobs is None else {"content": map(scores.with_bytes, again)},
+            "finish_reason": replies.FINISH_REASONS[reason],
+        }
+
+    if not body.stream:
+        await ticket.finished()
+        choices = (
+            choice(each.index, each.tokens(), each.tokens(with_top=True), each.finish_reason) for each in generations
+        )
+        whole = {**head, "choices": choices, "usage": replies.usage(generations), **scored}
+        return await exchange.answer(whole, answer_headers(exchange, generations))
+
+    async def rounds() -> AsyncGenerator[Iterable[bytes], None]:
+        async for ready in ticket.stream():
+            for index, tokens in ready:
+                yield sse.frame_parts(
+                    {**head, "choices": [choice(index, tokens, tokens, tokens[-1].finish_reason)], **scored}
+                )
+                scored.clear()
+        with_usage = body.stream_options and body.stream_options.include_usage
+        yield [
+            *([sse.frame({**head, "choices": [], "usage": replies.usage(generations)})] if with_usage else []),
+            sse.DONE,
+        ]
+
+    return await exchange.stream(rounds(), stream_headers(exchange, generations))
+
+
+ROUTE = Route(
+    "POST",
+    "/inference/v1/generate",
+    generate,
+    "Continue token ids with token ids, as vLLM's API does",
+    body=TokensRequest,
+    response=TokensAnswer,
+    events=TokensAnswer,
+    example={"token_ids": [1, 2, 3], "sampling_params": {"max_tokens": 20, "logprobs": 0}},
+    error_shape=OPENAI_ERRORS,
+    generates=True,
+)

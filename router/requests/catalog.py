@@ -1,0 +1,134 @@
+"""The model and its adapters by name, and changes to them while serving.
+
+A change holds new requests back and waits for the running ones, so no answer mixes two sets of weights.
+"""
+
+import asyncio
+import logging
+import os
+from collections import Counter
+from collections.abc import Callable, Collection, Coroutine
+from typing import Any
+
+from lockstep.proto.revisions import fingerprint, with_weights
+from lockstep.proto.settings import RouterSettings
+from lockstep.proto.shard_pb2 import Change
+from lockstep.router.engine.contents import Contents
+from lockstep.router.engine.messages import Weights
+from lockstep.router.errors import InvalidRequest, UnknownModel
+from lockstep.router.requests.request import Request
+
+log = logging.getLogger(__name__)
+
+
+class Catalog:
+    def __init__(self, settings: RouterSettings, contents: Contents, numerics: str, others: tuple[object, ...]) -> None:
+        """`others` is the rest of what the fingerprint names."""
+        self._settings, self._contents, self._numerics, self._others = settings, contents, numerics, others
+        self.adapters = {name: slot for slot, name in enumerate(settings.adapters.paths, start=1)}
+        self.on_change: Callable[[], object] = lambda: None
+        self._users = Counter[int]()  # jobs, by slot
+        self._paused = False
+        self._closed: int | None = None  # the slot that is being changed; 0 closes every one
+        self._one_change = asyncio.Lock()
+        self._news = asyncio.Event()
+        self._tasks: set[asyncio.Task[None]] = set()
+
+    def slot_of(self, request: Request) -> int:
+        """With no room for adapters, any `model` means the one model, as in TGI."""
+        name, settings = request.adapter_id or request.model, self._settings
+        if request.adapter_id and not settings.adapters.slots:
+            raise InvalidRequest(
+                "`adapter_id` is given, but the server has no adapters; launch it with --lora-adapters"
+            )
+        if name in self.adapters:
+            return self.adapters[name]
+        if name and settings.adapters.slots and name not in (settings.model.model_id, "tgi"):
+            raise UnknownModel(f"There is no model or adapter named {name[:256]!r}; GET /v1/models lists them")
+        return 0
+
+    def weights(self, slot: int = 0) -> Weights:
+        loads = self._contents.loads
+        numerics = with_weights(self._numerics, str(loads[0].digest)) if 0 in loads else self._numerics
+        return Weights(fingerprint(numerics, *self._others, *([loads[slot].digest] if slot else [])), slot)
+
+    async def wait_for(self, requests: Collection[Request]) -> None:
+        """Until their weights may be used. Call `use` before waiting for anything else."""
+        while self._paused or (self._closed is not None and self._closed in (0, *map(self.slot_of, requests))):
+            await self._news.wait()
+
+    def use(self, weights: Weights, count: int) -> None:
+        """A negative count gives them back."""
+        self._users[weights.adapter] += count
+        if not self._users[weights.adapter]:
+            self._announce()
+
+    async def pause(self) -> None:
+        """Holds new requests back, and returns once the running ones have finished."""
+        self._paused = True
+        while self._paused and self._users.total():
+            await self._news.wait()
+
+    def resume(self) -> None:
+        self._paused = False
+        self._announce()
+
+    async def update_weights(self, folder: str) -> None:
+        await self._in_turn(self._load(0, folder))
+
+    async def load_adapter(self, name: str, folder: str) -> None:
+        await self._in_turn(self._load_adapter(name, folder))
+
+    async def unload_adapter(self, name: str) -> None:
+        await self._in_turn(self._unload_adapter(name))
+
+    async def _in_turn(self, change: Coroutine[Any, Any, None]) -> None:
+        """A change that has begun goes on if its caller leaves."""
+
+        async def run() -> None:
+            async with self._one_change:
+                try:
+                    await change
+                finally:
+                    self._closed = None
+                    self._announce()
+                self.on_change()
+
+        self._tasks.add(task := asyncio.create_task(run()))
+        task.add_done_callback(self._tasks.discard)
+        await asyncio.shield(task)
+
+    async def _load_adapter(self, name: str, folder: str) -> None:
+        if name in (self._settings.model.model_id, "tgi"):
+            raise InvalidRequest(f"{name!r} names the model itself; give the adapter another name")
+        room = self._settings.adapters.slots
+        slot = self.adapters.get(name) or min(set(range(1, room + 1)) - set(self.adapters.values()), default=0)
+        if not slot:
+            raise InvalidRequest(f"there is room for {room} adapters; unload one, or launch with a larger --max-loras")
+        await self._load(slot, folder)
+        self.adapters[name] = slot
+
+    async def _unload_adapter(self, name: str) -> None:
+        if name not in self.adapters:
+            raise UnknownModel(f"There is no adapter named {name[:256]!r}; GET /v1/models lists them")
+        slot = self.adapters.pop(name)
+        await self._close(slot)
+        del self._contents.loads[slot]
+
+    async def _load(self, slot: int, folder: str) -> None:
+        path = os.path.realpath(os.path.join(self._settings.adapters.update_dir or "", folder))
+        load = await self._contents.stage(Change(folder=path, slot=slot))
+        await self._close(slot)
+        await self._contents.apply(load)
+        log.info(
+            "Loaded new weights", extra={"fields": {"folder": path, "fingerprint": self.weights(slot).fingerprint}}
+        )
+
+    async def _close(self, slot: int) -> None:
+        self._closed = slot
+        while self._users[slot] if slot else self._users.total():
+            await self._news.wait()
+
+    def _announce(self) -> None:
+        self._news.set()
+        self._news.clear()
