@@ -1,4 +1,4 @@
-"""Whether a model calls a tool and then answers from its result, on 20 model-written tasks. It counts, and times nothing.
+"""Whether a model calls a tool and then answers from its result, on 20 model-written tasks.
 
     lockstep serve HuggingFaceTB/SmolLM2-1.7B-Instruct
     .venv/bin/python -m benchmarks.tool_use http://127.0.0.1:3000

@@ -124,10 +124,18 @@ class Weight:
 
     @classmethod
     def holding(cls, matrix: Matrix, activation: Activation, data: Tensor, **tensors: Any) -> "Weight":
-        groups, outputs = matrix.format.groups, matrix.rows // (1 + activation.gated)
-        sizes = outputs, matrix.in_features, matrix.format.scale_block, matrix.num_experts
-        grouping: dict[str, Any] = {"group_size": groups.size, "fp4": groups.fp4} if groups else {}
-        return cls(data, tensors.pop("scales", None), *sizes, activation, **grouping, **tensors)
+        groups = matrix.format.groups
+        return cls(
+            data,
+            out_features=matrix.rows // (1 + activation.gated),
+            in_features=matrix.in_features,
+            scale_block=matrix.format.scale_block,
+            num_experts=matrix.num_experts,
+            activation=activation,
+            group_size=groups.size if groups else None,
+            fp4=bool(groups and groups.fp4),
+            **{"scales": None} | tensors,
+        )
 
     def of_expert(self, index: int) -> "Weight":
         """A view of one expert of an unquantized weight."""

@@ -70,7 +70,7 @@ def build_runner(
         workspace = Workspace(partition.config, partition, planner.extent(partition, shape), ops)
         return Decoder(partition, weights, workspace, ops, gather, lora)
 
-    lora = lora_shape and Lora(lora_shape, weights, planner.extent(partition, shape), ops)
+    lora = Lora(lora_shape, weights, planner.extent(partition, shape), ops) if lora_shape else None
     runner = Runner(
         decoder(partition, weights, shape, lora), device, replace(pool, layers=pool.layers[:layers]), shape, capacity
     )

@@ -38,7 +38,7 @@ def rope_and_store(
     DIM: tl.constexpr, HALF_BLOCK: tl.constexpr, VECTORS: tl.constexpr, LIMIT: tl.constexpr, FP8_MANTISSA: tl.constexpr,
     TURNED: tl.constexpr, INTERLEAVED: tl.constexpr, STORE: tl.constexpr,
 ):  # fmt: skip
-    """A program takes VECTORS heads in a row, whichever tokens they belong to. Rope turns a head's first TURNED pairs."""
+    """A program takes VECTORS heads in a row, of whichever tokens. Rope turns a head's first TURNED pairs."""
     HALF: tl.constexpr = DIM // 2
     wait_for_inputs()
     vectors = tl.program_id(0) * VECTORS + tl.arange(0, VECTORS)[:, None]

@@ -2,7 +2,7 @@
 
 # Triton reads an annotation as an order to specialize, so kernels annotate only their constants.
 # ruff: noqa: ANN001, ANN201, ANN202
-# mypy: allow-untyped-defs, disable-error-code="annotation-unchecked"
+# mypy: allow-untyped-defs, disable-error-code="annotation-unchecked, assignment"
 
 import triton
 import triton.language as tl

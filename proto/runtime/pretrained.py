@@ -100,6 +100,7 @@ def _serve() -> None:
 
     functions: dict[str, Callable[[Any], Any]] = {each.__name__: each for each in (resolve_config, convert_tokenizer)}
     for function, argument in map(json.loads, sys.stdin):
+        reply: tuple[Any, str | None]
         try:
             reply = functions[function](argument), None
         except StartupError as error:

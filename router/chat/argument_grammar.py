@@ -85,7 +85,8 @@ class ArgumentGrammar:
         others = schema.get("additionalProperties", False if closed else _ANY)
 
         def member(key: str, value: object) -> str:
-            return f"{lark.spell(notation.before_key)} {key} {lark.spell(notation.after_key)} {self._value(value, notation)}"
+            before, after = lark.spell(notation.before_key), lark.spell(notation.after_key)
+            return f"{before} {key} {after} {self._value(value, notation)}"
 
         members = [member(self._key(key, notation), properties.get(key, others or _ANY)) for key in keys]
         other = "" if others is False else member(self._other_key([*properties, *required], notation), others)

@@ -1,4 +1,4 @@
-"""How each family of models writes its thoughts and calls. The grammar, the parser and the writer all follow from these."""
+"""How each family of models writes its thoughts and calls. Its grammar, parser and writer follow from that."""
 
 import json
 import re
@@ -44,7 +44,10 @@ JSON = Notation()
 
 @dataclass(frozen=True, kw_only=True)
 class CallFormat:
-    """A reply is `thought + text + marker + before + CALL + between + CALL ... + after`; a CALL is `head + arguments + tail`."""
+    """A reply is `thought + text + marker + before + CALL + between + CALL ... + after`.
+
+    A CALL is `head + arguments + tail`.
+    """
 
     signs: Spellings  # a template that holds all of these uses this format
     marker: str

@@ -1,6 +1,6 @@
 """Rewrites a conversation, whichever server wrote it, into a form that the model's template renders in full.
 
-A step is taken only where the template needs it, and depends on no later message, so a history stays in the prefix cache.
+A step is taken only where the template needs it, and depends on no later message, so a history stays cached.
 """
 
 import hashlib
@@ -156,7 +156,7 @@ def _alternating(messages: list[ChatMessage]) -> list[ChatMessage]:
     """For templates that want the user and the assistant in turn, and count no call or result as a turn."""
     turns: list[ChatMessage] = []
     for message in messages:
-        last = turns[-1] if turns else {"role": None}
+        last: ChatMessage = turns[-1] if turns else {"role": None}
         if message["role"] == last["role"] != "tool" and not last.get("tool_calls"):
             turns[-1] = {**last, **message, "content": _joined(last["content"], message["content"])}
         elif message["role"] == "user" and (last["role"] == "tool" or last.get("tool_calls")):

@@ -30,7 +30,8 @@ class Tags:
         """Its tokens, and the texts between them."""
         pieces: list[str | int] = []
         for are_tokens, run in groupby(filter(None, _TAG.split(syntax)), self.ids.__contains__):
-            pieces += [self.ids[tag] for tag in run] if are_tokens else ["".join(run)]
+            texts = list(run)
+            pieces += [self.ids[tag] for tag in texts] if are_tokens else ["".join(texts)]
         return pieces
 
     def ids_in(self, syntax: Spellings) -> frozenset[int]:

@@ -83,7 +83,8 @@ class ReplyParser(Scanner):
         names = "|".join(map(re.escape, sorted(tools, key=len, reverse=True)))
         # A name that ends its head may be the start of a longer one, until the arguments begin.
         arguments = form.arguments
-        whole = f"(?={pattern((*filter(None, arguments.opening), *filter(None, arguments.before_key), *arguments.closing))})"
+        following = (*filter(None, arguments.opening), *filter(None, arguments.before_key), *arguments.closing)
+        whole = f"(?={pattern(following)})"
         heads = "|".join(
             pattern((head,)).replace(re.escape(NAME), f"({names})") + (whole if head.endswith(NAME) else "")
             for head in form.head

@@ -193,7 +193,7 @@ class Packer:
                 self._put(name, getattr(step, name))
         if step.adapters:
             _check_ids("adapters", step.adapters, sequences, shape.adapter_slots)
-            self._arrays["adapters"][:tokens] = _array(step.adapters).repeat(lengths)
+            self._arrays["adapters"][:tokens] = _array(step.adapters).repeat(_array(step.lengths))
         if shape.final_states:
             self._pack_slots(tokens)
         if step.masks:

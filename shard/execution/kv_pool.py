@@ -99,7 +99,9 @@ class CacheShape:
     def allocate(self, ops: Ops, capacity: Capacity) -> KvPool:
         """Nothing is written, so on the CPU an entry takes up memory only from its first use."""
         counts = Counter(need for need in self.needs if not isinstance(need, int))
-        stocks = {need: need.allocate(ops, count, capacity) for need, count in counts.items()}
+        stocks: dict[object, Iterator[KvCache | RecurrentState]] = {
+            need: need.allocate(ops, count, capacity) for need, count in counts.items()
+        }
         layers: list[KvCache | RecurrentState] = []
         for need in self.needs:
             layers.append(layers[need] if isinstance(need, int) else next(stocks[need]))

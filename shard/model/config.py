@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from functools import reduce
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from lockstep.kernels.layouts import MAX_HEAD_DIM
 from lockstep.proto.runtime.errors import StartupError
@@ -132,7 +132,7 @@ def _read_model(config: Config, settings: ModelSettings, on_cpu: bool) -> ModelS
     traits = FAMILIES[family]
     for key, served in _read_traits(traits, "requires.", config).items():
         *parents, last = key.split(".")
-        fields = reduce(Fields.child, parents, config)
+        fields = reduce(Fields.child, parents, cast(Fields, config))
         if fields.has(last) and fields.values[last] not in served:
             raise StartupError(
                 f"{key} is {json.dumps(fields.values[last])[:80]} in the model's config, which is not supported yet; "

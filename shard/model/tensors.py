@@ -118,7 +118,7 @@ class Modules:
         return MatrixSource((self.rows(role, outputs),), hidden, range(hidden), self.config.formats.plain, bias=bias)
 
     def vector(self, role: str, size: int, taken: range | None = None) -> VectorSource:
-        return VectorSource((self.name(role),), (size,), taken and (taken,))
+        return VectorSource((self.name(role),), (size,), (taken,) if taken else None)
 
     def norm(self, role: str, shape: tuple[int, ...] | None = None, taken: Sequence[range] = ()) -> NormSource:
         config, module = self.config, self.name(role)

@@ -319,5 +319,5 @@ class Planner:
 def make_planner(settings: ShardSettings, resolve: Resolver = resolve_config) -> Planner:
     on_cpu = settings.device == "cpu"
     config = load_config(settings.model, settings.limits.max_total_tokens, resolve, on_cpu)
-    draft = settings.draft_model and load_draft_config(settings.draft_model, config, resolve, on_cpu)
+    draft = load_draft_config(settings.draft_model, config, resolve, on_cpu) if settings.draft_model else None
     return Planner(settings, config, find_backend(settings.device).footprint(settings, config.dtype), draft)

@@ -55,7 +55,7 @@ class Formats:
 def choose_formats(settings: ModelSettings, dtype: torch.dtype, published: Scheme | None, on_cpu: bool) -> Formats:
     if published and settings.quantize not in (None, *(["fp8"] if published.kinds == ["fp8"] else [])):
         raise StartupError(
-            f"the checkpoint is already quantized to {' and '.join(published.kinds)}; leave out --quantize {settings.quantize}"
+            f"the checkpoint is already quantized to {' and '.join(published.kinds)}; leave out --quantize"
         )
     kinds = set(published.kinds if published else [settings.quantize or "float"])
     four_bits = bool(kinds - {"float", "fp8", "int8"})

@@ -76,7 +76,7 @@ class Loader:
         return Linear(ops.pack(weight, source.activation, into and into.weight), placed(bias, into and into.bias))
 
     def read(self, source: Source) -> tuple[Any, Tensor | None]:
-        """On the host: a tensor, or a `Matrix` that the next read overwrites; and its bias. It raises all that `load` can."""
+        """A host tensor or `Matrix`, which the next read overwrites, and its bias. It raises all that `load` can."""
         modules = self._modules
         if isinstance(source, VectorSource):
             return modules.vector(source), None

@@ -85,7 +85,7 @@ def _check_served(config: Fields, folder: Path) -> None:
     ]
     if unserved:
         raise StartupError(
-            f"the adapter in {folder} uses {unserved[0]}, which is not supported; merge it into the weights and serve those"
+            f"the adapter in {folder} uses {unserved[0]}, which is not supported; merge it into the weights"
         )
 
 

@@ -147,7 +147,7 @@ def _in_order(groups: Groups, module: PackedModule, suffix: str) -> Groups:
     owners, order = owners.sort(stable=True)
     if not torch.equal(owners, plain):
         raise StartupError(
-            f"{module.name}{suffix} does not put {module.group_size} inputs in each group; check the config's group_size"
+            f"{module.name}{suffix} does not put {module.group_size} inputs in each group; check its group_size"
         )
     codes = _nibbles(groups.codes)
     return replace(groups, codes=codes[:, order[::2]] | codes[:, order[1::2]] << 4, order=order.int())

@@ -30,13 +30,13 @@ def random_ids(count, vocab_size=300):
     return torch.randint(vocab_size, (count,), generator=torch.Generator().manual_seed(count))
 
 
-def our_logits(folder, ids, shards=1, **settings):
+def our_logits(folder, ids, shards=1, backend=CpuOps, **settings):
     """[tokens, vocab], through a float32 KV cache. Every rank must end with the same."""
     config = read_config(folder, **settings)
     partitions = [Partition(config, rank, shards) for rank in range(shards)]
     gather = ThreadGather(shards)
     with ThreadPoolExecutor(shards) as pool:
-        runs = [pool.submit(_run_rank, folder, partition, ids, gather) for partition in partitions]
+        runs = [pool.submit(_run_rank, folder, partition, ids, gather, backend) for partition in partitions]
     errors = [run.exception() for run in runs if run.exception()]
     if errors:
         raise min(errors, key=lambda error: isinstance(error, threading.BrokenBarrierError))
@@ -74,9 +74,9 @@ class ThreadGather:
         self.barrier.wait()
 
 
-def _run_rank(folder, partition, ids, gather):
+def _run_rank(folder, partition, ids, gather, backend):
     try:
-        model = _build_model(folder, partition, len(ids), gather)
+        model = _build_model(folder, partition, len(ids), gather, backend)
         blocks = -(-len(ids) // BLOCK_TOKENS)
         capacity = Capacity(num_blocks=blocks + 1, state_slots=2)
         pool = cache_shape(partition, torch.float32, 0).allocate(model.ops, capacity)
@@ -94,8 +94,8 @@ def _run_rank(folder, partition, ids, gather):
         raise
 
 
-def _build_model(folder, partition, tokens, gather):
-    config, ops = partition.config, CheckedOps(CpuOps(threads=1))
+def _build_model(folder, partition, tokens, gather, backend):
+    config, ops = partition.config, CheckedOps(backend())
     sizes = {"tokens": tokens + 2 * PADDING_ROWS, "sequences": 1, "logit_rows": LOGIT_ROWS, "positions": tokens}
     extent = step_extent(config, partition, **sizes)
     ops.reserve(extent)

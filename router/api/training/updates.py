@@ -66,7 +66,7 @@ async def _done(exchange: Exchange, slot: int = 0) -> web.StreamResponse:
 
 
 ROUTES = tuple(
-    Route("POST", path, handler, summary, body=body, response=Done, error_shape=OPENAI_ERRORS)  # type: ignore[arg-type]
+    Route("POST", path, handler, summary, body=body, response=Done, error_shape=OPENAI_ERRORS)
     for path, handler, summary, body in (
         ("/v1/load_lora_adapter", load_adapter, "Load an adapter, or replace the one of that name", NewAdapter),
         ("/v1/unload_lora_adapter", unload_adapter, "Unload an adapter, once its requests have finished", NamedAdapter),

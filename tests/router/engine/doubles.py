@@ -75,7 +75,8 @@ def ints(data):
 class PagedModel:
     """Runs encoded steps, and asserts what `shard.proto` asks of them."""
 
-    def __init__(self, num_blocks, window=None, recurrent=False):
+    def __init__(self, num_blocks, window=None, recurrent=False, stride=0):
+        self.stride, self.draft_kv, self.draft_rows = stride, {}, 0
         self.kv = [array("I", [UNWRITTEN] * BLOCK_TOKENS) for _ in range(num_blocks)]
         self.window, self.window_kv = window, {}
         self.recurrent, self.states = recurrent, {0: 0}
@@ -85,7 +86,9 @@ class PagedModel:
     def run(self, step):
         assert step.number == self.steps
         self.steps += 1
-        tokens = [self._samples[-1 - token] if token < 0 else token for token in ints(step.token_ids)]
+        known = dict(enumerate(self._samples))
+        drafts = [self._draft(each, known, number) for number, each in enumerate(step.draft_passes, start=1)]
+        tokens = [known[-1 - token] if token < 0 else token for token in ints(step.token_ids)]
         assert None not in tokens, "a placeholder for a chunk that sampled nothing"
         targets = ints(step.targets) or [-1] * len(tokens)
         blocks, masks, masked = ints(step.blocks), ints(step.masks), ints(step.masked)
@@ -125,10 +128,37 @@ class PagedModel:
             token_ids=array("i", [token for token, _ in rows]).tobytes(),
             logprobs=array("f", [logprob for _, logprob in rows]).tobytes(),
             # The row's own token comes first, and nothing else is allowed.
+            drafts=drafts,
             top_width=width,
             top_ids=array("i", [-1 if rank else token for token, _ in rows for rank in range(width)]).tobytes(),
             top_logprobs=array("f", [logprob for _, logprob in rows for _ in range(width)]).tobytes(),
         )
+
+    def _draft(self, step, known, number):
+        """A draft model that is right unless it lacks some of its KV, or one time in four."""
+        tokens = [known[-1 - token] if token < 0 else token for token in ints(step.token_ids)]
+        blocks, samples = ints(step.blocks), array("i")
+        self.draft_rows += len(tokens)
+        shapes = zip(
+            ints(step.starts),
+            ints(step.lengths),
+            ints(step.sampled_rows),
+            RECORD.iter_unpack(step.sampling),
+            strict=True,
+        )
+        for index, (start, length, sampled, (seed, *_)) in enumerate(shapes):
+            slots = [(blocks[place // BLOCK_TOKENS], place % BLOCK_TOKENS) for place in range(start + length)]
+            del blocks[: -(-len(slots) // BLOCK_TOKENS)]
+            history = array("I", [self.draft_kv[slot] for slot in slots[:start]])
+            for slot in slots[start:]:
+                history.append(kv_of(history[-1] if history else 0, token := tokens.pop(0)))
+                self.draft_kv[slot] = history[-1]
+            if sampled:
+                right = choose(zlib.crc32(history), token, seed, range(VOCAB_SIZE))
+                samples.append(right if history[-1] % 4 else (right + 1) % VOCAB_SIZE)
+                known[number * self.stride + index] = samples[-1]
+        assert not (tokens or blocks)
+        return samples.tobytes()
 
     def _slide(self, table, history, start):
         """As a layer does it: writes the whole chunk, then reads."""

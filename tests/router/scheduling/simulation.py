@@ -8,6 +8,7 @@ from lockstep.proto import shard_pb2
 from lockstep.proto.sampling import BLOCK_TOKENS, Sampling, blocks_for
 from lockstep.router.engine.wire import ResultRows, encode_step
 from lockstep.router.scheduling.budget import PromptBudget
+from lockstep.router.scheduling.draft_model import DraftModel
 from lockstep.router.scheduling.groups import StateGroup, WindowGroup
 from lockstep.router.scheduling.pool import ROOT, BlockPool
 from lockstep.router.scheduling.scheduler import Policy, Scheduler
@@ -31,14 +32,15 @@ class Client:
 
 
 class Simulation:
-    def __init__(self, blocks=64, budget=UNBOUNDED, window=None, window_blocks=0, slots=0, **policy):
+    def __init__(self, blocks=64, budget=UNBOUNDED, window=None, window_blocks=0, slots=0, draft_tokens=0, **policy):
         self.policy = Policy(**{"max_step_tokens": 64, "max_sequences": 16, **policy})
         self.pool = BlockPool(blocks + 1)
         self.window_pool, self.state_pool = BlockPool(window_blocks + 1), BlockPool(slots + 1)
         groups = [WindowGroup(self.window_pool, window)] if window else []
         groups += [StateGroup(self.state_pool, self.policy.prefix_caching)] if slots else []
-        self.scheduler = Scheduler(self.pool, self.policy, groups)
-        self.model = PagedModel(blocks + 1, window, recurrent=slots > 0)
+        drafts = DraftModel(self.pool, 0.05, 16, draft_tokens, self.policy.max_sequences) if draft_tokens else None
+        self.scheduler = Scheduler(self.pool, self.policy, groups, drafts)
+        self.model = PagedModel(blocks + 1, window, recurrent=slots > 0, stride=self.policy.max_sequences)
         self.budget = budget
         self.clients = {}
         self.in_flight = deque()  # (step, its message, the blocks that it names, those that it writes)
@@ -83,7 +85,7 @@ class Simulation:
         planned, message, _, _ = self.in_flight.popleft()
         rows = ResultRows(self.model.run(message))
         assert len(rows.token_ids) == planned.result_rows
-        assert self.scheduler.commit(rows.token_ids) is planned
+        assert self.scheduler.commit(rows.token_ids, rows.drafts) is planned
         pairs = list(zip(rows.token_ids, rows.logprobs, strict=True))
         for chunk in planned.chunks:
             client, scored = self.clients[chunk.sequence], len(chunk.scored)

@@ -98,3 +98,32 @@ def test_dtype_rounds_the_matrices(tmp_path, dtype):
     write_tensors(folder, {n: t.to(narrow).float() if t.dim() == 2 else t for n, t in read_tensors(folder).items()})
     assert torch.equal(logits, our_logits(folder, IDS))
     assert not torch.equal(logits, exact)
+
+
+@pytest.mark.parametrize("shrunk", [True, False], ids=["met by small weights", "met by ordinary weights"])
+def test_with_outlier_channels_integers_are_closer_to_float32_than_bfloat16_activations_are(tmp_path, shrunk):
+    folder = write_checkpoint(tmp_path, vocab_size=300, hidden_size=320)
+    tensors, channels = read_tensors(folder), [7, 300]
+    for name, tensor in tensors.items():
+        if name.endswith("layernorm.weight"):
+            tensor[channels] *= 256 if shrunk else 16
+        elif shrunk and name.endswith(
+            ("q_proj.weight", "k_proj.weight", "v_proj.weight", "gate_proj.weight", "up_proj.weight")
+        ):
+            tensor[:, channels] /= 256
+    write_tensors(folder, tensors)
+    exact, rounding = their_logits(folder, IDS), their_model(folder)
+    for module in rounding.modules():
+        if isinstance(module, torch.nn.Linear):
+            module.register_forward_pre_hook(lambda _, inputs: inputs[0].bfloat16().float())
+    with torch.inference_mode():
+        allowed = (rounding(IDS[None]).logits[0] - exact).abs().max()
+    logits = our_logits(folder, IDS, arithmetic="integer")
+    assert (logits - exact).abs().max() < allowed / 4
+    assert torch.equal(our_logits(folder, IDS, 3, arithmetic="integer"), logits)
+
+
+def test_a_tied_table_in_integers_has_the_same_bits_on_any_number_of_shards(tmp_path):
+    folder = write_checkpoint(tmp_path, vocab_size=300, hidden_size=608, tie_word_embeddings=True)
+    logits = our_logits(folder, IDS, arithmetic="integer")
+    assert all(torch.equal(our_logits(folder, IDS, shards, arithmetic="integer"), logits) for shards in (2, 3, 4))

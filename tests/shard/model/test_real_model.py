@@ -1,13 +1,19 @@
-"""SmolLM2-135M-Instruct through the server at its default settings, against transformers in float32."""
+"""Real models through the server at its default settings, against transformers in float32."""
 
+import os
+import tempfile
 from pydoc_data.topics import topics
 
 import pytest
 import torch
+from huggingface_hub import snapshot_download
 from tokenizers import Tokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tests.support.local_model import their_model
+from tests.support.server import Server
 
+GPT2, GPT2_REVISION = "openai-community/gpt2", "607a30d783dfa663caf39e06633721c8d4cfcd7e"
 MARGIN = 0.02
 NEW_TOKENS = 24
 
@@ -33,3 +39,29 @@ def test_logprobs_are_those_of_transformers(real, real_model, oracle, topic, len
     theirs = logprobs[range(NEW_TOKENS), ids]
     torch.testing.assert_close(ours, theirs, atol=MARGIN, rtol=0)
     assert (logprobs.amax(-1) - theirs).max() <= MARGIN, "greedy passed over a clearly better token"
+
+
+def test_gpt2_is_within_the_margin_from_its_first_token_with_its_older_tokenizer_files():
+    files = ["config.json", "model.safetensors", "vocab.json", "merges.txt", "tokenizer_config.json"]
+    folder = snapshot_download(GPT2, revision=GPT2_REVISION, allow_patterns=files)
+    with tempfile.TemporaryDirectory() as copy:
+        for name in files:
+            os.symlink(f"{folder}/{name}", f"{copy}/{name}")
+        with Server(copy) as server:
+            body = {
+                "prompt": topics["class"][:1000],
+                "max_tokens": 0,
+                "echo": True,
+                "logprobs": 0,
+                "return_token_ids": True,
+            }
+            (choice,) = server.post("/v1/completions", body).json()["choices"]
+        ids = torch.tensor(AutoTokenizer.from_pretrained(copy).encode(body["prompt"]))
+    assert choice["prompt_token_ids"] == ids.tolist()
+    with torch.inference_mode():
+        theirs = (
+            AutoModelForCausalLM.from_pretrained(folder)(ids[None])
+            .logits[0]
+            .log_softmax(-1)[range(len(ids) - 1), ids[1:]]
+        )
+    torch.testing.assert_close(torch.tensor(choice["logprobs"]["token_logprobs"][1:]), theirs, atol=MARGIN, rtol=0)

@@ -168,13 +168,12 @@ def test_a_nan_among_published_weights_is_refused(llama, code):
 @pytest.mark.parametrize(
     ("config", "name"),
     [
-        ({"quant_method": "awq", "bits": 4}, "awq"),
-        ({"quant_method": "gptq", "bits": 8}, "gptq"),
+        ({"quant_method": "awq", "version": "gemv"}, "awq gemv"),
+        ({"quant_method": "gptq", "bits": 8}, "gptq at 8 bits"),
         ({"quant_method": "exl2"}, "exl2"),
         ({"load_in_4bit": True}, "bitsandbytes"),
-        ({"quant_method": "modelopt", "quant_algo": "NVFP4"}, "modelopt NVFP4"),
-        (compressed_tensors("group", type="int", num_bits=4), "compressed-tensors int4 by group"),
-        (compressed_tensors("channel", type="int"), "compressed-tensors int8 by channel"),
+        ({"quant_method": "modelopt", "quant_algo": "W4A8_AWQ"}, "modelopt W4A8_AWQ"),
+        (compressed_tensors("group", type="int", num_bits=3), "compressed-tensors int3 by group"),
         (compressed_tensors("tensor") | {"sparsity_config": {"format": "sparse-24-bitmask"}}, ".* sparse-24-bitmask"),
     ],
 )

@@ -1,0 +1,84 @@
+"""A chat template with its tokenizer, and the chat core's grammar and parser for it, without a server."""
+
+import asyncio
+import json
+import re
+from itertools import pairwise
+from types import SimpleNamespace
+
+import tokenizers
+
+from lockstep.router.chat.conversation import Conversation, prepare
+from lockstep.router.chat.events import Arguments, CallStart, Reasoning, Text
+from lockstep.router.chat.reply import Reply
+from lockstep.router.requests.request import Request
+from lockstep.router.text.grammar.compiler import GrammarCompiler
+from lockstep.router.text.loading import load_text
+from tests.support.checkpoints import SPECIAL_TOKENS, write_tokenizer
+
+EOS = 2
+TAG = re.compile(r"<\|[\w\"]+\|?>|<\w+\|>|</?(?:think|tool_call|arg_key|arg_value)>|\[/?[A-Z_]{4,}\]")
+
+
+class ChatModel:
+    def __init__(self, folder, template, tags=(), call_format=None):
+        """Each of `tags` is one token."""
+        write_tokenizer(folder, "byte-level", 900, list(SPECIAL_TOKENS))
+        backend = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+        backend.add_special_tokens([tag for tag in tags if "|" in tag or "[" in tag])
+        backend.add_tokens([tag for tag in tags if "|" not in tag and "[" not in tag])
+        backend.save(str(folder / "tokenizer.json"))
+        (folder / "chat_template.jinja").write_text(template)
+        self.text, self._runner = load_text(folder), asyncio.Runner()
+        self._grammars = GrammarCompiler(self.text.tokenizer, backend.get_vocab_size())
+        settings = SimpleNamespace(tool_call_format=call_format, raw_reasoning=False)
+        self._service = SimpleNamespace(templates=self.text.templates, tokenizer=self.text.tokenizer, settings=settings)
+
+    def close(self):
+        self._grammars.close()
+        self.text.templates.close()
+        self._runner.close()
+
+    def prepare(self, messages, grammar=None, **fields):
+        ticket = SimpleNamespace(hold=SimpleNamespace(reserve=lambda size: None))
+        return self._runner.run(
+            prepare(self._service, ticket, Conversation(messages=messages, **fields), Request(grammar=grammar))
+        )
+
+    def allows(self, request, reply):
+        async def walk():
+            [state] = await self._grammars.compile(request.grammar)
+            try:
+                for token in [*self.text.tokenizer.encode(reply, add_special_tokens=False), EOS]:
+                    [mask] = await state.masks([])
+                    if not mask[token >> 3] >> (token & 7) & 1:
+                        return False
+                    state.advance(token)
+                return True
+            finally:
+                state.close()
+
+        return self._runner.run(walk())
+
+
+def read(shape, text, cuts=()):
+    """The thought, the text, the calls and why it ended."""
+    reply = Reply(None, shape)
+    events = [event for start, stop in pairwise([0, *cuts, None]) for event in reply.read(text[start:stop], None)]
+    *events, finish = events + reply.read("", "eos_token")
+    thought, said = ("".join(each.text for each in events if isinstance(each, kind)) for kind in (Reasoning, Text))
+    calls = [
+        (call.name, "".join(each.text for each in events if isinstance(each, Arguments) and each.index == call.index))
+        for call in events
+        if isinstance(call, CallStart)
+    ]
+    if finish.reason == "tool_calls":
+        calls = [(name, json.loads(arguments)) for name, arguments in calls]
+    return thought, said, calls, finish.reason
+
+
+def read_however_cut(shape, text):
+    whole = read(shape, text)
+    for cuts in (range(len(text)), *([cut] for cut in range(len(text)))):
+        assert read(shape, text, cuts) == whole, cuts
+    return whole
