@@ -19,6 +19,8 @@ CHECKS: dict[str, Check] = {
     "kernels": cases.check_cases,
     "dense": sameness.check_dense,
     "experts": sameness.check_quantized_experts,
+    "recurrent": sameness.check_recurrent_layers,
+    "adapters": sameness.check_adapters_on_4_bits,
     "cards": sameness.check_several_gpus,
     "memory": serving.check_memory,
     "defaults": serving.check_defaults,

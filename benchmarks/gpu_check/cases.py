@@ -9,7 +9,7 @@ from multiprocessing import get_context
 import torch
 
 from benchmarks.gpu_check.scale import Finding, Setup
-from lockstep.kernels.layouts import Activation, Heads
+from lockstep.kernels.layouts import Activation, Grouping, Heads
 from lockstep.kernels.ops import Ops
 from lockstep.kernels.testing import attention, matmul, sampling
 from lockstep.kernels.testing.catalogue import EXTENT, all_cases, standalone
@@ -48,6 +48,7 @@ def _cases(setup: Setup) -> list[tuple[torch.dtype, Case]]:
             matmul.Storage(dtype, activation=Activation.SWIGLU),
             matmul.Storage(torch.int8),
             matmul.Storage(fp8, 128),
+            matmul.Storage(torch.uint8, groups=Grouping(128)),
         )
         layer = attention.AttentionShape(Heads(query=16, kv=4, dim=128, group=4), dtype)
         for case in (

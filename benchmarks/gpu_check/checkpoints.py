@@ -32,6 +32,18 @@ def checkpoint(setup: Setup, name: str) -> Path:
     return folder
 
 
+def adapter(setup: Setup) -> Path:
+    """For the dense model's attention and MLP."""
+    folder, tensors, generator = setup.folder / "adapter", {}, torch.Generator(setup.device).manual_seed(1)
+    folder.mkdir(exist_ok=True)
+    for name, shape in (item for file in _files(setup.scale.dense) for item in file.items() if "_proj" in item[0]):
+        for half, size in (("A", (8, shape[1])), ("B", (shape[0], 8))):
+            tensors[f"base_model.model.{name.removesuffix('weight')}lora_{half}.weight"] = _random(size, generator)
+    save_file(tensors, folder / "adapter_model.safetensors")
+    (folder / "adapter_config.json").write_text(json.dumps({"r": 8, "lora_alpha": 2}))
+    return folder
+
+
 def streamed_bytes(config: dict[str, Any]) -> int:
     """What a dense model reads for each token: every weight but the embedding."""
     shapes = [shape for file in _files(config) for name, shape in file.items() if "embed" not in name]
@@ -40,9 +52,25 @@ def streamed_bytes(config: dict[str, Any]) -> int:
 
 def _files(config: dict[str, Any]) -> Iterator[Shapes]:
     hidden, inner, experts = config["hidden_size"], config["intermediate_size"], config.get("num_local_experts")
-    kv = hidden // config["num_attention_heads"] * config["num_key_value_heads"]
+    dim = config.get("head_dim", hidden // config["num_attention_heads"])
+    query, kv = dim * config["num_attention_heads"], dim * config["num_key_value_heads"]
     layer: Shapes = {"input_layernorm": (hidden,), "post_attention_layernorm": (hidden,)}
-    layer |= {f"self_attn.{name}_proj": (kv if name in "kv" else hidden, hidden) for name in "qkvo"}
+    layer |= {f"self_attn.{name}_proj": (kv if name in "kv" else query, hidden) for name in "qkv"}
+    layer["self_attn.o_proj"] = hidden, query
+    vectors: Shapes = {}
+    if heads := config.get("linear_num_value_heads"):  # every layer gets the tensors of both kinds
+        values, channels = 128 * heads, 128 * (heads + 2 * config.get("linear_num_key_heads", 16))
+        layer |= {"self_attn.q_proj": (2 * query, hidden), "self_attn.q_norm": (dim,), "self_attn.k_norm": (dim,)}
+        layer |= {
+            f"linear_attn.in_proj_{name}": (rows, hidden)
+            for name, rows in {"qkv": channels, "z": values, "a": heads, "b": heads}.items()
+        }
+        layer |= {
+            "linear_attn.conv1d": (channels, 1, 4),
+            "linear_attn.norm": (128,),
+            "linear_attn.out_proj": (hidden, values),
+        }
+        vectors = {"linear_attn.A_log": (heads,), "linear_attn.dt_bias": (heads,)}
     mlps = [("mlp.gate_proj", "mlp.up_proj", "mlp.down_proj")]
     if experts:
         layer["block_sparse_moe.gate"] = (experts, hidden)
@@ -54,7 +82,8 @@ def _files(config: dict[str, Any]) -> Iterator[Shapes]:
     yield {"model.embed_tokens.weight": (config["vocab_size"], hidden)}
     yield {"lm_head.weight": (config["vocab_size"], hidden), "model.norm.weight": (hidden,)}
     for index in range(config["num_hidden_layers"]):
-        yield {f"model.layers.{index}.{name}.weight": shape for name, shape in layer.items()}
+        tensors = {f"{name}.weight": shape for name, shape in layer.items()} | vectors
+        yield {f"model.layers.{index}.{name}": shape for name, shape in tensors.items()}
 
 
 def _random(shape: tuple[int, ...], generator: torch.Generator) -> torch.Tensor:

@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterator
 from contextlib import ExitStack
 
-from benchmarks.gpu_check.checkpoints import checkpoint
+from benchmarks.gpu_check.checkpoints import adapter, checkpoint
 from benchmarks.gpu_check.scale import Finding, Setup
 from benchmarks.gpu_check.server import Body, Server, random_prompt
 
@@ -18,6 +18,16 @@ def check_dense(setup: Setup) -> Iterator[Finding]:
 
 def check_quantized_experts(setup: Setup) -> Iterator[Finding]:
     yield from _compare_features(setup, "experts", "--quantize", "fp8", "--kv-cache-dtype", "fp8")
+
+
+def check_recurrent_layers(setup: Setup) -> Iterator[Finding]:
+    yield from _compare_features(setup, "hybrid")
+
+
+def check_adapters_on_4_bits(setup: Setup) -> Iterator[Finding]:
+    """Most requests have an adapter, and the model is its own draft model."""
+    flags = ("--quantize", "int4", "--lora-adapters", f"a={adapter(setup)}")
+    yield from _compare_features(setup, "dense", *flags, drafting=("--draft-model", checkpoint(setup, "dense")))
 
 
 def check_several_gpus(setup: Setup) -> Iterator[Finding]:
@@ -41,13 +51,15 @@ def check_several_gpus(setup: Setup) -> Iterator[Finding]:
             yield compare(f"{flag} {count}", server.complete_together(requests), expected)
 
 
-def _compare_features(setup: Setup, name: str, *flags: str) -> Iterator[Finding]:
+def _compare_features(setup: Setup, name: str, *flags: str, drafting: tuple[object, ...] = ()) -> Iterator[Finding]:
     """Both launches share one GPU and one cold compile cache."""
     model, requests, shared = checkpoint(setup, name), _requests(setup), [*_limits(setup), *flags]
+    for index, request in enumerate(requests):
+        request["model"] = "a" if index % 3 and "--lora-adapters" in flags else "tgi"
     chunk = setup.scale.prompt_tokens // 4 + 1
     with (
         Server(setup, model, *shared, "--cuda-graphs", 0, env=PLAIN_ENV) as plain,
-        Server(setup, model, *shared, "--speculate", 3, "--max-batch-prefill-tokens", chunk) as full,
+        Server(setup, model, *shared, *drafting, "--speculate", 3, "--max-batch-prefill-tokens", chunk) as full,
     ):
         plain.wait()
         full.wait()

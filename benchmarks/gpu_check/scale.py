@@ -4,14 +4,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from benchmarks.gpu_check.shapes import LLAMA_8B, MIXTRAL
+from benchmarks.gpu_check.shapes import LLAMA_8B, MIXTRAL, QWEN3_5
 
 
 @dataclass(frozen=True)
 class Scale:
     large: dict[str, Any]  # the model that speed and memory are measured on
-    dense: dict[str, Any]  # these two are compared bit for bit
+    dense: dict[str, Any]  # these three are compared bit for bit
     experts: dict[str, Any]
+    hybrid: dict[str, Any]
     prompt_tokens: int
     new_tokens: int
     longest_prompt: int
@@ -22,6 +23,7 @@ class Scale:
 
 
 _SHALLOW = {"num_hidden_layers": 2, "vocab_size": 32016}
+_HYBRID = {"layer_types": ["linear_attention", "full_attention"]}
 _TINY = {
     **_SHALLOW,
     "vocab_size": 512,
@@ -36,6 +38,7 @@ SCALES = {
         large=LLAMA_8B,
         dense=LLAMA_8B | _SHALLOW,
         experts=MIXTRAL | _SHALLOW | {"intermediate_size": 2560},
+        hybrid=QWEN3_5 | _SHALLOW | _HYBRID,
         prompt_tokens=1200,
         new_tokens=256,
         longest_prompt=4000,
@@ -48,6 +51,7 @@ SCALES = {
         large=LLAMA_8B | _TINY,
         dense=LLAMA_8B | _TINY,
         experts=MIXTRAL | _TINY,
+        hybrid=QWEN3_5 | _TINY | _HYBRID | {"linear_num_key_heads": 1, "linear_num_value_heads": 2},
         prompt_tokens=120,
         new_tokens=48,
         longest_prompt=200,

@@ -25,6 +25,19 @@ LLAMA_70B = {
     "num_hidden_layers": 80,
     "num_attention_heads": 64,
 }
+QWEN3_5 = {
+    **_COMMON,
+    "model_type": "qwen3_5_text",
+    "vocab_size": 248320,
+    "hidden_size": 1024,
+    "intermediate_size": 3584,
+    "num_hidden_layers": 24,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 2,
+    "head_dim": 256,
+    "linear_num_value_heads": 16,
+    "max_position_embeddings": 262144,
+}
 MIXTRAL = {
     **LLAMA_8B,
     "model_type": "mixtral",

@@ -114,7 +114,7 @@ def _find_stage(prompt: str, continued: str | None, dialect: Dialect) -> tuple[S
     tags, end = dialect.thought or THOUGHT_TAGS[0], prompt[-100:].rstrip()
     if end.endswith(tags.opening) or (continued and continued.rfind(tags.opening) > continued.rfind(tags.closing)):
         return "thought", tags
-    if dialect.thought and end.endswith(tags.closing + tags.then):
+    if dialect.thought and not tags.then and end.endswith(tags.closing):  # with `then`, every message ends so
         return "answer", tags
     begun = continued or (continued is not None and dialect.format.before_text)
     return "text" if begun else "start", dialect.thought

@@ -2,7 +2,7 @@ from importlib.metadata import version
 
 import pytest
 
-from benchmarks.gpu_check.shapes import LLAMA_8B, LLAMA_70B, MIXTRAL
+from benchmarks.gpu_check.shapes import LLAMA_8B, LLAMA_70B, MIXTRAL, QWEN3_5
 from tests.support.workers import worker
 
 BLOCK_SCALES = {"quant_method": "fp8", "weight_block_size": [128, 128]}
@@ -25,8 +25,17 @@ LAUNCHES = {
 LAUNCHES["Heads of 256, small scale blocks"] = {
     "config": {**LLAMA_8B, "head_dim": 256, "quantization_config": {**BLOCK_SCALES, "weight_block_size": [32, 32]}}
 }
+LAUNCHES["Qwen3.5, int4, adapters"] = {
+    "config": {**QWEN3_5, "layer_types": ["linear_attention", "full_attention"]},
+    "quantize": "int4",
+    "lora": True,
+    "step_tokens": 256,
+}
+LAUNCHES["Mixtral, NVFP4"] = {
+    "config": {**MIXTRAL, "quantization_config": {"quant_algo": "NVFP4", "ignore": ["lm_head"]}}
+}
 # Only sm_90 can race on a wgmma's registers, so it takes every launch. Blackwell is refused with Triton 3.6.
-CHOSEN = {80: (0, 1, 3), 89: (1, 2, 4, 5), 90: range(len(LAUNCHES)), 100: (0, 3), 120: (0, 1)}
+CHOSEN = {80: (0, 1, 3), 89: (1, 2, 4, 5, 6, 7), 90: range(len(LAUNCHES)), 100: (0, 3), 120: (0, 1)}
 TARGETS = [
     (list(LAUNCHES)[index], architecture)
     for architecture, indices in CHOSEN.items()

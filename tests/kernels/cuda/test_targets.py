@@ -38,7 +38,7 @@ def test_warm_up_compiles_all_that_any_step_needs(target, compilations):
     binaries = compilations[target].result()
     assert not [binary for binary in binaries if binary.after_warm_up]
     assert [binary.kernel for binary in binaries].count("attend") == 1
-    assert len(binaries) <= 36
+    assert len(binaries) <= 48
 
 
 def test_no_register_is_written_while_a_wgmma_reads_it(target, compilations):

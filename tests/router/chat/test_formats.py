@@ -89,7 +89,8 @@ def test_every_format_can_be_named_and_is_found_from_its_template():
 @pytest.mark.parametrize("name", FORMATS)
 def test_a_call_is_allowed_and_reads_back_however_it_is_cut(tmp_path, name, as_tokens):
     signs, reply = FORMATS[name]
-    with closing(ChatModel(tmp_path, template(signs), TAG.findall(reply) * as_tokens)) as model:
+    ending = "<|end|><|start|>assistant" * (name == "harmony")
+    with closing(ChatModel(tmp_path, template(signs, ending), TAG.findall(reply) * as_tokens)) as model:
         for must_call in (False, True):
             request, shape = model.prepare(QUESTION, tools=TOOLS, must_call=must_call)
             assert read_however_cut(shape, reply) == ("Hm <" * ("Hm" in reply), "", [("read", ARGUMENTS)], "tool_calls")

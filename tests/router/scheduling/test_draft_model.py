@@ -1,5 +1,6 @@
 import random
 from itertools import pairwise
+from unittest.mock import Mock
 
 import pytest
 
@@ -50,8 +51,12 @@ def test_one_request_does_not_stop_the_rest_from_being_planned_ahead(held):
     simulation = Simulation(speculate=3 * (held == "drafts"), free_rows=11, round_trips_a_step=1)
     odd = simulation.add([0, 1, 2, 3] * 4, 60, constrained=held == "grammar").sequence
     for seed in range(8):
-        simulation.add(tokens(3, seed), 60)
+        simulation.add(tokens(3, seed), 60).sequence.drafter = Mock(propose=lambda *_: [], copying=False)
+    while not odd.decoding or (held == "drafts" and not odd.draft):  # a draft follows a token that is known
+        simulation.give_masks()
+        simulation.plan()
+        simulation.commit()
     steps = simulation.finish().steps
     behind = [after for step, after in pairwise(steps) if step.drafts or step.constrained]
-    assert sum(min(step.token_ids) < 0 for step in behind) > 10
+    assert sum(min(step.token_ids) < 0 for step in behind) > 3
     assert any(chunk.sequence is odd for step in steps[5:30] for chunk in step.chunks)

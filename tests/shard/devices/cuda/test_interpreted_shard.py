@@ -1,6 +1,7 @@
 """Tiny models through real shard processes whose device is Triton's interpreter, warm-up and self-test included."""
 
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +13,7 @@ from lockstep.proto.settings import BatchLimits, ModelSettings
 from lockstep.shard.execution.synthetic import SyntheticChunk, build_step
 from tests.shard import harness
 from tests.support.checkpoints import write_checkpoint
+from tests.support.families import write_family
 
 pytestmark = pytest.mark.triton
 
@@ -24,10 +26,16 @@ def steps():
     """A prompt in two scored chunks with another beside it, then decodes that read their tokens on the device."""
     first, second = [4, 2], [3]
     chunks = [
-        [SyntheticChunk(PROMPT[:10], first, sampled_rows=0, targets=PROMPT[1:11])],
-        [SyntheticChunk(PROMPT[10:], first, 10, sampling=GREEDY), SyntheticChunk([7, 8, 9], second, sampling=SEEDED)],
-        [SyntheticChunk([-2], second, 3, sampling=SEEDED), SyntheticChunk([-1], first, 17, sampling=GREEDY)],
-        [SyntheticChunk([-2, 5, 6], first, 18, sampled_rows=3, sampling=GREEDY)],
+        [SyntheticChunk(PROMPT[:10], first, sampled_rows=0, targets=PROMPT[1:11], saves={10: 1})],
+        [
+            SyntheticChunk(PROMPT[10:], first, 10, sampling=GREEDY, source=1, saves={17: 1}),
+            SyntheticChunk([7, 8, 9], second, sampling=SEEDED, saves={3: 2}),
+        ],
+        [
+            SyntheticChunk([-2], second, 3, sampling=SEEDED, source=2),
+            SyntheticChunk([-1], first, 17, sampling=GREEDY, source=1, saves={18: 1}),
+        ],
+        [SyntheticChunk([-2, 5, 6], first, 18, sampled_rows=3, sampling=GREEDY, source=1)],
     ]
     return harness.numbered([build_step(step) for step in chunks])
 
@@ -52,17 +60,26 @@ def serve(model, device, world_size):
     [
         ("qwen2", {"num_attention_heads": 3, "num_key_value_heads": 1, "hidden_size": 48}, None),
         ("qwen3_moe", {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}, "int8"),
+        ("qwen3_next", {}, "int4"),
+        ("gpt_oss", {}, None),
     ],
 )
 def test_matches_the_cpu_and_gives_the_same_bits_on_two_ranks(tmp_path, monkeypatch, family, shape, quantize):
     monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[4]), prepend=":")
-    folder = write_checkpoint(tmp_path, family, vocab_size=301, torch_dtype="float16", **shape)
-    model = ModelSettings(model_id="tiny", path=str(folder), quantize=quantize)
-    on_cpu, one_rank, two_ranks = serve(model, "cpu", 1), serve(model, "interpreter", 1), serve(model, "interpreter", 2)
+    folder = (
+        write_checkpoint(tmp_path, family, vocab_size=301, torch_dtype="float16", **shape)
+        if shape
+        else write_family(tmp_path, family)
+    )
+    model = ModelSettings(model_id="tiny", path=str(folder), dtype="float16", quantize=quantize)
+    one_rank, two_ranks = serve(model, "interpreter", 1), serve(model, "interpreter", 2)
+    on_cpu = serve(model if quantize == "int4" else replace(model, arithmetic="float"), "cpu", 1)
 
     assert [len(harness.ids(result)) for result in one_rank] == [10, 2, 2, 3]
     assert list(map(harness.bits, two_ranks)) == list(map(harness.bits, one_rank))
     for actual, expected in zip(one_rank, on_cpu, strict=True):
         assert harness.ids(actual) == harness.ids(expected)
         logprobs = (np.frombuffer(result.logprobs, np.float32) for result in (actual, expected))
-        np.testing.assert_allclose(*logprobs, atol=0.05)
+        np.testing.assert_allclose(
+            *logprobs, atol=0.2 if quantize == "int4" else 0.05
+        )  # the CPU rounds its activations
