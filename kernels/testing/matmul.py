@@ -119,8 +119,9 @@ def embedding(rig: Rig, storage: Storage, vocab_size: int, width: int) -> Result
 
 
 def biased_experts(rig: Rig, storage: Storage, outputs: int) -> Results:
-    """The biases are large enough to reach an activation's clamps."""
+    """The biases are large enough to reach an activation's clamps. One expert is replaced after packing."""
     weight, out = RandomWeight(rig, storage, 3, outputs, 40).pack(), rig.blank(4, 2, outputs)
+    RandomWeight(rig, storage, 1, outputs, 40).pack(into=weight.of_expert(1))
     ids, bias = rig.indices(torch.tensor([[2, 0], [0, 1], [1, 2], [2, 1]])), rig.put(rig.normal(3, weight.rows) * 4)
     rig.ops.expert_matmul(rig.matrix(rig.normal(4, 40)), weight, ids, out, rig.live(4), bias)
     return {"product": out}

@@ -69,6 +69,8 @@ def _complete(stored: dict[str, Any], overrides: dict[str, Any], resolve: Resolv
     _check_kind(Fields(values))
     for key in ("num_hidden_layers", "n_layer", "n_layers"):  # transformers would make a list that long
         Fields(values).integer(key, 1, maximum=MAX_LAYERS)
+    for key in ("num_attention_heads", "n_head", "n_heads"):  # and divide by these
+        Fields(values).integer(key, 1)
     own = {key: values.pop(key, None) for key in OWN_KEYS}
     if not Fields(values).child("rope_scaling").values:
         values.pop("rope_scaling", None)

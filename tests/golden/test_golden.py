@@ -118,9 +118,8 @@ def test_the_real_model_keeps_its_bits(real):
     assert_golden("SmolLM2-135M-Instruct-integer", real_answers(real))
 
 
-def test_float_arithmetic_keeps_the_real_models_first_bits(real_model):
-    with Server(real_model, "--arithmetic", "float") as server:
-        assert_golden("SmolLM2-135M-Instruct", real_answers(server))
+def test_float_arithmetic_keeps_the_real_models_first_bits(real_float):
+    assert_golden("SmolLM2-135M-Instruct", real_answers(real_float))
 
 
 def test_what_the_fingerprint_is_made_of_stays_while_the_bits_do(tmp_path, real_model, monkeypatch):

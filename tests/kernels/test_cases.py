@@ -11,8 +11,8 @@ from lockstep.kernels.testing.rig import Mismatch
 
 
 class LastBitFollowsTheBatch(ReferenceOps):
-    def matmul(self, x, weight, out, live, bias=None):
-        super().matmul(x, weight, out, live, bias)
+    def matmul(self, x, weight, out, live, *terms):
+        super().matmul(x, weight, out, live, *terms)
         out.view(torch.int32)[-1, -1] ^= int(live) > 16
 
 

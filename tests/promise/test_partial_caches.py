@@ -84,12 +84,13 @@ def test_a_draft_model_or_an_mtp_head_changes_no_bit_and_a_second_turn_is_cached
         assert ask(server, history + random_ids(20, 1), 1).cached_tokens >= len(history) - 256
 
 
-def test_a_draft_model_of_another_vocabulary_is_refused_by_name(tiny_model, tmp_path):
+def test_a_draft_model_of_another_vocabulary_is_refused_by_name(tmp_path):
     small = write_family(tmp_path / "small", "gemma")
+    padded = write_family(tmp_path / "padded", "gemma", vocab_size=320)
     renamed = shutil.copytree(small, tmp_path / "renamed")
     (renamed / "tokenizer.json").write_text((small / "tokenizer.json").read_text().replace('"!"', '"!?"'))
     for model, draft, complaint in (
-        (tiny_model, small, "a vocabulary of 300"),
+        (padded, small, "a vocabulary of 300"),
         (small, renamed, "another vocabulary"),
         (small, "mtp", "needs an MTP head"),
     ):

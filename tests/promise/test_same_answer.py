@@ -105,8 +105,8 @@ def test_the_real_model_on_each_instruction_set_and_chunk_size(real_model, cold,
 def test_the_comparison_fails_if_the_cache_ignores_what_came_before_a_block(small_model, plain, tmp_path):
     (tmp_path / "sitecustomize.py").write_text(
         "from lockstep.router.scheduling.sequence import Sequence\n"
-        "exact = Sequence.next_key\n"
-        "Sequence.next_key = lambda self: exact(self)[8:]\n"
+        "exact = Sequence.key\n"
+        "Sequence.key = lambda self, index, name: exact(self, index, b'')\n"
     )
     first, second = random_ids(16, 1), random_ids(16, 2)
     with Server(small_model, *SMALL_FLAGS, env={"PYTHONPATH": tmp_path}) as broken:

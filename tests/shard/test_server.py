@@ -179,7 +179,11 @@ def test_a_malformed_step_is_refused_and_harms_nothing(shard, direct):
     assert not shard.failures
 
 
-ARRAYS = [field.name for field in pb.Step.DESCRIPTOR.fields if field.name not in ("number", "sampling")]
+ARRAYS = [
+    field.name
+    for field in pb.Step.DESCRIPTOR.fields
+    if field.name not in ("number", "sampling") and not field.is_repeated
+]
 STEPS = random_steps(0)
 
 

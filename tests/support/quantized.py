@@ -59,7 +59,7 @@ def random_integers(form, name, rows, inputs):
         order = (0, 2, 4, 6, 1, 3, 5, 7)
         return {"qweight": words(codes.T, order), "qzeros": words(zeros.T, order), "scales": scales.T}, matrix
     if form.startswith("gptq"):
-        stored = words(zeros.T - ("v2" not in form))
+        stored = words(zeros.T - int("v2" not in form))
         return {"qweight": words(codes).T, "qzeros": stored, "scales": scales.T, "g_idx": groups.int()}, matrix
     tensors = {"weight_packed": words(codes), "weight_scale": scales, "weight_shape": torch.tensor([rows, inputs])}
     if form != "w4a16":

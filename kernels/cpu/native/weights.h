@@ -53,8 +53,8 @@ struct Weight {
     width = format->width, scaled = format->scaled;
     panels = ceil_div(rows, kPanel), depth = round_up(inputs, format->depth_step);
     scale_rows = !scaled ? 0 : scale_block ? ceil_div(inputs, scale_block) : 1;
-    require(Arguments::elements(packed) * width >= experts * panels * panel_bytes(),
-            "a weight is smaller than its sizes say");
+    expert_bytes = Arguments::elements(packed) / experts * width;
+    require(expert_bytes >= panels * panel_bytes(), "a weight is smaller than its sizes say");
     require(scales.size >= experts * panels * scale_rows * kPanel, "a weight has too few scales");
   }
 
@@ -63,7 +63,7 @@ struct Weight {
   Index panel_bytes() const {
     return group_size ? depth * kPanel / 2 + groups() * group_header_bytes() : depth * kPanel * width;
   }
-  uint8_t* panel(Index expert, Index index) const { return data + (expert * panels + index) * panel_bytes(); }
+  uint8_t* panel(Index expert, Index index) const { return data + expert * expert_bytes + index * panel_bytes(); }
   float* panel_scales(Index expert, Index index) const {
     return scales.data + (expert * panels + index) * scale_rows * kPanel;
   }
@@ -84,5 +84,5 @@ struct Weight {
   Array<float> scales;  // [expert][panel][scale row][column]
   Array<float> equalizers;
   Array<int32_t> order;  // [expert][k]
-  Index outputs, rows, inputs, scale_block, group_size, experts, width, panels, depth, scale_rows;
+  Index outputs, rows, inputs, scale_block, group_size, experts, expert_bytes, width, panels, depth, scale_rows;
 };

@@ -78,6 +78,8 @@ def describe_change(was: str | None, now: str | None) -> str:
     if was == now:
         return f"The fingerprint is the same: {was}"
     change = f"The fingerprint differs: {was} became {now}"
+    if was and was.startswith("0.1.0-"):  # the first release's, which had only the one arithmetic
+        return f"{change}. For that release's answers on a CPU, launch the server with --arithmetic float"
     for arithmetic, float_one, integer_one in (("float", was, now), ("integer", now, was)):
         if float_one and in_integers(float_one) == integer_one:
             return f"{change}. Only the arithmetic differs: launch the server with --arithmetic {arithmetic}"

@@ -56,7 +56,11 @@ async def chat_completions(exchange: Exchange, body: ChatRequest) -> web.StreamR
                     yield sse.frame(chunk)
 
     async def rounds() -> AsyncGenerator[Iterable[bytes], None]:
+        unopened = choices if len(choices) > 1 else []  # the `openai` client needs them to appear in order
         async for ready in ticket.stream():
+            if unopened:
+                yield [sse.frame({**head, "choices": (choice.opening({"content": ""}),)}) for choice in unopened]
+                unopened = []
             yield frames(ready)
         yield replies.closing_frames(head, _usage(started) if body.include_usage else None)
 
@@ -105,17 +109,20 @@ class _ChatChoice:
             elif not delta and self._last_call is not None:
                 delta["tool_calls"] = [{"index": self._last_call, "function": {"arguments": ""}}]
             if not self._opened:
-                self._opened = True
-                yield {"index": self._index, "logprobs": None, "finish_reason": None, "delta": self._opening(delta)}
+                yield self.opening(delta)
             sent, self._unsent = self._unsent, []
             yield {**self._details(sent, sent, finish_reason), "delta": delta}
 
-    def _opening(self, first: replies.AssistantMessage) -> replies.AssistantMessage:
+    def opening(self, first: replies.AssistantMessage) -> replies.ChatChunkChoice:
+        self._opened = True
+        return {"index": self._index, "logprobs": None, "finish_reason": None, "delta": self._role(first)}
+
+    def _role(self, first: replies.AssistantMessage) -> replies.AssistantMessage:
         """Once, and with no token: the `openai` client joins all roles, and counts a first chunk's logprobs twice.
 
         It takes the head of a call that opens the reply from `first`.
         """
-        if "content" in first or self._body.echoed:
+        if "tool_calls" not in first or "content" in first or self._body.echoed:
             return {"role": "assistant", "content": self._body.echoed}
         call = first["tool_calls"][0]
         first["tool_calls"][0] = {"index": call["index"], "function": {"arguments": call["function"]["arguments"]}}

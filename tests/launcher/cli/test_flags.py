@@ -12,8 +12,9 @@ from lockstep.launcher.cli import checks, manual
 from lockstep.launcher.cli.flags import Flags
 from lockstep.launcher.cli.options import UsageError, declarations
 from lockstep.launcher.host.placement import Layout
+from lockstep.launcher.hub.companions import Companions
 from lockstep.proto.runtime.errors import StartupError
-from lockstep.proto.settings import ModelSettings
+from lockstep.proto.settings import AdapterSettings, ModelSettings
 from tests.launcher.helpers import answer, failure, light_server, listening, port_of, run, the_error
 from tests.support.checkpoints import edit_config, write_checkpoint
 from tests.support.server import Server
@@ -101,7 +102,7 @@ def test_flags_become_settings():
         "hidden_act": "silu",
         "x": {"a": [1, 2]},
     }
-    router = settings.router_settings(flags, model, Layout("cpu", 1, 1, 1), "id")
+    router = settings.router_settings(flags, model, Companions(None, AdapterSettings()), Layout("cpu", 1, 1, 1), "id")
     assert (router.limits.max_input_tokens, router.prefix_caching, router.grammar_support) == (9, False, False)
     assert router.cors_allow_origin == ("http://a", "http://b")
 
@@ -137,9 +138,10 @@ def test_a_bad_value_names_its_source(variable, text):
 @pytest.mark.parametrize(
     ("environ", "message"),
     [
-        ({"LORA_ADAPTERS": "a"}, "LORA_ADAPTERS is refused: LoRA adapters are not supported yet"),
+        ({"DRAFT_MODEL": "a"}, "--draft-model needs --speculate"),
+        ({"UPDATE_DIR": "/no/such"}, "/no/such is not a folder"),
         ({"NGROK": "true"}, "NGROK is refused"),
-        *(({"QUANTIZE": name}, f"{name} is not supported yet") for name in ("awq", "gptq", "bitsandbytes-nf4")),
+        ({"QUANTIZE": "exl2"}, "exl2 is not supported yet"),
         ({"MAX_INPUT_TOKENS": "5", "MAX_INPUT_LENGTH": "5"}, "only one"),
         ({"MAX_INPUT_TOKENS": "64", "MAX_TOTAL_TOKENS": "64"}, "64 must be below --max-total-tokens 64"),
         ({"MAX_TOTAL_TOKENS": "65", "MAX_BATCH_TOTAL_TOKENS": "64"}, "65 must be at most"),
@@ -185,7 +187,7 @@ def test_remote_code_is_refused_where_the_flag_would_matter():
         (["text-generation-launcher"], 2, "no model was named"),
         (["text-generation-launcher", "--model-id", "m", "--max-tokens", "5"], 2, "--max-tokens"),
         (["lockstep", "serve", "m", "-p", "http"], 2, "--port is 'http'; it must be a whole number"),
-        (["lockstep", "serve", "m", "--quantize", "int3"], 2, "one of fp8, int8, eetq, compressed-tensors. See"),
+        (["lockstep", "serve", "m", "--quantize", "int3"], 2, "one of fp8, int8, int4, eetq, awq"),
         (["text-generation-launcher", "m", "--tensor-parallel-size=2"], 2, "flag for that is --num-shard"),
         (["lockstep", "serve", "./no/such/folder"], 1, "neither a folder nor a hub id"),
         (["text-generation-server", "serve", "m", "--sharded"], 1, "--grpc-uds"),
@@ -205,8 +207,8 @@ def test_too_many_shards_are_refused_before_any_loads(small_model):
 
 
 def test_an_unknown_architecture_is_one_line_however_many_shards_say_so(tmp_path):
-    edit_config(write_checkpoint(tmp_path, vocab_size=300), model_type="bloom", architectures=["BloomForCausalLM"])
-    assert "bloom" in failure(light_server(tmp_path, "--num-shard", 2))
+    edit_config(write_checkpoint(tmp_path, vocab_size=300), model_type="mamba", architectures=["MambaForCausalLM"])
+    assert "has Mamba layers" in failure(light_server(tmp_path, "--num-shard", 2))
 
 
 def test_a_typical_tgi_launch_line_serves(small_model):

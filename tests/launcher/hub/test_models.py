@@ -206,8 +206,8 @@ def test_a_disk_that_fills_up(env, tmp_path):
 
 
 def test_a_model_that_cannot_be_served_is_refused_before_its_weights_are_fetched(hub, env):
-    hub.models["acme/small"]["config.json"] = b'{"model_type": "gpt2"}'
-    assert "gpt2" in failure(light_server("acme/small", env=env))
+    hub.models["acme/small"]["config.json"] = b'{"model_type": "llama4"}'
+    assert "llama4" in failure(light_server("acme/small", env=env))
     assert set(hub.transfers) == {"config.json"}
 
 

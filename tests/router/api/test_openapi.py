@@ -16,6 +16,7 @@ def fuzz(server, folder, *options):
     command = [
         *(Path(sys.executable).with_name("schemathesis"), "run", f"{server.url}/api-doc/openapi.json", *options),
         *("--header", f"Authorization: Bearer {server.key}", "--checks", CHECKS, "--mode", "all"),
+        *("--header", f"x-api-key: {server.key}"),
         *("--generation-deterministic", "--suppress-health-check", "all", "--request-timeout", "120", "--no-color"),
     ]
     done = subprocess.run(command, cwd=folder, capture_output=True, text=True)

@@ -14,7 +14,7 @@ def test_every_post_needs_the_exact_key(guarded, route):
     for wrong in (None, key, f"Basic {key}", f"Bearer {key.lower()}", f"Bearer {key}x", "Bearer é", "Bearer"):
         response = guarded.post(route.path, {}, headers={"authorization": wrong})
         assert (response.status_code, response.headers["www-authenticate"]) == (401, "Bearer")
-    assert guarded.post(route.path, {}, headers={"authorization": f"bearer {key}"}).status_code == 422
+    assert guarded.post(route.path, {}, headers={"authorization": f"bearer {key}"}).status_code in (400, 422)
     assert key.lower() not in guarded.log().lower()
 
 

@@ -126,7 +126,7 @@ def serve():
         site = Site()
         settings = RouterSettings(instance_id="test", model=ModelSettings(model_id="test", path=""), api_key=api_key)
         with mock.patch("lockstep.router.requests.service.GrammarCompiler"):
-            service = Service(settings, mock.Mock(), mock.Mock(), INFO, Reporter(site.metrics))
+            service = Service(settings, mock.Mock(digest=""), mock.Mock(), INFO, Reporter(site.metrics))
         service.budget = MemoryBudget(budget_bytes)
         dispatcher = Dispatcher(site.routes(), TGI_ERRORS, service, site.metrics)
         connections = Connections(ConnectionLimits(sweep_s=0.02, **bounds), service.budget, site.metrics)

@@ -17,6 +17,7 @@ from lockstep.router.api.openai.bodies.chat import ChatRequest
 from lockstep.router.api.openai.logprobs import Logprobs
 from lockstep.router.chat.conversation import Conversation
 from lockstep.router.chat.reply import Reply, start_chat
+from lockstep.router.engine.contents import Contents
 from lockstep.router.engine.messages import JobFailure, NewTokens, PromptScores
 from lockstep.router.engine.replica import FleetInfo
 from lockstep.router.errors import GenerationError, InvalidRequest, Overloaded, RequestError, Unavailable
@@ -52,6 +53,7 @@ INFO = FleetInfo(
 class ScriptedFleet:
     max_jobs = 4
     healthy = True
+    contents = Contents({})
 
     def __init__(self):
         self.jobs = {}  # each with how many tokens it has had

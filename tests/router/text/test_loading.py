@@ -106,7 +106,7 @@ def test_the_digest_follows_what_changes_an_answer(copy):
 @pytest.mark.parametrize(
     ("file", "content", "message"),
     [
-        ("tokenizer.json", None, "has no tokenizer.json; write one"),
+        ("tokenizer.json", None, "has no tokenizer.json, and transformers cannot make one"),
         ("tokenizer.json", '{"version": "1.0", "mod', "tokenizer.json is not a valid tokenizer"),
         (CONFIG, "{,}", "tokenizer_config.json is not valid JSON"),
         (CONFIG, '{"eos_token": 2}', "tokenizer_config.json has a malformed token"),

@@ -142,7 +142,7 @@ def test_a_config_saved_on_windows(tmp_path):
         ({"num_attention_heads": 0}, "num_attention_heads .* is 0"),
         ({"num_key_value_heads": 5}, "num_key_value_heads .* divisor of the 64"),
         ({"head_dim": 514}, "head_dim .* at most 512"),
-        ({"rms_norm_eps": float("nan")}, "rms_norm_eps .* is NaN"),
+        ({"rms_norm_eps": float("nan")}, "rms_norm_eps .*NaN"),
         ({"tie_word_embeddings": "yes"}, "cannot read .*tie_word_embeddings.* expected bool"),
         ({"model_type": "mixtral", "num_experts_per_tok": 9}, "num_experts_per_tok .* at most the 8 experts"),
         ({"model_type": "mistral", "layer_types": ["linear_attention"]}, "layer_types"),
@@ -162,10 +162,10 @@ def test_every_shard_count_tiles_the_model(tmp_path, heads, kv_heads):
             parts = [getattr(rank, name) for rank in ranks]
             assert all(parts) and parts[0].start == 0 and parts[-1].stop == width
             assert all(left.stop == right.start for left, right in itertools.pairwise(parts))
-        assert max(rank.layer_heads(0).kv for rank in ranks) == -(-kv_heads // shards)
+        assert max(rank.heads_of(config.attentions[0]).kv for rank in ranks) == -(-kv_heads // shards)
         for rank in ranks:
             assert rank.hidden.start % 32 == rank.vocab.start % 32 == 0
-            own, held = rank.layer_heads(0), rank.kv_heads_of(config.attentions[0])
+            own, held = rank.heads_of(config.attentions[0]), rank.kv_heads_of(config.attentions[0])
             read = [held[(head + own.offset) // own.group] for head in range(own.query)]
             assert read == [head * kv_heads // heads for head in rank.query_heads]
     with pytest.raises(StartupError, match=f"{heads} attention heads, too few for {heads + 1} shards"):

@@ -44,7 +44,7 @@ def test_200_requests_against_a_limit_of_8_verify_elsewhere_and_not_on_changed_w
     assert len({result["lockstep"]["seed"] for result in results}) == 200
 
     with light_server(tiny_model, "--num-shard", 2, "--speculate", 3) as server:
-        same = run(commands.verify, output, "--url", server.url)
+        same = run(commands.verify, output, "--url", server.url, "--concurrency", 1)  # few enough for drafts
         assert server.metric("lockstep_draft_tokens_total") > 0
     assert same.exit_code == 0 and "equal in 200 results" in same.output and "fingerprint is the same" in same.output
 
@@ -59,11 +59,16 @@ def test_200_requests_against_a_limit_of_8_verify_elsewhere_and_not_on_changed_w
     assert "\n  choice 0, token " in different.output
 
 
-def test_the_first_stored_format_still_verifies_and_resumes(run, real, tmp_path):
+def test_the_first_stored_format_names_the_flag_that_keeps_its_answers(run, real):
     result = run(commands.verify, STORED, "--url", real.url)
+    assert result.exit_code == 1 and "launch the server with --arithmetic float" in result.output
+
+
+def test_the_first_stored_format_still_verifies_and_resumes(run, real_float, tmp_path):
+    result = run(commands.verify, STORED, "--url", real_float.url)
     assert result.exit_code == 0 and "equal in 3 results; 2 error lines skipped" in result.output
     copy = shutil.copy(STORED, tmp_path / "out.jsonl")
-    assert "3 of 5 requests" in run(commands.run, HERE / "requests.jsonl", "-o", copy, "--url", real.url).output
+    assert "3 of 5 requests" in run(commands.run, HERE / "requests.jsonl", "-o", copy, "--url", real_float.url).output
     assert copy.read_bytes() == STORED.read_bytes()
 
 
@@ -101,8 +106,8 @@ def edited(tmp_path, edit):
         (lambda r: r.pop("lockstep"), 2, "not a result of `lockstep run`"),
     ],
 )
-def test_an_edited_result(run, real, tmp_path, edit, status, message):
-    result = run(commands.verify, edited(tmp_path, edit), "--url", real.url)
+def test_an_edited_result(run, real_float, tmp_path, edit, status, message):
+    result = run(commands.verify, edited(tmp_path, edit), "--url", real_float.url)
     assert result.exit_code == status and message in result.output
 
 

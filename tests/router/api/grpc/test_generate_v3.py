@@ -149,7 +149,7 @@ def test_a_bad_call_leaves_the_batch_as_it_was(tiny, tgi):
     for request, complaint in [
         (image, "images"),
         (bad_regex, "grammar is not valid"),
-        (tgi_request(1, "a", 1, adapter_id="lora"), "LoRA"),
+        (tgi_request(1, "a", 1, adapter_id="lora"), "no adapters"),
         (tgi_request(0, "a", 1), "same id"),
     ]:
         with refused("INVALID_ARGUMENT", complaint):

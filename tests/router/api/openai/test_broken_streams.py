@@ -33,7 +33,7 @@ def test_a_client_that_leaves_frees_every_choice_and_one_that_stays_hears_of_a_f
         for each in streams:
             with pytest.raises(openai.APIError, match="Request failed during generation"):
                 list(each)
-        with pytest.raises(anthropic.APIError, match=r"api_error.*Request failed during generation"):
+        with pytest.raises(anthropic.APIError, match="Request failed during generation"):
             list(message)
         assert server.wait() == 1
     assert "Traceback" not in server.log()

@@ -194,16 +194,16 @@ def test_a_bad_request_names_its_field(tiny, fields, complaint):
     assert complaint in response.json()["error"]
 
 
-def test_a_thought_moves_to_its_own_field_only_on_request(client):
+def test_a_thought_has_its_own_field_unless_the_raw_text_is_asked_for(client):
     messages = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "<think>"}]
 
     def ask(stream=False, **extra):
         options = {"model": "any", "messages": messages, "max_tokens": 6, "temperature": 0}
         return client.chat.completions.create(**options, stream=stream, extra_body=extra)
 
-    plain, split = (ask(**extra).choices[0].message for extra in ({}, {"separate_reasoning": True}))
+    plain, split = (ask(**extra).choices[0].message for extra in ({"separate_reasoning": False}, {}))
     assert not plain.model_extra and plain.content.strip()
     assert (split.content, split.reasoning, split.reasoning_content) == ("", *[plain.content.strip()] * 2)
-    deltas = [chunk.choices[0].delta for chunk in ask(True, separate_reasoning=True)]
+    deltas = [chunk.choices[0].delta for chunk in ask(True)]
     assert "".join(getattr(delta, "reasoning", "") for delta in deltas) == split.reasoning
     assert {delta.content for delta in deltas} == {""}

@@ -180,7 +180,7 @@ def test_usage_counts_cached_tokens(complete):
         ({"logit_bias": {"word": 1}}, "`logit_bias"),
         ({"logit_bias": {"999999": 1}}, "token id 999999"),
         ({"logit_bias": [0.5]}, "`logit_bias` must be an object"),
-        ({"guided_regex": "a"}, "`guided_regex` is not supported"),
+        ({"guided_regex": "(a"}, "grammar is not valid"),
         (forced("(ab"), "grammar is not valid"),
     ],
 )

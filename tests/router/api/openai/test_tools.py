@@ -131,7 +131,7 @@ def test_a_template_without_tools_gets_calls_and_results_as_text(tiny, client, c
     prompt = templated(tiny, history, tools=[WEATHER], tool_prompt="Be brief.")
     assert json.dumps(WEATHER, ensure_ascii=False) in prompt
     assert '<tool_call>\n{"name": "get_weather", "arguments": {"city": "Paris"}}\n</tool_call>' in prompt
-    assert "user\n<tool_response>\n21 degrees\n</tool_response>\n---\nBe brief." in prompt
+    assert "user\n<tool_response>\n21 degrees\n</tool_response>\n" in prompt and "words.\n---\nBe brief." in prompt
     assert "None" not in prompt
     assert client.chat.completions.create(**ask(messages=history, max_tokens=1)).usage.completion_tokens == 1
 
@@ -146,7 +146,9 @@ def test_a_template_with_tools_gets_the_structures_intact(mistral):
 
 
 def test_a_templates_own_complaint_reaches_the_client(mistral):
-    response = mistral.post("/v1/chat/completions", {"messages": [{"role": "system", "content": "Hi"}], "stream": True})
+    response = mistral.post(
+        "/v1/chat/completions", {"messages": [{"role": "assistant", "content": "Hi"}, *QUESTION], "stream": True}
+    )
     assert (response.status_code, response.json()["error_type"]) == (422, "template_error")
     assert "Only user and tool roles" in response.json()["error"]
 
