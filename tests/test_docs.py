@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.server import TIMEOUT_S
+from tests.support.server import TIMEOUT_S, Server
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -61,3 +61,12 @@ def test_links_and_file_names_lead_somewhere(page):
         assert not anchor or anchor in anchors(target), f"{path}#{anchor}"
     for path in re.findall(r"`((?:proto|kernels|shard|router|launcher|tests|benchmarks|deploy)/[\w./-]*)`", text):
         assert (ROOT / path).exists(), path
+
+
+def test_the_training_loop_runs(tiny_model, tmp_path):
+    [loop] = re.findall(r"```python\n(.*?)```", (ROOT / "docs/adapters.md").read_text(), re.DOTALL)
+    (tmp_path / "steps").mkdir()
+    with Server(tiny_model, "--update-dir", "steps", cwd=tmp_path) as server:
+        loop = re.sub(r"MODEL, URL, STEPS = .*", f"MODEL, URL, STEPS = {str(tiny_model)!r}, {server.url!r}, 3", loop)
+        printed = subprocess.check_output([sys.executable, "-c", loop], cwd=tmp_path, text=True, timeout=TIMEOUT_S)
+    assert len(set(re.findall(r"fp_\w+", printed))) == 3
