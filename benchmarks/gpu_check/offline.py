@@ -32,6 +32,8 @@ def pack(project: dict, python: str, machine: str) -> None:
     target = ["--only-binary=:all:", f"--python-version={python}", *(f"--platform={name}" for name in platforms)]
     download = [sys.executable, "-m", "pip", "download", "--quiet", f"--constraint={ROOT}/.ci/constraints.txt"]
     subprocess.run([*download, *target, "--dest", BUNDLE, *wanted], check=True)
+    for wheel in BUNDLE.glob("numpy-*"):  # transformers brings one, and the machine's torch was built for its own
+        wheel.unlink()
     for path in (path for pattern in BUILT for path in ROOT.glob(pattern)):
         (BUNDLE / "built" / path.parent.relative_to(ROOT)).mkdir(parents=True, exist_ok=True)
         shutil.copy(path, BUNDLE / "built" / path.relative_to(ROOT))

@@ -14,6 +14,7 @@ from lockstep.shard.execution.synthetic import SyntheticChunk, build_step
 from tests.shard import harness
 from tests.support.checkpoints import write_checkpoint
 from tests.support.families import write_family
+from tests.support.quantized import publish
 
 pytestmark = pytest.mark.triton
 
@@ -60,26 +61,26 @@ def serve(model, device, world_size):
     [
         ("qwen2", {"num_attention_heads": 3, "num_key_value_heads": 1, "hidden_size": 48}, None),
         ("qwen3_moe", {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}, "int8"),
-        ("qwen3_next", {}, "int4"),
-        ("gpt_oss", {}, None),
+        ("qwen3_next", {}, None),
+        ("gpt_oss", {}, "mxfp4"),
     ],
 )
 def test_matches_the_cpu_and_gives_the_same_bits_on_two_ranks(tmp_path, monkeypatch, family, shape, quantize):
     monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[4]), prepend=":")
-    folder = (
-        write_checkpoint(tmp_path, family, vocab_size=301, torch_dtype="float16", **shape)
-        if shape
-        else write_family(tmp_path, family)
-    )
+    folder = plain = tmp_path / "model"
+    if shape:
+        write_checkpoint(folder, family, vocab_size=301, torch_dtype="float16", **shape)
+    else:
+        write_family(folder, family, intermediate_size=96)
+    if quantize == "mxfp4":  # the CPU would round its activations too, so it serves the dequantized weights
+        plain, quantize = publish(folder, quantize), None
     model = ModelSettings(model_id="tiny", path=str(folder), dtype="float16", quantize=quantize)
     one_rank, two_ranks = serve(model, "interpreter", 1), serve(model, "interpreter", 2)
-    on_cpu = serve(model if quantize == "int4" else replace(model, arithmetic="float"), "cpu", 1)
+    on_cpu = serve(replace(model, path=str(plain), arithmetic="float"), "cpu", 1)
 
     assert [len(harness.ids(result)) for result in one_rank] == [10, 2, 2, 3]
     assert list(map(harness.bits, two_ranks)) == list(map(harness.bits, one_rank))
     for actual, expected in zip(one_rank, on_cpu, strict=True):
         assert harness.ids(actual) == harness.ids(expected)
         logprobs = (np.frombuffer(result.logprobs, np.float32) for result in (actual, expected))
-        np.testing.assert_allclose(
-            *logprobs, atol=0.2 if quantize == "int4" else 0.05
-        )  # the CPU rounds its activations
+        np.testing.assert_allclose(*logprobs, atol=0.05)
