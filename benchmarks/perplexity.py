@@ -23,6 +23,7 @@ FORMS = {
     "int8": (["--quantize", "int8"], 0.01),
     "fp8": (["--quantize", "fp8"], 0.03),
     "fp8, e4m3 KV": (["--quantize", "fp8", "--kv-cache-dtype", "fp8_e4m3fn"], 0.05),
+    "int4": (["--quantize", "int4"], 0.25),
 }
 # Prose, with little overlap: some other topics repeat these.
 TOPICS = [

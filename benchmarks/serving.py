@@ -23,6 +23,7 @@ from lockstep.launcher.clients.workloads import WORKLOADS, Workload, random_text
 # SmolLM2-360M. A token costs two operations for each weight of the layers, and attention for each token before it.
 WEIGHT_BYTES, KV_BYTES_A_TOKEN = 724e6, 40_960
 LAYER_FLOPS, HEAD_FLOPS, ATTENTION_FLOPS = 629e6, 94e6, 122_880
+INT4_BYTES = 234e6  # 4.75 bits for each weight of the layers, and the head in int8
 LONG_CONTEXT = 7000
 
 
@@ -109,6 +110,8 @@ VARIANTS: dict[str, tuple[str, list[Experiment]]] = {
     "speculate": ("--speculate 6", [workloads(*WORKLOADS), copying]),
     "int8": ("--quantize int8", [workloads("single", weight_bytes=WEIGHT_BYTES / 2)]),
     "fp8": ("--quantize fp8", [workloads("single", weight_bytes=WEIGHT_BYTES / 2)]),
+    "int4": ("--quantize int4", [workloads("single", weight_bytes=INT4_BYTES)]),
+    "float": ("--arithmetic float", [workloads("single", "prefill")]),
     "two-shards": ("--num-shard 2", [workloads("single")]),
     "avx2": ("--cpu-isa avx2", [workloads("single", "prefill")]),
     "long": ("", [idleness, long_context, smoothness]),

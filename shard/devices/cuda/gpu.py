@@ -28,7 +28,6 @@ from lockstep.shard.units import show_bytes
 
 log = logging.getLogger(__name__)
 
-TRIED_CAPABILITY = (9, 0)
 OLDEST_BLACKWELL_TRITON = (3, 7, 1)  # earlier ones leave out a proxy fence there
 
 
@@ -45,10 +44,8 @@ class Gpu:
                 f"Triton {triton.__version__} compiles kernels that race on {card.name}; "
                 "install torch 2.13 or later, which brings Triton 3.7.1"
             )
-        if settings.replica == settings.rank == 0 and (
-            (card.major, card.minor) != TRIED_CAPABILITY or settings.world_size > 1
-        ):
-            log.warning("Of GPUs, this release has run only on one H100 at a time; `make gpu-check` tests it on yours")
+        if settings.replica == settings.rank == 0:
+            log.warning("This release has not yet run on a GPU; `make gpu-check` tests it on yours")
         # Another Triton may lay a sum out in another order.
         self.backend = f"cuda sm_{card.major}{card.minor} triton {triton.__version__}"
         self._claim = self._claim_memory(str(card.uuid), planned_bytes, card.total_memory)

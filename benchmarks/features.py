@@ -1,0 +1,96 @@
+"""What a draft model gains and what adapters cost: `python -m benchmarks.features`.
+
+Both sides of a comparison stay up and take turns, so that a shared machine's drift falls on them alike.
+"""
+
+import statistics
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import Any
+
+import peft
+import transformers
+import typer
+
+from benchmarks.launch import DEFAULT_MODEL, Launch, serve
+from lockstep.launcher.clients.workloads import WORKLOADS
+
+ADAPTERS = 16
+QUESTIONS = (
+    "Why is the sky blue?",
+    "How do I make a simple tomato soup?",
+    "What is the difference between a list and a tuple in Python?",
+    "Suggest a plan for a weekend in Rome.",
+    "Explain how vaccines work.",
+    "What caused the French Revolution?",
+)
+
+app = typer.Typer()
+
+
+def compare(name: str, plain: Callable[[int], Any], other: Callable[[int], Any], turns: int, same: bool) -> None:
+    """Each side does the work of the turn that it is given."""
+    ratios = []
+    for turn in range(turns):
+        answers, times = [], [time.perf_counter()]
+        for side in (plain, other):
+            answers.append(side(turn))
+            times.append(time.perf_counter())
+        if same and answers[0] != answers[1]:
+            sys.exit(f"{name}: the answers differ")
+        ratios.append((times[1] - times[0]) / (times[2] - times[1]))
+    print(f"{name}: {statistics.median(ratios):.2f}x the speed ({min(ratios):.2f} to {max(ratios):.2f})", flush=True)
+
+
+def ask(launch: Launch, temperature: float, turn: int) -> Any:
+    messages = [{"role": "user", "content": QUESTIONS[turn]}]
+    body = {"messages": messages, "max_tokens": 96, "temperature": temperature, "seed": turn, "logprobs": True}
+    return launch.post("/v1/chat/completions", body)["choices"]
+
+
+def batch(launch: Launch, models: Sequence[str], turn: int) -> list[Any]:
+    workload = WORKLOADS["batch"]
+    bodies = [body | {"model": models[index % len(models)]} for index, body in enumerate(workload.bodies(turn))]
+    with ThreadPoolExecutor(workload.concurrency) as pool:
+        return [reply["choices"] for reply in pool.map(partial(launch.post, "/v1/completions"), bodies)]
+
+
+@app.command()
+def drafts(
+    model_id: str = "HuggingFaceTB/SmolLM2-1.7B-Instruct",
+    draft_model: str = "HuggingFaceTB/SmolLM2-135M-Instruct",
+    speculate: int = 4,
+    rounds: int = 3,
+) -> None:
+    flags = ["--draft-model", draft_model, "--speculate", str(speculate)]
+    with serve(model_id) as plain, serve(model_id, flags) as drafting:
+        for heat in (0, 0.8):
+            sides = partial(ask, plain, heat), partial(ask, drafting, heat)
+            compare(f"questions at temperature {heat}", *sides, len(QUESTIONS), same=True)
+        if rounds:
+            compare("batch", partial(batch, plain, ["tgi"]), partial(batch, drafting, ["tgi"]), rounds, same=True)
+
+
+@app.command()
+def adapters(model_id: str = DEFAULT_MODEL, rounds: int = 3) -> None:
+    """Rank 16 on every projection, with each of the 16 running requests on an adapter of its own."""
+    base = transformers.AutoModelForCausalLM.from_pretrained(model_id)
+    model = peft.get_peft_model(base, peft.LoraConfig(r=16, target_modules="all-linear"))
+    names = [f"adapter-{index}" for index in range(ADAPTERS)]
+    with tempfile.TemporaryDirectory() as folder:
+        for name in names:
+            for key, parameter in model.named_parameters():
+                if "lora_B" in key:
+                    parameter.data.normal_(std=0.01)
+            model.save_pretrained(f"{folder}/{name}", save_embedding_layers=False)
+        flags = ["--lora-adapters", ",".join(f"{name}={folder}/{name}" for name in names)]
+        with serve(model_id) as plain, serve(model_id, flags) as adapted:
+            compare("batch", partial(batch, plain, ["tgi"]), partial(batch, adapted, names), rounds, same=False)
+
+
+if __name__ == "__main__":
+    app()
