@@ -41,7 +41,7 @@ run: install
 	MODEL_ID="$${MODEL_ID:-$(MODEL)}" exec $(BIN)/text-generation-launcher $(ARGS)
 
 test: install dev
-	$(PYTEST) $(ARGS)
+	$(PYTEST) -n 2 --dist loadfile $(ARGS)
 
 test-triton test-dist test-arm: test-%: install dev
 	$(PYTEST) -m $* $(ARGS)

@@ -9,6 +9,7 @@ from lockstep.router.scheduling.pool import BlockPool
 from lockstep.router.scheduling.sequence import Chunk, Sequence, Step
 
 _PRIOR_KEPT, _PRIOR_REJECTED = 3.0, 1.0
+_MOST_COST = 0.5  # a model whose passes were timed as dearer would never be tried
 _MEMORY = 0.9  # of a sequence's record, from one step to the next
 _ROW_COST = 0.25  # of a row that is nearly free, against one that is not
 
@@ -16,7 +17,7 @@ _ROW_COST = 0.25  # of a row that is nearly free, against one that is not
 class DraftModel:
     def __init__(self, pool: BlockPool, cost: float, free_rows: int, pass_tokens: int, stride: int) -> None:
         """`cost` is a pass's, in steps. `stride` separates the placeholders of one pass from the next one's."""
-        self._pool, self._cost, self._free_rows = pool, cost, free_rows
+        self._pool, self._cost, self._free_rows = pool, min(cost, _MOST_COST), free_rows
         self._pass_tokens, self._stride = pass_tokens, stride
         self._written: dict[int, bytes] = {}  # for a block, the name of the last prefix that it was computed for
 

@@ -66,7 +66,11 @@ class Planner:
         self.settings, self.config, self.footprint, self.draft = settings, config, footprint, draft
         self.partitions = [Partition(config, rank, settings.world_size) for rank in range(settings.world_size)]
         self.loras = [lora_shape(partition, settings.adapters) for partition in self.partitions]
-        self.kv_dtype = KV_DTYPES.get(settings.model.kv_cache_dtype or "", footprint.kv_dtype)
+        # GPT-2's keys are so large that rounding them moves logprobs, and models of its kind have short contexts.
+        exact = config.position_offset is not None and config.dtype == torch.float32
+        self.kv_dtype = KV_DTYPES.get(
+            settings.model.kv_cache_dtype or "", config.dtype if exact else footprint.kv_dtype
+        )
         self.kv_dtype_name = str(self.kv_dtype).removeprefix("torch.")
         self.on_cpu = footprint.device_type == "cpu"
         if settings.model.kv_cache_dtype == "float32" and not self.on_cpu:

@@ -16,7 +16,9 @@ from lockstep.router.api.openai import chat
 from lockstep.router.api.openai.bodies.chat import ChatRequest
 from lockstep.router.api.openai.logprobs import Logprobs
 from lockstep.router.chat.conversation import Conversation
+from lockstep.router.chat.formats import HERMES
 from lockstep.router.chat.reply import Reply, start_chat
+from lockstep.router.chat.shape import ReplyShape
 from lockstep.router.engine.contents import Contents
 from lockstep.router.engine.messages import JobFailure, NewTokens, PromptScores
 from lockstep.router.engine.replica import FleetInfo
@@ -396,7 +398,9 @@ def test_a_chat_answer_that_gives_way_while_it_is_sent_is_not_merely_shorter(rig
     rig.feed(ticket, "123")
     body = ChatRequest.model_validate({"messages": [{"role": "user", "content": "Hi"}], field: True})
     parts = json_parts(
-        chat._ChatChoice(Reply(ticket.generations[0], None, None), body, Logprobs(rig.tokenizer, 0)).whole()
+        chat._ChatChoice(
+            Reply(ticket.generations[0], ReplyShape(format=HERMES)), body, Logprobs(rig.tokenizer, 0)
+        ).whole()
     )
     next(parts)
     ticket.generations[0].discard(Overloaded())

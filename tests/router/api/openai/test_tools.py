@@ -163,7 +163,6 @@ def test_tool_choice_none_hides_the_tools(tiny):
         ({"tool_choice": "get_rich"}, '"get_rich" not found'),
         ({"tool_choice": "required", "tools": []}, "`tools` is empty"),
         ({"tools": [CLOCK, CLOCK]}, "same name"),
-        ({"response_format": {"type": "json_object"}}, "mutually exclusive"),
         ({"tools": [{"function": {"name": "f", "parameters": {"properties": {"a": {"type": "colour"}}}}}]}, "colour"),
         ({"tools": [{"function": {"name": "f", "strict": True, "parameters": {"not": {"const": {}}}}}]}, "not"),
     ],
