@@ -4,7 +4,7 @@ BIN := .venv/bin
 PYTEST := $(BIN)/pytest
 PACKAGES := proto kernels shard router launcher
 NATIVE := $(shell find kernels/cpu/native -type f)
-CPP := $(filter %.h %.cpp,$(NATIVE)) $(wildcard tests/kernels/cpu/*.cpp benchmarks/*.cpp)
+CPP := $(filter %.h %.cpp,$(NATIVE)) $(wildcard tests/kernels/cpu/*.cpp tests/kernels/cpu/*.h benchmarks/*.cpp)
 
 TRITONS := 3.6.0 3.8.0 3.9.0
 
@@ -20,7 +20,7 @@ PINS ?= .ci/constraints.txt
 RUNTIME ?= --editable .
 PIP = $(BIN)/pip install --quiet --constraint $(PINS)
 
-.PHONY: install dev run test test-triton test-tritons test-dist test-oldest test-arm sanitize soak gpu-check gpu-bundle bench lint format dist
+.PHONY: install dev run test test-triton test-tritons test-dist test-oldest test-arm test-modelled sanitize soak gpu-check gpu-bundle bench lint format dist
 
 install: .venv/installed
 dev: .venv/installed-dev
@@ -43,7 +43,7 @@ run: install
 test: install dev
 	$(PYTEST) -n 2 --dist loadfile $(ARGS)
 
-test-triton test-dist test-arm: test-%: install dev
+test-triton test-dist test-arm test-modelled: test-%: install dev
 	$(PYTEST) -m $* $(ARGS)
 
 # Every dependency at its lower bound, in an environment of its own. The tests start their servers from it.

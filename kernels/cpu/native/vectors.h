@@ -1,7 +1,7 @@
 // Arithmetic that gives the same bits at every vector width: only exactly rounded operations, in a fixed order.
 #pragma once
-#if defined(LOCKSTEP_PORTABLE)
-#include "simd/portable.h"
+#if defined(LOCKSTEP_SIMD)
+#include LOCKSTEP_SIMD
 #elif defined(__AVX512F__)
 #include "simd/avx512.h"
 #elif defined(__AVX2__)

@@ -1,4 +1,4 @@
-"""The kernel cases on builds that run in a process of their own: NEON under qemu, and the sanitizers."""
+"""The kernel cases on builds that run in a process of their own: NEON under qemu, modelled x86, and the sanitizers."""
 
 import shutil
 import struct
@@ -74,6 +74,14 @@ def test_neon_gives_the_same_bits(tmp_path, isa):
     for program in ("aarch64-linux-gnu-g++", "qemu-aarch64"):
         assert shutil.which(program), f"{program} is missing: apt-get install g++-aarch64-linux-gnu qemu-user"
     check_build(tmp_path, "aarch64-linux-gnu-g++", isa, ["-static", "-Werror"], ["qemu-aarch64"])
+
+
+@pytest.mark.modelled
+@pytest.mark.timeout(1800)
+@pytest.mark.parametrize("lanes, vnni", [(16, 1), (16, 0), (8, 1)], ids=["avx512vnni", "avx512", "avxvnni"])
+def test_wider_x86_tiles_give_the_same_bits(tmp_path, lanes, vnni):
+    model = [f'-DLOCKSTEP_SIMD="{HERE}/modelled_simd.h"', f"-DMODELLED_LANES={lanes}", f"-DMODELLED_VNNI={vnni}"]
+    check_build(tmp_path, "g++", "avx2", [*model, "-O1", "-Wno-psabi"])
 
 
 @pytest.mark.sanitize

@@ -64,6 +64,21 @@ def templated(server, messages, **fields):
     return response.json()["templated_text"]
 
 
+def test_with_a_response_format_a_reply_is_that_text_or_calls(any_client):
+    schema = {"type": "object", "properties": {"ok": {"type": "boolean"}}, "required": ["ok"]}
+    shape = {
+        "type": "json_schema",
+        "json_schema": {"name": "answer", "schema": schema | {"additionalProperties": False}},
+    }
+    reply = any_client.chat.completions.create(**ask(response_format=shape, parallel_tool_calls=False, n=16))
+    assert {choice.finish_reason for choice in reply.choices} == {"stop", "tool_calls"}
+    for choice in reply.choices:
+        if choice.message.tool_calls:
+            assert not choice.message.content and calls_of(choice)[0] in VALID_CALLS
+        else:
+            assert json.loads(choice.message.content) in ({"ok": True}, {"ok": False})
+
+
 @pytest.mark.parametrize("tool_choice", [{"type": "function", "function": {"name": "get_weather"}}, "get_weather"])
 def test_a_named_tool_is_called_once(any_client, tool_choice):
     reply = any_client.chat.completions.create(**ask(tool_choice=tool_choice, n=4))
