@@ -29,9 +29,9 @@ class Scheme(NamedTuple):
 SCHEMES: dict[torch.dtype | None, Scheme] = {torch.int16: Scheme(256, 16), torch.int8: Scheme(128, 64)}
 
 
-def equalizers_of(peaks: Tensor) -> Tensor:
-    """From the largest magnitude among each channel's weights. A channel within 2x of the median one gets 1."""
-    ratios = (peaks / peaks.median()).nan_to_num(1).clamp(2.0**-MOST_DOUBLINGS, 2.0**MOST_DOUBLINGS)
+def equalizers_of(sizes: Tensor) -> Tensor:
+    """From the size of each channel's weights. A channel within 2x of the median one gets 1."""
+    ratios = (sizes / sizes.median()).nan_to_num(1).clamp(2.0**-MOST_DOUBLINGS, 2.0**MOST_DOUBLINGS)
     exponents = (ratios.view(torch.int32) >> 23) + (ratios < 1)
     return (exponents << 23).view(torch.float32)
 

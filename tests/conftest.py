@@ -1,11 +1,16 @@
 """Fixtures that many folders share. A launch takes seconds, so share a server wherever a test leaves it unharmed."""
 
 import os
+import signal
 
 import pytest
 
 # Otherwise the hub's client contacts the hub to build its User-Agent, even for a server on loopback.
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+
+# Under nohup, servers would inherit an ignored SIGHUP. A handler is not inherited.
+if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:
+    signal.signal(signal.SIGHUP, lambda *_: None)
 
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 REAL_REVISION = "12fd25f77366fa6b3b4b768ec3050bf629380bac"  # the golden hashes are of these files
