@@ -17,8 +17,10 @@ from lockstep.router.chat.tools import ChatMessage, OfferedTool
 
 _GENERIC_CALL = '<tool_call>\n{"name": <function name>, "arguments": <arguments as a JSON object>}\n</tool_call>'
 _EXAMPLE_CALL = {"name": "function_name", "arguments": {"argument_name": "value"}}
-# Without this, a model that never learnt tools repeats the result or the call.
-_AFTER_RESULTS = "That is what the function returned. Now use it to answer my question in plain words."
+_TAGGED_RESULT = "<tool_response>\n{}\n</tool_response>"
+# A model that never learnt tools imitates such tags, and repeats the result or the call unless it is told to answer.
+_PLAIN_RESULT = "The function returned:\n{}"
+_AFTER_RESULTS = "Now use that to answer my question in plain words."
 
 
 async def fit_history(history: Sequence[ChatMessage], dialect: Dialect, with_tools: bool) -> list[ChatMessage]:
@@ -141,12 +143,11 @@ def _calls_as_text(message: ChatMessage, form: CallFormat) -> ChatMessage:
 def _results_as_text(messages: list[ChatMessage], form: CallFormat) -> list[ChatMessage]:
     """Each run of results becomes one user turn."""
     turns: list[ChatMessage] = []
+    wording, after = (_PLAIN_RESULT, [_AFTER_RESULTS]) if form is GENERIC else (_TAGGED_RESULT, [])
     for are_results, run in groupby(messages, key=lambda message: message["role"] == "tool"):
         if are_results:
-            results = [f"<tool_response>\n{message['content']}\n</tool_response>" for message in run]
-            turns.append(
-                {"role": "user", "content": "\n".join([*results, _AFTER_RESULTS] if form is GENERIC else results)}
-            )
+            results = [wording.format(message["content"]) for message in run]
+            turns.append({"role": "user", "content": "\n".join([*results, *after])})
         else:
             turns.extend(run)
     return turns

@@ -148,4 +148,4 @@ def test_a_call_stays_in_a_history_that_its_template_would_drop_it_from(tmp_path
     history = [*QUESTION, {"role": "assistant", "content": "", "tool_calls": [call]}, {"role": "tool", "content": "21"}]
     with closing(ChatModel(tmp_path, "{% for each in messages %}{{ each.content }}|{% endfor %}")) as model:
         prompt = model.prepare(history, tools=TOOLS)[0].prompt
-    assert f"|{HERMES}|<tool_response>\n21\n</tool_response>\nThat is what the function returned" in prompt
+    assert f"|{HERMES}|The function returned:\n21\nNow use that" in prompt

@@ -146,7 +146,7 @@ def test_a_template_without_tools_gets_calls_and_results_as_text(tiny, client, c
     prompt = templated(tiny, history, tools=[WEATHER], tool_prompt="Be brief.")
     assert json.dumps(WEATHER, ensure_ascii=False) in prompt
     assert '<tool_call>\n{"name": "get_weather", "arguments": {"city": "Paris"}}\n</tool_call>' in prompt
-    assert "user\n<tool_response>\n21 degrees\n</tool_response>\n" in prompt and "words.\n---\nBe brief." in prompt
+    assert "user\nThe function returned:\n21 degrees\n" in prompt and "words.\n---\nBe brief." in prompt
     assert "None" not in prompt
     assert client.chat.completions.create(**ask(messages=history, max_tokens=1)).usage.completion_tokens == 1
 
