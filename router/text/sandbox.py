@@ -55,7 +55,7 @@ class Sandbox:
         return self.send(pack(method, *arguments))
 
     def send(self, message: bytes) -> Any:
-        """Raises Refused, or Unavailable if two helpers in a row are lost."""
+        """Raises Refused, or Unavailable if two new helpers in a row are lost. An older one may have died while idle."""
         lost_before = False
         while not self._closed:
             is_new = self._helper is None
@@ -71,7 +71,7 @@ class Sandbox:
                     log.warning("The %s helper %s; replacing it", self._name, cause)
                 if lost_before:
                     raise Unavailable(f"the server's {self._name} helper {cause}; try again") from None
-                lost_before = True
+                lost_before = is_new
         raise Unavailable("the server is shutting down")
 
     def close(self) -> None:

@@ -110,6 +110,8 @@ class Soak:
             with suppress(psutil.NoSuchProcess):
                 signal(helper)
         self.wait_for(lambda: all(self.server.log().count(line) > before[line] for line in before), "new helpers")
+        answers = self._answers()  # or the next fault could hit the same calls, while their new helpers start
+        self.wait_for(lambda: self._answers() > answers + 2 * CLIENTS, "answers from the new helpers")
 
     def _disturb_rank(self, kind, random):
         self.wait_for(lambda: self.server.metric("lockstep_replica_up") == 2, "both replicas")

@@ -61,8 +61,15 @@ def test_a_stopped_or_killed_helper_is_replaced_and_the_call_repeated(rig, caplo
     assert cause in caplog.text
 
 
-def test_a_call_that_loses_two_helpers_is_the_servers_failure(rig, caplog):
+@pytest.mark.parametrize("died_idle", [False, True])
+def test_a_call_that_loses_two_new_helpers_is_the_servers_failure(rig, caplog, died_idle):
     async def scenario():
+        if died_idle:
+            await rig.render("first")
+            [idle] = rig.helpers()
+            idle.kill()
+            while is_running(idle.pid):
+                await asyncio.sleep(0.01)
         rendering = rig.render("never", ENDLESS)
         for _ in range(2):
             helper = await rig.busy_helper()
@@ -74,7 +81,7 @@ def test_a_call_that_loses_two_helpers_is_the_servers_failure(rig, caplog):
         assert await rig.render("fine") == "fine"
 
     asyncio.run(scenario())
-    assert caplog.text.count("The template helper was killed by signal 9") == 2
+    assert caplog.text.count("The template helper was killed by signal 9") == 2 + died_idle
 
 
 def test_a_slow_template_holds_up_no_other_and_is_not_taken_for_stopped(rig):
