@@ -55,7 +55,7 @@ class Sandbox:
         return self.send(pack(method, *arguments))
 
     def send(self, message: bytes) -> Any:
-        """Raises Refused, or Unavailable if two new helpers in a row are lost. An older one may have died while idle."""
+        """Raises Refused, or Unavailable if two new helpers in a row are lost. An old one may have died idle."""
         lost_before = False
         while not self._closed:
             is_new = self._helper is None
