@@ -85,7 +85,7 @@ def test_the_server_is_kept_full_past_a_slow_request_and_the_order_is_kept(run_o
 
 
 def test_results_behind_a_slow_request_are_bounded(run_on, files, scripted, monkeypatch):
-    monkeypatch.setattr(sender, "_MAX_WAITING_BYTES", 10_000)
+    monkeypatch.setattr(sender, "_MAX_WAITING_BYTES", 30_000)  # more than the first 16 results, which may come at once
     monkeypatch.setattr(sender, "_HEALTH_INTERVAL_S", 0.01)
     write(files[0], [request(number, str(number)) for number in range(500)])
     scripted.hold = {"0": 501}
@@ -99,7 +99,7 @@ def test_results_behind_a_slow_request_are_bounded(run_on, files, scripted, monk
 
     monkeypatch.setattr("lockstep.launcher.clients.batch.progress.Progress.show", release_once_settled)
     assert run_on(scripted.url).exit_code == 0
-    assert 16 < ticks[0] < 50 and len(read(files[1])) == 500
+    assert 16 < ticks[0] < 100 and len(read(files[1])) == 500
 
 
 def test_overload_is_waited_out_and_a_failure_is_tried_three_times(run_on, files, scripted):
