@@ -91,13 +91,16 @@ class Soak:
     def _fault(self, kind, random):
         if kind == "stall log":
             with self.server.log_unread():
-                answers = self._answers()
-                self.wait_for(lambda: self._answers() > answers + 2 * CLIENTS, "answers while the log is stalled")
+                self._wait_for_more_answers("while the log is stalled")
         elif kind.endswith("helpers"):
             self._disturb_helpers(psutil.Process.kill if kind == "kill helpers" else psutil.Process.suspend)
         else:
             self._disturb_rank(kind, random)
         self.faults[kind] += 1
+
+    def _wait_for_more_answers(self, when):
+        answers = self._answers()
+        self.wait_for(lambda: self._answers() > answers + 2 * CLIENTS, f"answers {when}")
 
     def _answers(self):
         with self._lock:
@@ -110,8 +113,7 @@ class Soak:
             with suppress(psutil.NoSuchProcess):
                 signal(helper)
         self.wait_for(lambda: all(self.server.log().count(line) > before[line] for line in before), "new helpers")
-        answers = self._answers()  # or the next fault could hit the same calls, while their new helpers start
-        self.wait_for(lambda: self._answers() > answers + 2 * CLIENTS, "answers from the new helpers")
+        self._wait_for_more_answers("from the new helpers")  # or the next fault could hit the same calls as they start
 
     def _disturb_rank(self, kind, random):
         self.wait_for(lambda: self.server.metric("lockstep_replica_up") == 2, "both replicas")
