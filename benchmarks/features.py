@@ -17,7 +17,7 @@ import transformers
 import typer
 
 from benchmarks.launch import DEFAULT_MODEL, Launch, serve
-from lockstep.launcher.clients.workloads import WORKLOADS
+from lockstep.launcher.tools.workloads import WORKLOADS
 
 ADAPTERS = 16
 QUESTIONS = (

@@ -17,8 +17,9 @@ import typer
 
 from benchmarks.launch import DEFAULT_MODEL, Launch, serve
 from benchmarks.limits import Limits, measure_limits
-from lockstep.launcher.clients.load import Result, measure
-from lockstep.launcher.clients.workloads import WORKLOADS, Workload, random_text
+from lockstep.launcher.clients.words import random_text
+from lockstep.launcher.tools.load import Result, measure
+from lockstep.launcher.tools.workloads import WORKLOADS, Workload
 
 # SmolLM2-360M. A token costs two operations for each weight of the layers, and attention for each token before it.
 WEIGHT_BYTES, KV_BYTES_A_TOKEN = 724e6, 40_960

@@ -136,8 +136,9 @@ def lockstep_app(spawner: Spawner, *, with_tools: bool) -> typer.Typer:
     app.command("plan", help=_PLAN, epilog=_VARIABLES)(command)
     app.command()(ps)
     if with_tools:
-        from lockstep.launcher.clients import bench, chat, check
+        from lockstep.launcher.clients import chat, check
         from lockstep.launcher.clients.batch import commands as batch
+        from lockstep.launcher.tools import bench
 
         app.command(context_settings=batch.PASSES_FLAGS_ON)(batch.run)
         for tool in (batch.verify, chat.chat, check.check, bench.bench):

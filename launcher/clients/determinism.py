@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from lockstep.launcher.clients.http import HttpClient
 from lockstep.launcher.clients.probes import Answer, Probe, Token, ask
 from lockstep.launcher.clients.terminal import ServerError
-from lockstep.launcher.clients.workloads import random_text
+from lockstep.launcher.clients.words import random_text
 
 _BUSY_WAIT_S = 0.05
 

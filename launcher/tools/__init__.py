@@ -1,1 +1,1 @@
-"""The public Python names of `lockstep bench`."""
+"""`lockstep bench`, whose `load` and `workloads` are public Python names."""

@@ -5,9 +5,9 @@ from xml.etree import ElementTree
 import numpy as np
 import pytest
 
-from lockstep.launcher.clients.bench import bench
-from lockstep.launcher.clients.load import measure, percentile
-from lockstep.launcher.clients.workloads import WORKLOADS, Workload
+from lockstep.launcher.tools.bench import bench
+from lockstep.launcher.tools.load import measure, percentile
+from lockstep.launcher.tools.workloads import WORKLOADS, Workload
 
 SMALL = ("--input-tokens", 10, "--output-tokens", 4)
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from xml.etree import ElementTree
 from xml.etree.ElementTree import Element, SubElement
 
-from lockstep.launcher.clients.load import Result
+from lockstep.launcher.tools.load import Result
 
 _PANELS = (("first_token_p50_ms", "First token, p50 (ms)"), ("per_token_p50_ms", "Per token, p50 (ms)"))
 _COLORS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000", "#999999")  # colour-blind safe

@@ -8,7 +8,7 @@ from rich import box
 from rich.table import Table
 from rich.text import Text
 
-from lockstep.launcher.clients.load import Result
+from lockstep.launcher.tools.load import Result
 
 
 def median_run(runs: Sequence[Result]) -> Result:

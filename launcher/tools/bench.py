@@ -12,10 +12,10 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from lockstep.launcher.clients.terminal import DEFAULT_URL, ApiKey, Model, Timeout, complain, exit_on_error, printable
-from lockstep.launcher.clients.workloads import WORKLOADS, Workload
+from lockstep.launcher.tools.workloads import WORKLOADS, Workload
 
 if TYPE_CHECKING:
-    from lockstep.launcher.clients.load import Result
+    from lockstep.launcher.tools.load import Result
 
 _REQUESTS_A_CLIENT = 3
 _SECONDS_AT_A_RATE = 20
@@ -43,8 +43,8 @@ def bench(
     """Measure the throughput and latency of OpenAI-compatible servers. Exits 1 if any request failed."""
     from rich.console import Console
 
-    from lockstep.launcher.clients import report
-    from lockstep.launcher.clients.plot import to_svg
+    from lockstep.launcher.tools import report
+    from lockstep.launcher.tools.plot import to_svg
 
     lengths = {
         "input_tokens": _length_range(input_tokens, "--input-tokens"),
@@ -82,7 +82,7 @@ def _run(urls: list[str], workloads: list[Workload], runs: int, seed: int, **opt
     from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
     from lockstep.launcher.clients.http import base_url
-    from lockstep.launcher.clients.load import measure
+    from lockstep.launcher.tools.load import measure
 
     pairs = [(workload, base_url(url)) for workload in workloads for url in urls]
     groups: list[list[Result]] = [[] for _ in pairs]
