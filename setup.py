@@ -1,4 +1,4 @@
-"""The two build steps that pyproject.toml cannot express: gRPC stubs and the CPU kernel libraries."""
+"""The build steps that pyproject.toml cannot express: the commit, gRPC stubs and the CPU kernel libraries."""
 
 import os
 import platform
@@ -46,6 +46,14 @@ def generate_record() -> None:
     (NATIVE / "record.inc").write_text("".join(f"{types[code]} {name};\n" for name, code in members.items()))
 
 
+def stamp_release() -> str:
+    """Returns the version."""
+    release = runpy.run_path("proto/release.py")
+    if commit := release["commit"]():
+        release["STAMP"].write_text(commit + "\n")
+    return release["VERSION"]
+
+
 class BuildWithStubs(build_py):
     def run(self) -> None:
         generate_stubs()
@@ -82,9 +90,10 @@ def packages() -> list[str]:
 
 
 setup(
+    version=stamp_release(),
     package_dir={"lockstep": "."},
     packages=packages(),
-    package_data={"": ["*.proto", "*.pyi", "*.html", "py.typed"]},
+    package_data={"": ["*.proto", "*.pyi", "*.html", "py.typed", "commit.txt"]},
     include_package_data=False,
     ext_modules=[
         Extension(

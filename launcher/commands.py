@@ -20,6 +20,7 @@ from lockstep.launcher.launch import launch
 from lockstep.launcher.plan import plan
 from lockstep.launcher.supervise.process import Spawner
 from lockstep.launcher.supervise.signals import Stopper
+from lockstep.proto.release import release
 from lockstep.proto.runtime import logs
 from lockstep.proto.runtime.errors import StartupError
 from lockstep.proto.settings import LogSettings
@@ -93,7 +94,7 @@ def _read_flags(typed: dict[str, Any]) -> Flags:
 
 def _print_version(wanted: bool) -> None:
     if wanted:
-        print(f"lockstep {about.version()}")
+        print(f"lockstep {release()}")
         raise typer.Exit
 
 

@@ -16,7 +16,7 @@ from lockstep.launcher.cli.flags import Flags
 from lockstep.launcher.cluster import follower
 from lockstep.launcher.cluster.leader import Cluster
 from lockstep.launcher.cluster.link import Secret
-from lockstep.launcher.host import about, machine, placement, ports
+from lockstep.launcher.host import machine, placement, ports
 from lockstep.launcher.host.instance import Instance
 from lockstep.launcher.host.machine import Gpus
 from lockstep.launcher.host.placement import Layout, Seat
@@ -31,6 +31,7 @@ from lockstep.launcher.supervise.process import Process, Spawner
 from lockstep.launcher.supervise.signals import Stopper
 from lockstep.launcher.supervise.supervisor import Supervisor
 from lockstep.proto.control import Serving
+from lockstep.proto.release import release
 from lockstep.proto.runtime.errors import StartupError
 from lockstep.proto.runtime.files import read_json
 from lockstep.proto.settings import ModelSettings
@@ -181,7 +182,7 @@ def _facts(parts: _Launch) -> dict[str, str]:
         **asdict(settings.batch_limits(parts.flags)),
     }
     return {
-        "Lockstep version": about.version(),
+        "Lockstep version": release(),
         "model (by config and weights)": models.sample_hash(Path(model.path)),
         "model's commit": model.sha or "none (a folder)",
         **{"--" + name.replace("_", "-"): "unset" if value is None else str(value) for name, value in flags.items()},

@@ -8,26 +8,15 @@ import hashlib
 import re
 
 REVISIONS = {
-    "cpu": 1,  # the C++ kernels, and all of the shard that feeds them
-    "cuda": 1,  # the Triton kernels, likewise
-    "router": 1,  # what a request becomes: prompt ids, sampling record, grammar masks and where it ends
+    "cpu": 2,  # the C++ kernels, and all of the shard that feeds them
+    "cuda": 2,  # the Triton kernels, likewise
+    "router": 2,  # what a request becomes: prompt ids, sampling record, grammar masks and where it ends
 }
-INTEGER_NUMERICS = "; arithmetic=integer"  # ends a shard's description of what decides its bits
 
 
-def fingerprint(numerics: str, *others: object) -> str:
-    in_float = _named((numerics.removesuffix(INTEGER_NUMERICS), *others))
-    return in_integers(in_float) if numerics.endswith(INTEGER_NUMERICS) else in_float
+def fingerprint(*deciding: object) -> str:
+    return f"fp_{hashlib.sha256(repr(deciding).encode()).hexdigest()[:16]}"
 
 
 def with_weights(numerics: str, digest: str) -> str:
     return re.sub(r"(?<=; weights=)\w+", digest, numerics)
-
-
-def in_integers(float_fingerprint: str) -> str:
-    """The same launch's with integer arithmetic. Two fingerprints thus show when that is all they differ in."""
-    return _named((float_fingerprint, INTEGER_NUMERICS))
-
-
-def _named(deciding: tuple[object, ...]) -> str:
-    return f"fp_{hashlib.sha256(repr(deciding).encode()).hexdigest()[:16]}"

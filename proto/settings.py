@@ -123,11 +123,12 @@ class RouterSettings:
     secret: str | None = field(default=None, repr=False)
 
     hostname: str = "127.0.0.1"
+    host_name: str = "localhost"  # that address as it was typed
     http_fd: int = -1  # inherited, bound but not yet listening
     prometheus_fd: int | None = None  # likewise
     grpc_port: int | None = None
     grpc_uds: str | None = None
-    api_key: str | None = field(default=None, repr=False)
+    api_keys: tuple[str, ...] = field(default=(), repr=False)
     cors_allow_origin: tuple[str, ...] = ()
     payload_limit: int = 2_000_000
     compute_type: str | None = None

@@ -9,6 +9,7 @@ import threading
 from contextlib import AsyncExitStack, suppress
 
 from lockstep.proto.control import Channel, ReplicaLost, ReplicaStarted, Serving
+from lockstep.proto.release import VERSION, commit
 from lockstep.proto.settings import MTP, RouterSettings
 from lockstep.router.api import table
 from lockstep.router.engine.fleet import Fleet
@@ -57,6 +58,7 @@ class Router:
         if settings.draft_model and settings.draft_model.model_id != MTP:
             check_same_vocabulary(settings.model, settings.draft_model)
         table.build_validators()
+        commit()  # read now, while the checkout is the one that was imported
         metrics = Metrics()
         reporter = Reporter(metrics, self._tracer())
         serves_grpc = settings.grpc_port is not None or settings.grpc_uds is not None
@@ -72,7 +74,7 @@ class Router:
         metrics.start(info.max_input_tokens, info.max_total_tokens, fleet.stats)
         service = Service(settings, text, fleet, info, reporter)
         metrics.watch_budget(lambda: service.budget.held_bytes)
-        served = {"model_id": settings.model.model_id, "fingerprint": service.fingerprint, "version": service.version}
+        served = {"model_id": settings.model.model_id, "fingerprint": service.fingerprint, "version": VERSION}
         metrics.describe(**served)
         service.catalog.on_change = lambda: metrics.describe(**served | {"fingerprint": service.fingerprint})
         log.info("Loaded", extra={"fields": served})

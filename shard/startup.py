@@ -8,7 +8,7 @@ from functools import partial
 import grpc
 import torch
 
-from lockstep.proto.revisions import INTEGER_NUMERICS, REVISIONS
+from lockstep.proto.revisions import REVISIONS
 from lockstep.proto.runtime.pretrained import Helper
 from lockstep.proto.settings import ShardSettings
 from lockstep.proto.shard_pb2 import Capacity, InfoResponse
@@ -65,6 +65,7 @@ def describe(planner: Planner, device: Device, weights: ModelWeights, capacity: 
         "revision": REVISIONS[planner.footprint.device_type],
         "config": config.digest,
         "weights": weights.digest,
+        "arithmetic": "integer" if config.formats.integer else "float",
         "KV type": planner.kv_dtype_name,
     }
     return InfoResponse(
@@ -73,8 +74,7 @@ def describe(planner: Planner, device: Device, weights: ModelWeights, capacity: 
         device_type=planner.footprint.device_type,
         device_name=device.name,
         dtype=config.dtype_name,
-        numerics="; ".join(f"{name}={value}" for name, value in numerics.items())
-        + INTEGER_NUMERICS * config.formats.integer,
+        numerics="; ".join(f"{name}={value}" for name, value in numerics.items()),
         vocab_size=config.vocab_size,
         sliding_window=config.sliding_window,
         capacity=capacity,

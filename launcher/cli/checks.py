@@ -29,16 +29,14 @@ def check_flags(flags: Flags) -> None:
         raise StartupError("--draft-model needs --speculate, the most tokens to draft per step; try --speculate 4")
     if flags.update_dir and not os.path.isdir(flags.update_dir):
         raise StartupError(f"--update-dir {flags.update_dir} is not a folder; make it first")
-    if flags.api_key is not None and not flags.api_key.strip():
-        raise UsageError("the API key is empty; give a key, or leave --api-key out to serve without one")
+    if not flags.api_key and "API_KEY" in os.environ:
+        raise UsageError("API_KEY is set but empty; give a key, or unset it to serve without one")
     if flags.tokenizer_config_path and not os.path.isfile(flags.tokenizer_config_path):
         raise StartupError(f"--tokenizer-config-path {flags.tokenizer_config_path} is not a file; check the path")
     if flags.node_rank >= flags.nnodes:
         raise StartupError(f"--node-rank {flags.node_rank} must be below --nnodes, which is {flags.nnodes}")
     _check_token_limits(flags)
     _check_ports(flags)
-    if flags.api_key is None and os.environ.get("API_KEY") == "":
-        log.warning("API_KEY is set but empty, so no key is required")
     if flags.quantize in STAND_INS:
         log.warning("--quantize %s is served as %s, which rounds otherwise", flags.quantize, STAND_INS[flags.quantize])
     for source, declared in given:

@@ -14,6 +14,8 @@ from lockstep.launcher.cli.values import (
     FRACTION,
     GPU_NAMES,
     GPU_SIZE,
+    HOST,
+    KEY,
     PATH,
     PORT,
     SECONDS,
@@ -171,9 +173,9 @@ class Flags:
     validation_workers: int = _requests(integer(1, 1024), 2, "Threads that tokenize.")
     disable_grammar_support: bool = _requests(SWITCH, False, "Refuse requests that need a grammar.")
     generation_config: str = _requests(
-        choice("none", "auto", unlisted=("vllm",)),
-        "none",
-        "With auto, the OpenAI and Anthropic routes default to the sampling in the model's generation_config.json.",
+        choice("auto", "none", unlisted=("vllm",)),
+        "auto",
+        "auto: the OpenAI and Anthropic routes default to the sampling in the model's generation_config.json. Or none.",
     )
     tool_call_format: str | None = _requests(
         choice(*TOOL_CALL_FORMATS), None, f"One of {', '.join(TOOL_CALL_FORMATS)}. Unset: the chat template's."
@@ -185,16 +187,25 @@ class Flags:
         SWITCH, False, "Prompt logprobs, which are always on.", env=("ENABLE_PREFILL_LOGPROBS", "REQUEST_LOGPROBS")
     )
 
-    hostname: str = _network(text("IP"), "0.0.0.0", "An IP address, or localhost. Any other name means the default.")
+    hostname: str = _network(
+        HOST, "127.0.0.1", "The address or name to listen on; 0.0.0.0 is every interface. The variable takes no name."
+    )
     port: int = _network(PORT, 3000, "The HTTP port; 0 picks a free one.", short="-p")
     grpc_port: int | None = _network(PORT, None, "Serve gRPC to clients on this port; 0 picks a free one.")
     grpc_uds: str | None = _network(PATH, None, "Serve gRPC to clients on this Unix socket, as TGI's shards do.")
     prometheus_port: int | None = _network(PORT, None, "Serve /metrics on this port too.")
-    api_key: str | None = _network(
-        text("KEY"), None, "Require this bearer token. Prefer API_KEY: ps shows a command line.", secret=True
+    api_key: tuple[str, ...] = _network(
+        KEY,
+        (),
+        "Require this bearer token. Repeatable. Prefer API_KEY, with one key per line: ps shows a command line.",
+        secret=True,
+        env_separator=r"\s*\n\s*",
     )
     cors_allow_origin: tuple[str, ...] = _network(
-        text("ORIGIN"), (), "An origin that browsers may call from. Repeatable. Unset: any.", env_separator=r"[,\s]+"
+        text("ORIGIN"),
+        (),
+        "An origin whose web pages may call the server, or * for any. Repeatable.",
+        env_separator=r"[,\s]+",
     )
     shard_uds_path: str = _network(PATH, "/tmp/text-generation-server", "The prefix of the private run directory.")
 

@@ -113,8 +113,7 @@ def _find(name: str, declared: Flag, typed: Any, environ: Mapping[str, str]) -> 
         return declared.spelling(name), list(typed) if declared.env_separator else [str(typed)]
     for variable in declared.variables(name):
         text = environ.get(variable, "")
-        # Kubernetes sets PROMETHEUS_PORT=tcp://... in every pod of a namespace that has a service of that name.
-        if text and not (declared.kind is values.PORT and text.startswith(("tcp://", "udp://"))):
+        if text and not declared.kind.is_ambient(text):
             parts = re.split(declared.env_separator, text) if declared.env_separator else [text]
             return variable, [part for part in parts if part]
     return "", []

@@ -1,10 +1,11 @@
 """Parsers for the values of flags. Each raises ValueError with what it expected."""
 
+import ipaddress
 import json
 import math
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 _FLOAT32_RANGE = (1.2e-38, 3.4e38)  # numbers reach the kernels in that type
@@ -26,6 +27,7 @@ GPU_NAMES = ", ".join(_GPU_SIZES)
 class Kind:
     metavar: str
     parse: Callable[[str], Any]
+    is_ambient: Callable[[str], bool] = lambda text: False  # of a variable that was set for some other purpose
 
 
 def integer(least: int, most: int = 2**31 - 1, metavar: str = "N") -> Kind:
@@ -90,6 +92,21 @@ def _gpu_size(text: str) -> int:
         raise ValueError(f"a size such as 80GiB, or one of {GPU_NAMES}") from None
 
 
+def _key(text: str) -> str:
+    if not text.strip():
+        raise ValueError("a key that is not empty; to serve without one, leave it out")
+    return text.strip()
+
+
+def _is_machine_name(text: str) -> bool:
+    """Shells, containers and batch schedulers set HOSTNAME to a machine's name, which asks for nothing."""
+    try:
+        ipaddress.ip_address(text.strip("[]"))
+    except ValueError:
+        return text.lower() != "localhost"
+    return False
+
+
 def _batch_sizes(text: str) -> tuple[int, ...]:
     try:
         return tuple(sorted({integer(0, 65536).parse(size) for size in text.split(",")} - {0}))
@@ -112,7 +129,10 @@ def _assignment(text: str) -> tuple[str, Any]:
 BOOLEAN = Kind("BOOL", _boolean)
 SWITCH = Kind("", _boolean)  # takes no value on the command line, and true or false from the environment
 COUNT = integer(1)
-PORT = integer(0, 65535, "PORT")
+# Kubernetes sets PROMETHEUS_PORT=tcp://... in every pod of a namespace that has a service of that name.
+PORT = replace(integer(0, 65535, "PORT"), is_ambient=lambda text: text.startswith(("tcp://", "udp://")))
+HOST = Kind("HOST", str, _is_machine_name)
+KEY = Kind("KEY", _key)
 PATH = text("PATH")
 SIZE = Kind("SIZE", _size)
 GPU_SIZE = Kind("GPU", _gpu_size)

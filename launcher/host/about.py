@@ -1,4 +1,4 @@
-"""What --version and --env print."""
+"""What --env prints."""
 
 import contextlib
 import os
@@ -8,12 +8,9 @@ from importlib import metadata
 from lockstep.launcher.cli.flags import Flags
 from lockstep.launcher.cli.options import declarations
 from lockstep.launcher.host import machine
+from lockstep.proto.release import release
 
 _PACKAGES = ("torch", "triton", "tokenizers", "grpcio", "aiohttp", "llguidance", "huggingface-hub")
-
-
-def version() -> str:
-    return metadata.version("lockstep-inference")
 
 
 def environment(flags: Flags) -> str:
@@ -30,7 +27,7 @@ def environment(flags: Flags) -> str:
     return "\n".join(
         [
             "Runtime environment:",
-            f"Lockstep {version()}, Python {platform.python_version()}, {platform.platform()}",
+            f"Lockstep {release()}, Python {platform.python_version()}, {platform.platform()}",
             f"Packages: {', '.join(packages)}",
             f"CPUs: {cpus.count} on {len(cpus.nodes)} NUMA node(s), cgroup quota {cpus.quota:g}",
             f"GPUs: {', '.join(f'{size / 2**30:.1f} GiB' for size in gpus.sizes) or gpus.absent}",

@@ -11,6 +11,7 @@ from lockstep.router.http.routes import ErrorShape
 
 _ANTHROPIC_TYPES = {
     401: "authentication_error",
+    403: "permission_error",
     413: "request_too_large",
     424: "api_error",
     429: "rate_limit_error",

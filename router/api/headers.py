@@ -15,6 +15,13 @@ def name_ignored(exchange: Exchange, fields: Sequence[str]) -> None:
         exchange.headers["x-ignored-fields"] = ", ".join(fields[:_MOST_NAMED])
 
 
+def served_name(exchange: Exchange) -> str:
+    """Of the adapter or the model that answers, whatever the request called it."""
+    first = exchange.ticket.generations[0]
+    adapter = first.request.adapter_id or first.request.model if first.job.weights.adapter else None
+    return adapter or exchange.service.settings.model.model_id
+
+
 def stream_headers(exchange: Exchange, generations: Sequence[Generation]) -> dict[str, str]:
     """What is known before the first token."""
     service = exchange.service
@@ -26,6 +33,8 @@ def stream_headers(exchange: Exchange, generations: Sequence[Generation]) -> dic
         "x-compute-characters": str(sum(len(prompt) for prompt in prompts if isinstance(prompt, str))),
         "x-system-fingerprint": generations[0].job.weights.fingerprint,
     }
+    if day := exchange.ticket.template_date:
+        headers["x-template-date"] = day.isoformat()
     if replicas := sorted({each.job.replica for each in generations if each.job.replica is not None}):
         headers["x-replica"] = ",".join(map(str, replicas))
     return headers

@@ -4,15 +4,16 @@ import asyncio
 import json
 from collections.abc import Sequence
 from functools import cache
-from importlib.metadata import version
 from importlib.resources import files
 from typing import Any, Literal
 
 from aiohttp import web
 from pydantic import TypeAdapter
 
+from lockstep.proto.release import VERSION
 from lockstep.router.api.errors import TGI_ERRORS
-from lockstep.router.http.routes import PATH_PARAMETER, Exchange, KeyHeader, Route
+from lockstep.router.http.routes import PATH_PARAMETER, Exchange, Route
+from lockstep.router.requests.caller import KeyHeader
 
 _ERRORS_WITH_A_BODY = {
     400: "The body is not JSON",
@@ -46,7 +47,7 @@ def document(routes: Sequence[Route], has_key: bool) -> dict[str, Any]:
         "info": {
             "title": "Lockstep",
             "description": "TGI's, OpenAI's and Anthropic's APIs. The same request gets the same answer.",
-            "version": version("lockstep-inference"),
+            "version": VERSION,
             "license": {"name": "Apache-2.0", "identifier": "Apache-2.0"},
         },
         "paths": paths,

@@ -34,7 +34,7 @@ def build_validators() -> None:
 
 def main_port(service: Service, metrics: Metrics) -> Dispatcher:
     routes = [*ROUTES, *(updates.ROUTES if service.settings.adapters.update_dir else ()), status.metrics_route(metrics)]
-    return Dispatcher([*routes, *docs_routes(routes, bool(service.settings.api_key))], TGI_ERRORS, service, metrics)
+    return Dispatcher([*routes, *docs_routes(routes, bool(service.settings.api_keys))], TGI_ERRORS, service, metrics)
 
 
 def metrics_port(service: Service, metrics: Metrics) -> Dispatcher:

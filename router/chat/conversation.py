@@ -1,5 +1,6 @@
 """A conversation as every chat API hands it in, and how it becomes a request."""
 
+import datetime
 import json
 import sys
 from collections.abc import Mapping, Sequence
@@ -30,6 +31,7 @@ class Conversation:
     parallel_calls: bool = True
     tool_prompt: str | None = None  # appended to the last message when tools are offered
     template_variables: Mapping[str, Any] | None = None
+    date: datetime.date | None = None  # what the template takes for today. None: the day in UTC
     add_special_tokens: bool = False  # the tokenizer's own, on top of those that the template writes
     separate_reasoning: bool | None = (
         None  # False: a thought is part of the text, with its tags. None: as the flag says
@@ -58,6 +60,7 @@ async def prepare(
         if conversation.tool_prompt:
             messages[-1] = {**messages[-1], "content": f"{messages[-1]['content']}\n---\n{conversation.tool_prompt}"}
     variables = _template_variables(conversation)
+    ticket.template_date = conversation.date or datetime.datetime.now(datetime.UTC).date()
     prompt = await service.templates.render(messages, tools or None, variables)
     ticket.hold.reserve(sys.getsizeof(prompt))
 

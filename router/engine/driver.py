@@ -67,7 +67,7 @@ class Driver:
             unscored=range(job.scored, len(job.prompt) - 1 if job.prompt_logprobs else 0),
             constrained=job.constraint is not None,
             adapter=job.weights.adapter,
-            root=job.weights.fingerprint.encode(),
+            root=job.cache_root.encode(),
         )
         self._jobs[sequence] = job
         self._sequences[job] = sequence

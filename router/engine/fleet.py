@@ -88,7 +88,7 @@ class Fleet:
             job.replica = job.wanted_replica
         elif len(self._drivers) > 1:
             loads = {replica: driver.load for replica, driver in self._drivers.items()}
-            job.replica = self._balancer.choose(job.prompt, loads, job.weights.fingerprint)
+            job.replica = self._balancer.choose(job.prompt, loads, job.cache_root)
         else:
             job.replica = next(iter(self._drivers), None)
         if job.replica is not None:

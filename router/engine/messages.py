@@ -44,6 +44,7 @@ class Job:
     sampling: Sampling  # with its seed and prompt length
     max_new_tokens: int  # not 0
     weights: Weights = Weights()
+    cache_scope: str = ""  # cached prefixes are shared only within it
     eos_ids: Collection[int] = ()
     prompt_logprobs: bool = False
     constraint: Constraint | None = None
@@ -57,6 +58,11 @@ class Job:
     deaths: int = 0  # of replicas that were computing it
     resume_from: Sequence[int] = ()  # the prompt and the output so far, as the last of those left them
     masking: asyncio.Future[list[bytes]] | None = None  # its next token's masks, which a failover carries along
+
+    @property
+    def cache_root(self) -> str:
+        """The prefix cache's name for its empty prefix."""
+        return self.weights.fingerprint + self.cache_scope
 
 
 @dataclass(slots=True)

@@ -1,6 +1,5 @@
-"""What every request goes through on its way to a handler: CORS, routing, the API key, its body, and errors."""
+"""What every request goes through on its way to a handler: its origin, route, API key and body, and errors."""
 
-import hmac
 import logging
 import re
 from collections.abc import Iterable
@@ -12,9 +11,11 @@ from aiohttp import web
 from lockstep.router.errors import HttpError, InvalidRequest, RequestError
 from lockstep.router.http.bodies import read_body
 from lockstep.router.http.connections import Connection, Phase
-from lockstep.router.http.routes import PATH_PARAMETER, ErrorShape, Exchange, KeyHeader, Route
+from lockstep.router.http.origins import Origins, preflight_response
+from lockstep.router.http.routes import PATH_PARAMETER, ErrorShape, Exchange, Route
 from lockstep.router.observability.metrics import Metrics
 from lockstep.router.observability.reporter import Origin
+from lockstep.router.requests.caller import BEARER, X_API_KEY, Caller, KeyHeader
 from lockstep.router.requests.service import Service
 
 log = logging.getLogger(__name__)
@@ -27,7 +28,7 @@ class Dispatcher:
         self._error_shape = error_shape
         self._service = service
         self._metrics = metrics
-        self._origins = frozenset(service.settings.cors_allow_origin or ["*"])
+        self._origins = Origins(service.settings.cors_allow_origin, service.settings.host_name)
         self._routes: dict[str, dict[str, Route]] = {}
         for route in routes:
             methods = ("GET", "HEAD") if route.method == "GET" else (route.method,)
@@ -39,19 +40,22 @@ class Dispatcher:
     async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
         path, parameters = self._match(request.path)
         methods = self._routes.get(path, {})
-        headers = self._cors_headers(request)
+        headers = self._origins.headers(request)
+        shape = next((route.error_shape for route in methods.values()), None) or self._error_shape
+        refusal = self._origins.refusal(request, self._has_key(request, (BEARER, X_API_KEY)))
         if route := methods.get(request.method):
-            response = await self._serve(route, request, headers, parameters)
+            response = await self._serve(route, request, headers, parameters, refusal)
+        elif refusal:
+            response = _error_response(shape, request, refusal, headers)
         elif not methods:
             error = HttpError(404, "There is no such route: see /docs", "not_found")
-            response = _error_response(self._error_shape, request, error, headers)
+            response = _error_response(shape, request, error, headers)
         else:
             headers["allow"] = allowed = ", ".join([*methods, "OPTIONS"])
             if request.method == "OPTIONS":
-                response = _preflight_response(headers)
+                response = preflight_response(headers)
             else:
                 error = HttpError(405, f"{path} takes {allowed}", "method_not_allowed")
-                shape = next(iter(methods.values())).error_shape or self._error_shape
                 response = _error_response(shape, request, error, headers)
         # Never a path that a client made up: each label is a time series.
         self._metrics.responded(path if methods else "other", response.status)
@@ -70,19 +74,25 @@ class Dispatcher:
         return path, {}
 
     async def _serve(
-        self, route: Route, request: web.BaseRequest, headers: dict[str, str], parameters: dict[str, str]
+        self,
+        route: Route,
+        request: web.BaseRequest,
+        headers: dict[str, str],
+        parameters: dict[str, str],
+        refusal: HttpError | None,
     ) -> web.StreamResponse:
         service, connection = self._service, cast(Connection, request.protocol)
-        guarded = route.auth and service.settings.api_key
-        allowed = not guarded or any(self._has_key(request, header) for header in route.auth)
-        ticket = service.open(Origin.of(route.path, route.generates and allowed, request.headers))
+        if not refusal and route.auth and service.settings.api_keys and not self._has_key(request, route.auth):
+            wanted = " or ".join(f"`{each.name}: {f'{each.scheme} <API key>'.strip()}`" for each in route.auth)
+            refusal = HttpError(401, f"The request needs the header {wanted}", "unauthorized")
+        origin = Origin.of(route.path, route.generates and not refusal, request.headers)
+        ticket = service.open(origin, Caller.of(request.headers))
         if route.body:
             headers["x-request-id"] = ticket.origin.request_id or ticket.id
         exchange = Exchange(service, ticket, request, headers, route.error_shape or self._error_shape)
         try:
-            if not allowed:
-                wanted = " or ".join(f"`{each.name}: {f'{each.scheme} <API key>'.strip()}`" for each in route.auth)
-                raise HttpError(401, f"The request needs the header {wanted}", "unauthorized")
+            if refusal:
+                raise refusal
             if route.generates:
                 ticket.wanted_replica = self._wanted_replica(request)
             connection.enter(Phase.BODY if route.body else Phase.SERVING)
@@ -96,44 +106,21 @@ class Dispatcher:
             else:
                 log.exception("A request to %s failed", route.path)
                 ticket.error = RequestError("Internal error: see the server's log")
+            origin.statuses = exchange.error_shape.statuses
             if request.writer.output_size:  # the status is out, so only a missing last chunk can tell
                 raise ConnectionAbortedError from error
             return _error_response(exchange.error_shape, request, ticket.error, headers)
         finally:
             service.close(ticket)
 
-    def _has_key(self, request: web.BaseRequest, header: KeyHeader) -> bool:
-        given = request.headers.get(header.name, "")
-        scheme, _, key = given.partition(" ") if header.scheme else ("", "", given)
-        matches = hmac.compare_digest(_raw(key.strip()), _raw(self._service.settings.api_key or ""))
-        return matches and scheme.lower() == header.scheme.lower()
+    def _has_key(self, request: web.BaseRequest, headers: Iterable[KeyHeader]) -> bool:
+        return any(header.has_one_of(self._service.settings.api_keys, request.headers) for header in headers)
 
     def _wanted_replica(self, request: web.BaseRequest) -> int | None:
         given, count = request.headers.get("x-replica"), self._service.settings.num_replicas
         if given is not None and given not in map(str, range(count)):
             raise InvalidRequest(f"the header `x-replica` must be a number from 0 to {count - 1}")
         return None if given is None else int(given)
-
-    def _cors_headers(self, request: web.BaseRequest) -> dict[str, str]:
-        if "*" in self._origins:
-            return {"access-control-allow-origin": "*", "access-control-expose-headers": "*"}
-        page = request.headers.get("origin")
-        if page in self._origins:
-            return {"access-control-allow-origin": page, "access-control-expose-headers": "*", "vary": "origin"}
-        return {"vary": "origin"}
-
-
-def _raw(text: str) -> bytes:
-    return text.encode(errors="surrogateescape")
-
-
-def _preflight_response(headers: dict[str, str]) -> web.Response:
-    if "access-control-allow-origin" in headers:
-        headers["access-control-allow-methods"] = "GET, POST"
-        # The wildcard, for the headers that SDKs add, does not cover `authorization`.
-        headers["access-control-allow-headers"] = "authorization, content-type, *"
-        headers["access-control-max-age"] = "600"
-    return web.Response(headers=headers)
 
 
 def _error_response(

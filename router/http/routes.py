@@ -12,21 +12,11 @@ from pydantic import BaseModel
 from lockstep.router.errors import RequestError
 from lockstep.router.http import sse
 from lockstep.router.http.encoding import PIECE_BYTES, json_parts, pieces
+from lockstep.router.requests.caller import BEARER, KeyHeader
 from lockstep.router.requests.service import Service
 from lockstep.router.requests.ticket import Ticket
 
 PATH_PARAMETER = re.compile(r"\{(\w+)\}")
-
-
-@dataclass(frozen=True)
-class KeyHeader:
-    """A header in which a client may send the --api-key."""
-
-    name: str
-    scheme: str = ""  # the word before the key, if there is one
-
-
-BEARER = KeyHeader("Authorization", "Bearer")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -24,6 +24,7 @@ class Origin:
     request_id: str | None = None
     traceparent: str | None = None
     tracestate: str | None = None
+    statuses: Mapping[int, int] = field(default_factory=dict)  # those that its API has in place of TGI's
     arrived_ns: int = field(default_factory=time.time_ns)
 
     @classmethod
@@ -52,7 +53,8 @@ class Reporter:
         if origin.generates:
             self._metrics.request_failed(_failure(error))
         if error:
-            fields = _line(origin, reply_id, {"status": error.status, "err": error.error_type})
+            status = origin.statuses.get(error.status, error.status)
+            fields = _line(origin, reply_id, {"status": status, "err": error.error_type})
             # A probe gets a 503 every few seconds for as long as the server drains.
             log.log(logging.DEBUG if error.status == 503 else logging.INFO, "Refused", extra={"fields": fields})
 

@@ -73,6 +73,10 @@ class Catalog:
         self._paused = False
         self._announce()
 
+    def drain(self) -> None:
+        """The server is shutting down."""
+        self.resume()
+
     async def update_weights(self, folder: str) -> None:
         await self._in_turn(self._load(0, folder))
 

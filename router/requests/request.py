@@ -24,7 +24,8 @@ class Request:
     prompt: str | tuple[int, ...] = ""
     model: str | None = None  # the model's name or an adapter's
     adapter_id: str | None = None  # only an adapter's
-    choices: int = 1  # each is a sequence of its own, and choice i is seeded `seed + i`
+    cache_salt: str | None = None
+    choices: int = 1  # each is a sequence of its own, with a seed of its own
     add_special_tokens: bool = True
     truncate: int | None = None
     truncate_end: bool = False  # True: the prompt's first tokens are kept, and not its last

@@ -3,16 +3,11 @@
 import asyncio
 import itertools
 import logging
-import secrets
 import time
-from array import array
 from collections import Counter
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
-from importlib.metadata import version
-from typing import TypeVar
 
 from lockstep.proto.settings import RouterSettings
 from lockstep.router import limits
@@ -22,31 +17,26 @@ from lockstep.router.engine.replica import FleetInfo
 from lockstep.router.errors import GenerationError, InvalidRequest, Overloaded, RequestError, Unavailable
 from lockstep.router.observability.reporter import Origin, Reporter
 from lockstep.router.requests import validation
+from lockstep.router.requests.caller import Caller
 from lockstep.router.requests.catalog import Catalog
 from lockstep.router.requests.generation import Generation, token_counts
 from lockstep.router.requests.memory_budget import Hold, MemoryBudget
+from lockstep.router.requests.prompts import Prompts
 from lockstep.router.requests.request import Request
+from lockstep.router.requests.seeds import choice_seed, draw_seed
 from lockstep.router.requests.ticket import Ticket
-from lockstep.router.requests.token_filter import TokenFilter, TokenRules
+from lockstep.router.requests.token_filter import TokenFilter
 from lockstep.router.requests.transcript import Transcript, token_bytes
 from lockstep.router.requests.turns import Turns
-from lockstep.router.text.detokenizer import Detokenizer, decode
+from lockstep.router.text.detokenizer import Detokenizer
 from lockstep.router.text.grammar.compiler import GRAMMAR_BYTES_PER_CHAR, GrammarCompiler
 from lockstep.router.text.loading import ModelText
-from lockstep.router.text.tokenizer import WINDOW_CHARS, Pieces
 
 log = logging.getLogger(__name__)
 
-# Up to here, tokenizing takes less of the event loop's time than waking a thread and being woken by it.
-_INLINE_CHARS = 512
-_DRAWN_SEED_BITS = 52  # so that a seed survives JavaScript and jq, whose numbers are doubles
 _SEQUENCE_BYTES = 8 << 10
 _TOKENS_AHEAD = 64  # of a generation's output are put in the budget at once
-_TEXT_COPIES = 6  # of a detokenized text's bytes: up to four as a string, its JSON, and the socket's
-_BAD_WORD_BYTES_PER_CHAR = 160  # two spellings, as lists of Python integers
 _PROMPT_TOKEN_BYTES = 8  # its id, here and in the scheduler
-
-Result = TypeVar("Result")
 
 
 class Service:
@@ -59,9 +49,9 @@ class Service:
         self.info = info
         self.tokenizer = text.tokenizer
         self.templates = text.templates
-        self.version = version("lockstep-inference")
-        texts, defaults = text.digest + (settings.tool_call_format or ""), sorted(settings.sampling_defaults.items())
-        deciding = (texts, settings.watermark_gamma, settings.watermark_delta, *defaults)
+        self.prompts = Prompts(text.tokenizer, info, settings.validation_workers)
+        watermark, defaults = (settings.watermark_gamma, settings.watermark_delta), settings.sampling_defaults
+        deciding = (text.digest, settings.tool_call_format, watermark, sorted(defaults.items()))
         self.catalog = Catalog(settings, fleet.contents, info.numerics, deciding)
         self.max_sequences = settings.limits.max_concurrent_requests * settings.num_replicas
         self.draining = False
@@ -73,15 +63,14 @@ class Service:
         self._fleet = fleet
         self._reporter = reporter
         self._grammars = GrammarCompiler(text.tokenizer, info.vocab_size, settings.helper_bytes)
-        self._workers = ThreadPoolExecutor(settings.validation_workers, "tokenize")
         self._slots_taken = 0  # by sequences being prepared, queued or running
         self._running: dict[Job, tuple[Ticket, Generation]] = {}
         self._idle = asyncio.Event()
 
-    def open(self, origin: Origin) -> Ticket:
+    def open(self, origin: Origin, caller: Caller) -> Ticket:
         """The first thing for every call of a client. The caller must `close` the ticket."""
         self._reporter.arrived(origin)
-        return Ticket(origin, Hold(self.budget))
+        return Ticket(origin, caller, Hold(self.budget))
 
     def admit(self, ticket: Ticket, requests: Sequence[Request]) -> None:
         """Checks all but the prompts, and takes a slot for each choice, or for none.
@@ -112,13 +101,13 @@ class Service:
         """Submits every choice of every request, or none. Their output is read through the ticket."""
         self.admit(ticket, requests)
         # Whatever the number of choices, a prompt is tokenized, checked and scored once, and a grammar compiled once.
-        prompts = [await self._tokenize_prompt(request) for request in requests]
+        prompts = [await self.prompts.encode(request) for request in requests]
         grammars = Counter(request.grammar for request in requests for _ in range(request.choices))
         ticket.hold.reserve(
             sum(_held_bytes(request, len(ids)) for request, (ids, _) in zip(requests, prompts, strict=True))
             + sum(grammar.chars * GRAMMAR_BYTES_PER_CHAR for grammar in grammars if grammar)
         )
-        rules = [await self._token_rules(ticket, request) for request in requests]
+        rules = [await self.prompts.token_rules(ticket, request) for request in requests]
         states = {each: await self._grammars.compile(each, count) for each, count in grammars.items() if each}
         try:
             await self.catalog.wait_for(requests)
@@ -174,24 +163,6 @@ class Service:
             self._reporter.left_early(ticket.origin, ticket.id, ticket.error)
         ticket.error = None  # its traceback leads back here, and the cycle would keep the request's body
 
-    async def tokenize(self, ticket: Ticket, text: str, add_special_tokens: bool) -> Pieces:
-        limit = max(limits.MAX_TOKENIZE_TOKENS, self.info.max_input_tokens)
-        pieces = await self._with_text(
-            text, lambda: Pieces(text, itertools.islice(self.tokenizer.pieces(text, add_special_tokens), limit + 1))
-        )
-        if len(pieces) > limit:
-            raise InvalidRequest(f"`inputs` must have at most {limit} tokens to be tokenized; send it in parts")
-        ticket.hold.reserve(pieces.held_bytes)
-        return pieces
-
-    async def detokenize(self, ticket: Ticket, ids: Sequence[int]) -> str:
-        if ids and max(ids) >= self.info.vocab_size:
-            raise InvalidRequest(f"`tokens` has token id {max(ids)}; the model knows 0 to {self.info.vocab_size - 1}")
-        spelt = self.tokenizer.token_bytes
-        size = await asyncio.wrap_future(self._workers.submit(lambda: sum(len(spelt[id]) for id in ids)))
-        ticket.hold.reserve(_TEXT_COPIES * size)
-        return await asyncio.wrap_future(self._workers.submit(decode, self.tokenizer, ids))
-
     @property
     def fingerprint(self) -> str:
         """Of the model, with its present weights and no adapter."""
@@ -204,7 +175,7 @@ class Service:
     async def drain(self) -> None:
         """Refuses new work and waits for the rest. What outlasts the drain timeout ends with an error."""
         self.draining = True
-        self.catalog.resume()
+        self.catalog.drain()
         if self._slots_taken:
             self._idle.clear()
             try:
@@ -215,7 +186,7 @@ class Service:
 
     def shut_down(self) -> None:
         """Ends the worker threads and helper processes, once no API calls in any more."""
-        self._workers.shutdown(cancel_futures=True)
+        self.prompts.close()
         self._grammars.close()
         self.templates.close()
 
@@ -233,16 +204,17 @@ class Service:
         if request.prompt_logprobs:
             scored_prompt = Transcript(Detokenizer(self.tokenizer), top_n)
             scored_prompt.append((ids[0], 0.0, [(-1, 0.0)] * top_n))  # nothing scores the first token
-        seed = secrets.randbits(_DRAWN_SEED_BITS) if request.seed is None else request.seed
+        seed = draw_seed() if request.seed is None else request.seed
         sampling = validation.sampling_record(request, self.settings, self.info.vocab_size, seed, len(ids), eos_ids)
         # A grammar allows an EOS only where nothing need follow, and nothing can after one.
         end_ids = request.stop_ids if request.ignore_eos and not request.grammar else request.stop_ids | eos_ids
         for index, constraint in enumerate(constraints):
             job = Job(
                 prompt=ids,
-                sampling=replace(sampling, seed=(seed + index) % 2**64),
+                sampling=replace(sampling, seed=choice_seed(seed, index)),
                 max_new_tokens=max_new_tokens,
                 weights=weights,
+                cache_scope=ticket.caller.cache_scope(request.cache_salt),
                 eos_ids=end_ids,
                 prompt_logprobs=request.prompt_logprobs and index == 0,
                 constraint=constraint,
@@ -253,34 +225,6 @@ class Service:
             self._running[job] = ticket, generation
             self.catalog.use(weights, 1)
             self._fleet.submit(job)
-
-    async def _tokenize_prompt(self, request: Request) -> tuple[Sequence[int], int]:
-        """Its ids, and how many tokens may follow them."""
-        prompt, most = request.prompt, self.info.max_input_tokens
-        if not prompt:
-            raise InvalidRequest("`inputs` cannot be empty")
-        ids: Sequence[int]
-        first, last = (request.truncate, None) if request.truncate_end else (None, request.truncate)
-        if isinstance(prompt, str):
-            encode = partial(self.tokenizer.encode, prompt, request.add_special_tokens, last=last)
-            ids = (await self._with_text(prompt, partial(encode, limit=most)))[:first]
-        else:
-            ids = prompt[-last:] if last else prompt[:first]
-        counted_all = len(ids) <= most or not isinstance(prompt, str) or len(prompt) <= WINDOW_CHARS
-        max_new_tokens = validation.new_token_limit(len(ids), request.max_new_tokens, self.info, counted_all)
-        validation.check_ids(ids, self.info.vocab_size)
-        return array("i", ids), max_new_tokens
-
-    async def _token_rules(self, ticket: Ticket, request: Request) -> TokenRules | None:
-        if not request.allowed_ids and not request.bad_words:
-            return None
-        vocab_size = self.info.vocab_size
-        ticket.hold.reserve(vocab_size + _BAD_WORD_BYTES_PER_CHAR * sum(map(len, request.bad_words)))
-        return await asyncio.wrap_future(self._workers.submit(TokenRules, request, self.tokenizer, vocab_size))
-
-    async def _with_text(self, text: str, work: Callable[[], Result]) -> Result:
-        validation.check_text(text)
-        return work() if len(text) <= _INLINE_CHARS else await asyncio.wrap_future(self._workers.submit(work))
 
     def _receive(self, ticket: Ticket, generation: Generation, message: JobMessage) -> None:
         if isinstance(message, NewTokens):

@@ -1,6 +1,7 @@
 """One call of a client, from its arrival to its last byte: what it holds, and how an API waits for its output."""
 
 import asyncio
+import datetime
 import secrets
 import time
 from collections.abc import AsyncIterator
@@ -8,6 +9,7 @@ from collections.abc import AsyncIterator
 from lockstep.router.errors import RequestError
 from lockstep.router.observability.metrics import Summary
 from lockstep.router.observability.reporter import Origin
+from lockstep.router.requests.caller import Caller
 from lockstep.router.requests.generation import Generation
 from lockstep.router.requests.memory_budget import Hold
 from lockstep.router.requests.request import DecodedToken
@@ -16,12 +18,14 @@ from lockstep.router.requests.request import DecodedToken
 class Ticket:
     """`Service.open` makes one, and `Service.close` is the one way out for an answer, a failure and a disconnect."""
 
-    def __init__(self, origin: Origin, hold: Hold) -> None:
+    def __init__(self, origin: Origin, caller: Caller, hold: Hold) -> None:
         self.origin = origin
+        self.caller = caller
         self.hold = hold
         self.id = secrets.token_hex(12)  # an API may give it a prefix, and the log has it as the reply does
         self.arrived_at = time.monotonic()
         self.wanted_replica: int | None = None
+        self.template_date: datetime.date | None = None  # the day that its chat template was given
         self.keepers = 1  # how many calls of `Service.close` it takes; a generate.v3 batch outlives its call
         self.checked = False  # it got as far as admission
         self.slots = 0  # of --max-concurrent-requests

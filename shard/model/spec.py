@@ -1,7 +1,4 @@
-"""What a model is: a tuple of layer specs, and what its layers share. The decoder knows a model only by these.
-
-Give a new field the default that the older families have, so that their fingerprints stay as they are.
-"""
+"""What a model is: a tuple of layer specs, and what its layers share. The decoder knows a model only by these."""
 
 import hashlib
 import json
@@ -203,8 +200,6 @@ class ModelSpec:
 
 
 def _described(value: Any) -> Any:
-    """As JSON, without the fields that have their defaults."""
     if is_dataclass(value):
-        given = ((field, getattr(value, field.name)) for field in fields(value) if field.compare)
-        return {field.name: _described(each) for field, each in given if each != field.default}
+        return {field.name: _described(getattr(value, field.name)) for field in fields(value) if field.compare}
     return list(map(_described, value)) if isinstance(value, tuple) else value

@@ -17,7 +17,6 @@ from lockstep.launcher.clients.batch.sender import Outcome, Sender
 from lockstep.launcher.clients.determinism import first_differences
 from lockstep.launcher.clients.probes import Answer, Token
 from lockstep.launcher.clients.terminal import printable
-from lockstep.proto.revisions import in_integers
 
 SAME, DIFFERENT, UNCHECKED, SKIPPED = "same", "different", "not checked", "error lines skipped"
 
@@ -77,13 +76,7 @@ def verify_file(path: Path, sender: Sender, sample: int | None, seed: int) -> tu
 def describe_change(was: str | None, now: str | None) -> str:
     if was == now:
         return f"The fingerprint is the same: {was}"
-    change = f"The fingerprint differs: {was} became {now}"
-    if was and was.startswith("0.1.0-"):  # the first release's, which had only the one arithmetic
-        return f"{change}. For that release's answers on a CPU, launch the server with --arithmetic float"
-    for arithmetic, float_one, integer_one in (("float", was, now), ("integer", now, was)):
-        if float_one and in_integers(float_one) == integer_one:
-            return f"{change}. Only the arithmetic differs: launch the server with --arithmetic {arithmetic}"
-    return change
+    return f"The fingerprint differs: {was} became {now}"
 
 
 def _differences(stored: StoredResult, fresh: StoredResult) -> list[str]:

@@ -8,7 +8,7 @@ from pydantic import Field, model_validator
 from lockstep.proto.settings import RouterSettings
 from lockstep.router.api.anthropic.content import TextBlock, Turn, as_messages
 from lockstep.router.api.openai.bodies.formats import schema_grammar
-from lockstep.router.api.openai.bodies.sampling import AtLeastOne, Count, Ignored, Name, SamplingFields
+from lockstep.router.api.openai.bodies.sampling import AtLeastOne, Count, Ignored, Name, SamplingFields, TemplateDate
 from lockstep.router.chat.conversation import Conversation
 from lockstep.router.chat.tools import OfferedTool
 from lockstep.router.http.bodies import Body, Items, JsonObject, optional
@@ -77,6 +77,7 @@ class MessagesRequest(SamplingFields):
     output_config: OutputConfig | None = optional("The form of the answer.")
     output_format: OutputFormat | None = optional("The older form of `output_config.format`.")
     chat_template_kwargs: JsonObject | None = optional("Variables for the chat template.")
+    template_date: TemplateDate = None
 
     context_management: Ignored = None
     container: Ignored = None
@@ -105,6 +106,7 @@ class MessagesRequest(SamplingFields):
             must_call=str(choice.name) if choice.type == "tool" else choice.type == "any",
             parallel_calls=not choice.disable_parallel_tool_use,
             template_variables=({"enable_thinking": True} if thinks else {}) | (self.chat_template_kwargs or {}),
+            date=self.template_date,
             separate_reasoning=self.separate_reasoning,
             reasoning_effort="none" if thinking and not thinks else effort,
             reasoning_budget=thinking.budget_tokens if thinking and thinks else None,

@@ -12,11 +12,12 @@ from lockstep.router.api.anthropic import replies
 from lockstep.router.api.anthropic.bodies import MessagesRequest
 from lockstep.router.api.blocks import Block, Blocks, Change, Closed, Grew
 from lockstep.router.api.errors import ANTHROPIC_ERRORS
-from lockstep.router.api.headers import answer_headers, name_ignored, stream_headers
+from lockstep.router.api.headers import answer_headers, name_ignored, served_name, stream_headers
 from lockstep.router.chat.conversation import render
 from lockstep.router.chat.reply import start_chat
 from lockstep.router.http import sse
-from lockstep.router.http.routes import BEARER, Exchange, KeyHeader, Route
+from lockstep.router.http.routes import Exchange, Route
+from lockstep.router.requests.caller import BEARER, X_API_KEY
 
 _STOP_REASONS: dict[str, replies.StopReason] = {
     "eos_token": "end_turn",
@@ -43,7 +44,7 @@ async def create_message(exchange: Exchange, body: MessagesRequest) -> web.Strea
             "id": ticket.id,
             "type": "message",
             "role": "assistant",
-            "model": body.model or service.settings.model.model_id,
+            "model": served_name(exchange),
             "content": map(_content, blocks.all) if blocks.finish else [],
             **_ending(blocks),
             "usage": _usage(blocks),
@@ -69,7 +70,7 @@ async def create_message(exchange: Exchange, body: MessagesRequest) -> web.Strea
 async def count_tokens(exchange: Exchange, body: MessagesRequest) -> web.StreamResponse:
     service, ticket = exchange.service, exchange.ticket
     rendered = await render(service, ticket, body.to_conversation(), body.to_request(service.settings))
-    pieces = await service.tokenize(ticket, str(rendered.prompt), rendered.add_special_tokens)
+    pieces = await service.prompts.tokenize(ticket, str(rendered.prompt), rendered.add_special_tokens)
     return await exchange.answer(replies.TokenCount(input_tokens=len(pieces)))
 
 
@@ -130,7 +131,7 @@ def _event(type: str, **fields: Any) -> Iterator[bytes]:
     return sse.named_frame_parts({"type": type, **fields})
 
 
-_KEYS = (KeyHeader("x-api-key"), BEARER)
+_KEYS = (X_API_KEY, BEARER)
 _EXAMPLE = {"messages": [{"role": "user", "content": "What is deep learning?"}], "max_tokens": 20}
 
 ROUTES = (

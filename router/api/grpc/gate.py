@@ -1,6 +1,5 @@
 """What every gRPC call goes through: the key check, its ticket, and the turning of refusals into statuses."""
 
-import hmac
 from collections.abc import Awaitable, Callable, Collection
 from typing import Any
 
@@ -11,6 +10,7 @@ from google.protobuf.message_factory import GetMessageClass
 
 from lockstep.router.errors import InvalidRequest, RequestError
 from lockstep.router.observability.reporter import Origin
+from lockstep.router.requests.caller import BEARER, Caller
 from lockstep.router.requests.service import Service
 
 Context = grpc.aio.ServicerContext[Any, Any]
@@ -62,9 +62,9 @@ class Gate:
             metadata = {key: value for key, value in context.invocation_metadata() or () if isinstance(value, str)}
             if self._is_refused(context.peer()):
                 await context.abort(grpc.StatusCode.PERMISSION_DENIED, "connect through the path of --grpc-uds")
-            if not self._has_key(metadata.get("authorization", "")):
+            if (keys := self._service.settings.api_keys) and not BEARER.has_one_of(keys, metadata):
                 await context.abort(grpc.StatusCode.UNAUTHENTICATED, "send the metadata `authorization: Bearer KEY`")
-            ticket = self._service.open(Origin.of(f"grpc/{method.name}", generates, metadata))
+            ticket = self._service.open(Origin.of(f"grpc/{method.name}", generates, metadata), Caller.of(metadata))
             self.calls_in_flight += 1
             try:
                 ticket.hold.reserve(COPIES * len(raw))
@@ -85,10 +85,3 @@ class Gate:
             await context.abort(code, details.encode(errors="replace")[:_MAX_DETAILS_BYTES].decode(errors="ignore"))
 
         return serve
-
-    def _has_key(self, authorization: str) -> bool:
-        if not (api_key := self._service.settings.api_key):
-            return True
-        scheme, _, key = authorization.partition(" ")
-        given, wanted = (text.encode(errors="surrogateescape") for text in (key, api_key))
-        return hmac.compare_digest(given, wanted) and scheme.lower() == "bearer"

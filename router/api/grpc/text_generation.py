@@ -6,6 +6,7 @@ from itertools import islice
 from google.protobuf.message import Message
 
 from lockstep.proto import lockstep_pb2 as pb
+from lockstep.proto.release import VERSION
 from lockstep.proto.sampling import Sampling
 from lockstep.router.api.grpc.gate import COPIES, TOKENS_PER_TURN, Context
 from lockstep.router.chat.conversation import Conversation, render
@@ -58,7 +59,7 @@ class TextGeneration:
             text = str((await render(self._service, ticket, conversation, Request())).prompt)
         elif not prompt.HasField("text"):
             raise InvalidRequest("`prompt` must be `text` or `chat` to be tokenized")
-        pieces = await self._service.tokenize(ticket, text, add_special_tokens=prompt.HasField("text"))
+        pieces = await self._service.prompts.tokenize(ticket, text, add_special_tokens=prompt.HasField("text"))
         spans = (pb.TokenizeResponse.Span(id=piece.id, start=piece.start, stop=piece.stop) for piece in pieces)
         await self._write(context, ticket, pb.TokenizeResponse(text=text), "tokens", spans, TOKENS_PER_TURN)
 
@@ -67,7 +68,7 @@ class TextGeneration:
         return pb.InfoResponse(
             model_id=settings.model.model_id,
             model_sha=settings.model.sha,
-            version=service.version,
+            version=VERSION,
             system_fingerprint=service.fingerprint,
             max_input_tokens=service.info.max_input_tokens,
             max_total_tokens=service.info.max_total_tokens,

@@ -26,7 +26,7 @@ async def chat_completions(exchange: Exchange, body: ChatRequest) -> web.StreamR
     scores = Logprobs(service.tokenizer, body.top_logprobs or 0, bool(body.return_tokens_as_token_ids))
     choices = [_ChatChoice(reply, body, scores) for reply in started]
     kind = "chat.completion.chunk" if body.stream else "chat.completion"
-    head = replies.envelope(exchange, kind, None if body.model == "tgi" else body.model)
+    head = replies.envelope(exchange, kind)
     scored: dict[str, object] = {}  # goes into the answer, or its first chunk
     if body.prompt_logprobs is not None:
         scored["prompt_logprobs"] = scores.of_prompt(started[0].generation, body.prompt_logprobs)
@@ -133,6 +133,8 @@ class _ChatChoice:
         self, scored: Iterable[DecodedToken], listed: Iterable[DecodedToken], reason: replies.ChoiceEnding | None
     ) -> replies.ChoiceDetails:
         details: replies.ChoiceDetails = {"index": self._index, "logprobs": None, "finish_reason": reason}
+        if reason:
+            details["seed"] = self._reply.generation.seed
         if self._body.logprobs:
             details["logprobs"] = {"content": map(self._scores.with_bytes, scored)}
         if self._body.return_token_ids:

@@ -27,7 +27,7 @@ async def completions(exchange: Exchange, body: CompletionRequest) -> web.Stream
     requests = body.to_requests(service)
     name_ignored(exchange, body.ignored())
     generations = await service.start(ticket, requests)
-    head = replies.envelope(exchange, "text_completion", body.model if body.model in service.catalog.adapters else None)
+    head = replies.envelope(exchange, "text_completion")
     as_text = cache(lambda prompt: prompt if isinstance(prompt, str) else decode(service.tokenizer, prompt))
 
     def choice(index: int, generation: Generation) -> _CompletionChoice:

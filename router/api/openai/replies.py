@@ -6,6 +6,7 @@ from typing import Literal, NotRequired
 
 from typing_extensions import TypedDict
 
+from lockstep.router.api.headers import served_name
 from lockstep.router.http import sse
 from lockstep.router.http.routes import Exchange
 from lockstep.router.requests.generation import Generation, token_counts
@@ -115,6 +116,7 @@ class AssistantMessage(TypedDict, total=False):
 
 class ChoiceDetails(TypedDict):
     index: int
+    seed: NotRequired[int | None]
     logprobs: ChatLogprobs | None
     finish_reason: ChoiceEnding | None
     token_ids: NotRequired[Iterable[int]]
@@ -155,12 +157,12 @@ class ModelList(TypedDict):
     data: list[Model]
 
 
-def envelope(exchange: Exchange, kind: str, model: str | None = None) -> Envelope:
+def envelope(exchange: Exchange, kind: str) -> Envelope:
     return {
         "id": exchange.ticket.id,
         "object": kind,
         "created": int(time.time()),
-        "model": model or exchange.service.settings.model.model_id,
+        "model": served_name(exchange),
         "system_fingerprint": exchange.ticket.fingerprint,
         "seed": exchange.ticket.seed,
         "usage": None,

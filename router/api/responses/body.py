@@ -9,7 +9,15 @@ from lockstep.proto.settings import RouterSettings
 from lockstep.router.api.history import History
 from lockstep.router.api.openai.bodies.chat import Function
 from lockstep.router.api.openai.bodies.formats import schema_grammar
-from lockstep.router.api.openai.bodies.sampling import AtLeastOne, Count, Ignored, Name, SamplingFields, checked_top_n
+from lockstep.router.api.openai.bodies.sampling import (
+    AtLeastOne,
+    Count,
+    Ignored,
+    Name,
+    SamplingFields,
+    TemplateDate,
+    checked_top_n,
+)
 from lockstep.router.api.responses.items import InputMessage, Item, add_item, tool_prefix
 from lockstep.router.chat.conversation import Conversation
 from lockstep.router.http.bodies import Body, Items, JsonObject, optional
@@ -98,6 +106,7 @@ class ResponseRequest(SamplingFields):
     thinking_token_budget: Count | None = optional("Close the thought after this many tokens.")
     separate_reasoning: bool | None = optional("If false, the thought stays in the message, with its tags.")
     chat_template_kwargs: JsonObject | None = optional("Variables for the chat template, such as `enable_thinking`.")
+    template_date: TemplateDate = None
     include: Items[str] | None = optional("`message.output_text.logprobs` reports logprobs.")
     top_logprobs: Count | None = optional("Report logprobs, with this many alternatives.")
     truncation: Literal["auto", "disabled"] | None = optional("Either way, an input that is too long is refused.")
@@ -155,6 +164,7 @@ class ResponseRequest(SamplingFields):
             allowed_tools=[tool.full_name for tool in choice.tools] if isinstance(choice, ChosenFunctions) else None,
             parallel_calls=self.parallel_tool_calls is not False,
             template_variables=variables | (self.chat_template_kwargs or {}),
+            date=self.template_date,
             separate_reasoning=self.separate_reasoning,
             reasoning_effort=self.reasoning.effort if self.reasoning else None,
             reasoning_budget=self.thinking_token_budget,

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from lockstep.router.api.blocks import Block, Blocks
+from lockstep.router.api.headers import served_name
 from lockstep.router.api.openai.logprobs import Logprobs
 from lockstep.router.api.openai.replies import TokenLogprob
 from lockstep.router.api.responses import replies
@@ -82,13 +83,13 @@ class Output:
 
 
 def _settings(exchange: Exchange, body: ResponseRequest) -> replies.Settings:
-    service, [generation] = exchange.service, exchange.ticket.generations
+    [generation] = exchange.ticket.generations
     sampling, choice = generation.request.sampling, body.tool_choice or "auto"
     text = body.text.model_dump(by_alias=True, exclude_none=True) if body.text else {}
     if text.setdefault("format", {"type": "text"})["type"] == "json_schema":
         text["format"] = {"name": "", "description": None, "strict": False} | text["format"]
     return {
-        "model": body.model or service.settings.model.model_id,
+        "model": served_name(exchange),
         "instructions": body.instructions,
         "tools": _shown_tools(body.tools or ()),
         "tool_choice": choice if isinstance(choice, str) else choice.model_dump(exclude_none=True),

@@ -40,6 +40,7 @@ class Parameters(Body):
     decoder_input_details: bool = Field(default=False, description="Report the prompt's logprobs. Implies `details`.")
     top_n_tokens: Count | None = optional("Report this many alternatives with each token.")
     adapter_id: str | None = optional("The LoRA adapter to use, by its name.")
+    cache_salt: str | None = optional("Only requests with the same salt and credentials share cached prefixes.")
 
     @property
     def samples(self) -> bool:
@@ -53,6 +54,7 @@ class GenerateRequest(Body):
         default_factory=lambda: Parameters(do_sample=True),
         description="As in TGI, leaving this out samples, and `{}` is greedy.",
     )
+    cache_salt: str | None = optional("As `parameters.cache_salt`.")
 
     def to_request(self, max_best_of: int, streamed: bool = False) -> Request:
         given = self.parameters
@@ -72,6 +74,7 @@ class GenerateRequest(Body):
         return Request(
             prompt=self.inputs,
             adapter_id=given.adapter_id,
+            cache_salt=given.cache_salt or self.cache_salt,
             choices=self._candidates(max_best_of, streamed),
             truncate=given.truncate,
             max_new_tokens=given.max_new_tokens,

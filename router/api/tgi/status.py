@@ -3,6 +3,7 @@
 from aiohttp import web
 from typing_extensions import TypedDict
 
+from lockstep.proto.release import VERSION, commit
 from lockstep.router.errors import Unavailable
 from lockstep.router.http.routes import Exchange, Route
 from lockstep.router.observability.metrics import CONTENT_TYPE, Metrics
@@ -58,8 +59,8 @@ async def info(exchange: Exchange) -> web.StreamResponse:
             validation_workers=settings.validation_workers,
             max_client_batch_size=settings.max_client_batch_size,
             router="text-generation-router",
-            version=service.version,
-            sha=None,
+            version=VERSION,
+            sha=commit(),
             docker_label=settings.docker_label,
             system_fingerprint=service.fingerprint,
             model_dtype=shards.dtype,

@@ -22,19 +22,21 @@ class DetokenizeResponse(TypedDict):
 
 
 async def tokenize(exchange: Exchange, body: GenerateRequest) -> web.StreamResponse:
-    return await exchange.answer(await exchange.service.tokenize(exchange.ticket, body.inputs, add_special_tokens=True))
+    return await exchange.answer(
+        await exchange.service.prompts.tokenize(exchange.ticket, body.inputs, add_special_tokens=True)
+    )
 
 
 async def chat_tokenize(exchange: Exchange, body: ChatRequest) -> web.StreamResponse:
     service, ticket = exchange.service, exchange.ticket
     text = str((await render(service, ticket, body.to_conversation(), body.to_request(service))).prompt)
-    pieces = await service.tokenize(ticket, text, add_special_tokens=bool(body.add_special_tokens))
+    pieces = await service.prompts.tokenize(ticket, text, add_special_tokens=bool(body.add_special_tokens))
     return await exchange.answer(ChatTokenizeResponse(tokenize_response=pieces, templated_text=text))
 
 
 async def detokenize(exchange: Exchange, body: DetokenizeRequest) -> web.StreamResponse:
     return await exchange.answer(
-        DetokenizeResponse(prompt=await exchange.service.detokenize(exchange.ticket, body.tokens))
+        DetokenizeResponse(prompt=await exchange.service.prompts.detokenize(exchange.ticket, body.tokens))
     )
 
 

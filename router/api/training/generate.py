@@ -37,7 +37,7 @@ class TokensRequest(Body):
     stream: bool | None = optional("Answer with server-sent events.")
     stream_options: StreamOptions | None = optional("For `stream`.")
     features: None = Field(default=None, description="Refused: images are not served.")
-    cache_salt: Ignored = None
+    cache_salt: str | None = optional("As in a completion.")
     priority: Ignored = None
 
 
@@ -52,8 +52,13 @@ class TokensAnswer(TypedDict):
 
 async def generate(exchange: Exchange, body: TokensRequest) -> web.StreamResponse:
     service, ticket, given = exchange.service, exchange.ticket, body.sampling_params
-    name_ignored(exchange, [*given.ignored(), *(name for name in ("cache_salt", "priority") if getattr(body, name))])
-    request = replace(given.to_request(service), prompt=tuple(body.token_ids), model=body.model or given.model)
+    name_ignored(exchange, [*given.ignored(), *["priority"] * bool(body.priority)])
+    request = replace(
+        given.to_request(service),
+        prompt=tuple(body.token_ids),
+        model=body.model or given.model,
+        cache_salt=body.cache_salt or given.cache_salt,
+    )
     generations = await service.start(ticket, [request])
     scores = Logprobs(service.tokenizer, given.logprobs or 0, named_by_id=True)
     head = {"request_id": body.request_id or ticket.id, "system_fingerprint": ticket.fingerprint, "seed": ticket.seed}
@@ -64,12 +69,15 @@ async def generate(exchange: Exchange, body: TokensRequest) -> web.StreamRespons
     def choice(
         index: int, tokens: Iterable[DecodedToken], again: Iterable[DecodedToken], reason: FinishReason | None
     ) -> replies.ChoiceDetails:
-        return {
+        details: replies.ChoiceDetails = {
             "index": index,
             "token_ids": (token.id for token in tokens),
             "logprobs": None if given.logprobs is None else {"content": map(scores.with_bytes, again)},
             "finish_reason": replies.FINISH_REASONS[reason],
         }
+        if reason:
+            details["seed"] = generations[index].seed
+        return details
 
     if not body.stream:
         await ticket.finished()

@@ -27,6 +27,7 @@ from lockstep.router.http.encoding import json_parts
 from lockstep.router.limits import MAX_GRAMMAR_CHARS, MAX_STOP_CHARS
 from lockstep.router.observability.metrics import Metrics
 from lockstep.router.observability.reporter import Origin, Reporter
+from lockstep.router.requests.caller import Caller
 from lockstep.router.requests.request import Request
 from lockstep.router.requests.service import Service
 from lockstep.router.text.detokenizer import Detokenizer
@@ -84,7 +85,7 @@ class Rig:
         self._runner.close()
 
     def open(self):
-        return self.service.open(Origin("test", generates=True))
+        return self.service.open(Origin("test", generates=True), Caller())
 
     async def submit(self, *requests):
         ticket = self.open()
@@ -353,9 +354,9 @@ def test_a_chat_is_admitted_before_it_is_rendered_and_the_rendering_is_on_its_cl
 def test_tokenizing_has_a_limit(text, monkeypatch):
     monkeypatch.setattr("lockstep.router.limits.MAX_TOKENIZE_TOKENS", 1000)
     with closing(Rig(text, max_input_tokens=100)) as rig:
-        assert len(rig.run(rig.service.tokenize(rig.open(), "7" * 1000, True))) == 1000
+        assert len(rig.run(rig.service.prompts.tokenize(rig.open(), "7" * 1000, True))) == 1000
         with pytest.raises(InvalidRequest, match="at most 1000 tokens"):
-            rig.run(rig.service.tokenize(rig.open(), "7" * 2_000_000, True))
+            rig.run(rig.service.prompts.tokenize(rig.open(), "7" * 2_000_000, True))
 
 
 def test_a_stream_gets_what_piled_up_and_then_the_failure(rig):

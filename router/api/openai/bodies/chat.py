@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Self, cast
 from pydantic import AfterValidator, AliasChoices, Field, model_validator
 
 from lockstep.router.api.openai.bodies.common import CommonRequest, CountOrAll
-from lockstep.router.api.openai.bodies.sampling import AtLeastOne, Count, Ignored, Name, checked_top_n
+from lockstep.router.api.openai.bodies.sampling import AtLeastOne, Count, Ignored, Name, TemplateDate, checked_top_n
 from lockstep.router.chat.conversation import Conversation
 from lockstep.router.chat.tools import ChatMessage, OfferedTool
 from lockstep.router.errors import RequestError
@@ -141,6 +141,7 @@ class ChatRequest(CommonRequest):
     include_reasoning: bool | None = optional("If false, the thought is generated and counted, but not sent.")
 
     chat_template_kwargs: JsonObject | None = optional("Variables for the chat template, such as `enable_thinking`.")
+    template_date: TemplateDate = None
     add_generation_prompt: bool | None = optional("End the prompt with the opening of an assistant's message.")
     continue_final_message: bool | None = optional("End the prompt inside the final message.")
     documents: Items[JsonObject] | None = optional("For templates that take retrieved documents.")
@@ -176,6 +177,7 @@ class ChatRequest(CommonRequest):
             parallel_calls=self.parallel_tool_calls is not False,
             tool_prompt=self.tool_prompt,
             template_variables=variables | (self.chat_template_kwargs or {}),
+            date=self.template_date,
             add_special_tokens=bool(self.add_special_tokens),
             separate_reasoning=self.separate_reasoning,
             reasoning_effort=self.reasoning_effort,

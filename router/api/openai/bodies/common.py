@@ -35,7 +35,7 @@ class RepetitionDetection(Body):
 class CommonRequest(FormatFields, SamplingFields):
     refused: ClassVar[dict[str, str]] = {"functions": "use `tools`", "audio": "this server generates only text"}
 
-    n: Annotated[int, Field(ge=1, le=MAX_CHOICES)] | None = optional("Choices. Choice i is seeded `seed` + i.")
+    n: Annotated[int, Field(ge=1, le=MAX_CHOICES)] | None = optional("Choices. Each reports its own seed.")
     stop: str | Items[str] | None = optional("The text ends before the first of these.")
     stop_token_ids: Items[Count] | None = optional("Each ends the text, as the end-of-text token does.")
     include_stop_str_in_output: bool | None = optional("Keep the stop string, or the stop token, in the text.")
@@ -55,7 +55,6 @@ class CommonRequest(FormatFields, SamplingFields):
     use_beam_search: Ignored = None
     logprob_token_ids: Ignored = None
     logits_processors: Ignored = None
-    cache_salt: Ignored = None
     priority: Ignored = None
 
     @field_validator("structured_outputs", mode="before")

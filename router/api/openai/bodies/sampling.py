@@ -1,8 +1,9 @@
 """The fields that choose tokens. Every HTTP API but TGI's takes them, so one seed gives one answer through each."""
 
+from datetime import date
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import Field, StringConstraints, model_validator
+from pydantic import BeforeValidator, Field, StringConstraints, model_validator
 
 from lockstep.proto.sampling import MAX_LOGIT_BIASES, Sampling
 from lockstep.proto.settings import RouterSettings
@@ -14,6 +15,10 @@ Count = Annotated[int, Field(ge=0, lt=2**31)]
 AtLeastOne = Annotated[Count, Field(ge=1)]
 Name = Annotated[str, Field(min_length=1, max_length=256)]
 TokenIdText = Annotated[str, StringConstraints(pattern=r"^[0-9]{1,9}$")]
+TemplateDate = Annotated[
+    Annotated[date, BeforeValidator(lambda day: date.fromisoformat(day) if isinstance(day, str) else day)] | None,
+    Field(description="The day that the chat template takes for today, as YYYY-MM-DD. If unset, the day in UTC."),
+]
 Ignored = Annotated[Any, Field(description="Has no effect here, which the header `x-ignored-fields` says.")]
 
 
@@ -37,6 +42,7 @@ class SamplingFields(Body):
     )
     ignore_eos: bool | None = optional("Generate past the end-of-text token.")
     stream: bool | None = optional("Answer with server-sent events.")
+    cache_salt: str | None = optional("Only requests with the same salt and credentials share cached prefixes.")
 
     @model_validator(mode="before")
     @classmethod
@@ -81,6 +87,7 @@ class SamplingFields(Body):
         )
         return Request(
             model=self.model,
+            cache_salt=self.cache_salt,
             max_new_tokens=max_tokens,
             sampling=sampling,
             seed=self.seed,
