@@ -11,8 +11,9 @@ RUN pip wheel --no-cache-dir --no-deps --wheel-dir /dist /source && cp /source/.
 FROM ${BASE} AS runtime
 # Group 0 may write /data, for platforms that pick the user id themselves.
 RUN useradd --uid 1000 --gid 0 --home-dir /tmp --no-create-home lockstep && install -d -o 1000 -g 0 -m 0775 /data
-# TGI's conventions. USER is for libraries that look up a user id which /etc/passwd may lack.
-ENV HF_HOME=/data PORT=80 HOME=/tmp USER=lockstep
+# TGI's conventions, with every interface, since a published port does not reach the container's loopback.
+# USER is for libraries that look up a user id which /etc/passwd may lack.
+ENV HF_HOME=/data HOSTNAME=0.0.0.0 PORT=80 HOME=/tmp USER=lockstep
 EXPOSE 80
 ENTRYPOINT ["text-generation-launcher"]
 

@@ -4,7 +4,6 @@ import asyncio
 import logging
 import os
 import signal
-import socket
 import time
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass, replace
@@ -105,6 +104,11 @@ def _place(flags: Flags, gpus: Gpus, holdings: ExitStack) -> tuple[Layout, list[
 
 async def _reserve_ports(flags: Flags, holdings: ExitStack) -> _Ports:
     hostname = ports.listen_address(flags.hostname)
+    if flags.update_dir and not flags.api_key and not ports.is_loopback(hostname):
+        raise StartupError(
+            f"--update-dir would let anyone who reaches {hostname} replace the weights; "
+            "set --api-key, or leave --hostname at loopback"
+        )
 
     def reserve(port: int, flag: str, host: str = hostname, host_flag: str = "--hostname") -> ports.Reservation:
         holdings.callback((reservation := ports.reserve(host, port, flag, host_flag)).close)
@@ -126,7 +130,7 @@ async def _own_address(flags: Flags) -> str:
     deadline = time.monotonic() + min(flags.startup_timeout, 120)
     while True:
         try:
-            found = await asyncio.get_running_loop().getaddrinfo(flags.master_addr, None, type=socket.SOCK_STREAM)
+            address = await asyncio.to_thread(ports.resolve, flags.master_addr)
             break
         except (OSError, UnicodeError) as error:
             if time.monotonic() >= deadline:
@@ -135,12 +139,11 @@ async def _own_address(flags: Flags) -> str:
                 ) from None
             log.warning("--master-addr %s does not resolve yet", flags.master_addr)
             await asyncio.sleep(2)
-    address = str(min(found, key=lambda entry: entry[0] != socket.AF_INET)[4][0])
-    if address in ("0.0.0.0", "::"):
+    if ports.is_wildcard(address):
         raise StartupError(
             f"--master-addr {address} is no address to reach node 0 at; give its address on their network"
         )
-    if address.startswith("127.") or address == "::1":
+    if ports.is_loopback(address):
         log.warning("--master-addr %s is the loopback address %s: other hosts cannot join", flags.master_addr, address)
     return address
 

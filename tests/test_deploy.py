@@ -57,6 +57,7 @@ def test_a_pod_uses_real_flags_and_routes_and_has_time_to_drain(tiny, pod):
     given = {flag: value for flag, _, value in (argument.partition("=") for argument in container["args"])}
     assert set(given) <= {spelling for spelling, _ in declared}
     assert {variable["name"] for variable in container["env"]} <= {name for _, names in declared for name in names}
+    assert given["--hostname"] == "0.0.0.0"  # probes and Services come to the pod's address
     sleep_s = int(container["lifecycle"]["preStop"]["exec"]["command"][1])
     assert pod["terminationGracePeriodSeconds"] >= sleep_s + int(given["--graceful-termination-timeout"]) + 10
     for probe in (value for key, value in container.items() if key.endswith("Probe")):

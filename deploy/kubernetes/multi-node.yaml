@@ -37,6 +37,7 @@ spec:
                 - --nnodes=$(LWS_GROUP_SIZE)
                 - --node-rank=$(LWS_WORKER_INDEX)
                 - --master-addr=$(LWS_LEADER_ADDRESS)
+                - --hostname=0.0.0.0
                 - --port=8080
                 - --startup-timeout=7200
                 - --graceful-termination-timeout=90

@@ -29,6 +29,7 @@ spec:
             - --model-id=meta-llama/Llama-3.1-8B-Instruct
             - --num-replicas=2
             - --num-shard=2
+            - --hostname=0.0.0.0
             - --port=8080
             - --graceful-termination-timeout=90
             - --json-output

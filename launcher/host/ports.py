@@ -38,14 +38,39 @@ class Reservation:
 
 
 def listen_address(hostname: str) -> str:
-    if hostname.lower() == "localhost":
-        return "127.0.0.1"
-    try:
+    """The one address that --hostname stands for. Only a wildcard that is spelled out means every interface."""
+    with contextlib.suppress(ValueError):
         return str(ipaddress.ip_address(hostname.strip("[]")))
-    except ValueError:
-        # Containers set HOSTNAME to their own name.
-        log.warning("The hostname %r is not an IP address, so the server listens on 0.0.0.0", hostname)
-        return "0.0.0.0"
+    remedy = "give an address of this machine, or 0.0.0.0 for every interface"
+    try:
+        address = resolve(hostname)
+    except (OSError, UnicodeError) as error:
+        raise StartupError(f"cannot resolve --hostname {hostname!r} ({error}); {remedy}") from None
+    if is_wildcard(address):
+        raise StartupError(f"--hostname {hostname!r} resolves to {address}, which is no one address; {remedy}")
+    log.info("--hostname %s is %s", hostname, address)
+    return address
+
+
+def resolve(name: str) -> str:
+    """The name's first address, and an IPv4 one if it has any."""
+    if name.lower() == "localhost":  # whatever the resolver says, or if there is none
+        return "127.0.0.1"
+    found = socket.getaddrinfo(name, None, type=socket.SOCK_STREAM)
+    return str(min(found, key=lambda entry: entry[0] != socket.AF_INET)[4][0])
+
+
+def is_loopback(address: str) -> bool:
+    return _unmapped(address).is_loopback
+
+
+def is_wildcard(address: str) -> bool:
+    return _unmapped(address).is_unspecified
+
+
+def _unmapped(address: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address:
+    parsed = ipaddress.ip_address(address)
+    return getattr(parsed, "ipv4_mapped", None) or parsed
 
 
 def reserve(host: str, port: int, flag: str, host_flag: str = "--hostname") -> Reservation:

@@ -87,10 +87,10 @@ def instances():
     return {record["pid"]: record for record in json.loads(run("lockstep", "ps", "--json").stdout)}
 
 
-def with_mounts(script):
-    """A command prefix that first runs these mount commands, in a mount namespace of its own."""
+def with_mounts(script, *namespaces):
+    """A command prefix that first runs these commands, in a mount namespace of its own and any others named."""
     user = [] if os.geteuid() == 0 else ["--map-root-user"]
-    prefix = ["unshare", *user, "--mount", "sh", "-c", f'{script} && exec "$@"', "sh"]
+    prefix = ["unshare", *user, *namespaces, "--mount", "sh", "-c", f'{script} && exec "$@"', "sh"]
     try:
         subprocess.run([*prefix, "true"], check=True, capture_output=True)
     except (OSError, subprocess.CalledProcessError) as error:

@@ -84,7 +84,7 @@ def test_a_port_is_held_but_closed_while_its_launch_loads(small_model):
         first.wait_for_log("Starting Webserver")
         with pytest.raises(ConnectionRefusedError):
             socket.create_connection(("127.0.0.1", free.port))
-        assert "already in use" in failure(light_server(small_model, "--port", free.port, "--hostname", "0.0.0.0"))
+        assert "already in use" in failure(light_server(small_model, "--port", free.port))
         os.kill(shard, signal.SIGCONT)
         assert answer(first.wait_until_ready())
         assert first.stop() == 0
