@@ -25,10 +25,13 @@ def outer_sources(partition: Partition) -> Sources:
     table, head = modules.rows("embedding", vocab), modules.rows("head", vocab, partition.vocab)
     if config.tied:
         # Of two tied tensors, safetensors' own `save_model` keeps the head.
-        table = replace(table, fallbacks=(modules.rows("head", vocab),))
+        table = replace(table, fallbacks=(modules.rows("head", vocab),), tied=config.names.of("head"))
         head = replace(
             table, taken=head.taken, fallbacks=(head,), bias_module=head.module if config.head_bias else None
         )
+    else:
+        remedy = "if its head is its embedding, pass --config-override tie_word_embeddings=true"
+        head = replace(head, if_missing=remedy)
     sources: Sources = {
         "embedding": MatrixSource((table,), hidden, partition.embedded, config.embedding_format),
         "norm": modules.norm("norm"),

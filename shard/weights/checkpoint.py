@@ -132,12 +132,10 @@ class Checkpoint:
     def get(self, name: str) -> Stored | None:
         return self.tensors.get(name) or self._unwrapped.get(unwrapped(name))
 
-    def find(self, name: str, shape: tuple[int, ...] | None) -> Stored:
+    def find(self, name: str, shape: tuple[int, ...] | None, remedy: str | None = None) -> Stored:
         if not (stored := self.get(name)):
-            raise StartupError(
-                f"the checkpoint in {self.folder} has no tensor {name}; "
-                "check that its config.json and any --config-override belong to these weights"
-            )
+            remedy = remedy or "check that its config.json and any --config-override belong to these weights"
+            raise StartupError(f"the checkpoint in {self.folder} has no tensor {name}; {remedy}")
         if shape not in (None, stored.shape):
             raise StartupError(
                 f"the tensor {name} is shaped {list(stored.shape)}, but the config calls for {list(shape or ())}; "

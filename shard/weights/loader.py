@@ -20,6 +20,7 @@ from lockstep.shard.weights.formats import narrow_scales, quantize_rows
 from lockstep.shard.weights.modules import ModuleReader, working_bytes
 from lockstep.shard.weights.published import Scheme
 from lockstep.shard.weights.sources import MatrixSource, NormSource, Rows, Source, VectorSource
+from lockstep.shard.weights.tying import stored_apart
 
 ROUNDING_THREADS = 4
 Staged = dict[str, Tensor]  # rows of the tensors of `MatrixSource.host_layout`
@@ -59,6 +60,12 @@ class Loader:
         for matrix in matrices:
             for part, expert in matrix.pieces():
                 self._modules.find(matrix, part, expert)
+        for module, tied_to in {(tied, part.module) for each in matrices for part in each.parts for tied in part.tied}:
+            if stored_apart(checkpoint, module, tied_to):
+                raise StartupError(
+                    f"{module} in {checkpoint.folder} differs from {tied_to}, but this launch holds the two as one; "
+                    "start again with these weights, or with --config-override tie_word_embeddings=false"
+                )
 
     def load(self, source: Source, ops: Ops, into: Any = None) -> Loaded:
         """`into` is what an earlier load of this source gave, to be overwritten."""

@@ -50,7 +50,7 @@ class ModuleReader:
             raise StartupError(
                 f"the tensor {name} has 4-bit weights, but the config does not say so; restore its quantization_config"
             )
-        stored = self._checkpoint.find(name, None)
+        stored = self._checkpoint.find(name, None, part.if_missing)
         if scheme and matrix.published and (scheme.has_groups or stored.dtype != matrix.format.dtype):
             raise StartupError(
                 f"the config says that {name} is {scheme.kind}, but it is stored as {stored.dtype_name}; "

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 
@@ -24,6 +24,8 @@ class Rows:
     transposed: bool = False  # stored as [in, out]; only then may `taken` have a step
     fallbacks: tuple["Rows", ...] = ()  # what stands in if the checkpoint lacks the module
     bias_module: str | None = None  # where the bias is, if not beside the weight
+    tied: tuple[str, ...] = ()  # modules that it serves as too, so the checkpoint may hold them only as copies
+    if_missing: str | None = field(default=None, compare=False)  # the remedy, where there is a likelier one than usual
 
     def of_expert(self, expert: int) -> str:
         return self.module.format(expert=expert)

@@ -98,8 +98,10 @@ def test_an_index_that_names_a_missing_file_or_one_elsewhere(folder):
 
 def test_untied_without_a_head(tmp_path):
     folder = write_checkpoint(tmp_path, vocab_size=300, tie_word_embeddings=True)
+    tied = our_logits(folder, IDS)
     edit_config(folder, tie_word_embeddings=False)
-    assert "has no tensor lm_head.weight" in refusal(folder)
+    assert "has no tensor lm_head.weight; if its head is its embedding, pass --config-override" in refusal(folder)
+    assert torch.equal(our_logits(folder, IDS, config_overrides={"tie_word_embeddings": True}), tied)
 
 
 def test_a_config_that_belongs_to_other_weights(folder):
