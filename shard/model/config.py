@@ -5,6 +5,7 @@ import logging
 import re
 from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import replace
 from functools import reduce
 from pathlib import Path
 from typing import Any, cast
@@ -16,8 +17,10 @@ from lockstep.proto.runtime.pretrained import Resolver, resolve_config
 from lockstep.proto.settings import ModelSettings
 from lockstep.shard.config_fields import Fields, with_overrides
 from lockstep.shard.model.families import FAMILIES, MULTIMODAL, REFUSALS, Traits
+from lockstep.shard.model.rope import ORIGINAL
 from lockstep.shard.model.rules import FULL, SLIDING, Config
 from lockstep.shard.model.spec import AttentionSpec, DeltaSpec, LayerSpec, MlpSpec, ModelSpec
+from lockstep.shard.model.tying import with_stored_head
 from lockstep.shard.weights.checkpoint import WIDE_DTYPES, stored_dtype
 from lockstep.shard.weights.formats import Formats, choose_formats
 from lockstep.shard.weights.published import find_scheme
@@ -38,13 +41,18 @@ def load_config(
     max_total_tokens: int | None = None,
     resolve: Resolver = resolve_config,
     on_cpu: bool = True,
+    max_input_tokens: int | None = None,
 ) -> ModelSpec:
     stored = read_json(Path(settings.path) / "config.json")
     overrides = {_one_spelling(key): value for key, value in settings.config_overrides.items()}
 
     def read(overrides: dict[str, Any]) -> tuple[ModelSpec, set[str]]:
         config = Config(_complete(stored, overrides, resolve), max_total_tokens)
-        return _read_model(config, settings, on_cpu), config.asked
+        spec, stated = _read_model(config, settings, on_cpu), config.values.get("max_position_embeddings")
+        longest_asked = max_total_tokens or (max_input_tokens or 0) + 1
+        if isinstance(stated, int) and longest_asked <= stated and not _surely_stretched(stored, overrides):
+            spec = replace(spec, max_positions=min(spec.max_positions, stated))
+        return spec, config.asked
 
     spec, asked = read(overrides)
     eos_ids = overrides.get("eos_token_id") or []
@@ -57,7 +65,22 @@ def load_config(
             if read({other: value for other, value in overrides.items() if _head(other) != key})[0] == spec:
                 given = next(each for each in settings.config_overrides if _head(_one_spelling(each)) == key)
                 log.warning("--config-override %s has no effect on this %s model", given, spec.family)
-    return spec
+    return with_stored_head(spec, Path(settings.path))
+
+
+def _surely_stretched(stored: dict[str, Any], overrides: dict[str, Any]) -> bool:
+    """Some configs count the scaled positions in `max_position_embeddings`, and some the original ones.
+
+    So only a factor that the user gave, or an original length that is stated, takes an unset limit beyond it.
+    """
+    return _has_key(overrides, "factor") or _has_key(overrides, ORIGINAL) or _has_key(_text_config(stored), ORIGINAL)
+
+
+def _has_key(values: object, name: str) -> bool:
+    """At any depth, or at the end of a dotted key."""
+    return isinstance(values, dict) and any(
+        value is not None and (key.rpartition(".")[2] == name or _has_key(value, name)) for key, value in values.items()
+    )
 
 
 def _complete(stored: dict[str, Any], overrides: dict[str, Any], resolve: Resolver) -> dict[str, Any]:

@@ -18,7 +18,7 @@ from lockstep.proto.runtime.errors import StartupError
 from lockstep.shard.config_fields import Fields
 
 TABLE_CHUNK = 1 << 14  # values computed at once: few enough to stay in the cache
-_ORIGINAL = "original_max_position_embeddings"
+ORIGINAL = "original_max_position_embeddings"
 
 
 @dataclass(frozen=True)
@@ -138,7 +138,7 @@ def read_rope(scaling: Fields, positions: int, max_total_tokens: int | None) -> 
         raise scaling.invalid("rope_type", "a kind of scaling, since a factor is given")
     rope, positions = _READERS[kind](base, scaling, positions)
     # transformers chooses by the batch's longest sequence. Here the launch's limit chooses, once.
-    if isinstance(rope, LongRope) and (max_total_tokens or positions) <= scaling.integer(_ORIGINAL, positions):
+    if isinstance(rope, LongRope) and (max_total_tokens or positions) <= scaling.integer(ORIGINAL, positions):
         rope = replace(rope, factors=scaling.numbers("short_factor"))
     return rope, positions
 
@@ -152,19 +152,18 @@ def _read_dynamic(base: float, scaling: Fields, positions: int) -> tuple[Rope, i
 
 
 def _read_linear(base: float, scaling: Fields, positions: int) -> tuple[Rope, int]:
-    # Some configs count the scaled positions and some the original ones. Assume the latter, so as to refuse neither.
     factor = scaling.number("factor")
-    return LinearRope("linear", base, factor), _extended(positions, positions, factor)
+    return LinearRope("linear", base, factor), _extended(positions, scaling.integer(ORIGINAL, positions), factor)
 
 
 def _read_llama3(base: float, scaling: Fields, positions: int) -> tuple[Rope, int]:
-    original = scaling.integer(_ORIGINAL, positions)
+    original = scaling.integer(ORIGINAL, positions)
     low, high = scaling.number("low_freq_factor"), scaling.number("high_freq_factor")
     return Llama3Rope("llama3", base, scaling.number("factor"), original, low, high), positions
 
 
 def _read_yarn(base: float, scaling: Fields, positions: int) -> tuple[Rope, int]:
-    original = scaling.integer(_ORIGINAL, positions)
+    original = scaling.integer(ORIGINAL, positions)
     factor = scaling.number("factor", positions / original)
 
     def amplitude(weight: float) -> float:
@@ -185,7 +184,7 @@ def _read_proportional(base: float, scaling: Fields, positions: int) -> tuple[Ro
 
 
 def _read_longrope(base: float, scaling: Fields, positions: int) -> tuple[Rope, int]:
-    original = scaling.integer(_ORIGINAL, positions, minimum=2)
+    original = scaling.integer(ORIGINAL, positions, minimum=2)
     suggested = math.sqrt(1 + _log(max(scaling.number("factor", positions / original), 1)) / _log(original))
     attention_factor = scaling.number("attention_factor", suggested)
     return LongRope("longrope", base, scaling.numbers("long_factor"), attention_factor), positions
