@@ -1,10 +1,12 @@
 """A conversation as every chat API hands it in, and how it becomes a request."""
 
+import asyncio
 import datetime
 import json
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from lockstep.router.chat.dialect import Dialect, dialect_of
@@ -17,7 +19,8 @@ from lockstep.router.errors import ToolError
 from lockstep.router.requests.request import Request
 from lockstep.router.requests.service import Service
 from lockstep.router.requests.ticket import Ticket
-from lockstep.router.text.chat_templates import is_continued
+from lockstep.router.text.chat_templates import is_continued, today
+from lockstep.router.text.control import check_unmarked
 
 _MANY_ITEMS = 500  # messages and tools that are a millisecond's work
 
@@ -52,16 +55,16 @@ async def prepare(
         await service.turns.wait()
     dialect = dialect_of(service.templates, service.tokenizer, service.settings.tool_call_format)
     callable_tools = _callable_tools(conversation)
-    messages = await fit_history(conversation.messages, dialect, with_tools=bool(conversation.tools))
-    tools = await fit_tools(conversation.tools, dialect)
+    tools, variables = await fit_tools(conversation.tools, dialect), _template_variables(conversation)
+    check_unmarked([conversation.messages, tools, conversation.tool_prompt, variables])
+    messages = await fit_history(conversation.messages, dialect, with_tools=bool(tools))
     if tools and messages:
         if dialect.needs_lesson:
             messages = explain_tools(messages, tools, dialect)
         if conversation.tool_prompt:
             messages[-1] = {**messages[-1], "content": f"{messages[-1]['content']}\n---\n{conversation.tool_prompt}"}
-    variables = _template_variables(conversation)
-    ticket.template_date = conversation.date or datetime.datetime.now(datetime.UTC).date()
-    prompt = await service.templates.render(messages, tools or None, variables)
+    ticket.template_date = conversation.date or today()
+    prompt = await service.templates.render(messages, tools or None, variables, ticket.template_date)
     ticket.hold.reserve(sys.getsizeof(prompt))
 
     stage, thought = _find_stage(
@@ -80,13 +83,14 @@ async def prepare(
         must_call=bool(conversation.must_call),
         parallel_calls=conversation.parallel_calls and not isinstance(conversation.must_call, str),
     )
-    grammar, marker_ids = reply_grammar(shape, dialect.tags), dialect.tags.ids_in(shape.syntax)
+    write_grammar = partial(reply_grammar, shape, dialect.tags)
+    grammar = await asyncio.to_thread(write_grammar) if shape.tools else write_grammar()  # schemas may be large
     return replace(
         request,
         prompt=prompt,
         add_special_tokens=conversation.add_special_tokens,
         grammar=grammar,
-        marker_ids=marker_ids,
+        marker_ids=dialect.tags.ids_in(shape.syntax),
     ), shape
 
 

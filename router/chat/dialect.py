@@ -1,10 +1,20 @@
 """What a model's templates tell of it: how it writes, and which histories they can render."""
 
 import re
+from collections.abc import Callable
+from dataclasses import fields, replace
 from functools import lru_cache
-from typing import Literal
+from typing import Any, Literal
 
-from lockstep.router.chat.formats import CALL_FORMATS, GENERIC, find_call_format, find_thought_tags
+from lockstep.router.chat.formats import (
+    CALL_FORMATS,
+    GENERIC,
+    JSON,
+    CallFormat,
+    Notation,
+    find_call_format,
+    find_thought_tags,
+)
 from lockstep.router.chat.lark import Tags
 from lockstep.router.chat.tools import ChatMessage, OfferedTool
 from lockstep.router.errors import TemplateError
@@ -39,6 +49,8 @@ class Dialect:
         described = (templates.response_template, templates.source(with_tools=True) or "")
         self.format = CALL_FORMATS[call_format] if call_format else find_call_format(*described)
         self.thought = find_thought_tags(self.format, *described, templates.source() or "")
+        self.mark = templates.control.mark  # for text of ours, whose control tokens are meant
+        self.write_calls = _marked(self.format, self.mark).write
         self.lists_tools = templates.uses_tools
         self.needs_lesson = self.format is GENERIC or not self.lists_tools
         self.tags = Tags(tokenizer)
@@ -60,6 +72,15 @@ class Dialect:
             shown = re.search(".*".join(f"PROBE_{word}" for word in words), prompt, re.DOTALL)
             self._abilities[ability, with_tools] = bool(shown)
         return self._abilities[ability, with_tools]
+
+
+def _marked(value: Any, mark: Callable[[str], str]) -> Any:
+    """A format, or a part of one, with the control tokens in its syntax marked."""
+    if isinstance(value, CallFormat | Notation) and value is not JSON:
+        return replace(value, **{each.name: _marked(getattr(value, each.name), mark) for each in fields(value)})
+    if isinstance(value, tuple):
+        return tuple(map(mark, value))
+    return mark(value) if isinstance(value, str) else value
 
 
 dialect_of = lru_cache(1)(Dialect)

@@ -12,7 +12,7 @@ from itertools import groupby
 from typing import Any
 
 from lockstep.router.chat.dialect import Dialect
-from lockstep.router.chat.formats import GENERIC, ID_PATTERN, JSON, CallFormat, to_json
+from lockstep.router.chat.formats import GENERIC, ID_PATTERN, JSON, THOUGHT_TAGS, CallFormat, ThoughtTags, to_json
 from lockstep.router.chat.tools import ChatMessage, OfferedTool
 
 _GENERIC_CALL = '<tool_call>\n{"name": <function name>, "arguments": <arguments as a JSON object>}\n</tool_call>'
@@ -24,7 +24,8 @@ _AFTER_RESULTS = "Now use that to answer my question in plain words."
 
 
 async def fit_history(history: Sequence[ChatMessage], dialect: Dialect, with_tools: bool) -> list[ChatMessage]:
-    messages, form, can = list(history), dialect.format, partial(dialect.can, with_tools=with_tools)
+    form, can = dialect.format, partial(dialect.can, with_tools=with_tools)
+    messages = list(_with_raw_thoughts(history, dialect))
     if messages and messages[0]["role"] == "system" and not await can("system"):
         messages[0] = {**messages[0], "role": "user"}
     if any(message["role"] == "system" for message in messages[1:]) and not await can("late system"):
@@ -33,11 +34,11 @@ async def fit_history(history: Sequence[ChatMessage], dialect: Dialect, with_too
         messages = list(_with_ids(messages, form))
         as_text = form is GENERIC or not await can("results")
         if as_text or not await can("calls"):
-            messages = [_calls_as_text(message, form) for message in messages]
+            messages = [_calls_as_text(message, dialect) for message in messages]
         elif form.one_call_a_message:
             messages = _one_call_at_a_time(messages, form)
         if as_text:
-            messages = _results_as_text(messages, form)
+            messages = _results_as_text(messages, dialect)
     alternating = _alternating(messages)
     return messages if alternating == messages or await can("repeated role") else alternating
 
@@ -62,12 +63,36 @@ def explain_tools(
     from turn to turn.
     """
     listing = "You can call these functions:\n" + "".join(f"{to_json(tool)}\n" for tool in tools)
-    call = _GENERIC_CALL if dialect.format is GENERIC else dialect.format.write([_EXAMPLE_CALL])
+    call = dialect.mark(_GENERIC_CALL) if dialect.format is GENERIC else dialect.write_calls([_EXAMPLE_CALL])
     lesson = f"To call a function, reply with its name and arguments in this form, once for each call:\n{call}"
     lesson = lesson if dialect.lists_tools else listing + lesson
     first, *rest = messages
     parts = (first["content"], lesson) if first["role"] == "system" else (lesson, first["content"])
     return [{**first, "content": "\n\n".join(parts)}, *rest]
+
+
+def _with_raw_thoughts(history: Sequence[ChatMessage], dialect: Dialect) -> Iterator[ChatMessage]:
+    """A reply may come back with its thought in its text. The two tags of that thought stay control tokens."""
+    tags = dialect.thought or THOUGHT_TAGS[0]
+    opening, closing = dialect.mark(tags.opening), dialect.mark(tags.closing)
+    for message in history:
+        if message["role"] != "assistant" or message.get("reasoning_content") or not message.get("content"):
+            yield message
+        elif tags.then:
+            yield _with_thought_apart(message, tags, dialect.format)
+        else:
+            thought, closed, text = message["content"].partition(tags.closing)
+            yield {**message, "content": thought.replace(tags.opening, opening, 1) + (closed and closing) + text}
+
+
+def _with_thought_apart(message: ChatMessage, tags: ThoughtTags, form: CallFormat) -> ChatMessage:
+    """Where a thought is a turn of its own, only the template may write its tags."""
+    text, apart = message["content"], {}
+    if text.startswith(tags.opening):
+        apart["reasoning_content"], _, text = text.removeprefix(tags.opening).partition(tags.closing)
+        text = text.removeprefix(tags.then)
+    header = next(filter(text.startswith, form.before_text), "")
+    return {**message, **apart, "content": text.removeprefix(header)}
 
 
 def _without_late_system(messages: list[ChatMessage]) -> list[ChatMessage]:
@@ -132,18 +157,19 @@ def _one_call_at_a_time(messages: list[ChatMessage], form: CallFormat) -> list[C
     return [message for turn in turns for message in turn]
 
 
-def _calls_as_text(message: ChatMessage, form: CallFormat) -> ChatMessage:
+def _calls_as_text(message: ChatMessage, dialect: Dialect) -> ChatMessage:
     rest = {key: value for key, value in message.items() if key != "tool_calls"}
     if not message.get("tool_calls"):
         return rest
-    text = form.write([call["function"] for call in message["tool_calls"]])
+    text = dialect.write_calls([call["function"] for call in message["tool_calls"]])
     return {**rest, "content": f"{message['content']}\n{text}" if message["content"] else text}
 
 
-def _results_as_text(messages: list[ChatMessage], form: CallFormat) -> list[ChatMessage]:
+def _results_as_text(messages: list[ChatMessage], dialect: Dialect) -> list[ChatMessage]:
     """Each run of results becomes one user turn."""
     turns: list[ChatMessage] = []
-    wording, after = (_PLAIN_RESULT, [_AFTER_RESULTS]) if form is GENERIC else (_TAGGED_RESULT, [])
+    generic = dialect.format is GENERIC
+    wording, after = (_PLAIN_RESULT, [_AFTER_RESULTS]) if generic else (dialect.mark(_TAGGED_RESULT), [])
     for are_results, run in groupby(messages, key=lambda message: message["role"] == "tool"):
         if are_results:
             results = [wording.format(message["content"]) for message in run]

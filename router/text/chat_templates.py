@@ -1,12 +1,15 @@
 """Turns a conversation into a prompt with the model's chat template."""
 
 import re
+from bisect import bisect_right
 from collections.abc import Mapping, Sequence
+from datetime import UTC, date, datetime
 from typing import Any
 
 from lockstep.proto.settings import CPU_HELPER_BYTES
 from lockstep.router.errors import InvalidRequest, TemplateError
 from lockstep.router.limits import MAX_MESSAGES, MAX_TOOLS
+from lockstep.router.text.control import ControlTokens, Prompt
 from lockstep.router.text.renderers import Renderers
 from lockstep.router.text.sandbox import Refused
 
@@ -23,11 +26,13 @@ class ChatTemplates:
         special_tokens: Mapping[str, str],
         helper_bytes: int = CPU_HELPER_BYTES,
         response_template: str = "",
+        control: ControlTokens | None = None,
     ) -> None:
+        self.control = control or ControlTokens()
         self.response_template = response_template  # the text of the tokenizer's description of a reply
         self._sources = sources
-        self._special_tokens = special_tokens
-        self._renderers = Renderers(helper_bytes)
+        self._special_tokens = {name: self.control.mark(token) for name, token in special_tokens.items()}
+        self._renderers = Renderers(helper_bytes, self.control)
         self.uses_tools = _reads_variable(self.source(with_tools=True) or "", "tools")
 
     def source(self, with_tools: bool = False) -> str | None:
@@ -39,9 +44,14 @@ class ChatTemplates:
         messages: Sequence[Mapping[str, Any]],
         tools: Sequence[Any] | None = None,
         options: Mapping[str, Any] | None = None,
-    ) -> str:
+        day: date | None = None,
+    ) -> Prompt:
         """A final assistant message is continued, unless the options set `add_generation_prompt` or
-        `continue_final_message` otherwise. Other options become the template's variables."""
+        `continue_final_message` otherwise. Other options become the template's variables.
+
+        A control token in the arguments is text, unless `control.mark` has marked it. The template's clock stands at
+        the start of `day`, in UTC.
+        """
         options = dict(options or {})
         _check(messages, tools, options)
         source = self.source(with_tools=bool(tools))
@@ -61,13 +71,17 @@ class ChatTemplates:
         variables = {**self._special_tokens, "documents": None, "add_generation_prompt": not continued, **options}
         variables |= {"messages": conversation, "tools": list(tools) if tools else None}
         try:
-            prompt = await self._renderers.render(source, variables)
+            prompt = await self._renderers.render(source, variables, day or today())
         except Refused as refusal:
             raise TemplateError(str(refusal)) from None
         return _cut_at_mark(prompt) if continued else prompt
 
     def close(self) -> None:
         self._renderers.close()
+
+
+def today() -> date:
+    return datetime.now(UTC).date()
 
 
 def is_continued(last: Mapping[str, Any], options: Mapping[str, Any]) -> bool:
@@ -96,12 +110,14 @@ def _normalize(message: Mapping[str, Any]) -> dict[str, Any]:
     return entries
 
 
-def _cut_at_mark(prompt: str) -> str:
+def _cut_at_mark(prompt: Prompt) -> Prompt:
     before, mark, after = prompt.rpartition(_END_MARK)
     if not mark:
         raise TemplateError("the template leaves out the final message, so it cannot be continued")
     # A template that trimmed the space after the mark would have trimmed the message's own.
-    return before if after.startswith(" ") else before.rstrip()
+    text = before if after.startswith(" ") else before.rstrip()
+    count = bisect_right(prompt.stops, len(text))
+    return Prompt(text, prompt.starts[:count], prompt.stops[:count])
 
 
 def _reads_variable(source: str, name: str) -> bool:

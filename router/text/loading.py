@@ -16,6 +16,7 @@ from lockstep.proto.runtime.files import read_json, read_text
 from lockstep.proto.runtime.pretrained import Helper
 from lockstep.proto.settings import CPU_HELPER_BYTES, ModelSettings
 from lockstep.router.text.chat_templates import ChatTemplates
+from lockstep.router.text.control import find_control_tokens
 from lockstep.router.text.tokenizer import Tokenizer
 
 _DECIDING_LIBRARIES = ("tokenizers", "jinja2", "llguidance")  # another version may give other ids or masks
@@ -54,14 +55,17 @@ def load_text(
         raise StartupError(
             f"{config_path} has a malformed token or chat template entry ({error!r}); mend it or download it again"
         ) from None
-    tokenizer = Tokenizer(backend, _eos_ids(folder, backend, named.get("eos_token"), config_overrides or {}))
-    deciding = [sorted(part) for part in (tokenizer.added_tokens.items(), tokenizer.eos_ids, tokenizer.special_ids)]
-    code = [REVISIONS["router"], *map(version, _DECIDING_LIBRARIES)]
     # Only the tags in it matter, and those in its regular expressions are escaped.
     response = str(config.get("response_template") or "").replace("\\", "")
-    templates = sorted((sources | {"response_template": response} if response else sources).items())
+    eos_ids = _eos_ids(folder, backend, named.get("eos_token"), config_overrides or {})
+    added = {token.content: token.special or id in eos_ids for id, token in backend.get_added_tokens_decoder().items()}
+    control = find_control_tokens(added, [*sources.values(), response])
+    tokenizer = Tokenizer(backend, eos_ids, control.spellings)
+    deciding = [sorted(part) for part in (tokenizer.added_tokens.items(), tokenizer.eos_ids, tokenizer.special_ids)]
+    code = [REVISIONS["router"], *map(version, _DECIDING_LIBRARIES)]
+    templates = [sorted(sources.items()), response]
     digest = hashlib.sha256(source.encode() + ascii([deciding, sorted(named.items()), templates, code]).encode())
-    return ModelText(tokenizer, ChatTemplates(sources, named, helper_bytes, response), digest.hexdigest())
+    return ModelText(tokenizer, ChatTemplates(sources, named, helper_bytes, response, control), digest.hexdigest())
 
 
 def check_same_vocabulary(model: ModelSettings, draft: ModelSettings) -> None:
@@ -125,12 +129,15 @@ def _add_tokens(backend: tokenizers.Tokenizer, config: dict[str, Any], named: di
 def _eos_ids(
     folder: Path, backend: tokenizers.Tokenizer, eos_token: str | None, overrides: Mapping[str, Any]
 ) -> frozenset[int]:
-    def stored(name: str) -> list[int]:
-        config = _read_optional(folder / name)
-        text = config.get("text_config")
-        return _listed_eos_ids(str(folder / name), text | config if isinstance(text, dict) else config)
+    """Those at which transformers stops, and the tokenizer's own."""
 
-    ids = _listed_eos_ids("--config-override", overrides) or stored("generation_config.json")
+    def stored(name: str) -> list[int]:
+        config, source = _read_optional(folder / name), str(folder / name)
+        text = config.get("text_config")
+        return _listed_eos_ids(source, config) or _listed_eos_ids(source, text if isinstance(text, dict) else {})
+
+    says = "eos_token_id" in _read_optional(folder / "generation_config.json")
+    ids = _listed_eos_ids("--config-override", overrides) or stored("generation_config.json" if says else "config.json")
     if eos_token is not None and (eos_id := backend.token_to_id(eos_token)) is not None:
         ids.append(eos_id)
     return frozenset(ids or stored("config.json"))

@@ -2,11 +2,14 @@
 
 import asyncio
 import threading
+from array import array
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from datetime import date
 from typing import Any
 
 from lockstep.router.limits import HELPER_MEMORY_SHARES, MAX_TEMPLATE_OUTPUT_CHARS, TEMPLATE_SECONDS
+from lockstep.router.text.control import ControlTokens, Prompt
 from lockstep.router.text.sandbox import OutOfMemory, Sandbox, pack
 
 _WORST_EXPANSION = 16  # from a packed conversation to its objects and its prompt, for a usual template
@@ -15,9 +18,11 @@ _WORST_EXPANSION = 16  # from a packed conversation to its objects and its promp
 class Renderers:
     """A usual conversation takes whichever helper is free. Only one has the memory for a large conversation."""
 
-    def __init__(self, helper_bytes: int) -> None:
+    def __init__(self, helper_bytes: int, control: ControlTokens) -> None:
+        self._control = control
+        target = "lockstep.router.text.jinja:Renderer"
         self._small, self._large = (
-            Sandbox("template", "lockstep.router.text.jinja:Renderer", TEMPLATE_SECONDS, int(share * helper_bytes))
+            Sandbox("template", target, TEMPLATE_SECONDS, int(share * helper_bytes), self)
             for share in (HELPER_MEMORY_SHARES["small template"], HELPER_MEMORY_SHARES["large template"])
         )
         self._free = {self._small, self._large}
@@ -26,13 +31,17 @@ class Renderers:
         self._usual_queue = ThreadPoolExecutor(2, "templates")
         self._large_queue = ThreadPoolExecutor(1, "large-templates")
 
-    async def render(self, source: str, variables: dict[str, Any]) -> str:
+    async def render(self, source: str, variables: dict[str, Any], day: date) -> Prompt:
         """Raises Refused or Unavailable."""
-        call = ("render", source, variables, MAX_TEMPLATE_OUTPUT_CHARS)
+        call = ("render", source, variables, day, MAX_TEMPLATE_OUTPUT_CHARS)
         prompt = await asyncio.wrap_future(self._usual_queue.submit(self._render_usual, call))
         if prompt is None:
             return await asyncio.wrap_future(self._large_queue.submit(lambda: self._send(pack(*call), self._large)))
         return prompt
+
+    def control_spellings(self) -> frozenset[str]:
+        """A helper asks once for each template."""
+        return self._control.spellings
 
     def close(self) -> None:
         self._small.close()
@@ -40,19 +49,20 @@ class Renderers:
         self._usual_queue.shutdown(cancel_futures=True)
         self._large_queue.shutdown(cancel_futures=True)
 
-    def _render_usual(self, call: tuple[Any, ...]) -> str | None:
+    def _render_usual(self, call: tuple[Any, ...]) -> Prompt | None:
         message = pack(*call)
         if len(message) * _WORST_EXPANSION <= self._small.memory_bytes:
             with suppress(OutOfMemory):
                 return self._send(message, self._small, self._large)
         return None
 
-    def _send(self, message: bytes, *choices: Sandbox) -> str:
+    def _send(self, message: bytes, *choices: Sandbox) -> Prompt:
         with self._freed:
             sandbox = self._freed.wait_for(lambda: [each for each in choices if each in self._free])[0]
             self._free.remove(sandbox)
         try:
-            return sandbox.send(message)
+            text, starts, stops = sandbox.send(message)
+            return Prompt(text, array("I", starts), array("I", stops))
         finally:
             with self._freed:
                 self._free.add(sandbox)

@@ -2,12 +2,15 @@
 
 import re
 from array import array
-from bisect import bisect_left
+from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import TypeVar
 
 import tokenizers
+
+from lockstep.router.text.control import Prompt
+from lockstep.router.text.plain_encoder import PlainEncoder, Span
 
 # The library needs hundreds of bytes for each character, so long texts pass through it a window at a time.
 WINDOW_CHARS = 32_768
@@ -15,7 +18,6 @@ OVERLAP_CHARS = 2_048
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
-Span = tuple[int, int]
 Value = TypeVar("Value")
 
 
@@ -64,9 +66,12 @@ class _Table(dict[int, Value]):
 
 
 class Tokenizer:
-    """Safe to share between threads. An id beyond the vocabulary, as padded embeddings have, stands for no bytes."""
+    """Safe to share between threads. An id beyond the vocabulary, as padded embeddings have, stands for no bytes.
 
-    def __init__(self, backend: tokenizers.Tokenizer, eos_ids: frozenset[int]) -> None:
+    A `Prompt` has the control tokens that it lists. Any other text has those that it spells.
+    """
+
+    def __init__(self, backend: tokenizers.Tokenizer, eos_ids: frozenset[int], control: Iterable[str] = ()) -> None:
         backend.no_padding()
         backend.no_truncation()
         self._backend = backend
@@ -83,6 +88,9 @@ class Tokenizer:
         self._byte_fallback = decode(["a", "<0x62>"]) == "ab"
         self.pads_first_word: bool = decode(["▁a"]) == "a"  # with a space that is not the text's, as SentencePiece does
         self._opening, self._closing = _framing(backend)
+        control_ids = {token: backend.token_to_id(token) for token in control}
+        self.control_ids = frozenset(control_ids.values())
+        self._plain = PlainEncoder(backend, control_ids)
 
     def token_to_id(self, token: str) -> int | None:
         return self._backend.token_to_id(token)
@@ -96,7 +104,7 @@ class Tokenizer:
         if room is not None and room <= 0:
             opening, closing, room = [], [], last
         ids: list[int] = []
-        runs = (run for run, _ in self._runs(text)) if len(text) > WINDOW_CHARS else [self._encode(text).ids]
+        runs = (run for run, _ in self._runs(text)) if len(text) > WINDOW_CHARS else [self._short_ids(text)]
         for run in runs:
             ids += run
             if room is not None:
@@ -136,12 +144,32 @@ class Tokenizer:
         # Only the batch call lets go of the GIL.
         return self._backend.encode_batch([text], add_special_tokens=False)[0]
 
+    def _short_ids(self, text: str) -> list[int]:
+        encoding = self._encode(text)
+        if isinstance(text, Prompt) and self._reads_too_much(encoding, spans := _control_spans(text, 0, len(text), 0)):
+            return self._plain.encode(text, spans)[0]
+        return encoding.ids
+
+    def _reads_too_much(self, encoding: tokenizers.Encoding, control_spans: list[Span]) -> bool:
+        """Whether it has a control token anywhere else. Only ids can tell, since a normalizer makes new spellings."""
+        control_ids, place = self.control_ids, 0
+        for index in [index for index, token_id in enumerate(encoding.ids) if token_id in control_ids]:
+            start, stop = encoding.token_to_chars(index)
+            while place < len(control_spans) and control_spans[place][1] <= start:
+                place += 1
+            if place == len(control_spans) or control_spans[place][0] >= stop:
+                return True
+            place += 1
+        return False
+
     def _window(self, text: str, start: int, stop: int) -> tuple[list[int], list[Span]]:
         # A line break takes the padding space, which would otherwise shift every token of a long repetition.
         lead = "\n" if start and self.pads_first_word else ""
-        encoding = self._encode(lead + text[start:stop])
-        shift = start - len(lead)
-        return encoding.ids, [(first + shift, last + shift) for first, last in encoding.offsets]
+        encoding = self._encode(part := lead + text[start:stop])
+        ids, spans, shift = encoding.ids, encoding.offsets, start - len(lead)
+        if isinstance(text, Prompt) and self._reads_too_much(encoding, own := _control_spans(text, start, stop, shift)):
+            ids, spans = self._plain.encode(part, own)
+        return ids, [(first + shift, last + shift) for first, last in spans]
 
     def _runs(self, text: str) -> Iterator[tuple[list[int], list[Span]]]:
         """The text's tokens in consecutive runs. Two windows are joined only where they agree; else the first grows."""
@@ -170,6 +198,12 @@ class Tokenizer:
             return self.token_bytes[token_id].decode()
         except UnicodeDecodeError:
             return None
+
+
+def _control_spans(prompt: Prompt, start: int, stop: int, origin: int) -> list[Span]:
+    """Those that lie wholly in `start:stop`, counted from `origin`."""
+    inside = range(bisect_left(prompt.starts, start), bisect_right(prompt.stops, stop))
+    return [(prompt.starts[index] - origin, prompt.stops[index] - origin) for index in inside]
 
 
 def _between(spans: list[Span], low: int, high: int) -> slice:

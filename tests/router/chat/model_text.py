@@ -21,12 +21,14 @@ TAG = re.compile(r"<\|[\w\"]+\|?>|<\w+\|>|</?(?:think|tool_call|arg_key|arg_valu
 
 
 class ChatModel:
-    def __init__(self, folder, template, tags=(), call_format=None):
-        """Each of `tags` is one token."""
-        write_tokenizer(folder, "byte-level", 900, list(SPECIAL_TOKENS))
+    def __init__(self, folder, template, tags=(), call_format=None, kind="byte-level", adapt=None):
+        """Each of `tags` is one token. `adapt` may change the tokenizer further."""
+        write_tokenizer(folder, kind, 900, list(SPECIAL_TOKENS))
         backend = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
         backend.add_special_tokens([tag for tag in tags if "|" in tag or "[" in tag])
         backend.add_tokens([tag for tag in tags if "|" not in tag and "[" not in tag])
+        if adapt:
+            adapt(backend)
         backend.save(str(folder / "tokenizer.json"))
         (folder / "chat_template.jinja").write_text(template)
         self.text, self._runner = load_text(folder), asyncio.Runner()

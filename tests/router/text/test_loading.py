@@ -41,6 +41,24 @@ def test_eos_ids(copy, generation, eos_token, expected):
     assert tokenizer.eos_ids == expected <= tokenizer.special_ids
 
 
+@pytest.mark.parametrize("generation", [None, "{}"])
+@pytest.mark.parametrize(
+    "config",
+    [
+        {"eos_token_id": [2, 1]},
+        {"eos_token_id": ..., "text_config": {"eos_token_id": [2, 1]}},
+        {"eos_token_id": None, "text_config": {"eos_token_id": [2, 1]}},
+        {"eos_token_id": 1, "text_config": {"eos_token_id": 7}},
+    ],
+)
+def test_eos_ids_that_only_the_models_config_lists(copy, generation, config):
+    (copy / "generation_config.json").unlink()
+    if generation:
+        (copy / "generation_config.json").write_text(generation)
+    edit(copy / "config.json", **config)
+    assert load_text(copy).tokenizer.eos_ids == {1, 2}
+
+
 @pytest.mark.parametrize(
     ("file", "changes"),
     [

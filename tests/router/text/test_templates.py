@@ -2,6 +2,7 @@
 
 import asyncio
 from contextlib import closing
+from datetime import UTC, date, datetime
 
 import psutil
 import pytest
@@ -97,6 +98,27 @@ def test_the_text_is_that_of_transformers(rich, messages, tools, options, implie
     templates, oracle = rich
     expected = oracle.apply_chat_template(messages, tools, tokenize=False, **options, **implied)
     assert render(templates, messages, tools, options) == expected
+
+
+def test_a_template_gives_the_same_text_in_any_process(monkeypatch):
+    source = """{{ strftime_now("%d %b %Y %H:%M:%S.%f %z %Z %s %c") }}|{{ messages[0].content }}|
+    {{- messages[0].items }}|
+    {{ range(9999) | random }} {{ lipsum(1) }} {{ keys.keys() - ["a"] }} {{ messages | map("string") | upper }}"""
+    message, keys = {"role": "user", "content": "<Foo at 0x7f00aa55>"}, dict.fromkeys("abcdefghij")
+    texts = set()
+    for seed, zone in enumerate(["EAST-14", "WEST+12"]):
+        monkeypatch.setenv("TZ", zone)
+        monkeypatch.setenv("PYTHONHASHSEED", str(seed))
+        with closing(ChatTemplates({"default": source}, {})) as templates:
+            texts |= {render(templates, [message], None, {"keys": keys}, date(2025, 3, 1)) for _ in range(2)}
+            days = [datetime.now(UTC), render(templates, [message], None, {"keys": keys}), datetime.now(UTC)]
+            assert days[1][:17] in {f"{day:%d %b %Y} 00:00" for day in days[::2]}
+    [text] = texts
+    assert text.split("|")[:3] == [
+        "01 Mar 2025 00:00:00.000000 +0000 UTC 1740787200 Sat Mar  1 00:00:00 2025",
+        "<Foo at 0x7f00aa55>",
+        "<built-in method items of dict object>",
+    ]
 
 
 def test_the_longest_conversation_renders(rich):
