@@ -66,7 +66,7 @@ class Dialect:
             messages, words = _PROBES[ability]
             tool = OfferedTool(name="f") if ability == "bare tool" else _FULL_TOOL
             try:
-                prompt = await self._templates.render(messages, [tool.for_template()] if with_tools else None)
+                prompt: str = await self._templates.render(messages, [tool.for_template()] if with_tools else None)
             except TemplateError:
                 prompt = ""
             shown = re.search(".*".join(f"PROBE_{word}" for word in words), prompt, re.DOTALL)

@@ -3,9 +3,9 @@
 import re
 from array import array
 from bisect import bisect_left, bisect_right
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import TypeVar, cast
 
 import tokenizers
 
@@ -71,7 +71,7 @@ class Tokenizer:
     A `Prompt` has the control tokens that it lists. Any other text has those that it spells.
     """
 
-    def __init__(self, backend: tokenizers.Tokenizer, eos_ids: frozenset[int], control: Iterable[str] = ()) -> None:
+    def __init__(self, backend: tokenizers.Tokenizer, eos_ids: frozenset[int], control: Container[str] = ()) -> None:
         backend.no_padding()
         backend.no_truncation()
         self._backend = backend
@@ -88,7 +88,7 @@ class Tokenizer:
         self._byte_fallback = decode(["a", "<0x62>"]) == "ab"
         self.pads_first_word: bool = decode(["▁a"]) == "a"  # with a space that is not the text's, as SentencePiece does
         self._opening, self._closing = _framing(backend)
-        control_ids = {token: backend.token_to_id(token) for token in control}
+        control_ids = {token: token_id for token_id, token in self.added_tokens.items() if token in control}
         self.control_ids = frozenset(control_ids.values())
         self._plain = PlainEncoder(backend, control_ids)
 
@@ -146,15 +146,18 @@ class Tokenizer:
 
     def _short_ids(self, text: str) -> list[int]:
         encoding = self._encode(text)
-        if isinstance(text, Prompt) and self._reads_too_much(encoding, spans := _control_spans(text, 0, len(text), 0)):
-            return self._plain.encode(text, spans)[0]
-        return encoding.ids
+        ids = encoding.ids
+        if isinstance(text, Prompt):
+            own = list(zip(text.starts, text.stops, strict=True))
+            if self._reads_too_much(encoding, ids, own):
+                return self._plain.encode(text, own)[0]
+        return ids
 
-    def _reads_too_much(self, encoding: tokenizers.Encoding, control_spans: list[Span]) -> bool:
+    def _reads_too_much(self, encoding: tokenizers.Encoding, ids: list[int], control_spans: list[Span]) -> bool:
         """Whether it has a control token anywhere else. Only ids can tell, since a normalizer makes new spellings."""
         control_ids, place = self.control_ids, 0
-        for index in [index for index, token_id in enumerate(encoding.ids) if token_id in control_ids]:
-            start, stop = encoding.token_to_chars(index)
+        for index in [index for index, token_id in enumerate(ids) if token_id in control_ids]:
+            start, stop = cast(Span, encoding.token_to_chars(index))
             while place < len(control_spans) and control_spans[place][1] <= start:
                 place += 1
             if place == len(control_spans) or control_spans[place][0] >= stop:
@@ -167,8 +170,11 @@ class Tokenizer:
         lead = "\n" if start and self.pads_first_word else ""
         encoding = self._encode(part := lead + text[start:stop])
         ids, spans, shift = encoding.ids, encoding.offsets, start - len(lead)
-        if isinstance(text, Prompt) and self._reads_too_much(encoding, own := _control_spans(text, start, stop, shift)):
-            ids, spans = self._plain.encode(part, own)
+        if isinstance(text, Prompt):
+            inside = range(bisect_left(text.starts, start), bisect_right(text.stops, stop))
+            own = [(text.starts[index] - shift, text.stops[index] - shift) for index in inside]
+            if self._reads_too_much(encoding, ids, own):
+                ids, spans = self._plain.encode(part, own)
         return ids, [(first + shift, last + shift) for first, last in spans]
 
     def _runs(self, text: str) -> Iterator[tuple[list[int], list[Span]]]:
@@ -198,12 +204,6 @@ class Tokenizer:
             return self.token_bytes[token_id].decode()
         except UnicodeDecodeError:
             return None
-
-
-def _control_spans(prompt: Prompt, start: int, stop: int, origin: int) -> list[Span]:
-    """Those that lie wholly in `start:stop`, counted from `origin`."""
-    inside = range(bisect_left(prompt.starts, start), bisect_right(prompt.stops, stop))
-    return [(prompt.starts[index] - origin, prompt.stops[index] - origin) for index in inside]
 
 
 def _between(spans: list[Span], low: int, high: int) -> slice:
