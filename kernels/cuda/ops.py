@@ -14,6 +14,7 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from lockstep.kernels.cuda import attention, matmul, packing, processors, recurrent, rowwise, sampling, sizes, tiles
+from lockstep.kernels.cuda.driver import can_overlap
 from lockstep.kernels.cuda.sizes import ceil_div, power_of_two
 from lockstep.kernels.layouts import (
     PLAIN_SCORING,
@@ -65,7 +66,7 @@ class CudaOps(Ops):
             capability, multiprocessors = (gpu.major, gpu.minor), gpu.multi_processor_count
         self._capability, self._multiprocessors = capability, multiprocessors
         # Which multiplications the compiler would fuse with additions may differ between two builds of one formula.
-        self._options = {"enable_fp_fusion": False, "launch_pdl": capability >= (9, 0)}
+        self._options = {"enable_fp_fusion": False, "launch_pdl": can_overlap(self.device, capability)}
 
     def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         return torch.empty(shape, dtype=dtype, device=self.device)

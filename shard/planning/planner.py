@@ -1,7 +1,7 @@
 """The memory plan: from the config and the budget alone, what a rank allocates and which limits it can serve.
 
-Every rank plans for the fullest one, so all reach the same plan. Nothing depends on what is free at the moment, so a
-launch gets the same KV cache whether it starts before, after or beside another.
+Every rank plans for the fullest one, so all reach the same plan. Nothing here depends on what is free at the moment:
+`sharing.py` fits a plan beside other launches.
 """
 
 import math
@@ -111,9 +111,9 @@ class Planner:
         return memory.reserved_bytes + memory.local_shards * plan.capacity.num_blocks * self._record_bytes
 
     def claimed_bytes(self, plan: MemoryPlan) -> tuple[int, int]:
-        """What a CPU launch holds against others, and how much more it may grow by.
+        """What a CPU launch needs, and how much more it takes if other launches leave room.
 
-        A cache that nobody sized is an offer, which takes memory only as it fills. It must not keep a launch out.
+        A cache that nobody sized may shrink, so that the launch still starts.
         """
         needed = whole = self.charged_bytes(plan)
         if self._uses_default_pool and self.settings.limits.max_batch_total_tokens is None:
@@ -322,6 +322,7 @@ class Planner:
 
 def make_planner(settings: ShardSettings, resolve: Resolver = resolve_config) -> Planner:
     on_cpu = settings.device == "cpu"
-    config = load_config(settings.model, settings.limits.max_total_tokens, resolve, on_cpu)
+    limits = settings.limits
+    config = load_config(settings.model, limits.max_total_tokens, resolve, on_cpu, limits.max_input_tokens)
     draft = load_draft_config(settings.draft_model, config, resolve, on_cpu) if settings.draft_model else None
     return Planner(settings, config, find_backend(settings.device).footprint(settings, config.dtype), draft)

@@ -5,7 +5,10 @@ import pytest
 import torch
 
 from lockstep.proto.runtime.errors import StartupError
+from lockstep.proto.settings import BatchLimits, ModelSettings
 from lockstep.shard.model.rope import fill_rotary_table
+from lockstep.shard.planning.planner import make_planner
+from tests.shard.harness import settings_for
 from tests.support.checkpoints import edit_config, write_checkpoint
 from tests.support.local_model import our_logits, random_ids, read_config, their_logits
 
@@ -84,6 +87,32 @@ def test_the_position_limit_follows_the_scaling(folder, scaling, positions):
     config.check_length(positions)
     with pytest.raises(StartupError, match=f"{positions} positions.*max_position_embeddings={positions + 1}"):
         config.check_length(positions + 1)
+
+
+LINEAR = {"type": "linear", "factor": 4}
+
+
+@pytest.mark.parametrize(
+    ("stored", "overrides", "limits", "length"),
+    [
+        (LINEAR, {}, {}, 256),
+        (LINEAR | {"type": "yarn"}, {}, {}, 256),
+        (LINEAR | {"type": "dynamic"}, {}, {}, 256),
+        (LINEAR | {"original_max_position_embeddings": 64}, {}, {}, 256),
+        (LINEAR, {"rope_theta": 500}, {}, 256),
+        (LINEAR, {"max_position_embeddings": 300}, {}, 300),
+        (LINEAR, {}, {"max_input_tokens": 255}, 256),
+        (LINEAR | {"original_max_position_embeddings": 256}, {}, {}, 1024),
+        (LINEAR | {"type": "yarn", "original_max_position_embeddings": 128}, {}, {}, 512),
+        (LINEAR, {}, {"max_total_tokens": 1000}, 1000),
+        (LINEAR, {}, {"max_input_tokens": 256}, 1024),
+        (None, {"rope_scaling": LINEAR}, {}, 1024),
+    ],
+)
+def test_unset_limits_pass_the_stated_length_only_if_it_is_surely_unscaled(folder, stored, overrides, limits, length):
+    edit_config(folder, rope_scaling=stored)
+    model = ModelSettings(model_id="tiny", path=str(folder), config_overrides=overrides)
+    assert make_planner(settings_for(model, limits=BatchLimits(**limits))).plan().capacity.max_total_tokens == length
 
 
 def test_dynamic_scaling_stops_at_the_original_length(folder):
