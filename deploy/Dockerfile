@@ -1,11 +1,14 @@
 # From the repository's root:
-#   docker build -f deploy/Dockerfile --target cpu  -t lockstep:cpu  .
-#   docker build -f deploy/Dockerfile --target cuda -t lockstep:cuda .
+#   docker build -f deploy/Dockerfile --target cpu  --build-arg COMMIT=$(git rev-parse HEAD) -t lockstep:cpu  .
+#   docker build -f deploy/Dockerfile --target cuda --build-arg COMMIT=$(git rev-parse HEAD) -t lockstep:cuda .
 ARG BASE=python:3.12-slim-bookworm
 
 FROM ${BASE} AS wheel
 RUN apt-get update && apt-get install -y --no-install-recommends g++ && rm -rf /var/lib/apt/lists/*
 COPY . /source
+# The build has no .git, so --version and /info name the commit that is passed here.
+ARG COMMIT
+RUN echo "$COMMIT" > /source/proto/commit.txt
 RUN pip wheel --no-cache-dir --no-deps --wheel-dir /dist /source && cp /source/.ci/constraints.txt /dist
 
 FROM ${BASE} AS runtime

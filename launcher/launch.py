@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import os
+import secrets
 import signal
 import time
 from contextlib import ExitStack
@@ -31,6 +32,7 @@ from lockstep.launcher.supervise.signals import Stopper
 from lockstep.launcher.supervise.supervisor import Supervisor
 from lockstep.proto.control import Serving
 from lockstep.proto.release import release
+from lockstep.proto.runtime import claims
 from lockstep.proto.runtime.errors import StartupError
 from lockstep.proto.runtime.files import read_json
 from lockstep.proto.settings import ModelSettings
@@ -95,6 +97,9 @@ def _place(flags: Flags, gpus: Gpus, holdings: ExitStack) -> tuple[Layout, list[
         seats = placement.seat_on_gpus(count, flags.threads, gpus)
         log.info("Placing %d shard(s) on %s", count, ", ".join(seat.device for seat in seats))
     else:
+        # Long before its shards can claim memory, so that launches that start together leave each other room.
+        if announcement := claims.claim(claims.CPU_LAUNCHES + secrets.token_hex(8)):
+            holdings.enter_context(announcement)
         seats = placement.seat_on_cpus(count, flags.threads, cpus, holdings)
         pinned = " and ".join(",".join(map(str, seat.cores)) for seat in seats if seat.cores)
         where = f"pinned to cores {pinned}" if pinned else "on shared cores"

@@ -12,12 +12,12 @@ from lockstep.proto.revisions import REVISIONS
 from lockstep.proto.runtime.pretrained import Helper
 from lockstep.proto.settings import ShardSettings
 from lockstep.proto.shard_pb2 import Capacity, InfoResponse
-from lockstep.shard.devices.cpu import claim_memory
 from lockstep.shard.devices.device import Device, find_backend
 from lockstep.shard.model.kv_range import kv_bounds
 from lockstep.shard.model.weights import ModelWeights, load_draft_weights, load_weights
 from lockstep.shard.planning.planner import Planner, make_planner
 from lockstep.shard.planning.report import render
+from lockstep.shard.planning.sharing import claim_plan
 from lockstep.shard.server import ShardService, serve
 from lockstep.shard.updates import Updater
 from lockstep.shard.warmup import warm_up
@@ -33,11 +33,9 @@ def start(
     torch.set_num_threads(1)
     with transformers:
         planner = make_planner(settings, transformers.resolve_config)
-    plan = planner.plan()
+    plan = claim_plan(planner, held)
     if settings.replica == settings.rank == 0:
         log.info("%s", render(planner, plan))
-    if planner.on_cpu:
-        held.enter_context(claim_memory(settings, *planner.claimed_bytes(plan)))
     device = find_backend(settings.device).open_device(settings, planner.config.dtype, plan.rank_bytes)
     weights, draft = load_models(planner, device)
     if planner.kv_dtype == torch.float16:

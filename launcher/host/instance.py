@@ -11,14 +11,16 @@ import shutil
 import stat
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
+from typing import get_type_hints
 
-from lockstep.launcher.host import claims
+from lockstep.proto.runtime import claims
 from lockstep.proto.runtime.errors import StartupError
 
 _LOCK = "lockstep.lock"
 _RECORD = "instance.json"
 _MODEL = "model"
 _ID_LENGTH = 12
+_LONGEST_RECORD = 1 << 16
 # A socket's path has 107 bytes at most, and ours end like "-<id>/1023.9999/shard-1023.sock".
 _LONGEST_PREFIX = 107 - (1 + _ID_LENGTH) - 26
 
@@ -109,24 +111,37 @@ class Instance:
             if sibling.fullmatch(directory.name):
                 # Any error means that it is alive, another user's, not ours at all, or reclaimed by someone else.
                 with contextlib.suppress(OSError):
-                    if directory.lstat().st_uid == os.getuid():
+                    if (found := directory.lstat()).st_uid == os.getuid() and stat.S_ISDIR(found.st_mode):
                         with (directory / _LOCK).open("r+") as lock:
                             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
                             shutil.rmtree(directory)
 
 
 def running() -> list[Record]:
-    """The live instances whose run directories this user can read."""
+    """This user's live instances, or everyone's for root."""
     records = []
     for directory in claims.held("run:"):
-        with contextlib.suppress(OSError, ValueError, TypeError):
-            records.append(Record(**json.loads(Path(directory, _RECORD).read_text())))
+        with contextlib.suppress(OSError, ValueError, TypeError, RecursionError):
+            records.append(_read_record(Path(directory, _RECORD)))
     return sorted(records, key=lambda record: record.pid)
+
+
+def _read_record(path: Path) -> Record:
+    """Another user can name any path, and put anything there."""
+    if not stat.S_ISREG((found := path.lstat()).st_mode) or os.geteuid() not in (0, found.st_uid):
+        raise PermissionError(errno.EPERM, "not a record of this user's", str(path))
+    with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOFOLLOW), "rb") as file:
+        record = Record(**json.loads(file.read(_LONGEST_RECORD)))
+    if not all(isinstance(getattr(record, name), kind) for name, kind in get_type_hints(Record).items()):
+        raise ValueError(f"{path} is not a record")
+    if found.st_uid != os.geteuid() and found.st_uid != os.stat(f"/proc/{record.pid}").st_uid:
+        raise ValueError(f"{path} speaks for another user's process")
+    return record
 
 
 def _absolute_prefix(given: str) -> str:
     prefix = os.path.abspath(os.path.expanduser(given))
-    if given.endswith(("/", ".")) or os.path.isdir(prefix):
+    if given.endswith(("/", ".")) or (os.path.isdir(prefix) and not _may_be_planted(Path(prefix))):
         prefix = os.path.join(prefix, "lockstep")  # a folder may be the only writable place, so stay inside it
     if (length := len(os.fsencode(prefix))) > _LONGEST_PREFIX:
         raise StartupError(
@@ -136,3 +151,8 @@ def _absolute_prefix(given: str) -> str:
     if not prefix.isprintable() or set(prefix) & set("%?#"):
         raise StartupError(f"--shard-uds-path {prefix!r} cannot be part of a gRPC address; choose one without % ? or #")
     return prefix
+
+
+def _may_be_planted(path: Path) -> bool:
+    """Whoever made the default prefix a folder could keep every launch out of it, or swap their sockets."""
+    return bool(path.parent.stat().st_mode & stat.S_IWOTH) and path.lstat().st_uid not in (0, os.geteuid())

@@ -7,8 +7,9 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 
 from lockstep.launcher.cli.flags import Flags
-from lockstep.launcher.host import claims, machine
+from lockstep.launcher.host import machine
 from lockstep.launcher.host.machine import Cpus, Gpus
+from lockstep.proto.runtime import claims
 from lockstep.proto.runtime.errors import StartupError
 
 log = logging.getLogger(__name__)
@@ -115,7 +116,8 @@ def seat_on_cpus(count: int, threads: int | None, cpus: Cpus, holdings: ExitStac
                 holder = claims.claim(f"core/{cpu}")
                 return holder is not None and bool(claimed.enter_context(holder))
 
-            if cores := deal_cores(count, threads, cpus, set(map(int, claims.held("core/"))), take):
+            taken = {int(name) for name in claims.held("core/") if name.isdecimal()}
+            if cores := deal_cores(count, threads, cpus, taken, take):
                 holdings.push(claimed.pop_all())
                 return [Seat(threads=threads, cores=own) for own in cores]
     return [Seat(threads=threads)] * count

@@ -8,7 +8,7 @@ import socket
 import time
 from dataclasses import dataclass
 
-from lockstep.launcher.host import claims
+from lockstep.proto.runtime import claims
 from lockstep.proto.runtime.errors import StartupError
 
 log = logging.getLogger(__name__)

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import logging
 import os
-import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from functools import partial
+from itertools import takewhile
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -16,9 +16,12 @@ from torch import Tensor
 
 from lockstep.kernels.cpu import ops as cpu_ops
 from lockstep.kernels.ops import Ops
+from lockstep.kernels.testing.builds import require_portable_bits
+from lockstep.kernels.testing.rig import Mismatch
+from lockstep.proto.runtime import claims
 from lockstep.proto.runtime.errors import StartupError
 from lockstep.proto.settings import ShardSettings
-from lockstep.shard.devices.claims import Claim, claim_host
+from lockstep.shard.devices.claims import Claim, Memory, take
 from lockstep.shard.devices.device import Footprint
 
 if TYPE_CHECKING:
@@ -43,10 +46,24 @@ def footprint(settings: ShardSettings, dtype: torch.dtype) -> Footprint:
 
 
 def open_device(settings: ShardSettings, dtype: torch.dtype, planned_bytes: int) -> HostDevice:
-    if settings.cpu_isa not in (None, *(isas := cpu_ops.available_isas())):
-        raise StartupError(f"this CPU cannot run --cpu-isa {settings.cpu_isa}; choose one of {', '.join(isas)}")
-    ops = cpu_ops.CpuOps(settings.threads, settings.cores, settings.cpu_isa)
+    ops = cpu_ops.CpuOps(settings.threads, settings.cores, choose_isa(settings.cpu_isa))
     return HostDevice(ops, f"cpu ({ops.isa})")
+
+
+def choose_isa(asked: str | None) -> str:
+    """The best build of the kernels, or the one asked for, once it has given the portable build's bits on this CPU."""
+    if asked not in (None, *(isas := cpu_ops.available_isas())):
+        raise StartupError(f"this CPU cannot run --cpu-isa {asked}; choose one of {', '.join(isas)}")
+    for isa in takewhile("portable".__ne__, [asked] if asked else isas):
+        try:
+            require_portable_bits(isa)
+            return isa
+        except Mismatch as error:
+            problem = f"the {isa} kernels failed their self-test on this CPU: {error}"
+            if asked:
+                raise StartupError(f"{problem}; leave out --cpu-isa, and please report this") from error
+            log.warning("Using slower kernels, since %s; please report this", problem)
+    return "portable"
 
 
 class HostDevice:
@@ -73,7 +90,7 @@ class HostDevice:
         """CPU ranks have only the host's transports."""
 
     def self_test(self, check: Callable[[Ops], None]) -> None:
-        """There is none: the test suite runs these very kernels."""
+        """`choose_isa` has tested the kernels, before they packed any weight."""
 
 
 def memory_bytes(root: Path = Path("/")) -> int:
@@ -81,33 +98,33 @@ def memory_bytes(root: Path = Path("/")) -> int:
     return min(size for _, _, size in _memories(root))
 
 
-def claim_memory(settings: ShardSettings, num_bytes: int, growth_bytes: int) -> ExitStack:
+def claim_memory(settings: ShardSettings, num_bytes: int, growth_bytes: int, held: ExitStack) -> int:
     """Holds the launch's memory against other launches on the machine, and in each cgroup that has a limit."""
-    claim = Claim(settings.instance_id, settings.model.model_id, os.getppid(), num_bytes, growth_bytes)
-    with ExitStack() as held:
-        try:
-            folder = Path(tempfile.gettempdir(), "lockstep-memory")
-            for resource, name, size in _memories(Path("/")):
-                held.enter_context(claim_host(folder, resource, name, size, claim))
-        except OSError as error:
-            log.warning(
-                "This launch cannot claim its memory against others (%s); set TMPDIR to a writable folder", error
-            )
-        return held.pop_all()
+
+    def remedy(left_bytes: int) -> str:
+        return f"stop one, or fit this one into the {left_bytes >> 20}MiB that are left with --memory-limit"
+
+    launchers = {pid: list(_memories(Path("/"), pid)) for pid in claims.vouched(claims.CPU_LAUNCHES).values()}
+    memories = [
+        Memory(*limit, remedy, frozenset(pid for pid, limits in launchers.items() if limit in limits))
+        for limit in _memories(Path("/"))
+    ]
+    claim = Claim(settings.instance_id, settings.model.model_id, os.getppid(), num_bytes)
+    return take(memories, claim, growth_bytes, held)
 
 
-def _memories(root: Path) -> Iterator[tuple[str, str, int]]:
-    """Each limit that this process is under: an id that all who share it agree on, its name, and its bytes."""
+def _memories(root: Path, pid: int | str = "self") -> Iterator[tuple[str, str, int]]:
+    """Each limit that a process is under: an id that all who share it agree on, its name, and its bytes."""
     machine = _read(root / "proc/sys/kernel/random/boot_id").strip()
     total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     yield f"host-{machine}", "the machine", total
-    for path in _cgroup_limits(root):
+    for path in _cgroup_limits(root, pid):
         if (limit := _read(path).strip()).isdigit() and int(limit) < total:
             yield f"cgroup-{machine}-{path.stat().st_ino}", "its cgroup", int(limit)
 
 
-def _cgroup_limits(root: Path) -> Iterator[Path]:
-    for line in _read(root / "proc/self/cgroup").splitlines():
+def _cgroup_limits(root: Path, pid: int | str) -> Iterator[Path]:
+    for line in _read(root / f"proc/{pid}/cgroup").splitlines():
         _, controllers, group = line.split(":", 2)
         if not controllers:
             mount, names = root / "sys/fs/cgroup", ["memory.max", "memory.high"]

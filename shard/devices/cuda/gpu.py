@@ -5,9 +5,11 @@ import os
 import re
 import tempfile
 from collections.abc import Callable
+from contextlib import ExitStack
 from datetime import timedelta
+from functools import partial
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import psutil
 import torch
@@ -20,7 +22,7 @@ from lockstep.kernels.ops import Ops
 from lockstep.kernels.testing.checked import CheckedOps
 from lockstep.proto.runtime.errors import StartupError
 from lockstep.proto.settings import ShardSettings
-from lockstep.shard.devices.claims import Claim, claim_card, remedy
+from lockstep.shard.devices.claims import Claim, Memory, gpu_remedy, take
 from lockstep.shard.devices.cpu import HostDevice
 from lockstep.shard.devices.cuda.allowances import CONTEXT_BYTES
 from lockstep.shard.devices.device import AllGather
@@ -48,7 +50,8 @@ class Gpu:
             log.warning("This release has not yet run on a GPU; `make gpu-check` tests it on yours")
         # Another Triton may lay a sum out in another order.
         self.backend = f"cuda sm_{card.major}{card.minor} triton {triton.__version__}"
-        self._claim = self._claim_memory(str(card.uuid), planned_bytes, card.total_memory)
+        self.held = ExitStack()  # in a shard, until the process ends
+        self._claim_memory(str(card.uuid), planned_bytes, card.total_memory)
         _prepare_compiler(self._settings)
         # Unchecked, since Python's time bounds a small step that no graph holds. Shapes follow from the code alone.
         self.ops: Ops = CudaOps(self._device, dtype)
@@ -87,27 +90,22 @@ class Gpu:
         torch.cuda.empty_cache()
         triton.knobs.runtime.jit_post_compile_hook = _report_late_compile
 
-    def _claim_memory(self, uuid: str, num_bytes: int, total_bytes: int) -> IO[str]:
+    def _claim_memory(self, uuid: str, num_bytes: int, total_bytes: int) -> None:
         settings, name = self._settings, f"{self._device} ({self.name})"
-        folder = Path(tempfile.gettempdir(), "lockstep-cards")
-        claim = Claim(settings.instance_id, settings.model.model_id, os.getpid(), num_bytes)
-        try:
-            held = claim_card(folder, uuid, name, total_bytes, claim)
-        except OSError as error:
-            raise StartupError(f"cannot claim a GPU in {folder} ({error.strerror}); mend it or set TMPDIR") from error
+        memory = Memory(uuid, name, total_bytes, partial(gpu_remedy, total_bytes=total_bytes))
+        take([memory], Claim(settings.instance_id, settings.model.model_id, os.getpid(), num_bytes), 0, self.held)
         try:
             self.bind_thread()
             # Asking makes this process's context, which the plan has counted.
             usable = torch.cuda.mem_get_info(self._device)[0] + CONTEXT_BYTES
         except RuntimeError as error:
             cause = str(error).strip().partition("\n")[0]
-            raise StartupError(f"{name} cannot be opened ({cause}); {remedy(0, total_bytes)}") from error
+            raise StartupError(f"{name} cannot be opened ({cause}); {gpu_remedy(0, total_bytes)}") from error
         if num_bytes > usable:
             raise StartupError(
                 f"this launch needs {show_bytes(num_bytes)} of {name}, but other programs, which nvidia-smi lists, "
-                f"leave {show_bytes(usable)}; {remedy(usable, total_bytes)}"
+                f"leave {show_bytes(usable)}; {gpu_remedy(usable, total_bytes)}"
             )
-        return held
 
 
 class Interpreter(HostDevice):

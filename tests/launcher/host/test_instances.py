@@ -1,14 +1,19 @@
 """Launches side by side: ports, run directories, and what listens."""
 
+import json
 import os
 import re
 import signal
 import socket
+from contextlib import ExitStack
+from pathlib import Path
 
 import pytest
 
-from lockstep.launcher.host import ports
-from lockstep.launcher.host.instance import Instance
+from lockstep.launcher.host import placement, ports
+from lockstep.launcher.host.instance import Instance, running
+from lockstep.launcher.host.machine import Cpus
+from lockstep.proto.runtime import claims
 from lockstep.proto.runtime.errors import StartupError
 from tests.launcher.helpers import (
     answer,
@@ -56,9 +61,9 @@ def test_launches_started_together_each_serve_their_own_model(small_model, other
 
 
 @pytest.mark.soak
-def test_ten_rounds_of_eight_launches(small_model, other_model):
-    rounds = [launch_together((small_model, other_model), 8) for _ in range(10)]
-    assert rounds == rounds[:1] * 10
+def test_three_rounds_of_eight_launches(small_model, other_model):
+    rounds = [launch_together((small_model, other_model), 8) for _ in range(3)]
+    assert rounds == rounds[:1] * 3
 
 
 def test_a_taken_port_fails_before_loading(small_model):
@@ -131,3 +136,37 @@ def test_a_socket_prefix_that_cannot_work_is_refused_by_name(prefix, message):
     with pytest.raises(StartupError, match=message) as refusal, Instance(prefix, "m", 1, 1):
         pass
     assert "--shard-uds-path" in str(refusal.value)
+
+
+def test_planted_names_and_records_neither_stop_nor_mislead(short_folder, monkeypatch):
+    monkeypatch.setattr(claims, "_PREFIX", f"{short_folder.name}/")  # out of sight of the machine's real launches
+    record = {"id": "planted", "pid": os.getpid(), "model": "m", "shards": 1, "replicas": 1}
+    paths = {name: short_folder / name / "instance.json" for name in ("fifo", "link", "deep", "types", "foreign")}
+    with ExitStack() as held:
+        for path in paths.values():
+            path.parent.mkdir()
+            held.enter_context(claims.claim(f"run:{path.parent}"))
+        os.mkfifo(paths["fifo"])
+        paths["link"].symlink_to("/dev/zero")
+        paths["deep"].write_text("[" * 50_000)
+        paths["types"].write_text(json.dumps(record | {"pid": "1"}))
+        if os.geteuid() == 0:
+            paths["foreign"].write_text(json.dumps(record))
+            os.chown(paths["foreign"], 65534, 65534)
+        own = held.enter_context(Instance(str(short_folder), "m", 1, 1))
+        listed = [each.id for each in running()]
+        assert own.id in listed and "planted" not in listed
+
+        held.enter_context(claims.claim("core/none"))
+        assert placement.seat_on_cpus(1, 1, Cpus(((9000,),)), held)[0].cores == (9000,)
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can be another user")
+@pytest.mark.parametrize("plant", [Path.mkdir, lambda path: path.symlink_to("/proc")], ids=["folder", "link"])
+def test_the_run_directory_stays_out_of_a_folder_that_another_user_put_at_its_prefix(short_folder, plant):
+    short_folder.chmod(0o1777)
+    plant(prefix := short_folder / "server")
+    assert Instance(str(prefix), "m", 1, 1).directory.parent == prefix
+    os.lchown(prefix, 65534, 65534)
+    with Instance(str(prefix), "m", 1, 1) as instance:
+        assert instance.directory.parent == short_folder

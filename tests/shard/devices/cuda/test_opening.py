@@ -1,14 +1,15 @@
 """Opening a card, with stand-ins for torch.cuda. This shows our side of each call, and nothing of a driver's."""
 
 import os
-import tempfile
+from dataclasses import replace
 from types import SimpleNamespace
-from unittest.mock import Mock, create_autospec
+from unittest.mock import MagicMock, Mock, create_autospec
+from uuid import uuid4
 
 import pytest
 import torch
 
-from lockstep.kernels.cuda import sizes
+from lockstep.kernels.cuda import driver, sizes
 from lockstep.kernels.layouts import Extent, Heads, Matrix, WeightFormat
 from lockstep.proto.runtime.errors import StartupError
 from lockstep.proto.settings import BatchLimits
@@ -27,10 +28,12 @@ def settings(tmp_path):
 
 
 @pytest.fixture
-def card(monkeypatch, tmp_path):
-    card = SimpleNamespace(name="H100", major=9, minor=0, total_memory=80 * GIB, multi_processor_count=132, uuid="u")
-    card.free, card.count = 79 * GIB, 1
-    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+def card(monkeypatch):
+    card = SimpleNamespace(name="H100", major=9, minor=0, total_memory=80 * GIB, multi_processor_count=132)
+    card.uuid, card.free, card.count, card.driver = uuid4(), 79 * GIB, 1, 13000
+    libcuda = SimpleNamespace(cuDriverGetVersion=lambda version: setattr(version._obj, "value", card.driver))
+    monkeypatch.setattr(driver, "CDLL", {"libcuda.so.1": libcuda}.get)
+    driver._driver_overlaps.cache_clear()
     monkeypatch.setattr(torch.version, "cuda", "13.0")
     for name, answer in {
         "init": lambda: None,
@@ -79,7 +82,17 @@ def test_a_gpu_is_claimed_and_an_untried_one_says_so(settings, card, compiler, c
     assert device.backend.startswith("cuda sm_80")
     assert "`make gpu-check` tests it on yours" in caplog.text
     with pytest.raises(StartupError, match=f"pid {os.getpid()}.*CUDA_VISIBLE_DEVICES"):
-        cuda.open_device(settings, torch.bfloat16, PLANNED_BYTES)
+        cuda.open_device(replace(settings, instance_id="another"), torch.bfloat16, PLANNED_BYTES)
+
+
+@pytest.mark.triton
+@pytest.mark.parametrize(
+    ("major", "version", "dependent"), [(9, 12020, False), (9, 0, False), (9, 12030, True), (8, 13000, False)]
+)
+def test_dependent_launches_need_sm_90_and_a_driver_for_cuda_12_3(settings, card, compiler, major, version, dependent):
+    card.major, card.driver, kernel = major, version, MagicMock()
+    cuda.open_device(settings, torch.bfloat16, PLANNED_BYTES).ops.launch(kernel, (1,))
+    assert kernel[1,].call_args.kwargs["launch_pdl"] is dependent
 
 
 @pytest.mark.triton

@@ -1,0 +1,112 @@
+"""Small cases that reach every CPU op, weight format and cache type, for holding one build to another's bits."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import torch
+
+from lockstep.kernels.cpu.gather import SharedGather, region_bytes
+from lockstep.kernels.cpu.ops import CpuOps
+from lockstep.kernels.integer import SCHEMES, equalizers_of
+from lockstep.kernels.layouts import FP8_DTYPES, Activation, DeltaHeads, Extent, Heads, Matrix, WeightFormat
+from lockstep.kernels.testing import attention, recurrent, rows, sampling
+from lockstep.kernels.testing.catalogue import FLOATS, NIBBLES, QUANTIZED, standalone
+from lockstep.kernels.testing.matmul import RandomWeight, Storage, biased_experts
+from lockstep.kernels.testing.pages import Run
+from lockstep.kernels.testing.rig import Case, Mismatch, Results, Rig, require_same_bits
+
+TILE_ROWS = 12  # the most that any build's tile has; each count up to it has code of its own
+OUTPUTS, INPUTS = 70, 288  # more than two panels, and more than one block of codes
+HEADS = Heads(query=3, kv=1, dim=80, group=3)
+CONTEXT = 270  # more than one split
+EXTENT = Extent(2 * CONTEXT, 40, 40, CONTEXT, HEADS, INPUTS, 77, 3, 2)
+RULES = ("greedy", "target", "min-p", "top-k", "top-p", "typical-p", "everything")
+
+
+def require_portable_bits(isa: str) -> None:
+    """Raises Mismatch, which names the first case in which this build differs from the portable one."""
+    ops, portable = CpuOps(isa=isa), CpuOps(isa="portable")
+    ops.reserve(EXTENT)
+    portable.reserve(EXTENT)
+    for case in build_cases():
+        try:
+            expected = case.run(portable)
+            for name, result in case.run(ops).items():
+                require_same_bits(f"using them for {name}", result, expected[name])
+        except (Mismatch, ValueError) as error:  # a broken build may also refuse a good call
+            raise Mismatch(f"in {case.name}, {error}") from error
+
+
+def build_cases() -> Iterator[Case]:
+    for storage in (*FLOATS, *QUANTIZED, *NIBBLES):
+        yield standalone(stored_product, storage)
+    for codes in SCHEMES:
+        for storage in FLOATS:
+            yield standalone(integer_product, storage, codes)
+    for activation in Activation:
+        yield standalone(biased_experts, replace(FLOATS[0], activation=activation), 37)
+    for dtype in (torch.float32, *FP8_DTYPES):
+        yield standalone(attended, attention.AttentionShape(HEADS, dtype))
+    odd = attention.AttentionShape(HEADS, torch.float32, 21, True, 20, True, cap=2.0, alibi=True, sinks=True)
+    yield standalone(attended, odd)
+    yield standalone(recurrent.mixed_recurrence, DeltaHeads(value=1, key=1, key_dim=32, value_dim=72, group=1))
+    yield standalone(rows.norm, 77)
+    yield standalone(rows.group_norm, 3, 22, "LAYER")
+    yield standalone(rows.elementwise, 37)
+    for sigmoid in (False, True):
+        yield standalone(rows.routing, 20, 3, True, sigmoid)
+    yield standalone(rows.combination, 3, 37)
+    yield standalone(rows.selection, 37)
+    yield from map(standalone, (sampled, rounded, gathered))
+
+
+def stored_product(rig: Rig, storage: Storage) -> Results:
+    return _products(rig, RandomWeight(rig, storage, OUTPUTS, INPUTS).matrix, embeds=storage in FLOATS)
+
+
+def integer_product(rig: Rig, storage: Storage, codes: torch.dtype) -> Results:
+    values = rig.normal(OUTPUTS, INPUTS) * 2.0 ** (rig.integers(9, INPUTS) - 4)
+    format, equalizers = WeightFormat(storage.dtype, codes=codes), equalizers_of(values.abs().amax(0))
+    return _products(rig, Matrix(values.to(storage.dtype), format, equalizers=equalizers), embeds=codes == torch.int16)
+
+
+def _products(rig: Rig, matrix: Matrix, embeds: bool) -> Results:
+    """One recording, replayed at every count of rows."""
+    weight, x, live = rig.ops.pack(matrix), rig.normal(TILE_ROWS + 1, INPUTS), rig.live(2)
+    x[1::2, 5] *= 3e4  # an outlier channel
+    out, results = rig.blank(len(x), OUTPUTS), {}
+    if embeds:
+        results["an embedding"] = rig.blank(2, INPUTS)
+        rig.ops.embed(rig.indices([0, OUTPUTS - 1]), weight, results["an embedding"], live)
+    multiply, products = rig.ops.capture(lambda: rig.ops.matmul(x, weight, out, live)), []
+    for count in range(1, len(x) + 1):
+        live.fill_(count)
+        multiply()
+        products.append(out[:count].clone())
+    return results | {"a matmul": torch.cat(products)}
+
+
+def attended(rig: Rig, layer: attention.AttentionShape) -> Results:
+    """A decode at a long context, and a prompt."""
+    scene = attention.Scene(rig, layer, [CONTEXT, 19])
+    scene.store([Run(0, 0, CONTEXT - 1)])
+    return {"attention": scene.step([Run(0, CONTEXT - 1, CONTEXT), Run(1, 0, 19)])}
+
+
+def sampled(rig: Rig) -> Results:
+    draws = sampling.rules(rig, EXTENT.vocab_size)
+    return sampling.sample(rig, [draws[rule] for rule in RULES])
+
+
+def rounded(rig: Rig) -> Results:
+    codes, zeros = torch.empty(4, 16, dtype=torch.uint8), torch.empty(4, 1, dtype=torch.uint8)
+    rig.ops.backend.call("round_to_groups", rig.normal(4, 32), codes, scales := torch.empty(4, 1), zeros)
+    return {"4-bit codes": codes.int(), "their scales": scales, "their zeros": zeros.int()}
+
+
+def gathered(rig: Rig) -> Results:
+    """A rank alone, which takes the columns that are not its own from what the region holds."""
+    assert isinstance(rig.ops.backend, CpuOps)
+    region, buffer = rig.ops.empty((region_bytes(2, 70),), torch.uint8).zero_(), rig.normal(2, 70)
+    SharedGather(rig.ops.backend, region, 0, 1)(buffer, 20, 50, rig.live(2))
+    return {"a gather": buffer, "its region": region[region_bytes(0, 0) :].view(torch.float32)}
