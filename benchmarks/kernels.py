@@ -92,7 +92,8 @@ def attention(ops: CpuOps, sequences: int, new_tokens: int, length: int) -> Tria
     batch, width = batch_of(sequences, new_tokens, length), HEADS.query * HEADS.dim
     block = torch.randn(HEADS.kv, 2, BLOCK_TOKENS * HEADS.dim)
     shape = (batch.block_tables.numel(), *block.shape)
-    caches = [KvCache(ops.empty(shape, torch.float16).copy_(block)) for _ in range(LAYERS)]
+    codes, scales = block * 4096, torch.full((*shape[:3], BLOCK_TOKENS), 1 / 4096)
+    caches = [KvCache(ops.empty(shape, torch.int16).copy_(codes), scales.clone()) for _ in range(LAYERS)]
     q, out = (activations(ops, sequences * new_tokens, width) for _ in range(2))
 
     def step() -> None:

@@ -14,6 +14,8 @@ SWIGLU_ALPHA, SWIGLU_LIMIT = 1.702, 7.0
 MAX_KEY_DIM, MAX_TAPS = 256, 8  # of a recurrent layer
 FP4_VALUES = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)  # twice those of e2m1
 FP8_DTYPES = (torch.float8_e4m3fn, torch.float8_e5m2)
+# The types of KV cache that hold codes, and the largest code of each.
+KV_CODES = {torch.int16: 32767.0, **{dtype: torch.finfo(dtype).max for dtype in FP8_DTYPES}}
 
 Count = Annotated[Tensor, "i32[1]"]  # of live rows; the rest are padding
 
@@ -73,7 +75,7 @@ class WeightFormat:
 
 @dataclass(frozen=True)
 class Matrix:
-    """A weight on the host. With experts, every tensor but the equalizers has one more dimension, in front."""
+    """A weight on the host. With experts, every tensor has one more dimension, in front."""
 
     values: Tensor  # [out, format.row_length(in)]
     format: WeightFormat
@@ -194,11 +196,15 @@ PLAIN_SCORING = Scoring()
 class KvCache:
     """One layer's keys (index 0 of the third dimension) and values. The order within a block is the backend's.
 
-    An fp8 cache has a scale for each token and head: the largest magnitude over the type's largest value.
+    A cache of codes has a scale for each token and head: the largest magnitude over the largest code. An int16
+    scale is then refitted to its codes by least squares, which leaves no error along the vector itself. That is where
+    error costs most, since the queries that give a key weight point its way.
+
+    The CPU takes codes or float32, and a GPU floats or fp8.
     """
 
     data: Annotated[
-        Tensor, "float[B, heads.kv, 2, BLOCK_TOKENS * heads.dim]", "(scales is not None) == (data.dtype in FP8_DTYPES)"
+        Tensor, "kv[B, heads.kv, 2, BLOCK_TOKENS * heads.dim]", "(scales is not None) == (data.dtype in KV_CODES)"
     ]
     scales: Annotated[Tensor | None, "f32[B, heads.kv, 2, BLOCK_TOKENS]"] = None
 

@@ -178,7 +178,11 @@ class Ops:
         A row of `qkv` is the query heads and then, with `store`, the key heads and the value heads. A row of `rotary`
         is a position's cosines, then sines. They turn a head's first R dimensions, whose pairs are neighbours if
         `interleaved`, and else R / 2 apart. `qk_norm` holds the weights of an RMS norm that is applied first to each
-        query head and each key head. Values too large for the cache's type saturate.
+        query head and each key head.
+
+        Nothing saturates. If a head's key or value is not finite, or would not be when read back, the key is stored as
+        NaN and the value as something finite. So exactly the rows that attend to that slot become NaN, however the
+        tokens are cut into steps, and its block is as fit for the prefix cache as any other.
         """
 
     @op

@@ -14,6 +14,7 @@ from torch.nn.functional import gelu
 from lockstep.kernels.layouts import (
     BLOCK_TOKENS,
     FP4_VALUES,
+    KV_CODES,
     PLAIN_SCORING,
     SWIGLU_ALPHA,
     SWIGLU_LIMIT,
@@ -133,12 +134,20 @@ class ReferenceOps(Ops):
 
         blocks, offsets = _own_slots(batch)
         kv = torch.stack([k, v], dim=2).float()  # [tokens, kv heads, 2, dim]
-        limit = torch.finfo(cache.data.dtype).max
-        if cache.scales is not None:
-            scales = kv.abs().amax(-1) / limit
-            cache.scales[blocks, :, :, offsets] = scales
-            kv = torch.where(scales[..., None] > 0, kv / scales[..., None], 0)
-        _by_slot(cache)[blocks, :, :, offsets] = kv.clamp(-limit, limit).to(cache.data.dtype)
+        dtype = cache.data.dtype
+        fits = (kv if dtype in KV_CODES else kv.to(dtype)).isfinite().flatten(2).all(2, keepdim=True)
+        kv = torch.where(fits[..., None], kv, 0)
+        marks = torch.where(fits, 1, torch.tensor([math.nan, 1]))
+        if cache.scales is None:
+            kv = kv * marks[..., None]
+        else:
+            scales = kv.double().abs().amax(-1, keepdim=True) / KV_CODES[dtype]
+            exact = kv = torch.where(scales > 0, kv / scales, 0)
+            if not dtype.is_floating_point:
+                kv = exact.round()
+                scales *= (exact * kv).sum(-1, keepdim=True) / kv.square().sum(-1, keepdim=True).clamp(min=1)
+            cache.scales[blocks, :, :, offsets] = scales[..., 0].float() * marks
+        _by_slot(cache)[blocks, :, :, offsets] = kv.to(dtype)
 
     def attention(
         self,

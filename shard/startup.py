@@ -13,7 +13,6 @@ from lockstep.proto.runtime.pretrained import Helper
 from lockstep.proto.settings import ShardSettings
 from lockstep.proto.shard_pb2 import Capacity, InfoResponse
 from lockstep.shard.devices.device import Device, find_backend
-from lockstep.shard.model.kv_range import kv_bounds
 from lockstep.shard.model.weights import ModelWeights, load_draft_weights, load_weights
 from lockstep.shard.planning.planner import Planner, make_planner
 from lockstep.shard.planning.report import render
@@ -38,8 +37,6 @@ def start(
         log.info("%s", render(planner, plan))
     device = find_backend(settings.device).open_device(settings, planner.config.dtype, plan.rank_bytes)
     weights, draft = load_models(planner, device)
-    if planner.kv_dtype == torch.float16:
-        _warn_of_saturation(planner)
     info = describe(planner, device, weights, plan.capacity)
     service = ShardService(
         settings, device, info, partial(warm_up, planner, device, weights, draft), Updater(planner), fail
@@ -77,16 +74,3 @@ def describe(planner: Planner, device: Device, weights: ModelWeights, capacity: 
         sliding_window=config.sliding_window,
         capacity=capacity,
     )
-
-
-def _warn_of_saturation(planner: Planner) -> None:
-    settings, largest = planner.settings, torch.finfo(torch.float16).max
-    bounds = kv_bounds(planner.partitions[settings.rank], settings.model.path)
-    module = max(bounds, key=bounds.__getitem__, default=None)
-    if module and bounds[module] > largest:
-        remedy = "--kv-cache-dtype float32" if planner.on_cpu else "--dtype bfloat16"
-        log.warning(
-            "%s can give values up to %.3g, and the float16 KV cache cuts them off at %d, "
-            "which would spoil answers; pass %s",
-            module, bounds[module], largest, remedy,
-        )  # fmt: skip

@@ -26,6 +26,12 @@ LOG2_E = tl.constexpr(1.4426950408889634)
 
 
 @triton.jit
+def _within(low, high, LIMIT: tl.constexpr):
+    """Whether each row is within the limit, which a NaN is not."""
+    return tl.min(((tl.abs(low) <= LIMIT) & (tl.abs(high) <= LIMIT)).to(tl.int32), 1, keep_dims=True) > 0
+
+
+@triton.jit
 def _slots(blocks, positions, kv_head, kv_heads, is_value):
     return blocks * (kv_heads * 2 * BLOCK_TOKENS) + ((kv_head * 2 + is_value) * BLOCK_TOKENS + positions % BLOCK_TOKENS)
 
@@ -36,9 +42,12 @@ def rope_and_store(
     qkv, rotary, qk_norm, cache, cache_scales, positions, sequences, block_tables, table_starts, live,
     qkv_stride, query_heads, kv_heads, eps,
     DIM: tl.constexpr, HALF_BLOCK: tl.constexpr, VECTORS: tl.constexpr, LIMIT: tl.constexpr, FP8_MANTISSA: tl.constexpr,
-    TURNED: tl.constexpr, INTERLEAVED: tl.constexpr, STORE: tl.constexpr,
+    TURNED: tl.constexpr, INTERLEAVED: tl.constexpr, STORE: tl.constexpr, RANGE: tl.constexpr,
 ):  # fmt: skip
-    """A program takes VECTORS heads in a row, of whichever tokens. Rope turns a head's first TURNED pairs."""
+    """A program takes VECTORS heads in a row, of whichever tokens. Rope turns a head's first TURNED pairs.
+
+    LIMIT is the largest number of the cache's type, and RANGE the largest that attention can read back.
+    """
     HALF: tl.constexpr = DIM // 2
     wait_for_inputs()
     vectors = tl.program_id(0) * VECTORS + tl.arange(0, VECTORS)[:, None]
@@ -83,15 +92,21 @@ def rope_and_store(
         block_tables, table_starts, tl.load(sequences + tokens, mask=stored, other=0), position, stored
     )
     slots = _slots(blocks, position, (heads - query_heads) % kv_heads, kv_heads, is_value.to(tl.int32))
+    # A key also answers for its value, which another program may hold.
+    is_key, values = mask & stored & ~is_value, qkv + kv_heads * DIM
+    value_low, value_high = tl.load(values, mask=is_key, other=0.0), tl.load(values + gap, mask=is_key, other=0.0)
+    fits = _within(low, high, RANGE) & _within(value_low.to(tl.float32), value_high.to(tl.float32), RANGE)
+    low, high = tl.where(fits, low, 0.0), tl.where(fits, high, 0.0)
+    sound = fits | is_value
     if cache_scales is not None:
         # 16-bit values often land exactly between two codes, where the default, approximate division would choose.
         scale = tl.div_rn(tl.max(tl.maximum(tl.abs(low), tl.abs(high)), 1, keep_dims=True), LIMIT)
-        tl.store(cache_scales + slots, scale, mask=stored)
+        tl.store(cache_scales + slots, tl.where(sound, scale, float("nan")), mask=stored)
         divisor = tl.broadcast_to(tl.where(scale > 0, scale, 1.0), low.shape)
-        low, high = tl.div_rn(low, divisor), tl.div_rn(high, divisor)
-    low, high = tl.clamp(low, -LIMIT, LIMIT), tl.clamp(high, -LIMIT, LIMIT)
-    if cache_scales is not None:
+        low, high = tl.clamp(tl.div_rn(low, divisor), -LIMIT, LIMIT), tl.clamp(tl.div_rn(high, divisor), -LIMIT, LIMIT)
         low, high = to_fp8_code(low, FP8_MANTISSA), to_fp8_code(high, FP8_MANTISSA)
+    else:
+        low = tl.where(sound, low, float("nan"))
     cache += slots * DIM + lows
     tl.store(cache, low, mask=mask & stored)
     tl.store(cache + gap, high, mask=mask & stored)

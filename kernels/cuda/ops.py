@@ -150,6 +150,7 @@ class CudaOps(Ops):
         store: bool = True,
     ) -> None:
         dtype, kv_heads = cache.data.dtype, heads.kv * store
+        readable = min(torch.finfo(each).max for each in (qkv.dtype, dtype) if each not in FP8_MANTISSAS)
         self.launch(
             attention.rope_and_store, (ceil_div(len(qkv) * (heads.query + 2 * kv_heads), ROPE_VECTORS),),
             qkv, rotary, qk_norm, cache.data.view(torch.uint8) if dtype in FP8_MANTISSAS else cache.data, cache.scales,
@@ -157,7 +158,7 @@ class CudaOps(Ops):
             qkv.stride(0), heads.query, kv_heads, float(eps),
             DIM=heads.dim, HALF_BLOCK=power_of_two(heads.dim // 2), VECTORS=ROPE_VECTORS, LIMIT=torch.finfo(dtype).max,
             FP8_MANTISSA=FP8_MANTISSAS.get(dtype), TURNED=0 if rotary is None else rotary.shape[1] // 2,
-            INTERLEAVED=interleaved, STORE=store, num_warps=8,
+            INTERLEAVED=interleaved, STORE=store, RANGE=readable, num_warps=8,
         )  # fmt: skip
 
     def attention(

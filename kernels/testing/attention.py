@@ -13,6 +13,7 @@ from lockstep.kernels.testing.rig import Mismatch, Results, Rig, require_same_bi
 # A key that lands beside a rounding boundary may be stored one step away from the reference's.
 CACHE_TOLERANCES = {
     torch.float32: 0.0,
+    torch.int16: 1e-4,
     torch.float16: 1e-3,
     torch.bfloat16: 8e-3,
     torch.float8_e4m3fn: 2e-2,
@@ -105,11 +106,41 @@ def queries_alone(rig: Rig, layer: AttentionShape) -> Results:
 
 
 def extreme_values(rig: Rig, layer: AttentionShape) -> Results:
-    """A head of zeros has no scale to divide by, and values beyond the cache's type saturate."""
-    scene = Scene(rig, layer, [2, 1])
+    """A head of zeros has no scale to divide by. Keys and values near the ends of their range keep their precision."""
+    heads, scene = layer.heads, Scene(rig, layer, [2, 19, 19])
     scene.qkv[0][0] = 0
-    scene.qkv[1][:, -layer.heads.kv :, :2] = torch.tensor([1, -1]) * min(2.0**20, torch.finfo(rig.precision).max)
-    return {"zeros": scene.step([Run(0, 0, 2)]), "large": scene.step([Run(1, 0, 1)])}
+    factor = 2.0**8 if torch.float16 in (rig.precision, layer.cache_dtype) else 2.0**105
+    for qkv, each in zip(scene.qkv[1:], (factor, 1 / factor), strict=True):
+        qkv[:, : heads.query] /= each
+        qkv[:, heads.query :] *= each
+        qkv.copy_(qkv.to(rig.precision))
+    names = ("zeros", "large", "small")
+    return {name: scene.step([Run(index, 0, scene.lengths[index])]) for index, name in enumerate(names)}
+
+
+def overflow(rig: Rig, layer: AttentionShape, context: int) -> Results:
+    """A key or value out of range makes NaN of the rows that attend to it, and changes no bit of any other."""
+    heads, scene, at = layer.heads, Scene(rig, layer, [context + 6]), context + 2
+    largest = torch.finfo(rig.precision).max
+
+    def attend() -> Tensor:
+        scene.reset()
+        scene.store([Run(0, 0, context)])
+        return scene.step([Run(0, context, context + 6)]).unflatten(1, (heads.query, heads.dim)).cpu()
+
+    sound, qkv = attend(), scene.qkv[0]
+    spoiled = torch.zeros_like(sound, dtype=torch.bool)
+    spoiled[at - context :][: layer.window, : heads.group - heads.offset] = True
+    key, value = heads.query, heads.query + heads.kv
+    # Rope turns a pair of the largest numbers into a larger one.
+    for head, columns, number in ((key, slice(None), largest), (value, 1, -torch.inf), (value, -1, torch.nan)):
+        scene.qkv[0] = qkv.clone()
+        scene.qkv[0][at, head, columns] = number
+        attended = attend()
+        if not torch.equal(attended.isnan(), spoiled):
+            raise Mismatch(f"{number} in the cache did not make NaN of exactly the rows that attend to it")
+        require_same_bits(f"{number} in another slot", attended[~spoiled], sound[~spoiled])
+    return {"attended": sound}
 
 
 def by_chunks(rig: Rig, layer: AttentionShape, context: int, tail: int) -> Results:

@@ -8,7 +8,7 @@ import torch
 from lockstep.kernels.cpu.gather import SharedGather, region_bytes
 from lockstep.kernels.cpu.ops import CpuOps
 from lockstep.kernels.integer import SCHEMES, equalizers_of
-from lockstep.kernels.layouts import FP8_DTYPES, Activation, DeltaHeads, Extent, Heads, Matrix, WeightFormat
+from lockstep.kernels.layouts import KV_CODES, Activation, DeltaHeads, Extent, Heads, Matrix, WeightFormat
 from lockstep.kernels.testing import attention, recurrent, rows, sampling
 from lockstep.kernels.testing.catalogue import FLOATS, NIBBLES, QUANTIZED, standalone
 from lockstep.kernels.testing.matmul import RandomWeight, Storage, biased_experts
@@ -45,7 +45,7 @@ def build_cases() -> Iterator[Case]:
             yield standalone(integer_product, storage, codes)
     for activation in Activation:
         yield standalone(biased_experts, replace(FLOATS[0], activation=activation), 37)
-    for dtype in (torch.float32, *FP8_DTYPES):
+    for dtype in (torch.float32, *KV_CODES):
         yield standalone(attended, attention.AttentionShape(HEADS, dtype))
     odd = attention.AttentionShape(HEADS, torch.float32, 21, True, 20, True, cap=2.0, alibi=True, sinks=True)
     yield standalone(attended, odd)

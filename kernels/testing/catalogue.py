@@ -48,9 +48,10 @@ def standalone(body: Callable[..., Results], *arguments: Any) -> Case:
     return Case(_name(body, arguments), lambda rig: body(rig, *arguments), against_reference=False)
 
 
-def all_cases(half: torch.dtype = torch.float16) -> list[Case]:
+def all_cases(half: torch.dtype = torch.int16) -> list[Case]:
     """`half` is the backend's 16-bit cache type."""
-    whole_step = standalone(replay.replayed, AttentionShape(GROUPED, half), Storage(half), True)
+    storage = Storage(half if half.is_floating_point else torch.float16)
+    whole_step = standalone(replay.replayed, AttentionShape(GROUPED, half), storage, True)
     return [
         *_product_cases(),
         *_row_cases(),
@@ -138,6 +139,8 @@ def _attention_cases(half: torch.dtype) -> list[Case]:
         *(accuracy(attention.mixed_step, layer, 1100) for layer in (plain, windows[2])),
         *(accuracy(attention.mixed_step, layer, 150) for layer in (*by_type[1:], *odd_shapes, *windows[:2])),
         *(accuracy(attention.extreme_values, layer) for layer in by_type),
+        *(standalone(attention.overflow, layer, 15) for layer in by_type[:3]),
+        standalone(attention.overflow, AttentionShape(GROUPED, half, 2, cap=2.0), 254),
         standalone(attention.by_chunks, by_type[2], 40, 40),
         accuracy(attention.mixed_step, unrotated, 600),
         accuracy(attention.queries_alone, odd_shapes[0]),

@@ -13,12 +13,12 @@ import torch
 from torch import Tensor
 
 from lockstep.kernels import layouts, sampling
-from lockstep.kernels.layouts import FP8_DTYPES, Activation, Extent, Matrix, Weight
+from lockstep.kernels.layouts import KV_CODES, Activation, Extent, Matrix, Weight
 from lockstep.kernels.ops import Ops
 
 FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 QUANTIZED = (torch.float8_e4m3fn, torch.int8, torch.uint8)
-DTYPES = {"i32": (torch.int32,), "f32": (torch.float32,), "float": FLOATS + FP8_DTYPES}
+DTYPES = {"i32": (torch.int32,), "f32": (torch.float32,), "kv": (*FLOATS, *KV_CODES)}
 SHAPE = re.compile(r"(\w+)\[(.*?)\]( strided)?")
 CONSTANTS = vars(layouts) | vars(sampling)
 

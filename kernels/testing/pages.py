@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 
-from lockstep.kernels.layouts import BLOCK_TOKENS, FP8_DTYPES, Batch, Heads, KvCache
+from lockstep.kernels.layouts import BLOCK_TOKENS, KV_CODES, Batch, Heads, KvCache
 from lockstep.kernels.testing.rig import Rig
 
 
@@ -47,6 +47,6 @@ class Pages:
     def cache(self, heads: Heads, dtype: torch.dtype) -> KvCache:
         slots = (self.num_blocks, heads.kv, 2, BLOCK_TOKENS)
         data = self._rig.ops.empty((*slots[:3], BLOCK_TOKENS * heads.dim), dtype)
-        data.view(torch.uint8).fill_(0xFF)  # NaN in every type
-        scales = self._rig.ops.empty(slots, torch.float32).fill_(torch.nan) if dtype in FP8_DTYPES else None
+        data.view(torch.uint8).fill_(0xFF)  # NaN in every float type
+        scales = self._rig.ops.empty(slots, torch.float32).fill_(torch.nan) if dtype in KV_CODES else None
         return KvCache(data, scales)

@@ -32,7 +32,8 @@ class Transcript:
         token_id, logprob, top = row
         if logprob != logprob:
             raise GenerationError(
-                "the model's logits are not finite; mend its weights, or try --dtype bfloat16 if it runs in float16"
+                "the model's logits are not finite; if it runs in float16, its activations or its KV cache overflowed, "
+                "so launch it with --dtype bfloat16; otherwise mend its weights"
             )
         if self._top_n:
             ids, logprobs = zip(*top, strict=True)

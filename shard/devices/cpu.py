@@ -39,7 +39,7 @@ def footprint(settings: ShardSettings, dtype: torch.dtype) -> Footprint:
         total_bytes=settings.memory.device_bytes or memory_bytes(),
         runtime_bytes={"Python and libraries": RUNTIME_BYTES},
         activation_dtype=torch.float32,
-        kv_dtype=torch.float16,
+        kv_dtype=torch.float32 if settings.model.dtype == "float32" else torch.int16,
         packed_bytes=cpu_ops.packed_bytes,
         scratch_bytes=partial(cpu_ops.scratch_bytes, threads=settings.threads),
     )

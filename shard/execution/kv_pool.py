@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from lockstep.kernels.layouts import BLOCK_TOKENS, FP8_DTYPES, DeltaHeads, Heads, KvCache
+from lockstep.kernels.layouts import BLOCK_TOKENS, KV_CODES, DeltaHeads, Heads, KvCache
 from lockstep.kernels.ops import Ops
 from lockstep.proto.shard_pb2 import Capacity
 from lockstep.shard.model.decoder import RecurrentState
@@ -40,13 +40,13 @@ class KvNeed:
 
     @property
     def entry_bytes(self) -> int:
-        scale_bytes = 4 if self.dtype in FP8_DTYPES else 0
+        scale_bytes = 4 if self.dtype in KV_CODES else 0
         return self.heads.kv * 2 * BLOCK_TOKENS * (self.heads.dim * self.dtype.itemsize + scale_bytes)
 
     def allocate(self, ops: Ops, layers: int, capacity: Capacity) -> Iterator[KvCache]:
         outer = (layers, capacity.window_blocks if self.windowed else capacity.num_blocks, self.heads.kv, 2)
         data = ops.empty((*outer, BLOCK_TOKENS * self.heads.dim), self.dtype)
-        scales = ops.empty((*outer, BLOCK_TOKENS), torch.float32) if self.dtype in FP8_DTYPES else None
+        scales = ops.empty((*outer, BLOCK_TOKENS), torch.float32) if self.dtype in KV_CODES else None
         return (KvCache(data[index], None if scales is None else scales[index]) for index in range(layers))
 
 

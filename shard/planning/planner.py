@@ -42,7 +42,12 @@ MAX_DERIVED_SEQUENCES = 512
 MIN_DERIVED_LENGTH = 256
 # What the router may hold for a block: its place in the prefix cache, and its share of the memory budget.
 ROUTER_BLOCK_BYTES = 320 * BLOCK_TOKENS
-KV_DTYPES = {"fp8_e4m3fn": torch.float8_e4m3fn, "fp8_e5m2": torch.float8_e5m2, "float32": torch.float32}
+KV_DTYPES = {
+    "fp8_e4m3fn": torch.float8_e4m3fn,
+    "fp8_e5m2": torch.float8_e5m2,
+    "int16": torch.int16,
+    "float32": torch.float32,
+}
 
 
 @dataclass(frozen=True)
@@ -66,15 +71,13 @@ class Planner:
         self.settings, self.config, self.footprint, self.draft = settings, config, footprint, draft
         self.partitions = [Partition(config, rank, settings.world_size) for rank in range(settings.world_size)]
         self.loras = [lora_shape(partition, settings.adapters) for partition in self.partitions]
-        # GPT-2's keys are so large that rounding them moves logprobs, and models of its kind have short contexts.
-        exact = config.position_offset is not None and config.dtype == torch.float32
-        self.kv_dtype = KV_DTYPES.get(
-            settings.model.kv_cache_dtype or "", config.dtype if exact else footprint.kv_dtype
-        )
+        self.kv_dtype = KV_DTYPES.get(settings.model.kv_cache_dtype or "", footprint.kv_dtype)
         self.kv_dtype_name = str(self.kv_dtype).removeprefix("torch.")
         self.on_cpu = footprint.device_type == "cpu"
-        if settings.model.kv_cache_dtype == "float32" and not self.on_cpu:
-            raise StartupError("--kv-cache-dtype float32 is for CPUs; on a GPU the cache has the type of --dtype")
+        if settings.model.kv_cache_dtype in ("int16", "float32") and not self.on_cpu:
+            raise StartupError(
+                f"--kv-cache-dtype {self.kv_dtype_name} is for CPUs; on a GPU the cache has the type of --dtype"
+            )
         limits = settings.limits
         self._step_tokens = limits.max_batch_prefill_tokens or DEFAULT_STEP_TOKENS[footprint.device_type]
         sequences = limits.max_batch_size or min(limits.max_concurrent_requests, MAX_DERIVED_SEQUENCES)
@@ -88,8 +91,9 @@ class Planner:
             name: max(sum(each.num_bytes(footprint.packed_bytes) for each in sources) for sources in by_rank)
             for name, by_rank in (("weights", ranks), ("draft model", drafts))
         }
+        # One more is held whole in host memory while it is loaded.
         self._fixed_rows["adapters"] = max(
-            each.slots * each.slot_bytes(footprint.packed_bytes) if each else 0 for each in self.loras
+            (each.slots + self.on_cpu) * each.slot_bytes(footprint.packed_bytes) if each else 0 for each in self.loras
         )
         self._staging_bytes = max(staging_bytes(sources) for sources in (*ranks, *drafts) if sources) * self.on_cpu
 

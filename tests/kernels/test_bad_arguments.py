@@ -19,7 +19,7 @@ from lockstep.kernels.testing.rig import Rig
 def make_step(ops):
     ops.reserve(EXTENT)
     step = ReplayedStep(
-        Rig(ops, torch.float32), AttentionShape(GROUPED, torch.float16), Storage(torch.int8), experts=True
+        Rig(ops, torch.float32), AttentionShape(GROUPED, torch.int16), Storage(torch.int8), experts=True
     )
     step.load(STEPS[1])
     return step

@@ -49,7 +49,7 @@ class ReplaysNothing(ReferenceOps):
         (LastBitFollowsTheBatch, "product_by_rows"),
         (WritesPastItsColumns, "selection"),
         (WindowTooWide, "window21"),
-        (IgnoresTheHeadOffset, "by_heads(6q2kv64-float16, 2, 5)"),
+        (IgnoresTheHeadOffset, "by_heads(6q2kv64-int16, 2, 5)"),
         (IgnoresGrammars, "every_rule"),
         (ReplaysNothing, "replayed"),
     ],

@@ -30,13 +30,13 @@ def random_ids(count, vocab_size=300):
     return torch.randint(vocab_size, (count,), generator=torch.Generator().manual_seed(count))
 
 
-def our_logits(folder, ids, shards=1, backend=CpuOps, **settings):
-    """[tokens, vocab], through a float32 KV cache. Every rank must end with the same."""
+def our_logits(folder, ids, shards=1, backend=CpuOps, kv_dtype=torch.float32, **settings):
+    """[tokens, vocab]. Every rank must end with the same."""
     config = read_config(folder, **settings)
     partitions = [Partition(config, rank, shards) for rank in range(shards)]
     gather = ThreadGather(shards)
     with ThreadPoolExecutor(shards) as pool:
-        runs = [pool.submit(_run_rank, folder, partition, ids, gather, backend) for partition in partitions]
+        runs = [pool.submit(_run_rank, folder, partition, ids, gather, backend, kv_dtype) for partition in partitions]
     errors = [run.exception() for run in runs if run.exception()]
     if errors:
         raise min(errors, key=lambda error: isinstance(error, threading.BrokenBarrierError))
@@ -74,15 +74,15 @@ class ThreadGather:
         self.barrier.wait()
 
 
-def _run_rank(folder, partition, ids, gather, backend):
+def _run_rank(folder, partition, ids, gather, backend, kv_dtype):
     try:
         model = _build_model(folder, partition, len(ids), gather, backend)
         blocks = -(-len(ids) // BLOCK_TOKENS)
         capacity = Capacity(num_blocks=blocks + 1, state_slots=2)
-        pool = cache_shape(partition, torch.float32, 0).allocate(model.ops, capacity)
+        pool = cache_shape(partition, kv_dtype, 0).allocate(model.ops, capacity)
         for layer in pool.layers:
             for tensor in vars(layer).values():
-                tensor is None or tensor.fill_(torch.nan)
+                tensor is None or tensor.fill_(torch.nan if tensor.is_floating_point() else -1)
         batch = _one_sequence(ids, blocks)
         model.forward(batch, pool.layers, Extras(state_slots=StateSlots(_ints([0]), batch.sequences)))
         logits = []

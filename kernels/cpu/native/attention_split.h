@@ -62,7 +62,7 @@ class SplitTile {
 
  public:
   // Between `begin` and `end` lie only positions that one of the rows attends to, so all of them are written and
-  // finite: a row may give weight zero to those. Every other slot may hold NaN, and never enters a sum.
+  // their values finite: a row may give weight zero to those. Every other slot may hold NaN, and never enters a sum.
   SplitTile(const Split& split, const Query* queries)
       : split_(split),
         queries_(queries),
@@ -77,7 +77,7 @@ class SplitTile {
 
   void run() {
     if (begin_ >= end_) return;
-    std::fill_n(peaks_, Rows, splat(-kInfinity));
+    std::fill_n(peaks_, Rows, splat(kNoPeak));
     for (Index first = base_; first < round_up(end_, kBlockTokens); first += kQueryVecs * kLanes) score(first);
     for (int row = 0; (split_.scoring.cap || split_.scoring.slopes.data) && row < Rows; row++) reshape(row);
     float peaks[Rows], masses[Rows];
@@ -141,7 +141,7 @@ class SplitTile {
   // The soft cap and ALiBi, in a pass of their own that most models never take.
   void reshape(int row) {
     const Query& query = queries_[row];
-    peaks_[row] = splat(-kInfinity);
+    peaks_[row] = splat(kNoPeak);
     for (Index token = base_; token < end_; token += kLanes) {
       Vec score = load(&scores_[row][token]);
       Vec ahead = __builtin_convertvector(indices_from(split_.first + token + 1 - query.end), Vec);
@@ -152,11 +152,11 @@ class SplitTile {
     }
   }
 
-  // Turns a row's scores into weights, and returns their sum.
+  // Turns a row's scores into weights, and returns their sum, which a NaN score makes NaN.
   INLINE float weigh(int row, float peak) {
-    if (peak == -kInfinity) return 0;
     return sum_over(end_ - base_, [=, this, scores = &scores_[row][base_]](Index i) {
-      Vec weight = exponential(load(scores + i) - peak), scaled = weight;
+      Vec gap = load(scores + i) - peak;
+      Vec weight = gap <= kLeastGap ? Vec{} : bounded_exponential(gap), scaled = weight;
       if (kScaled<Format>) {
         scaled *= load(split_.cache.value_scales(block_of(base_ + i), split_.head) + i % kBlockTokens) * Format::kUnit;
       }
@@ -177,6 +177,7 @@ class SplitTile {
         ahead = split_.cache.template values<Format>(block_of(stop), split_.head) + offset;
       } else if (block < split_.next_blocks) {
         ahead = split_.cache.template keys<Format>(split_.next_table[block], split_.next_head) + offset;
+        if (kScaled<Format>) split_.cache.prefetch_scales(split_.next_table[block], split_.next_head);
       }
       for (; token < stop; token++, values += dim, ahead += dim) {
         Vec value[Vecs];
@@ -198,6 +199,10 @@ class SplitTile {
   // A small tile is decoding: each product prefetches what the next one reads, to keep memory busy. A full tile mostly
   // rereads what the tile before it left in the L2 cache, and looks only a few blocks ahead.
   static constexpr bool kFromMemory = Rows < kQueryRows;
+  // Being finite, it gives weight zero to the positions of a row that attends to none.
+  static constexpr float kNoPeak = std::numeric_limits<float>::lowest();
+  // Lower scores get no weight, so that a weight times a value's scale is not subnormal, which would be slow.
+  static constexpr float kLeastGap = -60;
 
   const Split& split_;
   const Query* queries_;

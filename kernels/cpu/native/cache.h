@@ -9,6 +9,9 @@
 
 constexpr int kMaxHeadDim = 512;
 
+template <class Format>
+constexpr bool kScaled = !std::is_same_v<Format, F32>;
+
 struct Heads {
   explicit Heads(Arguments& in)
       : query(in.integer()), kv(in.integer()), dim(in.integer()), group(in.integer()), offset(in.integer()) {
@@ -27,8 +30,8 @@ struct Cache {
     const Argument& tensor = in.contiguous();
     type = tensor.type, data = reinterpret_cast<void*>(tensor.value), num_blocks = tensor.size[0];
     scales = in.array<float>();
-    bool scaled = type == Type::E4m3 || type == Type::E5m2;
-    require(scaled || type == Type::F16 || type == Type::Bf16 || type == Type::F32, "the cache must hold floats");
+    bool scaled = type == Type::I16 || type == Type::E4m3 || type == Type::E5m2;
+    require(scaled || type == Type::F32, "the cache must hold int16, fp8 or float32");
     require(tensor.dims == 4 && tensor.size[1] == kv_heads && tensor.size[2] == 2 && tensor.size[3] == half,
             "the cache does not fit the heads");
     require(scales.size == (scaled ? num_blocks * kv_heads * 2 * kBlockTokens : 0), "the cache's scales do not fit");
@@ -44,12 +47,14 @@ struct Cache {
   }
   float* key_scales(Index block, Index head) const { return &scales[(block * kv_heads + head) * 2 * kBlockTokens]; }
   float* value_scales(Index block, Index head) const { return key_scales(block, head) + kBlockTokens; }
+  INLINE void prefetch_scales(Index block, Index head) const {
+    __builtin_prefetch(key_scales(block, head)), __builtin_prefetch(value_scales(block, head));
+  }
 
   // Calls `body` with a value of the cache's format.
   template <class Body>
   void with_format(Body body) const {
-    if (type == Type::F16) return body(F16());
-    if (type == Type::Bf16) return body(Bf16());
+    if (type == Type::I16) return body(I16());
     if (type == Type::F32) return body(F32());
     return type == Type::E4m3 ? body(E4m3()) : body(E5m2());
   }
@@ -76,25 +81,58 @@ inline void rotate_interleaved(float* head, const float* angles, Index dim) {
   }
 }
 
-// Writes a head's vector with the given stride and returns its scale. What is written is always finite.
+// The largest magnitude, with infinity for a NaN.
+inline float head_peak(const float* head, Index dim) {
+  return max_over(dim, [&](Index i) { return smaller(magnitude(load_up_to(head + i, dim - i)), splat(kInfinity)); });
+}
+
+// The share by which the least-squares scale of these numbers, once rounded, exceeds 1. See `layouts.KvCache`.
+INLINE float scale_correction(const float* exact, Index dim) {
+  auto code = [=](Index i) { return nearest_whole(load(exact + i)); };
+  return sum_over(dim, [=](Index i) { return (load(exact + i) - code(i)) * code(i); }) /
+         sum_over(dim, [=](Index i) { return code(i) * code(i); });
+}
+
+// Writes a head's finite vector with the given stride and returns its scale.
 template <class Format>
-float store_head(const float* head, Index dim, typename Format::Stored* to, Index stride) {
+float store_head(const float* head, Index dim, float peak, typename Format::Stored* to, Index stride) {
   float scale = 1;
-  if constexpr (kScaled<Format>) {
-    float largest = max_over(dim, [&](Index i) { return magnitude(load_up_to(head + i, dim - i)); });
-    scale = std::clamp(largest / Format::kLargest, 1e-30f, 1e30f);
-  }
+  // The least subnormal rounds a tiny scale up, so that no code is cut off, and is lost on any other.
+  if constexpr (kScaled<Format>) scale = peak ? peak / Format::kLargest + 0x1p-149f : 1;
   typename Format::Stored stored[kMaxHeadDim];
-  for (Index i = 0; i < dim; i += kLanes) {
+  alignas(64) float exact[kMaxHeadDim];
+  if (dim <= 0) __builtin_unreachable();
+  for (Index i = 0; i < round_up(dim, kSumLanes); i += kLanes) {
     Vec value = load_up_to(head + i, dim - i);
-    Format::shrink(stored + i, clamped(kScaled<Format> ? value / scale : value, Format::kLargest));
+    if constexpr (kScaled<Format>) value = clamped(value / scale, Format::kLargest);
+    Format::shrink(stored + i, value), store(exact + i, value);
   }
+  if (std::is_same_v<Format, I16> && peak) scale += scale * scale_correction(exact, dim);
   if (stride == 1) {
     std::copy_n(stored, dim, to);
   } else {
     for (Index i = 0; i < dim; i++) to[i * stride] = stored[i];
   }
   return scale;
+}
+
+// A pair that is not finite becomes a NaN key and a value of zero: see `Ops.rope_and_store`.
+template <class Format>
+void store_pair(const Cache& cache, Index slot, Index head, const float* key, const float* value, Index dim) {
+  static constexpr float kZeros[kMaxHeadDim] = {};
+  const Index block = slot / kBlockTokens, at = slot % kBlockTokens;
+  float key_peak = head_peak(key, dim), value_peak = head_peak(value, dim);
+  const bool finite = key_peak < kInfinity && value_peak < kInfinity;
+  if (!finite) key = value = kZeros, key_peak = value_peak = 0;
+  auto* keys = cache.keys<Format>(block, head) + at;
+  float key_scale = store_head<Format>(key, dim, key_peak, keys, kBlockTokens);
+  float value_scale = store_head<Format>(value, dim, value_peak, cache.values<Format>(block, head) + at * dim, 1);
+  if constexpr (kScaled<Format>) {
+    cache.key_scales(block, head)[at] = finite ? key_scale : kNan;
+    cache.value_scales(block, head)[at] = value_scale;
+  } else if (!finite) {
+    *keys = kNan;
+  }
 }
 
 inline Op rope_and_store(Context, Arguments in) {
@@ -120,15 +158,10 @@ inline Op rope_and_store(Context, Arguments in) {
       if (rotary.data)
         (interleaved ? rotate_interleaved : rotate)(head, rotary[batch.positions[token]], rotary.columns);
     }
-    Index block = batch.slot(token) / kBlockTokens, at = batch.slot(token) % kBlockTokens;
     cache.with_format([&]<class Format>(Format) {
       for (Index h = 0; h < keys; h++) {
-        const float *key = qkv[token] + (heads.query + h) * dim, *value = key + heads.kv * dim;
-        float key_scale = store_head<Format>(key, dim, cache.keys<Format>(block, h) + at, kBlockTokens);
-        float value_scale = store_head<Format>(value, dim, cache.values<Format>(block, h) + at * dim, 1);
-        if (!kScaled<Format>) continue;
-        cache.key_scales(block, h)[at] = key_scale;
-        cache.value_scales(block, h)[at] = value_scale;
+        const float* key = qkv[token] + (heads.query + h) * dim;
+        store_pair<Format>(cache, batch.slot(token), h, key, key + heads.kv * dim, dim);
       }
     });
   };

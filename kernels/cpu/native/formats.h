@@ -5,24 +5,29 @@
 
 struct F32 {
   using Stored = float;
-  static constexpr float kUnit = 1, kLargest = 1e30f;
+  static constexpr float kUnit = 1;
   static INLINE Vec widen(const Stored* from) { return load(from); }
   static INLINE void shrink(Stored* to, Vec x) { store(to, x); }
 };
 
 struct F16 {
   using Stored = uint16_t;
-  static constexpr float kUnit = 1, kLargest = 65504;
+  static constexpr float kUnit = 1;
   static INLINE Vec widen(const Stored* from) { return from_half(load<Shorts>(from)); }
-  static INLINE void shrink(Stored* to, Vec x) { store(to, to_half(x)); }
 };
 
 struct Bf16 {
   using Stored = uint16_t;
-  static constexpr float kUnit = 1, kLargest = 1e30f;
+  static constexpr float kUnit = 1;
   static INLINE Vec widen(const Stored* from) { return Vec(__builtin_convertvector(load<Shorts>(from), Words) << 16); }
+};
+
+struct I16 {
+  using Stored = int16_t;
+  static constexpr float kUnit = 1, kLargest = 32767;
+  static INLINE Vec widen(const Stored* from) { return __builtin_convertvector(shorts_to_ints(from), Vec); }
   static INLINE void shrink(Stored* to, Vec x) {
-    for (int i = 0; i < kLanes; i++) to[i] = narrow<8, 7>(x[i]);
+    store(to, __builtin_convertvector(__builtin_convertvector(nearest_whole(x), Ints), Shorts));
   }
 };
 
@@ -48,6 +53,3 @@ struct I8 {
   using Stored = uint8_t;
   static INLINE Vec widen(const Stored* from) { return __builtin_convertvector(bytes_to_ints(from), Vec); }
 };
-
-template <class Format>
-constexpr bool kScaled = sizeof(typename Format::Stored) == 1;

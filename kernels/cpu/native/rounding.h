@@ -4,8 +4,6 @@
 
 constexpr int kRoundedGroup = 32;
 
-INLINE Vec nearest_whole(Vec x) { return x + 0x1.8p23f - 0x1.8p23f; }
-
 // A lane for each of several groups.
 struct Grid {
   Vec steps, zero;  // steps in the group's range, and the code of zero

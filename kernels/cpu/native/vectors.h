@@ -14,7 +14,7 @@
 #include <limits>
 
 using Index = int64_t;
-constexpr float kInfinity = std::numeric_limits<float>::infinity();
+constexpr float kInfinity = std::numeric_limits<float>::infinity(), kNan = std::numeric_limits<float>::quiet_NaN();
 
 constexpr Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }
 constexpr Index round_up(Index a, Index b) { return ceil_div(a, b) * b; }
@@ -26,6 +26,7 @@ INLINE Ints larger(Ints a, Ints b) { return a > b ? a : b; }
 INLINE Vec smaller(Vec a, Vec b) { return a < b ? a : b; }
 INLINE Vec clamped(Vec x, float limit) { return smaller(larger(x, splat(-limit)), splat(limit)); }
 INLINE Vec magnitude(Vec x) { return Vec(Words(x) & 0x7fffffff); }
+INLINE Vec nearest_whole(Vec x) { return x + 0x1.8p23f - 0x1.8p23f; }
 
 INLINE Ints indices_from(Index first) {
   static constexpr int32_t kIndices[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
@@ -79,18 +80,20 @@ INLINE float max_over(Index count, Term term) {
 
 constexpr float kLn2High = 0.693359375f, kLn2Low = -2.12194440e-4f;
 
-// Zero below -80, which keeps subnormals, and the processor's slow path for them, out of later products.
-INLINE Vec exponential(Vec x) {
+// For `x` within 88 of zero. A NaN stays one.
+INLINE Vec bounded_exponential(Vec x) {
   constexpr float kRounder = 0x1.8p23f;
-  Vec bounded = smaller(x, splat(88.0f));
-  Vec shifted = fused(bounded, splat(1.44269504f), splat(kRounder)), whole = shifted - kRounder;
-  Vec rest = fused(whole, splat(-kLn2Low), fused(whole, splat(-kLn2High), bounded));
+  Vec shifted = fused(x, splat(1.44269504f), splat(kRounder)), whole = shifted - kRounder;
+  Vec rest = fused(whole, splat(-kLn2Low), fused(whole, splat(-kLn2High), x));
   Vec series = splat(1.0f / 720);
   UNROLL for (float term : {1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f}) {
     series = fused(series, rest, splat(term));
   }
-  return x > -80.0f ? Vec(Words(series) + (Words(shifted) << 23)) : Vec{};
+  return Vec(Words(series) + (Words(shifted) << 23));
 }
+
+// Zero below -80, which keeps subnormals, and the processor's slow path for them, out of later products.
+INLINE Vec exponential(Vec x) { return x > -80.0f ? bounded_exponential(smaller(x, splat(88.0f))) : Vec{}; }
 
 // For positive, normal `x`.
 INLINE Vec logarithm(Vec x) {

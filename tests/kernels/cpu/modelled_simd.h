@@ -26,11 +26,9 @@ inline Vec fused(Vec a, Vec b, Vec c) {
 inline Vec from_half(Shorts bits) {
   return lanes<Vec>([&](int i) { return float(std::bit_cast<_Float16>(uint16_t(bits[i]))); });
 }
-inline Shorts to_half(Vec x) {
-  return lanes<Shorts>([&](int i) { return std::bit_cast<uint16_t>(_Float16(x[i])); });
-}
 inline Shorts bytes_to_shorts(const void* p) { return __builtin_convertvector(load<Bytes>(p), Shorts); }
 inline Ints bytes_to_ints(const void* p) { return __builtin_convertvector(load<Bytes>(p), Ints); }
+inline Ints shorts_to_ints(const void* p) { return Ints(__builtin_convertvector(load<Shorts>(p), Words) << 16) >> 16; }
 inline ShortGroups bytes_to_groups(const void* p) {
   return lanes<ShortGroups>([&](int i) { return static_cast<const int8_t*>(p)[i]; });
 }

@@ -1,14 +1,13 @@
 """The CPU kernels against the shared cases, on every instruction set that this machine has."""
 
 import pytest
-import torch
 
 from lockstep.kernels.cpu.ops import CpuOps, available_isas
 from lockstep.kernels.testing.catalogue import EXTENT, all_cases
 from lockstep.kernels.testing.rig import require_same_bits
 from tests.kernels.cpu.integer_cases import INTEGER_CASES
 
-CASES = [*all_cases(), *INTEGER_CASES, *(case for case in all_cases(torch.bfloat16) if "bfloat16-" in case.name)]
+CASES = [*all_cases(), *INTEGER_CASES]
 
 
 def reserved(threads, isa=None):

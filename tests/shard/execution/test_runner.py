@@ -69,7 +69,7 @@ def test_scored_rows_match_transformers_across_passes_of_the_head(host, model):
     expected = oracle(tokens[None]).logits[0].detach().log_softmax(-1)[torch.arange(199), tokens[1:]]
     result = host.run(build_step([SyntheticChunk(tokens.tolist(), range(1, 14), targets=tokens[1:].tolist())]))
     assert ids(result)[:-1] == tokens[1:].tolist()
-    # The fp16 cache can tip a near tie between two experts, so one row may stray; a misplaced pass moves 64.
+    # The cache's rounding can tip a near tie between two experts, so one row may stray; a misplaced pass moves 64.
     assert (np.abs(np.frombuffer(result.logprobs, np.float32)[:-1] - expected.numpy()) > 0.05).sum() <= 2
 
 

@@ -17,7 +17,6 @@ def test_experts_on_two_shards_with_an_overridden_rope(tmp_path):
 
     edit_config(folder, rope_theta=500, rope_scaling={"type": "linear", "factor": 2.0})
     theirs = their_logits(folder, ids).log_softmax(-1)[range(len(ids) - 1), ids[1:]]
-    # The cache is float16, which moves a logprob by thousandths.
     torch.testing.assert_close(torch.tensor(choice["logprobs"]["token_logprobs"][1:]), theirs, atol=0.02, rtol=0)
 
 

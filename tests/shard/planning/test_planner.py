@@ -228,6 +228,27 @@ def test_a_window_that_no_sequence_outgrows_gets_no_pool(planner_for):
     assert WINDOW_ROW in planner_for(config, "cuda:0", max_total_tokens=4097).plan().rows
 
 
+@pytest.mark.parametrize(
+    ("options", "name", "head_bytes"),
+    [
+        ({}, "int16", 2 * 64 + 4),
+        ({"dtype": "float32"}, "float32", 4 * 64),
+        ({"dtype": "float32", "kv_cache_dtype": "int16"}, "int16", 2 * 64 + 4),
+    ],
+)
+def test_the_cpus_cache_is_int16_with_its_scales_unless_float32_is_asked_for(planner_for, options, name, head_bytes):
+    planner = planner_for(SMOLLM2_360M | {"torch_dtype": "float32"}, model=options)
+    plan = planner.plan()
+    assert planner.kv_dtype_name == name
+    assert plan.rows[KV_ROW] == plan.capacity.num_blocks * 16 * (32 * 5 * 2 * head_bytes + 4)
+
+
+@pytest.mark.parametrize("name", ["int16", "float32"])
+def test_a_gpu_refuses_the_cpus_cache_types(planner_for, name):
+    with pytest.raises(StartupError, match=f"--kv-cache-dtype {name} is for CPUs"):
+        planner_for(device="cuda:0", model={"kv_cache_dtype": name})
+
+
 def test_narrow_types_make_room(planner_for):
     wide = planner_for(memory={"limit_bytes": 4 * GIB}).plan()
     narrow = planner_for(

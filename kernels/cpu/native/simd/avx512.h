@@ -9,9 +9,9 @@ constexpr int kLanes = 16, kRegisters = 32;
 // The masked forms compile to the same instructions, without the uninitialized operand that GCC 12 warns about.
 INLINE Vec fused(Vec a, Vec b, Vec c) { return _mm512_fmadd_ps(a, b, c); }
 INLINE Vec from_half(Shorts bits) { return _mm512_maskz_cvtph_ps(0xffff, __m256i(bits)); }
-INLINE Shorts to_half(Vec x) { return Shorts(_mm512_maskz_cvtps_ph(0xffff, x, _MM_FROUND_TO_NEAREST_INT)); }
 INLINE Shorts bytes_to_shorts(const void* p) { return Shorts(_mm256_cvtepi8_epi16(load<__m128i>(p))); }
 INLINE Ints bytes_to_ints(const void* p) { return Ints(_mm512_maskz_cvtepi8_epi32(0xffff, load<__m128i>(p))); }
+INLINE Ints shorts_to_ints(const void* p) { return Ints(_mm512_maskz_cvtepi16_epi32(0xffff, load<__m256i>(p))); }
 
 INLINE Ints look_up(const uint8_t* table, Ints bytes) {
   return Ints(_mm512_shuffle_epi8(_mm512_maskz_broadcast_i32x4(0xffff, load<__m128i>(table)), __m512i(bytes)));

@@ -16,15 +16,10 @@ inline Vec from_half(Shorts bits) {
   return Vec(Words(Vec(magnitude) * 0x1p112f) | special | (wide & 0x8000) << 16);
 }
 
-inline Shorts to_half(Vec x) {
-  Shorts bits{};
-  for (int i = 0; i < kLanes; i++) bits[i] = narrow<5, 10>(x[i]);
-  return bits;
-}
-
 using Bytes = int8_t __attribute__((vector_size(kLanes)));
 INLINE Shorts bytes_to_shorts(const void* p) { return __builtin_convertvector(load<Bytes>(p), Shorts); }
 INLINE Ints bytes_to_ints(const void* p) { return __builtin_convertvector(load<Bytes>(p), Ints); }
+INLINE Ints shorts_to_ints(const void* p) { return Ints(__builtin_convertvector(load<Shorts>(p), Words) << 16) >> 16; }
 
 inline Ints look_up(const uint8_t* table, Ints bytes) {
   using Table = uint8_t __attribute__((vector_size(16)));
