@@ -20,7 +20,7 @@ PINS ?= .ci/constraints.txt
 RUNTIME ?= --editable .
 PIP = $(BIN)/pip install --quiet --constraint $(PINS)
 
-.PHONY: install dev run test test-triton test-tritons test-dist test-oldest test-arm test-modelled sanitize soak gpu-check gpu-bundle bench lint format dist
+.PHONY: install dev run test test-triton test-tritons test-dist test-oldest test-arm test-modelled test-real sanitize soak gpu-check gpu-bundle bench lint format dist
 
 install: .venv/installed
 dev: .venv/installed-dev
@@ -43,7 +43,7 @@ run: install
 test: install dev
 	$(PYTEST) -n 2 --dist loadfile $(ARGS)
 
-test-triton test-dist test-arm test-modelled: test-%: install dev
+test-triton test-dist test-arm test-modelled test-real: test-%: install dev
 	$(PYTEST) -m $* $(ARGS)
 
 # Every dependency at its lower bound, in an environment of its own. The tests start their servers from it.
@@ -54,7 +54,7 @@ OLDEST_TESTS ?= tests/test_public_surface.py tests/golden tests/launcher/hub tes
 test-oldest: install dev
 	test -x build/oldest/bin/pip || $(PYTHON) -m venv build/oldest
 	build/oldest/bin/pip install --quiet . $$($(BIN)/python -c "$(OLDEST)")
-	LOCKSTEP_TEST_BIN=$(CURDIR)/build/oldest/bin $(PYTEST) -m "not soak" $(OLDEST_TESTS) $(ARGS)
+	LOCKSTEP_TEST_BIN=$(CURDIR)/build/oldest/bin $(PYTEST) -m "not (soak or real)" $(OLDEST_TESTS) $(ARGS)
 
 # The compiler's tests, with the Tritons that other releases of torch bring.
 test-tritons: $(TRITONS:%=test-triton-%)

@@ -37,6 +37,7 @@ class Chat:
     reasoning_effort: str | None = None
     reasoning_budget: int | None = None
     separate_reasoning: bool | None = None
+    template_date: str | None = None  # YYYY-MM-DD
 
 
 Prompt = str | Chat | Sequence[int]
@@ -65,6 +66,7 @@ class Parameters(TypedDict, total=False):
     min_p: float
     min_tokens: int
     adapter_id: str
+    cache_salt: str
 
 
 class Client:
@@ -163,6 +165,7 @@ def _prompt(prompt: Prompt) -> pb.Prompt:
             reasoning_effort=prompt.reasoning_effort,
             reasoning_budget=prompt.reasoning_budget,
             separate_reasoning=prompt.separate_reasoning,
+            template_date=prompt.template_date,
         )
         return pb.Prompt(chat=chat)
     return pb.Prompt(token_ids=pb.TokenIds(ids=prompt))

@@ -38,7 +38,7 @@ class ModelSettings:
     dtype: Literal["float32", "float16", "bfloat16"] | None = None  # None: the checkpoint's
     quantize: Literal["fp8", "int8", "int4"] | None = None
     arithmetic: Literal["integer", "float"] | None = None  # None: integer wherever it can serve
-    kv_cache_dtype: Literal["fp8_e4m3fn", "fp8_e5m2", "float32"] | None = None
+    kv_cache_dtype: Literal["fp8_e4m3fn", "fp8_e5m2", "int16", "float32"] | None = None
     config_overrides: dict[str, Any] = field(default_factory=dict)
 
 

@@ -65,9 +65,9 @@ class Flags:
         "How a CPU multiplies matrices: integer or float. Unset: integer, which is faster, unless fp8 or float32.",
     )
     kv_cache_dtype: str | None = _model(
-        choice("fp8_e4m3fn", "fp8_e5m2", "fp8", "float32"),
+        choice("fp8_e4m3fn", "fp8_e5m2", "fp8", "int16", "float32"),
         None,
-        "fp8_e4m3fn (also spelt fp8), fp8_e5m2 or, on a CPU, float32. Unset: 16 bits.",
+        "fp8_e4m3fn (also spelt fp8), fp8_e5m2 or, on a CPU, int16 or float32. Unset: int16 on a CPU, else 16 bits.",
     )
     config_override: tuple[tuple[str, Any], ...] = _model(
         ASSIGNMENT, (), "Change a value of config.json; VALUE is JSON or plain text. Repeatable.", env_separator=r";\s*"

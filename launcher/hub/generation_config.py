@@ -22,5 +22,5 @@ def sampling_defaults(folder: str) -> dict[str, Any]:
     for name, value in defaults.items():
         is_number = type(value) is int or (type(value) is float and name != "top_k")
         if problem := RANGES[name].problem(name, value) if is_number else f"`{name}` has the wrong type":
-            raise StartupError(f"{path}: {problem}, not {value!r}; mend it, or leave out --generation-config")
+            raise StartupError(f"{path}: {problem}, not {value!r}; mend it, or pass --generation-config none")
     return defaults

@@ -97,9 +97,8 @@ def send(server, prompt, new_tokens, **options):
     """Sends a request and gives its socket, without waiting for a reply."""
     url, body = urlsplit(server.url), json.dumps(body_for(prompt, new_tokens, options)).encode()
     connection = socket.create_connection((url.hostname, url.port))
-    head = (
-        f"POST /v1/completions HTTP/1.1\r\nHost: test\r\nContent-Type: application/json\r\nContent-Length: {len(body)}"
-    )
+    head = "POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Type: application/json"
+    head += f"\r\nContent-Length: {len(body)}"
     connection.sendall(head.encode() + b"\r\n\r\n" + body)
     return connection
 

@@ -41,7 +41,9 @@ def guarded(tmp_path_factory, collector):
         *("--otlp-endpoint", collector.endpoint, "--otlp-service-name", "under-test"),
     ]
     key = "Open-Sesame-7"
-    with Server(model, *flags, env={"API_KEY": key, "COMPUTE_TYPE": "abacus", "LOG_LEVEL": "debug"}) as server:
+    with Server(
+        model, *flags, env={"API_KEY": f"{key}\nOther-Key\n", "COMPUTE_TYPE": "abacus", "LOG_LEVEL": "debug"}
+    ) as server:
         server.key = key
         server.authorized = {"authorization": f"Bearer {key}"}
         yield server

@@ -1,7 +1,7 @@
 """Anthropic's request bodies, and how they translate."""
 
 from dataclasses import replace
-from typing import Literal, Self
+from typing import ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
@@ -64,6 +64,11 @@ class OutputConfig(Body):
 
 
 class MessagesRequest(SamplingFields):
+    refused: ClassVar[dict[str, str]] = {
+        **SamplingFields.refused,
+        **dict.fromkeys(("container", "mcp_servers"), "the server runs no tools; offer them in `tools`"),
+    }
+
     messages: Items[Turn] = Field(
         min_length=1, max_length=MAX_MESSAGES, description="The conversation. A final assistant message is continued."
     )
@@ -80,8 +85,6 @@ class MessagesRequest(SamplingFields):
     template_date: TemplateDate = None
 
     context_management: Ignored = None
-    container: Ignored = None
-    mcp_servers: Ignored = None
 
     def ignored(self) -> list[str]:
         skipped = [f"tools[{index}]" for index, tool in enumerate(self.tools or ()) if not tool.offered()]

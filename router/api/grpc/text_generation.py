@@ -1,6 +1,7 @@
 """lockstep.v1.TextGeneration."""
 
 from collections.abc import Iterator
+from datetime import date
 from itertools import islice
 
 from google.protobuf.message import Message
@@ -87,6 +88,10 @@ class TextGeneration:
             variables = None
         if not isinstance(variables, dict):
             raise InvalidRequest("`template_kwargs_json` must be a JSON object of ordinary size and depth")
+        try:
+            day = date.fromisoformat(chat.template_date) if chat.template_date else None
+        except ValueError:
+            raise InvalidRequest("`template_date` must be a day, as YYYY-MM-DD") from None
         messages = [
             {"role": "system" if each.role == "developer" else each.role, "content": each.content}
             | ({"reasoning_content": each.reasoning} if each.reasoning else {})
@@ -96,6 +101,7 @@ class TextGeneration:
         return Conversation(
             messages=messages,
             template_variables=variables,
+            date=day,
             reasoning_effort=chat.reasoning_effort or None,
             reasoning_budget=chat.reasoning_budget if chat.HasField("reasoning_budget") else None,
             separate_reasoning=chat.separate_reasoning if chat.HasField("separate_reasoning") else None,
@@ -140,6 +146,7 @@ def _request(prompt: str | tuple[int, ...], given: pb.Parameters) -> Request:
     return Request(
         prompt=prompt,
         adapter_id=given.adapter_id or None,
+        cache_salt=given.cache_salt,
         truncate=given.truncate if given.HasField("truncate") else None,
         max_new_tokens=given.max_new_tokens if given.HasField("max_new_tokens") else None,
         sampling=sampling,

@@ -89,6 +89,7 @@ class ReasoningOptions(Body):
 
 class ResponseRequest(SamplingFields):
     refused: ClassVar[dict[str, str]] = {
+        **SamplingFields.refused,
         "previous_response_id": "nothing is stored, so send the whole conversation in `input`",
         "conversation": "nothing is stored, so send the whole conversation in `input`",
         "prompt": "nothing is stored, so send `instructions` and `input`",
@@ -115,7 +116,6 @@ class ResponseRequest(SamplingFields):
     prompt_cache_key: str | None = optional("Echoed. The prefix cache needs no key.")
 
     context_management: Ignored = None
-    moderation: Ignored = None
 
     @property
     def with_logprobs(self) -> bool:

@@ -2,7 +2,7 @@
 
 from collections.abc import AsyncGenerator, Iterable
 from dataclasses import replace
-from typing import NotRequired
+from typing import ClassVar, NotRequired
 
 from aiohttp import web
 from pydantic import Field
@@ -22,6 +22,8 @@ from lockstep.router.requests.service import Service
 
 
 class SamplingParams(CommonRequest):
+    takes_model_defaults: ClassVar[bool] = False  # a trainer must get the distribution that it asked for
+
     max_tokens: AtLeastOne | None = optional("All that fits if unset.")
     logprobs: Count | None = optional("Report logprobs, with this many alternatives.")
 

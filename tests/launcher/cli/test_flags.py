@@ -174,6 +174,24 @@ def test_medusa_heads_are_refused():
         checks.check_config(read(), {"medusa_num_heads": 2, "base_model_name_or_path": "a/b"}, 1)
 
 
+@pytest.mark.parametrize(
+    ("variable", "hostname"), [("3f2367249b02", "127.0.0.1"), ("login.example", "127.0.0.1"), ("0.0.0.0", "0.0.0.0")]
+)
+def test_a_machines_own_name_in_hostname_asks_for_nothing(variable, hostname):
+    assert read(HOSTNAME=variable).hostname == hostname
+
+
+def test_keys_may_be_repeated_and_end_in_a_newline():
+    assert Flags.read({"api_key": ["a,b\n", "c"]}, {}).api_key == ("a,b", "c")
+    assert read(API_KEY="a,b\r\nc\n").api_key == ("a,b", "c")
+
+
+@pytest.mark.parametrize("key", ["", "\n", " "])
+def test_an_empty_key_is_refused(key):
+    result = run("lockstep", "serve", "m", env={"API_KEY": key})
+    assert result.returncode == 2 and "empty" in the_error(result.stdout)
+
+
 def test_remote_code_is_refused_where_the_flag_would_matter():
     flags = read(TRUST_REMOTE_CODE="true")
     checks.check_config(flags, {}, 1)
@@ -219,13 +237,12 @@ def test_a_typical_tgi_launch_line_serves(small_model):
     server = Server(small_model, env={"HOSTNAME": "3f2367249b02", "MODEL_ID": small_model, "PORT": 0, "DEVICE": "cpu"})
     server.command[1:] = line.split()
     with server:
-        assert listening(server.pids()) == {("0.0.0.0", port_of(server))}
-        server.url = f"http://127.0.0.1:{port_of(server)}"
+        assert listening(server.pids()) == {("127.0.0.1", port_of(server))}
         assert answer(server)
         info = server.get("/info").json()
     assert (info["max_input_tokens"], info["max_total_tokens"]) == (7000, 7999)
     log = server.log()
-    for word in ("--waiting-served-ratio is", "--max-waiting-tokens is", "--usage-stats is", "3f2367249b02"):
+    for word in ("--waiting-served-ratio is", "--max-waiting-tokens is", "--usage-stats is"):
         assert log.count(word) == 1
     # Scripts written for TGI wait for these, and give up on any ERROR.
     landmarks = ["Successfully downloaded weights", "Shard ready in", "Warming up model", "Connected"]

@@ -1,4 +1,4 @@
-"""The API key and CORS."""
+"""API keys, and web pages."""
 
 import pytest
 import requests
@@ -28,15 +28,52 @@ def preflight(server, origin):
     return requests.options(server.url + "/generate", headers=headers).headers
 
 
-def test_any_origin_by_default(tiny):
-    headers = preflight(tiny, "https://anywhere.example")
-    assert headers["access-control-allow-origin"] == "*"
-    assert "authorization" in headers["access-control-allow-headers"]
-    assert "POST" in headers["access-control-allow-methods"]
+@pytest.mark.parametrize(
+    "page",
+    [
+        {"origin": "https://anywhere.example"},
+        {"origin": "http://127.0.0.1:1"},
+        {"origin": "null"},
+        {"sec-fetch-site": "cross-site", "sec-fetch-dest": "image"},
+        {"host": "rebound.example"},
+        {"host": "rebound.example", "origin": "http://rebound.example"},
+        {"host": "localhost.rebound.example:80"},
+    ],
+    ids=str,
+)
+def test_no_route_serves_a_page_of_another_origin(tiny, guarded, page):
+    places = [(route.method, route.path) for route in ROUTES]
+    for server in (tiny, guarded):
+        for method, path in [*places, ("GET", "/metrics"), ("POST", "/pause"), ("OPTIONS", "/generate")]:
+            response = requests.request(method, server.url + path, headers=page)
+            assert response.status_code == 403 and "--cors-allow-origin" in response.text
+            assert "access-control-allow-origin" not in response.headers
+
+
+@pytest.mark.parametrize("host", ["localhost:3000", "127.0.0.1", "[::1]:80", "LOCALHOST.", "app.localhost"])
+def test_the_servers_own_page_may_call_it(tiny, host):
+    headers = {"host": host, "origin": f"http://{host}", "sec-fetch-site": "same-origin"}
+    assert tiny.post("/tokenize", {"inputs": "a"}, headers=headers).status_code == 200
+
+
+def test_a_link_from_elsewhere_opens_the_docs(tiny):
+    assert tiny.get("/docs", headers={"sec-fetch-site": "cross-site", "sec-fetch-dest": "document"}).status_code == 200
+
+
+def test_a_proxy_may_pass_on_a_listed_name_or_a_key(guarded):
+    for headers in ({"host": "app.example"}, {"host": "proxy.example", **guarded.authorized}):
+        assert guarded.get("/info", headers=headers).status_code == 200
+
+
+def test_each_key_is_let_in(guarded):
+    assert guarded.post("/tokenize", {"inputs": "a"}, headers={"authorization": "Bearer Other-Key"}).status_code == 200
 
 
 def test_only_the_listed_origins_when_there_is_a_list(guarded):
-    assert preflight(guarded, "https://app.example")["access-control-allow-origin"] == "https://app.example"
+    headers = preflight(guarded, "https://app.example")
+    assert headers["access-control-allow-origin"] == "https://app.example"
+    assert "authorization" in headers["access-control-allow-headers"]
+    assert "POST" in headers["access-control-allow-methods"]
     assert "access-control-allow-origin" not in preflight(guarded, "https://app.example.net")
 
 

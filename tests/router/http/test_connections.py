@@ -122,9 +122,9 @@ def serve():
     thread.start()
     cleanup = ExitStack()
 
-    async def start(budget_bytes=8 << 20, api_key=None, **bounds):
+    async def start(budget_bytes=8 << 20, api_keys=(), **bounds):
         site = Site()
-        settings = RouterSettings(instance_id="test", model=ModelSettings(model_id="test", path=""), api_key=api_key)
+        settings = RouterSettings(instance_id="test", model=ModelSettings(model_id="test", path=""), api_keys=api_keys)
         with mock.patch("lockstep.router.requests.service.GrammarCompiler"):
             service = Service(settings, mock.Mock(digest=""), mock.Mock(), INFO, Reporter(site.metrics))
         service.budget = MemoryBudget(budget_bytes)
@@ -228,7 +228,7 @@ def test_unread_answers_are_bounded_over_all_connections(serve):
 
 
 def test_a_route_has_its_own_key_header_error_shape_and_path_parameters(serve):
-    url = serve(api_key="sesame").url
+    url = serve(api_keys=("sesame",)).url
 
     def post(path, body=b"{}", **headers):
         return raw_http.exchange(url, raw_http.post(path, body, **headers))

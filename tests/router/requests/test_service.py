@@ -247,8 +247,9 @@ def test_length_limits(text, total, prompt, wanted, expected):
 def test_seeds(rig):
     sampled = Sampling(temperature=1.0)
     drawn = rig.start(sampling=sampled, choices=2)
-    assert [generation.seed for generation in drawn.generations] == [drawn.seed, drawn.seed + 1]
-    assert float(drawn.seed + 1) == drawn.seed + 1 and drawn.seed != rig.start(sampling=sampled).seed
+    first, second = (generation.seed for generation in drawn.generations)
+    assert first == drawn.seed != second and max(first, second) < 2**53
+    assert drawn.seed != rig.start(sampling=sampled).seed
     rig.service.close(drawn)
     assert [each.seed for each in rig.start(sampling=sampled, seed=-1, choices=2).generations] == [2**64 - 1, 0]
     assert rig.start(seed=7).seed is None

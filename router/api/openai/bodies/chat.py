@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Self, cast
 from pydantic import AfterValidator, AliasChoices, Field, model_validator
 
 from lockstep.router.api.openai.bodies.common import CommonRequest, CountOrAll
-from lockstep.router.api.openai.bodies.sampling import AtLeastOne, Count, Ignored, Name, TemplateDate, checked_top_n
+from lockstep.router.api.openai.bodies.sampling import AtLeastOne, Count, Name, TemplateDate, checked_top_n
 from lockstep.router.chat.conversation import Conversation
 from lockstep.router.chat.tools import ChatMessage, OfferedTool
 from lockstep.router.errors import RequestError
@@ -146,10 +146,6 @@ class ChatRequest(CommonRequest):
     continue_final_message: bool | None = optional("End the prompt inside the final message.")
     documents: Items[JsonObject] | None = optional("For templates that take retrieved documents.")
     verbosity: str | None = optional("For templates that take it.")
-
-    chat_template: Ignored = None
-    web_search_options: Ignored = None
-    moderation: Ignored = None
 
     @property
     def echoed(self) -> str:

@@ -33,7 +33,16 @@ class RepetitionDetection(Body):
 
 
 class CommonRequest(FormatFields, SamplingFields):
-    refused: ClassVar[dict[str, str]] = {"functions": "use `tools`", "audio": "this server generates only text"}
+    refused: ClassVar[dict[str, str]] = {
+        **SamplingFields.refused,
+        "functions": "use `tools`",
+        "audio": "this server generates only text",
+        "web_search_options": "offer a search function in `tools`, and run it yourself",
+        "prompt_embeds": "send text or token ids",
+        "logprob_token_ids": "ask for top logprobs, or score a prompt that ends in the token",
+        **dict.fromkeys(("grammar", "ebnf"), "use `structured_outputs.grammar`"),
+        "regex": "use `structured_outputs.regex`",
+    }
 
     n: Annotated[int, Field(ge=1, le=MAX_CHOICES)] | None = optional("Choices. Each reports its own seed.")
     stop: str | Items[str] | None = optional("The text ends before the first of these.")
@@ -52,9 +61,6 @@ class CommonRequest(FormatFields, SamplingFields):
     return_tokens_as_token_ids: bool | None = optional("Logprobs name a token as `token_id:42`.")
     stream_options: StreamOptions | None = optional("For `stream`.")
 
-    use_beam_search: Ignored = None
-    logprob_token_ids: Ignored = None
-    logits_processors: Ignored = None
     priority: Ignored = None
 
     @field_validator("structured_outputs", mode="before")

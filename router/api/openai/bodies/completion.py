@@ -1,12 +1,12 @@
 """The body of a completion."""
 
 from dataclasses import replace
-from typing import Annotated, cast
+from typing import Annotated, ClassVar, cast
 
 from pydantic import Field
 
 from lockstep.router.api.openai.bodies.common import CommonRequest
-from lockstep.router.api.openai.bodies.sampling import Count, Ignored, checked_top_n
+from lockstep.router.api.openai.bodies.sampling import Count, checked_top_n
 from lockstep.router.errors import HttpError, InvalidRequest
 from lockstep.router.http.bodies import Items, optional
 from lockstep.router.requests.request import Request
@@ -14,6 +14,8 @@ from lockstep.router.requests.service import Service
 
 
 class CompletionRequest(CommonRequest):
+    refused: ClassVar[dict[str, str]] = {**CommonRequest.refused, "thinking_token_budget": "it needs a chat route"}
+
     prompt: str | Items[Count] | Items[str] | Items[Items[Count]] = Field(
         union_mode="left_to_right", description="A text or token ids, or a list of either."
     )
@@ -22,9 +24,6 @@ class CompletionRequest(CommonRequest):
     logprobs: Count | None = optional("Report logprobs, with this many alternatives.")
     echo: bool | None = optional("Start the text, and the logprobs, with the prompt's.")
     suffix: str | None = optional("Refused.")
-
-    prompt_embeds: Ignored = None
-    thinking_token_budget: Ignored = None
 
     def to_requests(self, service: Service) -> list[Request]:
         """One for each prompt."""

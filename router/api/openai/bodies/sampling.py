@@ -23,7 +23,19 @@ Ignored = Annotated[Any, Field(description="Has no effect here, which the header
 
 
 class SamplingFields(Body):
-    refused: ClassVar[dict[str, str]] = {}  # fields, each with its remedy
+    # Fields that would change the answer on another server, each with its remedy.
+    refused: ClassVar[dict[str, str]] = {
+        "chat_template": "a request cannot replace the template; launch with --tokenizer-config-path",
+        "moderation": "no moderation model is served",
+        "use_beam_search": "sample several answers with `n` or `best_of`",
+        "lora_path": "name a loaded adapter in `model`",
+        **dict.fromkeys(("logits_processors", "custom_logit_processor"), "use `logit_bias` or a structured output"),
+        **dict.fromkeys(
+            ("mirostat", "dry_multiplier", "xtc_probability", "dynatemp_range", "top_a", "no_repeat_ngram_size"),
+            "use `top_p`, `min_p` or the penalties",
+        ),
+    }
+    takes_model_defaults: ClassVar[bool] = True  # those of generation_config.json
 
     model: str | None = optional("An adapter's name, or the model's. With no adapters, any name is accepted.")
     temperature: Annotated[float, in_range("temperature")] | None = optional("1 if unset; 0 is greedy.")
@@ -65,7 +77,7 @@ class SamplingFields(Body):
         return sorted(name for name in self.model_fields_set if fields[name].annotation is Any and getattr(self, name))
 
     def _sampled(self, settings: RouterSettings, max_tokens: int | None, top_n: int = 0) -> Request:
-        defaults = settings.sampling_defaults
+        defaults = settings.sampling_defaults if self.takes_model_defaults else {}
 
         def value(name: str, neutral: float) -> Any:
             return defaults.get(name, neutral) if (given := getattr(self, name)) is None else given

@@ -46,7 +46,7 @@ def test_three_clients_get_one_answer_from_a_real_model(real, connect):
     openai.types.chat.ChatCompletion.model_validate(reply.to_dict())
     answer, reason = text_of(reply)
     assert "Paris" in answer
-    assert (reason, reply.model) == ("stop", "gpt-4")
+    assert (reason, reply.model) == ("stop", real.get("/info").json()["model_id"])
 
     hub = huggingface_hub.InferenceClient(real.url, token="hf_unasked")
     assert hub.chat_completion(QUESTION, **options).choices[0].message.content == answer

@@ -65,7 +65,8 @@ def test_a_stream_ends_with_usage_and_done_as_tgis_does(tiny):
 @pytest.mark.parametrize("stream", [False, True])
 def test_choices_are_ordered_by_prompt_and_seeded_in_turn(complete, stream):
     prompts = [PROMPT, "Dear sir"]
-    alone = [complete(prompt, temperature=1, seed=seed).choices[0].text for prompt in prompts for seed in (7, 8)]
+    seeds = [choice.seed for choice in complete(n=2, temperature=1, seed=7).choices]
+    alone = [complete(prompt, temperature=1, seed=seed).choices[0].text for prompt in prompts for seed in seeds]
     assert len(set(alone)) == 4
     options = {"stream": True, "stream_options": {"include_usage": True}} if stream else {}
     reply = complete(prompts, n=2, temperature=1, seed=7, **options)

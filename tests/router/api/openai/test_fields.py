@@ -178,8 +178,29 @@ def test_usage_in_every_chunk(tiny):
 def test_a_field_that_does_nothing_is_named(tiny):
     body = {"messages": QUESTION, **GREEDY}
     assert "x-ignored-fields" not in tiny.post("/v1/chat/completions", {**body, "use_beam_search": False}).headers
-    response = tiny.post("/v1/chat/completions", {**body, "use_beam_search": True, "chat_template": "x"})
-    assert response.headers["x-ignored-fields"] == "chat_template, use_beam_search"
+    assert tiny.post("/v1/chat/completions", {**body, "priority": 1}).headers["x-ignored-fields"] == "priority"
+
+
+@pytest.mark.parametrize(
+    "field", ["chat_template", "use_beam_search", "logits_processors", "prompt_embeds", "moderation", "mirostat"]
+)
+def test_a_field_that_would_change_the_answer_is_refused(tiny, field):
+    for path, body in (("/v1/chat/completions", {"messages": QUESTION}), ("/v1/completions", {"prompt": "a"})):
+        response = tiny.post(path, {**body, field: "x"})
+        assert response.status_code == 422 and f"`{field}` is not supported" in response.json()["error"]
+
+
+@pytest.mark.parametrize("route", [chat, complete])
+def test_neighbouring_seeds_share_no_choice_and_each_choice_can_be_repeated(tiny, route):
+    one, two = (route(tiny, n=8, temperature=2, seed=seed)["choices"] for seed in (1, 2))
+    assert len({tuple(choice["token_ids"]) for choice in one + two}) == 16
+    assert one[0]["seed"] == 1
+    for choice in one:
+        assert route(tiny, temperature=2, seed=choice["seed"])["choices"] == [{**choice, "index": 0}]
+    streamed = [each for chunk in route(tiny, n=8, temperature=2, seed=1, stream=True) for each in chunk["choices"]]
+    assert {each["index"]: each["seed"] for each in streamed if each["finish_reason"]} == {
+        choice["index"]: choice["seed"] for choice in one
+    }
 
 
 @pytest.mark.parametrize(
@@ -215,10 +236,13 @@ def test_the_models_own_defaults_and_speculation_change_nothing_else(tiny, tmp_p
     """One launch for both, as a launch is slow. Its weights are `tiny`'s."""
     defaults = {"temperature": 2.5, "top_k": 7, "repetition_penalty": 1.3}
     (write_checkpoint(tmp_path) / "generation_config.json").write_text(json.dumps({**defaults, "eos_token_id": 2}))
-    with Server(tmp_path, "--generation-config", "auto", "--speculate", 3, "--threads", 1) as server:
+    with Server(tmp_path, "--speculate", 3, "--threads", 1) as server:
         unset = {"temperature": None, "seed": 1}
         assert chat(server, **unset)["choices"] == chat(tiny, **defaults, seed=1)["choices"]
         assert chat(server, **unset)["choices"] != chat(tiny, **unset)["choices"]
+        tokens = {"token_ids": [5, 6], "sampling_params": {"seed": 1, "max_tokens": 12}}
+        trained, plain = (post(each, "/inference/v1/generate", tokens)["choices"] for each in (server, tiny))
+        assert trained == plain
         assert chat(server)["system_fingerprint"] != chat(tiny)["system_fingerprint"]
 
         rules = {"allowed_token_ids": [2644, 2767], "bad_words": ["cat cat cat", "dog dog"], "max_tokens": 60}
