@@ -65,6 +65,15 @@ class Serving:
     fingerprint: str | None = None
 
 
+@dataclass(frozen=True)
+class Changed:
+    """Router to launcher: how things stand after a trainer's call, or a replica's return."""
+
+    fingerprint: str
+    paused: bool
+    without_weights: tuple[int, ...]  # replicas
+
+
 _TYPES = {
     name: value
     for name, value in {**vars(settings), **globals()}.items()

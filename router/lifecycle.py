@@ -8,7 +8,7 @@ import socket
 import threading
 from contextlib import AsyncExitStack, suppress
 
-from lockstep.proto.control import Channel, ReplicaLost, ReplicaStarted, Serving
+from lockstep.proto.control import Changed, Channel, ReplicaLost, ReplicaStarted, Serving
 from lockstep.proto.release import VERSION, commit
 from lockstep.proto.settings import MTP, RouterSettings
 from lockstep.router.api import table
@@ -18,6 +18,7 @@ from lockstep.router.http.server import HttpServer, claim_connections
 from lockstep.router.observability.metrics import Metrics
 from lockstep.router.observability.reporter import Reporter, Tracer
 from lockstep.router.requests.service import Service
+from lockstep.router.requests.siblings import Siblings
 from lockstep.router.text.loading import check_same_vocabulary, load_text
 
 log = logging.getLogger(__name__)
@@ -57,6 +58,7 @@ class Router:
         )
         if settings.draft_model and settings.draft_model.model_id != MTP:
             check_same_vocabulary(settings.model, settings.draft_model)
+        siblings = Siblings(settings, text)
         table.build_validators()
         commit()  # read now, while the checkout is the one that was imported
         metrics = Metrics()
@@ -74,10 +76,8 @@ class Router:
         metrics.start(info.max_input_tokens, info.max_total_tokens, fleet.stats)
         service = Service(settings, text, fleet, info, reporter)
         metrics.watch_budget(lambda: service.budget.held_bytes)
-        served = {"model_id": settings.model.model_id, "fingerprint": service.fingerprint, "version": VERSION}
-        metrics.describe(**served)
-        service.catalog.on_change = lambda: metrics.describe(**served | {"fingerprint": service.fingerprint})
-        log.info("Loaded", extra={"fields": served})
+        service.catalog.check_siblings = siblings.check
+        self._report_changes(service, fleet, metrics)
         self._cleanup.callback(service.shut_down)
         self._cleanup.callback(asyncio.create_task(service.run()).cancel)
         # What exists now stays, and a full collection over it would stall every stream.
@@ -99,6 +99,21 @@ class Router:
         url = await http.listen(_inherited(settings.http_fd), table.main_port(service, metrics))
         self._channel.send(Serving(url, grpc_port, service.fingerprint))
         log.info("Connected: %s", url)
+
+    def _report_changes(self, service: Service, fleet: Fleet, metrics: Metrics) -> None:
+        """To the metrics, and through the launcher to `lockstep ps`."""
+        catalog = service.catalog
+        served = {"model_id": self._settings.model.model_id, "fingerprint": service.fingerprint, "version": VERSION}
+
+        def report() -> None:
+            metrics.describe(**served | {"fingerprint": service.fingerprint})
+            with suppress(ConnectionError):  # the drain goes on if the launcher is gone
+                self._channel.send(Changed(service.fingerprint, catalog.paused.active, fleet.without_weights))
+
+        catalog.on_change = fleet.contents.on_join = report
+        metrics.watch_pause(lambda: catalog.paused.active, lambda: catalog.held)
+        metrics.describe(**served)
+        log.info("Loaded", extra={"fields": served})
 
     def _tracer(self) -> Tracer | None:
         if not self._settings.otlp_endpoint:

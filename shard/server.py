@@ -80,17 +80,17 @@ class ShardService(shard_pb2_grpc.ShardServicer):
         try:
             return pb.Staged(digest=self._updater.stage(request, self._runner.model))
         except StartupError as error:
-            return pb.Staged(refusal=str(error).encode(errors="replace").decode())
+            return _refusal(error)
 
-    def Apply(self, request: pb.Change, context: grpc.ServicerContext) -> pb.Applied:
+    def Apply(self, request: pb.Change, context: grpc.ServicerContext) -> pb.Staged:
         assert self._runner
         try:
-            with self._turn:
-                self._updater.apply(request, self._runner.model)
-        except Exception as error:  # the weights are now neither the old ones nor the new
+            return pb.Staged(digest=self._updater.apply(request, self._runner.model, self._turn))
+        except StartupError as error:
+            return _refusal(error)
+        except Exception as error:
             self._fail("an update", error)
             raise
-        return pb.Applied()
 
     def Prefill(self, steps: Iterator[pb.Step], context: grpc.ServicerContext) -> Iterator[pb.StepResult]:
         try:
@@ -161,6 +161,10 @@ class ShardService(shard_pb2_grpc.ShardServicer):
 
     def _answer(self, result: pb.StepResult) -> pb.StepResult:
         return pb.StepResult(number=result.number) if self._settings.rank else result
+
+
+def _refusal(error: StartupError) -> pb.Staged:
+    return pb.Staged(refusal=str(error).encode(errors="replace").decode())
 
 
 class _NotWarm(Exception):

@@ -1,10 +1,13 @@
 """New weights and adapters while serving. A folder is read and checked whole before any of it replaces anything."""
 
 import os
+from contextlib import AbstractContextManager, ExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import BinaryIO
 
 from lockstep.kernels.ops import Ops
+from lockstep.proto.runtime.confinement import confined_files
 from lockstep.proto.runtime.errors import StartupError
 from lockstep.proto.runtime.files import read_json
 from lockstep.proto.runtime.pretrained import Helper
@@ -17,87 +20,142 @@ from lockstep.shard.weights.loader import Loader
 from lockstep.shard.weights.peft import Adapter
 
 
+class _StagedAdapter:
+    """Held in memory, so its files no longer matter."""
+
+    def __init__(self, folder: Path, slot: int, model: Decoder) -> None:
+        assert model.lora
+        self._slot, self._ops = slot, model.ops
+        with Adapter(folder) as files, files.hashing() as digest:
+            self._matrices = list(model.lora.read(files))
+            self.digest = files.identity(digest())
+
+    def confirm(self) -> None:
+        pass
+
+    def write(self) -> None:
+        for matrix, weight in self._matrices:
+            self._ops.pack(matrix, into=weight.of_expert(self._slot))
+
+
+class _WatchedCheckpoint(Checkpoint):
+    def rehash(self) -> str:
+        """Takes the files as they are now."""
+        self._opened_as = self._versions()
+        with self.hashing() as digest:
+            return digest()
+
+    def _versions(self) -> dict[BinaryIO, int]:
+        # A copy can keep a file's mtime, but nothing can keep its ctime.
+        return {file: os.fstat(file.fileno()).st_ctime_ns for file in {each.file for each in self.tensors.values()}}
+
+
+class _StagedWeights:
+    """Too large to hold twice, so they are read again to be written. Their files stay open, and may be deleted."""
+
+    def __init__(self, folder: Path, model: Decoder, held: ExitStack) -> None:
+        self._model, self._files = model, held.enter_context(_WatchedCheckpoint(folder))
+        with self._files.hashing() as digest:
+            self._load(None)
+            self.digest = digest()
+
+    def confirm(self) -> None:
+        """Raises StartupError unless the files still hold what was checked. They may have been touched."""
+        with suppress(StartupError):
+            return self._files.check_unchanged()
+        if self._files.rehash() != self.digest:
+            raise _changed(self._files.folder)
+
+    def write(self) -> None:
+        try:
+            self._load(self._model.ops)
+        finally:
+            self._files.check_unchanged()  # which explains any other error
+
+    def _load(self, ops: Ops | None) -> None:
+        """Without ops, it only reads."""
+        by_source = self._model.weights.by_source
+        loader = Loader(self._files, list(by_source), self._model.config.formats.published)
+        for source, loaded in by_source.items():
+            loader.load(source, ops, loaded) if ops else loader.read(source)
+
+
 class Updater:
-    """One thread at a time. Steps may run beside `stage`, and not beside `apply`."""
+    """One thread at a time. Steps may run beside it."""
 
     def __init__(self, planner: Planner) -> None:
         self._planner = planner
-        self._staged: tuple[Change, Checkpoint] | None = None  # its files stay open, so they may be deleted meanwhile
-        self._known_config = read_json(Path(planner.settings.model.path, "config.json"))
+        self._staged: tuple[Change, _StagedAdapter | _StagedWeights] | None = None
+        self._held = ExitStack()
+        self._known_configs = [read_json(Path(planner.settings.model.path, "config.json"))]  # and the latest respelling
 
     def stage(self, change: Change, model: Decoder) -> str:
-        """Gives the digest of what the folder holds, or raises StartupError."""
-        self._drop()
-        folder, settings = Path(change.folder), self._planner.settings.adapters
-        if not change.listed:
-            _confine(folder, settings.update_dir)
-        if not change.slot:
-            self._check_config(folder)
-        files = Adapter(folder) if change.slot else Checkpoint(folder)
-        self._staged = change, files
+        """Gives the digest of what the folder holds, or raises StartupError. With that digest, it is the last check."""
         try:
-            with files.hashing() as digest:
-                self._load(model, None)
-                return files.identity(digest()) if isinstance(files, Adapter) else digest()
+            if self._staged and self._staged[0] == change:
+                self._staged[1].confirm()
+            else:
+                self._drop()
+                staged = self._read(change, model)
+                self._staged = Change(folder=change.folder, slot=change.slot, digest=staged.digest), staged
         except BaseException:
             self._drop()
             raise
+        return self._staged[1].digest
 
-    def apply(self, change: Change, model: Decoder) -> None:
-        assert self._staged and self._staged[0] == change, "the router stages a change first"
-        self._load(model, model.ops)
-        self._staged[1].check_unchanged()
-        self._drop()
-
-    def _load(self, model: Decoder, ops: Ops | None) -> None:
-        """Without ops, it only reads."""
+    def apply(self, change: Change, model: Decoder, between_steps: AbstractContextManager[object]) -> str:
+        """Like `stage`, and writes the slot. After a StartupError, that may hold a mixture."""
+        digest = self.stage(change, model)
         assert self._staged
-        change, files = self._staged
-        if isinstance(files, Adapter):
-            assert model.lora
-            for matrix, weight in model.lora.read(files):
-                if ops:
-                    ops.pack(matrix, into=weight.of_expert(change.slot))
-            return
-        loader = Loader(files, list(model.weights.by_source), model.config.formats.published)
-        for source, loaded in model.weights.by_source.items():
-            loader.load(source, ops, loaded) if ops else loader.read(source)
+        staged = self._staged[1]
+        try:
+            with between_steps:
+                try:
+                    staged.write()
+                except StartupError:  # the files may only have been touched, or deleted
+                    staged.confirm()
+                    staged.write()
+        finally:
+            self._drop()
+        return digest
+
+    def _read(self, change: Change, model: Decoder) -> _StagedAdapter | _StagedWeights:
+        settings = self._planner.settings
+        folder = Path(change.folder or settings.model.path)
+        if not change.listed:
+            confined_files(folder, (".json", ".safetensors"), settings.adapters.update_dir)
+        if not change.slot:
+            self._check_config(folder)
+        staged = (
+            _StagedAdapter(folder, change.slot, model) if change.slot else _StagedWeights(folder, model, self._held)
+        )
+        if (change.digest if change.folder else model.weights.digest) not in ("", staged.digest):
+            raise _changed(folder)
+        return staged
 
     def _check_config(self, folder: Path) -> None:
         """A folder with none holds weights for the launch's."""
-        if not (folder / "config.json").exists() or (stored := read_json(folder / "config.json")) == self._known_config:
+        if (
+            not (folder / "config.json").exists()
+            or (stored := read_json(folder / "config.json")) in self._known_configs
+        ):
             return
         planner, settings = self._planner, self._planner.settings
         with Helper() as transformers:
             model, length = replace(settings.model, path=str(folder)), settings.limits.max_total_tokens
             config = load_config(model, length, transformers.resolve_config, planner.on_cpu)
-        if config.digest != planner.config.digest:
+        if (config.digest, config.max_positions) != (planner.config.digest, planner.config.max_positions):
             differing = (name for name, value in vars(config).items() if value != vars(planner.config)[name])
             raise StartupError(
                 f"the config in {folder} differs from the launch's in its {next(differing)}; only weights can change "
                 "while serving, so restart, or fix their type with --dtype"
             )
-        self._known_config = stored
+        self._known_configs[1:] = [stored]
 
     def _drop(self) -> None:
-        if self._staged:
-            self._staged[1].__exit__()
+        self._held.close()
         self._staged = None
 
 
-def _confine(folder: Path, root: str | None) -> None:
-    """The folder and every file in it that could be read must resolve inside --update-dir."""
-
-    def check(path: Path) -> None:
-        if not root or not Path(os.path.realpath(path)).is_relative_to(os.path.realpath(root)):
-            raise StartupError(f"{path} leads outside --update-dir; put the files themselves in a folder inside it")
-
-    check(folder)
-    try:
-        paths = [path for path in folder.iterdir() if path.suffix in (".json", ".safetensors")]
-    except OSError as error:
-        raise StartupError(f"cannot read the folder {folder}: {error.strerror}; check the path") from None
-    for path in paths:
-        check(path)
-        if not path.is_file():
-            raise StartupError(f"{path} is not a file; save the weights again")
+def _changed(folder: Path) -> StartupError:
+    return StartupError(f"the files in {folder} changed after they were checked; load them again once they are whole")

@@ -88,7 +88,7 @@ class Supervisor:
         startup_timeout_s: float,
         drain_timeout_s: float,
         on_serving: Callable[[control.Serving], None],
-        on_state: Callable[[str], None],
+        on_state: Callable[..., None],
     ) -> None:
         self._layout = layout
         self._queue = queue
@@ -100,6 +100,7 @@ class Supervisor:
         self._on_state = on_state
         self._replicas = [_Replica(index) for index in range(layout.replicas)]
         self._present = {0}
+        self._latest: control.Changed | None = None
         self._serving = False
         self._draining = False
 
@@ -154,6 +155,9 @@ class Supervisor:
             case control.Serving():
                 self._serving = True
                 self._on_serving(event)
+                self._report_state()
+            case control.Changed():
+                self._latest = event
                 self._report_state()
             case control.ReplicaReady(index) if len(self._replicas[index].listening) == self._layout.shards:
                 self._ready(self._replicas[index])
@@ -264,6 +268,11 @@ class Supervisor:
         return True
 
     def _report_state(self) -> None:
-        alive = sum(replica.phase is _Phase.READY for replica in self._replicas)
-        degraded = f"degraded ({alive} of {len(self._replicas)} replicas)"
-        self._on_state("draining" if self._draining else "serving" if alive == len(self._replicas) else degraded)
+        latest = self._latest
+        unable = latest.without_weights if latest else ()
+        alive = sum(replica.phase is _Phase.READY and replica.index not in unable for replica in self._replicas)
+        states = ["paused"] if latest and latest.paused else []
+        if alive < len(self._replicas):
+            states.append(f"degraded ({alive} of {len(self._replicas)} replicas)")
+        facts = {"fingerprint": latest.fingerprint} if latest else {}
+        self._on_state("draining" if self._draining else ", ".join(states) or "serving", **facts)

@@ -1,7 +1,11 @@
-"""What the replicas hold beyond the weights that they start with: adapters, and newer weights. All hold the same."""
+"""What the replicas hold beyond the weights that they start with: adapters, and newer weights.
+
+A replica holds in each slot what `loads` says, or it lacks that slot and is given no job that needs it.
+"""
 
 import asyncio
-from collections.abc import Mapping
+import logging
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 from lockstep.proto.shard_pb2 import Change, Staged
@@ -9,72 +13,105 @@ from lockstep.router.engine.driver import Driver
 from lockstep.router.engine.shards import ShardError, Shards
 from lockstep.router.errors import InvalidRequest, Unavailable
 
+log = logging.getLogger(__name__)
+
 _POLL_S = 0.005
 
 
 @dataclass
-class Load:
-    change: Change
-    digest: str | None = None  # once a replica has read it
-    staged_on: set[Shards] = field(default_factory=set)
+class _Member:
+    shards: Shards
+    driver: Driver
+    lacks: dict[int, str] = field(default_factory=dict)  # why, by slot
 
 
 class Contents:
     def __init__(self, adapter_folders: Mapping[int, str]) -> None:
-        self.loads = {
-            slot: Load(Change(folder=folder, slot=slot, listed=True)) for slot, folder in adapter_folders.items()
-        }
-        self._live: dict[Shards, Driver] = {}
+        self.loads = {slot: Change(folder=folder, slot=slot, listed=True) for slot, folder in adapter_folders.items()}
+        self.on_join: Callable[[], object] = lambda: None
+        self._members: dict[int, _Member] = {}  # by replica
         self._changing = asyncio.Lock()
 
-    async def join(self, shards: Shards, driver: Driver) -> None:
-        """Brings a replica that has just warmed up to where the others are. Raises ShardError."""
+    async def join(self, replica: int, shards: Shards, driver: Driver, launching: bool) -> None:
+        """Brings a replica that has just warmed up to where the others are. Raises ShardError.
+
+        After the launch, it serves on without what has changed on disk since, until that is loaded again.
+        """
+        member = _Member(shards, driver)
         async with self._changing:
-            for load in list(self.loads.values()):
-                await _write(shards, load)
-            self._live[shards] = driver
+            for slot, load in list(self.loads.items()):
+                written = await shards.apply(load)
+                if written.refusal and launching:
+                    raise ShardError(written.refusal)
+                load.digest = load.digest or written.digest
+                _record(replica, member, slot, written.refusal)
+            self._members[replica] = member
+        self.on_join()
 
-    def leave(self, shards: Shards) -> None:
-        self._live.pop(shards, None)
+    def leave(self, replica: int, shards: Shards) -> None:
+        if replica in self._members and self._members[replica].shards is shards:
+            del self._members[replica]
 
-    async def stage(self, change: Change) -> Load:
-        """Has every replica read and check a folder, while it serves on. Raises RequestError."""
-        replicas = list(self._live)
-        replies = await asyncio.gather(*(shards.stage(change) for shards in replicas), return_exceptions=True)
-        answered = {shards: reply for shards, reply in zip(replicas, replies, strict=True) if isinstance(reply, Staged)}
-        if refusal := next((reply.refusal for reply in answered.values() if reply.refusal), None):
+    def lack(self, replica: int, slot: int = 0) -> str | None:
+        """Why a replica cannot compute with the adapter in that slot, or with none."""
+        lacks = self._members[replica].lacks if replica in self._members else {}
+        return lacks.get(0) or lacks.get(slot)
+
+    async def stage(self, change: Change) -> Change:
+        """Has every replica read and check a folder, while it serves on. Adds the digest, or raises RequestError."""
+        calls = (member.shards.stage(change) for member in self._members.values())
+        replies = [each for each in await asyncio.gather(*calls, return_exceptions=True) if isinstance(each, Staged)]
+        if refusal := next((reply.refusal for reply in replies if reply.refusal), None):
             raise InvalidRequest(refusal)
-        if not answered:
+        if not replies:
             raise Unavailable("No replica is alive to read the folder; try again")
-        digest, *others = {reply.digest for reply in answered.values()}
+        digest, *others = {reply.digest for reply in replies}
         if others:
             raise InvalidRequest(f"the files in {change.folder} changed while they were being read; try again")
-        return Load(change, digest, set(answered))
+        return Change(folder=change.folder, slot=change.slot, digest=digest)
 
-    async def apply(self, load: Load) -> None:
-        """No job may be using the slot. A replica that fails is restarted, and joins with what the others hold."""
-
-        async def write(shards: Shards, driver: Driver) -> None:
-            while not load.change.slot and driver.awaited_step() is not None and shards in self._live:
-                await asyncio.sleep(_POLL_S)  # a step behind a long load would look stuck
-            await _write(shards, load)
-
+    async def apply(self, load: Change) -> None:
+        """Writes what was staged, or raises RequestError and leaves what was there. No job may be using the slot."""
         async with self._changing:
-            replicas = dict(self._live)
-            failures = await asyncio.gather(*(write(*each) for each in replicas.items()), return_exceptions=True)
-            for shards, failure in zip(replicas, failures, strict=True):
-                if failure:
-                    shards.give_up(ShardError(f"it could not load {load.change.folder}: {failure}"))
-            if all(failures):
+            # A job that has left may still have steps under way, and what they compute enters the prefix cache.
+            while any(member.driver.reads(load.slot) for member in self._members.values()):
+                await asyncio.sleep(_POLL_S)
+            if not load.slot:  # an adapter is in the shards' memory by now, but these are still in their files
+                await self.stage(load)
+            outcomes = await self._write(load)
+            if "" in outcomes.values():
+                self.loads[load.slot] = load
+                self._record_all(load.slot, outcomes)
+                return
+            if not outcomes:
                 raise Unavailable("Every replica was lost during the update, so the old weights stay; try again")
-            load.staged_on.clear()
-            self.loads[load.change.slot] = load
+            undone = {}
+            if load.slot in self.loads or not load.slot:
+                undone = await self._write(self.loads.get(load.slot, Change(listed=True)))
+                self._record_all(load.slot, undone)
+            left = "the old weights could not be put back either" if any(undone.values()) else "the old weights stay"
+            raise InvalidRequest(f"{next(iter(outcomes.values()))} ({left})")
+
+    async def _write(self, load: Change) -> dict[int, str]:
+        """Each surviving replica's refusal, or "". One that fails is restarted, and joins with what the others hold."""
+        members = dict(self._members)
+        calls = (member.shards.apply(load) for member in members.values())
+        outcomes = {}
+        for replica, reply in zip(members, await asyncio.gather(*calls, return_exceptions=True), strict=True):
+            if isinstance(reply, Staged):
+                outcomes[replica] = reply.refusal
+            else:
+                members[replica].shards.give_up(ShardError(f"it could not load {load.folder}: {reply}"))
+        return outcomes
+
+    def _record_all(self, slot: int, outcomes: Mapping[int, str]) -> None:
+        for replica in outcomes.keys() & self._members.keys():
+            _record(replica, self._members[replica], slot, outcomes[replica])
 
 
-async def _write(shards: Shards, load: Load) -> None:
-    if shards not in load.staged_on:
-        staged = await shards.stage(load.change)
-        if staged.refusal or load.digest not in (None, staged.digest):
-            raise ShardError(staged.refusal or f"{load.change.folder} has changed since it was loaded; load it again")
-        load.digest = staged.digest
-    await shards.apply(load.change)
+def _record(replica: int, member: _Member, slot: int, refusal: str) -> None:
+    member.lacks.pop(slot, None)
+    if refusal:
+        what = "an adapter until it is loaded again" if slot else "its weights until the next /update_weights"
+        member.lacks[slot] = f"Replica {replica} lacks {what}: {refusal}"
+        log.error("%s", member.lacks[slot])

@@ -46,6 +46,9 @@ class Driver:
     def awaited_step(self) -> int | None:
         return self._in_flight[0][0].number if self._in_flight else None
 
+    def reads(self, slot: int) -> bool:
+        return self._scheduler.reads(slot)
+
     def stats(self, replica: int) -> ReplicaStats:
         scheduler, pool = self._scheduler, self._scheduler.pool
         return ReplicaStats(

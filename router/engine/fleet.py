@@ -80,19 +80,28 @@ class Fleet:
     @property
     def healthy(self) -> bool:
         """The watchdogs keep this current, so a probe never waits behind a step."""
-        return bool(self._drivers)
+        return bool(self._able(0))
+
+    @property
+    def without_weights(self) -> tuple[int, ...]:
+        """The replicas that are alive, but whose weights changed on disk before they could read them."""
+        return tuple(replica for replica in range(self._settings.num_replicas) if self.contents.lack(replica))
 
     def submit(self, job: Job) -> None:
         """Never raises: a failure is a message. Admission against `max_jobs` is the caller's."""
-        if job.wanted_replica in self._drivers:
+        able = self._able(job.weights.adapter)
+        if job.wanted_replica in able:
             job.replica = job.wanted_replica
-        elif len(self._drivers) > 1:
-            loads = {replica: driver.load for replica, driver in self._drivers.items()}
+        elif len(able) > 1:
+            loads = {replica: self._drivers[replica].load for replica in able}
             job.replica = self._balancer.choose(job.prompt, loads, job.cache_root)
         else:
-            job.replica = next(iter(self._drivers), None)
+            job.replica = next(iter(able), None)
         if job.replica is not None:
             self._drivers[job.replica].add(job)
+        elif self._drivers:
+            lack = self.contents.lack(next(iter(self._drivers)), job.weights.adapter)
+            self._outbox.put_nowait([JobFailure(job, Unavailable(lack))])
         else:
             wait_s = self._settings.replica_wait_s if self._settings.num_replicas > 1 else 0
             self._parked[job] = asyncio.get_running_loop().call_later(wait_s, self._give_up, job, wait_s)
@@ -109,8 +118,9 @@ class Fleet:
             self._drivers[job.replica].release(job)
 
     def stats(self) -> list[ReplicaStats]:
+        able = self._able(0)
         return [
-            self._drivers[replica].stats(replica) if replica in self._drivers else ReplicaStats(replica=replica)
+            self._drivers[replica].stats(replica) if replica in able else ReplicaStats(replica=replica)
             for replica in range(self._settings.num_replicas)
         ]
 
@@ -121,11 +131,14 @@ class Fleet:
         self._drivers.clear()
         await asyncio.gather(*self._tasks, return_exceptions=True)
 
+    def _able(self, slot: int) -> list[int]:
+        return [replica for replica in self._drivers if not self.contents.lack(replica, slot)]
+
     async def _run(self, replica: int, addresses: tuple[str, ...]) -> None:
         shards = Shards(addresses, self._settings.instance_id, self._settings.secret)
         try:
             driver = await self._warm_up(replica, shards)
-            await self.contents.join(shards, driver)
+            await self.contents.join(replica, shards, driver, launching=not self._launched.is_set())
             self._enlist(replica, driver)
             await serve(shards, driver, self._settings.step_timeout_s)
         except Exception as error:
@@ -137,7 +150,7 @@ class Fleet:
                 self._retire(replica, reason)
                 self._notify(ReplicaLost(replica, addresses, reason))
         finally:
-            self.contents.leave(shards)
+            self.contents.leave(replica, shards)
             await shards.close()
 
     async def _warm_up(self, replica: int, shards: Shards) -> Driver:

@@ -99,15 +99,10 @@ class Shards:
         )
 
     async def stage(self, change: shard_pb2.Change) -> shard_pb2.Staged:
-        replies = await self._call_all("Stage", change, shard_pb2.Staged)
-        if refused := next((reply for reply in replies if reply.refusal), None):
-            return refused
-        if len({reply.digest for reply in replies}) > 1:
-            return shard_pb2.Staged(refusal=f"the ranks see different files in {change.folder}; copy it to every node")
-        return replies[0]
+        return _agreed(change, await self._call_all("Stage", change, shard_pb2.Staged))
 
-    async def apply(self, change: shard_pb2.Change) -> None:
-        await self._call_all("Apply", change, shard_pb2.Applied)
+    async def apply(self, change: shard_pb2.Change) -> shard_pb2.Staged:
+        return _agreed(change, await self._call_all("Apply", change, shard_pb2.Staged))
 
     def give_up(self, error: ShardError) -> None:
         self._failures.put_nowait(error)
@@ -149,6 +144,14 @@ class Shards:
 
     async def _call_all(self, name: str, request: Any, reply: type[_T]) -> list[_T]:
         return await asyncio.gather(*(rank.call(name, request, reply) for rank in self._ranks))
+
+
+def _agreed(change: shard_pb2.Change, replies: Sequence[shard_pb2.Staged]) -> shard_pb2.Staged:
+    if refused := next((reply for reply in replies if reply.refusal), None):
+        return refused
+    if len({reply.digest for reply in replies}) > 1:
+        return shard_pb2.Staged(refusal=f"the ranks see different files in {change.folder}; copy it to every node")
+    return replies[0]
 
 
 def name_ranks(numbers: Sequence[int]) -> str:

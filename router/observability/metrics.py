@@ -63,6 +63,7 @@ class Metrics:
         self._registry = prometheus.CollectorRegistry()
         self._served = prometheus.Info("lockstep_model", "What is served", registry=self._registry)
         prometheus.ProcessCollector(registry=self._registry)
+        self._held: Callable[[], int] = int
         self._declare_requests()
         self._declare_steps()
         self._drafted = self._counter("lockstep_draft_tokens", "Draft tokens that were checked")
@@ -81,7 +82,7 @@ class Metrics:
         self._input_length = self._histogram("tgi_request_input_length", "Prompt tokens", inputs)
         self._generated = self._histogram("tgi_request_generated_tokens", "Generated tokens", totals)
         self._max_new_tokens = self._histogram("tgi_request_max_new_tokens", "New tokens allowed", totals)
-        self._registry.register(_Gauges(stats))
+        self._registry.register(_Gauges(stats, lambda: self._held()))
         for replica in range(len(stats())):
             self._losses.labels(replica)
 
@@ -93,6 +94,11 @@ class Metrics:
             "lockstep_held_bytes", "Bytes that requests hold in the router", registry=self._registry
         )
         gauge.set_function(held_bytes)
+
+    def watch_pause(self, paused: Callable[[], bool], held_sequences: Callable[[], int]) -> None:
+        gauge = prometheus.Gauge("lockstep_paused", "1 from POST /pause until POST /resume", registry=self._registry)
+        gauge.set_function(paused)
+        self._held = held_sequences
 
     def render(self) -> bytes:
         # The library insists on `_total`, which TGI's counters, and so its users' queries, lack.
@@ -230,7 +236,6 @@ class Metrics:
 
 class _Gauges(Collector):
     _SUMMED = (
-        ("tgi_queue_size", "Sequences waiting", "waiting"),
         ("tgi_batch_current_size", "Sequences running", "running"),
         ("tgi_batch_current_max_tokens", "Tokens that the running sequences may reach", "running_max_tokens"),
     )
@@ -243,12 +248,16 @@ class _Gauges(Collector):
         ("lockstep_kv_cached_blocks", "Blocks that only the prefix cache holds", "cached_blocks"),
     )
 
-    def __init__(self, stats: Callable[[], Sequence[ReplicaStats]]) -> None:
-        self._stats = stats
+    def __init__(self, stats: Callable[[], Sequence[ReplicaStats]], held: Callable[[], int]) -> None:
+        self._stats, self._held = stats, held
 
     def collect(self) -> Iterator[prometheus.Metric]:
         yield CounterMetricFamily("lockstep_dropped_log_lines", "Lines that nobody read", logs.dropped_lines())
-        replicas = self._stats()
+        replicas, held = self._stats(), self._held()
+        yield GaugeMetricFamily("lockstep_held_sequences", "Sequences held back by a pause or an update", value=held)
+        yield GaugeMetricFamily(
+            "tgi_queue_size", "Sequences waiting", value=held + sum(each.waiting for each in replicas)
+        )
         for name, meaning, field in self._SUMMED:
             yield GaugeMetricFamily(name, meaning, value=sum(getattr(replica, field) for replica in replicas))
         for name, meaning, field in self._BY_REPLICA:

@@ -8,14 +8,17 @@ import logging
 import os
 from collections import Counter
 from collections.abc import Callable, Collection, Coroutine
+from pathlib import Path
 from typing import Any
 
 from lockstep.proto.revisions import fingerprint, with_weights
+from lockstep.proto.runtime.errors import StartupError
 from lockstep.proto.settings import RouterSettings
 from lockstep.proto.shard_pb2 import Change
 from lockstep.router.engine.contents import Contents
 from lockstep.router.engine.messages import Weights
-from lockstep.router.errors import InvalidRequest, UnknownModel
+from lockstep.router.errors import InvalidRequest, Unavailable, UnknownModel
+from lockstep.router.requests.pause import Pause
 from lockstep.router.requests.request import Request
 
 log = logging.getLogger(__name__)
@@ -27,8 +30,11 @@ class Catalog:
         self._settings, self._contents, self._numerics, self._others = settings, contents, numerics, others
         self.adapters = {name: slot for slot, name in enumerate(settings.adapters.paths, start=1)}
         self.on_change: Callable[[], object] = lambda: None
+        self.check_siblings: Callable[[Path], object] = lambda folder: None
+        self.paused = Pause()
+        self.held = 0  # sequences that wait for a pause or a change to end
         self._users = Counter[int]()  # jobs, by slot
-        self._paused = False
+        self._draining = False
         self._closed: int | None = None  # the slot that is being changed; 0 closes every one
         self._one_change = asyncio.Lock()
         self._news = asyncio.Event()
@@ -49,13 +55,21 @@ class Catalog:
 
     def weights(self, slot: int = 0) -> Weights:
         loads = self._contents.loads
-        numerics = with_weights(self._numerics, str(loads[0].digest)) if 0 in loads else self._numerics
+        numerics = with_weights(self._numerics, loads[0].digest) if 0 in loads else self._numerics
         return Weights(fingerprint(numerics, *self._others, *([loads[slot].digest] if slot else [])), slot)
 
     async def wait_for(self, requests: Collection[Request]) -> None:
         """Until their weights may be used. Call `use` before waiting for anything else."""
-        while self._paused or (self._closed is not None and self._closed in (0, *map(self.slot_of, requests))):
-            await self._news.wait()
+        count = sum(request.choices for request in requests)
+        self.held += count
+        try:
+            while self.paused.active or (
+                self._closed is not None and self._closed in (0, *map(self.slot_of, requests))
+            ):
+                self._check_not_draining()
+                await self._news.wait()
+        finally:
+            self.held -= count
 
     def use(self, weights: Weights, count: int) -> None:
         """A negative count gives them back."""
@@ -65,16 +79,19 @@ class Catalog:
 
     async def pause(self) -> None:
         """Holds new requests back, and returns once the running ones have finished."""
-        self._paused = True
-        while self._paused and self._users.total():
-            await self._news.wait()
+        self._check_not_draining()
+        self._set_paused(True)
+        with self.paused.attended():
+            while self.paused.active and self._users.total():
+                await self._news.wait()
+        self._check_not_draining()
 
     def resume(self) -> None:
-        self._paused = False
-        self._announce()
+        self._set_paused(False)
 
     def drain(self) -> None:
-        """The server is shutting down."""
+        """The server is shutting down. Requests that a pause held start, and whatever else would wait is refused."""
+        self._draining = True
         self.resume()
 
     async def update_weights(self, folder: str) -> None:
@@ -90,13 +107,14 @@ class Catalog:
         """A change that has begun goes on if its caller leaves."""
 
         async def run() -> None:
-            async with self._one_change:
-                try:
-                    await change
-                finally:
-                    self._closed = None
-                    self._announce()
-                self.on_change()
+            with self.paused.attended():
+                async with self._one_change:
+                    try:
+                        await change
+                    finally:
+                        self._closed = None
+                        self._announce()
+                        self.on_change()
 
         self._tasks.add(task := asyncio.create_task(run()))
         task.add_done_callback(self._tasks.discard)
@@ -121,7 +139,13 @@ class Catalog:
 
     async def _load(self, slot: int, folder: str) -> None:
         path = os.path.realpath(os.path.join(self._settings.adapters.update_dir or "", folder))
+        self._check_not_draining()
         load = await self._contents.stage(Change(folder=path, slot=slot))
+        if not slot:
+            try:
+                await asyncio.to_thread(self.check_siblings, Path(path))
+            except StartupError as error:
+                raise InvalidRequest(str(error)) from None
         await self._close(slot)
         await self._contents.apply(load)
         log.info(
@@ -131,7 +155,17 @@ class Catalog:
     async def _close(self, slot: int) -> None:
         self._closed = slot
         while self._users[slot] if slot else self._users.total():
+            self._check_not_draining()
             await self._news.wait()
+
+    def _set_paused(self, active: bool) -> None:
+        self.paused.set(active)
+        self._announce()
+        self.on_change()
+
+    def _check_not_draining(self) -> None:
+        if self._draining:
+            raise Unavailable("the server is shutting down")
 
     def _announce(self) -> None:
         self._news.set()

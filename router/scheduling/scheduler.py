@@ -78,6 +78,10 @@ class Scheduler:
         if sequence.last_step < self._committed_steps:
             self._free(sequence)
 
+    def reads(self, slot: int) -> bool:
+        """Whether a step in flight computes with the adapter in that slot, or for 0 with the model's weights."""
+        return any(slot in (0, chunk.sequence.adapter) for step in self._in_flight for chunk in step.chunks)
+
     def plan(self, budget: PromptBudget) -> Step | None:
         """The next step, or None if there is nothing to do until a commit, an arrival or a mask."""
         if self._in_flight and (len(self._in_flight) > 1 or not self._look_ahead):

@@ -38,9 +38,12 @@ class Info(TypedDict):
 
 
 async def health(exchange: Exchange) -> web.Response:
+    paused = exchange.service.catalog.paused
+    if paused.abandoned:
+        raise Unavailable("paused, and no trainer is calling; POST /resume")
     if not exchange.service.healthy:
         raise Unavailable("unhealthy")
-    return exchange.respond(b"", "text/plain")
+    return exchange.respond(b"paused" if paused.active else b"", "text/plain")
 
 
 async def info(exchange: Exchange) -> web.StreamResponse:
@@ -89,8 +92,8 @@ ROUTES = (
             "GET",
             path,
             health,
-            "An empty 200 while a replica can serve",
-            errors={503: "The server is draining, or has no live replica"},
+            "A 200 while a replica can serve: empty, or `paused`",
+            errors={503: "The server is draining, has no live replica, or was paused by a trainer that has gone"},
             auth=(),
         )
         for path in ("/", "/health", "/ping")

@@ -3,7 +3,9 @@
 import threading
 import zlib
 from array import array
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from itertools import accumulate
 
 import grpc
@@ -16,8 +18,9 @@ INSTANCE = "test-instance"
 UNWRITTEN = 0xDEADBEEF
 
 
-def kv_of(previous, token):
-    return zlib.crc32(bytes([token]), previous)
+def kv_of(previous, token, weights=0):
+    """`weights` is a number that stands for the model's and its adapter's."""
+    return zlib.crc32(bytes([token]), previous ^ weights)
 
 
 def logprob_of(context, token):
@@ -49,23 +52,23 @@ def masks_after(token, drafts):
     return masks
 
 
-def context_of(tokens):
-    return zlib.crc32(array("I", accumulate(tokens, kv_of, initial=0))[1:])
+def context_of(tokens, weights=0):
+    return zlib.crc32(array("I", accumulate(tokens, partial(kv_of, weights=weights), initial=0))[1:])
 
 
-def lone_answer(prompt, count, seed, constrained=False):
+def lone_answer(prompt, count, seed, constrained=False, weights=0):
     """The (id, logprob) pairs that the model gives with no paging at all."""
     tokens, answer = list(prompt), []
     for _ in range(count):
-        context = context_of(tokens)
+        context = context_of(tokens, weights)
         token = choose(context, tokens[-1], seed, allowed_after(tokens[-1]) if constrained else range(VOCAB_SIZE))
         answer.append((token, logprob_of(context, token)))
         tokens.append(token)
     return answer
 
 
-def lone_scores(prompt):
-    return [logprob_of(context_of(prompt[:position]), prompt[position]) for position in range(1, len(prompt))]
+def lone_scores(prompt, weights=0):
+    return [logprob_of(context_of(prompt[:position], weights), prompt[position]) for position in range(1, len(prompt))]
 
 
 def ints(data):
@@ -80,8 +83,12 @@ class PagedModel:
         self.kv = [array("I", [UNWRITTEN] * BLOCK_TOKENS) for _ in range(num_blocks)]
         self.window, self.window_kv = window, {}
         self.recurrent, self.states = recurrent, {0: 0}
+        self.loaded = Counter()  # the weights, by slot
         self.steps = 0
         self._samples = []
+
+    def weights_with(self, slot):
+        return self.loaded[0] + (self.loaded[slot] if slot else 0)
 
     def run(self, step):
         assert step.number == self.steps
@@ -98,6 +105,7 @@ class PagedModel:
         shapes = zip(ints(step.starts), ints(step.lengths), ints(step.sampled_rows), records, strict=True)
         for index, (start, length, sampled, record) in enumerate(shapes):
             stop = start + length
+            weights = self.weights_with(ints(step.adapters)[index] if step.adapters else 0)
             width = -(-stop // BLOCK_TOKENS)
             table, blocks = blocks[:width], blocks[width:]
             assert len(set(table)) == width and 0 not in table
@@ -107,7 +115,7 @@ class PagedModel:
                 assert self.states[sources[index]] == (history[-1] if history else 0), "another prefix's state"
             for position in range(start, stop):
                 token, target = tokens.pop(0), targets.pop(0)
-                history.append(kv_of(history[-1] if history else 0, token))
+                history.append(kv_of(history[-1] if history else 0, token, weights))
                 self.kv[table[position // BLOCK_TOKENS]][position % BLOCK_TOKENS] = history[-1]
                 if self.recurrent and (slot := saves.pop(0)):
                     self.states[slot] = history[-1]
@@ -227,6 +235,14 @@ class ShardDouble(shard_pb2_grpc.ShardServicer):
         self.warmed_with = request.capacity
         self._model = PagedModel(request.capacity.num_blocks)
         return shard_pb2.WarmupResponse(prefill_tokens_per_second=self._speed, free_rows=16)
+
+    def Stage(self, request, context):
+        return shard_pb2.Staged(digest=request.folder)
+
+    def Apply(self, request, context):
+        """A folder's name is its weights."""
+        self._model.loaded[request.slot] = int(request.folder)
+        return self.Stage(request, context)
 
     def Health(self, request, context):
         self._admit(context)

@@ -17,7 +17,7 @@ from lockstep.proto.runtime.errors import StartupError
 from lockstep.proto.sampling import Sampling
 from lockstep.proto.settings import BatchLimits, ModelSettings, RouterSettings
 from lockstep.router.engine.fleet import Fleet
-from lockstep.router.engine.messages import Job, JobFailure, PromptScores
+from lockstep.router.engine.messages import Job, JobFailure, PromptScores, Weights
 from lockstep.router.errors import GenerationError, Unavailable
 from lockstep.router.observability.metrics import Metrics
 from tests.router.engine.doubles import INSTANCE, VOCAB_SIZE, ShardDouble, ints, lone_answer, lone_scores, masks_after
@@ -409,3 +409,33 @@ async def test_a_wrong_reply_from_any_rank_ends_the_replica(rig, rank, wrong, me
     fleet = await rig.launch(shards=2)
     rig.doubles[rank].tamper = lambda _: shard_pb2.StepResult(**wrong)
     assert message in str(await Client(fleet, 10, 5, seed=0).error())
+
+
+@pytest.mark.parametrize("slot", [0, 1])
+@with_rig
+async def test_weights_do_not_change_under_the_queued_step_of_a_job_that_has_left(rig, slot):
+    fleet = await rig.launch()
+    (double,) = rig.doubles
+
+    def submit():
+        client = Client(None, 200, 4, seed=0)
+        client.job.weights = Weights("first", slot)
+        fleet.submit(client.job)
+        return client
+
+    async def load(weights):
+        await fleet.contents.apply(await fleet.contents.stage(shard_pb2.Change(folder=str(weights), slot=slot)))
+
+    double.stop_at(1)
+    leaver = submit()
+    await until(lambda: double.held)
+    fleet.abort(leaver.job)
+    loading = asyncio.create_task(load(7))
+    await asyncio.wait([loading], timeout=0.3)
+    double.stop_at(None)
+    await loading
+    await rig.idle()
+    await load(0)
+    again = submit()
+    await again.check()
+    assert again.job.cached_tokens > 64

@@ -2,6 +2,7 @@
 
 from collections import Counter, deque
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import accumulate
 
 from lockstep.proto import shard_pb2
@@ -26,6 +27,7 @@ class Client:
     constrained: bool
     scored: bool
     sequence: Sequence
+    weights: int
     answer: list = field(default_factory=list)
     scores: list = field(default_factory=list)
     cancelled: bool = False
@@ -45,13 +47,20 @@ class Simulation:
         self.clients = {}
         self.in_flight = deque()  # (step, its message, the blocks that it names, those that it writes)
         self.steps = []
+        self.change = None  # the slot and the weights of a load that is waiting
+        self.roots = {ROOT: 0}  # the weights that each names
+        self.delayed_changes = 0  # times that only the steps of clients who had left held one up
 
-    def add(self, prompt, count, *, slack=0, constrained=False, scored=False):
+    def add(self, prompt, count, *, slack=0, constrained=False, scored=False, adapter=0):
         seed = len(self.clients)
         unscored = range(len(prompt) - 1 if scored else 0)
         length = len(prompt) + count + slack
-        sequence = Sequence(prompt, length, Sampling(seed=seed), unscored=unscored, constrained=constrained)
-        client = self.clients[sequence] = Client(prompt, count, seed, constrained, scored, sequence)
+        weights = self.model.weights_with(adapter)
+        self.roots[root := (weights << 32).to_bytes(len(ROOT))] = weights
+        sequence = Sequence(
+            prompt, length, Sampling(seed=seed), unscored=unscored, constrained=constrained, adapter=adapter, root=root
+        )
+        client = self.clients[sequence] = Client(prompt, count, seed, constrained, scored, sequence, weights)
         self.scheduler.add(sequence)
         return client
 
@@ -59,6 +68,20 @@ class Simulation:
         client.cancelled |= not client.sequence.released
         self.scheduler.release(client.sequence)
         self.check_books()
+
+    def users(self, slot):
+        clients = self.clients.values()
+        return [each for each in clients if not each.sequence.released and slot in (0, each.sequence.adapter)]
+
+    def try_change(self):
+        """As the router does it. The model runs a step at its commit, so those in flight would see the change."""
+        slot, weights = self.change
+        if self.users(slot):
+            return
+        if self.scheduler.reads(slot):
+            self.delayed_changes += 1
+        else:
+            self.model.loaded[slot], self.change = weights, None
 
     def give_masks(self, chosen=lambda: True):
         for sequence in [*self.scheduler.running, *self.scheduler.waiting]:
@@ -112,9 +135,9 @@ class Simulation:
         self.check_cache()
         for client in self.clients.values():
             count = len(client.answer) if client.cancelled else client.count
-            assert client.answer == lone_answer(client.prompt, count, client.seed, client.constrained)
+            assert client.answer == lone_answer(client.prompt, count, client.seed, client.constrained, client.weights)
             if client.answer:
-                assert client.scores == (lone_scores(client.prompt) if client.scored else [])
+                assert client.scores == (lone_scores(client.prompt, client.weights) if client.scored else [])
         return self
 
     @property
@@ -143,10 +166,12 @@ class Simulation:
 
     def check_cache(self):
         """Whatever a prompt could find in the cache holds the KV of that prompt."""
-        last_kv = {ROOT: 0}  # by the name of a prefix; a name is given out after those before it
-        for key, block in sorted(self.pool._blocks.items()):
-            name, tokens = key[: len(ROOT)], ints(key[len(ROOT) :])
-            if name in last_kv:
-                expected = list(accumulate(tokens, kv_of, initial=last_kv[name]))[1:]
-                assert self.model.kv[block].tolist() == expected
-                last_kv[self.pool._names[block]] = expected[-1]
+        known = {root: (0, weights) for root, weights in self.roots.items()}  # each prefix's last KV, by its name
+        # A name is given out after those before it.
+        for key in sorted(self.pool._blocks, key=lambda key: (key[: len(ROOT)] not in self.roots, key)):
+            name, tokens, block = key[: len(ROOT)], ints(key[len(ROOT) :]), self.pool._blocks[key]
+            if name in known:
+                last, weights = known[name]
+                expected = list(accumulate(tokens, partial(kv_of, weights=weights), initial=last))[1:]
+                assert self.model.kv[block].tolist() == expected, "the cache is poisoned"
+                known[self.pool._names[block]] = expected[-1], weights

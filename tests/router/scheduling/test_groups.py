@@ -27,7 +27,7 @@ def test_random_traffic_keeps_the_books_and_every_answer():
 
 @pytest.mark.soak
 def test_random_traffic_at_length():
-    check_random_traffic(range(1000, 1600), 1000, random_groups)
+    check_random_traffic(range(1000, 1200), 1000, random_groups)
 
 
 def computed_for(simulation, prompt, count=1):

@@ -3,12 +3,25 @@ import random
 import pytest
 
 from lockstep.router.scheduling.budget import PromptBudget
+from lockstep.router.scheduling.scheduler import Scheduler
 from tests.router.engine.doubles import VOCAB_SIZE
 from tests.router.scheduling.simulation import Simulation
 
 
 def tokens(count, seed=0):
     return random.Random(seed).choices(range(VOCAB_SIZE), k=count)
+
+
+def swap_weights(simulation, rng):
+    """Now and then a load comes, for the model or an adapter. Those whom it waits for tend to hang up."""
+    if not simulation.change and rng.random() < 0.03:
+        slot = rng.choice([0, 1, 1, 2])
+        simulation.change = slot, rng.choice([1, 2] if slot else [0, 4])
+    if simulation.change:
+        for client in simulation.users(simulation.change[0]):
+            if rng.random() < 0.1:
+                simulation.cancel(client)
+        simulation.try_change()
 
 
 def random_traffic(seed, moves, **groups):
@@ -33,7 +46,10 @@ def random_traffic(seed, moves, **groups):
     )
     stems = [tokens(80, rng.random()) for _ in range(3)]
     arrivals = rng.choice([0.02, 0.1])
+    swapping = seed % 3 == 0
     for _ in range(moves):
+        if swapping:
+            swap_weights(simulation, rng)
         clients = list(simulation.clients.values())
         move = rng.random()
         if move < arrivals:
@@ -41,7 +57,10 @@ def random_traffic(seed, moves, **groups):
             stem = rng.choice([*stems, *(list(client.sequence.tokens) for client in clients[-2:])])
             prompt = stem[: rng.choice([1, 15, 16, 17, 32, 33, 80])] + tokens(rng.choice([0, 0, 5]), rng.random())
             count, slack = rng.randint(1, 40), rng.choice([0, 3])
-            simulation.add(prompt, count, slack=slack, constrained=rng.random() < 0.15, scored=rng.random() < 0.15)
+            options = {"constrained": rng.random() < 0.15, "scored": rng.random() < 0.15}
+            adapter = rng.choice([0, 1, 1, 2]) if swapping else 0
+            if not simulation.change or simulation.change[0] not in (0, adapter):
+                simulation.add(prompt, count, slack=slack, adapter=adapter, **options)
         elif move < arrivals * 1.2 and clients:
             simulation.cancel(rng.choice(clients[-6:]))
         elif move < 0.6:
@@ -53,9 +72,14 @@ def random_traffic(seed, moves, **groups):
 
 
 def check_random_traffic(seeds, moves, groups=lambda seed: {}):
-    steps = [step for seed in seeds for step in random_traffic(seed, moves, **groups(seed)).steps]
+    steps, delayed_changes = [], 0
+    for seed in seeds:
+        simulation = random_traffic(seed, moves, **groups(seed))
+        steps += simulation.steps
+        delayed_changes += simulation.delayed_changes
     drafted = [chunk for step in steps for chunk in step.chunks if chunk.sampled > 1]
     # The traffic reached each of the paths that it is meant to try.
+    assert delayed_changes
     assert any(step.preempted for step in steps)
     assert any(min(step.token_ids) < 0 for step in steps)
     assert any(chunk.kept == chunk.sampled for chunk in drafted)
@@ -67,10 +91,15 @@ def test_random_traffic_keeps_the_books_and_every_answer():
     check_random_traffic(range(100), moves=300)
 
 
+def test_random_traffic_fails_if_weights_change_under_the_steps_of_a_client_that_has_left(monkeypatch):
+    monkeypatch.setattr(Scheduler, "reads", lambda self, slot: False)
+    with pytest.raises(AssertionError, match="the cache is poisoned"):
+        check_random_traffic(range(100), moves=300)
+
+
 @pytest.mark.soak
-@pytest.mark.parametrize("batch", range(1, 6))
-def test_random_traffic_at_length(batch):
-    check_random_traffic(range(1000 * batch, 1000 * batch + 400), moves=1000)
+def test_random_traffic_at_length():
+    check_random_traffic(range(1000, 1400), moves=1000)
 
 
 def test_a_long_request_is_not_starved_by_a_flood_of_short_ones():

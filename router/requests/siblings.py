@@ -1,0 +1,142 @@
+"""The files beside new weights must say what the launch's did, since the router reads them only once."""
+
+import hashlib
+import os
+import re
+import tempfile
+from collections.abc import Mapping
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+
+from lockstep.proto.runtime.confinement import confined_files
+from lockstep.proto.runtime.errors import StartupError
+from lockstep.proto.runtime.files import read_json, read_text
+from lockstep.proto.sampling import RANGES
+from lockstep.proto.settings import RouterSettings
+from lockstep.router.text.loading import ModelText, load_text
+
+_CONFIG, _GENERATION, _TOKENIZER = "config.json", "generation_config.json", "tokenizer.json"
+_TOKENIZER_CONFIG, _TEMPLATES = "tokenizer_config.json", "additional_chat_templates"
+_SUFFIXES = (".json", ".jinja", ".model", ".txt")
+_NAMES = (
+    *(_CONFIG, _GENERATION, _TOKENIZER, _TOKENIZER_CONFIG, "special_tokens_map.json", "added_tokens.json"),
+    *("processor_config.json", "chat_template.json", "chat_template.jinja"),
+    *("vocab.json", "merges.txt", "tokenizer.model", "spiece.model", "tekken.json"),
+)
+_REMEDY = "only weights can change while serving, so save them alone or with the launch's files, or restart"
+
+Files = dict[str, Path]  # by their path inside a model's folder
+
+
+class Siblings:
+    def __init__(self, settings: RouterSettings, text: ModelText) -> None:
+        self._settings, self._text = settings, text
+        self._sampling = _sampling(self._launch_files()) if settings.adapters.update_dir else {}
+        self._accepted: dict[str, str] = {}  # a trainer saves the same files at every step
+
+    def check(self, folder: Path) -> None:
+        """Raises StartupError unless a launch on the folder would read and end texts as this one does. It blocks."""
+        root = self._settings.adapters.update_dir
+        own = {path.name: path for path in confined_files(folder, _SUFFIXES, root) if path.name in _NAMES}
+        if os.path.lexists(folder / _TEMPLATES):
+            own |= _named_templates(confined_files(folder / _TEMPLATES, [".jinja"], root))
+        if not own or (digests := _digests(own)) == self._accepted:
+            return
+        launch = self._launch_files()
+        files = _borrowed(launch, own) | own
+        text = self._read(files, launch, folder)
+        if (theirs := text.tokenizer.eos_ids) != (ours := self._text.tokenizer.eos_ids):
+            raise StartupError(
+                f"eos_token_id is {sorted(theirs)} in {folder}, and {sorted(ours)} in the launch; {_REMEDY}"
+            )
+        sampling = _sampling(files)
+        if differing := [name for name in sampling if sampling[name] != self._sampling[name]]:
+            raise StartupError(f"{folder / _GENERATION} differs from the launch's in {differing[0]}; {_REMEDY}")
+        if text.digest != self._text.digest:
+            known, found = _digests(launch), _digests(files)
+            names = sorted(name for name in known | found if known.get(name) != found.get(name))
+            raise StartupError(
+                f"the tokenizer or chat template in {folder} differs from the launch's "
+                f"({', '.join(names) or 'whose own files have changed'}); {_REMEDY}"
+            )
+        self._accepted = digests
+
+    def _launch_files(self) -> Files:
+        folder = Path(self._settings.model.path)
+        named = {name: folder / name for name in _NAMES if (folder / name).exists()}
+        return named | _named_templates(list((folder / _TEMPLATES).glob("*.jinja")))
+
+    def _read(self, files: Files, launch: Files, folder: Path) -> ModelText:
+        settings = self._settings
+        if _TOKENIZER in launch and _same_tokenizer(launch[_TOKENIZER], files[_TOKENIZER]):
+            files[_TOKENIZER] = launch[_TOKENIZER]  # a text's digest follows even that file's spelling
+        with tempfile.TemporaryDirectory() as links:
+            Path(links, _TEMPLATES).mkdir()
+            for name, path in files.items():
+                Path(links, name).symlink_to(path.absolute())
+            try:
+                text = load_text(
+                    links, settings.tokenizer_config_path, settings.helper_bytes, settings.model.config_overrides
+                )
+            except StartupError as error:
+                raise StartupError(str(error).replace(links, str(folder))) from None
+        with closing(text.templates):
+            return text
+
+
+def _named_templates(paths: list[Path]) -> Files:
+    return {f"{_TEMPLATES}/{path.name}": path for path in paths}
+
+
+def _borrowed(launch: Files, own: Files) -> Files:
+    """A folder that could not be launched by itself has the launch's other files, but none that would hide its own."""
+    if _CONFIG in own and _TOKENIZER in own:
+        return {}
+    hiding = set()
+    if _CONFIG in own and _eos_token_id(own) != _eos_token_id(launch):
+        hiding.add(_GENERATION)
+    if any("chat_template" in _json(own, name) for name in (_TOKENIZER_CONFIG, "chat_template.json")):
+        hiding.update(name for name in launch if "chat_template" in name)
+    return {name: path for name, path in launch.items() if name not in hiding}
+
+
+def _json(files: Files, name: str) -> dict[str, Any]:
+    return read_json(files[name]) if name in files else {}
+
+
+def _eos_token_id(files: Files) -> object:
+    config = _json(files, _CONFIG)
+    text = config.get("text_config")
+    return (text | config if isinstance(text, dict) else config).get("eos_token_id")
+
+
+def _sampling(files: Files) -> dict[str, Any]:
+    config = _json(files, _GENERATION)
+    return {name: config.get(name) for name in ("do_sample", *RANGES)}
+
+
+def _same_tokenizer(one: Path, other: Path) -> bool:
+    def canonical(path: Path) -> object:
+        source = read_text(path)
+        try:
+            backend = tokenizers.Tokenizer.from_str(source)
+        except Exception as error:  # the library raises nothing narrower
+            raise StartupError(f"{path} is not a valid tokenizer ({error}); save it again") from None
+        backend.no_padding()  # a trainer's last batch leaves these two behind
+        backend.no_truncation()
+        framed = backend.encode("a").ids  # all that its post-processor decides
+        backend.post_processor = tokenizers.processors.Sequence([])
+        spelling = re.sub(r'("(?:continuing_subword_prefix|end_of_word_suffix)":)""', r"\1null", backend.to_str())
+        return framed, hashlib.sha256(spelling.encode()).digest()
+
+    return one == other or canonical(one) == canonical(other)
+
+
+def _digests(files: Mapping[str, Path]) -> dict[str, str]:
+    try:
+        return {name: hashlib.sha256(path.read_bytes()).hexdigest() for name, path in files.items()}
+    except OSError as error:
+        raise StartupError(f"cannot read {error.filename}: {error.strerror}; check it and try again") from None
