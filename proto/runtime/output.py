@@ -1,8 +1,10 @@
 """Standard output that never makes a process wait: a reader may stop reading, as a full pipe or Ctrl-S does."""
 
+import contextlib
 import os
 import select
 import signal
+import sys
 import threading
 from collections import deque
 from collections.abc import Callable
@@ -26,6 +28,10 @@ class QueuedOutput:
         self._writer: threading.Thread | None = None
 
     def write(self, line: bytes) -> None:
+        if sys.is_finalizing():
+            # A finalizer logs. No other thread runs any more, so neither starting one nor taking its lock would return.
+            _write_what_fits(line)
+            return
         with self._changed:
             # A gap lasts until the queue is empty, so that a slow reader gets runs of lines and not every other one.
             if self._gap or self._queued_bytes >= _MAX_QUEUED_BYTES:
@@ -37,6 +43,8 @@ class QueuedOutput:
 
     def flush(self) -> None:
         """Waits until all is written, for as long as the reader keeps reading."""
+        if sys.is_finalizing():
+            return
         with self._changed:
             while self._queued_bytes and not self._stalled:
                 self._stalled = not self._changed.wait(_STALL_S)
@@ -72,6 +80,12 @@ class QueuedOutput:
                     self._enqueue(self.describe_gap(self._gap))
                     self._gap = 0
                 self._changed.notify_all()
+
+
+def _write_what_fits(data: bytes) -> None:
+    with contextlib.suppress(OSError):
+        while data and select.select([], [_STDOUT], [], 0)[1]:
+            data = data[os.write(_STDOUT, data[: select.PIPE_BUF]) :]
 
 
 def _write(data: bytes) -> bool:

@@ -7,6 +7,7 @@ import re
 import subprocess
 import sys
 
+import pytest
 import requests
 
 from tests.launcher.helpers import instances, light_server
@@ -42,6 +43,28 @@ def test_a_process_exits_although_its_lines_are_never_read():
     with flood() as process:
         process.stdin.close()
         assert process.wait(TIMEOUT_S) == 0
+
+
+LOGS_LAST = """
+import logging
+from lockstep.proto import settings
+from lockstep.proto.runtime import logs
+logs.configure(settings.LogSettings(), "launcher")
+class Leftover:
+    def __del__(self, warn=logging.getLogger("asyncio").warning, flush=logs.flush):
+        warn("last words")
+        flush()
+cycle = Leftover()
+cycle.itself = cycle
+del cycle
+"""
+
+
+@pytest.mark.parametrize("before", ["", "logging.warning('first')"])
+def test_a_line_from_a_finalizer_at_exit_is_written_and_holds_nothing_up(before):
+    script = "import gc; gc.set_threshold(10**9)" + LOGS_LAST + before
+    done = subprocess.run([sys.executable, "-P", "-c", script], capture_output=True, text=True, timeout=60)
+    assert done.returncode == 0 and done.stdout.endswith("last words\n")
 
 
 def test_a_launch_whose_output_is_a_full_pipe_starts_serves_counts_and_stops(tiny_model):
