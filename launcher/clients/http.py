@@ -28,7 +28,7 @@ class HttpClient:
         self.url = base_url(url)
         self._timeout_s = timeout_s
         self._keep_alive = keep_alive
-        self._headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
+        self._headers = {"Authorization": f"Bearer {api_key.strip()}"} if api_key else {}
 
     async def __aenter__(self) -> Self:
         self._session = aiohttp.ClientSession(

@@ -8,9 +8,10 @@ from typing import Annotated
 import typer
 
 DEFAULT_URL = "http://127.0.0.1:3000"
+KEY_VARIABLE = "LOCKSTEP_API_KEY"
 
 Model = Annotated[str | None, typer.Option(help="The model's name.", show_default="the first that the server lists")]
-ApiKey = Annotated[str | None, typer.Option(envvar="LOCKSTEP_API_KEY", help="Sent as a bearer token.")]
+ApiKey = Annotated[str | None, typer.Option(envvar=KEY_VARIABLE, help="Sent as a bearer token.")]
 Timeout = Annotated[float, typer.Option(min=0.001, help="Seconds of silence after which a request has failed.")]
 
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")

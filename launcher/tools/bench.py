@@ -11,7 +11,15 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from lockstep.launcher.clients.terminal import DEFAULT_URL, ApiKey, Model, Timeout, complain, exit_on_error, printable
+from lockstep.launcher.clients.terminal import (
+    DEFAULT_URL,
+    KEY_VARIABLE,
+    Model,
+    Timeout,
+    complain,
+    exit_on_error,
+    printable,
+)
 from lockstep.launcher.tools.workloads import WORKLOADS, Workload
 
 if TYPE_CHECKING:
@@ -22,6 +30,7 @@ _SECONDS_AT_A_RATE = 20
 
 
 def bench(
+    context: typer.Context,
     urls: Annotated[list[str] | None, typer.Argument(help="The servers to compare.", show_default=DEFAULT_URL)] = None,
     workload: Annotated[
         str | None, typer.Option(help=f"Some of: {', '.join(WORKLOADS)}.", show_default="all, unless lengths are given")
@@ -37,7 +46,10 @@ def bench(
     json_path: Annotated[Path | None, typer.Option("--json", dir_okay=False, help="Write every figure here.")] = None,
     plot: Annotated[Path | None, typer.Option(dir_okay=False, help="Write latency against throughput as SVG.")] = None,
     model: Model = None,
-    api_key: ApiKey = None,
+    api_key: Annotated[
+        list[str] | None,
+        typer.Option(envvar=KEY_VARIABLE, help="A bearer token. For several servers, one for each URL; '' is none."),
+    ] = None,
     timeout: Timeout = 600,
 ) -> None:
     """Measure the throughput and latency of OpenAI-compatible servers. Exits 1 if any request failed."""
@@ -59,7 +71,9 @@ def bench(
     seed = secrets.randbits(32) if seed is None else seed
 
     with exit_on_error(1):
-        groups = _run(urls or [DEFAULT_URL], workloads, runs, seed, model=model, api_key=api_key, timeout_s=timeout)
+        typed = getattr(context.get_parameter_source("api_key"), "name", None) == "COMMANDLINE"
+        servers = _with_keys(urls or [DEFAULT_URL], api_key or [], typed)
+        groups = _run(servers, workloads, runs, seed, model=model, timeout_s=timeout)
     results = [report.median_run(group) for group in groups]
     console = Console()
     if not console.is_terminal:
@@ -76,15 +90,33 @@ def bench(
     _report_trouble(results)
 
 
-def _run(urls: list[str], workloads: list[Workload], runs: int, seed: int, **options: Any) -> list[list["Result"]]:
+def _with_keys(urls: list[str], keys: list[str], typed: bool) -> list[tuple[str, str]]:
+    """Each server with its own key. One key among several servers does not say whose it is, so none is given it."""
+    from lockstep.launcher.clients.http import base_url
+
+    urls = list(map(base_url, urls))
+    if len(keys) == 1 and len(set(urls)) == 1:
+        return [(url, keys[0]) for url in urls]
+    remedy = "give --api-key once for each URL, in their order, with '' for a server that needs none"
+    if not typed:
+        if keys:
+            typer.echo(f"Note: {KEY_VARIABLE} is not sent, since it does not say whose key it is; {remedy}", err=True)
+        return [(url, "") for url in urls]
+    if len(keys) != len(urls):
+        raise typer.BadParameter(remedy)
+    return list(zip(urls, keys, strict=True))
+
+
+def _run(
+    servers: list[tuple[str, str]], workloads: list[Workload], runs: int, seed: int, **options: Any
+) -> list[list["Result"]]:
     """The runs of each workload on each server. Servers take turns, so that a change in the machine hits them all."""
     from rich.console import Console
     from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
-    from lockstep.launcher.clients.http import base_url
     from lockstep.launcher.tools.load import measure
 
-    pairs = [(workload, base_url(url)) for workload in workloads for url in urls]
+    pairs = [(workload, server) for workload in workloads for server in servers]
     groups: list[list[Result]] = [[] for _ in pairs]
     console = Console(stderr=True)
     columns = TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
@@ -94,10 +126,12 @@ def _run(urls: list[str], workloads: list[Workload], runs: int, seed: int, **opt
     ) as bar:
         task = bar.add_task("", total=runs * sum(workload.requests for workload, _ in pairs))
         for run in range(runs):
-            for group, (workload, url) in zip(groups, pairs, strict=True):
+            for group, (workload, (url, key)) in zip(groups, pairs, strict=True):
                 label = f"{workload.name} at {workload.load} on {url}"
                 bar.update(task, description=label)
-                result = measure(url, workload, seed=f"{seed} {run}", on_reply=lambda: bar.advance(task), **options)
+                result = measure(
+                    url, workload, api_key=key, seed=f"{seed} {run}", on_reply=lambda: bar.advance(task), **options
+                )
                 console.out(
                     f"{label}: {result.output_tokens_per_s:.1f} tok/s in {result.seconds:.1f} s", highlight=False
                 )

@@ -25,9 +25,13 @@ class OtherServer:
         self.faults, self.api_key = faults, api_key
         self.bodies, self.in_flight, self.most_in_flight, self.calls = [], 0, 0, 0
         self.hold_until = 0  # requests in flight, before any but a warm-up is answered
+        self.keys_seen, self.moved_to = set(), None
         self._full = asyncio.Event()
 
     async def handle(self, request):
+        self.keys_seen.add(request.headers.get("Authorization"))
+        if self.moved_to:
+            raise web.HTTPTemporaryRedirect(self.moved_to + request.path)
         if self.api_key and request.headers.get("Authorization") != f"Bearer {self.api_key}":
             return web.Response(status=401)
         if request.path == "/v1/models":
@@ -119,12 +123,13 @@ def nobody():
         yield f"http://127.0.0.1:{bound.getsockname()[1]}"
 
 
+def invoke(command, *arguments, input=None, key=None):
+    app = Typer(rich_markup_mode=None)  # plain errors, whatever the terminal's width
+    app.command()(command)
+    words = [str(argument) for argument in arguments]
+    return CliRunner().invoke(app, words, input=input, env={"LOCKSTEP_API_KEY": key}, catch_exceptions=False)
+
+
 @pytest.fixture
 def run():
-    def run(command, *arguments, input=None):
-        app = Typer(rich_markup_mode=None)  # plain errors, whatever the terminal's width
-        app.command()(command)
-        words = [str(argument) for argument in arguments]
-        return CliRunner().invoke(app, words, input=input, env={"LOCKSTEP_API_KEY": None}, catch_exceptions=False)
-
-    return run
+    return invoke

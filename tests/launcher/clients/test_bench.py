@@ -5,6 +5,7 @@ from xml.etree import ElementTree
 import numpy as np
 import pytest
 
+from lockstep.launcher.clients.check import check
 from lockstep.launcher.tools.bench import bench
 from lockstep.launcher.tools.load import measure, percentile
 from lockstep.launcher.tools.workloads import WORKLOADS, Workload
@@ -40,6 +41,29 @@ def test_servers_side_by_side(run, other, tmp_path):
     assert prompts[0] == prompts[1]
     assert len(set(prompts[0])) == 3 * (3 + 6)  # no run finds another's prompts in a cache
     assert len(ElementTree.parse(tmp_path / "out.svg").findall(".//{*}circle")) == 2 * 4
+
+
+@pytest.mark.parametrize(
+    ("flags", "variable", "status", "seen"),
+    [
+        (["--api-key", "one", "--api-key", "two"], "unused", 0, [{"Bearer one"}, {"Bearer two"}]),
+        (["--api-key", "", "--api-key", "two\n"], None, 0, [{None}, {"Bearer two"}]),
+        (["--api-key", "one"], None, 2, [set(), set()]),
+        ([], "one", 0, [{None}, {None}]),
+    ],
+)
+def test_a_key_goes_only_to_its_own_server(run, other, flags, variable, status, seen):
+    servers = other(), other()
+    assert run(bench, *(server.url for server in servers), *SMALL, *flags, key=variable).exit_code == status
+    assert [server.keys_seen for server in servers] == seen
+
+
+@pytest.mark.parametrize("command", [bench, check])
+def test_a_key_does_not_follow_a_redirect(run, other, command):
+    named, elsewhere = other(), other()
+    named.moved_to = elsewhere.url
+    assert "answered 307" in run(command, named.url, key="secret").output
+    assert (named.keys_seen, elsewhere.keys_seen) == ({"Bearer secret"}, set())
 
 
 def test_all_named_workloads_run_by_default(run, other, tmp_path):
