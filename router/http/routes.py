@@ -9,10 +9,12 @@ from typing import Any, Literal
 from aiohttp import web
 from pydantic import BaseModel
 
-from lockstep.router.errors import RequestError
+from lockstep.proto.results import PROOF_MEMBER
+from lockstep.router.errors import InvalidRequest, RequestError
 from lockstep.router.http import sse
 from lockstep.router.http.encoding import PIECE_BYTES, json_parts, pieces
 from lockstep.router.requests.caller import BEARER, KeyHeader
+from lockstep.router.requests.proof import proof
 from lockstep.router.requests.service import Service
 from lockstep.router.requests.ticket import Ticket
 
@@ -63,6 +65,8 @@ class Exchange:
 
     async def answer(self, payload: Any, headers: Mapping[str, str] | None = None) -> web.StreamResponse:
         """JSON of any size: see `json_parts`. Unless it turns out small, it is sent in chunks as it is made."""
+        if self._wants_proof():
+            payload = self._proven(payload)
         body = pieces(json_parts(payload))
         first = next(body)
         if len(first) < PIECE_BYTES:
@@ -81,6 +85,16 @@ class Exchange:
         self, rounds: AsyncGenerator[Iterable[bytes], None], headers: Mapping[str, str] | None = None
     ) -> web.StreamResponse:
         """Each round is the `sse.frame`s at hand. Start generating before this, so that a refusal gets a status."""
+        if self._wants_proof():
+            raise InvalidRequest("`return_proof` is not supported when streaming; leave out one of them")
         response = web.StreamResponse(headers={**self.headers, **(headers or {}), **sse.HEADERS})
         await sse.send(self.request, response, rounds, self.error_shape.last_frames, self.service.turns)
         return response
+
+    def _wants_proof(self) -> bool:
+        return any(generation.request.return_proof for generation in self.ticket.generations)
+
+    def _proven(self, payload: Any) -> Any:
+        if isinstance(payload, list):  # TGI's `/` has its one reply in a list
+            return list(map(self._proven, payload))
+        return {**payload, PROOF_MEMBER: proof(self.ticket, self.service.tokenizer)}

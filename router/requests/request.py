@@ -45,6 +45,7 @@ class Request:
     allowed_ids: tuple[int, ...] = ()  # empty: all
     bad_words: tuple[str, ...] = ()
     prompt_logprobs: bool = False
+    return_proof: bool = False  # the reply says what replays it
     prompt_only: bool = False  # the engine always generates a token, but this one is neither shown nor counted
 
 

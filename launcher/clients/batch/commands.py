@@ -1,10 +1,11 @@
 """`lockstep run` and `lockstep verify`. What they need is imported when they run, so that `--help` stays quick."""
 
+import os
 import secrets
 import signal
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, NoReturn
 
 import typer
 
@@ -12,6 +13,7 @@ from lockstep.launcher.clients.terminal import DEFAULT_URL, ApiKey, exit_on_erro
 
 _Concurrency = Annotated[int | None, typer.Option(min=1, help="Choices at once.", show_default="the server's limit")]
 _Timeout = Annotated[float, typer.Option(min=0.001, help="Seconds to wait for a server that is down or unhealthy.")]
+_INTERRUPTED = "Interrupted; the same command resumes."
 PASSES_FLAGS_ON = {"allow_extra_args": True, "ignore_unknown_options": True}
 
 
@@ -43,7 +45,7 @@ def run(
         raise typer.BadParameter(f"{context.args[0]} is unexpected; a server's flags go with --model-id")
     server = OwnServer(model_id, context.args) if model_id else None
     with exit_on_error(2), ExitStack() as cleanup:
-        cleanup.callback(signal.signal, signal.SIGTERM, signal.signal(signal.SIGTERM, signal.default_int_handler))
+        _end_on_sigterm(cleanup)
 
         def connect() -> Sender:
             if server:
@@ -53,11 +55,25 @@ def run(
         try:
             counts = run_file(Path(source), output, connect, server.check_alive if server else lambda: None)
         except KeyboardInterrupt:
-            typer.echo("Interrupted; the same command resumes.", err=True)
+            typer.echo(_INTERRUPTED, err=True)
             raise typer.Exit(130) from None
     failed = f", and {counts[FAILED]} failed: see their `error`" if counts[FAILED] else ""
     typer.echo(f"{counts[ANSWERED]} of {counts.total()} requests are answered in {output}{failed}.", err=True)
     raise typer.Exit(1 if failed else 0)
+
+
+def _end_on_sigterm(cleanup: ExitStack) -> None:
+    """Without an exception, which a finalizer could swallow or the event loop not survive. No result is buffered."""
+
+    def end(*_: object) -> NoReturn:
+        try:
+            cleanup.close()
+            os.write(2, f"{_INTERRUPTED}\n".encode())
+        finally:
+            os._exit(130)
+
+    before = signal.signal(signal.SIGTERM, end)
+    cleanup.callback(signal.signal, signal.SIGTERM, before)
 
 
 def verify(
@@ -71,7 +87,7 @@ def verify(
     api_key: ApiKey = None,
     timeout: _Timeout = 120,
 ) -> None:
-    """Replay stored results, and compare every token id and logprob.
+    """Replay stored results, and compare every token id, logprob and member of the reply.
 
     Exits 0 if all are the same, 1 if any differs, and 2 if some could not be checked.
     """
@@ -81,7 +97,6 @@ def verify(
         SAME,
         SKIPPED,
         UNCHECKED,
-        describe_change,
         verify_file,
     )
 
@@ -89,9 +104,9 @@ def verify(
     if sample:
         typer.echo(f"Sampling with --seed {seed}")
     with exit_on_error(2):
-        counts, fingerprints = verify_file(results, Sender(url, api_key, timeout, concurrency), sample, seed)
-    for was, now in sorted(fingerprints, key=str):
-        typer.echo(printable(describe_change(was, now)))
+        counts, notes = verify_file(results, Sender(url, api_key, timeout, concurrency), sample, seed)
+    for note in notes:
+        typer.echo(printable(note))
     replayed = counts[SAME] + counts[DIFFERENT]
     rest = "".join(f"; {counts[kind]} {kind}" for kind in (UNCHECKED, SKIPPED) if counts[kind])
     if counts[DIFFERENT]:

@@ -1,18 +1,25 @@
 """Files of JSON lines, and the requests of OpenAI's batch format in them."""
 
+import codecs
 import io
 import json
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, cast, get_args
 
 import orjson
 
 from lockstep.launcher.clients.terminal import CommandError
+from lockstep.proto.results import Url
 
-CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
+CHAT, COMPLETIONS, GENERATE = "/v1/chat/completions", "/v1/completions", "/generate"
+VERSION_1_URLS = (CHAT, COMPLETIONS)
+
+# Bytes that cannot be decoded become a lone surrogate, which no JSON has, and so spoil only their own line.
+SPOIL = "lockstep.spoil"
+codecs.register_error(SPOIL, lambda error: ("\udcff", cast(UnicodeDecodeError, error).end))
 
 
 @dataclass(frozen=True)
@@ -35,14 +42,11 @@ def numbered_lines(path: Path) -> Iterator[tuple[int, str]]:
     try:
         with open(path, "rb") as file:
             encoding = json.detect_encoding(file.peek(4)[:4])
-            # A byte that is not UTF-8 then spoils only its own line.
-            for number, line in enumerate(io.TextIOWrapper(file, encoding, errors="surrogateescape"), 1):
+            for number, line in enumerate(io.TextIOWrapper(file, encoding, errors=SPOIL), 1):
                 if text := line.lstrip("\ufeff").strip():  # `cat` leaves each file's byte order mark in place
                     yield number, text
     except OSError as error:
         raise CommandError(f"cannot read {path}: {error.strerror}") from None
-    except UnicodeError:
-        raise CommandError(f"{path} is not valid text; save it as UTF-8") from None
 
 
 def count_lines(path: Path) -> int | None:
@@ -71,8 +75,8 @@ def _parse(line: int, text: str) -> BatchRequest | BadLine:
         return BadLine(line, "`custom_id` must be a string that names the request")
     if str(entry.get("method") or "POST").upper() != "POST":
         return BadLine(line, "`method` must be POST", custom_id)
-    if url not in (CHAT, COMPLETIONS):
-        return BadLine(line, f"`url` must be {CHAT} or {COMPLETIONS}", custom_id)
+    if not isinstance(url, str) or url not in get_args(Url):
+        return BadLine(line, f"`url` must be one of {', '.join(get_args(Url))}", custom_id)
     if not isinstance(body, dict):
         return BadLine(line, "`body` must be an object that holds the request", custom_id)
     return BatchRequest(line, custom_id, url, body)

@@ -11,8 +11,9 @@ import typer
 from lockstep.launcher.clients.batch.output import OutputFile
 from lockstep.launcher.clients.batch.progress import Progress
 from lockstep.launcher.clients.batch.requests import BadLine, BatchRequest, count_lines, read_requests
-from lockstep.launcher.clients.batch.results import StoredResult
-from lockstep.launcher.clients.batch.sender import Outcome, Sender
+from lockstep.launcher.clients.batch.results import failure
+from lockstep.launcher.clients.batch.sender import Outcome, Refused, Sender
+from lockstep.proto.results import StoredResult
 
 ANSWERED, FAILED = "answered", "failed"
 
@@ -33,7 +34,7 @@ def run_file(
         return FAILED if result.error else ANSWERED
 
     async def work(request: BatchRequest | BadLine) -> Outcome:
-        result = await sender.answer(request)
+        result = await _result(sender, request)
         return Outcome(kind(result), result.encode())
 
     def emit(outcome: Outcome) -> None:
@@ -57,3 +58,12 @@ def run_file(
             finally:
                 progress.clear()
     return progress.counts
+
+
+async def _result(sender: Sender, request: BatchRequest | BadLine) -> StoredResult:
+    if isinstance(request, BadLine):
+        return failure(request, "invalid_line", request.cause)
+    try:
+        return await sender.answer(request)
+    except Refused as refusal:
+        return failure(request, refusal.code, str(refusal), refusal.response)

@@ -13,9 +13,9 @@ from typing import Any, TypeVar
 
 from lockstep.launcher.clients.batch import results
 from lockstep.launcher.clients.batch.requests import BadLine, BatchRequest
-from lockstep.launcher.clients.batch.results import StoredResponse, StoredResult
 from lockstep.launcher.clients.http import HttpClient
 from lockstep.launcher.clients.terminal import ServerError
+from lockstep.proto.results import StoredResponse, StoredResult
 
 _MAX_WAITING_BYTES = 32 << 20  # of outcomes that are ready before an earlier one
 _OUTCOME_BYTES = 256  # besides its text
@@ -35,6 +35,15 @@ class Outcome:
     text: bytes = b""
 
 
+class Refused(Exception):
+    """Only this request is at fault, so the others go on."""
+
+    def __init__(self, code: str, error: ServerError) -> None:
+        super().__init__(error.reason)
+        self.code = code
+        self.response = StoredResponse(status_code=error.status, body=error.body) if error.status else None
+
+
 class Sender:
     def __init__(self, url: str, api_key: str | None, timeout_s: float, concurrency: int | None) -> None:
         # An answer can take any time, so it is the server's health that has a deadline.
@@ -42,28 +51,31 @@ class Sender:
         self._timeout_s = timeout_s
         self._concurrency = concurrency
 
-    async def answer(self, request: BatchRequest | BadLine, seed: Any = None) -> StoredResult:
-        """A result, or an error line where only this request is at fault. Raises ServerError where all would fail."""
-        if isinstance(request, BadLine):
-            return results.failure(request, "invalid_line", request.cause)
-        seed = request.body.get("seed") if seed is None else seed
-        seed = secrets.randbits(_SEED_BITS) if seed is None else seed
-        body, tries, wait_s = results.provable_body(request, seed), 0, _FIRST_WAIT_S
+    async def answer(self, request: BatchRequest, seed: Any = None, template_date: str | None = None) -> StoredResult:
+        """The seed and the date are for a request that has none of its own. Raises as `call` does."""
+        if (own := results.own_seed(request)) is not None:
+            seed = own
+        elif seed is None:
+            seed = secrets.randbits(_SEED_BITS)
+        reply = await self.call(request.url, results.pinned_body(request, seed, template_date))
+        return results.success(request, seed, reply)
+
+    async def call(self, url: str, body: dict[str, Any]) -> dict[str, Any]:
+        """Raises Refused where only this request is at fault, and ServerError where all would fail."""
+        tries, wait_s = 0, _FIRST_WAIT_S
         while True:
             try:
-                reply = await self._client.call(request.url, body)
-                break
+                return await self._client.call(url, body)
             except ServerError as error:
-                response = StoredResponse(status_code=error.status, body=error.body) if error.status else None
-                if error.status in _THE_REQUESTS_FAULT:
-                    return results.failure(request, "invalid_request", error.reason, response)
+                # Where the address is right, a 404 is about the model that the request names.
+                if error.status in _THE_REQUESTS_FAULT or (error.status == 404 and await self._lists_models()):
+                    raise Refused("invalid_request", error) from None
                 if error.status and error.status < 500 and error.status not in (408, 424, 429):
                     raise
                 if error.status != 429 and await self._trouble() is None and (tries := tries + 1) == _TRIES:
-                    return results.failure(request, "server_error", error.reason, response)
+                    raise Refused("server_error", error) from None
             await asyncio.sleep(random.uniform(wait_s / 2, wait_s))
             wait_s = min(2 * wait_s, _LONGEST_WAIT_S)
-        return results.success(request, seed, reply)
 
     async def each(
         self,
@@ -94,6 +106,9 @@ class Sender:
             case {"max_concurrent_requests": int(each), "num_replicas": int(replicas)}:
                 return self._concurrency or each * replicas
         return self._concurrency or _DEFAULT_CONCURRENCY
+
+    async def _lists_models(self) -> bool:
+        return "data" in await self._client.optional("/v1/models")
 
     async def _trouble(self) -> str | None:
         """Why the server cannot answer anything just now."""
@@ -156,7 +171,7 @@ def _choices(request: BatchRequest | BadLine) -> int:
     """How many of the server's concurrent requests it takes. The server is the judge of a body that makes no sense."""
     with contextlib.suppress(AttributeError, TypeError, ValueError):
         body = request.body  # type: ignore[union-attr]
-        prompt = body.get("prompt")
+        prompt, body = body.get("prompt"), body.get("parameters") or body
         prompts = len(prompt) if isinstance(prompt, list) and prompt and not isinstance(prompt[0], int) else 1
         return prompts * max(int(body.get("n") or 1), int(body.get("best_of") or 1), 1)
     return 1

@@ -5,111 +5,123 @@ import heapq
 import random
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import typer
 
+from lockstep.launcher.clients.batch import version1
+from lockstep.launcher.clients.batch.comparing import Source, differences, sign_of_edit
 from lockstep.launcher.clients.batch.progress import Progress
 from lockstep.launcher.clients.batch.requests import BadLine, BatchRequest, count_lines, numbered_lines
-from lockstep.launcher.clients.batch.results import StoredResult, digest
-from lockstep.launcher.clients.batch.sender import Outcome, Sender
-from lockstep.launcher.clients.determinism import first_differences
-from lockstep.launcher.clients.probes import Answer, Token
+from lockstep.launcher.clients.batch.sender import Outcome, Refused, Sender
 from lockstep.launcher.clients.terminal import printable
+from lockstep.proto.results import Entry, StoredResult, parse
 
 SAME, DIFFERENT, UNCHECKED, SKIPPED = "same", "different", "not checked", "error lines skipped"
 
-Replay = tuple[BatchRequest, StoredResult]
+
+@dataclass(frozen=True)
+class _Replay:
+    request: BatchRequest
+    entry: Entry
+    stored: StoredResult
 
 
-def verify_file(path: Path, sender: Sender, sample: int | None, seed: int) -> tuple[Counter[str], set[tuple[Any, Any]]]:
-    """Prints each result that is not the same. Returns the counts, and the pairs of stored and present fingerprints."""
-    progress, fingerprints = Progress(None if sample else count_lines(path)), set()
+def verify_file(path: Path, sender: Sender, sample: int | None, seed: int) -> tuple[Counter[str], list[str]]:
+    """Prints each result that is not the same. Returns the counts, and how the server differs from the results' own."""
+    progress, notes = Progress(None if sample else count_lines(path)), dict[str, None]()
 
     def emit(outcome: Outcome) -> None:
         progress.counts[outcome.kind] += 1
         if outcome.text:
             progress.clear()
-            typer.echo(printable(outcome.text.decode()))
+            typer.echo(outcome.text.decode())
 
-    def read() -> Iterator[Replay]:
+    def read() -> Iterator[_Replay]:
         for number, text in numbered_lines(path):
-            try:
-                result = StoredResult.decode(text)
-            except ValueError as cause:
-                emit(Outcome(UNCHECKED, f"line {number}: not checked: {cause}".encode()))
-                continue
-            if request := result.lockstep.request if not result.error or result.lockstep.digest else None:
-                yield BatchRequest(number, result.custom_id or "", request.url, request.body), result
-            elif result.error:
-                emit(Outcome(SKIPPED))
+            if isinstance(found := _read(number, text), Outcome):
+                emit(found)
             else:
-                emit(Outcome(UNCHECKED, f"line {number}: not checked: it has no request".encode()))
+                yield found
 
-    async def work(replay: Replay) -> Outcome:
-        request, stored = replay
-        fresh = await sender.answer(request, stored.lockstep.seed)
-        name = f"line {request.line} ({stored.custom_id!r})"
-        if fresh.error:
-            cause = fresh.error.message.partition(": ")[2]
-            return Outcome(UNCHECKED, f"{name}: not checked: the server did not answer it: {cause}".encode())
-        was, now = stored.lockstep.fingerprint, fresh.lockstep.fingerprint
-        fingerprints.add((was, now))
-        if not (differences := _differences(stored, fresh)):
+    async def work(replay: _Replay) -> Outcome:
+        name = _name(replay.request.line, replay.stored)
+        try:
+            fresh, places = await _compare(sender, replay)
+        except Refused as refusal:
+            return _outcome(UNCHECKED, f"{name}: not checked: the server did not answer it: {refusal}")
+        was, now = Source.of(replay.stored), Source.of(fresh)
+        notes.update(dict.fromkeys(_describe_change(was, now)))
+        if not places:
             return Outcome(SAME)
-        verdict = "the fingerprint is the same" if was == now else f"the fingerprint differs: {was} became {now}"
-        return Outcome(DIFFERENT, "\n  ".join([f"{name} differs; {verdict}", *differences]).encode())
+        verdict = _fingerprints(was, now) if was.fingerprint != now.fingerprint else "fingerprint is the same"
+        return _outcome(DIFFERENT, "\n  ".join([f"{name} differs; the {verdict}", *places]))
 
-    replays: Iterable[Replay] = read()
+    replays: Iterable[_Replay] = read()
     if sample:
         draw = random.Random(seed).random
-        replays = sorted(heapq.nsmallest(sample, replays, key=lambda _: draw()), key=lambda replay: replay[0].line)
-    jobs: Iterable[tuple[BatchRequest | BadLine, Replay]] = ((replay[0], replay) for replay in replays)
+        replays = sorted(heapq.nsmallest(sample, replays, key=lambda _: draw()), key=lambda each: each.request.line)
+    jobs: Iterable[tuple[BatchRequest | BadLine, _Replay]] = ((replay.request, replay) for replay in replays)
     try:
         asyncio.run(sender.each(jobs, work, emit, progress.show))
     finally:
         progress.clear()
-    return progress.counts, fingerprints
+    return progress.counts, sorted(notes)
 
 
-def describe_change(was: str | None, now: str | None) -> str:
-    if was == now:
-        return f"The fingerprint is the same: {was}"
-    return f"The fingerprint differs: {was} became {now}"
-
-
-def _differences(stored: StoredResult, fresh: StoredResult) -> list[str]:
-    """The first place where they part. The digest decides, and the stored tokens and text must agree with it."""
-    ours, theirs = stored.lockstep, fresh.lockstep
-    if ours.digest != digest(ours.tokens):
-        return ["its digest is not that of its tokens, so the line was changed after it was written"]
-    if len(ours.tokens) != len(theirs.tokens):
-        return [f"{len(ours.tokens)} choices became {len(theirs.tokens)}"]
-    for index, pair in enumerate(zip(ours.tokens, theirs.tokens, strict=True)):
-        if digest([pair[0]]) != digest([pair[1]]):
-            answers = (Answer("", tuple(Token(text, logprob, id) for id, logprob, text in each)) for each in pair)
-            return [f"choice {index}, {place}" for place in first_differences(*answers)] or [f"choice {index}"]
-    was, now = _said(stored), _said(fresh)
-    if len(was) != len(now):
-        return ["the tokens are the same, but the stored response does not have their choices"]
-    for index, (one, other) in enumerate(zip(was, now, strict=True)):
-        for place in first_differences(Answer(one, ()), Answer(other, ())):
-            return [f"choice {index} has the same tokens but another text, from {place}"]
-    return []
-
-
-def _said(result: StoredResult) -> list[str]:
-    """Each choice's text and calls, without the calls' ids, which are random."""
-
-    def text_of(choice: dict[str, Any]) -> str:
-        message = choice.get("message") or {}
-        calls = [
-            f"{call['function']['name']}({call['function']['arguments']})" for call in message.get("tool_calls") or ()
-        ]
-        return "\n".join([choice.get("text") or message.get("content") or "", *calls])
-
+def _read(number: int, text: str) -> _Replay | Outcome:
+    """What to replay, or the outcome of a line that needs no server."""
     try:
-        return list(map(text_of, result.response.body["choices"])) if result.response else []
-    except (AttributeError, LookupError, TypeError):
-        return []
+        stored = StoredResult.of(entry := parse(text))
+        sign = sign_of_edit(entry, stored)
+    except (RecursionError, ValueError) as cause:
+        return _outcome(UNCHECKED, f"line {number}: not checked: {cause}")
+    if sign:
+        return _outcome(DIFFERENT, f"{_name(number, stored)} was changed after it was written: {sign}")
+    if stored.error:
+        return Outcome(SKIPPED)
+    if (request := stored.lockstep.request) is None or stored.custom_id is None:
+        return _outcome(UNCHECKED, f"line {number}: not checked: it has no request")
+    return _Replay(BatchRequest(number, stored.custom_id, request.url, request.body), entry, stored)
+
+
+async def _compare(sender: Sender, replay: _Replay) -> tuple[StoredResult, list[str]]:
+    """The replay, and where the stored result parts from it."""
+    request, stored = replay.request, replay.stored
+    if stored.lockstep.version > 1:
+        fresh = await sender.answer(request, stored.lockstep.seed, stored.lockstep.template_date)
+        return fresh, differences(replay.entry, stored, fresh)
+    tried = []
+    async for fresh in version1.replays(sender, request, stored):
+        tried.append((fresh, differences(replay.entry, stored, fresh)))
+        if not tried[-1][1]:
+            return tried[-1]
+    return tried[0]
+
+
+def _describe_change(was: Source, now: Source) -> Iterator[str]:
+    if was.model != now.model:
+        yield f"The model's name differs: {was.model} became {now.model}"
+    release = f"Lockstep {was.release} (commit {was.commit or 'unknown'})"
+    if was.fingerprint == now.fingerprint:
+        yield f"The fingerprint is the same: {was.fingerprint}"
+    elif (was.release, was.commit) == (now.release, now.commit):
+        yield f"The {_fingerprints(was, now)}. Both are {release}, so the model, the flags or the device differ"
+    else:
+        yield (
+            f"The {_fingerprints(was, now)}. To replay the old answers, install the release that gave them, "
+            f"{release}, and launch it with the same model and flags"
+        )
+
+
+def _fingerprints(was: Source, now: Source) -> str:
+    return f"fingerprint differs: {was.fingerprint} became {now.fingerprint}"
+
+
+def _name(number: int, stored: StoredResult) -> str:
+    return f"line {number} ({stored.custom_id!r})"
+
+
+def _outcome(kind: str, text: str) -> Outcome:
+    return Outcome(kind, printable(text).encode())

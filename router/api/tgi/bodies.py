@@ -55,6 +55,7 @@ class GenerateRequest(Body):
         description="As in TGI, leaving this out samples, and `{}` is greedy.",
     )
     cache_salt: str | None = optional("As `parameters.cache_salt`.")
+    return_proof: bool | None = optional("Adds `lockstep`: the token ids, logprobs, seeds and release.")
 
     def to_request(self, max_best_of: int, streamed: bool = False) -> Request:
         given = self.parameters
@@ -80,6 +81,7 @@ class GenerateRequest(Body):
             max_new_tokens=given.max_new_tokens,
             sampling=sampling,
             seed=given.seed,
+            return_proof=bool(self.return_proof),
             watermark=given.watermark,
             stop=tuple(given.stop),
             grammar=given.grammar.grammar() if given.grammar else None,
@@ -96,7 +98,7 @@ class GenerateRequest(Body):
             raise InvalidRequest("`best_of` != 1 is not supported when streaming tokens")
         if not self.parameters.samples:
             raise InvalidRequest("you must use sampling when `best_of` is > 1")
-        if self.parameters.seed is not None:
+        if self.parameters.seed is not None and not self.return_proof:  # TGI's rule, but a replay needs a seed
             raise InvalidRequest("`seed` must not be set when `best_of` > 1")
         return best_of
 

@@ -53,6 +53,7 @@ class SamplingFields(Body):
         "With processed_logprobs, they are those that were sampled from: after temperature, penalties and filters."
     )
     ignore_eos: bool | None = optional("Generate past the end-of-text token.")
+    return_proof: bool | None = optional("Adds `lockstep`: the token ids, logprobs, seeds, date and release.")
     stream: bool | None = optional("Answer with server-sent events.")
     cache_salt: str | None = optional("Only requests with the same salt and credentials share cached prefixes.")
 
@@ -103,6 +104,7 @@ class SamplingFields(Body):
             max_new_tokens=max_tokens,
             sampling=sampling,
             seed=self.seed,
+            return_proof=bool(self.return_proof),
             keep_stop_text=False,
             ignore_eos=bool(self.ignore_eos),
         )

@@ -19,6 +19,10 @@ class ScriptedServer:
     async def handle(self, request):
         if request.path == "/info":
             return web.json_response({"max_concurrent_requests": 8, "num_replicas": 2})
+        if request.path == "/v1/models":
+            return web.json_response({"data": []})
+        if request.path not in ("/health", "/v1/completions"):
+            return web.Response(status=404)
         if not self.healthy or request.path == "/health":
             return web.Response(status=200 if self.healthy else 503)
         prompt = (await request.json())["prompt"]
@@ -31,8 +35,8 @@ class ScriptedServer:
         while self.received < self.hold.get(prompt, 0):
             await asyncio.sleep(0.01)
         self.in_flight -= 1
-        choice = {"text": prompt, "token_ids": [1], "logprobs": {"tokens": [prompt], "token_logprobs": [-0.5]}}
-        return web.json_response({"id": "cmpl-1", "system_fingerprint": "fp", "choices": [choice]})
+        proof = {"release": "0.2.0", "fingerprint": "fp", "tokens": [[[1, -0.5, prompt]]]}
+        return web.json_response({"id": "cmpl-1", "choices": [{"text": prompt}], "lockstep": proof})
 
 
 @pytest.fixture

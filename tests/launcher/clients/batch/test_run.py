@@ -134,6 +134,28 @@ def test_it_resumes_wherever_the_output_was_cut(run_on, files, scripted):
         assert scripted.received == 3 - whole[: size + 1].count(b"\n")
 
 
+@pytest.mark.parametrize("mark", ["", "\ufeff"])
+@pytest.mark.parametrize(
+    ("encoding", "newline"),
+    [("utf-8", "\r\n"), ("utf-8", "\r"), ("utf-16-le", "\r\n"), ("utf-16-be", "\n"), ("utf-32-le", "\n")],
+)
+def test_it_resumes_into_an_output_that_was_saved_again(run, run_on, files, scripted, mark, encoding, newline):
+    prompts = [f"\u0a05\u0100\u0a05🦜{number}" for number in range(3)]  # in UTF-16, these hold a newline's bytes
+    write(files[0], map(request, range(3), prompts))
+    run_on(scripted.url)
+    lines = files[1].read_text().splitlines()
+    one, two = (len((mark + newline.join(lines[:count])).encode(encoding)) for count in (1, 2))
+    whole = (mark + newline.join(lines)).encode(encoding)
+    parrot = whole.index("🦜".encode(encoding), one)
+    for size, kept in [(9, 0), (one, 1), (parrot + 1, 1), (parrot + 2, 1), (two + len(newline.encode(encoding)), 2)]:
+        files[1].write_bytes(whole[:size])
+        assert run_on(scripted.url).exit_code == 0
+        after = files[1].read_bytes().decode(encoding).removeprefix(mark).splitlines()
+        assert after[:kept] == lines[:kept]
+        assert [json.loads(line)["response"]["body"]["choices"][0]["text"] for line in after] == prompts
+    assert run(commands.verify, files[1], "--url", scripted.url).exit_code == 0
+
+
 def test_another_file_is_never_written_over(run, run_on, files, scripted):
     write(files[0], [request(0), request(1)])
     run_on(scripted.url)
@@ -141,6 +163,7 @@ def test_another_file_is_never_written_over(run, run_on, files, scripted):
     for requests, output, cause in [
         ([request(0), request(1, "Edited")], results + b'{"id":"batch', "not the result of line 2 of the input"),
         ([request(0)], results, "not the result of any line"),
+        ([request(0)], results.partition(b"\n")[0].replace(b'"version":2', b'"version":9'), "version 9"),
         ([request(0)], b"My notes", "not valid JSON"),
         ([request(0)], json.dumps(request(0)).encode() + b"\n", "not a result of `lockstep run`"),
     ]:
@@ -168,6 +191,7 @@ def test_what_cannot_work_is_one_line(run, run_on, files, other, scripted):
     for result, message in [
         (run_on(other(api_key="secret").url), "--api-key"),
         (run_on(other().url), "does not report token ids"),
+        (run_on(scripted.url + "/elsewhere"), "answered 404"),
         (run_on(scripted.url, "--model-id", "m"), "not both"),
         (run(commands.run, files[0], "-o", "/dev/full", "--url", scripted.url), "No space left"),
         (run(commands.run, files[0], "-o", files[1] / "x", "--url", scripted.url), "cannot write"),
@@ -197,6 +221,18 @@ def test_a_run_that_is_killed_takes_its_server_along_and_resumes_to_the_same_ans
     resumed = execute("lockstep", *arguments)
     assert resumed.returncode == 0 and "Resuming at line" in resumed.stdout
     assert answers(files[1]) == answers(expected) and files[1].read_bytes().startswith(before)
+
+
+def test_sigterm_ends_a_busy_run_without_a_word_of_noise(files, scripted):
+    write(files[0], (request(number) for number in range(5000)))
+    arguments = command("lockstep", "run", files[0], "-o", files[1], "--url", scripted.url)
+    for _ in range(4):
+        before = scripted.received
+        with subprocess.Popen(arguments, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
+            wait_until(lambda before=before: scripted.received > before + 20, "some answers")
+            process.terminate()
+            out, err = process.communicate(timeout=TIMEOUT_S)
+        assert process.returncode == 130 and not out and err.endswith("the same command resumes.\n")
 
 
 def peak_bytes(*arguments):

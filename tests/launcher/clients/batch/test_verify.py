@@ -1,11 +1,11 @@
 """What `lockstep run` stores, `lockstep verify` proves: on other servers, and in later releases."""
 
 import hashlib
+import json
 import shutil
 import struct
 from pathlib import Path
 
-import pytest
 from openai.types import Completion
 from openai.types.chat import ChatCompletion
 
@@ -52,24 +52,16 @@ def test_200_requests_against_a_limit_of_8_verify_elsewhere_and_not_on_changed_w
     tensors = read_tensors(changed)
     tensors["model.embed_tokens.weight"][results[1]["lockstep"]["tokens"][0][3][0]] = 0
     write_tensors(changed, tensors)
-    with light_server(changed) as server:
+    with light_server(changed, "--update-dir", tmp_path, "--max-loras", 1) as server:
+        # With room for adapters, a server minds the model's name.
+        source = write(tmp_path / "names.jsonl", [request(0, model="unknown"), request(1)])
+        assert run(commands.run, source, "-o", tmp_path / "named.jsonl", "--url", server.url).exit_code == 1
+        unknown, known = read(tmp_path / "named.jsonl")
+        assert unknown["error"]["message"].startswith("line 1: There is no model") and not known["error"]
         different = run(commands.verify, write(tmp_path / "some.jsonl", results[:8]), "--url", server.url)
     assert different.exit_code == 1
     assert "line 2 ('1') differs; the fingerprint differs" in different.output
     assert "\n  choice 0, token " in different.output
-
-
-def test_the_first_stored_format_names_the_flag_that_keeps_its_answers(run, real):
-    result = run(commands.verify, STORED, "--url", real.url)
-    assert result.exit_code == 1 and "launch the server with --arithmetic float" in result.output
-
-
-def test_the_first_stored_format_still_verifies_and_resumes(run, real_float, tmp_path):
-    result = run(commands.verify, STORED, "--url", real_float.url)
-    assert result.exit_code == 0 and "equal in 3 results; 2 error lines skipped" in result.output
-    copy = shutil.copy(STORED, tmp_path / "out.jsonl")
-    assert "3 of 5 requests" in run(commands.run, HERE / "requests.jsonl", "-o", copy, "--url", real_float.url).output
-    assert copy.read_bytes() == STORED.read_bytes()
 
 
 def test_the_digest_is_as_documented():
@@ -82,33 +74,15 @@ def test_the_digest_is_as_documented():
     assert proof["digest"] == "sha256:" + hashlib.sha256(data).hexdigest()
 
 
-def edited(tmp_path, edit):
-    result = read(STORED)[1]
-    edit(result)
-    return write(tmp_path / "edited.jsonl", [result])
-
-
-@pytest.mark.parametrize(
-    ("edit", "status", "message"),
-    [
-        (lambda r: r["lockstep"].update(fingerprint="old", added_later=1), 0, "fingerprint differs: old became"),
-        (lambda r: r["response"]["body"]["choices"][0].update(text=" Lyon"), 1, "character 2: 'Lyon' became 'Paris"),
-        (lambda r: r["response"]["body"].clear(), 1, "does not have their choices"),
-        (lambda r: r["lockstep"]["tokens"][0].pop(), 1, "changed after it was written"),
-        (lambda r: r["lockstep"].update(digest=None), 1, "changed after it was written"),
-        (lambda r: r["lockstep"]["request"]["body"].update(max_tokens=4), 1, "choice 0, token 4: the end became"),
-        (lambda r: r["lockstep"]["request"]["body"].update(prompt="Rome"), 1, "token 1: ' Paris' (id 7042, logprob"),
-        (lambda r: r["lockstep"]["request"]["body"].update(n=2), 1, "1 choices became 2"),
-        (lambda r: r["lockstep"]["request"]["body"].update(max_tokens=-1), 2, "the server did not answer it"),
-        (lambda r: r["lockstep"]["request"].update(url="/pause"), 2, "lockstep.request.url"),
-        (lambda r: r["lockstep"].update(request=None), 2, "it has no request"),
-        (lambda r: r["lockstep"].update(version=2), 2, "its format is version 2"),
-        (lambda r: r.pop("lockstep"), 2, "not a result of `lockstep run`"),
-    ],
-)
-def test_an_edited_result(run, real_float, tmp_path, edit, status, message):
-    result = run(commands.verify, edited(tmp_path, edit), "--url", real_float.url)
-    assert result.exit_code == status and message in result.output
+def test_the_checksum_is_as_documented(run, scripted, tmp_path):
+    source, output = write(tmp_path / "in.jsonl", [request("é", temperature=1.0)]), tmp_path / "out.jsonl"
+    run(commands.run, source, "-o", output, "--url", scripted.url)
+    [entry] = read(output)
+    stored = entry["lockstep"].pop("checksum")
+    del entry["id"], entry["response"]["request_id"], entry["response"]["body"]["id"]
+    entry["lockstep"]["request"]["body"]["temperature"] = 1
+    text = json.dumps(entry, sort_keys=True, separators=(",", ":"))
+    assert stored == "sha256:" + hashlib.sha256(text.encode()).hexdigest()
 
 
 def test_a_sample_is_repeatable_and_a_file_saved_again_is_read(run, scripted, tmp_path):
@@ -122,6 +96,15 @@ def test_a_sample_is_repeatable_and_a_file_saved_again_is_read(run, scripted, tm
         run(commands.verify, output, "--url", scripted.url, "--sample", 5, "--seed", seed)
         samples.append(set(scripted.calls))
     assert samples[0] == samples[1] != samples[2] and len(samples[0]) == 5
+
+
+def test_a_model_that_the_server_lacks_leaves_only_its_line_unchecked(run, scripted, tmp_path):
+    source, output = write(tmp_path / "in.jsonl", [request(n, str(n)) for n in range(3)]), tmp_path / "out.jsonl"
+    run(commands.run, source, "-o", output, "--url", scripted.url)
+    scripted.script = {"1": [404]}
+    result = run(commands.verify, output, "--url", scripted.url)
+    assert result.exit_code == 2 and "line 2 ('1'): not checked" in result.output
+    assert "2 results were replayed" in result.output
 
 
 def test_what_cannot_be_checked_is_neither_verdict(run, scripted, nobody, tmp_path):

@@ -1,0 +1,47 @@
+"""What replays an answer and shows that it is the same, whichever API gave it."""
+
+from collections.abc import Iterable
+
+from typing_extensions import TypedDict
+
+from lockstep.proto.release import VERSION, commit
+from lockstep.router.requests.generation import Generation
+from lockstep.router.requests.ticket import Ticket
+from lockstep.router.text.tokenizer import Tokenizer
+
+_COMMIT = commit()  # now, since a checkout may move on while its server runs
+
+
+class ServerProof(TypedDict):
+    """The server's part of `lockstep.proto.results.Proof`. The tokens are read as they are sent."""
+
+    seeds: list[int | None]
+    template_date: str | None
+    release: str
+    commit: str | None
+    fingerprint: str
+    tokens: Iterable[Iterable[tuple[int, float | None, str]]]
+
+
+def proof(ticket: Ticket, tokenizer: Tokenizer) -> ServerProof:
+    """Of every generation, as far as it has got."""
+
+    def tokens(generation: Generation) -> Iterable[tuple[int, float | None, str]]:
+        generated = () if generation.request.prompt_only else generation.tokens()
+        return ((token.id, token.logprob, own_text(tokenizer, token.id)) for token in generated)
+
+    return {
+        "seeds": [generation.seed for generation in ticket.generations],
+        "template_date": ticket.template_date.isoformat() if ticket.template_date else None,
+        "release": VERSION,
+        "commit": _COMMIT,
+        "fingerprint": ticket.fingerprint,
+        "tokens": map(tokens, ticket.generations),
+    }
+
+
+def own_text(tokenizer: Tokenizer, token_id: int) -> str:
+    """A token's text, whatever its context. As at OpenAI, part of a character is spelt `bytes:\\xe2\\x80`."""
+    if (text := tokenizer.token_text[token_id]) is not None:
+        return text
+    return "bytes:" + "".join(f"\\x{byte:02x}" for byte in tokenizer.token_bytes[token_id])
