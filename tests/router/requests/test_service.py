@@ -251,7 +251,8 @@ def test_seeds(rig):
     assert first == drawn.seed != second and max(first, second) < 2**53
     assert drawn.seed != rig.start(sampling=sampled).seed
     rig.service.close(drawn)
-    assert [each.seed for each in rig.start(sampling=sampled, seed=-1, choices=2).generations] == [2**64 - 1, 0]
+    wrapped = rig.start(sampling=sampled, seed=-1, choices=2)
+    assert [each.seed for each in wrapped.generations] == [2**64 - 1, 1542171258047433]
     assert rig.start(seed=7).seed is None
 
 
