@@ -19,6 +19,7 @@ TEMPLATE_SECONDS = 2.0
 MAX_TEMPLATE_OUTPUT_CHARS = 8 << 20
 GRAMMAR_SECONDS = 2.0
 MAX_GRAMMAR_CHARS = 512 << 10  # of a regex, schema or Lark grammar
+MAX_LEXED_CHARS = 4096  # a larger bound on the length of a string is checked once the reply has finished
 MAX_JSON_WHITESPACE = 40  # between two tokens of constrained JSON; unbounded, a model may never stop
 
 # The memory budget, for all that requests hold in the router. A GPU launch's host memory is plentiful, and not planned.

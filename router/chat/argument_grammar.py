@@ -5,22 +5,29 @@ and arrays are spelt out here, and llguidance gets the values within.
 """
 
 import json
-import re
 from typing import Any
 
 from lockstep.router.chat.formats import BARE_KEY_PATTERN, JSON, Notation, to_json, write_key, write_value
 from lockstep.router.chat.lark import ANYTHING, Lark, either
-from lockstep.router.chat.parameters import TYPES, Parameters, Schema, constants_of, properties_of
+from lockstep.router.chat.parameters import TYPES, Parameters, constants_of, properties_of, type_of
 from lockstep.router.chat.tools import OfferedTool
 from lockstep.router.text.grammar import Grammar
+from lockstep.router.text.grammar.counts import loosen_lengths
+from lockstep.router.text.grammar.references import Schema, bundle
 
 _MOST_UNORDERED_KEYS = 64  # a rule's parameter has a bit for each
-_MOST_COUNTED = 1 << 20  # items or characters; a larger bound is none
+_MOST_SPELT_CHOICES = 256  # a wider union is far shorter as a schema
+_SHORT_RULE_CHARS = 32
+_CHARS_PER_STEP = 32
+_MOST_COUNTED = 1 << 20  # items; a larger bound is none
 _SPELT_OUT = {
     "object": {"type", "properties", "required", "additionalProperties"},
     "array": {"type", "items", "minItems", "maxItems"},
     "string": {"type", "minLength", "maxLength"},
 }
+# llguidance would leave these out as well, so they are no reason to hand it an object or an array.
+_ONLY_CHECKED = {"uniqueItems", "contains", "minContains", "maxContains", "propertyNames", "not"}
+_ONLY_CHECKED |= {"unevaluatedItems", "unevaluatedProperties"}
 _PYTHONS = {"boolean": ("True", "False"), "null": ("None",)}  # as templates print them without `tojson`
 _SPACING = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
 _ANY: Schema = {}
@@ -29,28 +36,51 @@ _ANY: Schema = {}
 class ArgumentGrammar:
     def __init__(self, lark: Lark, tool: OfferedTool) -> None:
         self._lark = lark
-        self._parameters = Parameters(tool)
+        self._parameters = Parameters(tool, lark.steps)
+        self._rules: dict[tuple[object, ...], tuple[str, Schema]] = {}
         self._names: dict[tuple[object, Notation], str] = {}
         self._unwritten: list[tuple[str, object, Notation]] = []  # a queue, since references may form a long chain
 
     def write(self, notation: Notation) -> str:
         parameters = self._parameters
         choices = [each for each in parameters.choices(parameters.root) if each["type"] == "object"]
-        arguments = self._either([self._object(each, notation, outermost=True) for each in choices])
+        if notation is JSON and len(choices) > _MOST_SPELT_CHOICES:
+            arguments = self._json(parameters.root)
+        else:
+            arguments = self._either([self._object(each, notation, outermost=True) for each in choices])
         for name, schema, its_notation in self._unwritten:
-            options = [self._choice(each, its_notation) for each in parameters.choices(schema)]
-            self._lark.add(f"{name}: {self._either(options)}")
+            self._lark.add(f"{name}: {self._union(schema, its_notation)}")
         if parameters.follows_references:
             self._forbid_forcing()
+        self._lark.steps = parameters.steps
+        self._lark.relaxed |= parameters.merges_one_of
         return arguments
 
     def _value(self, schema: object, notation: Notation) -> str:
         """With what follows a value in that notation."""
+        schema = self._parameters.target(schema)
         key = (id(schema), notation)
         if key not in self._names:
             self._names[key] = self._lark.new_name()
             self._unwritten.append((self._names[key], schema, notation))
         return self._names[key]
+
+    def _union(self, schema: object, notation: Notation) -> str:
+        choices = self._parameters.choices(schema)
+        if notation is JSON and len(choices) > _MOST_SPELT_CHOICES:
+            return self._json({"anyOf": choices})
+        if not notation.quote and len(choices) > _MOST_SPELT_CHOICES and all(map(_is_container, choices)):
+            return f"{self._value(schema, JSON)} {self._lark.spell(notation.after_value)}"
+        return self._either([self._shared_choice(each, notation) for each in choices])
+
+    def _shared_choice(self, schema: Schema, notation: Notation) -> str:
+        """Many unions may lead to one definition, which is written once. It is known by the identity of its values."""
+        key = (notation, *((keyword, id(value)) for keyword, value in schema.items()))
+        if key not in self._rules:
+            rule = self._choice(schema, notation)
+            # The schema is kept, so that no id is used again.
+            self._rules[key] = self._lark.rule(rule) if len(rule) > _SHORT_RULE_CHARS else rule, schema
+        return self._rules[key][0]
 
     def _choice(self, schema: Schema, notation: Notation) -> str:
         lark, kind = self._lark, schema.get("type")
@@ -59,6 +89,8 @@ class ArgumentGrammar:
         if notation is JSON and (constants is not None or kind not in ("object", "array")):
             return self._json(schema)
         if constants is not None:
+            mistyped = kind and any(type_of(each) != str(kind).replace("integer", "number") for each in constants)
+            lark.relaxed |= bool(mistyped) or len(schema.keys() - {"type"}) > 1
             value = self._either([self._constant(each, notation) for each in constants])
         elif kind is None:
             self._leave_unenforced(schema, set())
@@ -78,7 +110,7 @@ class ArgumentGrammar:
         listed = schema.get("required")
         required = list(dict.fromkeys(map(str, listed))) if isinstance(listed, list) else []
         keys = [key for key in dict.fromkeys([*required, *properties]) if properties.get(key) is not False]
-        if notation is JSON and (schema.keys() - _SPELT_OUT["object"] or len(keys) > _MOST_UNORDERED_KEYS):
+        if notation is JSON and (self._needs_llguidance(schema, "object") or len(keys) > _MOST_UNORDERED_KEYS):
             return self._json(schema)
         self._leave_unenforced(schema, _SPELT_OUT["object"])
         closed = (properties or (outermost and "properties" in schema)) and "patternProperties" not in schema
@@ -99,7 +131,7 @@ class ArgumentGrammar:
         lark, optional = self._lark, "" if required else "?"
         if len(members) > _MOST_UNORDERED_KEYS:
             self._leave_unenforced({"required": True} if required else {}, set())
-            members, other = [], either([*members, other] if other else members)
+            members, other = [], lark.rule(either([*members, other] if other else members))
         if not members:
             return other and f"({other} ({separator} {other})*)?"
         if len(members) == 1 and not other:
@@ -123,7 +155,7 @@ class ArgumentGrammar:
 
     def _array(self, schema: Schema, notation: Notation) -> str:
         items = schema.get("items", _ANY)
-        if notation is JSON and (schema.keys() - _SPELT_OUT["array"] or not isinstance(items, dict) or not items):
+        if notation is JSON and (self._needs_llguidance(schema, "array") or not isinstance(items, dict) or not items):
             return self._json(schema)
         self._leave_unenforced(schema, _SPELT_OUT["array"])
         least, most = self._bounds(schema, "minItems", "maxItems")
@@ -138,6 +170,8 @@ class ArgumentGrammar:
 
     def _string(self, schema: Schema, notation: Notation) -> str:
         """Not JSON's, so it has no escapes, and cannot hold what ends it."""
+        schema = dict(schema)
+        self._lark.relaxed |= loosen_lengths(schema)
         self._leave_unenforced(schema, _SPELT_OUT["string"])
         lark, ends = self._lark, (notation.quote,) if notation.quote else notation.after_value
         opening = lark.spell((notation.quote,))
@@ -156,12 +190,13 @@ class ArgumentGrammar:
         return f" {self._lark.spell((notation.quote,))} ".join(texts)
 
     def _json(self, schema: Schema) -> str:
-        source = json.dumps({**schema, "x-guidance": _SPACING}, separators=(",", ":"))
-        if '"$ref":' in source:
-            root = {key: value for key, value in self._parameters.root.items() if key not in ("$id", "$schema")}
-            source = f'{source[:-1]},"$defs":{{"root":{json.dumps(root, separators=(",", ":"))}}}}}'
-            source = re.sub(r'(?<=[{,]"\$ref":"#)(?=[/"])', "/$defs/root", source)
-        return self._lark.part(Grammar("json_schema", source, self._parameters.tool.strict))
+        source = json.dumps(bundle(schema, self._parameters.root) | {"x-guidance": _SPACING}, separators=(",", ":"))
+        self._parameters.take_steps(len(source) // _CHARS_PER_STEP)  # a part that is there already adds no characters
+        return self._lark.part(Grammar("json_schema", source, self._parameters.tool.strict, fragment=True))
+
+    def _needs_llguidance(self, schema: Schema, kind: str) -> bool:
+        left = schema.keys() - _SPELT_OUT[kind]
+        return bool(left if self._parameters.tool.strict else left - _ONLY_CHECKED)
 
     def _bounds(self, schema: Schema, least_key: str, most_key: str) -> tuple[int, int | None]:
         least, most = schema.get(least_key, 0), schema.get(most_key, _MOST_COUNTED)
@@ -176,11 +211,17 @@ class ArgumentGrammar:
         return either(options)
 
     def _leave_unenforced(self, schema: Schema, enforced: set[str]) -> None:
-        if self._parameters.tool.strict and (left := sorted(schema.keys() - enforced)):
+        left = sorted(schema.keys() - enforced)
+        self._lark.relaxed |= bool(left)
+        if self._parameters.tool.strict and left:
             raise self._parameters.refusal(
                 f"`{left[0]}` cannot be enforced in this model's call syntax; remove it, or turn `strict` off"
             )
 
     def _forbid_forcing(self) -> None:
         """Repetitions within repetitions could make llguidance write out a text of any length."""
-        self._lark.add('%llguidance {"no_forcing": true}')
+        self._lark.forces_text = False
+
+
+def _is_container(schema: Schema) -> bool:
+    return schema.get("type") in ("object", "array")

@@ -52,9 +52,13 @@ class Lark:
     spelt marker does like free text, it must be one terminal from its first character on."""
 
     def __init__(self, tags: Tags) -> None:
+        self.forces_text = True  # llguidance may write out what alone can follow
+        self.relaxed = False  # it allows more than the schemas that it is written from
+        self.steps = 0  # taken through those schemas
         self._tags = tags
         self._lines: list[str] = []
         self._names: dict[str, str] = {}
+        self._rules: dict[str, str] = {}
         self._parts: dict[Grammar, str] = {}
         self._count = self._chars = 0
 
@@ -76,6 +80,12 @@ class Lark:
             self._names[expression] = self.new_name().upper()
             self.add(f"{self._names[expression]}: {expression}")
         return self._names[expression]
+
+    def rule(self, expression: str) -> str:
+        if expression not in self._rules:
+            self._rules[expression] = self.new_name()
+            self.add(f"{self._rules[expression]}: {expression}")
+        return self._rules[expression]
 
     def part(self, grammar: Grammar) -> str:
         if grammar not in self._parts:
@@ -108,7 +118,9 @@ class Lark:
         return f"{tagged}{run}?", tagged + self.spell((marker,), lead=f"{run}?")
 
     def finish(self, start: str, budget: ThoughtBudget | None) -> Grammar:
-        return Grammar("lark", "\n".join([f"start: {start}", *self._lines]), parts=tuple(self._parts), budget=budget)
+        options = [] if self.forces_text else ['%llguidance {"no_forcing": true}']
+        source = "\n".join([f"start: {start}", *self._lines, *options])
+        return Grammar("lark", source, parts=tuple(self._parts), budget=budget, relaxed=self.relaxed)
 
     def _text(self, piece: str | int, name: str) -> str:
         texts = [to_json(text.replace(NAME, name)) if text else "" for text in str(piece).split(ID)]

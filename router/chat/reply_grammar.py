@@ -1,8 +1,12 @@
 """The grammar of a reply: a free thought, and then text, calls or both."""
 
+from dataclasses import replace
+from functools import partial
+
 from lockstep.router.chat.argument_grammar import ArgumentGrammar
-from lockstep.router.chat.formats import to_json
+from lockstep.router.chat.formats import ThoughtTags, to_json
 from lockstep.router.chat.lark import Lark, Tags, either
+from lockstep.router.chat.reply_values import values_in
 from lockstep.router.chat.shape import ReplyShape
 from lockstep.router.text.grammar import Grammar, ThoughtBudget
 
@@ -21,12 +25,16 @@ def reply_grammar(shape: ReplyShape, tags: Tags) -> Grammar | None:
     lark = Lark(tags)
     if shape.tools:
         _add_calls(lark, shape)
+    return replace(lark.finish(_start(lark, shape, thought), budget), reader=partial(values_in, shape))
+
+
+def _start(lark: Lark, shape: ReplyShape, thought: ThoughtTags | None) -> str:
     if not thought:
-        return lark.finish(_answer(lark, shape, after_thought=False), None)
+        return _answer(lark, shape, after_thought=False)
     rest = f"{lark.free_text(thought.closing)[1]} {lark.spell((thought.then,))} {_answer(lark, shape, True)}"
     if shape.stage == "thought":
-        return lark.finish(rest, budget)
-    return lark.finish(f"{lark.spell((thought.opening,), lead=_BLANK)} {rest} | {_answer(lark, shape, False)}", budget)
+        return rest
+    return f"{lark.spell((thought.opening,), lead=_BLANK)} {rest} | {_answer(lark, shape, False)}"
 
 
 def _answer(lark: Lark, shape: ReplyShape, after_thought: bool) -> str:

@@ -29,6 +29,8 @@ class Generation:
         self.read_tokens = 0
         self.held_tokens = 0  # that the memory budget has room for
         self.finish_reason: FinishReason | None = None
+        self.relaxed = False  # its grammar allows more than its schemas do
+        self.unverified = False  # while so, its last token, which tells of the finish, cannot be read
         self.submitted_at = time.monotonic()
         self.first_token_at: float | None = None
         self.ended_at: float | None = None
@@ -45,6 +47,10 @@ class Generation:
     def stop_string(self) -> str | None:
         """The one that the text was cut at."""
         return self._stops.match if self._stops else None
+
+    @property
+    def last_id(self) -> int:
+        return self._output.ids[-1]
 
     def extend(self, message: NewTokens) -> None:
         """Runs for every token served. A stop string finishes the generation, and drops the tokens after it."""
@@ -76,7 +82,7 @@ class Generation:
         if self.scored_prompt and len(self.scored_prompt.ids) < len(self.job.prompt):
             return []
         start = self.read_tokens
-        self.read_tokens = min(self.generated_tokens, start + most)
+        self.read_tokens = min(self.generated_tokens - self.unverified, start + most)
         if self.read_tokens == start + 1:  # as nearly always
             return [self.token(start, True)]
         return [self.token(index, True) for index in range(start, self.read_tokens)]

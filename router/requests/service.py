@@ -19,6 +19,7 @@ from lockstep.router.observability.reporter import Origin, Reporter
 from lockstep.router.requests import validation
 from lockstep.router.requests.caller import Caller
 from lockstep.router.requests.catalog import Catalog
+from lockstep.router.requests.format_check import FormatCheck
 from lockstep.router.requests.generation import Generation, token_counts
 from lockstep.router.requests.memory_budget import Hold, MemoryBudget
 from lockstep.router.requests.prompts import Prompts
@@ -29,6 +30,7 @@ from lockstep.router.requests.token_filter import TokenFilter
 from lockstep.router.requests.transcript import Transcript, token_bytes
 from lockstep.router.requests.turns import Turns
 from lockstep.router.text.detokenizer import Detokenizer
+from lockstep.router.text.grammar import JsonValue
 from lockstep.router.text.grammar.compiler import GRAMMAR_BYTES_PER_CHAR, GrammarCompiler
 from lockstep.router.text.loading import ModelText
 
@@ -63,6 +65,8 @@ class Service:
         self._fleet = fleet
         self._reporter = reporter
         self._grammars = GrammarCompiler(text.tokenizer, info.vocab_size, settings.helper_bytes)
+        self._format_check = FormatCheck(self._grammars, text.tokenizer.eos_ids)
+        self._verifying: dict[Generation, asyncio.Task[None]] = {}
         self._slots_taken = 0  # by sequences being prepared, queued or running
         self._running: dict[Job, tuple[Ticket, Generation]] = {}
         self._idle = asyncio.Event()
@@ -119,21 +123,20 @@ class Service:
         for request, (ids, max_new_tokens), allowed, own in zip(requests, prompts, rules, weights, strict=True):
             constraints = [states[request.grammar].pop() if request.grammar else None for _ in range(request.choices)]
             filtered = [TokenFilter(allowed, each) if allowed else each for each in constraints]
-            self._submit(ticket, request, own, ids, max_new_tokens, filtered)
+            relaxed = any(each and each.relaxed for each in constraints)
+            self._submit(ticket, request, own, ids, max_new_tokens, filtered, relaxed)
         return ticket.generations
 
     async def run(self) -> None:
         """Hands each of the engine's messages to its generation, until it is cancelled."""
         while True:
             for message in await self._fleet.receive():
-                if found := self._running.get(message.job):  # else it was aborted meanwhile
+                found = self._running.get(message.job)
+                if found and not found[1].finish_reason:  # else it was aborted meanwhile
                     try:
                         self._receive(*found, message)
-                    except RequestError as error:
-                        self._fail(found[0], error)
                     except Exception as error:
-                        log.exception("A request failed in the router")
-                        self._fail(found[0], GenerationError(f"{type(error).__name__}: {error}"))
+                        self._fail(found[0], _as_request_error(error))
 
     def abort(self, ticket: Ticket, generation: Generation) -> None:
         """Takes a generation out of the engine, if it is still there, and frees its slot. Safe to repeat."""
@@ -141,6 +144,8 @@ class Service:
             generation.ended_at = time.monotonic()
             del self._running[generation.job]
             self._fleet.abort(generation.job)
+            if verifying := self._verifying.pop(generation, None):
+                verifying.cancel()
             self.catalog.use(generation.job.weights, -1)
             if generation.job.constraint:
                 generation.job.constraint.close()
@@ -170,7 +175,7 @@ class Service:
 
     @property
     def healthy(self) -> bool:
-        return not self.draining and self._fleet.healthy
+        return not self.draining and not self.catalog.paused.abandoned and self._fleet.healthy
 
     async def drain(self) -> None:
         """Refuses new work and waits for the rest. What outlasts the drain timeout ends with an error."""
@@ -198,6 +203,7 @@ class Service:
         ids: Sequence[int],
         max_new_tokens: int,
         constraints: Sequence[Constraint | None],
+        relaxed: bool,
     ) -> None:
         top_n, eos_ids = request.sampling.top_n, self.tokenizer.eos_ids
         scored_prompt = None
@@ -221,6 +227,7 @@ class Service:
                 wanted_replica=ticket.wanted_replica,
             )
             generation = Generation(request, index, job, scored_prompt, self.tokenizer)
+            generation.relaxed = relaxed
             ticket.generations.append(generation)
             self._running[job] = ticket, generation
             self.catalog.use(weights, 1)
@@ -230,7 +237,7 @@ class Service:
         if isinstance(message, NewTokens):
             generation.extend(message)
             if generation.finish_reason:
-                self.abort(ticket, generation)
+                self._finish(ticket, generation)
             if (unheld := generation.generated_tokens - generation.held_tokens) > 0:
                 generation.held_tokens += unheld + _TOKENS_AHEAD
                 size = (unheld + _TOKENS_AHEAD) * token_bytes(generation.job.sampling.top_n)
@@ -242,6 +249,24 @@ class Service:
         else:
             self._fail(ticket, message.error)
         ticket.wake()
+
+    def _finish(self, ticket: Ticket, generation: Generation) -> None:
+        generation.unverified = True
+        if values := self._format_check.doubtful(generation):
+            self._fleet.abort(generation.job)
+            self._verifying[generation] = asyncio.create_task(self._verify(ticket, generation, values))
+        else:
+            generation.unverified = False
+            self.abort(ticket, generation)
+
+    async def _verify(self, ticket: Ticket, generation: Generation, values: list[JsonValue]) -> None:
+        try:
+            await self._format_check.verify(ticket, generation, values)
+        except Exception as error:
+            self._fail(ticket, _as_request_error(error))
+        else:
+            generation.unverified = False
+            self.abort(ticket, generation)
 
     def _fail(self, ticket: Ticket, error: RequestError) -> None:
         ticket.error = ticket.error or error
@@ -261,6 +286,13 @@ class Service:
             ticket.ended.set()
         if not self._slots_taken:
             self._idle.set()
+
+
+def _as_request_error(error: Exception) -> RequestError:
+    if isinstance(error, RequestError):
+        return error
+    log.error("A request failed in the router", exc_info=error)
+    return GenerationError(f"{type(error).__name__}: {error}")
 
 
 def _held_bytes(request: Request, prompt_tokens: int) -> int:

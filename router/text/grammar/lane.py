@@ -25,8 +25,9 @@ _sequence_ids = itertools.count()
 class GrammarState:
     """One sequence's place in its grammar. It is all here, so a helper can be replaced at any moment."""
 
-    def __init__(self, grammar: Grammar, request_id: int, lane: "Lane", vocabulary: Vocabulary) -> None:
+    def __init__(self, grammar: Grammar, request_id: int, lane: "Lane", vocabulary: Vocabulary, relaxed: bool) -> None:
         self.grammar = grammar
+        self.relaxed = relaxed  # the masks allow more than the grammar's schemas do
         self.request_id = request_id
         self.id = next(_sequence_ids)
         self.tokens = array("i")
@@ -76,6 +77,9 @@ class Lane:
     def start_helper(self) -> None:
         self.thread.submit(self.sandbox.call, "masks", [], [])
 
+    async def call(self, method: str, *arguments: Any) -> Any:
+        return await asyncio.wrap_future(self.thread.submit(self.sandbox.call, method, *arguments))
+
     def enqueue(self, wish: _Wish) -> None:
         self.sequence_ids.add(wish.state.id)
         self._wishes.append(wish)
@@ -101,9 +105,8 @@ class Lane:
         while (batch := self._take_batch()) or self._ended:
             ended, self._ended = self._ended, []
             self._host.states = {wish.state.id: wish.state for wish in batch}
-            call = self.thread.submit(self.sandbox.call, "masks", ended, [_describe(wish) for wish in batch])
             try:
-                replies = await asyncio.wrap_future(call)
+                replies = await self.call("masks", ended, [_describe(wish) for wish in batch])
             except Refused as refusal:
                 replies = [(str(refusal), 0.0)] if batch and batch[0].alone else []
                 for wish in batch:
@@ -166,7 +169,7 @@ class _Host:
         return vocabulary.tokens, sorted(vocabulary.special_ids), vocabulary.eos_ids
 
     def grammar(self, sequence: int) -> Grammar:
-        return self.states[sequence].grammar
+        return self.states[sequence].grammar.for_helper()
 
     def tokens(self, sequence: int) -> "array[int]":
         return self.states[sequence].tokens

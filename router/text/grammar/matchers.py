@@ -17,15 +17,21 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
 from lockstep.router.text.grammar import Grammar
 from lockstep.router.text.grammar.source import translate
+from lockstep.router.text.grammar.validator import misfit, validator_of
 from lockstep.router.text.sandbox_worker import Worker
 
-# An optional property takes four items of a row, so the default of 2,000 refuses objects that the other limits allow.
-_Limits = partial(LLParserLimits, max_items_in_row=10_000, verbose_errors=False)
-_CHECK_LIMITS = _Limits()
+_CHECK_LIMITS = LLParserLimits(verbose_errors=False)
 # What a step spends of these follows the lexer's history, and so the drafts and other traffic. And a lexer that runs
 # dry while it looks for forced text gives a wrong mask with no error. So only the kernel's limits apply.
 _NEVER = 1 << 40
-_RUN_LIMITS = _Limits(initial_lexer_fuel=_NEVER, step_lexer_fuel=_NEVER, step_max_items=_NEVER, max_lexer_states=_NEVER)
+_RUN_LIMITS = LLParserLimits(
+    initial_lexer_fuel=_NEVER,
+    step_lexer_fuel=_NEVER,
+    step_max_items=_NEVER,
+    max_lexer_states=_NEVER,
+    max_items_in_row=_NEVER,  # a wide union would pass the check, and meet this one in the middle of a reply
+    verbose_errors=False,
+)
 
 _BUILD_ALLOWANCE = 4  # times the time limit: whatever passes validation within it can be built
 _KEPT_SHARE = 5 / 8  # of the memory limit. The rest is for the next step, and for a table that doubles
@@ -64,16 +70,28 @@ class Matchers:
         self._entries: dict[int, _Entry] = {}  # by sequence
         self._measured_at = self._last_build_s = self._resting_until = 0.0
 
-    def check(self, grammar: Grammar) -> float:
-        """Raises if the grammar cannot be used. Gives the processor time that building its matcher takes."""
-        definition = translate(grammar)
+    def check(self, grammar: Grammar) -> tuple[float, bool]:
+        """Raises if the grammar cannot be used.
+
+        Gives the processor time that building its matcher takes, and whether it allows more than its schemas do.
+        """
+        definition, relaxed = translate(grammar)
         failed, messages = LLMatcher.validate_grammar_with_warnings(definition, limits=_CHECK_LIMITS)
         if failed:
             raise ValueError(messages[0])
+        # llguidance warns of each keyword that it leaves out, and of token ids, which only compiling checks.
+        relaxed = relaxed or any("no tokenizer" not in message for message in messages)
+        for each in (grammar, *grammar.parts) if relaxed else ():
+            if each.kind == "json_schema" and not each.fragment:
+                self._worker.restart_timer()
+                validator_of(each.source)  # better refused now than after the reply
         self._worker.restart_timer(_BUILD_ALLOWANCE)
         began = time.thread_time()
         self._mask(self._compile(definition))  # a grammar that nothing satisfies fails here
-        return time.thread_time() - began
+        return time.thread_time() - began, relaxed
+
+    def misfit(self, schema: str, text: str) -> str | None:
+        return misfit(schema, text)
 
     def masks(self, ended: list[int], wanted: list[Any]) -> list[tuple[list[bytes] | str | None, float]]:
         """For the first few that are wanted: their masks, an error, or None for "ask again"; and the time taken."""
@@ -121,7 +139,8 @@ class Matchers:
         lexer = self._lexers.get(request)
         if lexer is None:
             self._worker.restart_timer(2 * _BUILD_ALLOWANCE)  # it passed the check, and must not fail by a hair now
-            lexer = self._lexers[request] = _Lexer(self._compile(translate(self._worker.ask("grammar", sequence))))
+            definition, _ = translate(self._worker.ask("grammar", sequence))
+            lexer = self._lexers[request] = _Lexer(self._compile(definition))
         matcher, tokens = lexer.start.deep_copy(), self._worker.ask("tokens", sequence)
         self._consume(matcher, tokens)
         self._last_build_s = time.thread_time() - began

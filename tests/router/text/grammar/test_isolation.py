@@ -23,7 +23,7 @@ RECORD = {
     "additionalProperties": False,
 }
 GRAMMARS = [
-    Grammar("regex", r"[\w ]{100000}"),  # its lexer grows by 90 KB for each token
+    Grammar("regex", r"[\w ]{100000}!"),  # its lexer grows by 90 KB for each token
     Grammar("json_schema", json.dumps({"type": "string", "minLength": 5000, "maxLength": 100_000})),
     Grammar("json_schema", json.dumps({"type": "array", "items": RECORD, "minItems": 1000})),  # with forced text
 ]
