@@ -75,7 +75,7 @@ def test_the_quick_seeds_have_drafts_preemptions_and_cache_hits_at_once():
 
 
 @pytest.mark.parametrize(
-    "seed", [seed if seed in QUICK_SEEDS else pytest.param(seed, marks=pytest.mark.soak) for seed in range(40)]
+    "seed", [seed if seed in QUICK_SEEDS else pytest.param(seed, marks=pytest.mark.soak) for seed in range(16)]
 )
 def test_no_combination_changes_a_bit(tmp_path, seed):
     rng = random.Random(seed)

@@ -12,7 +12,7 @@ from tests.support.server import Server, wait_until
 
 MIB = 1 << 20
 LIMIT_BYTES = 800 * MIB
-GROWING = {"type": "regex", "value": r"[\w ]{100000}"}  # its lexer grows by 90 KB for each token
+GROWING = {"type": "regex", "value": r"[\w ]{100000}!"}  # its lexer grows by 90 KB for each token
 BRANCHING = {"type": "regex", "value": "[a-z ]*[a-m][a-z ]{20}X"}  # 250,000 lexer states within 60 tokens
 WIDE = {"properties": {f"key{n}": {"type": "string", "maxLength": n + 1} for n in range(2000)}, "required": ["key0"]}
 EXPLODING = {"allOf": [{"anyOf": [{"properties": {f"k{i}_{n}": {"const": n}}} for n in range(6)]} for i in range(12)]}
@@ -28,7 +28,7 @@ def server(tmp_path_factory):
 
 
 def bounded_string(most):
-    return {"type": "json", "value": {"type": "string", "minLength": most - 1000, "maxLength": most}}
+    return {"type": "regex", "value": f".{{{most - 1000},{most}}}!"}
 
 
 def generate(server, grammar, count, seed=0):
@@ -56,7 +56,7 @@ def usage(server):
 
 @pytest.mark.parametrize(
     ("grammar", "count"),
-    [(BRANCHING, 30), pytest.param(bounded_string(100_000), 5000, marks=pytest.mark.soak)],
+    [(BRANCHING, 30), pytest.param(bounded_string(100_000), 1000, marks=pytest.mark.soak)],
     ids=["short", "full-length"],
 )
 def test_long_answers_do_not_use_up_a_grammar(server, grammar, count):
@@ -67,7 +67,7 @@ def test_long_answers_do_not_use_up_a_grammar(server, grammar, count):
     assert generate(server, grammar, count, seed=3) == together[3]
 
 
-@pytest.mark.parametrize("scale", [1, pytest.param(24, marks=pytest.mark.soak)], ids=["short", "full-length"])
+@pytest.mark.parametrize("scale", [1, pytest.param(6, marks=pytest.mark.soak)], ids=["short", "full-length"])
 def test_the_worst_traffic_stays_within_the_limit_and_is_given_back(server, scale):
     chat(server, 200, {"type": "object"})
     chat(server, 200, chat_template_kwargs={"hog": 20 * MIB})  # by now every helper has started

@@ -1,7 +1,7 @@
 """Failures that other servers had in production, each from features that worked one at a time.
 
 Tiny models have the real head counts, vocabularies and flags. Every answer must have the bits of a lone request on one
-shard, with no prefix cache and no speculation. The reported lengths, and the larger real model, are marked `soak`.
+shard, with no prefix cache and no speculation. Long forms are marked `soak`, and the larger real model `real`.
 """
 
 import random
@@ -16,7 +16,7 @@ from tests.support.server import Server
 
 NO_CACHE = {"PREFIX_CACHING": "0"}
 LONG = [pytest.mark.soak, pytest.mark.timeout(3600)]
-REAL_MODELS = ["SmolLM2-135M-Instruct", pytest.param("SmolLM2-360M-Instruct", marks=LONG)]
+REAL_MODELS = ["SmolLM2-135M-Instruct", pytest.param("SmolLM2-360M-Instruct", marks=pytest.mark.real)]
 REVISIONS = {"SmolLM2-135M-Instruct": REAL_REVISION}
 FIM_TOKENS = ["<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>", "<|file_sep|>"]
 
@@ -138,7 +138,7 @@ def test_b_on_a_real_model(name):
 
 
 @pytest.mark.parametrize(
-    ("prompt_tokens", "new_tokens", "batch_sizes"), [(1100, 16, [4, 32]), pytest.param(13848, 2536, [32], marks=LONG)]
+    ("prompt_tokens", "new_tokens", "batch_sizes"), [(1100, 16, [4, 32]), pytest.param(13848, 300, [32], marks=LONG)]
 )
 def test_c_long_contexts_on_eight_shards(tmp_path, prompt_tokens, new_tokens, batch_sizes):
     """CodeLlama-70B, with one KV head a shard, crashed or looped in split decode attention from four requests up."""

@@ -94,7 +94,7 @@ def test_on_each_other_instruction_set(small_model, plain, isa):
         assert probe_small(server) == probe_small(plain)
 
 
-@pytest.mark.soak
+@pytest.mark.real
 @pytest.mark.parametrize("isa", available_isas())
 @pytest.mark.parametrize("chunk", [1, 16, 33])
 def test_the_real_model_on_each_instruction_set_and_chunk_size(real_model, cold, isa, chunk):

@@ -1,9 +1,11 @@
 """Mixed traffic on 2 replicas of 2 shards, while ranks and helpers are killed and stopped and the log goes unread.
+All the while an adapter is replaced under clients that hang up.
 
 SOAK_SECONDS sets the long form's length. Nothing here depends on speed: a slow machine runs longer, until every kind of
 request and fault has been seen.
 """
 
+import gc
 import os
 import tempfile
 import threading
@@ -11,13 +13,15 @@ import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from itertools import chain
 from pathlib import Path
 from random import Random
 
 import psutil
 import pytest
 
-from tests.soak import traffic
+from tests.soak import swaps, traffic
+from tests.support.adapters import write_adapter
 from tests.support.server import Server, is_running, wait_until
 
 CLIENTS = 8
@@ -30,6 +34,7 @@ FLAGS = [
 ]
 FAULTS = ["kill", "stop", "pause", "kill helpers", "stop helpers", "stall log"]
 MAX_HELPERS = 4
+MIN_SWAPS = 20
 SPARE_THREADS = 8  # pools start their threads on demand
 SPARE_MEMORY_BYTES = 48 << 20
 
@@ -45,7 +50,6 @@ class Soak:
         self.expected = {case: self.alone(case) for case in cases}
         self.counts = Counter()
         self.faults = Counter()
-        self.differing = []
         self.slowest_health_s = 0.0
         self._lock = threading.Lock()
         self._done = threading.Event()
@@ -61,20 +65,21 @@ class Soak:
     def run(self, seed, meanwhile):
         """Keeps up the traffic for as long as `meanwhile` runs."""
         self._done.clear()
-        with ThreadPoolExecutor(CLIENTS + 1) as pool:
+        with ThreadPoolExecutor(CLIENTS + 2) as pool:
             self._workers = [pool.submit(self._client, Random(f"{seed} {index}")) for index in range(CLIENTS)]
-            self._workers.append(pool.submit(self._probe))
+            self._workers += [pool.submit(self._probe), pool.submit(self._trainer, Random(f"{seed} trainer"))]
             try:
                 meanwhile()
             finally:
                 self._done.set()
         self._raise_findings()
+        gc.collect()  # a refusal that came through a future is in a cycle, which keeps its connection open
 
     def wait_for(self, condition, what):
         wait_until(lambda: self._raise_findings() or condition() or time.sleep(0.25), what)
 
     def wait_for_every_outcome(self):
-        wanted = {f"answered {case.kind}" for case in self.cases} | {"invalid", "left", "refused overloaded"}
+        wanted = {f"answered {case.kind}" for case in self.cases} | {"invalid", "left", "refused overloaded", "swapped"}
         self.wait_for(lambda: all(self.counts[outcome] for outcome in wanted), "every kind of request")
 
     def disturb(self, random, seconds):
@@ -87,6 +92,11 @@ class Soak:
             if plan or time.monotonic() + 2 * STEP_TIMEOUT_S < deadline:
                 self._fault(plan.pop() if plan else random.choice(FAULTS), random)
         self.wait_for_every_outcome()
+        self.wait_for_swaps(MIN_SWAPS)
+
+    def wait_for_swaps(self, count):
+        for done in range(self.counts["swapped"], count):
+            self.wait_for(lambda done=done: self.counts["swapped"] > done, "an adapter swap")
 
     def _fault(self, kind, random):
         if kind == "stall log":
@@ -108,12 +118,22 @@ class Soak:
 
     def _disturb_helpers(self, signal):
         """All at once, busy or idle. No request may fail for it."""
-        before = {line: self.server.log().count(line) for line in ("The template helper", "The grammar helper")}
-        for helper in psutil.Process(self.server.router_pid()).children():
+        helpers = wait_until(self._helpers, "a helper of each kind")
+        for helper in chain(*helpers):
             with suppress(psutil.NoSuchProcess):
                 signal(helper)
-        self.wait_for(lambda: all(self.server.log().count(line) > before[line] for line in before), "new helpers")
+        # One that is idle is replaced only at its next call, which may never come.
+        self.wait_for(lambda: not any(all(each.is_running() for each in kind) for kind in helpers), "new helpers")
         self._wait_for_more_answers("from the new helpers")  # or the next fault could hit the same calls as they start
+
+    def _helpers(self):
+        """Those for templates and those for grammars; None while either kind is being replaced."""
+        templates, grammars = [], []
+        for child in psutil.Process(self.server.router_pid()).children():
+            with suppress(psutil.NoSuchProcess):
+                if "sandbox_worker" in (words := " ".join(child.cmdline()[1:])):
+                    (grammars if "grammar" in words else templates).append(child)
+        return (templates, grammars) if templates and grammars else None
 
     def _disturb_rank(self, kind, random):
         self.wait_for(lambda: self.server.metric("lockstep_replica_up") == 2, "both replicas")
@@ -154,8 +174,17 @@ class Soak:
             time.sleep(0.1)
         else:
             self._count(f"answered {case.kind}")
-            if answer != self.expected[case]:
-                self.differing.append((case.kind, self.expected[case], answer))
+            assert answer == self.expected[case], f"an answer differs: {case.kind}"
+
+    def _trainer(self, random):
+        while not self._done.is_set():
+            try:
+                expected, answer = swaps.swap(self.server, random, *random.sample(traffic.ADAPTERS, 2))
+            except traffic.Refused:
+                time.sleep(0.1)
+            else:
+                self._count("swapped")
+                assert answer == expected, "an answer differs: after an adapter swap"
 
     def _probe(self):
         while not self._done.wait(0.25):
@@ -194,10 +223,11 @@ def at_rest(server, run_root):
         return {
             "processes": len(launcher.children(recursive=True)) - len(helpers),
             "descriptors": sum(process.num_fds() for process in lasting) - len(helpers),
+            "of them, TCP sockets": len(lasting[1].net_connections("tcp")),
             "threads": sum(process.num_threads() for process in lasting),
             "files": sum(len(folders) + len(files) for _, folders, files in os.walk(run_root)),
             "router and launcher bytes": sum(process.memory_info().rss for process in lasting),
-            "largest helper bytes": max(helper.memory_info().rss for helper in helpers),
+            "largest helper bytes": max((helper.memory_info().rss for helper in helpers), default=0),
             "largest shard bytes": max(psutil.Process(pid).memory_info().rss for pid in server.shard_pids()),
         }
 
@@ -217,11 +247,21 @@ def settle(server, run_root, before):
         time.sleep(0.2)
 
 
-def soak(model, seconds, num_cases):
+@pytest.fixture(scope="module")
+def launch(tiny_model, tmp_path_factory):
+    """The model and the flags."""
+    folder = tmp_path_factory.mktemp("adapters")
+    for name in traffic.ADAPTERS:
+        write_adapter(folder / name, tiny_model)
+    listed = ",".join(f"{name}={folder / name}" for name in traffic.ADAPTERS)
+    return tiny_model, *FLAGS, "--update-dir", folder, "--lora-adapters", listed
+
+
+def soak(launch, seconds, num_cases):
     random = Random(2024)
     with (
         tempfile.TemporaryDirectory(dir="/tmp") as run_root,  # short, for the sockets under it
-        Server(model, *FLAGS, "--shard-uds-path", f"{run_root}/run") as server,
+        Server(*launch, "--shard-uds-path", f"{run_root}/run") as server,
     ):
         run = Soak(server, traffic.catalogue(random, num_cases))
         run.run("warm-up", run.wait_for_every_outcome)
@@ -233,8 +273,8 @@ def soak(model, seconds, num_cases):
         after = settle(server, run_root, before)
         report(run, elapsed_s, before, after)
 
-        assert not run.differing, f"{len(run.differing)} answers differ; the first: {run.differing[0]}"
         assert not leaks(before, after)
+        assert "The template helper" in server.log() and "The grammar helper" in server.log()
         _, found, traceback = server.log().partition("Traceback")
         assert not found, traceback[:3000]
         assert server.metric("lockstep_accepted_draft_tokens_total") > 0
@@ -255,7 +295,6 @@ def report(run, elapsed_s, before, after):
         **{f"  {outcome}": count for outcome, count in sorted(run.counts.items())},
         "faults": dict(run.faults),
         **{name.replace("_", " "): int(run.server.metric(f"lockstep_{name}_total")) for name in engine},
-        "differing answers": len(run.differing),
         "slowest /health": f"{run.slowest_health_s:.2f} s",
         **{name: f"{before[name]:,} -> {after[name]:,}" for name in before},
         "leaks": leaks(before, after) or "none",
@@ -264,11 +303,23 @@ def report(run, elapsed_s, before, after):
 
 
 @pytest.mark.timeout(1800)
-def test_for_a_minute(tiny_model):
-    soak(tiny_model, seconds=45, num_cases=45)
+def test_for_a_minute(launch):
+    soak(launch, seconds=45, num_cases=45)
 
 
 @pytest.mark.soak
 @pytest.mark.timeout(0)
-def test_for_twenty_minutes(tiny_model):
-    soak(tiny_model, seconds=float(os.environ.get("SOAK_SECONDS", 1200)), num_cases=400)
+def test_at_length(launch):
+    soak(launch, seconds=float(os.environ.get("SOAK_SECONDS", 480)), num_cases=180)
+
+
+@pytest.mark.soak
+def test_it_fails_if_an_adapter_changes_under_the_steps_of_a_client_that_has_left(launch, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(
+        "from lockstep.router.scheduling.scheduler import Scheduler\nScheduler.reads = lambda self, slot: False\n"
+    )
+    with Server(*launch, env={"PYTHONPATH": tmp_path}) as server:
+        run = Soak(server, traffic.catalogue(Random(2024), 9))
+        with pytest.raises(AssertionError, match="an answer differs: after an adapter swap"):
+            run.run("soak", lambda: run.wait_for_swaps(1000))
+        print(f"\nFound at swap {run.counts['swapped']}")

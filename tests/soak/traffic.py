@@ -16,6 +16,7 @@ from tests.support.server import TIMEOUT_S
 WORDS = ["the", "a", "of", "river", "stone", "light", "über", "龘", "🦜", "runs", "slowly", "and", "then", "7", "\n"]
 SCHEMA = {"properties": {"n": {"type": "integer"}, "ok": {"type": "boolean"}}, "required": ["n", "ok"]}
 TOOL = {"type": "function", "function": {"name": "count", "parameters": SCHEMA}}
+ADAPTERS = ("a", "b")
 CLEAR_STATUSES = {429: "overloaded", 424: "generation", 503: "unavailable"}
 CLEAR_CODES = {
     grpc.StatusCode.RESOURCE_EXHAUSTED: "overloaded",
@@ -83,12 +84,13 @@ def _parameters(random):
 
 
 def _openai(random, **body):
-    return {"seed": random.getrandbits(63), "max_tokens": random.randint(1, 64), **body}
+    model = random.choice(["tgi", *ADAPTERS])
+    return {"model": model, "seed": random.getrandbits(63), "max_tokens": random.randint(1, 64), **body}
 
 
 def _native(random, prompt):
     parameters = {**_parameters(random), "decoder_input_details": random.random() < 0.3}
-    return partial(_post, "/generate", {"inputs": prompt, "parameters": parameters})
+    return partial(post, "/generate", {"inputs": prompt, "parameters": parameters})
 
 
 def _native_stream(random, prompt):
@@ -103,7 +105,7 @@ def _native_stream(random, prompt):
 
 def _completion(random, prompt):
     body = _openai(random, prompt=prompt, n=random.randint(1, 2), logprobs=2, echo=random.random() < 0.3)
-    return lambda server, pace: _post("/v1/completions", body, server, pace)["choices"]
+    return lambda server, pace: post("/v1/completions", body, server, pace)["choices"]
 
 
 def _chat_stream(random, prompt):
@@ -120,7 +122,7 @@ def _chat_stream(random, prompt):
 
 def _tool_call(random, prompt):
     def ask(server, pace):
-        (choice,) = _post("/v1/chat/completions", body, server, pace)["choices"]
+        (choice,) = post("/v1/chat/completions", body, server, pace)["choices"]
         return [call["function"] for call in choice["message"].get("tool_calls") or []], choice["logprobs"]
 
     messages = [{"role": "user", "content": prompt}]
@@ -130,15 +132,15 @@ def _tool_call(random, prompt):
 
 def _long_grammar(random, prompt):
     """Their lexers grow with every token, so matchers are dropped and built again all the time."""
-    bounded = {"type": "string", "minLength": 5000, "maxLength": random.choice([100_000, random.randint(5000, 9000)])}
-    grammar = random.choice([{"type": "json", "value": bounded}, {"type": "regex", "value": r"[\w ]{100000}"}])
+    bounded = {"type": "string", "minLength": 4000, "maxLength": random.choice([100_000, random.randint(5000, 9000)])}
+    grammar = random.choice([{"type": "json", "value": bounded}, {"type": "regex", "value": r"[\w ]{100000}!"}])
     parameters = {"grammar": grammar, "do_sample": True, "seed": random.getrandbits(64), "max_new_tokens": 300}
-    return partial(_post, "/generate", {"inputs": prompt[-60:], "parameters": {**parameters, "details": True}})
+    return partial(post, "/generate", {"inputs": prompt[-60:], "parameters": {**parameters, "details": True}})
 
 
 def _vertex(random, prompt):
     instances = [{"inputs": prompt, "parameters": _parameters(random)} for _ in range(2)]
-    return partial(_post, "/vertex", {"instances": instances})
+    return partial(post, "/vertex", {"instances": instances})
 
 
 def _grpc(random, prompt):
@@ -186,7 +188,7 @@ def _tgi_grpc(random, prompt):
     return ask
 
 
-def _post(path, body, server, pace):
+def post(path, body, server, pace=None):
     response = server.post(path, body)
     _check_status(response)
     return response.json()
@@ -208,7 +210,7 @@ def _events(path, body, server, pace):
 
 def _check_status(response):
     if response.status_code in CLEAR_STATUSES:
-        assert response.status_code == 429 or "replica" in response.json()["error"], response.text
+        assert response.status_code == 429 or "replica" in response.text, response.text
         raise Refused(CLEAR_STATUSES[response.status_code])
     assert response.status_code == 200, response.text
 

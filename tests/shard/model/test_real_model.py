@@ -67,7 +67,7 @@ def test_gpt2_is_within_the_margin_from_its_first_token_with_its_older_tokenizer
     torch.testing.assert_close(torch.tensor(choice["logprobs"]["token_logprobs"][1:]), theirs, atol=MARGIN, rtol=0)
 
 
-@pytest.mark.parametrize("size", ["135M", *(pytest.param(size, marks=pytest.mark.soak) for size in ("360M", "1.7B"))])
+@pytest.mark.parametrize("size", ["135M", *(pytest.param(size, marks=pytest.mark.real) for size in ("360M", "1.7B"))])
 def test_the_first_token_is_as_close_whatever_it_is(real_model, size):
     """A few of its activations are thousands of times the others."""
     patterns = {"allow_patterns": ["*.json", "model.safetensors"], "ignore_patterns": ["*/*"]}
