@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from lockstep.router.api.openai.replies import PromptLogprob, PromptLogprobs, TokenLogprob, TopLogprob
 from lockstep.router.requests.generation import Generation
+from lockstep.router.requests.proof import own_text
 from lockstep.router.requests.request import DecodedToken
 from lockstep.router.text.tokenizer import Tokenizer
 
@@ -15,12 +16,7 @@ class Logprobs:
     named_by_id: bool = False
 
     def name(self, token: DecodedToken) -> str:
-        """A token's own text, whatever its context. As at OpenAI, part of a character is spelt `bytes:\\xe2\\x80`."""
-        if self.named_by_id:
-            return f"token_id:{token.id}"
-        if (text := self.tokenizer.token_text[token.id]) is not None:
-            return text
-        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in self.tokenizer.token_bytes[token.id])
+        return f"token_id:{token.id}" if self.named_by_id else own_text(self.tokenizer, token.id)
 
     def with_bytes(self, token: DecodedToken) -> TokenLogprob:
         return {**self._score(token), "top_logprobs": [self._score(other) for other in token.top[: self.top_n]]}
