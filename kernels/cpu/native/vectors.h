@@ -60,12 +60,11 @@ INLINE float sum_over(Index count, Term term) {
   for (Index i = 0; i < count; i += kSumLanes) {
     UNROLL for (int part = 0; part < kSumLanes / kLanes; part++) sums[part] += term(i + part * kLanes);
   }
-  float lanes[kSumLanes];
-  std::memcpy(lanes, sums, sizeof lanes);
-  UNROLL for (int half = kSumLanes / 2; half > 0; half /= 2) {
-    UNROLL for (int i = 0; i < half; i++) lanes[i] += lanes[i + half];
+  UNROLL for (int half = kSumLanes / kLanes / 2; half > 0; half /= 2) {
+    UNROLL for (int part = 0; part < half; part++) sums[part] += sums[part + half];
   }
-  return lanes[0];
+  UNROLL for (int half = kLanes / 2; half > 0; half /= 2) sums[0] += __builtin_shuffle(sums[0], indices_from(0) ^ half);
+  return sums[0][0];
 }
 
 template <class Term>
