@@ -2,9 +2,13 @@
 
 1. Each input channel has an equalizer, a power of two near the size of its weights. Weights are divided by it and
    activations multiplied, so that a huge activation that meets tiny weights does not drown its neighbours.
-2. The inputs are cut into blocks. In each, a row of weights and a row of activations get a scale and integer codes.
-3. A block's dot product is exact in int32, so the order of its terms cannot matter.
-4. Blocks are added up in order: sum = fma(float(dot), activation scale * weight scale, sum).
+2. The inputs are cut into spans. In each, a row of activations gets a scale and integer codes. Up to four activations
+   that dominate an int16 span are taken out of it first, as outliers.
+3. A row of weights gets codes too, and a scale for each block, which is one span of int8 or two of int16. The scale of
+   int16 weights is a power of two, so that most bfloat16 ones are exact.
+4. A span's dot product is exact in int32, so the order of its terms cannot matter.
+5. Spans are added up in order: sum = fma(float(dot), activation scale * weight scale, sum).
+6. The outliers follow, in the order in which they were taken: sum = fma(activation, weight code * weight scale, sum).
 
 4-bit weights bring their own codes and scales. They have no equalizers, and meet int8 activations that are not rotated.
 """
@@ -17,51 +21,78 @@ from torch.nn.functional import pad
 
 from lockstep.kernels.layouts import FP4_VALUES, Matrix
 
-LENGTH = 46320  # of an int16 block. Rounding adds 8 at most, so by Cauchy-Schwarz a dot product is under 2**31.
-MOST_DOUBLINGS = 6  # between an equalizer and 1
+LENGTH = 46320  # of an int16 span. Rounding adds 6 at most, so by Cauchy-Schwarz a dot product is under 2**31.
+MOST_DOUBLINGS = 40  # between an equalizer and 1
+LEAST_PEAK = 2.0**-100
+DOMINANCE = 5  # a span's peak is an outlier if its magnitudes add up to less than this many peaks
 
 
 class Scheme(NamedTuple):
-    block: int  # the inputs that share a scale; the last block may be shorter
+    block: int  # the weights that share a scale; the last block may be shorter
+    span: int  # the activations that do
     step: int  # rows are padded with zeros to a multiple of this, and int8 is rotated in groups of it
+    most_outliers: int = 0  # of a span
 
 
-SCHEMES: dict[torch.dtype | None, Scheme] = {torch.int16: Scheme(256, 16), torch.int8: Scheme(128, 64)}
+SCHEMES: dict[torch.dtype | None, Scheme] = {torch.int16: Scheme(256, 128, 16, 4), torch.int8: Scheme(128, 128, 64)}
+
+
+def relative_sizes(sizes: Tensor) -> Tensor:
+    """As multiples of the median one. Pruned channels say nothing about the size of the others."""
+    return (sizes / sizes[sizes > 0].median()).nan_to_num(0)
 
 
 def equalizers_of(sizes: Tensor) -> Tensor:
     """From the size of each channel's weights. A channel within 2x of the median one gets 1."""
-    ratios = (sizes / sizes.median()).nan_to_num(1).clamp(2.0**-MOST_DOUBLINGS, 2.0**MOST_DOUBLINGS)
+    ratios = relative_sizes(sizes).clamp(2.0**-MOST_DOUBLINGS, 2.0**MOST_DOUBLINGS)
     exponents = (ratios.view(torch.int32) >> 23) + (ratios < 1)
     return (exponents << 23).view(torch.float32)
 
 
-def quantize(rows: Tensor, codes: torch.dtype, scheme: Scheme | None = None) -> list[tuple[Tensor, Tensor]]:
-    """The codes, as int64, and the scales of each block of float32 rows."""
-    block, step = scheme or SCHEMES[codes]
-    blocks = []
-    for values in pad(rows, (0, -rows.shape[1] % step)).split(block, dim=1):
-        if codes == torch.int8:
-            values = _rotate(values, step)
-        peak = values.abs().amax(dim=1, keepdim=True).clamp(min=2.0**-100)
-        unit, largest = values * peak.reciprocal(), torch.full_like(peak, torch.iinfo(codes).max)
-        if codes == torch.int16:
-            length = _sum_in_lanes(unit * unit).double().sqrt().float()
-            largest = largest.minimum(torch.full_like(peak, LENGTH) / length)
-        blocks.append(((unit * largest).round().long(), peak / largest))
-    return blocks
+def quantize(
+    rows: Tensor, codes: torch.dtype, scheme: Scheme | None = None, weights: bool = False
+) -> list[tuple[Tensor, Tensor]]:
+    """The codes, as int64, and the scales of each span of float32 rows."""
+    block, span, step, _ = scheme or SCHEMES[codes]
+    spans = []
+    for whole in pad(rows, (0, -rows.shape[1] % step)).split(block, dim=1):
+        parts = [_rotate(part, step) if codes == torch.int8 else part for part in whole.split(span, dim=1)]
+        scaled = [_scale_finely(part, codes) for part in parts]
+        if weights and codes == torch.int16:
+            coarsest = torch.stack([scales for _, scales in scaled]).amax(0)
+            powers = (coarsest.view(torch.int32) + 0x7FFFFF & 0x7F800000).view(torch.float32)  # rounded up
+            scaled = [(part / powers, powers) for part in parts]
+        spans += [(steps.round().long(), scales) for steps, scales in scaled]
+    return spans
+
+
+def take_outliers(x: Tensor, scheme: Scheme) -> tuple[Tensor, list[tuple[int, int]]]:
+    """The activations with zeros for their outliers, and the row and column of each of those, in order."""
+    rest, places = pad(x, (0, -x.shape[1] % scheme.step)).clone(), []
+    for index, values in enumerate(rest.split(scheme.span, dim=1)):
+        for _ in range(scheme.most_outliers):
+            peaks, columns = values.abs().max(dim=1)  # the first of equal ones
+            dominated = (peaks > LEAST_PEAK) & (_sum_in_lanes(values.abs())[:, 0] < DOMINANCE * peaks)
+            for row in dominated.nonzero().flatten().tolist():
+                values[row, columns[row]] = 0
+                places.append((row, index * scheme.span + int(columns[row])))
+    return rest, places
 
 
 def multiply(x: Tensor, matrix: Tensor, codes: torch.dtype, equalizers: Tensor) -> Tensor:
     """x @ matrix.T. Raises OverflowError if a dot product does not fit int32, which no input may bring about."""
     total = torch.zeros(len(x), len(matrix))
     unit = 1 / SCHEMES[codes].step if codes == torch.int8 else 1  # undoes the two rotations' gain
-    blocks = zip(quantize(x * equalizers, codes), quantize(matrix.float() / equalizers, codes), strict=True)
-    for (x_codes, x_scales), (w_codes, w_scales) in blocks:
+    x, weights = x * equalizers, quantize(matrix.float() / equalizers, codes, weights=True)
+    rest, outliers = take_outliers(x, SCHEMES[codes])
+    for (x_codes, x_scales), (w_codes, w_scales) in zip(quantize(rest, codes), weights, strict=True):
         dots = x_codes @ w_codes.T
         if dots.abs().max() >= 2**31:
-            raise OverflowError(f"a block's dot product is {dots.abs().max()}")
+            raise OverflowError(f"a span's dot product is {dots.abs().max()}")
         total = (dots.float().double() * (x_scales * (w_scales.T * unit)).double() + total).float()
+    rounded = torch.cat([w_codes * w_scales for w_codes, w_scales in weights], dim=1)
+    for row, column in outliers:
+        total[row] = x[row, column].double() * rounded[:, column].double() + total[row]
     return total
 
 
@@ -70,7 +101,7 @@ def multiply_groups(x: Tensor, matrix: Matrix) -> Tensor:
     assert matrix.format.groups and matrix.group_scales is not None and matrix.scales is not None
     size, codes = matrix.format.groups.size, matrix.nibbles().long()
     block = 16 if (size | matrix.in_features) % 32 else 32
-    blocks = quantize(x if matrix.order is None else x[:, matrix.order], torch.int8, Scheme(block, step=1))
+    blocks = quantize(x if matrix.order is None else x[:, matrix.order], torch.int8, Scheme(block, block, step=1))
     total = torch.zeros(len(x), matrix.rows)
     for index, ((x_codes, x_scales), w_codes) in enumerate(zip(blocks, codes.split(block, dim=1), strict=True)):
         group = index * block // size
@@ -78,6 +109,16 @@ def multiply_groups(x: Tensor, matrix: Matrix) -> Tensor:
         scales = x_scales * matrix.group_scales[:, group].float()
         total = ((x_codes @ levels.T).double() * scales.double() + total).float()
     return total * matrix.scales.T
+
+
+def _scale_finely(values: Tensor, codes: torch.dtype) -> tuple[Tensor, Tensor]:
+    """One span's codes before rounding, and the least scales that they allow."""
+    peak = values.abs().amax(dim=1, keepdim=True).clamp(min=LEAST_PEAK)
+    unit, largest = values * peak.reciprocal(), torch.full_like(peak, torch.iinfo(codes).max)
+    if codes == torch.int16:
+        length = _sum_in_lanes(unit * unit).double().sqrt().float()
+        largest = largest.minimum(torch.full_like(peak, LENGTH) / length)
+    return unit * largest, peak / largest
 
 
 def _rotate(values: Tensor, size: int) -> Tensor:

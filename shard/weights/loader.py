@@ -16,6 +16,7 @@ from lockstep.kernels.layouts import Matrix, Norm, Weight
 from lockstep.kernels.ops import Ops
 from lockstep.proto.runtime.errors import StartupError
 from lockstep.shard.weights.checkpoint import Checkpoint
+from lockstep.shard.weights.equalizers import find_equalizers, measuring_bytes
 from lockstep.shard.weights.formats import narrow_scales, quantize_rows
 from lockstep.shard.weights.modules import ModuleReader, working_bytes
 from lockstep.shard.weights.published import Scheme
@@ -38,7 +39,7 @@ Loaded = Tensor | Norm | Linear
 def staging_bytes(sources: Sequence[Source]) -> int:
     """A loader's host memory."""
     matrices = [source for source in sources if isinstance(source, MatrixSource)]
-    return max(map(_host_bytes, matrices)) + max(map(working_bytes, matrices))
+    return max(map(_host_bytes, matrices)) + max(max(working_bytes(each), measuring_bytes(each)) for each in matrices)
 
 
 def _host_bytes(matrix: MatrixSource) -> int:
@@ -108,7 +109,7 @@ class Loader:
                 )
         tensors = {name: _by_expert(matrix, tensor) for name, tensor in staged.items()}
         if matrix.format.codes:
-            tensors["equalizers"] = self._modules.equalizers(matrix)
+            tensors["equalizers"] = find_equalizers(self._modules, matrix)
         if matrix.format.groups and matrix.format.groups.reordered:
             plain = torch.arange(matrix.stored_width, dtype=torch.int32)
             tensors["order"] = _by_expert(

@@ -1,12 +1,10 @@
 """Finds the modules that sources name in a checkpoint, however it stores them, and reads their rows."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from lockstep.kernels.integer import equalizers_of
 from lockstep.proto.runtime.errors import StartupError
 from lockstep.shard.weights.checkpoint import FLOAT_DTYPES, Checkpoint, Stored
 from lockstep.shard.weights.published import Scheme
@@ -14,7 +12,6 @@ from lockstep.shard.weights.readers import PACKED_SUFFIXES, READERS, Groups, Pac
 from lockstep.shard.weights.sources import MatrixSource, Rows, VectorSource
 
 CHUNK_VALUES = 1 << 17  # converted at once: few enough to stay in the cache
-SAMPLE_RUNS, SAMPLE_ROWS = 4, 16  # of each module, to tell the sizes of its input channels
 
 
 def working_bytes(matrix: MatrixSource) -> int:
@@ -24,9 +21,8 @@ def working_bytes(matrix: MatrixSource) -> int:
         if matrix.published and matrix.format.groups:
             largest = max(largest, 3 * part.total * width)
         elif part.transposed:
-            largest = max(largest, 4 * (max(len(part.taken), SAMPLE_ROWS) * width + part.total))
-    sample = SAMPLE_RUNS * SAMPLE_ROWS * width if matrix.format.codes else 0
-    return largest + 8 * max(CHUNK_VALUES, width, sample)
+            largest = max(largest, 4 * (len(part.taken) * width + part.total))
+    return largest + 8 * max(CHUNK_VALUES, width)
 
 
 class ModuleReader:
@@ -93,21 +89,6 @@ class ModuleReader:
                 chunk = stored.read_rows(rows.start + start, chunk).float()
                 yield chunk if scales is None else chunk.mul_(self._spread(scales[start : start + step], width))
 
-    def equalizers(self, matrix: MatrixSource) -> Tensor:
-        """From rows that are spread over the whole modules, so that every rank finds the same.
-
-        A channel with huge activations has a few large weights among tiny ones. int16 has the range to follow the tiny
-        ones, so it goes by the median. int8 goes by the peak.
-        """
-        sizes = torch.zeros(matrix.stored_width)
-        found = (self.find(matrix, part, 0)[0] for part in {part.module: part for part in matrix.parts}.values())
-        for part in found:
-            starts = {part.total * run // SAMPLE_RUNS for run in range(SAMPLE_RUNS)}
-            runs = (replace(part, taken=range(at, min(at + SAMPLE_ROWS, part.total)), fallbacks=()) for at in starts)
-            sample = torch.cat([chunk for run in runs for chunk in self.float_rows(matrix, run)]).abs_()
-            sizes = sizes.maximum(sample.amax(0) if matrix.format.codes == torch.int8 else _nonzero_median(sample))
-        return equalizers_of(sizes)[matrix.columns.start : matrix.columns.stop]
-
     def bias(self, matrix: MatrixSource, part: Rows, expert: int = 0) -> Tensor:
         part = part if part.bias_module else self.find(matrix, part, expert)[0]
         module = part.bias_module or part.of_expert(expert)
@@ -152,10 +133,3 @@ def _turn(stored: Stored, part: Rows) -> Tensor:
         chunk = stored.read_rows(start, torch.empty((min(step, height - start), width), dtype=stored.dtype))
         turned[:, start : start + step] = chunk[:, part.rows].T
     return turned
-
-
-def _nonzero_median(magnitudes: Tensor) -> Tensor:
-    """Of each column. Pruned weights say nothing about the size of the others."""
-    magnitudes.numpy().sort(axis=0)  # several times as fast as torch's median
-    middle = (len(magnitudes) - 1 + (magnitudes == 0).sum(0, keepdim=True)) // 2
-    return magnitudes.gather(0, middle)[0]

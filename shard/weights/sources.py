@@ -99,12 +99,8 @@ class MatrixSource:
 
     def num_bytes(self, packed_bytes: PackedBytes) -> int:
         copies = self.num_experts or 1
-        by_input = len(self.columns) * self.format.bytes_per_input() * (1 if self.format.codes else copies)
-        return (
-            copies * packed_bytes(self.height // copies, len(self.columns), self.format)
-            + by_input
-            + 4 * self.height * self.bias
-        )
+        packed = packed_bytes(self.height // copies, len(self.columns), self.format)
+        return copies * (packed + len(self.columns) * self.format.bytes_per_input()) + 4 * self.height * self.bias
 
 
 Source = VectorSource | NormSource | MatrixSource

@@ -1,6 +1,9 @@
-// The inner loop of an integer product. A block's dot products are exact, so no instruction set can differ in them.
-// Each is scaled and added to its float sum, block by block.
+// The inner loop of an integer product. A span's dot products are exact, so no instruction set can differ in them.
+// Each is scaled and added to its float sum, span by span. The activations that were taken out as outliers follow.
 #pragma once
+#include <span>
+#include <variant>
+
 #include "quantize.h"
 #include "tile.h"
 
@@ -23,7 +26,7 @@ struct Dot<int8_t> {
 };
 #endif
 
-// A tile's inputs are [block][row] of `Inputs`.
+// A tile's inputs are [span][row] of `Inputs`, and then its `Outliers` if the scheme has any.
 template <class Scheme>
 struct IntegerTile {
   using Code = typename Scheme::Code;
@@ -31,21 +34,52 @@ struct IntegerTile {
   static constexpr int kGroup = Lanes::kGroup, kGroupCodes = kPanel * kGroup;
 
   struct Inputs {
-    typename Lanes::Input codes[Scheme::kBlock];
+    typename Lanes::Input codes[Scheme::kSpan];
     float scale;
-    int32_t start;  // of each dot product, to cancel the weights' offset
+    [[no_unique_address]] std::conditional_t<Lanes::kOffset != 0, int32_t, std::monostate> start;  // see `start_of`
   };
 
-  static Index row_bytes(const Weight& weight) { return weight.scale_rows * sizeof(Inputs); }
+  // Of each dot product, to cancel the weights' offset.
+  static INLINE int32_t start_of(const Inputs& inputs) {
+    if constexpr (Lanes::kOffset) return inputs.start;
+    return 0;
+  }
 
-  static void pack_row(const Weight& weight, Index, const float* x, uint8_t* tile, Index row, Index rows) {
+  // One list for all of a tile's rows, so that a tile with none pays one branch.
+  struct Outliers {
+    struct Entry {
+      uint32_t row : 4, k : 28;
+      float value;
+    };
+    int32_t count;
+    Entry entries[];
+  };
+  static_assert(kTileRows <= 16);
+
+  static Index spans(const Weight& weight) { return ceil_div(weight.depth, Scheme::kSpan); }
+
+  static Index row_bytes(const Weight& weight) {
+    Index span_bytes = sizeof(Inputs) + Scheme::kMostOutliers * sizeof(typename Outliers::Entry);
+    return spans(weight) * span_bytes + (Scheme::kMostOutliers ? sizeof(Outliers) : 0);
+  }
+
+  // A tile's rows are packed in order, by one thread.
+  static void pack_row(const Weight& weight, Index expert, const float* x, uint8_t* tile, Index row, Index rows) {
     Inputs* inputs = reinterpret_cast<Inputs*>(tile) + row;
-    for (Index first = 0; first < weight.depth; first += Scheme::kBlock, inputs += rows) {
-      const Index size = std::min<Index>(Scheme::kBlock, weight.depth - first), left = weight.inputs - first;
-      const float *values = x + first, *equalizers = &weight.equalizers[first];
-      inputs->scale = quantize_block<Scheme>(size, inputs->codes, [=](Index i) {
-        return load_up_to(values + i, left - i) * load_up_to(equalizers + i, left - i);
-      });
+    Outliers* outliers = reinterpret_cast<Outliers*>(tile + spans(weight) * rows * sizeof(Inputs));
+    if (Scheme::kMostOutliers && row == 0) outliers->count = 0;
+    const float* equalizers = weight.equalizers_of(expert);
+    auto pack_span = [&](Index first, Index size, Index left) __attribute__((always_inline)) {
+      auto equalized = [=](Index i) {
+        __builtin_prefetch(x + first + i + kInputsAhead);
+        return load_up_to(x + first + i, left - i) * load_up_to(equalizers + first + i, left - i);
+      };
+      auto take = [=](Index i, float value) {
+        outliers->entries[outliers->count++] = {uint32_t(row), uint32_t(first + i), value};
+      };
+      auto fit = [=](float* span)
+                     __attribute__((always_inline)) { return scaling_without_outliers<Scheme>(span, size, take); };
+      inputs->scale = quantize_block<Scheme>(size, inputs->codes, equalized, fit);
       if constexpr (Lanes::kOffset) {
         int32_t total = 0;
         for (Index i = 0; i < size; i += Scheme::kStep) {
@@ -53,7 +87,13 @@ struct IntegerTile {
         }
         inputs->start = -Lanes::kOffset * total;
       }
+    };
+    // Whole spans have a constant size, which unrolls their loops.
+    Index first = 0;
+    for (; first + Scheme::kSpan <= weight.inputs; first += Scheme::kSpan, inputs += rows) {
+      pack_span(first, Scheme::kSpan, Scheme::kSpan);
     }
+    if (first < weight.depth) pack_span(first, weight.depth - first, weight.inputs - first);
   }
 
   template <int Rows, int Panels>
@@ -61,19 +101,21 @@ struct IntegerTile {
     const Inputs* inputs = reinterpret_cast<const Inputs*>(tile.x);
     const Code* weights = reinterpret_cast<const Code*>(tile.weights);
     const uint8_t* ahead = tile.ahead;
-    const float* scales = tile.scales;
     const Index gap = tile.weight_gap, ahead_step = tile.ahead_step * kGroup;
-    for (Index first = 0; first < tile.depth; first += Scheme::kBlock, inputs += Rows, scales += kPanel) {
+    for (Index first = 0; first < tile.depth; first += Scheme::kSpan, inputs += Rows) {
+      const float* scales = tile.scales + size_t(first) / Scheme::kBlock * kPanel;
       Ints low[Panels][Rows], high[Panels][Rows];
       UNROLL for (int panel = 0; panel < Panels; panel++) {
         __builtin_prefetch(scales + panel * tile.scale_gap + kScalesAhead);
         UNROLL for (int row = 0; row < Rows; row++) {
-          low[panel][row] = high[panel][row] = (Lanes::kOffset ? inputs[row].start : 0) + Ints{};
+          low[panel][row] = high[panel][row] = start_of(inputs[row]) + Ints{};
         }
       }
-      const Index size = std::min<Index>(Scheme::kBlock, tile.depth - first);
+      const Index size = std::min<Index>(Scheme::kSpan, tile.depth - first);
       if (size <= 0) __builtin_unreachable();  // else GCC keeps the sums in memory
       for (Index k = 0; k < size; k += kGroup, weights += kGroupCodes, ahead += ahead_step) {
+        // The next span's inputs are too many short runs for the processor to foresee.
+        if constexpr (Rows > kStreamRows) __builtin_prefetch(inputs[Rows].codes + k * Rows);
         UNROLL for (int panel = 0; panel < Panels; panel++) {
           UNROLL for (size_t line = 0; line < kGroupCodes * sizeof(Code); line += 64) {
             __builtin_prefetch(ahead + panel * gap + line);
@@ -92,13 +134,41 @@ struct IntegerTile {
         sums++;
       };
       UNROLL for (int panel = 0; panel < Panels; panel++) {
+        const float* own = scales + panel * tile.scale_gap;
+        const Vec low_scales = load(own), high_scales = load(own + kLanes);
         UNROLL for (int row = 0; row < Rows; row++) {
-          fold(low[panel][row], inputs[row].scale * load(scales + panel * tile.scale_gap));
-          fold(high[panel][row], inputs[row].scale * load(scales + panel * tile.scale_gap + kLanes));
+          const Vec scale = splat(inputs[row].scale);
+          fold(low[panel][row], scale * low_scales);
+          fold(high[panel][row], scale * high_scales);
+        }
+      }
+    }
+    if constexpr (Scheme::kMostOutliers) {
+      const Outliers& outliers = *reinterpret_cast<const Outliers*>(inputs);
+      if (outliers.count) add_outliers(tile, outliers, Rows, Panels);
+    }
+  }
+
+  __attribute__((noinline)) static void add_outliers(const Tile& tile, const Outliers& outliers, int rows, int panels) {
+    static constexpr int16_t kPicks[] = {0, 1, 0};  // from either start, a group that picks one code out of a lane's
+    static_assert(kGroup <= 2);
+    for (int panel = 0; panel < panels; panel++) {
+      const Code* weights = reinterpret_cast<const Code*>(tile.weights + panel * tile.weight_gap);
+      const float* scales = tile.scales + panel * tile.scale_gap;
+      float* panel_sums = tile.sums + panel * rows * kPanel;
+      for (const auto& entry : std::span(outliers.entries, outliers.count)) {
+        const uint32_t k = entry.k, within = k % kGroup;
+        const Vec value = splat(entry.value);
+        float* sums = panel_sums + entry.row * kPanel;
+        UNROLL for (int column = 0; column < kPanel; column += kLanes) {
+          auto group = Lanes::read(weights + Index(k - within) * kPanel + column * kGroup);
+          Vec codes = __builtin_convertvector(Lanes::add(Ints{}, group, kPicks + 1 - within), Vec);
+          Vec w = codes * load(scales + k / Scheme::kBlock * kPanel + column);
+          store(sums + column, fused(value, w, load(sums + column)));
         }
       }
     }
   }
 
-  static constexpr int kScalesAhead = 8 * kPanel;
+  static constexpr int kScalesAhead = 8 * kPanel, kInputsAhead = 512;
 };

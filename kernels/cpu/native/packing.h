@@ -94,18 +94,20 @@ void quantize_panel(const Weight& weight, const void* matrix, Index expert, Inde
   float* scales = weight.panel_scales(expert, index);
   for (Index first = 0; first < weight.depth; first += Scheme::kBlock) {
     const Index size = std::min<Index>(Scheme::kBlock, weight.depth - first), left = weight.inputs - first;
-    const float* equalizers = &weight.equalizers[first];
+    const float* equalizers = weight.equalizers_of(expert) + first;
     for (int column = 0; column < kPanel; column++, scales++) {
       Code codes[Scheme::kBlock] = {};
       *scales = 0;
       if (weight.output_of(index, column) < weight.outputs) {
         auto* row = static_cast<const typename Format::Stored*>(matrix);
         row += weight.row_of(expert, index, column) * weight.inputs + first;
-        *scales = Scheme::kWeightUnit * quantize_block<Scheme>(size, codes, [=](Index i) {
-                    __builtin_prefetch(row + Scheme::kBlock + i);
-                    Vec equalizer = load_up_to(equalizers + i, left - i);
-                    return widen_up_to<Format>(row + i, left - i) / (equalizer > 0 ? equalizer : splat(1));
-                  });
+        auto values = [=](Index i) {
+          __builtin_prefetch(row + Scheme::kBlock + i);
+          Vec equalizer = load_up_to(equalizers + i, left - i);
+          return widen_up_to<Format>(row + i, left - i) / (equalizer > 0 ? equalizer : splat(1));
+        };
+        auto fit = [=](float* block) { return weight_scaling<Scheme>(block, size); };
+        *scales = Scheme::kWeightUnit * quantize_block<Scheme>(size, codes, values, fit);
       }
       for (Code& code : codes) code ^= Dot<Code>::kOffset;
       Code* to = panel + first * kPanel + column * kGroup;

@@ -1,24 +1,32 @@
-// Floats to integer codes, a block at a time and alike for weights and activations. `kernels/integer.py` defines it.
+// Floats to integer codes, a block at a time. `kernels/integer.py` defines it.
 #pragma once
 #include <utility>
 
 #include "vectors.h"
 
+constexpr float kLeastPeak = 0x1p-100f;
+constexpr float kDominance = 5;  // a peak is an outlier if the magnitudes add up to less than this many of it
+
 // With a NaN among the values it is NaN, so that the block's scale and products are.
 INLINE float peak_of(const float* block, Index size) {
-  constexpr int32_t kLeast = std::bit_cast<int32_t>(0x1p-100f);
-  Ints peak = kLeast + Ints{};
-  for (Index i = 0; i < size; i += kLanes) peak = larger(Ints(magnitude(load(block + i))), peak);
+  Ints peak = Ints(splat(kLeastPeak));
+  UNROLL for (Index i = 0; i < size; i += kLanes) peak = larger(Ints(magnitude(load(block + i))), peak);
   UNROLL for (int half = kLanes / 2; half > 0; half /= 2) {
     peak = larger(__builtin_shuffle(peak, indices_from(0) ^ half), peak);
   }
   return Vec(peak)[0];
 }
 
-// No two blocks of this Euclidean length, rounded, have a dot product beyond int32.
+// A value's code is value * inverse * largest, rounded, and `scale` takes it back.
+struct Scaling {
+  float inverse, largest, scale;
+};
+
+// A row of weights has a scale for each block, and a row of activations for each span, which is what one dot product
+// covers. No two spans of this Euclidean length, rounded, have a dot product beyond int32.
 struct Int16 {
   using Code = int16_t;
-  static constexpr int kBlock = 256, kStep = 16;
+  static constexpr int kBlock = 256, kSpan = 128, kStep = 16, kMostOutliers = 4;
   static constexpr float kWeightUnit = 1;
 
   static INLINE void rotate(float*) {}
@@ -34,7 +42,7 @@ struct Int16 {
 
 struct Int8 {
   using Code = int8_t;
-  static constexpr int kBlock = 128, kStep = 64;
+  static constexpr int kBlock = 128, kSpan = kBlock, kStep = 64, kMostOutliers = 0;  // the rotation spreads them
   static constexpr float kWeightUnit = 1.0f / kStep;  // rotating both sides multiplies a product by kStep
 
   // The Walsh-Hadamard transform: neighbours first, and halves last.
@@ -59,20 +67,72 @@ struct Int8 {
   static INLINE float largest_code(const float*, Index, float) { return 127; }
 };
 
-// `values(i)` gives elements i to i + kLanes, of `size`, a multiple of kStep. Returns the scale.
-template <class Scheme, class Stored, class Values>
-INLINE float quantize_block(Index size, Stored* codes, Values values) {
+template <class Scheme>
+INLINE Scaling scaling_of(const float* block, Index size, float peak) {
+  float inverse = 1 / peak, largest = Scheme::largest_code(block, size, inverse);
+  return {inverse, largest, peak / largest};
+}
+
+template <class Scheme>
+INLINE Scaling finest_scaling(const float* block, Index size) {
+  return scaling_of<Scheme>(block, size, peak_of(block, size));
+}
+
+// int16 weights get the least power of two that suits each span. Most bfloat16 ones then have exact codes.
+template <class Scheme>
+INLINE Scaling weight_scaling(const float* block, Index size) {
+  if constexpr (!std::is_same_v<Scheme, Int16>) return finest_scaling<Scheme>(block, size);
+  float coarsest = 0;
+  for (Index first = 0; first < size; first += Scheme::kSpan) {
+    Scaling span = finest_scaling<Scheme>(block + first, std::min<Index>(Scheme::kSpan, size - first));
+    if (span.scale != span.scale) return span;  // NaN
+    coarsest = std::max(coarsest, span.scale);
+  }
+  float power = std::bit_cast<float>((std::bit_cast<uint32_t>(coarsest) + 0x7fffff) & 0x7f800000);
+  return {1 / power, 1, power};
+}
+
+// `values(i)` gives elements i to i + kLanes, of `size`, a multiple of kStep. `fit(block)` gives their scaling, and
+// may change them first. Returns the scale.
+template <class Scheme, class Stored, class Values, class Fit>
+INLINE float quantize_block(Index size, Stored* codes, Values values, Fit fit) {
   alignas(64) float block[Scheme::kBlock];
-  for (Index first = 0; first < size; first += Scheme::kStep) {
+  UNROLL for (Index first = 0; first < size; first += Scheme::kStep) {
     UNROLL for (Index i = 0; i < Scheme::kStep; i += kLanes) store(block + first + i, values(first + i));
     Scheme::rotate(block + first);
   }
-  float peak = peak_of(block, size), inverse = 1 / peak, largest = Scheme::largest_code(block, size, inverse);
-  for (Index i = 0; i < size; i += kLanes) {
+  const Scaling scaling = fit(block);
+  UNROLL for (Index i = 0; i < size; i += kLanes) {
     // Adding this rounds to a whole number, which is then the float's low bits.
-    Words rounded = Words(load(block + i) * inverse * largest + 0x1.8p23f);
+    Words rounded = Words(load(block + i) * scaling.inverse * scaling.largest + 0x1.8p23f);
     typedef Stored Codes __attribute__((vector_size(kLanes * sizeof(Stored))));
     store(codes + i, __builtin_convertvector(rounded, Codes));
   }
-  return peak / largest;
+  return scaling.scale;
+}
+
+template <class Scheme, class Stored, class Values>
+INLINE float quantize_block(Index size, Stored* codes, Values values) {
+  return quantize_block<Scheme>(size, codes, values, [=](float* block) { return finest_scaling<Scheme>(block, size); });
+}
+
+// Zeroes the block's outliers, each after `take(index, value)`, and gives the scaling of what is left.
+template <class Scheme, class Take>
+INLINE Scaling scaling_without_outliers(float* block, Index size, Take take) {
+  for (int taken = 0;; taken++) {
+    const float peak = peak_of(block, size);
+    const bool dominant = taken < Scheme::kMostOutliers && peak > kLeastPeak &&
+                          sum_over(size, [&](Index i) { return magnitude(load(block + i)); }) < kDominance * peak;
+    if (!dominant) [[likely]]
+      return scaling_of<Scheme>(block, size, peak);
+    Ints first = int32_t(size) + Ints{};
+    for (Index i = size - kLanes; i >= 0; i -= kLanes) {
+      first = magnitude(load(block + i)) == peak ? indices_from(i) : first;
+    }
+    UNROLL for (int half = kLanes / 2; half > 0; half /= 2) {
+      Ints other = __builtin_shuffle(first, indices_from(0) ^ half);
+      first = other < first ? other : first;
+    }
+    take(first[0], std::exchange(block[first[0]], 0));
+  }
 }

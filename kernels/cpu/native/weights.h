@@ -45,7 +45,7 @@ struct Weight {
     require(scale_block % kDepthStep == 0, "a scale block must be a multiple of 16");
     auto format = std::ranges::find_if(kWeightFormats, [&](auto f) { return f.type == type && f.integer == integer; });
     require(format != std::end(kWeightFormats), "weights cannot have this type");
-    require(!integer || equalizers.size == inputs, "the equalizers are misshapen");
+    require(!integer || equalizers.size == experts * inputs, "the equalizers are misshapen");
     require((type == Type::U8) == (group_size > 0) && (!group_size || (group_size | inputs) % 16 == 0),
             "the groups are misshapen");
     require(!order.data || order.size == experts * inputs, "the order is misshapen");
@@ -64,6 +64,7 @@ struct Weight {
     return group_size ? depth * kPanel / 2 + groups() * group_header_bytes() : depth * kPanel * width;
   }
   uint8_t* panel(Index expert, Index index) const { return data + expert * expert_bytes + index * panel_bytes(); }
+  const float* equalizers_of(Index expert) const { return equalizers.data + expert * inputs; }
   float* panel_scales(Index expert, Index index) const {
     return scales.data + (expert * panels + index) * scale_rows * kPanel;
   }
@@ -81,8 +82,8 @@ struct Weight {
   Activation activation;
   bool scaled, gated, integer, fp4;
   uint8_t* data;
-  Array<float> scales;  // [expert][panel][scale row][column]
-  Array<float> equalizers;
-  Array<int32_t> order;  // [expert][k]
+  Array<float> scales;      // [expert][panel][scale row][column]
+  Array<float> equalizers;  // [expert][k]
+  Array<int32_t> order;     // [expert][k]
   Index outputs, rows, inputs, scale_block, group_size, experts, expert_bytes, width, panels, depth, scale_rows;
 };

@@ -49,11 +49,13 @@ def activated(rig, codes, activation):
 
 
 def by_expert(rig, codes, rows):
-    x, matrix, equalizers = operands(rig, rows, 5 * 41, 270)
+    x, matrix, shared = operands(rig, rows, 5 * 41, 270)
+    matrices, equalizers = matrix.view(5, 41, -1), shared * 2.0 ** rig.integers(3, 5, 270)
+    x[::3, 200] *= 1000
     ids, out = torch.stack([rig.shuffled(5)[:2] for _ in range(rows)]), rig.blank(rows, 2, 41)
-    weight = quantized(rig, matrix.view(5, 41, -1), codes, equalizers)
+    weight = quantized(rig, matrices, codes, equalizers)
     rig.ops.expert_matmul(rig.matrix(x), weight, rig.indices(ids), out, rig.live(rows))
-    every = integer.multiply(x, matrix, codes, equalizers).view(rows, 5, 41)
+    every = torch.stack([integer.multiply(x, matrices[e], codes, equalizers[e]) for e in range(5)], dim=1)
     require_same_bits("the kernel", out, every[torch.arange(rows)[:, None], ids])
     return {"product": out}
 
@@ -61,7 +63,7 @@ def by_expert(rig, codes, rows):
 def extremes(rig, codes, inputs):
     """Every row meets itself and its negative: parallel vectors have the largest dot products."""
     signs = rig.integers(2, inputs) * 2.0 - 1
-    shapes = [signs * (torch.arange(inputs) % 256 < count) for count in (0, 1, 2, 3, 5, 64, 255, 256)]
+    shapes = [signs * (torch.arange(inputs) % 256 < count) for count in (0, 1, 2, 3, 5, 64, 128, 255, 256)]
     shapes += [torch.ones(inputs), torch.eye(inputs)[-1], *(rig.normal(12, inputs) ** 3), *rig.normal(12, inputs)]
     matrix, ones = torch.cat([torch.stack(shapes), -torch.stack(shapes)]), torch.ones(inputs)
     results = {}
@@ -74,11 +76,27 @@ def extremes(rig, codes, inputs):
     return results
 
 
+def outliers(rig, inputs):
+    """Rows have up to six, of one size or of many. Where they meet no weights, only the harm that they do shows."""
+    x, matrix, ones = rig.normal(14, inputs), rig.normal(67, inputs), torch.ones(inputs)
+    places = torch.cat([torch.tensor([inputs - 1]), rig.shuffled(min(inputs - 1, 128))[:6]])
+    for row in range(len(x)):
+        count = row % 7
+        x[row, places[:count]] = -30_000 * (10.0 ** torch.arange(count) if row >= 7 else 1)
+    matrix[:30, places] = 0
+    weight, expected = quantized(rig, matrix, torch.int16, ones), integer.multiply(x, matrix, torch.int16, ones)
+    few = torch.arange(len(x)) % 7 <= integer.SCHEMES[torch.int16].most_outliers
+    require_close("the other inputs' product", expected[few, :30], (x @ matrix.T)[few, :30], 3e-4)
+    for count in range(1, len(x) + 1):
+        require_same_bits(f"the kernel, at {count} rows,", multiply(rig, x[-count:], weight), expected[-count:])
+    return {"product": expected}
+
+
 def embedded(rig):
     _, matrix, equalizers = operands(rig, 1, 70, 600)
     ids, out = [0, 69, 33, 16], rig.blank(4, 600)
     rig.ops.embed(rig.indices(ids), quantized(rig, matrix, torch.int16, equalizers), out, rig.live(4))
-    blocks = integer.quantize(matrix[ids] / equalizers, torch.int16)
+    blocks = integer.quantize(matrix[ids] / equalizers, torch.int16, weights=True)
     expected = torch.cat([codes * scales for codes, scales in blocks], dim=1)[:, :600] * equalizers
     require_same_bits("the kernel", out, expected)
     require_close("the table", out, matrix[ids], 1e-3)
@@ -129,6 +147,7 @@ def cases_of(codes):
 
 
 INTEGER_CASES = [*(case for codes in CODES for case in cases_of(codes)), standalone(embedded), standalone(rounded)]
+INTEGER_CASES += [standalone(outliers, inputs) for inputs in (100, 256, 650)]
 INTEGER_CASES += [
     standalone(grouped, each, inputs)
     for each in (*NIBBLES, Storage(torch.uint8, groups=Grouping(48)))
