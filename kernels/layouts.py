@@ -200,13 +200,17 @@ class KvCache:
     scale is then refitted to its codes by least squares, which leaves no error along the vector itself. That is where
     error costs most, since the queries that give a key weight point its way.
 
-    The CPU takes codes or float32, and a GPU floats or fp8.
+    Equalizers are powers of two that bring a head's channels to like sizes. Keys and values are stored times them.
+    `rope_and_store` divides the queries by those of the keys, and `attention` its output by those of the values.
+
+    The CPU takes codes or float32. A GPU takes floats or fp8, and no equalizers.
     """
 
     data: Annotated[
         Tensor, "kv[B, heads.kv, 2, BLOCK_TOKENS * heads.dim]", "(scales is not None) == (data.dtype in KV_CODES)"
     ]
     scales: Annotated[Tensor | None, "f32[B, heads.kv, 2, BLOCK_TOKENS]"] = None
+    equalizers: Annotated[Tensor | None, "f32[heads.kv, 2, heads.dim]"] = None
 
 
 @dataclass(frozen=True)

@@ -175,10 +175,10 @@ class Ops:
     ) -> None:
         """Rotate the queries in place, and write the rotated keys and the values to their slots.
 
-        A row of `qkv` is the query heads and then, with `store`, the key heads and the value heads. A row of `rotary`
-        is a position's cosines, then sines. They turn a head's first R dimensions, whose pairs are neighbours if
-        `interleaved`, and else R / 2 apart. `qk_norm` holds the weights of an RMS norm that is applied first to each
-        query head and each key head.
+        A row of `qkv` is the query heads and then, with `store`, the key heads and the value heads, which are not kept.
+        A row of `rotary` is a position's cosines, then sines. They turn a head's first R dimensions, whose pairs are
+        neighbours if `interleaved`, and else R / 2 apart. `qk_norm` holds the weights of an RMS norm that is applied
+        first to each query head and each key head.
 
         Nothing saturates. If a head's key or value is not finite, or would not be when read back, the key is stored as
         NaN and the value as something finite. So exactly the rows that attend to that slot become NaN, however the

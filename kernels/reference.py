@@ -128,12 +128,13 @@ class ReferenceOps(Ops):
             q, k = _rms_norm(q, eps) * qk_norm[0], _rms_norm(k, eps) * qk_norm[1]
         if rotary is not None:
             q, k = (_rotate(x, rotary[batch.positions[:n], None], interleaved) for x in (q, k))
-        qkv[:n, : heads.query * heads.dim] = q.flatten(1)
+        equalizers = _equalizers(cache, heads)
+        qkv[:n, : heads.query * heads.dim] = (q / equalizers[_kv_heads(heads), 0]).flatten(1)
         if not store:
             return
 
         blocks, offsets = _own_slots(batch)
-        kv = torch.stack([k, v], dim=2).float()  # [tokens, kv heads, 2, dim]
+        kv = (torch.stack([k, v], dim=2) * equalizers).float()  # [tokens, kv heads, 2, dim]
         dtype = cache.data.dtype
         fits = (kv if dtype in KV_CODES else kv.to(dtype)).isfinite().flatten(2).all(2, keepdim=True)
         kv = torch.where(fits[..., None], kv, 0)
@@ -159,7 +160,7 @@ class ReferenceOps(Ops):
         window: int | None = None,
         scoring: Scoring = PLAIN_SCORING,
     ) -> None:
-        kv_heads = (torch.arange(heads.query) + heads.offset) // heads.group
+        kv_heads = _kv_heads(heads)
         for sequence in range(int(batch.num_sequences)):
             rows = slice(*batch.query_starts[sequence : sequence + 2].tolist())
             positions = batch.positions[rows]
@@ -172,6 +173,7 @@ class ReferenceOps(Ops):
             if cache.scales is not None:
                 kv = kv * cache.scales[blocks, :, :, offsets, None]
             keys, values = kv[:, kv_heads].unbind(2)  # [context, query heads, dim]
+            values = values / _equalizers(cache, heads)[kv_heads, 1]
 
             queries = q[rows].double().unflatten(1, (heads.query, heads.dim))
             scores = torch.einsum("thd,chd->htc", queries, keys) * (scoring.scale or heads.dim**-0.5)
@@ -344,6 +346,14 @@ def _rotate(x: Tensor, angles: Tensor, interleaved: bool) -> Tensor:
     low, high, x = x[..., lows], x[..., highs], x.clone()
     x[..., lows], x[..., highs] = low * cos - high * sin, high * cos + low * sin
     return x
+
+
+def _kv_heads(heads: Heads) -> Tensor:
+    return (torch.arange(heads.query) + heads.offset) // heads.group
+
+
+def _equalizers(cache: KvCache, heads: Heads) -> Tensor:
+    return torch.ones(heads.kv, 2, heads.dim) if cache.equalizers is None else cache.equalizers
 
 
 def _by_slot(cache: KvCache) -> Tensor:

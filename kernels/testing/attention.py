@@ -118,6 +118,19 @@ def extreme_values(rig: Rig, layer: AttentionShape) -> Results:
     return {name: scene.step([Run(index, 0, scene.lengths[index])]) for index, name in enumerate(names)}
 
 
+def equalized(rig: Rig, layer: AttentionShape) -> Results:
+    """Channels of any sizes, with the equalizers that undo them, give the bits of plain ones."""
+    heads, scene, runs = layer.heads, Scene(rig, replace(layer, rotary_dim=0), [37]), [Run(0, 0, 37)]
+    plain = scene.step(runs)
+    sizes = 2.0 ** (rig.integers(61, heads.kv, 2, heads.dim) - 30)
+    by_query = sizes[(torch.arange(heads.query) + heads.offset) // heads.group]
+    scene.qkv[0] *= torch.cat([1 / by_query[:, 0], sizes[:, 0], sizes[:, 1]])
+    scene.cache = replace(scene.cache, equalizers=rig.put(1 / sizes))
+    attended = scene.step(runs).cpu() / by_query[:, 1].flatten()
+    require_same_bits("equalizing", attended, plain)
+    return {"attended": attended}
+
+
 def overflow(rig: Rig, layer: AttentionShape, context: int) -> Results:
     """A key or value out of range makes NaN of the rows that attend to it, and changes no bit of any other."""
     heads, scene, at = layer.heads, Scene(rig, layer, [context + 6]), context + 2

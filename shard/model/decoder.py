@@ -146,6 +146,8 @@ class Decoder:
         if spec.gated:
             qkv, gate = qkv[:, : -len(columns)], qkv[:, -len(columns) :]
         rotary, stores = space.rotary[spec.rope] if spec.rope else None, spec.kv_from is None
+        writer = layer if spec.kv_from is None else self.weights.layers[spec.kv_from]
+        cache = replace(cache, equalizers=writer.kv_equalizers)
         ops.rope_and_store(qkv, rotary, heads, batch, cache, layer.qk_norm, config.norm_eps, spec.interleaved, stores)
         if config.query_growth:
             ops.take_rows(space.query_scales, batch.positions, space.row_weights[: len(x)], live)

@@ -3,11 +3,12 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import cast
 
 from lockstep.kernels.layouts import Activation, NormKind
 from lockstep.shard.model.partition import Partition
 from lockstep.shard.model.spec import AttentionSpec, DeltaSpec, MlpSpec
-from lockstep.shard.weights.sources import MatrixSource, NormSource, Rows, Source, VectorSource
+from lockstep.shard.weights.sources import KvEqualizerSource, MatrixSource, NormSource, Rows, Source, VectorSource
 
 Sources = dict[str, Source]
 
@@ -130,11 +131,11 @@ class Modules:
         return NormSource(config.norm, config.norm_eps, replace(weight, offset=float(config.zero_centred)), bias)
 
 
-def qkv_rows(modules: Modules, spec: AttentionSpec) -> dict[str, list[Rows]]:
-    """The rank's queries, keys, values and gates, as far as the layer has them, in the order of its matmul."""
+def _qkv_rows(modules: Modules, spec: AttentionSpec, queries: range) -> dict[str, list[Rows]]:
+    """These queries and the rank's keys, values and gates, as far as the layer has them, in its matmul's order."""
     partition, config = modules.partition, modules.config
     (num_kv_heads, dim), num_heads = config.kv_shape(spec), config.num_heads
-    group, queries, keys = num_heads // num_kv_heads, partition.query_heads, partition.kv_heads_of(spec)
+    group, keys = num_heads // num_kv_heads, partition.kv_heads_of(spec)
 
     def heads(role: str, total: int, places: Sequence[int]) -> list[Rows]:
         runs = [places] if isinstance(places, range) and places.step == 1 else [[place] for place in places]
@@ -168,14 +169,33 @@ def _attention_sources(modules: Modules, spec: AttentionSpec) -> Sources:
             taken = range(max(columns.start - first, 0), min(columns.stop - first, total))
             qkv.append(modules.rows(role, total, taken or range(0)))  # every rank names every module
     else:
-        qkv = [part for parts in qkv_rows(modules, spec).values() for part in parts]
+        qkv = [part for parts in _qkv_rows(modules, spec, partition.query_heads).values() for part in parts]
     sources: Sources = {
         "qkv": modules.projection(qkv, hidden, spec.qkv_bias),
         "output": modules.projection([modules.rows("o", hidden, partition.hidden)], query, spec.output_bias),
     }
+    if config.formats.kv_equalizers and spec.kv_from is None:
+        sources["kv_equalizers"] = _kv_equalizer_source(modules, spec)
     if spec.sinks:
         sources["sinks"] = modules.vector("sinks", config.num_heads, partition.query_heads)
     return sources | _qk_norm_sources(modules, spec) if spec.qk_norm else sources
+
+
+def _kv_equalizer_source(modules: Modules, spec: AttentionSpec) -> KvEqualizerSource:
+    config, heads = modules.config, modules.partition.kv_heads_of(spec)
+    num_kv_heads, dim = config.kv_shape(spec)
+    group = config.num_heads // num_kv_heads
+    rows = _qkv_rows(modules, spec, range(heads.start * group, heads.stop * group))
+    queries, keys, values = (modules.projection(rows[role], config.hidden_size) for role in "qkv")
+    output = modules.projection([modules.rows("o", config.hidden_size)], config.num_heads * dim)
+    norms = _qk_norm_sources(Modules(Partition(config), modules.layer), spec).values() if spec.qk_norm else ()
+    vectors = [each.weight if isinstance(each, NormSource) else cast(VectorSource, each) for each in norms]
+    gains = [replace(each, tensors=(name,)) for each in vectors for name in each.tensors]
+    query_gains, key_gains = gains or (None, None)
+    rotary_dim = (spec.rope.dim or config.head_dim) if spec.rope else 0
+    return KvEqualizerSource(
+        queries, keys, values, output, query_gains, key_gains, dim, rotary_dim, spec.interleaved, heads
+    )
 
 
 def _qk_norm_sources(modules: Modules, spec: AttentionSpec) -> Sources:

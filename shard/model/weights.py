@@ -23,6 +23,7 @@ class LayerWeights:
     qk_norm: Tensor | None = None  # of the kind that `rope_and_store` applies, in place of the next two
     q_norm: Norm | None = None
     k_norm: Norm | None = None
+    kv_equalizers: Tensor | None = None
     sinks: Tensor | None = None
     delta_gates: Linear | None = None
     delta_taps: Tensor | None = None

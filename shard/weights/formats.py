@@ -25,6 +25,7 @@ class Formats:
     quantize: Literal["fp8", "int8", "int4"] | None  # applied at load
     published: Scheme | None  # already applied to the checkpoint
     integer: bool = field(default=False, compare=False)  # the arithmetic, which the fingerprint names on its own
+    kv_equalizers: bool = field(default=False, compare=False)  # a CPU's KV cache has them
 
     @property
     def quantization(self) -> str | None:
@@ -65,7 +66,7 @@ def choose_formats(settings: ModelSettings, dtype: torch.dtype, published: Schem
         raise StartupError(f"there is no integer arithmetic for {what}; leave out --arithmetic")
     if settings.arithmetic == "float" and on_cpu and four_bits:
         raise StartupError("a CPU multiplies 4-bit weights only in integers; leave out --arithmetic")
-    return Formats(dtype, settings.quantize, published, possible and settings.arithmetic != "float")
+    return Formats(dtype, settings.quantize, published, possible and settings.arithmetic != "float", on_cpu)
 
 
 def quantize_rows(rows: Tensor, out: Tensor, scales: Tensor) -> None:

@@ -18,9 +18,10 @@ from lockstep.proto.runtime.errors import StartupError
 from lockstep.shard.weights.checkpoint import Checkpoint
 from lockstep.shard.weights.equalizers import find_equalizers, measuring_bytes
 from lockstep.shard.weights.formats import narrow_scales, quantize_rows
+from lockstep.shard.weights.kv_equalizers import find_kv_equalizers
 from lockstep.shard.weights.modules import ModuleReader, working_bytes
 from lockstep.shard.weights.published import Scheme
-from lockstep.shard.weights.sources import MatrixSource, NormSource, Rows, Source, VectorSource
+from lockstep.shard.weights.sources import KvEqualizerSource, MatrixSource, NormSource, Rows, Source, VectorSource
 from lockstep.shard.weights.tying import stored_apart
 
 ROUNDING_THREADS = 4
@@ -39,7 +40,9 @@ Loaded = Tensor | Norm | Linear
 def staging_bytes(sources: Sequence[Source]) -> int:
     """A loader's host memory."""
     matrices = [source for source in sources if isinstance(source, MatrixSource)]
-    return max(map(_host_bytes, matrices)) + max(max(working_bytes(each), measuring_bytes(each)) for each in matrices)
+    measured = (each for source in sources if isinstance(source, KvEqualizerSource) for each in source.matrices)
+    working = [*map(working_bytes, (*matrices, *measured)), *map(measuring_bytes, matrices)]
+    return max(map(_host_bytes, matrices)) + max(working)
 
 
 def _host_bytes(matrix: MatrixSource) -> int:
@@ -77,7 +80,7 @@ class Loader:
             return (ops.empty(tuple(values.shape), torch.float32) if earlier is None else earlier).copy_(values)
 
         weight, bias = self.read(source)
-        if isinstance(source, VectorSource):
+        if isinstance(source, VectorSource | KvEqualizerSource):
             return placed(weight, into)
         if isinstance(source, NormSource):
             return Norm(source.kind, source.eps, placed(weight, into and into.weight), placed(bias, into and into.bias))
@@ -88,6 +91,8 @@ class Loader:
         modules = self._modules
         if isinstance(source, VectorSource):
             return modules.vector(source), None
+        if isinstance(source, KvEqualizerSource):
+            return find_kv_equalizers(modules, source), None
         if isinstance(source, NormSource):
             return modules.vector(source.weight), modules.vector(source.bias) if source.bias else None
         bias = torch.cat([modules.bias(source, *piece) for piece in source.pieces()]) if source.bias else None

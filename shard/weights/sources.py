@@ -103,4 +103,27 @@ class MatrixSource:
         return copies * (packed + len(self.columns) * self.format.bytes_per_input()) + 4 * self.height * self.bias
 
 
-Source = VectorSource | NormSource | MatrixSource
+@dataclass(frozen=True)
+class KvEqualizerSource:
+    """What writes and reads a rank's keys and values: see `kv_equalizers.py`."""
+
+    queries: MatrixSource  # the whole groups of its KV heads, whichever ranks hold them
+    keys: MatrixSource
+    values: MatrixSource
+    output: MatrixSource  # whole
+    query_gains: VectorSource | None  # these two, of norms after the projections: for one head, or for all
+    key_gains: VectorSource | None
+    dim: int
+    rotary_dim: int
+    interleaved: bool
+    heads: range  # the rank's KV heads
+
+    @property
+    def matrices(self) -> tuple[MatrixSource, ...]:
+        return self.queries, self.keys, self.values, self.output
+
+    def num_bytes(self, packed_bytes: PackedBytes) -> int:
+        return 4 * len(self.heads) * 2 * self.dim
+
+
+Source = VectorSource | NormSource | MatrixSource | KvEqualizerSource

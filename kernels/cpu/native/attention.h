@@ -116,6 +116,7 @@ class Attention {
     for (Index i = 0, dim = heads_.dim; i < dim; i += kLanes) {
       store_up_to(out + i, load(state.sums() + i) / state.mass + 0.0f, dim - i);
     }
+    cache_.equalize(out, heads_.kv_head(head), 1, true);
   }
 
   Matrix<float> q_;

@@ -21,20 +21,22 @@ struct Heads {
   }
 
   Index first_query(Index kv_head) const { return std::clamp<Index>(kv_head * group - offset, 0, query); }
+  Index kv_head(Index query_head) const { return (query_head + offset) / group; }
 
   Index query, kv, dim, group, offset;
 };
 
 struct Cache {
-  Cache(Arguments& in, const Heads& heads) : kv_heads(heads.kv), half(kBlockTokens * heads.dim) {
+  Cache(Arguments& in, const Heads& heads) : kv_heads(heads.kv), dim(heads.dim), half(kBlockTokens * heads.dim) {
     const Argument& tensor = in.contiguous();
     type = tensor.type, data = reinterpret_cast<void*>(tensor.value), num_blocks = tensor.size[0];
-    scales = in.array<float>();
+    scales = in.array<float>(), equalizers = in.array<float>();
     bool scaled = type == Type::I16 || type == Type::E4m3 || type == Type::E5m2;
     require(scaled || type == Type::F32, "the cache must hold int16, fp8 or float32");
     require(tensor.dims == 4 && tensor.size[1] == kv_heads && tensor.size[2] == 2 && tensor.size[3] == half,
             "the cache does not fit the heads");
     require(scales.size == (scaled ? num_blocks * kv_heads * 2 * kBlockTokens : 0), "the cache's scales do not fit");
+    require(!equalizers.data || equalizers.size == kv_heads * 2 * dim, "the cache's equalizers do not fit");
   }
 
   template <class Format>
@@ -51,6 +53,17 @@ struct Cache {
     __builtin_prefetch(key_scales(block, head)), __builtin_prefetch(value_scales(block, head));
   }
 
+  // Multiplies a vector by the equalizers of a head's keys (0) or values (1), or divides it.
+  INLINE void equalize(float* x, Index head, Index part, bool inverse) const {
+    if (!equalizers.data) return;
+    const float* own = &equalizers[(head * 2 + part) * dim];
+    for (Index i = 0, size = dim; i < size; i += kLanes) {
+      Vec factors = load_up_to(own + i, size - i);
+      if (inverse) factors = Vec((254u << 23) - Words(factors));  // exact for powers of two
+      store_up_to(x + i, load_up_to(x + i, size - i) * factors, size - i);
+    }
+  }
+
   // Calls `body` with a value of the cache's format.
   template <class Body>
   void with_format(Body body) const {
@@ -59,10 +72,10 @@ struct Cache {
     return type == Type::E4m3 ? body(E4m3()) : body(E5m2());
   }
 
-  Index kv_heads, half, num_blocks;
+  Index kv_heads, dim, half, num_blocks;
   Type type;
   void* data;
-  Array<float> scales;
+  Array<float> scales, equalizers;
 };
 
 inline void rotate(float* head, const float* angles, Index dim) {
@@ -82,7 +95,7 @@ inline void rotate_interleaved(float* head, const float* angles, Index dim) {
 }
 
 // The largest magnitude, with infinity for a NaN.
-inline float head_peak(const float* head, Index dim) {
+INLINE float head_peak(const float* head, Index dim) {
   return max_over(dim, [&](Index i) { return smaller(magnitude(load_up_to(head + i, dim - i)), splat(kInfinity)); });
 }
 
@@ -111,19 +124,19 @@ float store_head(const float* head, Index dim, float peak, typename Format::Stor
   if (stride == 1) {
     std::copy_n(stored, dim, to);
   } else {
-    for (Index i = 0; i < dim; i++) to[i * stride] = stored[i];
+    for (Index i = 0; i < dim; i += 2) to[i * stride] = stored[i], to[(i + 1) * stride] = stored[i + 1];
   }
   return scale;
 }
 
 // A pair that is not finite becomes a NaN key and a value of zero: see `Ops.rope_and_store`.
 template <class Format>
-void store_pair(const Cache& cache, Index slot, Index head, const float* key, const float* value, Index dim) {
-  static constexpr float kZeros[kMaxHeadDim] = {};
-  const Index block = slot / kBlockTokens, at = slot % kBlockTokens;
+void store_pair(const Cache& cache, Index slot, Index head, float* key, float* value) {
+  const Index block = slot / kBlockTokens, at = slot % kBlockTokens, dim = cache.dim;
+  cache.equalize(key, head, 0, false), cache.equalize(value, head, 1, false);
   float key_peak = head_peak(key, dim), value_peak = head_peak(value, dim);
   const bool finite = key_peak < kInfinity && value_peak < kInfinity;
-  if (!finite) key = value = kZeros, key_peak = value_peak = 0;
+  if (!finite) std::fill_n(key, dim, 0), std::fill_n(value, dim, 0), key_peak = value_peak = 0;
   auto* keys = cache.keys<Format>(block, head) + at;
   float key_scale = store_head<Format>(key, dim, key_peak, keys, kBlockTokens);
   float value_scale = store_head<Format>(value, dim, value_peak, cache.values<Format>(block, head) + at * dim, 1);
@@ -157,11 +170,12 @@ inline Op rope_and_store(Context, Arguments in) {
       if (norm.weight.data) norm.apply(head, head, dim, h < heads.query ? 0 : dim);
       if (rotary.data)
         (interleaved ? rotate_interleaved : rotate)(head, rotary[batch.positions[token]], rotary.columns);
+      if (h < heads.query) cache.equalize(head, heads.kv_head(h), 0, true);
     }
     cache.with_format([&]<class Format>(Format) {
       for (Index h = 0; h < keys; h++) {
-        const float* key = qkv[token] + (heads.query + h) * dim;
-        store_pair<Format>(cache, batch.slot(token), h, key, key + heads.kv * dim, dim);
+        float* key = qkv[token] + (heads.query + h) * dim;
+        store_pair<Format>(cache, batch.slot(token), h, key, key + heads.kv * dim);
       }
     });
   };

@@ -7,6 +7,7 @@ import torch
 from huggingface_hub import snapshot_download
 from tokenizers import Tokenizer
 
+from lockstep.shard.weights import kv_equalizers
 from tests.support.checkpoints import read_tensors, write_checkpoint, write_tensors
 from tests.support.families import write_family
 from tests.support.local_model import our_logits, random_ids, their_logits
@@ -97,3 +98,39 @@ def test_olmo2_whose_projections_read_no_norm(tmp_path, factor):
     rescale(folder, scaled_by(factor, keys=("k_norm", "q_norm")))
     ours = our_logits(folder, ids, shards=2, kv_dtype=torch.int16, arithmetic="integer")
     torch.testing.assert_close(logprobs(ours, ids), expected, atol=5e-3, rtol=0)
+
+
+@pytest.mark.parametrize(("family", "keys", "queries"), [("qwen2", "k_proj", "q_proj"), ("qwen3", "k_norm", "q_norm")])
+@pytest.mark.parametrize("share", [0.1, 0.5])
+def test_channels_of_a_head_whose_sizes_differ_hugely(tmp_path, family, keys, queries, share):
+    folder, ids = write_checkpoint(tmp_path, family, vocab_size=300, head_dim=32), random_ids(60)
+    expected, tensors = logprobs(their_logits(folder, ids), ids), read_tensors(folder)
+    draws = torch.rand(2, 32, generator=torch.Generator().manual_seed(0))
+    sizes = torch.where(draws < share, torch.where(draws < 0.8 * share, HUGE, 1 / HUGE), 1)
+    paired = sizes[: 1 + (keys == "k_proj"), :16].repeat(1, 2)  # as rope pairs them; all heads share a norm
+    undone = 1 / paired.repeat_interleave(len(paired), dim=0)
+    by_module = {keys: paired, queries: undone, "v_proj": sizes, "o_proj": 1 / sizes.repeat_interleave(2, dim=0)}
+    for name, tensor in tensors.items():
+        if (factors := by_module.get(name.split(".")[-2])) is not None:
+            channels_last = tensor if "o_proj" in name else tensor.t()
+            channels_last *= factors.flatten().repeat(channels_last.shape[-1] // factors.numel())
+    write_tensors(folder, tensors)
+    one, three = (our_logits(folder, ids, shards, kv_dtype=torch.int16) for shards in (1, 3))
+    torch.testing.assert_close(logprobs(one, ids), expected, atol=5e-3, rtol=0)
+    assert torch.equal(one, three)
+
+
+@pytest.mark.parametrize("family", ["gemma4_text-shared-kv", "olmo2", "cohere", "qwen3_5_text", "gpt2", "falcon-40b"])
+def test_every_rank_finds_the_same_equalizers_in_any_layout(tmp_path, monkeypatch, family):
+    folder, ids = write_family(tmp_path, family), random_ids(20)
+    tensors, generator = read_tensors(folder), torch.Generator().manual_seed(0)
+    for tensor in (tensor for name, tensor in tensors.items() if "att" in name):
+        for shape in (tensor.shape[-1:], (*tensor.shape[:-1], 1)):
+            tensor *= 2.0 ** torch.randint(-2, 2, shape, generator=generator)
+    write_tensors(folder, tensors)
+    monkeypatch.setattr(kv_equalizers, "LEAST_DOUBLINGS", 1000)
+    plain, plain_codes = (our_logits(folder, ids, kv_dtype=dtype) for dtype in (torch.float32, torch.int16))
+    monkeypatch.setattr(kv_equalizers, "LEAST_DOUBLINGS", 0)
+    assert torch.equal(our_logits(folder, ids), plain), "powers of two change no bit of a float32 cache's answer"
+    one, three = (our_logits(folder, ids, shards, kv_dtype=torch.int16) for shards in (1, 3))
+    assert torch.equal(one, three) and not torch.equal(one, plain_codes)
