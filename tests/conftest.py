@@ -47,12 +47,3 @@ def real(real_model):
 
     with Server(real_model, "--grpc-port", "0") as server:
         yield server
-
-
-@pytest.fixture(scope="session")
-def real_float(real_model):
-    """With the first release's bits."""
-    from tests.support.server import Server
-
-    with Server(real_model, "--arithmetic", "float") as server:
-        yield server

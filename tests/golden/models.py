@@ -43,8 +43,10 @@ MODELS = {
 }
 MODELS |= {
     "llama-int4": Model("llama", ("--quantize", "int4")),
-    **{f"{name}-integer": MODELS[name] for name in ("llama-bf16", "qwen3-int8-kv-e4m3", "qwen3_moe-bf16")},
-    **{name: replace(model, flags=(*model.flags, "--arithmetic", "float")) for name, model in MODELS.items()},
+    **{
+        f"{name}-float": replace(MODELS[name], flags=(*MODELS[name].flags, "--arithmetic", "float"))
+        for name in ("llama-bf16", "qwen3-int8-kv-e4m3", "qwen3_moe-bf16")
+    },
 }
 
 

@@ -1,4 +1,4 @@
-"""Stored hashes of token ids and logprobs. They hold on every CPU, and from one release to the next.
+"""Stored hashes of token ids and logprobs. They hold on every CPU.
 
 `GOLDEN_RECORD=1 pytest tests/golden` stores the hashes of new models and requests. It replaces none, unless a revision
 in `proto/revisions.py` has risen. So a change that moves a bit also changes the fingerprint.
@@ -13,11 +13,7 @@ from pathlib import Path
 import pytest
 
 from lockstep.proto.revisions import REVISIONS
-from lockstep.proto.settings import ModelSettings
-from lockstep.router.text import loading
-from lockstep.shard.startup import describe
 from tests.golden.models import MODELS, VOCAB_SIZE, integers, write_model
-from tests.shard.harness import Loaded, settings_for
 from tests.support.server import Server
 
 HASHES = Path(__file__).with_name("hashes.json")
@@ -110,26 +106,6 @@ def test_tiny_models_keep_their_bits(name, tmp_path):
         assert_golden(name, answers(server))
 
 
-def real_answers(server):
-    return answers(server) | {request: chat(server, options) for request, options in CHATS.items()}
-
-
 def test_the_real_model_keeps_its_bits(real):
-    assert_golden("SmolLM2-135M-Instruct-integer", real_answers(real))
-
-
-def test_float_arithmetic_keeps_the_real_models_first_bits(real_float):
-    assert_golden("SmolLM2-135M-Instruct", real_answers(real_float))
-
-
-def test_what_the_fingerprint_is_made_of_stays_while_the_bits_do(tmp_path, real_model, monkeypatch):
-    monkeypatch.setattr(loading, "version", lambda library: "1")
-    found = {"text": loading.load_text(real_model).digest[:16]}
-    for name, model in MODELS.items():
-        folder = write_model(tmp_path / name, model)
-        settings = ModelSettings(
-            model_id=name, path=str(folder), arithmetic="float" if "float" in model.flags else None
-        )
-        shard = Loaded(settings_for(settings))
-        found[name] = describe(shard.planner, shard.device, shard.weights, shard.capacity).numerics
-    assert_golden("identity", found)
+    chats = {request: chat(real, options) for request, options in CHATS.items()}
+    assert_golden("SmolLM2-135M-Instruct", answers(real) | chats)

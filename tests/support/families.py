@@ -54,7 +54,8 @@ MODELS = {
     | {"hidden_size_per_layer_input": 12, "use_double_wide_mlp": True, "final_logit_softcapping": 6.0},
     "gemma4_text-experts": GEMMA4
     | {"hidden_size_per_layer_input": 0, "attention_k_eq_v": True, "num_global_key_value_heads": 1}
-    | {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 40},
+    # At a width of 40, two experts' logits for one golden token are 4e-5 apart, and rounding picks between them.
+    | {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 56},
     "phi3": GROUPED | LONGROPE | {"sliding_window": 20},
     "granite": GROUPED | GRANITE,
     "granitemoe": GROUPED | GRANITE | {"num_local_experts": 4, "num_experts_per_tok": 2},
