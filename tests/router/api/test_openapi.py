@@ -34,7 +34,7 @@ def test_schemathesis(guarded, tmp_path):
 @pytest.mark.soak
 @pytest.mark.timeout(3600)
 def test_schemathesis_at_length(guarded, tmp_path):
-    fuzz(guarded, tmp_path, "--phases", "examples,coverage,fuzzing", "--max-examples", "40")
+    fuzz(guarded, tmp_path, "--phases", "examples,coverage,fuzzing", "--max-examples", "100")
 
 
 def test_every_route_is_described_with_its_success_and_errors(tiny):
