@@ -101,6 +101,8 @@ struct IntegerTile {
     const Inputs* inputs = reinterpret_cast<const Inputs*>(tile.x);
     const Code* weights = reinterpret_cast<const Code*>(tile.weights);
     const uint8_t* ahead = tile.ahead;
+    // With a branch for the first span instead, GCC copies the dot products from register to register.
+    UNROLL for (int i = 0; i < Panels * Rows * kPanel; i += kLanes) store(tile.sums + i, Vec{});
     const Index gap = tile.weight_gap, ahead_step = tile.ahead_step * kGroup;
     for (Index first = 0; first < tile.depth; first += Scheme::kSpan, inputs += Rows) {
       const float* scales = tile.scales + size_t(first) / Scheme::kBlock * kPanel;
@@ -115,7 +117,7 @@ struct IntegerTile {
       if (size <= 0) __builtin_unreachable();  // else GCC keeps the sums in memory
       for (Index k = 0; k < size; k += kGroup, weights += kGroupCodes, ahead += ahead_step) {
         // The next span's inputs are too many short runs for the processor to foresee.
-        if constexpr (Rows > kStreamRows) __builtin_prefetch(inputs[Rows].codes + k * Rows);
+        if constexpr (Rows > kManyRows) __builtin_prefetch(inputs[Rows].codes + k * Rows);
         UNROLL for (int panel = 0; panel < Panels; panel++) {
           UNROLL for (size_t line = 0; line < kGroupCodes * sizeof(Code); line += 64) {
             __builtin_prefetch(ahead + panel * gap + line);
@@ -130,7 +132,7 @@ struct IntegerTile {
       }
       Vec* sums = reinterpret_cast<Vec*>(tile.sums);
       auto fold = [&](Ints dots, Vec scale) {
-        *sums = fused(__builtin_convertvector(dots, Vec), scale, first ? *sums : Vec{});
+        *sums = fused(__builtin_convertvector(dots, Vec), scale, *sums);
         sums++;
       };
       UNROLL for (int panel = 0; panel < Panels; panel++) {
@@ -170,5 +172,5 @@ struct IntegerTile {
     }
   }
 
-  static constexpr int kScalesAhead = 8 * kPanel, kInputsAhead = 512;
+  static constexpr int kScalesAhead = 8 * kPanel, kInputsAhead = 512, kManyRows = 6;
 };
