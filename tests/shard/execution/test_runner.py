@@ -149,13 +149,17 @@ def test_the_double_exposes_a_value_baked_into_a_capture(host, on_card, monkeypa
     assert [bits(on_card.run(step)) for step in generation(3)] != [bits(host.run(step)) for step in generation(3)]
 
 
+UNWRITTEN_CODE = -32768  # codes are symmetric, so no value is given this one
+
+
 def test_padding_reads_no_unused_slot_and_writes_none(host, model):
     runner = Loaded(settings_for(model, cuda_graphs=(4,)), Card()).runner()
     runner.run(
         build_step([SyntheticChunk([9], table(index), start=40) for index in range(4)])
     )  # leaves a stale fourth row
     for layer in runner.cache.layers:
-        layer.data.fill_(torch.nan)
+        layer.scales.fill_(torch.nan)
+        layer.data.fill_(UNWRITTEN_CODE)
     runner.cache.slot_tokens.fill_(-7)
     prompts = build_step([SyntheticChunk([3, 4, 5, 6, 7], table(index)) for index in range(3)])
     decodes = build_step([SyntheticChunk([10 + index], table(index), start=5) for index in range(3)])
@@ -168,8 +172,9 @@ def test_padding_reads_no_unused_slot_and_writes_none(host, model):
     written[[table(index)[0] for index in range(3)], :6] = True
     assert torch.equal(runner.cache.slot_tokens != -7, written)
     for layer in runner.cache.layers:
-        values_a_slot = layer.data[0].numel() // layouts.BLOCK_TOKENS
-        assert torch.equal(layer.data.isfinite().flatten(1).sum(1), written.sum(1) * values_a_slot)
+        for stored in (layer.scales.isfinite(), layer.data != UNWRITTEN_CODE):
+            values_a_slot = stored[0].numel() // layouts.BLOCK_TOKENS
+            assert torch.equal(stored.flatten(1).sum(1), written.sum(1) * values_a_slot)
 
 
 class MetaDevice(Card):

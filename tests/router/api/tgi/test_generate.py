@@ -2,8 +2,13 @@
 
 import json
 import re
+import subprocess
+from pathlib import Path
 
 import pytest
+
+from lockstep.proto.release import VERSION
+from tests.support.server import LAUNCHER
 
 PROMPT = "The capital of France is"
 
@@ -195,14 +200,19 @@ def test_health_and_info(tiny, tiny_model):
     for path in ("/", "/health", "/ping"):
         response = tiny.get(path)
         assert (response.status_code, response.content) == (200, b"")
+    git = ["git", "-C", Path(__file__).parent]
+    head = subprocess.check_output([*git, "rev-parse", "HEAD"], text=True)
+    changes = subprocess.check_output([*git, "status", "--porcelain", "--untracked-files=no"])
     expected = {
-        **dict.fromkeys(["model_sha", "model_pipeline_tag", "sha", "docker_label"]),
+        **dict.fromkeys(["model_sha", "model_pipeline_tag", "docker_label"]),
+        **{"version": VERSION, "sha": head.strip() + "-dirty" * bool(changes)},
         **{"model_id": str(tiny_model), "router": "text-generation-router", "max_concurrent_requests": 128},
         **{"max_best_of": 2, "max_stop_sequences": 4, "max_input_tokens": 2047, "max_total_tokens": 2048},
         **{"validation_workers": 2, "max_client_batch_size": 4},
     }
     info = tiny.get("/info").json()
     assert {key: info[key] for key in expected} == expected
+    assert subprocess.check_output([LAUNCHER, "--version"], text=True) == f"lockstep {VERSION} (commit {info['sha']})\n"
 
 
 @pytest.mark.parametrize(
