@@ -1,5 +1,6 @@
 """Every HTTP route."""
 
+from lockstep.router.api import wrappers
 from lockstep.router.api.anthropic import messages
 from lockstep.router.api.errors import TGI_ERRORS
 from lockstep.router.api.openai import chat, completions, models
@@ -14,6 +15,7 @@ from lockstep.router.requests.service import Service
 
 ROUTES = (
     *generate.ROUTES,
+    *wrappers.ROUTES,
     chat.ROUTE,
     completions.ROUTE,
     responses.ROUTE,

@@ -7,8 +7,8 @@ from pydantic import Field, model_validator
 
 from lockstep.proto.settings import RouterSettings
 from lockstep.router.api.anthropic.content import TextBlock, Turn, as_messages
-from lockstep.router.api.openai.bodies.formats import schema_grammar
-from lockstep.router.api.openai.bodies.sampling import AtLeastOne, Count, Ignored, Name, SamplingFields, TemplateDate
+from lockstep.router.api.common.formats import schema_grammar
+from lockstep.router.api.common.sampling import AtLeastOne, Count, Ignored, Name, SamplingFields, TemplateDate
 from lockstep.router.chat.conversation import Conversation
 from lockstep.router.chat.tools import OfferedTool
 from lockstep.router.http.bodies import Body, Items, JsonObject, optional

@@ -5,9 +5,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Discriminator, Field
 
-from lockstep.router.api.history import History
-from lockstep.router.api.openai.bodies.chat import earlier_call
-from lockstep.router.api.openai.bodies.sampling import Name
+from lockstep.router.api.common.history import History, earlier_call
+from lockstep.router.api.common.sampling import Name
 from lockstep.router.chat.tools import ChatMessage
 from lockstep.router.http.bodies import Body, Items, JsonObject, optional
 

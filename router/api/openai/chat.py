@@ -4,11 +4,12 @@ from collections.abc import AsyncGenerator, Iterable, Iterator, Sequence
 
 from aiohttp import web
 
+from lockstep.router.api.common.choices import FINISH_REASONS, ChoiceDetails, ChoiceEnding, Usage, usage
+from lockstep.router.api.common.logprobs import Logprobs
 from lockstep.router.api.errors import OPENAI_ERRORS
 from lockstep.router.api.headers import answer_headers, name_ignored, stream_headers
 from lockstep.router.api.openai import replies
 from lockstep.router.api.openai.bodies.chat import ChatRequest
-from lockstep.router.api.openai.logprobs import Logprobs
 from lockstep.router.chat.events import Arguments, CallStart, Event, Reasoning, Text
 from lockstep.router.chat.reply import Reply, start_chat
 from lockstep.router.http import sse
@@ -22,7 +23,7 @@ async def chat_completions(exchange: Exchange, body: ChatRequest) -> web.StreamR
     service, ticket = exchange.service, exchange.ticket
     ticket.id = f"chatcmpl-{ticket.id}"
     name_ignored(exchange, body.ignored())
-    started = await start_chat(service, ticket, body.to_conversation(), body.to_request(service))
+    started = await start_chat(service, ticket, body.to_conversation(), body.to_request(service.settings, service.info))
     scores = Logprobs(service.tokenizer, body.top_logprobs or 0, bool(body.return_tokens_as_token_ids))
     choices = [_ChatChoice(reply, body, scores) for reply in started]
     kind = "chat.completion.chunk" if body.stream else "chat.completion"
@@ -67,10 +68,10 @@ async def chat_completions(exchange: Exchange, body: ChatRequest) -> web.StreamR
     return await exchange.stream(rounds(), stream_headers(exchange, ticket.generations))
 
 
-def _usage(read: Sequence[Reply]) -> replies.Usage:
-    usage = replies.usage([reply.generation for reply in read])
-    usage["completion_tokens_details"] = {"reasoning_tokens": sum(reply.reasoning_tokens for reply in read)}
-    return usage
+def _usage(read: Sequence[Reply]) -> Usage:
+    total = usage([reply.generation for reply in read])
+    total["completion_tokens_details"] = {"reasoning_tokens": sum(reply.reasoning_tokens for reply in read)}
+    return total
 
 
 class _ChatChoice:
@@ -130,9 +131,9 @@ class _ChatChoice:
         return {"role": "assistant", "content": None, "tool_calls": [call]}
 
     def _details(
-        self, scored: Iterable[DecodedToken], listed: Iterable[DecodedToken], reason: replies.ChoiceEnding | None
-    ) -> replies.ChoiceDetails:
-        details: replies.ChoiceDetails = {"index": self._index, "logprobs": None, "finish_reason": reason}
+        self, scored: Iterable[DecodedToken], listed: Iterable[DecodedToken], reason: ChoiceEnding | None
+    ) -> ChoiceDetails:
+        details: ChoiceDetails = {"index": self._index, "logprobs": None, "finish_reason": reason}
         if reason:
             details["seed"] = self._reply.generation.seed
         if self._body.logprobs:
@@ -141,7 +142,7 @@ class _ChatChoice:
             details["token_ids"] = (token.id for token in listed)
         return details
 
-    def _translate(self, events: list[Event]) -> tuple[replies.AssistantMessage, replies.ChoiceEnding | None]:
+    def _translate(self, events: list[Event]) -> tuple[replies.AssistantMessage, ChoiceEnding | None]:
         message: replies.AssistantMessage = {}
         finish_reason = None
         for event in events:
@@ -160,7 +161,7 @@ class _ChatChoice:
                 calls = message.setdefault("tool_calls", [{"index": event.index, "function": {"arguments": ""}}])
                 calls[-1]["function"]["arguments"] += event.text
             else:
-                finish_reason = replies.FINISH_REASONS[event.reason]
+                finish_reason = FINISH_REASONS[event.reason]
         return message, finish_reason
 
 

@@ -6,11 +6,12 @@ from itertools import chain
 
 from aiohttp import web
 
+from lockstep.router.api.common.choices import FINISH_REASONS, usage
+from lockstep.router.api.common.logprobs import Logprobs
 from lockstep.router.api.errors import OPENAI_ERRORS
 from lockstep.router.api.headers import answer_headers, name_ignored, stream_headers
 from lockstep.router.api.openai import replies
 from lockstep.router.api.openai.bodies.completion import CompletionRequest
-from lockstep.router.api.openai.logprobs import Logprobs
 from lockstep.router.http import sse
 from lockstep.router.http.routes import Exchange, Route
 from lockstep.router.requests.generation import Generation, ranked
@@ -24,7 +25,7 @@ Reading = Callable[[bool], Iterable[DecodedToken]]  # the same tokens at each ca
 async def completions(exchange: Exchange, body: CompletionRequest) -> web.StreamResponse:
     service, ticket = exchange.service, exchange.ticket
     ticket.id = f"cmpl-{ticket.id}"
-    requests = body.to_requests(service)
+    requests = body.to_requests(service.settings, service.info)
     name_ignored(exchange, body.ignored())
     generations = await service.start(ticket, requests)
     head = replies.envelope(exchange, "text_completion")
@@ -37,7 +38,7 @@ async def completions(exchange: Exchange, body: CompletionRequest) -> web.Stream
     if not body.stream:
         kept = _best(await ticket.finished(), requests[0].choices, body.n or 1)
         answers = (choice(index, each).whole() for index, each in enumerate(kept))
-        whole: replies.Completion = {**head, "choices": answers, "usage": replies.usage(generations)}
+        whole: replies.Completion = {**head, "choices": answers, "usage": usage(generations)}
         return await exchange.answer(whole, answer_headers(exchange, generations))
 
     choices = [choice(index, each) for index, each in enumerate(generations)]
@@ -51,7 +52,7 @@ async def completions(exchange: Exchange, body: CompletionRequest) -> web.Stream
                 chunk = {**head, "choices": (choices[index].chunk(token),)}
                 # TGI's clients look for it in a choice's last chunk.
                 if (token.finish_reason and not body.include_usage) or body.continuous_usage:
-                    chunk["usage"] = replies.usage([generations[index]])
+                    chunk["usage"] = usage([generations[index]])
                 if with_prompt:
                     yield from sse.frame_parts(chunk)
                 else:
@@ -60,7 +61,7 @@ async def completions(exchange: Exchange, body: CompletionRequest) -> web.Stream
     async def rounds() -> AsyncGenerator[Iterable[bytes], None]:
         async for ready in ticket.stream():
             yield frames(ready)
-        yield replies.closing_frames(head, replies.usage(generations) if body.include_usage else None)
+        yield replies.closing_frames(head, usage(generations) if body.include_usage else None)
 
     return await exchange.stream(rounds(), stream_headers(exchange, generations))
 
@@ -105,7 +106,7 @@ class _CompletionChoice:
             "index": self._index,
             "text": echo + text if echo else text,
             "logprobs": None,
-            "finish_reason": replies.FINISH_REASONS[finish_reason],
+            "finish_reason": FINISH_REASONS[finish_reason],
         }
         if finish_reason:
             choice["seed"] = self._generation.seed

@@ -1,40 +1,16 @@
 """The replies, and the parts that they share. They are dicts, and what is `Iterable` is made as it is sent."""
 
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from typing import Literal, NotRequired
 
 from typing_extensions import TypedDict
 
+from lockstep.router.api.common.choices import ChoiceDetails, ChoiceEnding, Usage
+from lockstep.router.api.common.logprobs import PromptLogprobs
 from lockstep.router.api.headers import served_name
 from lockstep.router.http import sse
 from lockstep.router.http.routes import Exchange
-from lockstep.router.requests.generation import Generation, token_counts
-
-ChoiceEnding = Literal["stop", "length", "tool_calls"]
-FINISH_REASONS: dict[str | None, ChoiceEnding | None] = {
-    None: None,
-    "length": "length",
-    "eos_token": "stop",
-    "stop_sequence": "stop",
-    "tool_calls": "tool_calls",
-}
-
-
-class PromptTokensDetails(TypedDict):
-    cached_tokens: int
-
-
-class CompletionTokensDetails(TypedDict):
-    reasoning_tokens: int
-
-
-class Usage(TypedDict):
-    prompt_tokens: int
-    completion_tokens: int
-    total_tokens: int
-    prompt_tokens_details: PromptTokensDetails
-    completion_tokens_details: NotRequired[CompletionTokensDetails]
 
 
 class Envelope(TypedDict):
@@ -45,15 +21,6 @@ class Envelope(TypedDict):
     system_fingerprint: str
     seed: int | None
     usage: Usage | None
-
-
-class PromptLogprob(TypedDict):
-    logprob: float | None
-    rank: int | None
-    decoded_token: str
-
-
-PromptLogprobs = Iterable[dict[str, PromptLogprob] | None]  # for each position, by token id
 
 
 class CompletionLogprobs(TypedDict):
@@ -78,20 +45,6 @@ class Completion(Envelope):
     choices: Iterable[CompletionChoice]
 
 
-class TopLogprob(TypedDict):
-    token: str
-    logprob: float | None
-    bytes: list[int]
-
-
-class TokenLogprob(TopLogprob):
-    top_logprobs: list[TopLogprob]
-
-
-class ChatLogprobs(TypedDict):
-    content: Iterable[TokenLogprob]
-
-
 class CalledFunction(TypedDict):
     name: NotRequired[str]
     arguments: str
@@ -112,14 +65,6 @@ class AssistantMessage(TypedDict, total=False):
     reasoning: str
     reasoning_content: str
     tool_calls: list[CalledTool]
-
-
-class ChoiceDetails(TypedDict):
-    index: int
-    seed: NotRequired[int | None]
-    logprobs: ChatLogprobs | None
-    finish_reason: ChoiceEnding | None
-    token_ids: NotRequired[Iterable[int]]
 
 
 class ChatChoice(ChoiceDetails):
@@ -166,16 +111,6 @@ def envelope(exchange: Exchange, kind: str) -> Envelope:
         "system_fingerprint": exchange.ticket.fingerprint,
         "seed": exchange.ticket.seed,
         "usage": None,
-    }
-
-
-def usage(generations: Sequence[Generation]) -> Usage:
-    counts = token_counts(generations)
-    return {
-        "prompt_tokens": counts["prompt_tokens"],
-        "completion_tokens": counts["generated_tokens"],
-        "total_tokens": counts["prompt_tokens"] + counts["generated_tokens"],
-        "prompt_tokens_details": {"cached_tokens": counts["cached_tokens"]},
     }
 
 

@@ -6,10 +6,9 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import Discriminator, Field, Tag
 
 from lockstep.proto.settings import RouterSettings
-from lockstep.router.api.history import History
-from lockstep.router.api.openai.bodies.chat import Function
-from lockstep.router.api.openai.bodies.formats import schema_grammar
-from lockstep.router.api.openai.bodies.sampling import (
+from lockstep.router.api.common.formats import schema_grammar
+from lockstep.router.api.common.history import History
+from lockstep.router.api.common.sampling import (
     AtLeastOne,
     Count,
     Ignored,
@@ -18,6 +17,7 @@ from lockstep.router.api.openai.bodies.sampling import (
     TemplateDate,
     checked_top_n,
 )
+from lockstep.router.api.common.tools import Function
 from lockstep.router.api.responses.items import InputMessage, Item, add_item, tool_prefix
 from lockstep.router.chat.conversation import Conversation
 from lockstep.router.http.bodies import Body, Items, JsonObject, optional

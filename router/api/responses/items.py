@@ -4,9 +4,8 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Discriminator, Field, Tag, model_validator
 
-from lockstep.router.api.history import History
-from lockstep.router.api.openai.bodies.chat import earlier_call
-from lockstep.router.api.openai.bodies.sampling import Name
+from lockstep.router.api.common.history import History, earlier_call
+from lockstep.router.api.common.sampling import Name
 from lockstep.router.http.bodies import Body, Items, JsonObject, optional
 
 _TEXT_PARTS = ("input_text", "output_text", "text", "reasoning_text", "summary_text", "refusal")

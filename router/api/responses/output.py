@@ -5,9 +5,8 @@ from collections.abc import Iterable
 from typing import Any
 
 from lockstep.router.api.blocks import Block, Blocks
+from lockstep.router.api.common.logprobs import Logprobs, TokenLogprob
 from lockstep.router.api.headers import served_name
-from lockstep.router.api.openai.logprobs import Logprobs
-from lockstep.router.api.openai.replies import TokenLogprob
 from lockstep.router.api.responses import replies
 from lockstep.router.api.responses.body import FunctionTool, Namespace, ResponseRequest
 from lockstep.router.api.responses.items import tool_prefix

@@ -1,13 +1,11 @@
 """TGI's request bodies, and how they translate. Limits that depend on flags or the model are the service's to check."""
 
-from typing import Annotated, Any
+from typing import Annotated
 
-from pydantic import Discriminator, Field, RootModel, Tag
+from pydantic import Field
 
 from lockstep.proto.sampling import Sampling
-from lockstep.router.api.openai.bodies.chat import ChatRequest
-from lockstep.router.api.openai.bodies.completion import CompletionRequest
-from lockstep.router.api.openai.bodies.formats import ResponseFormat
+from lockstep.router.api.common.formats import ResponseFormat
 from lockstep.router.errors import InvalidRequest
 from lockstep.router.http.bodies import Body, Items, in_range, optional
 from lockstep.router.requests.request import Request
@@ -56,6 +54,11 @@ class GenerateRequest(Body):
     )
     cache_salt: str | None = optional("As `parameters.cache_salt`.")
     return_proof: bool | None = optional("Adds `lockstep`: the token ids, logprobs, seeds and release.")
+
+    @property
+    def prefix(self) -> str:
+        """What `generated_text` starts with."""
+        return self.inputs if self.parameters.return_full_text else ""
 
     def to_request(self, max_best_of: int, streamed: bool = False) -> Request:
         given = self.parameters
@@ -109,32 +112,3 @@ class CompatGenerateRequest(GenerateRequest):
 
 class DetokenizeRequest(Body):
     tokens: Items[Annotated[int, Field(ge=0, lt=2**31)]] = Field(description="Token ids.")
-
-
-def _by_key(*keys: str) -> Discriminator:
-    """Picks a union's branch by the first of these keys that a body has, so that errors are about that branch alone."""
-
-    def choose(body: Any) -> str | None:
-        return next((f"with {key}" for key in keys if key in body), None) if isinstance(body, dict) else None
-
-    message = "One of these is required: " + ", ".join(f"`{key}`" for key in keys)
-    return Discriminator(choose, custom_error_type="missing_key", custom_error_message=message)
-
-
-class Invocation(RootModel[Any], defer_build=True):
-    root: Annotated[
-        Annotated[CompatGenerateRequest, Tag("with inputs")]
-        | Annotated[ChatRequest, Tag("with messages")]
-        | Annotated[CompletionRequest, Tag("with prompt")],
-        _by_key("inputs", "messages", "prompt"),
-    ]
-
-
-VertexInstance = Annotated[
-    Annotated[GenerateRequest, Tag("with inputs")] | Annotated[ChatRequest, Tag("with messages")],
-    _by_key("inputs", "messages"),
-]
-
-
-class VertexRequest(Body):
-    instances: Annotated[Items[VertexInstance], Field(min_length=1, description="Each gets one prediction.")]

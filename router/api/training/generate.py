@@ -8,17 +8,18 @@ from aiohttp import web
 from pydantic import Field
 from typing_extensions import TypedDict
 
+from lockstep.proto.settings import RouterSettings
+from lockstep.router.api.common.choices import FINISH_REASONS, ChoiceDetails, Usage, usage
+from lockstep.router.api.common.logprobs import Logprobs, PromptLogprobs
+from lockstep.router.api.common.options import CommonRequest, StreamOptions
+from lockstep.router.api.common.sampling import AtLeastOne, Count, Ignored, checked_top_n
 from lockstep.router.api.errors import OPENAI_ERRORS
 from lockstep.router.api.headers import answer_headers, name_ignored, stream_headers
-from lockstep.router.api.openai import replies
-from lockstep.router.api.openai.bodies.common import CommonRequest, StreamOptions
-from lockstep.router.api.openai.bodies.sampling import AtLeastOne, Count, Ignored, checked_top_n
-from lockstep.router.api.openai.logprobs import Logprobs
+from lockstep.router.engine.replica import FleetInfo
 from lockstep.router.http import sse
 from lockstep.router.http.bodies import Body, Items, optional
 from lockstep.router.http.routes import Exchange, Route
 from lockstep.router.requests.request import DecodedToken, FinishReason, Request
-from lockstep.router.requests.service import Service
 
 
 class SamplingParams(CommonRequest):
@@ -27,8 +28,8 @@ class SamplingParams(CommonRequest):
     max_tokens: AtLeastOne | None = optional("All that fits if unset.")
     logprobs: Count | None = optional("Report logprobs, with this many alternatives.")
 
-    def to_request(self, service: Service) -> Request:
-        return self._request(service, self.max_tokens, checked_top_n("logprobs", self.logprobs, service.settings))
+    def to_request(self, settings: RouterSettings, info: FleetInfo) -> Request:
+        return self._request(settings, info, self.max_tokens, checked_top_n("logprobs", self.logprobs, settings))
 
 
 class TokensRequest(Body):
@@ -47,16 +48,16 @@ class TokensAnswer(TypedDict):
     request_id: str
     system_fingerprint: str
     seed: int | None
-    choices: Iterable[replies.ChoiceDetails]
-    prompt_logprobs: NotRequired[replies.PromptLogprobs]
-    usage: NotRequired[replies.Usage]
+    choices: Iterable[ChoiceDetails]
+    prompt_logprobs: NotRequired[PromptLogprobs]
+    usage: NotRequired[Usage]
 
 
 async def generate(exchange: Exchange, body: TokensRequest) -> web.StreamResponse:
     service, ticket, given = exchange.service, exchange.ticket, body.sampling_params
     name_ignored(exchange, [*given.ignored(), *["priority"] * bool(body.priority)])
     request = replace(
-        given.to_request(service),
+        given.to_request(service.settings, service.info),
         prompt=tuple(body.token_ids),
         model=body.model or given.model,
         cache_salt=body.cache_salt or given.cache_salt,
@@ -70,12 +71,12 @@ async def generate(exchange: Exchange, body: TokensRequest) -> web.StreamRespons
 
     def choice(
         index: int, tokens: Iterable[DecodedToken], again: Iterable[DecodedToken], reason: FinishReason | None
-    ) -> replies.ChoiceDetails:
-        details: replies.ChoiceDetails = {
+    ) -> ChoiceDetails:
+        details: ChoiceDetails = {
             "index": index,
             "token_ids": (token.id for token in tokens),
             "logprobs": None if given.logprobs is None else {"content": map(scores.with_bytes, again)},
-            "finish_reason": replies.FINISH_REASONS[reason],
+            "finish_reason": FINISH_REASONS[reason],
         }
         if reason:
             details["seed"] = generations[index].seed
@@ -86,7 +87,7 @@ async def generate(exchange: Exchange, body: TokensRequest) -> web.StreamRespons
         choices = (
             choice(each.index, each.tokens(), each.tokens(with_top=True), each.finish_reason) for each in generations
         )
-        whole = {**head, "choices": choices, "usage": replies.usage(generations), **scored}
+        whole = {**head, "choices": choices, "usage": usage(generations), **scored}
         return await exchange.answer(whole, answer_headers(exchange, generations))
 
     async def rounds() -> AsyncGenerator[Iterable[bytes], None]:
@@ -98,7 +99,7 @@ async def generate(exchange: Exchange, body: TokensRequest) -> web.StreamRespons
                 scored.clear()
         with_usage = body.stream_options and body.stream_options.include_usage
         yield [
-            *([sse.frame({**head, "choices": [], "usage": replies.usage(generations)})] if with_usage else []),
+            *([sse.frame({**head, "choices": [], "usage": usage(generations)})] if with_usage else []),
             sse.DONE,
         ]
 

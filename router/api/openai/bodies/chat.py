@@ -1,29 +1,20 @@
 """The body of a chat completion."""
 
-from contextlib import suppress
 from typing import Annotated, Any, Literal, Self, cast
 
 from pydantic import AfterValidator, AliasChoices, Field, model_validator
 
-from lockstep.router.api.openai.bodies.common import CommonRequest, CountOrAll
-from lockstep.router.api.openai.bodies.sampling import AtLeastOne, Count, Name, TemplateDate, checked_top_n
+from lockstep.proto.settings import RouterSettings
+from lockstep.router.api.common.history import earlier_call
+from lockstep.router.api.common.options import CommonRequest, CountOrAll
+from lockstep.router.api.common.sampling import AtLeastOne, Count, Name, TemplateDate, checked_top_n
+from lockstep.router.api.common.tools import Function
 from lockstep.router.chat.conversation import Conversation
-from lockstep.router.chat.tools import ChatMessage, OfferedTool
-from lockstep.router.errors import RequestError
-from lockstep.router.http.bodies import Body, Items, JsonObject, optional, parse_json
+from lockstep.router.chat.tools import ChatMessage
+from lockstep.router.engine.replica import FleetInfo
+from lockstep.router.http.bodies import Body, Items, JsonObject, optional
 from lockstep.router.limits import MAX_MESSAGES, MAX_TOOLS
 from lockstep.router.requests.request import Request
-from lockstep.router.requests.service import Service
-
-
-def earlier_call(id: str | int | None, name: str, arguments: str | JsonObject | None) -> dict[str, Any]:
-    """An entry of a `ChatMessage`'s `tool_calls`."""
-    if arguments and isinstance(arguments, str):
-        # A call that was cut short is no JSON, and stays the text that it is.
-        with suppress(RequestError):
-            arguments = parse_json(arguments.encode())
-    call = {"type": "function", "function": {"name": name, "arguments": {} if arguments in (None, "") else arguments}}
-    return call if id is None else {"id": str(id), **call}
 
 
 class ContentPart(Body):
@@ -85,18 +76,6 @@ class Message(Body):
         return message
 
 
-class Function(Body):
-    name: Name = Field(description="Unique among the tools.")
-    description: str | None = optional("Tells the model what the tool is for.")
-    parameters: JsonObject | None = optional("A JSON schema.", validation_alias=AliasChoices("parameters", "arguments"))
-    strict: bool | None = optional("Refuse a schema with keywords that cannot be enforced.")
-
-    def offered(self, prefix: str = "") -> OfferedTool:
-        return OfferedTool(
-            name=prefix + self.name, description=self.description, parameters=self.parameters, strict=bool(self.strict)
-        )
-
-
 class Tool(Body):
     type: Literal["function"] = Field("function", description="The only kind.")
     function: Function = Field(description="What the model may call.")
@@ -152,10 +131,12 @@ class ChatRequest(CommonRequest):
         last = cast(ChatMessage, self.messages[-1])
         return last["content"] if self.echo and last["role"] == "assistant" else ""
 
-    def to_request(self, service: Service) -> Request:
+    def to_request(self, settings: RouterSettings, info: FleetInfo) -> Request:
         """All but the prompt."""
-        top_n = checked_top_n("top_logprobs", self.top_logprobs, service.settings)
-        return self._request(service, self.max_completion_tokens or self.max_tokens, top_n if self.logprobs else 0)
+        top_n = checked_top_n("top_logprobs", self.top_logprobs, settings)
+        return self._request(
+            settings, info, self.max_completion_tokens or self.max_tokens, top_n if self.logprobs else 0
+        )
 
     def to_conversation(self) -> Conversation:
         choice, allowed = self.tool_choice or "auto", None

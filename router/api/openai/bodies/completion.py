@@ -5,12 +5,13 @@ from typing import Annotated, ClassVar, cast
 
 from pydantic import Field
 
-from lockstep.router.api.openai.bodies.common import CommonRequest
-from lockstep.router.api.openai.bodies.sampling import Count, checked_top_n
+from lockstep.proto.settings import RouterSettings
+from lockstep.router.api.common.options import CommonRequest
+from lockstep.router.api.common.sampling import Count, checked_top_n
+from lockstep.router.engine.replica import FleetInfo
 from lockstep.router.errors import HttpError, InvalidRequest
 from lockstep.router.http.bodies import Items, optional
 from lockstep.router.requests.request import Request
-from lockstep.router.requests.service import Service
 
 
 class CompletionRequest(CommonRequest):
@@ -25,12 +26,11 @@ class CompletionRequest(CommonRequest):
     echo: bool | None = optional("Start the text, and the logprobs, with the prompt's.")
     suffix: str | None = optional("Refused.")
 
-    def to_requests(self, service: Service) -> list[Request]:
+    def to_requests(self, settings: RouterSettings, info: FleetInfo) -> list[Request]:
         """One for each prompt."""
-        settings = service.settings
         prompts = self._prompts(settings.max_client_batch_size)
         top_n = checked_top_n("logprobs", self.logprobs, settings)
-        request = self._request(service, 1 if self.max_tokens == 0 else self.max_tokens, top_n)
+        request = self._request(settings, info, 1 if self.max_tokens == 0 else self.max_tokens, top_n)
         request = replace(
             request,
             choices=self._tries(settings.max_best_of),

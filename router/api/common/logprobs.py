@@ -1,12 +1,37 @@
 """Tokens and their logprobs, in each of the shapes that OpenAI's and vLLM's clients read."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
-from lockstep.router.api.openai.replies import PromptLogprob, PromptLogprobs, TokenLogprob, TopLogprob
+from typing_extensions import TypedDict
+
 from lockstep.router.requests.generation import Generation
 from lockstep.router.requests.proof import own_text
 from lockstep.router.requests.request import DecodedToken
 from lockstep.router.text.tokenizer import Tokenizer
+
+
+class PromptLogprob(TypedDict):
+    logprob: float | None
+    rank: int | None
+    decoded_token: str
+
+
+PromptLogprobs = Iterable[dict[str, PromptLogprob] | None]  # for each position, by token id
+
+
+class TopLogprob(TypedDict):
+    token: str
+    logprob: float | None
+    bytes: list[int]
+
+
+class TokenLogprob(TopLogprob):
+    top_logprobs: list[TopLogprob]
+
+
+class ChatLogprobs(TypedDict):
+    content: Iterable[TokenLogprob]
 
 
 @dataclass(frozen=True)

@@ -1,17 +1,17 @@
-"""The fields that chat and completions share, beyond sampling and formats."""
+"""The fields that chat, completions and vLLM's token route share, beyond sampling and formats."""
 
 from dataclasses import replace
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field, field_validator
 
-from lockstep.router.api.openai.bodies.formats import FormatFields
-from lockstep.router.api.openai.bodies.sampling import Count, Ignored, SamplingFields
+from lockstep.proto.settings import RouterSettings
+from lockstep.router.api.common.formats import FormatFields
+from lockstep.router.api.common.sampling import Count, Ignored, SamplingFields
 from lockstep.router.engine.replica import FleetInfo
 from lockstep.router.http.bodies import Body, Items, optional
 from lockstep.router.limits import MAX_BAD_WORD_CHARS, MAX_BAD_WORDS, MAX_CHOICES, MAX_LOOP_TOKENS
 from lockstep.router.requests.request import Loop, Request
-from lockstep.router.requests.service import Service
 
 CountOrAll = Annotated[int, Field(ge=-1)]
 BadWords = Annotated[Items[Annotated[str, Field(max_length=MAX_BAD_WORD_CHARS)]], Field(max_length=MAX_BAD_WORDS)]
@@ -83,17 +83,16 @@ class CommonRequest(FormatFields, SamplingFields):
     def continuous_usage(self) -> bool:
         return self.include_usage and bool(self.stream_options and self.stream_options.continuous_usage_stats)
 
-    def _request(self, service: Service, max_tokens: int | None, top_n: int) -> Request:
-        settings = service.settings
+    def _request(self, settings: RouterSettings, info: FleetInfo, max_tokens: int | None, top_n: int) -> Request:
         return replace(
             self._sampled(settings, max_tokens, max(top_n, min(self.prompt_logprobs or 0, settings.max_top_n_tokens))),
             choices=self.n or 1,
             add_special_tokens=self.add_special_tokens is not False,
-            truncate=self._truncate(service.info, max_tokens),
+            truncate=self._truncate(info, max_tokens),
             truncate_end=self.truncation_side == "right",
             watermark=bool(self.watermarking),
             stop=tuple(filter(None, [self.stop] if isinstance(self.stop, str) else self.stop or ())),
-            stop_ids=frozenset(token for token in self.stop_token_ids or () if token < service.info.vocab_size),
+            stop_ids=frozenset(token for token in self.stop_token_ids or () if token < info.vocab_size),
             stop_loop=self.repetition_detection.loop() if self.repetition_detection else None,
             show_stop=bool(self.include_stop_str_in_output),
             keep_special_text=self.skip_special_tokens is False,

@@ -1,10 +1,22 @@
 """Builds a template's messages for the APIs that send a turn in pieces: its thought, its texts and its calls."""
 
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
 from lockstep.router.chat.tools import ChatMessage
-from lockstep.router.errors import InvalidRequest
+from lockstep.router.errors import InvalidRequest, RequestError
+from lockstep.router.http.bodies import JsonObject, parse_json
+
+
+def earlier_call(id: str | int | None, name: str, arguments: str | JsonObject | None) -> dict[str, Any]:
+    """An entry of a `ChatMessage`'s `tool_calls`."""
+    if arguments and isinstance(arguments, str):
+        # A call that was cut short is no JSON, and stays the text that it is.
+        with suppress(RequestError):
+            arguments = parse_json(arguments.encode())
+    call = {"type": "function", "function": {"name": name, "arguments": {} if arguments in (None, "") else arguments}}
+    return call if id is None else {"id": str(id), **call}
 
 
 @dataclass

@@ -1,0 +1,1 @@
+"""What several APIs take or give in the same form, so that none imports another."""

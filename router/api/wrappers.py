@@ -1,0 +1,139 @@
+"""The routes that take the bodies of several APIs: SageMaker's, Vertex AI's, and TGI's tokenizer for a chat."""
+
+from collections.abc import Iterable
+from itertools import groupby
+from typing import Annotated, Any
+
+from aiohttp import web
+from pydantic import Discriminator, Field, RootModel, Tag
+from typing_extensions import TypedDict
+
+from lockstep.router.api.headers import answer_headers
+from lockstep.router.api.openai import chat, completions
+from lockstep.router.api.openai.bodies.chat import ChatRequest
+from lockstep.router.api.openai.bodies.completion import CompletionRequest
+from lockstep.router.api.tgi.bodies import CompatGenerateRequest, GenerateRequest
+from lockstep.router.api.tgi.generate import COMPAT, EXAMPLE
+from lockstep.router.chat.conversation import render
+from lockstep.router.errors import InvalidRequest
+from lockstep.router.http.bodies import Body, Items
+from lockstep.router.http.routes import Exchange, Route
+from lockstep.router.requests.generation import ranked
+from lockstep.router.requests.request import Request
+from lockstep.router.requests.service import Service
+from lockstep.router.text.tokenizer import Piece
+
+
+def _by_key(*keys: str) -> Discriminator:
+    """Picks a union's branch by the first of these keys that a body has, so that errors are about that branch alone."""
+
+    def choose(body: Any) -> str | None:
+        return next((f"with {key}" for key in keys if key in body), None) if isinstance(body, dict) else None
+
+    message = "One of these is required: " + ", ".join(f"`{key}`" for key in keys)
+    return Discriminator(choose, custom_error_type="missing_key", custom_error_message=message)
+
+
+class Invocation(RootModel[Any], defer_build=True):
+    root: Annotated[
+        Annotated[CompatGenerateRequest, Tag("with inputs")]
+        | Annotated[ChatRequest, Tag("with messages")]
+        | Annotated[CompletionRequest, Tag("with prompt")],
+        _by_key("inputs", "messages", "prompt"),
+    ]
+
+
+VertexInstance = Annotated[
+    Annotated[GenerateRequest, Tag("with inputs")] | Annotated[ChatRequest, Tag("with messages")],
+    _by_key("inputs", "messages"),
+]
+
+
+class VertexRequest(Body):
+    instances: Annotated[Items[VertexInstance], Field(min_length=1, description="Each gets one prediction.")]
+
+
+class VertexResponse(TypedDict):
+    predictions: Iterable[str]
+
+
+class ChatTokenizeResponse(TypedDict):
+    tokenize_response: Iterable[Piece]
+    templated_text: str
+
+
+async def invocations(exchange: Exchange, body: Invocation) -> web.StreamResponse:
+    route = next(route for route in _INVOCABLE if route.body is type(body.root))
+    exchange.error_shape = route.error_shape or exchange.error_shape
+    return await route.handler(exchange, body.root)
+
+
+async def vertex(exchange: Exchange, body: VertexRequest) -> web.StreamResponse:
+    service, ticket = exchange.service, exchange.ticket
+    limit = service.settings.limits.max_concurrent_requests
+    if len(body.instances) > limit:
+        raise InvalidRequest(f"`instances` must have at most {limit} items. Given: {len(body.instances)}")
+    requests = [_instance_request(instance, service) for instance in body.instances]
+    service.admit(ticket, requests)
+    for index, instance in enumerate(body.instances):
+        if isinstance(instance, ChatRequest):
+            requests[index] = await render(service, ticket, instance.to_conversation(), requests[index])
+    await service.start(ticket, requests)
+    generations = await ticket.finished()
+    best = [ranked(list(group))[0] for _, group in groupby(generations, key=lambda each: id(each.request))]
+    prefixes = (each.prefix if isinstance(each, GenerateRequest) else "" for each in body.instances)
+    predictions = (prefix + each.text() for prefix, each in zip(prefixes, best, strict=True))
+    return await exchange.answer(VertexResponse(predictions=predictions), answer_headers(exchange, generations))
+
+
+def _instance_request(instance: GenerateRequest | ChatRequest, service: Service) -> Request:
+    if isinstance(instance, GenerateRequest):
+        return instance.to_request(service.settings.max_best_of)
+    if (instance.n or 1) > 1 or instance.stream:
+        raise InvalidRequest("an instance has one whole prediction, so `n` and `stream` are not supported here")
+    return instance.to_request(service.settings, service.info)
+
+
+async def chat_tokenize(exchange: Exchange, body: ChatRequest) -> web.StreamResponse:
+    service, ticket = exchange.service, exchange.ticket
+    text = str(
+        (await render(service, ticket, body.to_conversation(), body.to_request(service.settings, service.info))).prompt
+    )
+    pieces = await service.prompts.tokenize(ticket, text, add_special_tokens=bool(body.add_special_tokens))
+    return await exchange.answer(ChatTokenizeResponse(tokenize_response=pieces, templated_text=text))
+
+
+_INVOCABLE = (COMPAT, chat.ROUTE, completions.ROUTE)
+
+ROUTES = (
+    Route(
+        "POST",
+        "/invocations",
+        invocations,
+        "SageMaker: a body of /, /v1/chat/completions or /v1/completions",
+        body=Invocation,
+        response=COMPAT.response | chat.ROUTE.response | completions.ROUTE.response,
+        events=COMPAT.events | chat.ROUTE.events | completions.ROUTE.events,
+        example=EXAMPLE,
+        generates=True,
+    ),
+    Route(
+        "POST",
+        "/vertex",
+        vertex,
+        "Vertex AI: several generate or chat bodies",
+        body=VertexRequest,
+        response=VertexResponse,
+        example={"instances": [EXAMPLE]},
+        generates=True,
+    ),
+    Route(
+        "POST",
+        "/chat_tokenize",
+        chat_tokenize,
+        "Render a conversation through the chat template, and tokenize it",
+        body=ChatRequest,
+        response=ChatTokenizeResponse,
+        example={"messages": [{"role": "user", "content": "What is deep learning?"}]},
+    ),
+)
