@@ -233,14 +233,15 @@ class Scheduler:
         if room.is_full or self._cache.awaits(sequence, underway):
             return
         start, known = sequence.planned, len(sequence.tokens)
-        wanted = known - 1 if sequence.constrained and not sequence.masks else known
+        end = min(known, sequence.max_length - 1)  # nothing follows a sequence's last token, so that is not computed
+        wanted = known - 1 if sequence.constrained and not sequence.masks else end
         backed = min(wanted, self._cache.reach(sequence))
         stop = start + room.fit(start, backed - start, bool(sequence.unscored))
         if stop == start or (not self._policy.chunking and step.prompts and stop < wanted):
             return
         room.take(start, stop - start, bool(sequence.unscored))
         self._cache.grow(sequence, stop)
-        if stop == known:
+        if stop == end:
             del self._prefilling[sequence]
             sequence.decoding = True
             sequence.placeholder = -1 - len(step.chunks)

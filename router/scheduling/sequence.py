@@ -53,7 +53,7 @@ class Sequence:
         root: bytes = ROOT,
     ) -> None:
         self.tokens = array("i", tokens)  # the prompt and all committed output
-        self.max_length = max_length
+        self.max_length = max_length  # the prompt's own length if it is only scored
         self.sampling = sampling
         self.unscored = unscored  # the positions that have yet to report the logprob of the prompt token after them
         self.constrained = constrained
@@ -83,6 +83,10 @@ class Sequence:
         self.slot = 0  # has its recurrent state after `planned` tokens, unless `saves` has that position
         self.saves: dict[int, int] = {}  # the slots of snapshots and drafts, by the number of tokens before them
         self.passing = ROOT  # the key of its latest snapshot that no mark asked for
+
+    @property
+    def finished(self) -> bool:
+        return len(self.tokens) >= self.max_length and not self.unscored
 
     def missing_blocks(self) -> int:
         return blocks_for(len(self.tokens)) - len(self.blocks)

@@ -115,7 +115,7 @@ class Simulation:
             if not chunk.sequence.released:
                 client.scores += [logprob for _, logprob in pairs[:scored]]
                 client.answer = (client.answer + pairs[scored : scored + chunk.kept])[: client.count]
-                if len(client.answer) == client.count:
+                if len(client.answer) == client.count and not chunk.sequence.unscored:
                     self.scheduler.release(chunk.sequence)
             del pairs[: scored + chunk.sampled]
         self.check_books()
@@ -136,7 +136,7 @@ class Simulation:
         for client in self.clients.values():
             count = len(client.answer) if client.cancelled else client.count
             assert client.answer == lone_answer(client.prompt, count, client.seed, client.constrained, client.weights)
-            if client.answer:
+            if client.answer or not client.cancelled:
                 assert client.scores == (lone_scores(client.prompt, client.weights) if client.scored else [])
         return self
 

@@ -58,6 +58,8 @@ def random_traffic(seed, moves, **groups):
             prompt = stem[: rng.choice([1, 15, 16, 17, 32, 33, 80])] + tokens(rng.choice([0, 0, 5]), rng.random())
             count, slack = rng.randint(1, 40), rng.choice([0, 3])
             options = {"constrained": rng.random() < 0.15, "scored": rng.random() < 0.15}
+            if options["scored"] and len(prompt) > 1 and count % 2:
+                count = slack = 0
             adapter = rng.choice([0, 1, 1, 2]) if swapping else 0
             if not simulation.change or simulation.change[0] not in (0, adapter):
                 simulation.add(prompt, count, slack=slack, adapter=adapter, **options)
@@ -100,6 +102,16 @@ def test_random_traffic_fails_if_weights_change_under_the_steps_of_a_client_that
 @pytest.mark.soak
 def test_random_traffic_at_length():
     check_random_traffic(range(1000, 1400), moves=1000)
+
+
+@pytest.mark.parametrize("length", [2, 16, 17, 65, 200])
+def test_a_sequence_that_is_only_scored_samples_nothing_and_ends_with_its_last_logprob(length):
+    simulation = Simulation()
+    client = simulation.add(tokens(length), 0, scored=True)
+    assert not client.sequence.finished
+    assert simulation.finish().prompt_rows == len(client.scores) == length - 1
+    assert client.sequence.finished
+    assert not any(chunk.sampled for step in simulation.steps for chunk in step.chunks)
 
 
 def test_a_long_request_is_not_starved_by_a_flood_of_short_ones():
