@@ -1,6 +1,10 @@
 """Why a request failed. Each API turns these into its own statuses; the types and stems are TGI's."""
 
+import logging
+
 from typing_extensions import TypedDict
+
+log = logging.getLogger(__name__)
 
 
 class ErrorBody(TypedDict):
@@ -65,3 +69,11 @@ class Unavailable(RequestError):
     """The server is draining, or has no live replica."""
 
     status, error_type = 503, "healthcheck"
+
+
+def as_request_error(error: Exception) -> RequestError:
+    """For a bug that should fail one request, and not the router."""
+    if isinstance(error, RequestError):
+        return error
+    log.error("A request failed in the router", exc_info=error)
+    return GenerationError(f"{type(error).__name__}: {error}")

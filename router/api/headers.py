@@ -35,7 +35,7 @@ def stream_headers(exchange: Exchange, generations: Sequence[Generation]) -> dic
     }
     if day := exchange.ticket.template_date:
         headers["x-template-date"] = day.isoformat()
-    if replicas := sorted({each.job.replica for each in generations if each.job.replica is not None}):
+    if replicas := sorted({each.replica for each in generations if each.replica is not None}):
         headers["x-replica"] = ",".join(map(str, replicas))
     return headers
 

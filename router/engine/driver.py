@@ -1,25 +1,36 @@
 """Runs one start of one replica: plans steps, sends them, and puts their tokens in the outbox."""
 
 import asyncio
-import logging
 import time
 from collections import deque
+from collections.abc import Iterable
+from dataclasses import dataclass
 from functools import partial
 
 from lockstep.proto import shard_pb2
-from lockstep.router.engine.messages import Job, JobFailure, JobMessage, NewTokens, Outbox, PromptScores, Row
+from lockstep.router.engine.messages import Job, JobEvent, JobFailure, NewTokens, Outbox, PromptScores, Row, Started
 from lockstep.router.engine.pace import Pace
 from lockstep.router.engine.shards import ShardError, Shards
 from lockstep.router.engine.wire import ResultRows, encode_step
-from lockstep.router.errors import GenerationError, RequestError
+from lockstep.router.errors import as_request_error
 from lockstep.router.observability.metrics import Method, Metrics, ReplicaStats
 from lockstep.router.scheduling.scheduler import Scheduler
 from lockstep.router.scheduling.sequence import Sequence, Step
 
-logger = logging.getLogger(__name__)
-
 # How long a step waits for the masks just asked for. A slower grammar joins a later step, and stalls nobody.
 _MASK_GRACE_S = 0.005
+
+
+@dataclass(slots=True)
+class Progress:
+    """The engine's record of a job, which a failover carries to the next replica."""
+
+    job: Job
+    tokens: Iterable[int]  # the prompt, and the output as the last replica left it
+    started: bool = False
+    scored: int = 0  # the prompt tokens whose logprobs have been sent
+    deaths: int = 0  # of replicas that were computing it
+    masking: asyncio.Future[list[bytes]] | None = None  # its next token's masks
 
 
 class Driver:
@@ -31,7 +42,7 @@ class Driver:
         self._pace = pace
         self._outbox = outbox
         self._metrics = metrics
-        self._jobs: dict[Sequence, Job] = {}
+        self._progress: dict[Sequence, Progress] = {}
         self._sequences: dict[Job, Sequence] = {}
         self._in_flight: deque[tuple[Step, Method, float]] = deque()  # with when each was sent
         self._last_result_at = 0.0
@@ -41,7 +52,7 @@ class Driver:
 
     @property
     def load(self) -> int:
-        return len(self._jobs)
+        return len(self._progress)
 
     def awaited_step(self) -> int | None:
         return self._in_flight[0][0].number if self._in_flight else None
@@ -62,43 +73,43 @@ class Driver:
             cached_blocks=pool.evictable,
         )
 
-    def add(self, job: Job) -> None:
+    def add(self, progress: Progress) -> None:
+        job = progress.job
         sequence = Sequence(
-            job.resume_from or job.prompt,
+            progress.tokens,
             len(job.prompt) + job.max_new_tokens,
             job.sampling,
-            unscored=range(job.scored, len(job.prompt) - 1 if job.prompt_logprobs else 0),
-            constrained=job.constraint is not None,
+            unscored=range(progress.scored, len(job.prompt) - 1 if job.prompt_logprobs else 0),
+            constrained=job.kind == "generate" and job.constraint is not None,
             adapter=job.weights.adapter,
             root=job.cache_root.encode(),
         )
-        self._jobs[sequence] = job
+        self._progress[sequence] = progress
         self._sequences[job] = sequence
-        self._scheduler.add(sequence, first=job.deaths > 0)
+        self._scheduler.add(sequence, first=progress.deaths > 0)
         if sequence.constrained:
-            self._ask_for_masks(job, sequence)
+            self._ask_for_masks(progress, sequence)
         self._wake.set()
 
     def release(self, job: Job) -> None:
         if sequence := self._sequences.pop(job, None):
-            del self._jobs[sequence]
+            del self._progress[sequence]
             self._masks_due.discard(sequence)
             self._scheduler.release(sequence)
             self._job_ended = True
             self._wake.set()
 
-    def evacuate(self) -> list[Job]:
+    def evacuate(self) -> list[Progress]:
         """Lets go of the unfinished jobs. Gives them oldest first, each ready to go on elsewhere."""
         for _, method, _ in self._in_flight:
             self._metrics.step_failed(method)
-        jobs = list(self._sequences)
-        for job in jobs:
-            sequence = self._sequences[job]
+        unfinished = dict(self._progress)
+        for sequence, progress in unfinished.items():
             if sequence.last_step >= 0:
-                job.deaths += 1
-                job.resume_from = sequence.tokens[:]  # a late result may still lengthen the original
-            self.release(job)
-        return jobs
+                progress.deaths += 1
+                progress.tokens = sequence.tokens[:]  # a late result may still lengthen the original
+            self.release(progress.job)
+        return list(unfinished.values())
 
     async def run(self) -> None:
         """Until it is cancelled, or raises ShardError."""
@@ -139,9 +150,9 @@ class Driver:
         if step is None:
             return
         for chunk in step.prompts:
-            job = self._jobs[chunk.sequence]
-            if job.started_at is None:
-                job.started_at, job.cached_tokens = began, chunk.start
+            if not (progress := self._progress[chunk.sequence]).started:
+                progress.started = True
+                self._outbox.put_nowait([Started(progress.job, began, chunk.start)])
         method: Method = "prefill" if step.prompts else "decode"
         message = encode_step(step)
         now = time.monotonic()
@@ -173,47 +184,46 @@ class Driver:
         self._metrics.step_finished(method, len(step.chunks), total_s, forward_s, time.monotonic() - received_at)
 
     def _deliver(self, step: Step, rows: ResultRows) -> None:
-        messages: list[JobMessage] = []
-        self._outbox.put_nowait(messages)
+        events: list[JobEvent] = []
+        self._outbox.put_nowait(events)
         end = 0
         for chunk in step.chunks:
             sequence = chunk.sequence
             first_sampled = end + len(chunk.scored)
             start, end = end, first_sampled + chunk.sampled
-            job = self._jobs.get(sequence)
-            if job is None:
+            progress = self._progress.get(sequence)
+            if progress is None:
                 continue
             top_n = sequence.sampling.top_n
             if chunk.scored:
-                job.scored += len(chunk.scored)
-                messages.append(PromptScores(job, rows.take(start, first_sampled, top_n)))
-            if chunk.kept:
-                messages.append(
-                    self._advance(job, sequence, rows.take(first_sampled, first_sampled + chunk.kept, top_n))
-                )
+                progress.scored += len(chunk.scored)
+                events.append(PromptScores(progress.job, rows.take(start, first_sampled, top_n)))
+            if chunk.kept or chunk.start + chunk.length == sequence.max_length:  # the latter ends a score job
+                kept = rows.take(first_sampled, first_sampled + chunk.kept, top_n)
+                events.append(self._advance(progress, sequence, kept))
 
-    def _advance(self, job: Job, sequence: Sequence, rows: list[Row]) -> NewTokens:
-        message = NewTokens(job, rows, "length" if len(sequence.tokens) >= sequence.max_length else None)
+    def _advance(self, progress: Progress, sequence: Sequence, rows: list[Row]) -> NewTokens:
+        job = progress.job
+        event = NewTokens(job, rows, "length" if len(sequence.tokens) >= sequence.max_length else None)
         # An EOS that is also the last token allowed finishes with "length", as in TGI.
-        for row in rows[:-1] if message.finish_reason else rows:
+        for row in rows[:-1] if event.finish_reason else rows:
             if row[0] in job.eos_ids:
-                message = NewTokens(job, rows[: rows.index(row) + 1], "eos_token")
+                event = NewTokens(job, rows[: rows.index(row) + 1], "eos_token")
                 break
-        if message.finish_reason:
+        if event.finish_reason:
             self.release(job)
         elif job.constraint:
             for row in rows:
                 job.constraint.advance(row[0])
-            job.masking = None
-            self._ask_for_masks(job, sequence)
-        return message
+            progress.masking = None
+            self._ask_for_masks(progress, sequence)
+        return event
 
-    def _ask_for_masks(self, job: Job, sequence: Sequence) -> None:
-        assert job.constraint is not None
-        if job.masking is None:
-            job.masking = job.constraint.masks(sequence.draft)
+    def _ask_for_masks(self, progress: Progress, sequence: Sequence) -> None:
+        assert progress.job.constraint is not None
+        progress.masking = progress.masking or progress.job.constraint.masks(sequence.draft)
         self._masks_due.add(sequence)
-        job.masking.add_done_callback(partial(self._take_masks, job))
+        progress.masking.add_done_callback(partial(self._take_masks, progress.job))
 
     def _take_masks(self, job: Job, masking: asyncio.Future[list[bytes]]) -> None:
         sequence = self._sequences.get(job)
@@ -222,7 +232,8 @@ class Driver:
         try:
             sequence.masks = masking.result()
         except Exception as error:
-            self._fail(job, error)
+            self.release(job)
+            self._outbox.put_nowait([JobFailure(job, as_request_error(error))])
         self._masks_due.discard(sequence)
         if not self._masks_due:
             self._wake.set()
@@ -233,12 +244,3 @@ class Driver:
         await self._wake.wait()
         timer.cancel()
         self._masks_due.clear()
-
-    def _fail(self, job: Job, error: Exception) -> None:
-        if job not in self._sequences:
-            return
-        if not isinstance(error, RequestError):
-            logger.error("A request failed in the router", exc_info=error)
-            error = GenerationError(f"{type(error).__name__}: {error}")
-        self.release(job)
-        self._outbox.put_nowait([JobFailure(job, error)])

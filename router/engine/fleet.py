@@ -11,8 +11,8 @@ from lockstep.proto.runtime.errors import StartupError
 from lockstep.proto.settings import RouterSettings
 from lockstep.router.engine.balancer import Balancer
 from lockstep.router.engine.contents import Contents
-from lockstep.router.engine.driver import Driver
-from lockstep.router.engine.messages import Job, JobFailure, JobMessage, Outbox
+from lockstep.router.engine.driver import Driver, Progress
+from lockstep.router.engine.messages import Job, JobEvent, JobFailure, Moved, Outbox
 from lockstep.router.engine.replica import FleetInfo, build_driver, describe, serve
 from lockstep.router.engine.shards import ShardError, Shards, contrast
 from lockstep.router.errors import GenerationError, Unavailable
@@ -47,7 +47,7 @@ class Fleet:
         self._starts: dict[int, _Start] = {}  # warming up or alive
         self._drivers: dict[int, Driver] = {}  # alive
         self._tasks: set[asyncio.Task[None]] = set()  # those that are still closing too
-        self._parked: dict[Job, asyncio.TimerHandle] = {}  # with no replica to go to
+        self._parked: dict[Job, tuple[Progress, asyncio.TimerHandle]] = {}  # with no replica to go to
         self._balancer = Balancer(settings.limits.max_concurrent_requests)
         self._info: FleetInfo | None = None
         self._launched = asyncio.Event()
@@ -87,35 +87,20 @@ class Fleet:
         """The replicas that are alive, but whose weights changed on disk before they could read them."""
         return tuple(replica for replica in range(self._settings.num_replicas) if self.contents.lack(replica))
 
-    def submit(self, job: Job) -> None:
-        """Never raises: a failure is a message. Admission against `max_jobs` is the caller's."""
-        able = self._able(job.weights.adapter)
-        if job.wanted_replica in able:
-            job.replica = job.wanted_replica
-        elif len(able) > 1:
-            loads = {replica: self._drivers[replica].load for replica in able}
-            job.replica = self._balancer.choose(job.prompt, loads, job.cache_root)
-        else:
-            job.replica = next(iter(able), None)
-        if job.replica is not None:
-            self._drivers[job.replica].add(job)
-        elif self._drivers:
-            lack = self.contents.lack(next(iter(self._drivers)), job.weights.adapter)
-            self._outbox.put_nowait([JobFailure(job, Unavailable(lack))])
-        else:
-            wait_s = self._settings.replica_wait_s if self._settings.num_replicas > 1 else 0
-            self._parked[job] = asyncio.get_running_loop().call_later(wait_s, self._give_up, job, wait_s)
+    def submit(self, job: Job) -> int | None:
+        """Gives its replica, if one is alive. A failure is an event. Admission against `max_jobs` is the caller's."""
+        return self._place(Progress(job, job.prompt))
 
-    async def receive(self) -> list[JobMessage]:
-        """The messages of the next step, of whichever replica. Those of one job come in order."""
+    async def receive(self) -> list[JobEvent]:
+        """The next events, of whichever replica. Those of one job come in order."""
         return await self._outbox.get()
 
     def abort(self, job: Job) -> None:
-        """Safe to repeat, and for a job that has left the engine. Messages that were already sent still arrive."""
-        if timer := self._parked.pop(job, None):
-            timer.cancel()
-        elif job.replica in self._drivers:
-            self._drivers[job.replica].release(job)
+        """Safe to repeat, and for a job that has left the engine. Events that were already sent still arrive."""
+        if parked := self._parked.pop(job, None):
+            parked[1].cancel()
+        for driver in self._drivers.values():
+            driver.release(job)
 
     def stats(self) -> list[ReplicaStats]:
         able = self._able(0)
@@ -133,6 +118,30 @@ class Fleet:
 
     def _able(self, slot: int) -> list[int]:
         return [replica for replica in self._drivers if not self.contents.lack(replica, slot)]
+
+    def _place(self, progress: Progress) -> int | None:
+        job = progress.job
+        able = self._able(job.weights.adapter)
+        if job.wanted_replica in able:
+            replica = job.wanted_replica
+        elif len(able) > 1:
+            loads = {replica: self._drivers[replica].load for replica in able}
+            replica = self._balancer.choose(job.prompt, loads, job.cache_root)
+        else:
+            replica = next(iter(able), None)
+        if replica is not None:
+            self._drivers[replica].add(progress)
+        elif self._drivers:
+            lack = self.contents.lack(next(iter(self._drivers)), job.weights.adapter)
+            self._outbox.put_nowait([JobFailure(job, Unavailable(lack))])
+        else:
+            wait_s = self._settings.replica_wait_s if self._settings.num_replicas > 1 else 0
+            self._parked[job] = progress, asyncio.get_running_loop().call_later(wait_s, self._give_up, job, wait_s)
+        return replica
+
+    def _place_again(self, progress: Progress) -> None:
+        if (replica := self._place(progress)) is not None:
+            self._outbox.put_nowait([Moved(progress.job, replica)])
 
     async def _run(self, replica: int, addresses: tuple[str, ...]) -> None:
         shards = Shards(addresses, self._settings.instance_id, self._settings.secret)
@@ -186,9 +195,9 @@ class Fleet:
         self._notify(ReplicaReady(replica))
         if len(self._drivers) == self._settings.num_replicas:
             self._launched.set()
-        for job in list(self._parked):
-            self.abort(job)
-            self.submit(job)
+        for progress, _ in list(self._parked.values()):
+            self.abort(progress.job)
+            self._place_again(progress)
 
     def _retire(self, replica: int, reason: str) -> None:
         start = self._starts.pop(replica, None)
@@ -202,19 +211,19 @@ class Fleet:
         if driver := self._drivers.pop(replica, None):
             self._move(driver.evacuate(), replica, reason)
 
-    def _move(self, jobs: list[Job], replica: int, reason: str) -> None:
+    def _move(self, jobs: list[Progress], replica: int, reason: str) -> None:
         # A lone replica is not restarted: the launcher exits, as TGI's does.
         max_deaths = _MAX_DEATHS if self._settings.num_replicas > 1 else 0
-        doomed = [job for job in jobs if job.deaths >= max_deaths]
+        doomed = [each for each in jobs if each.deaths >= max_deaths]
         self._metrics.replica_lost(replica, len(jobs) - len(doomed))
         # Those that had started go to the front of their new queue, so the oldest of them must go there last.
-        for job in [job for job in reversed(jobs) if job.deaths] + [job for job in jobs if not job.deaths]:
-            if job.deaths < max_deaths:
-                self.submit(job)
-        for job in doomed:
-            again = ", and it is the second to be lost under this request" if job.deaths > 1 else ""
+        for progress in [each for each in reversed(jobs) if each.deaths] + [each for each in jobs if not each.deaths]:
+            if progress.deaths < max_deaths:
+                self._place_again(progress)
+        for progress in doomed:
+            again = ", and it is the second to be lost under this request" if progress.deaths > 1 else ""
             error = GenerationError(f"replica {replica} was lost ({reason}){again}")
-            self._outbox.put_nowait([JobFailure(job, error)])
+            self._outbox.put_nowait([JobFailure(progress.job, error)])
 
     def _give_up(self, job: Job, waited_s: float) -> None:
         del self._parked[job]

@@ -1,4 +1,4 @@
-"""What passes between the engine and its caller: a `Job` goes in, and messages about it come out."""
+"""What passes between the engine and its caller: a frozen `Job` goes in, and events about it come out."""
 
 import asyncio
 from collections.abc import Collection, Sequence
@@ -8,12 +8,13 @@ from typing import Literal, Protocol
 from lockstep.proto.sampling import Sampling
 from lockstep.router.errors import RequestError
 
+Kind = Literal["generate", "score"]  # a score job computes its prompt, and samples nothing
 Top = Sequence[tuple[int, float]]  # ids and logprobs, best first; an id of -1 fills up a list that was cut short
 Row = tuple[int, float, Top]  # a token's id, its logprob and the top logprobs at its position
 
 
 class Constraint(Protocol):
-    """A grammar's state. The engine advances it, and its job's caller closes it."""
+    """A grammar's state, and the one object of its caller's that the engine calls. The caller closes it."""
 
     def advance(self, token_id: int) -> None: ...
 
@@ -36,13 +37,14 @@ class Weights:
     adapter: int = 0  # its slot on the shards, or 0
 
 
-@dataclass(eq=False, slots=True, kw_only=True)
+@dataclass(frozen=True, eq=False, slots=True, kw_only=True)
 class Job:
-    """One sequence to generate, checked against the fleet's limits and vocabulary. It outlives any one replica."""
+    """One sequence, checked against the fleet's limits and vocabulary. It outlives any one replica."""
 
+    kind: Kind = "generate"
     prompt: Sequence[int]
     sampling: Sampling  # with its seed and prompt length
-    max_new_tokens: int  # not 0
+    max_new_tokens: int  # 0 for a score job, and for no other
     weights: Weights = Weights()
     cache_scope: str = ""  # cached prefixes are shared only within it
     eos_ids: Collection[int] = ()
@@ -50,19 +52,27 @@ class Job:
     constraint: Constraint | None = None
     wanted_replica: int | None = None  # taken if it is alive, in place of the balancer's choice
 
-    # The engine fills in the rest.
-    replica: int | None = None  # set by `submit` if one is alive, and again by a failover
-    cached_tokens: int = 0  # of the prompt, when it was first scheduled
-    started_at: float | None = None  # `time.monotonic()` when it was first scheduled
-    scored: int = 0  # the prompt tokens whose logprobs have been sent
-    deaths: int = 0  # of replicas that were computing it
-    resume_from: Sequence[int] = ()  # the prompt and the output so far, as the last of those left them
-    masking: asyncio.Future[list[bytes]] | None = None  # its next token's masks, which a failover carries along
-
     @property
     def cache_root(self) -> str:
         """The prefix cache's name for its empty prefix."""
         return self.weights.fingerprint + self.cache_scope
+
+
+@dataclass(slots=True)
+class Started:
+    """The job was scheduled for the first time."""
+
+    job: Job
+    at: float  # by `time.monotonic()`
+    cached_tokens: int  # of its prompt
+
+
+@dataclass(slots=True)
+class Moved:
+    """The job has gone to another replica than `submit` gave."""
+
+    job: Job
+    replica: int
 
 
 @dataclass(slots=True)
@@ -75,7 +85,7 @@ class PromptScores:
 
 @dataclass(slots=True)
 class NewTokens:
-    """What one step generated: one token, or several with speculative decoding."""
+    """What one step generated: one token, several with speculative decoding, or none at a score job's end."""
 
     job: Job
     rows: list[Row]
@@ -90,5 +100,5 @@ class JobFailure:
     error: RequestError
 
 
-JobMessage = PromptScores | NewTokens | JobFailure
-Outbox = asyncio.Queue[list[JobMessage]]  # one item for each step
+JobEvent = Started | Moved | PromptScores | NewTokens | JobFailure
+Outbox = asyncio.Queue[list[JobEvent]]  # one item for each step

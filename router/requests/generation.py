@@ -32,6 +32,9 @@ class Generation:
         self.relaxed = False  # its grammar allows more than its schemas do
         self.unverified = False  # while so, its last token, which tells of the finish, cannot be read
         self.submitted_at = time.monotonic()
+        self.replica: int | None = None
+        self.started_at: float | None = None
+        self.cached_tokens = 0  # of the prompt
         self.first_token_at: float | None = None
         self.ended_at: float | None = None
 
@@ -126,9 +129,9 @@ def ranked(generations: Sequence[Generation]) -> list[Generation]:
 
 def token_counts(generations: Sequence[Generation]) -> dict[str, int]:
     """As in OpenAI's `usage`, a prompt counts once, however many choices it has."""
-    firsts = {id(each.request): each.job for each in reversed(generations)}.values()
+    firsts = {id(each.request): each for each in reversed(generations)}.values()
     return {
-        "prompt_tokens": sum(len(job.prompt) for job in firsts),
-        "cached_tokens": sum(job.cached_tokens for job in firsts),
+        "prompt_tokens": sum(len(each.job.prompt) for each in firsts),
+        "cached_tokens": sum(each.cached_tokens for each in firsts),
         "generated_tokens": sum(each.generated_tokens for each in generations if not each.request.prompt_only),
     }

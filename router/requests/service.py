@@ -2,7 +2,6 @@
 
 import asyncio
 import itertools
-import logging
 import time
 from collections import Counter
 from collections.abc import Sequence
@@ -12,9 +11,9 @@ from functools import partial
 from lockstep.proto.settings import RouterSettings
 from lockstep.router import limits
 from lockstep.router.engine.fleet import Fleet
-from lockstep.router.engine.messages import Constraint, Job, JobMessage, NewTokens, PromptScores, Weights
+from lockstep.router.engine.messages import Constraint, Job, JobEvent, Moved, NewTokens, PromptScores, Started, Weights
 from lockstep.router.engine.replica import FleetInfo
-from lockstep.router.errors import GenerationError, InvalidRequest, Overloaded, RequestError, Unavailable
+from lockstep.router.errors import InvalidRequest, Overloaded, RequestError, Unavailable, as_request_error
 from lockstep.router.observability.reporter import Origin, Reporter
 from lockstep.router.requests import validation
 from lockstep.router.requests.caller import Caller
@@ -33,8 +32,6 @@ from lockstep.router.text.detokenizer import Detokenizer
 from lockstep.router.text.grammar import JsonValue
 from lockstep.router.text.grammar.compiler import GRAMMAR_BYTES_PER_CHAR, GrammarCompiler
 from lockstep.router.text.loading import ModelText
-
-log = logging.getLogger(__name__)
 
 _SEQUENCE_BYTES = 8 << 10
 _TOKENS_AHEAD = 64  # of a generation's output are put in the budget at once
@@ -136,7 +133,7 @@ class Service:
                     try:
                         self._receive(*found, message)
                     except Exception as error:
-                        self._fail(found[0], _as_request_error(error))
+                        self._fail(found[0], as_request_error(error))
 
     def abort(self, ticket: Ticket, generation: Generation) -> None:
         """Takes a generation out of the engine, if it is still there, and frees its slot. Safe to repeat."""
@@ -231,9 +228,9 @@ class Service:
             ticket.generations.append(generation)
             self._running[job] = ticket, generation
             self.catalog.use(weights, 1)
-            self._fleet.submit(job)
+            generation.replica = self._fleet.submit(job)
 
-    def _receive(self, ticket: Ticket, generation: Generation, message: JobMessage) -> None:
+    def _receive(self, ticket: Ticket, generation: Generation, message: JobEvent) -> None:
         if isinstance(message, NewTokens):
             generation.extend(message)
             if generation.finish_reason:
@@ -246,6 +243,10 @@ class Service:
             assert generation.scored_prompt is not None
             for row in message.rows:
                 generation.scored_prompt.append(row)
+        elif isinstance(message, Started):
+            generation.started_at, generation.cached_tokens = message.at, message.cached_tokens
+        elif isinstance(message, Moved):
+            generation.replica = message.replica
         else:
             self._fail(ticket, message.error)
         ticket.wake()
@@ -263,7 +264,7 @@ class Service:
         try:
             await self._format_check.verify(ticket, generation, values)
         except Exception as error:
-            self._fail(ticket, _as_request_error(error))
+            self._fail(ticket, as_request_error(error))
         else:
             generation.unverified = False
             self.abort(ticket, generation)
@@ -286,13 +287,6 @@ class Service:
             ticket.ended.set()
         if not self._slots_taken:
             self._idle.set()
-
-
-def _as_request_error(error: Exception) -> RequestError:
-    if isinstance(error, RequestError):
-        return error
-    log.error("A request failed in the router", exc_info=error)
-    return GenerationError(f"{type(error).__name__}: {error}")
 
 
 def _held_bytes(request: Request, prompt_tokens: int) -> int:

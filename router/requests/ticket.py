@@ -82,13 +82,13 @@ class Ticket:
         """Of one that has ended."""
         job, ended_at, first_token_at = generation.job, generation.ended_at, generation.first_token_at
         assert ended_at is not None
-        started_at = job.started_at or ended_at
+        started_at = generation.started_at or ended_at
         return Summary(
             prompt_tokens=len(job.prompt),
             max_new_tokens=job.max_new_tokens,
             generated_tokens=generation.generated_tokens,
-            cached_tokens=job.cached_tokens,
-            replica=job.replica,
+            cached_tokens=generation.cached_tokens,
+            replica=generation.replica,
             validation_s=generation.submitted_at - self.arrived_at,
             queue_s=started_at - generation.submitted_at,
             inference_s=ended_at - started_at,

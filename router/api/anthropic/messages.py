@@ -105,8 +105,8 @@ def _ending(blocks: Blocks) -> replies.Ending:
 def _usage(blocks: Blocks) -> replies.MessageUsage:
     generation = blocks.reply.generation
     return {
-        "input_tokens": len(generation.job.prompt) - generation.job.cached_tokens,
-        "cache_read_input_tokens": generation.job.cached_tokens,
+        "input_tokens": len(generation.job.prompt) - generation.cached_tokens,
+        "cache_read_input_tokens": generation.cached_tokens,
         "cache_creation_input_tokens": 0,
         "output_tokens": generation.generated_tokens if blocks.finish else 0,
         "output_tokens_details": {"thinking_tokens": blocks.reply.reasoning_tokens},

@@ -176,7 +176,7 @@ def _finish(generation: Generation, reply: Reply | None) -> pb.Finish:
         reason=f"FINISH_REASON_{generation.finish_reason}".upper(),
         prompt_tokens=len(generation.job.prompt),
         generated_tokens=generation.generated_tokens,
-        cached_tokens=generation.job.cached_tokens,
+        cached_tokens=generation.cached_tokens,
         seed=generation.seed,
         system_fingerprint=generation.job.weights.fingerprint,
         reasoning_tokens=reply.reasoning_tokens if reply else 0,

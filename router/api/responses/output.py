@@ -74,7 +74,7 @@ class Output:
         job, generated = self._generation.job, self._generation.generated_tokens
         return {
             "input_tokens": len(job.prompt),
-            "input_tokens_details": {"cached_tokens": job.cached_tokens, "cache_write_tokens": 0},
+            "input_tokens_details": {"cached_tokens": self._generation.cached_tokens, "cache_write_tokens": 0},
             "output_tokens": generated,
             "output_tokens_details": {"reasoning_tokens": self._blocks.reply.reasoning_tokens},
             "total_tokens": len(job.prompt) + generated,

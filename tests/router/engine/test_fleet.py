@@ -17,7 +17,7 @@ from lockstep.proto.runtime.errors import StartupError
 from lockstep.proto.sampling import Sampling
 from lockstep.proto.settings import BatchLimits, ModelSettings, RouterSettings
 from lockstep.router.engine.fleet import Fleet
-from lockstep.router.engine.messages import Job, JobFailure, PromptScores, Weights
+from lockstep.router.engine.messages import Job, JobFailure, Moved, PromptScores, Started, Weights
 from lockstep.router.errors import GenerationError, Unavailable
 from lockstep.router.observability.metrics import Metrics
 from tests.router.engine.doubles import INSTANCE, VOCAB_SIZE, ShardDouble, ints, lone_answer, lone_scores, masks_after
@@ -34,7 +34,7 @@ async def until(condition):
 class Client:
     """Submits a job, is its grammar, and takes its messages. With `stop_at` it aborts, as a stop string would."""
 
-    def __init__(self, fleet, length, count, seed, *, stop_at=None, constrained=False, scored=False, top_n=0, eos=()):
+    def __init__(self, fleet, length, count, seed, *, stop_at=None, constrained=False, scored=False, top_n=0, **job):
         self.prompt = random.Random(seed).choices(range(VOCAB_SIZE), k=length)
         self.expected = lone_answer(self.prompt, stop_at or count, seed, constrained)
         self.answer, self.tops, self.scores, self.errors, self.finish_reason = [], [], [], [], None
@@ -43,18 +43,23 @@ class Client:
             prompt=self.prompt,
             sampling=Sampling(seed=seed, prompt_length=length, top_n=top_n),
             max_new_tokens=count,
-            eos_ids=eos,
             prompt_logprobs=scored,
             constraint=self if constrained else None,
+            **job,
         )
         CLIENTS[self.job] = self
-        if fleet:
-            fleet.submit(self.job)
+        self.cached_tokens = None
+        self.replicas = [fleet.submit(self.job)] if fleet else []
 
     def take(self, fleet, message):
         assert not (self.errors or self.finish_reason), "a message after the last"
         if isinstance(message, JobFailure):
             self.errors.append(message.error)
+        elif isinstance(message, Started):
+            assert self.cached_tokens is None, "it started twice"
+            self.cached_tokens = message.cached_tokens
+        elif isinstance(message, Moved):
+            self.replicas.append(message.replica)
         elif isinstance(message, PromptScores):
             assert not self.answer
             self.scores += message.rows
@@ -208,7 +213,7 @@ async def test_a_step_planned_late_is_still_sent_while_the_one_before_runs(rig):
 
 
 @with_rig
-async def test_top_lists_and_cached_tokens_reach_the_job(rig):
+async def test_top_lists_and_cached_tokens_reach_the_caller(rig):
     fleet = await rig.launch()
     first, plain = Client(fleet, 40, 5, seed=0, top_n=3, scored=True), Client(fleet, 10, 5, seed=1)
     await first.check()
@@ -218,7 +223,7 @@ async def test_top_lists_and_cached_tokens_reach_the_job(rig):
     assert plain.tops == [[]] * 5
     again = Client(fleet, 40, 5, seed=0)
     await again.check()
-    assert (first.job.cached_tokens, again.job.cached_tokens) == (0, 32)
+    assert (first.cached_tokens, again.cached_tokens) == (0, 32)
 
 
 @pytest.mark.parametrize("speculate", [0, 4])
@@ -229,7 +234,7 @@ async def test_a_job_ends_at_its_first_eos_and_an_eos_at_the_limit_is_length(rig
         ids = [token for token, _ in Client(None, 60, 30, seed).expected]
         eos = max(set(ids), key=ids.index)
         for count, reason in [(40, "eos_token"), (ids.index(eos) + 1, "length")]:
-            client = Client(fleet, 60, count, seed, eos={eos})
+            client = Client(fleet, 60, count, seed, eos_ids={eos})
             assert await until(lambda client=client: client.finish_reason) == reason
             assert [token for token, _ in client.answer] == ids[: ids.index(eos) + 1]
     await rig.idle()
@@ -309,11 +314,12 @@ async def test_jobs_resume_on_another_replica_with_the_same_tokens(rig, step, sp
     doomed = rig.doubles[1]
     doomed.stop_at(step)
     clients = mixed_clients(fleet, 16)
-    assert sum(client.job.replica == 0 for client in clients) == 8
+    assert sum(client.replicas[0] == 0 for client in clients) == 8
     await until(lambda: doomed.held)
     doomed.kill()
     for client in clients:
         await client.check()
+    assert {tuple(client.replicas) for client in clients} == {(0, 1), (1,)}
     loss = await rig.loss()
     assert (loss.replica, loss.reason[:6]) == (0, "rank 1")
     assert [stats.alive for stats in fleet.stats()] == [False, True]
@@ -327,7 +333,7 @@ async def test_a_job_fails_at_its_second_death_and_one_that_only_queued_does_not
     for double in rig.doubles:
         double.stop_at(3)
     client = Client(fleet, 10, 50, seed=0)
-    first, second = rig.doubles[client.job.replica], rig.doubles[1 - client.job.replica]
+    first, second = rig.doubles[client.replicas[0]], rig.doubles[1 - client.replicas[0]]
     await until(lambda: len(client.answer) == 3)
     first.kill()
     await until(lambda: len(client.answer) == 6)
@@ -418,10 +424,7 @@ async def test_weights_do_not_change_under_the_queued_step_of_a_job_that_has_lef
     (double,) = rig.doubles
 
     def submit():
-        client = Client(None, 200, 4, seed=0)
-        client.job.weights = Weights("first", slot)
-        fleet.submit(client.job)
-        return client
+        return Client(fleet, 200, 4, seed=0, weights=Weights("first", slot))
 
     async def load(weights):
         await fleet.contents.apply(await fleet.contents.stage(shard_pb2.Change(folder=str(weights), slot=slot)))
@@ -438,4 +441,4 @@ async def test_weights_do_not_change_under_the_queued_step_of_a_job_that_has_lef
     await load(0)
     again = submit()
     await again.check()
-    assert again.job.cached_tokens > 64
+    assert again.cached_tokens > 64

@@ -12,9 +12,9 @@ import pytest
 
 from lockstep.proto.sampling import RECORD, RECORD_FIELDS, Sampling
 from lockstep.proto.settings import BatchLimits, ModelSettings, RouterSettings
+from lockstep.router.api.common.logprobs import Logprobs
 from lockstep.router.api.openai import chat
 from lockstep.router.api.openai.bodies.chat import ChatRequest
-from lockstep.router.api.openai.logprobs import Logprobs
 from lockstep.router.chat.conversation import Conversation
 from lockstep.router.chat.formats import HERMES
 from lockstep.router.chat.reply import Reply, start_chat
