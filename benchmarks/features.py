@@ -16,7 +16,7 @@ import peft
 import transformers
 import typer
 
-from benchmarks.launch import DEFAULT_MODEL, Launch, serve
+from benchmarks.launch import DEFAULT_MODEL, Launch
 from lockstep.launcher.tools.workloads import WORKLOADS
 
 ADAPTERS = 16
@@ -49,14 +49,14 @@ def compare(name: str, plain: Callable[[int], Any], other: Callable[[int], Any],
 def ask(launch: Launch, temperature: float, turn: int) -> Any:
     messages = [{"role": "user", "content": QUESTIONS[turn]}]
     body = {"messages": messages, "max_tokens": 96, "temperature": temperature, "seed": turn, "logprobs": True}
-    return launch.post("/v1/chat/completions", body)["choices"]
+    return launch.call("/v1/chat/completions", body)["choices"]
 
 
 def batch(launch: Launch, models: Sequence[str], turn: int) -> list[Any]:
     workload = WORKLOADS["batch"]
     bodies = [body | {"model": models[index % len(models)]} for index, body in enumerate(workload.bodies(turn))]
     with ThreadPoolExecutor(workload.concurrency) as pool:
-        return [reply["choices"] for reply in pool.map(partial(launch.post, "/v1/completions"), bodies)]
+        return [reply["choices"] for reply in pool.map(partial(launch.call, "/v1/completions"), bodies)]
 
 
 @app.command()
@@ -67,7 +67,7 @@ def drafts(
     rounds: int = 3,
 ) -> None:
     flags = ["--draft-model", draft_model, "--speculate", str(speculate)]
-    with serve(model_id) as plain, serve(model_id, flags) as drafting:
+    with Launch(model_id) as plain, Launch(model_id, *flags) as drafting:
         for heat in (0, 0.8):
             sides = partial(ask, plain, heat), partial(ask, drafting, heat)
             compare(f"questions at temperature {heat}", *sides, len(QUESTIONS), same=True)
@@ -88,7 +88,7 @@ def adapters(model_id: str = DEFAULT_MODEL, rounds: int = 3) -> None:
                     parameter.data.normal_(std=0.01)
             model.save_pretrained(f"{folder}/{name}", save_embedding_layers=False)
         flags = ["--lora-adapters", ",".join(f"{name}={folder}/{name}" for name in names)]
-        with serve(model_id) as plain, serve(model_id, flags) as adapted:
+        with Launch(model_id) as plain, Launch(model_id, *flags) as adapted:
             compare("batch", partial(batch, plain, ["tgi"]), partial(batch, adapted, names), rounds, same=False)
 
 

@@ -15,7 +15,7 @@ from typing import Annotated
 
 import typer
 
-from benchmarks.launch import DEFAULT_MODEL, Launch, serve
+from benchmarks.launch import DEFAULT_MODEL, Launch
 
 # Flags, and the largest rise allowed.
 FORMS = {
@@ -44,7 +44,7 @@ def passages(server: Launch, window: int) -> Iterator[list[int]]:
     for topic in TOPICS:
         # The manual is wrapped and indented for a terminal, and those spaces would be easy tokens.
         text = "\n\n".join(" ".join(paragraph.split()) for paragraph in topics[topic].split("\n\n"))
-        ids = [token["id"] for token in server.post("/tokenize", {"inputs": text})]
+        ids = [token["id"] for token in server.call("/tokenize", {"inputs": text})]
         yield from (ids[start : start + window] for start in range(0, len(ids) - 1, window))
 
 
@@ -53,7 +53,7 @@ def score(server: Launch, tokens: int, window: int) -> list[float]:
     logprobs: list[float] = []
     for ids in passages(server, window):
         body = {"prompt": ids[: tokens - len(logprobs) + 1], "echo": True, "logprobs": 0, "max_tokens": 0}
-        logprobs += server.post("/v1/completions", body)["choices"][0]["logprobs"]["token_logprobs"][1:]
+        logprobs += server.call("/v1/completions", body)["choices"][0]["logprobs"]["token_logprobs"][1:]
         if len(logprobs) == tokens:
             return logprobs
     sys.exit(f"the text has only {len(logprobs)} tokens; lower --tokens")
@@ -68,7 +68,7 @@ def main(
     print("| Form | Perplexity | Change | Limit |\n|---|---|---|---|")
     baseline, passed = None, True
     for name, (flags, limit) in FORMS.items():
-        with serve(model_id, flags) as server:
+        with Launch(model_id, *flags) as server:
             perplexity = math.exp(-math.fsum(score(server, tokens, window)) / tokens)
         baseline = baseline or perplexity
         change = perplexity / baseline - 1

@@ -15,7 +15,7 @@ from typing import Annotated
 
 import typer
 
-from benchmarks.launch import DEFAULT_MODEL, Launch, serve
+from benchmarks.launch import DEFAULT_MODEL, Launch
 from benchmarks.limits import Limits, measure_limits
 from lockstep.launcher.clients.words import random_text
 from lockstep.launcher.tools.load import Result, measure
@@ -73,9 +73,9 @@ def copying(launch: Launch, limits: Limits) -> Iterator[Figure]:
     source = Path(__file__).with_name("limits.py").read_text()
     task = f"Copy this file exactly, but rename `Limits` to `Bounds`.\n\n```python\n{source}```"
     messages = [{"role": "user", "content": task}, {"role": "assistant", "content": f"```python\n{source[:20]}"}]
-    launch.post("/v1/chat/completions", {"messages": messages, "max_tokens": 1})
+    launch.call("/v1/chat/completions", {"messages": messages, "max_tokens": 1})
     start = time.perf_counter()
-    reply = launch.post("/v1/chat/completions", {"messages": messages, "max_tokens": 250, "temperature": 0})
+    reply = launch.call("/v1/chat/completions", {"messages": messages, "max_tokens": 250, "temperature": 0})
     yield Figure("editing a file", reply["usage"]["completion_tokens"] / (time.perf_counter() - start))
 
 
@@ -93,7 +93,7 @@ def smoothness(launch: Launch, limits: Limits) -> Iterator[Figure]:
     with ThreadPoolExecutor() as pool:
         stream = pool.submit(run, launch, Workload(input_tokens=(8, 8), output_tokens=(200, 200), requests=1))
         time.sleep(1)
-        launch.post("/v1/completions", {"prompt": random_text(random.Random(), 4000), "max_tokens": 1})
+        launch.call("/v1/completions", {"prompt": random_text(random.Random(), 4000), "max_tokens": 1})
         yield Figure("longest wait beside a prompt of 4,000", stream.result().longest_gap_ms or 0, "ms")
 
 
@@ -122,8 +122,8 @@ VARIANTS: dict[str, tuple[str, list[Experiment]]] = {
 def measure_variant(name: str) -> Iterator[Figure]:
     flags, experiments = VARIANTS[name]
     limits, start = measure_limits(), time.perf_counter()
-    with serve(DEFAULT_MODEL, flags.split()) as launch:
-        launch.post("/v1/completions", {"prompt": "Hello", "max_tokens": 1})
+    with Launch(DEFAULT_MODEL, *flags.split()) as launch:
+        launch.call("/v1/completions", {"prompt": "Hello", "max_tokens": 1})
         yield Figure("launch to first answer", time.perf_counter() - start, "s")
         for experiment in experiments:
             yield from experiment(launch, limits)

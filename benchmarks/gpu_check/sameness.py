@@ -39,15 +39,15 @@ def check_several_gpus(setup: Setup) -> Iterator[Finding]:
         visible = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(setup.gpus)))).split(",")
         envs = [{**PLAIN_ENV, "CUDA_VISIBLE_DEVICES": card} for card in visible[: setup.gpus]]
         first, *others = [stack.enter_context(Server(setup, model, *limits, env=env)) for env in envs]
-        first.wait()
+        first.wait_until_ready()
         expected = [first.complete(request) for request in requests]
         for index, server in enumerate(others, 1):
-            server.wait()
+            server.wait_until_ready()
             yield compare(f"a simultaneous launch on GPU {index}", server.complete_together(requests), expected)
     layouts = [("--num-shard", count) for count in (2, 4, 8) if count <= setup.gpus]
     for flag, count in [*layouts, ("--num-replicas", 2)]:
         with Server(setup, model, *limits, flag, count, "--speculate", 3) as server:
-            server.wait()
+            server.wait_until_ready()
             yield compare(f"{flag} {count}", server.complete_together(requests), expected)
 
 
@@ -61,13 +61,14 @@ def _compare_features(setup: Setup, name: str, *flags: str, drafting: tuple[obje
         Server(setup, model, *shared, "--cuda-graphs", 0, env=PLAIN_ENV) as plain,
         Server(setup, model, *shared, *drafting, "--speculate", 3, "--max-batch-prefill-tokens", chunk) as full,
     ):
-        plain.wait()
-        full.wait()
+        plain.wait_until_ready()
+        full.wait_until_ready()
         expected = [plain.complete(request) for request in requests]
         yield compare("in a batch", plain.complete_together(requests), expected)
         yield compare("with graphs, chunks and drafts", [full.complete(request) for request in requests], expected)
         yield compare("with those, cached and in a batch", full.complete_together(requests), expected)
-        drafts, cached = full.metric("lockstep_accepted_draft_tokens"), full.metric("lockstep_cached_prompt_tokens")
+        drafts = full.metric("lockstep_accepted_draft_tokens_total")
+        cached = full.metric("lockstep_cached_prompt_tokens_total")
         yield Finding(f"{drafts:.0f} drafts were accepted and {cached:.0f} tokens were cached", min(drafts, cached) > 0)
         yield Finding("nothing compiles after warm-up", LATE_COMPILE not in plain.log() + full.log())
 

@@ -6,7 +6,6 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor, wait
 from multiprocessing import get_context
 
-import psutil
 import torch
 
 from benchmarks.gpu_check.checkpoints import checkpoint, streamed_bytes
@@ -25,7 +24,7 @@ def check_memory(setup: Setup) -> Iterator[Finding]:
     requests = [{**worst, "prompt": random_prompt(seed, scale.longest_prompt)} for seed in range(scale.batch)]
     flags, watch = ("--max-total-tokens", scale.longest_prompt + 8), _MemoryWatch(setup)
     with Server(setup, model, *flags, env={"TRITON_CACHE_DIR": str(setup.folder / "cold")}) as server:
-        yield Finding(f"cold start, with an empty compile cache: {server.wait():.1f} s")
+        yield Finding(f"cold start, with an empty compile cache: {server.time_start():.1f} s")
         scored = sum(len(answer["logprobs"]["token_logprobs"]) for answer in watch.complete_together(server, requests))
         yield watch.finding(server, f"scoring {scored:,} tokens")
         yield Finding("nothing compiles after warm-up", LATE_COMPILE not in server.log())
@@ -41,7 +40,7 @@ def check_defaults(setup: Setup) -> Iterator[Finding]:
         for seed, prompt in enumerate(prompts)
     ]
     with Server(setup, model, env={"TRITON_CACHE_DIR": str(setup.folder / "cold")}) as server:
-        server.wait()
+        server.wait_until_ready()
         started = time.perf_counter()
         answers = watch.complete_together(server, requests)
         seconds, lengths = time.perf_counter() - started, [len(prompt) for prompt in prompts]
@@ -64,7 +63,7 @@ def check_speed(setup: Setup) -> Iterator[Finding]:
     cache = "the cold start's compile cache, moved" if cold.exists() and cold.rename(moved) else "no compile cache"
     flags = ("--max-total-tokens", scale.longest_prompt + 8)
     with Server(setup, model, *flags, env={"TRITON_CACHE_DIR": str(moved), "PREFIX_CACHING": "0"}) as server:
-        yield Finding(f"warm start, with {cache}: {server.wait():.1f} s")
+        yield Finding(f"warm start, with {cache}: {server.time_start():.1f} s")
 
         def seconds(clients: int, prompt_tokens: int, new_tokens: int, **sampling: float) -> float:
             prompts = [random_prompt(seed, prompt_tokens) for seed in range(clients)]
@@ -120,5 +119,4 @@ class _MemoryWatch:
     def _used_bytes(self, server: Server) -> int:
         if self._on_gpu:
             return self._free_before - torch.cuda.mem_get_info()[0]
-        launcher = psutil.Process(server.process.pid)
-        return sum(process.memory_full_info().pss for process in [launcher, *launcher.children(recursive=True)])
+        return sum(process.memory_full_info().pss for process in server.processes())

@@ -4,15 +4,14 @@ import contextlib
 import json
 import os
 import re
-import signal
-import subprocess
 import sys
-import threading
 import time
 from pathlib import Path
 
 import psutil
 import requests
+
+from benchmarks.launch import Launch
 
 TIMEOUT_S = 240
 LAUNCHER = Path(os.environ.get("LOCKSTEP_TEST_BIN") or Path(sys.executable).parent, "text-generation-launcher")
@@ -34,53 +33,15 @@ def is_running(pid):
         return False
 
 
-class Server:
-    """`with Server(model, *flags) as server` serves on a free loopback port. Later flags win over earlier ones.
+class Server(Launch):
+    """A `Launch` with the clients of the tests, and a view of its processes."""
 
-    To act on a launch that is still loading, or to start several at once, call `start()` before or instead of `with`.
-    """
+    timeout_s = TIMEOUT_S
+    own_session = True  # so that a test can signal the launch's whole group
 
     def __init__(self, model, *flags, env=None, launcher=(LAUNCHER,), cwd=None):
-        arguments = ["--model-id", model, "--port", 0, "--hostname", "127.0.0.1", *flags]
-        self.command = [str(word) for word in (*launcher, *arguments)]
-        self.process = None
-        self.url = None
-        self.grpc_port = None
-        self._env = {name: str(value) for name, value in {**os.environ, **(env or {})}.items() if value is not None}
-        self._cwd = cwd
-        self._lines = []
-        self._reading = threading.Lock()
-        self._reader = threading.Thread(target=self._read, daemon=True)
-
-    def __enter__(self):
-        try:
-            return self.start().wait_until_ready()
-        except BaseException:
-            self.kill()
-            raise
-
-    def __exit__(self, *exception):
-        self.stop()
-
-    def start(self):
-        if self.process is None:
-            self.process = subprocess.Popen(
-                self.command,
-                env=self._env,
-                cwd=self._cwd,
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.PIPE,
-                stderr=subprocess.STDOUT,
-                start_new_session=True,
-            )
-            self._reader.start()
-        return self
-
-    def _read(self):
-        with self.process.stdout as output:
-            for line in output:
-                with self._reading:
-                    self._lines.append(line.decode(errors="replace"))
+        super().__init__(model, *flags, env=env, launcher=launcher, cwd=cwd)
+        self.process = self.url = None
 
     @contextlib.contextmanager
     def log_unread(self):
@@ -91,41 +52,6 @@ class Server:
                 while filler.write(b" " * 255 + b"\n"):
                     pass
             yield
-
-    def wait_until_ready(self):
-        self.wait_for_log("is serving")
-        self.wait_for_log("Connected")
-        found = re.search(r"is serving .* at (http://[^\s,\"]+)(?:, gRPC port (\d+))?", self.log())
-        self.url, self.grpc_port = found[1], found[2] and int(found[2])
-        return self
-
-    def wait(self):
-        """The launcher's exit status, once it has ended and its log is complete."""
-        status = self.process.wait(TIMEOUT_S)
-        self._reader.join(TIMEOUT_S)
-        return status
-
-    def stop(self):
-        """Sends SIGTERM and returns the exit status."""
-        try:
-            self.process.send_signal(signal.SIGTERM)
-            return self.wait()
-        finally:
-            self.kill()
-
-    def kill(self):
-        if self.process is not None:
-            self.process.kill()
-            self.process.wait()
-
-    def log(self):
-        return "".join(self._lines)
-
-    def wait_for_log(self, text, count=1):
-        """Waits until the log holds the text that many times, and returns the last line that has it."""
-        wait_until(lambda: self.log().count(text) >= count or not self._reader.is_alive(), f"{text!r} in the log")
-        assert self.log().count(text) >= count, f"the launcher ended before it logged {text!r}:\n{self.log()}"
-        return [line for line in list(self._lines) if text in line][-1]
 
     def get(self, path, **options):
         return requests.get(self.url + path, **{"timeout": TIMEOUT_S, **options})
@@ -147,12 +73,6 @@ class Server:
                 if line.startswith(b"data:"):
                     yield json.loads(line.removeprefix(b"data:"))
 
-    def metric(self, name, **labels):
-        """The sum of the samples with this name and these labels; 0 if there is none yet."""
-        samples = re.findall(rf"^{re.escape(name)}(\{{.*\}})? (\S+)$", self.get("/metrics").text, re.MULTILINE)
-        wanted = [f'{label}="{value}"' for label, value in labels.items()]
-        return sum(float(value) for found, value in samples if all(pair in found for pair in wanted))
-
     def shard_pids(self, replica=None):
         """The live shards, ordered by replica and then rank."""
         shards = []
@@ -170,8 +90,8 @@ class Server:
 
     def summed_pss(self):
         """Bytes, of all processes of the launch."""
-        launcher, total = psutil.Process(self.process.pid), 0
-        for process in (launcher, *launcher.children(recursive=True)):
+        total = 0
+        for process in self.processes():
             with contextlib.suppress(psutil.NoSuchProcess):
                 total += process.memory_full_info().pss
         return total
