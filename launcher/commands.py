@@ -189,14 +189,14 @@ def download_weights(
     logger_level: Annotated[str | None, typer.Option(help="debug, info, warning or error.")] = None,
     json_output: Annotated[bool, typer.Option("--json-output", help="Log one JSON object per line.")] = False,
     trust_remote_code: Annotated[bool, typer.Option("--trust-remote-code", help="Ignored: none is run.")] = False,
-    merge_lora: Annotated[bool, typer.Option("--merge-lora", help="Refused: LoRA is not supported yet.")] = False,
+    merge_lora: Annotated[bool, typer.Option("--merge-lora", help="Refused: use --lora-adapters at launch.")] = False,
 ) -> None:
     """Fetch all that a launch needs into the cache, or update a cached model to its revision's newest commit."""
     flags = _read_flags(
         {"model_id": model_id, "revision": revision, "log_level": logger_level, "json_output": json_output}
     )
     if merge_lora:
-        raise StartupError("--merge-lora is refused: LoRA adapters are not supported yet; merge them with peft")
+        raise StartupError("--merge-lora is refused: serve a LoRA adapter with --lora-adapters, or merge it with peft")
     if extension != ".safetensors":
         raise StartupError(f"--extension {extension} is refused: only .safetensors weights are ever loaded")
     for name, given in (("--auto-convert", auto_convert), ("--trust-remote-code", trust_remote_code)):
