@@ -1,6 +1,7 @@
 import contextlib
 import json
 import os
+import signal
 import subprocess
 
 import psutil
@@ -96,3 +97,10 @@ def with_mounts(script, *namespaces):
     except (OSError, subprocess.CalledProcessError) as error:
         pytest.skip(f"cannot make a mount namespace here: {error}")
     return prefix
+
+
+def hold_while_loading(server, count):
+    """Stops the last shard, which has over a second of importing ahead of it when it appears."""
+    shards = wait_until(lambda: len(pids := server.shard_pids()) == count and pids, "the shards")
+    os.kill(shards[-1], signal.SIGSTOP)
+    return shards[-1]

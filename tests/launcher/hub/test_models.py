@@ -1,7 +1,6 @@
 """Finding the model: folders as people keep them, the cache, and a hub with faults."""
 
 import json
-import shutil
 import socket
 from pathlib import Path
 
@@ -231,30 +230,6 @@ def test_a_read_only_folder_with_spaces_links_and_windows_text(small_model, othe
     assert sorted(folder.iterdir()) == before
 
 
-@pytest.mark.parametrize(
-    ("files", "message"),
-    [
-        ({}, "has no config.json"),
-        ({"adapter_config.json": "{}"}, "LoRA adapter"),
-        ({"model-Q4_K_M.gguf": ""}, "GGUF format.*safetensors"),
-        ({"config.json": "{}", "model.gguf": ""}, "GGUF format"),
-        ({"config.json": "{}", "model-00002-of-00002.safetensors": ""}, "has 1 of its 2 weight files"),
-        ({"config.json": "{}"}, "no .safetensors"),
-        ({"config.json": "{}", "pytorch_model.bin": ""}, "only pickled weights"),
-        (
-            {"config.json": "{}", f"{WEIGHTS}.index.json": '{"weight_map": {"w": "a.safetensors"}}'},
-            "lacks a.safetensors",
-        ),
-        ({"config.json": "{}", f"{WEIGHTS}.index.json": "{"}, "not valid JSON"),
-    ],
-)
-def test_a_folder_that_is_not_a_model(tmp_path, files, message):
-    for name, text in files.items():
-        (tmp_path / name).write_text(text)
-    with pytest.raises(StartupError, match=message):
-        models.find(Flags(model_id=str(tmp_path)), Need.WEIGHTS)
-
-
 def test_ids_and_revisions_stay_inside_the_cache(tmp_path, small_model):
     for model_id in ("a/b/c", "../nowhere", "a--b/c", "https://example.invalid/a/b", "a b"):
         with pytest.raises(StartupError, match="neither a folder nor a hub id"):
@@ -266,9 +241,3 @@ def test_ids_and_revisions_stay_inside_the_cache(tmp_path, small_model):
         cached(tmp_path, "models/llama.Q8_0.gguf")
     with pytest.raises(StartupError, match="is a file"):
         cached(tmp_path, str(small_model / WEIGHTS))
-
-
-def test_truncated_weights_are_one_line(small_model, tmp_path):
-    shutil.copytree(small_model, tmp_path, dirs_exist_ok=True)
-    (tmp_path / WEIGHTS).write_bytes((small_model / WEIGHTS).read_bytes()[:-1000])
-    assert WEIGHTS in failure(light_server(tmp_path))

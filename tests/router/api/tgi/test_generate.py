@@ -1,14 +1,9 @@
-"""TGI's routes, down to the keys that are omitted and the defaults that differ by route."""
+"""TGI's generating routes, down to the keys that are omitted and the defaults that differ by route."""
 
 import json
 import re
-import subprocess
-from pathlib import Path
 
 import pytest
-
-from lockstep.proto.release import VERSION
-from tests.support.server import LAUNCHER
 
 PROMPT = "The capital of France is"
 
@@ -178,41 +173,6 @@ def test_headers(tiny):
     assert 0 <= int(headers["x-total-time"]) - parts <= 3
     assert float(headers["x-compute-time"]) * 1000 == pytest.approx(int(headers["x-total-time"]), abs=1.01)
     assert int(headers["x-time-per-token"]) == pytest.approx(int(headers["x-inference-time"]) / 3, abs=1)
-
-
-def test_tokenize_gives_byte_offsets(tiny):
-    text = "naïve café, then more"
-    pieces = tiny.post("/tokenize", {"inputs": text, "parameters": {"truncate": 1}}).json()
-    prefill = tiny.generate(text, max_new_tokens=1, decoder_input_details=True)["details"]["prefill"]
-    assert [piece["id"] for piece in pieces] == [token["id"] for token in prefill]
-    assert all(text.encode()[piece["start"] : piece["stop"]].decode() == piece["text"] for piece in pieces)
-    assert pieces[-1]["stop"] == len(text.encode())
-
-
-def test_chat_tokenize_shows_the_prompt_that_chat_uses(tiny):
-    chat = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1}
-    shown = tiny.post("/chat_tokenize", chat).json()
-    assert shown["templated_text"].endswith("<|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\n")
-    assert len(shown["tokenize_response"]) == tiny.post("/v1/chat/completions", chat).json()["usage"]["prompt_tokens"]
-
-
-def test_health_and_info(tiny, tiny_model):
-    for path in ("/", "/health", "/ping"):
-        response = tiny.get(path)
-        assert (response.status_code, response.content) == (200, b"")
-    git = ["git", "-C", Path(__file__).parent]
-    head = subprocess.check_output([*git, "rev-parse", "HEAD"], text=True)
-    changes = subprocess.check_output([*git, "status", "--porcelain", "--untracked-files=no"])
-    expected = {
-        **dict.fromkeys(["model_sha", "model_pipeline_tag", "docker_label"]),
-        **{"version": VERSION, "sha": head.strip() + "-dirty" * bool(changes)},
-        **{"model_id": str(tiny_model), "router": "text-generation-router", "max_concurrent_requests": 128},
-        **{"max_best_of": 2, "max_stop_sequences": 4, "max_input_tokens": 2047, "max_total_tokens": 2048},
-        **{"validation_workers": 2, "max_client_batch_size": 4},
-    }
-    info = tiny.get("/info").json()
-    assert {key: info[key] for key in expected} == expected
-    assert subprocess.check_output([LAUNCHER, "--version"], text=True) == f"lockstep {VERSION} (commit {info['sha']})\n"
 
 
 @pytest.mark.parametrize(
