@@ -22,7 +22,7 @@ from lockstep.launcher.host.machine import Gpus
 from lockstep.launcher.host.placement import Layout, Seat
 from lockstep.launcher.hub import models
 from lockstep.launcher.hub.companions import Companions, find_companions
-from lockstep.launcher.hub.contents import CONFIG, Need
+from lockstep.launcher.hub.contents import Need
 from lockstep.launcher.plan import run_planner
 from lockstep.launcher.supervise import events
 from lockstep.launcher.supervise.child import Child
@@ -34,8 +34,8 @@ from lockstep.proto.control import Serving
 from lockstep.proto.release import release
 from lockstep.proto.runtime import claims
 from lockstep.proto.runtime.errors import StartupError
-from lockstep.proto.runtime.files import read_json
 from lockstep.proto.settings import ModelSettings
+from lockstep.proto.source import open_source
 
 log = logging.getLogger(__name__)
 
@@ -162,7 +162,7 @@ async def _find_model(flags: Flags, layout: Layout, gpus: Gpus, instance: Instan
         elif all(gpus.sizes):
             await run_planner(flags, layout, min(gpus.sizes))
     found = await models.fetch(flags, need, found)
-    checks.check_config(flags, read_json(Path(found.path, CONFIG)), layout.shards)
+    checks.check_config(flags, open_source(found.path).config(), layout.shards)
     if flags.weights_cache_override:
         files = models.with_other_weights(found, Path(flags.weights_cache_override))
         found = replace(found, path=str(instance.link_model(files)))

@@ -4,7 +4,6 @@ import logging
 import os
 import subprocess
 from dataclasses import replace
-from pathlib import Path
 
 from lockstep.launcher import settings
 from lockstep.launcher.cli import checks
@@ -13,12 +12,12 @@ from lockstep.launcher.host import machine, placement
 from lockstep.launcher.host.placement import Layout, Seat
 from lockstep.launcher.hub import models
 from lockstep.launcher.hub.companions import find_companions
-from lockstep.launcher.hub.contents import CONFIG, Need
+from lockstep.launcher.hub.contents import Need
 from lockstep.launcher.supervise.child import Child
 from lockstep.launcher.supervise.process import Process
 from lockstep.proto.runtime import logs
 from lockstep.proto.runtime.errors import StartupError
-from lockstep.proto.runtime.files import read_json
+from lockstep.proto.source import open_source
 
 log = logging.getLogger(__name__)
 
@@ -43,7 +42,7 @@ async def run_planner(
 ) -> None:
     """Raises what a shard would, for a config that cannot be served or limits that cannot fit."""
     found = models.find(flags, Need.CONFIG) or await models.fetch(flags, Need.CONFIG, None)
-    config = read_json(Path(found.path, CONFIG))
+    config = open_source(found.path).config()
     checks.check_config(flags, config, layout.shards)
     places = layout.ranks_on(flags.node_rank)
     threads = flags.threads or placement.default_threads(len(places), machine.find_cpus())

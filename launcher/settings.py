@@ -1,15 +1,12 @@
 """From flags to the settings that the children obey."""
 
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from lockstep.launcher.cli.flags import STAND_INS, Flags
 from lockstep.launcher.host.placement import Layout, Seat
 from lockstep.launcher.hub.companions import Companions
-from lockstep.launcher.hub.contents import CONFIG
 from lockstep.launcher.hub.generation_config import sampling_defaults
-from lockstep.proto.runtime.files import read_json
 from lockstep.proto.settings import (
     CPU_HELPER_BYTES,
     GPU_HELPER_BYTES,
@@ -20,6 +17,7 @@ from lockstep.proto.settings import (
     RouterSettings,
     ShardSettings,
 )
+from lockstep.proto.source import open_source
 
 # The other schemes are read from the config.
 _QUANTIZERS: dict[Any, Any] = {"fp8": "fp8", "int8": "int8", "int4": "int4", "eetq": "int8", **STAND_INS}
@@ -64,7 +62,7 @@ def batch_limits(flags: Flags) -> BatchLimits:
 def _reserved_bytes(flags: Flags, model: ModelSettings) -> int:
     if flags.node_rank:
         return _LAUNCHER_BYTES
-    config = read_json(Path(model.path, CONFIG))
+    config = open_source(model.path).config()
     vocab_size = (text if isinstance(text := config.get("text_config"), dict) else config).get("vocab_size")
     return _LAUNCHER_BYTES + _ROUTER_BYTES + _BYTES_A_TOKEN * (vocab_size if isinstance(vocab_size, int) else 0)
 

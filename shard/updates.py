@@ -9,9 +9,9 @@ from typing import BinaryIO
 from lockstep.kernels.ops import Ops
 from lockstep.proto.runtime.confinement import confined_files
 from lockstep.proto.runtime.errors import StartupError
-from lockstep.proto.runtime.files import read_json
 from lockstep.proto.runtime.pretrained import Helper
 from lockstep.proto.shard_pb2 import Change
+from lockstep.proto.source import open_source
 from lockstep.shard.model.config import load_config
 from lockstep.shard.model.decoder import Decoder
 from lockstep.shard.planning.planner import Planner
@@ -87,7 +87,7 @@ class Updater:
         self._planner = planner
         self._staged: tuple[Change, _StagedAdapter | _StagedWeights] | None = None
         self._held = ExitStack()
-        self._known_configs = [read_json(Path(planner.settings.model.path, "config.json"))]  # and the latest respelling
+        self._known_configs = [open_source(planner.settings.model.path).config()]  # and the latest respelling
 
     def stage(self, change: Change, model: Decoder) -> str:
         """Gives the digest of what the folder holds, or raises StartupError. With that digest, it is the last check."""
@@ -135,10 +135,8 @@ class Updater:
 
     def _check_config(self, folder: Path) -> None:
         """A folder with none holds weights for the launch's."""
-        if (
-            not (folder / "config.json").exists()
-            or (stored := read_json(folder / "config.json")) in self._known_configs
-        ):
+        source = open_source(folder)
+        if not source.has("config") or (stored := source.config()) in self._known_configs:
             return
         planner, settings = self._planner, self._planner.settings
         with Helper() as transformers:

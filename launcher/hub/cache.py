@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from lockstep.launcher.hub.contents import INDEX, Need, needed_files
+from lockstep.launcher.hub.contents import Need, needed_files
 from lockstep.proto.runtime.errors import StartupError
 from lockstep.proto.runtime.files import read_json, read_text
 from lockstep.proto.settings import ModelSettings
@@ -62,7 +62,7 @@ class Repository:
         try:
             # Mistral's `consolidated` files hold the weights again, under names that only its own code reads.
             names = self.listing(sha).get("files") or [n for n in os.listdir(snapshot) if "consolidated" not in n]
-            needed = needed_files(self.model_id, names, need, lambda: snapshot / INDEX)
+            needed = needed_files(self.model_id, names, need, snapshot.joinpath)
             return model if all((snapshot / name).exists() for name in needed) else None
         except (OSError, StartupError):
             return None

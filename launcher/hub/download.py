@@ -19,7 +19,7 @@ from huggingface_hub import constants, errors, model_info, snapshot_download
 from huggingface_hub.utils import tqdm
 
 from lockstep.launcher.hub.cache import Repository
-from lockstep.launcher.hub.contents import INDEX, Need, needed_files
+from lockstep.launcher.hub.contents import Need, needed_files
 from lockstep.proto.control import Channel, Failed, Working
 from lockstep.proto.runtime import logs
 from lockstep.proto.runtime.errors import StartupError
@@ -55,7 +55,7 @@ def _download(repository: Repository, source: str, need: Need, channel: Channel)
         options |= {"allow_patterns": list(map(glob.escape, files)), "tqdm_class": _Meter}
         return snapshot_download(repository.model_id, revision=revision, cache_dir=repository.cache, **options)
 
-    needed = needed_files(str(repository), names, need, lambda: Path(fetch([INDEX]), INDEX))
+    needed = needed_files(str(repository), names, need, lambda name: Path(fetch([name]), name))
     fetch(needed[:1])  # with it comes the client's own listing, which has no timeout but the launcher's
     repository.listing_path(sha).parent.mkdir(exist_ok=True)
     repository.listing_path(sha).write_text(json.dumps({"files": names, "pipeline_tag": info.pipeline_tag}))

@@ -1,19 +1,17 @@
 """The sampling defaults that a model's makers saved beside it."""
 
-import os
-from pathlib import Path
 from typing import Any
 
 from lockstep.proto.runtime.errors import StartupError
-from lockstep.proto.runtime.files import read_json
 from lockstep.proto.sampling import RANGES
+from lockstep.proto.source import open_source
 
 _NAMES = ("temperature", "top_k", "top_p", "typical_p", "min_p", "repetition_penalty")
 
 
 def sampling_defaults(folder: str) -> dict[str, Any]:
-    path = Path(folder, "generation_config.json")
-    config = read_json(path) if os.path.lexists(path) else {}
+    source = open_source(folder)
+    config, path = source.generation_config(), source.where("generation_config")
     if config.get("do_sample") is False:
         config["temperature"] = 0.0
     if config.get("top_k") == -1:

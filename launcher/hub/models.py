@@ -5,25 +5,17 @@ import json
 import logging
 import os
 import re
-from collections.abc import Collection
 from pathlib import Path
 
 from lockstep.launcher.cli.flags import Flags
 from lockstep.launcher.hub.cache import Repository
-from lockstep.launcher.hub.contents import (
-    CONFIG,
-    GGUF_REFUSAL,
-    INDEX,
-    Need,
-    adapter_files,
-    check_config_exists,
-    weight_files,
-)
+from lockstep.launcher.hub.contents import Need
 from lockstep.launcher.supervise.child import Child
 from lockstep.launcher.supervise.process import Process
 from lockstep.proto.runtime.errors import StartupError
-from lockstep.proto.runtime.files import read_json
 from lockstep.proto.settings import LogSettings, ModelSettings
+from lockstep.proto.source import open_source
+from lockstep.proto.source.names import CONFIG, GGUF_REFUSAL, adapter_files, config_files, is_weights, list_folder
 
 log = logging.getLogger(__name__)
 
@@ -87,51 +79,35 @@ async def fetch(flags: Flags, need: Need, found: ModelSettings | None, *, update
         return found
 
 
-def _list(folder: Path) -> list[str]:
-    try:
-        return os.listdir(folder)
-    except OSError as error:
-        raise StartupError(
-            f"cannot read the folder {folder}: {error.strerror}; check the path and its permissions"
-        ) from None
-
-
 def _check_folder(folder: Path, need: Need) -> None:
-    names = _list(folder)
+    names = list_folder(folder)
     if need is Need.ADAPTER:
         adapter_files(str(folder), names)
         return
     hint = "one of its snapshots/ folders" if "snapshots" in names else "the folder that holds it and the weights"
-    check_config_exists(str(folder), names, f"give --model-id {hint}")
+    config_files(str(folder), names, f"give --model-id {hint}")
     if need is Need.WEIGHTS:
-        _weights_in(folder, names)
-
-
-def _weights_in(folder: Path, names: Collection[str]) -> list[str]:
-    return weight_files(str(folder), names, lambda: folder / INDEX)
+        open_source(folder).weight_files()
 
 
 def with_other_weights(model: ModelSettings, weights: Path) -> list[Path]:
     """For --weights-cache-override: the weights in this folder, and the model's other files."""
-
-    def is_weights(name: str) -> bool:
-        return name.endswith(".safetensors") or name == INDEX
-
-    _weights_in(weights, names := _list(weights))
-    sources = [weights.absolute() / name for name in names if is_weights(name)]
+    open_source(weights).weight_files()
+    sources = [weights.absolute() / name for name in list_folder(weights) if is_weights(name)]
     return sources + [path for path in Path(model.path).iterdir() if not is_weights(path.name)]
 
 
 def sample_hash(folder: Path) -> str:
     """Tells nodes whether they hold the same model, wherever each keeps it. Samples the weights, so it is quick."""
-    digest = hashlib.sha256(json.dumps(read_json(folder / CONFIG), sort_keys=True).encode())
-    for name in _weights_in(folder, _list(folder)):
+    source = open_source(folder)
+    digest = hashlib.sha256(json.dumps(source.config(), sort_keys=True).encode())
+    for path in source.weight_files():
         try:
-            with (folder / name).open("rb") as file:
+            with path.open("rb") as file:
                 size = os.fstat(file.fileno()).st_size
                 digest.update(f"{size}".encode())
                 for sample in range(_SAMPLES):
                     digest.update(os.pread(file.fileno(), _SAMPLE_BYTES, size * sample // _SAMPLES))
         except OSError as error:
-            raise StartupError(f"cannot read {folder / name}: {error.strerror}; download it again") from None
+            raise StartupError(f"cannot read {path}: {error.strerror}; download it again") from None
     return digest.hexdigest()[:12]

@@ -1,20 +1,20 @@
-"""Reads a model's tokenizer and chat templates, under every spelling that transformers has saved them in."""
+"""Reads a model's tokenizer and chat templates from its source."""
 
 import hashlib
 import os
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from importlib.metadata import version
-from pathlib import Path
 from typing import Any
 
 import tokenizers
 
 from lockstep.proto.revisions import REVISIONS
 from lockstep.proto.runtime.errors import StartupError
-from lockstep.proto.runtime.files import read_json, read_text
-from lockstep.proto.runtime.pretrained import Helper
+from lockstep.proto.runtime.files import read_json
 from lockstep.proto.settings import CPU_HELPER_BYTES, ModelSettings
+from lockstep.proto.source import open_source
+from lockstep.proto.source.interface import Json, ModelSource, Part
 from lockstep.router.text.chat_templates import ChatTemplates
 from lockstep.router.text.control import find_control_tokens
 from lockstep.router.text.tokenizer import Tokenizer
@@ -41,23 +41,22 @@ def load_text(
     """Raises StartupError. Takes a few tenths of a second."""
     # Each call brings one text, so the library's pool of a thread a core would only cost memory.
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
-    folder = Path(model_path)
-    config_path = Path(tokenizer_config_path) if tokenizer_config_path else folder / "tokenizer_config.json"
-    config = read_json(config_path) if tokenizer_config_path else _read_optional(config_path)
-    backend, source = _read_backend(folder / "tokenizer.json")
+    model = open_source(model_path)
+    given = read_json(tokenizer_config_path) if tokenizer_config_path else None
+    config = model.tokenizer_config(given)
+    backend, source = _read_backend(model)
     try:
-        if "added_tokens_decoder" not in config:
-            config |= _read_optional(folder / "special_tokens_map.json")
         named = {name: _content(token) for name, token in _named_tokens(config)}
         _add_tokens(backend, config, named)
-        sources = _template_sources(folder, config, overridden=bool(tokenizer_config_path))
+        sources = _by_name((given or {}).get("chat_template") or model.chat_templates(config))
     except (AttributeError, KeyError, TypeError, ValueError) as error:
+        where = tokenizer_config_path or model.where("tokenizer_config")
         raise StartupError(
-            f"{config_path} has a malformed token or chat template entry ({error!r}); mend it or download it again"
+            f"{where} has a malformed token or chat template entry ({error!r}); mend it or download it again"
         ) from None
     # Only the tags in it matter, and those in its regular expressions are escaped.
     response = str(config.get("response_template") or "").replace("\\", "")
-    eos_ids = _eos_ids(folder, backend, named.get("eos_token"), config_overrides or {})
+    eos_ids = _eos_ids(model, backend, named.get("eos_token"), config_overrides or {})
     added = {token.content: token.special or id in eos_ids for id, token in backend.get_added_tokens_decoder().items()}
     control = find_control_tokens(added, [*sources.values(), response])
     tokenizer = Tokenizer(backend, eos_ids, control.spellings)
@@ -70,7 +69,7 @@ def load_text(
 
 def check_same_vocabulary(model: ModelSettings, draft: ModelSettings) -> None:
     """Tokens that were added to one of them may differ: a draft of those is merely rejected."""
-    ours, theirs = (_read_backend(Path(each.path, "tokenizer.json"))[0].get_vocab(False) for each in (model, draft))
+    ours, theirs = (_read_backend(open_source(each.path))[0].get_vocab(False) for each in (model, draft))
     if differing := ours.items() ^ theirs.items():
         token, number = min(differing, key=lambda item: item[1])
         raise StartupError(
@@ -79,20 +78,14 @@ def check_same_vocabulary(model: ModelSettings, draft: ModelSettings) -> None:
         )
 
 
-def _read_optional(path: Path) -> dict[str, Any]:
-    return read_json(path) if os.path.lexists(path) else {}
-
-
-def _read_backend(path: Path) -> tuple[tokenizers.Tokenizer, str]:
-    if os.path.lexists(path):
-        source = read_text(path)
-    else:
-        with Helper() as transformers:
-            source = transformers.convert_tokenizer(str(path.parent))
+def _read_backend(model: ModelSource) -> tuple[tokenizers.Tokenizer, str]:
+    source = model.tokenizer()
     try:
         return tokenizers.Tokenizer.from_str(source), source
     except Exception as error:  # the library raises nothing narrower
-        raise StartupError(f"{path} is not a valid tokenizer ({error}); download it again") from None
+        raise StartupError(
+            f"{model.where('tokenizer')} is not a valid tokenizer ({error}); download it again"
+        ) from None
 
 
 def _content(token: Any) -> str:
@@ -111,7 +104,7 @@ def _named_tokens(config: dict[str, Any]) -> Iterator[tuple[str, Any]]:
 
 
 def _add_tokens(backend: tokenizers.Tokenizer, config: dict[str, Any], named: dict[str, str]) -> None:
-    """The config may list tokens that tokenizer.json lacks, and mark others as special."""
+    """The config may list tokens that the tokenizer lacks, and mark others as special."""
     known = {token.content: token for token in backend.get_added_tokens_decoder().values()}
     listed = config.get("added_tokens_decoder") or {}
     entries = {listed[key]["content"]: dict(listed[key]) for key in sorted(listed, key=int)}
@@ -127,20 +120,22 @@ def _add_tokens(backend: tokenizers.Tokenizer, config: dict[str, Any], named: di
 
 
 def _eos_ids(
-    folder: Path, backend: tokenizers.Tokenizer, eos_token: str | None, overrides: Mapping[str, Any]
+    model: ModelSource, backend: tokenizers.Tokenizer, eos_token: str | None, overrides: Mapping[str, Any]
 ) -> frozenset[int]:
     """Those at which transformers stops, and the tokenizer's own."""
+    configs: dict[Part, Json] = {"generation_config": model.generation_config()}
+    configs["config"] = model.config() if model.has("config") else {}
 
-    def stored(name: str) -> list[int]:
-        config, source = _read_optional(folder / name), str(folder / name)
+    def stored(part: Part) -> list[int]:
+        config, where = configs[part], model.where(part)
         text = config.get("text_config")
-        return _listed_eos_ids(source, config) or _listed_eos_ids(source, text if isinstance(text, dict) else {})
+        return _listed_eos_ids(where, config) or _listed_eos_ids(where, text if isinstance(text, dict) else {})
 
-    says = "eos_token_id" in _read_optional(folder / "generation_config.json")
-    ids = _listed_eos_ids("--config-override", overrides) or stored("generation_config.json" if says else "config.json")
+    says = "eos_token_id" in configs["generation_config"]
+    ids = _listed_eos_ids("--config-override", overrides) or stored("generation_config" if says else "config")
     if eos_token is not None and (eos_id := backend.token_to_id(eos_token)) is not None:
         ids.append(eos_id)
-    return frozenset(ids or stored("config.json"))
+    return frozenset(ids or stored("config"))
 
 
 def _listed_eos_ids(source: str, config: Mapping[str, Any]) -> list[int]:
@@ -149,23 +144,6 @@ def _listed_eos_ids(source: str, config: Mapping[str, Any]) -> list[int]:
     if not all(type(token_id) is int for token_id in ids):
         raise StartupError(f"{source} has eos_token_id {value!r}; make it a token id or a list of them")
     return [token_id for token_id in ids if 0 <= token_id < 2**31]
-
-
-def _template_sources(folder: Path, config: dict[str, Any], overridden: bool) -> dict[str, str]:
-    """The templates by name. Files win over the tokenizer's config, unless the user supplied that config."""
-    if overridden and config.get("chat_template"):
-        return _by_name(config["chat_template"])
-    files = {path.stem: path for path in (folder / "additional_chat_templates").glob("*.jinja")}
-    if os.path.lexists(default := folder / "chat_template.jinja"):
-        files["default"] = default
-    if files:
-        return {name: read_text(path) for name, path in files.items()}
-    return _by_name(
-        _read_optional(folder / "chat_template.json").get("chat_template")
-        or config.get("chat_template")
-        or _read_optional(folder / "processor_config.json").get("chat_template")
-        or {}
-    )
 
 
 def _by_name(templates: Any) -> dict[str, str]:

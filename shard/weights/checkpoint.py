@@ -1,16 +1,15 @@
-"""A folder of safetensors files, read a few rows at a time.
+"""A model's tensors, read a few rows at a time.
 
 Rows are read with `pread`, never mapped: mapped pages would count against the process beside their packed copy, and a
 file that changed under a mapping would kill it without a word.
 """
 
-import json
 import math
 import os
 import re
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import BinaryIO, Self
@@ -18,13 +17,12 @@ from typing import BinaryIO, Self
 import numpy as np
 import torch
 import xxhash
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from lockstep.proto.runtime.errors import StartupError
-from lockstep.proto.runtime.files import read_json
+from lockstep.proto.source import open_source
+from lockstep.proto.source.interface import TensorLocation
 
-INDEX = "model.safetensors.index.json"
 WIDE_DTYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 FLOAT_DTYPES = WIDE_DTYPES | {"F8_E4M3": torch.float8_e4m3fn}
 DTYPES = FLOAT_DTYPES | {"I8": torch.int8, "U8": torch.uint8, "I32": torch.int32}
@@ -38,15 +36,7 @@ TOWERS = ("vision_tower.", "visual.", "audio_tower.", "multi_modal_projector.", 
 
 
 @dataclass(frozen=True)
-class Stored:
-    """Where one tensor lies."""
-
-    name: str
-    dtype_name: str
-    shape: tuple[int, ...]
-    file: BinaryIO
-    offset: int
-    num_bytes: int
+class Stored(TensorLocation):
     expert: int | None = None  # if it is one slice of the tensor of that name
 
     @property
@@ -112,14 +102,12 @@ class Stored:
 
 
 class Checkpoint:
-    def __init__(self, folder: Path, paths: Sequence[Path] = ()) -> None:
+    def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self.tensors: dict[str, Stored] = {}
         with ExitStack() as files:
-            for path in paths or _weight_files(folder):
-                self.tensors |= _read_header(path, files)
+            found = [each for each in self._locate(files) if not unwrapped(each.name).startswith(TOWERS)]
             self._files = files.pop_all()
-        self.tensors = {name: each for name, each in self.tensors.items() if not unwrapped(name).startswith(TOWERS)}
+        self.tensors = {each.name: Stored(**vars(each)) for each in found}
         self._unwrapped = {unwrapped(name): stored for name, stored in self.tensors.items()}
         self._opened_as = self._versions()
 
@@ -134,12 +122,12 @@ class Checkpoint:
 
     def find(self, name: str, shape: tuple[int, ...] | None, remedy: str | None = None) -> Stored:
         if not (stored := self.get(name)):
-            remedy = remedy or "check that its config.json and any --config-override belong to these weights"
+            remedy = remedy or "check that its config and any --config-override belong to these weights"
             raise StartupError(f"the checkpoint in {self.folder} has no tensor {name}; {remedy}")
         if shape not in (None, stored.shape):
             raise StartupError(
                 f"the tensor {name} is shaped {list(stored.shape)}, but the config calls for {list(shape or ())}; "
-                "check that config.json and any --config-override belong to these weights"
+                "check that the config and any --config-override belong to these weights"
             )
         return stored
 
@@ -166,61 +154,20 @@ class Checkpoint:
         if self._versions() != self._opened_as:
             raise StartupError(f"the weights in {self.folder} changed while they were being read; start again")
 
+    def _locate(self, files: ExitStack) -> list[TensorLocation]:
+        return open_source(self.folder).tensors(files)
+
     def _versions(self) -> dict[BinaryIO, int]:
         return {file: os.fstat(file.fileno()).st_mtime_ns for file in {each.file for each in self.tensors.values()}}
 
 
 def stored_dtype(folder: Path) -> torch.dtype:
     """The type of the weights, for a config that names none. A plan made without them assumes the commonest."""
-    if not any(folder.glob("*.safetensors")):
-        return torch.bfloat16
-    with Checkpoint(folder) as checkpoint:
+    wide = []
+    with suppress(StartupError), Checkpoint(folder) as checkpoint:  # loading reports what is wrong with them
         wide = [stored for stored in checkpoint.tensors.values() if stored.dtype_name in WIDE_DTYPES]
     return max(wide, key=lambda stored: stored.num_bytes).dtype if wide else torch.bfloat16
 
 
 def unwrapped(name: str) -> str:
     return WRAPPERS.sub("", name, count=1)
-
-
-def _weight_files(folder: Path) -> list[Path]:
-    """As transformers chooses them. Some repositories hold the same weights twice, under other names."""
-    if os.path.lexists(folder / "model.safetensors"):
-        return [folder / "model.safetensors"]
-    if os.path.lexists(folder / INDEX):
-        homes = read_json(folder / INDEX).get("weight_map")
-        names = list(homes.values()) if isinstance(homes, dict) else []
-        if not names or not all(
-            isinstance(name, str) and re.fullmatch(r"[^/\0]+\.safetensors", name) for name in names
-        ):
-            raise StartupError(f"the weight_map of {folder / INDEX} must name files beside it; download it again")
-        return [folder / name for name in sorted(set(names))]
-    if paths := sorted(folder.glob("[!.]*.safetensors")):
-        return paths
-    if any(folder.glob("*.bin")) or any(folder.glob("*.pth")):
-        raise StartupError(f"{folder} has only pickled weights, which are never loaded; convert them to safetensors")
-    raise StartupError(f"{folder} has no .safetensors file; download the model's weights into it")
-
-
-def _read_header(path: Path, files: ExitStack) -> dict[str, Stored]:
-    try:
-        file = files.enter_context(path.open("rb"))
-        start = file.read(8)
-        if start == b"version ":
-            raise StartupError(f"{path} is a Git LFS pointer, not the weights; run `git lfs pull` in its folder")
-        # The library checks the header, and that the tensors tile the file. It does not tell their offsets.
-        with safe_open(path, framework="numpy"):
-            header_bytes = int.from_bytes(start, "little")
-            header = json.loads(file.read(header_bytes))
-    except OSError as error:
-        raise StartupError(f"cannot read {path}: {error.strerror or error}; check it or download it again") from None
-    except SafetensorError as error:
-        raise StartupError(f"{path} is truncated or damaged ({error}); delete it and download it again") from None
-    header.pop("__metadata__", None)
-    tensors = {}
-    for name, entry in header.items():
-        first, last = entry["data_offsets"]
-        tensors[name] = Stored(
-            name, entry["dtype"], tuple(entry["shape"]), file, 8 + header_bytes + first, last - first
-        )
-    return tensors

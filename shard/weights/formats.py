@@ -78,7 +78,7 @@ def quantize_rows(rows: Tensor, out: Tensor, scales: Tensor) -> None:
     out.copy_(rows.round_() if out.dtype == torch.int8 else rows)
 
 
-def narrow_scales(scales: Tensor, group_scales: Tensor, row_scales: Tensor) -> None:
+def quantize_scales(scales: Tensor, group_scales: Tensor, row_scales: Tensor) -> None:
     """Writes float32 scales as float16 ones times a power of two for each row. 16-bit and 8-bit ones stay exact."""
     peaks = scales.abs().amax(dim=1, keepdim=True).clamp(min=2.0**-100)
     row_scales.copy_(((peaks.view(torch.int32) >> 23) - 8 << 23).view(torch.float32))

@@ -17,7 +17,7 @@ from lockstep.kernels.ops import Ops
 from lockstep.proto.runtime.errors import StartupError
 from lockstep.shard.weights.checkpoint import Checkpoint
 from lockstep.shard.weights.equalizers import find_equalizers, measuring_bytes
-from lockstep.shard.weights.formats import narrow_scales, quantize_rows
+from lockstep.shard.weights.formats import quantize_rows, quantize_scales
 from lockstep.shard.weights.kv_equalizers import find_kv_equalizers
 from lockstep.shard.weights.modules import ModuleReader, working_bytes
 from lockstep.shard.weights.published import Scheme
@@ -133,7 +133,7 @@ class Loader:
         if stored is None and matrix.published:
             groups, _ = self._modules.groups(matrix, found, expert)
             out["values"].copy_(groups.codes)
-            narrow_scales(groups.scales, out["group_scales"], out["scales"])
+            quantize_scales(groups.scales, out["group_scales"], out["scales"])
             out["scales"] *= groups.factor
             if groups.zeros is not None:
                 out["zeros"].copy_(groups.zeros)
@@ -164,7 +164,7 @@ class Loader:
                         f"the tensor {part.of_expert(expert)}.weight overflows float16; pass --dtype bfloat16"
                     )
         if scales is not None:
-            narrow_scales(scales, whole["group_scales"], whole["scales"])
+            quantize_scales(scales, whole["group_scales"], whole["scales"])
 
     @cached_property
     def _rounder(self) -> CpuOps:

@@ -10,10 +10,10 @@ import torch
 
 from lockstep.kernels.layouts import Grouping, WeightFormat
 from lockstep.proto.runtime.errors import StartupError
-from lockstep.proto.runtime.files import read_json
+from lockstep.proto.source import open_source
+from lockstep.proto.source.names import MODELOPT_CONFIG
 from lockstep.shard.config_fields import Fields
 
-MODELOPT_CONFIG = "hf_quant_config.json"
 IGNORE_KEYS = ("ignore", "ignored_layers", "modules_to_not_convert", "exclude_modules")
 EVERY_MODULE = ("",)
 HEAD = r"(.*\.)?(lm_head|embed_out)$"
@@ -64,8 +64,8 @@ class Scheme:
 
 def find_scheme(config: Fields, folder: Path) -> Scheme | None:
     """From a `quantization_config`, or else from the file in which ModelOpt's older releases keep theirs."""
-    if not config.values and (folder / MODELOPT_CONFIG).exists():
-        config = Fields(read_json(folder / MODELOPT_CONFIG), f"{MODELOPT_CONFIG}: ").child("quantization")
+    if not config.values and (apart := open_source(folder).quantization_config()):
+        config = Fields(apart, f"{MODELOPT_CONFIG}: ").child("quantization")
         if not config.has("quant_algo"):
             return None  # it quantizes only the KV cache
     if not config.values:

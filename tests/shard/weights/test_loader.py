@@ -91,7 +91,7 @@ def test_files_that_are_not_the_weights(folder):
 def test_an_index_that_names_a_missing_file_or_one_elsewhere(folder):
     write_tensors(folder, read_tensors(folder), files=2)
     (folder / "model-00002-of-00002.safetensors").unlink()
-    assert "model-00002-of-00002.safetensors: No such file" in refusal(folder)
+    assert "lacks model-00002-of-00002.safetensors" in refusal(folder)
     (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": {UP: "../other.safetensors"}}))
     assert "must name files beside it" in refusal(folder)
 

@@ -1,0 +1,91 @@
+"""A model as transformers saves it: a folder of JSON files and safetensors."""
+
+import json
+import os
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError, safe_open
+
+from lockstep.proto.runtime.errors import StartupError
+from lockstep.proto.runtime.files import read_json, read_text
+from lockstep.proto.runtime.pretrained import Helper
+from lockstep.proto.source import names
+from lockstep.proto.source.interface import Json, Part, TensorLocation
+
+
+@dataclass(frozen=True)
+class ModelFolder:
+    path: Path
+
+    def has(self, part: Part) -> bool:
+        return os.path.lexists(self.where(part))
+
+    def where(self, part: Part) -> str:
+        return str(self.path / f"{part}.json")
+
+    def config(self) -> Json:
+        return read_json(self.path / names.CONFIG)
+
+    def quantization_config(self) -> Json:
+        return self._optional(names.MODELOPT_CONFIG)
+
+    def generation_config(self) -> Json:
+        return self._optional(names.GENERATION_CONFIG)
+
+    def tokenizer(self) -> str:
+        if self.has("tokenizer"):
+            return read_text(self.path / names.TOKENIZER)
+        with Helper() as transformers:
+            return transformers.convert_tokenizer(str(self.path))
+
+    def tokenizer_config(self, given: Json | None) -> Json:
+        config = self._optional(names.TOKENIZER_CONFIG) if given is None else given
+        return config if "added_tokens_decoder" in config else config | self._optional(names.SPECIAL_TOKENS)
+
+    def chat_templates(self, tokenizer_config: Json) -> Any:
+        """Under every spelling that transformers has saved them in. Files win over the tokenizer's config."""
+        files = {path.stem: path for path in (self.path / names.NAMED_TEMPLATES).glob("*.jinja")}
+        if os.path.lexists(default := self.path / names.TEMPLATE):
+            files["default"] = default
+        return (
+            {name: read_text(path) for name, path in files.items()}
+            or self._optional(names.TEMPLATE_JSON).get("chat_template")
+            or tokenizer_config.get("chat_template")
+            or self._optional(names.PROCESSOR_CONFIG).get("chat_template")
+            or {}
+        )
+
+    def weight_files(self) -> list[Path]:
+        found = names.weight_files(str(self.path), names.list_folder(self.path), self.path.joinpath)
+        return [self.path / name for name in found]
+
+    def tensors(self, files: ExitStack) -> list[TensorLocation]:
+        return [tensor for path in self.weight_files() for tensor in read_safetensors(path, files)]
+
+    def _optional(self, name: str) -> Json:
+        return read_json(self.path / name) if os.path.lexists(self.path / name) else {}
+
+
+def read_safetensors(path: Path, files: ExitStack) -> list[TensorLocation]:
+    try:
+        file = files.enter_context(path.open("rb"))
+        start = file.read(8)
+        if start == b"version ":
+            raise StartupError(f"{path} is a Git LFS pointer, not the weights; run `git lfs pull` in its folder")
+        # The library checks the header, and that the tensors tile the file. It does not tell their offsets.
+        with safe_open(path, framework="numpy"):
+            header_bytes = int.from_bytes(start, "little")
+            header = json.loads(file.read(header_bytes))
+    except OSError as error:
+        raise StartupError(f"cannot read {path}: {error.strerror or error}; check it or download it again") from None
+    except SafetensorError as error:
+        raise StartupError(f"{path} is truncated or damaged ({error}); delete it and download it again") from None
+    header.pop("__metadata__", None)
+    tensors = []
+    for name, entry in header.items():
+        first, last = (8 + header_bytes + offset for offset in entry["data_offsets"])
+        tensors.append(TensorLocation(name, entry["dtype"], tuple(entry["shape"]), file, first, last - first))
+    return tensors

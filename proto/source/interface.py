@@ -1,0 +1,49 @@
+"""A model's config, tokenizer, templates and tensors, as transformers spells them, whatever format holds them."""
+
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, BinaryIO, Literal, Protocol
+
+Json = dict[str, Any]
+Part = Literal["config", "generation_config", "tokenizer", "tokenizer_config"]
+
+
+@dataclass(frozen=True)
+class TensorLocation:
+    name: str
+    dtype_name: str
+    shape: tuple[int, ...]
+    file: BinaryIO
+    offset: int
+    num_bytes: int
+
+
+class ModelSource(Protocol):
+    """Each call reads afresh, or raises StartupError. What a model may lack is empty."""
+
+    def has(self, part: Part) -> bool: ...
+
+    def where(self, part: Part) -> str:
+        """For messages."""
+
+    def config(self) -> Json: ...
+
+    def quantization_config(self) -> Json:
+        """One that is kept apart from the config."""
+
+    def generation_config(self) -> Json: ...
+
+    def tokenizer(self) -> str:
+        """As the `tokenizers` library serializes it."""
+
+    def tokenizer_config(self, given: Json | None) -> Json:
+        """`given` is the user's, in place of the model's own."""
+
+    def chat_templates(self, tokenizer_config: Json) -> Any:
+        """One template, a mapping by name, or a list of names and templates."""
+
+    def weight_files(self) -> list[Path]: ...
+
+    def tensors(self, files: ExitStack) -> list[TensorLocation]:
+        """Reads only headers. `files` gets the open files."""

@@ -1,0 +1,103 @@
+"""Which files make up a model's folder, judged from their names: on disk, in the cache or on the hub."""
+
+import os
+import re
+from collections.abc import Callable, Collection
+from pathlib import Path
+
+from lockstep.proto.runtime.errors import StartupError
+from lockstep.proto.runtime.files import read_json
+from lockstep.proto.settings import ADAPTER_CONFIG, ADAPTER_WEIGHTS
+
+CONFIG, GENERATION_CONFIG, MODELOPT_CONFIG = "config.json", "generation_config.json", "hf_quant_config.json"
+TOKENIZER, TOKENIZER_CONFIG, SPECIAL_TOKENS = "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"
+TEMPLATE, TEMPLATE_JSON, PROCESSOR_CONFIG = "chat_template.jinja", "chat_template.json", "processor_config.json"
+NAMED_TEMPLATES = "additional_chat_templates"
+OLDER_TOKENIZER = ("vocab.json", "merges.txt", "tokenizer.model", "spiece.model")
+OPTIONAL = (
+    *(GENERATION_CONFIG, TOKENIZER_CONFIG, SPECIAL_TOKENS, "added_tokens.json"),
+    *(TEMPLATE, TEMPLATE_JSON, PROCESSOR_CONFIG),
+)
+GGUF_REFUSAL = "is in GGUF format, which is not supported yet; serve the safetensors model that it was made from"
+_SINGLE_FILE, _INDEX = "model.safetensors", "model.safetensors.index.json"
+_NUMBERED = re.compile(r".*-\d+-of-(\d+)\.safetensors")
+_NAMED_TEMPLATE = re.compile(rf"{NAMED_TEMPLATES}/[\w-][\w.-]*\.jinja")
+
+Locate = Callable[[str], Path]  # from a file's name to where it can be read
+
+
+def list_folder(folder: Path) -> list[str]:
+    try:
+        return os.listdir(folder)
+    except OSError as error:
+        raise StartupError(
+            f"cannot read the folder {folder}: {error.strerror}; check the path and its permissions"
+        ) from None
+
+
+def is_weights(name: str) -> bool:
+    return name.endswith(".safetensors") or name == _INDEX
+
+
+def text_files(model: str, names: Collection[str]) -> list[str]:
+    tokenizer = [TOKENIZER] if TOKENIZER in names else [name for name in names if name in OLDER_TOKENIZER]
+    if not tokenizer:
+        raise StartupError(f"{model} has no {TOKENIZER}; save the model to a folder with transformers, and serve that")
+    return tokenizer + [name for name in names if name in OPTIONAL or _NAMED_TEMPLATE.fullmatch(name)]
+
+
+def adapter_files(model: str, names: Collection[str]) -> list[str]:
+    for name in (wanted := [ADAPTER_CONFIG, ADAPTER_WEIGHTS]):
+        if name not in names:
+            raise StartupError(f"{model} has no {name}; give an adapter that PEFT saved as safetensors")
+    return wanted
+
+
+def config_files(model: str, names: Collection[str], remedy: str) -> list[str]:
+    if CONFIG in names:
+        return [name for name in (CONFIG, MODELOPT_CONFIG) if name in names]
+    if ADAPTER_CONFIG in names:
+        raise StartupError(
+            f"{model} is a LoRA adapter, not a model; serve its base model, and list it in --lora-adapters"
+        )
+    _refuse_gguf(model, names)
+    raise StartupError(f"{model} has no {CONFIG}; {remedy}")
+
+
+def weight_files(model: str, names: Collection[str], locate: Locate) -> list[str]:
+    """As transformers chooses them. Some models hold the same weights twice, under other names."""
+    if _SINGLE_FILE in names:
+        return [_SINGLE_FILE]
+    if _INDEX in names:
+        homes = read_json(locate(_INDEX)).get("weight_map")
+        listed = sorted(set(map(str, homes.values()))) if isinstance(homes, dict) else []
+        if not listed or not all(re.fullmatch(r"[^/]+\.safetensors", name) for name in listed):
+            raise StartupError(f"the weight_map in {model}/{_INDEX} must name files beside it; download it again")
+        if missing := [name for name in listed if name not in names]:
+            raise StartupError(f"{model} lacks {missing[0]}, which its {_INDEX} names; download the model again")
+        return listed
+    found = sorted(name for name in names if re.fullmatch(r"[^./][^/]*\.safetensors", name))
+    # TGI fetches no index, but the names of the parts say how many there are.
+    parts = [part for name in found if (part := _NUMBERED.fullmatch(name))]
+    if parts and len(parts) < int(parts[0][1]):
+        raise StartupError(f"{model} has {len(parts)} of its {int(parts[0][1])} weight files; download it again")
+    if found:
+        return found
+    if any(name.endswith((".bin", ".pth", ".pt")) for name in names):
+        raise StartupError(
+            f"{model} has only pickled weights (.bin), which can run code and are never loaded; "
+            "convert them to safetensors, or choose a --revision that has those"
+        )
+    _refuse_gguf(model, names)
+    raise StartupError(f"{model} has no .safetensors file; choose a model that is published in that format")
+
+
+def weights_to_fetch(model: str, names: Collection[str], locate: Locate) -> list[str]:
+    """With no index, numbered parts are taken to be one whole set."""
+    files = weight_files(model, names, locate)
+    return files if _INDEX in names else list(filter(_NUMBERED.fullmatch, files)) or files
+
+
+def _refuse_gguf(model: str, names: Collection[str]) -> None:
+    if any(name.lower().endswith(".gguf") for name in names):
+        raise StartupError(f"{model} {GGUF_REFUSAL}")
