@@ -3,8 +3,7 @@
 import re
 from collections.abc import Callable
 from dataclasses import fields, replace
-from functools import lru_cache
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 from lockstep.router.chat.formats import (
     CALL_FORMATS,
@@ -16,36 +15,34 @@ from lockstep.router.chat.formats import (
     find_thought_tags,
 )
 from lockstep.router.chat.lark import Tags
-from lockstep.router.chat.tools import ChatMessage, OfferedTool
+from lockstep.router.chat.messages import Call, Message, plain, said
+from lockstep.router.chat.tools import OfferedTool
 from lockstep.router.errors import TemplateError
 from lockstep.router.text.chat_templates import ChatTemplates
 from lockstep.router.text.tokenizer import Tokenizer
 
 Ability = Literal["plain", "calls", "results", "system", "late system", "repeated role", "bare tool"]
+_Lacks = set[tuple[Ability, bool]]  # each with whether tools are offered
 
 
-def _said(role: str, content: str) -> ChatMessage:
-    return {"role": role, "content": content}
-
-
-_CALL = {"id": "a1b2c3d4e", "type": "function", "function": {"name": "PROBE_2", "arguments": {}}}
-_QUESTION, _CALLING = _said("user", "PROBE_1"), {**_said("assistant", ""), "tool_calls": [_CALL]}
-_RESULT = {**_said("tool", "PROBE_3"), "tool_call_id": _CALL["id"], "name": "f"}
+_QUESTION = said("user", "PROBE_1")
+_CALLING = Message("assistant", calls=(Call("a1b2c3d4e", "PROBE_2", {}),))
+_RESULT = Message("tool", plain("PROBE_3"), name="f", call_id="a1b2c3d4e")
 _FULL_TOOL = OfferedTool(name="f", description="", parameters={"type": "object", "properties": {}})
 # A template is able if it renders the conversation, and those of its words in their order.
-_PROBES: dict[Ability, tuple[list[ChatMessage], str]] = {
+_PROBES: dict[Ability, tuple[list[Message], str]] = {
     "plain": ([_QUESTION], "1"),
     "bare tool": ([_QUESTION], "1"),
     "calls": ([_QUESTION, _CALLING, _RESULT], "12"),
     "results": ([_QUESTION, _CALLING, _RESULT], "13"),
-    "system": ([_said("system", "PROBE_0"), _QUESTION], "01"),
-    "late system": ([_QUESTION, _said("system", "PROBE_2"), _said("user", "PROBE_3")], "123"),
-    "repeated role": ([_QUESTION, _said("user", "PROBE_2")], "12"),
+    "system": ([said("system", "PROBE_0"), _QUESTION], "01"),
+    "late system": ([_QUESTION, said("system", "PROBE_2"), said("user", "PROBE_3")], "123"),
+    "repeated role": ([_QUESTION, said("user", "PROBE_2")], "12"),
 }
 
 
 class Dialect:
-    def __init__(self, templates: ChatTemplates, tokenizer: Tokenizer, call_format: str | None = None) -> None:
+    def __init__(self, templates: ChatTemplates, tokenizer: Tokenizer, call_format: str | None, lacks: _Lacks) -> None:
         described = (templates.response_template, templates.source(with_tools=True) or "")
         self.format = CALL_FORMATS[call_format] if call_format else find_call_format(*described)
         self.thought = find_thought_tags(self.format, *described, templates.source() or "")
@@ -54,24 +51,29 @@ class Dialect:
         self.lists_tools = templates.uses_tools
         self.needs_lesson = self.format is GENERIC or not self.lists_tools
         self.tags = Tags(tokenizer)
-        self._templates = templates
-        self._abilities: dict[tuple[Ability, bool], bool] = {}
+        self._lacks = lacks
 
-    async def can(self, ability: Ability, with_tools: bool) -> bool:
-        """Found out by trying, once. A template that needs variables to render at all is taken to be able."""
-        return await self._try(ability, with_tools) or not await self._try("plain", with_tools)
+    @classmethod
+    async def probe(cls, templates: ChatTemplates, tokenizer: Tokenizer, call_format: str | None = None) -> Self:
+        """Finds out by trying. A template that needs variables to render at all is taken to be able."""
+        lacks: _Lacks = set()
+        for with_tools in (False, True):
+            if await _shows(templates, "plain", with_tools):
+                lacks |= {(each, with_tools) for each in _PROBES if not await _shows(templates, each, with_tools)}
+        return cls(templates, tokenizer, call_format, lacks)
 
-    async def _try(self, ability: Ability, with_tools: bool) -> bool:
-        if (ability, with_tools) not in self._abilities:
-            messages, words = _PROBES[ability]
-            tool = OfferedTool(name="f") if ability == "bare tool" else _FULL_TOOL
-            try:
-                prompt: str = await self._templates.render(messages, [tool.for_template()] if with_tools else None)
-            except TemplateError:
-                prompt = ""
-            shown = re.search(".*".join(f"PROBE_{word}" for word in words), prompt, re.DOTALL)
-            self._abilities[ability, with_tools] = bool(shown)
-        return self._abilities[ability, with_tools]
+    def can(self, ability: Ability, with_tools: bool) -> bool:
+        return (ability, with_tools) not in self._lacks
+
+
+async def _shows(templates: ChatTemplates, ability: Ability, with_tools: bool) -> bool:
+    messages, words = _PROBES[ability]
+    tool = OfferedTool(name="f") if ability == "bare tool" else _FULL_TOOL
+    try:
+        prompt = await templates.render([each.for_template() for each in messages], [tool.for_template()] * with_tools)
+    except TemplateError:
+        return False
+    return bool(re.search(".*".join(f"PROBE_{word}" for word in words), prompt, re.DOTALL))
 
 
 def _marked(value: Any, mark: Callable[[str], str]) -> Any:
@@ -81,6 +83,3 @@ def _marked(value: Any, mark: Callable[[str], str]) -> Any:
     if isinstance(value, tuple):
         return tuple(map(mark, value))
     return mark(value) if isinstance(value, str) else value
-
-
-dialect_of = lru_cache(1)(Dialect)

@@ -2,9 +2,11 @@
 
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
+
+from lockstep.router.chat.messages import Call
 
 Spellings = tuple[str, ...]  # the ways to write one thing, the usual way first
 
@@ -66,11 +68,10 @@ class CallFormat:
     def spell_name(self, name: str) -> str:
         return to_json(name)[1:-1] if f'"{NAME}"' in self.head[0] else name
 
-    def write(self, calls: Sequence[Mapping[str, Any]]) -> str:
-        """Each has a `name` and `arguments`."""
+    def write(self, calls: Sequence[Call]) -> str:
         written = [
-            self.head[0].replace(NAME, self.spell_name(call["name"]))
-            + write_value(call["arguments"], self.arguments)
+            self.head[0].replace(NAME, self.spell_name(call.name))
+            + write_value(call.arguments, self.arguments)
             + self.tail[0]
             for call in calls
         ]

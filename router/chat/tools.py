@@ -1,12 +1,8 @@
-"""Tools and messages, as every chat API hands them in."""
+"""A tool, as every chat API hands it in."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
-
-# As transformers' templates take it: `role`, `content` as a string, and perhaps `name`, `reasoning_content`,
-# `tool_call_id`, and `tool_calls` of the form {"id", "type": "function", "function": {"name", "arguments": an object}}.
-ChatMessage = dict[str, Any]
 
 
 @dataclass(frozen=True, kw_only=True)

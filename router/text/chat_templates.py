@@ -14,7 +14,6 @@ from lockstep.router.text.renderers import Renderers
 from lockstep.router.text.sandbox import Refused
 
 _END_MARK = "LOCKSTEP_END_OF_MESSAGE"
-_REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 _JINJA_TAG = re.compile(r"\{%.*?%\}|\{\{.*?\}\}", re.DOTALL)
 _STRING_LITERAL = re.compile(r"'(?:\\.|[^'\\])*'|\"(?:\\.|[^\"\\])*\"", re.DOTALL)
 
@@ -60,14 +59,11 @@ class ChatTemplates:
                 "the model has no chat template; send a plain prompt, or start with --tokenizer-config-path naming a "
                 "config that has one"
             )
-        conversation = [_normalize(message) for message in messages]
-        last = conversation[-1]
+        conversation, last = list(messages), messages[-1]
         continued = is_continued(last, options)
         options.pop("continue_final_message", None)
         if continued:
-            if not isinstance(last.get("content"), str):
-                raise TemplateError("the final message has no text to continue")
-            last["content"] += _END_MARK + " "
+            conversation[-1] = {**last, "content": f"{last['content']}{_END_MARK} "}
         variables = {**self._special_tokens, "documents": None, "add_generation_prompt": not continued, **options}
         variables |= {"messages": conversation, "tools": list(tools) if tools else None}
         try:
@@ -85,7 +81,7 @@ def today() -> date:
 
 
 def is_continued(last: Mapping[str, Any], options: Mapping[str, Any]) -> bool:
-    unfinished = last.get("role") == "assistant" and isinstance(last.get("content"), str) and not last.get("tool_calls")
+    unfinished = last.get("role") == "assistant" and not last.get("tool_calls")
     return bool(options.get("continue_final_message", unfinished and not options.get("add_generation_prompt")))
 
 
@@ -99,15 +95,6 @@ def _check(messages: Sequence[Mapping[str, Any]], tools: Sequence[Any] | None, o
     for name in ("messages", "tools"):
         if name in options:
             raise InvalidRequest(f"`chat_template_kwargs` cannot set `{name}`; use the request's own field")
-
-
-def _normalize(message: Mapping[str, Any]) -> dict[str, Any]:
-    # Templates cope with a missing key, but print a null as "None".
-    entries = {key: value for key, value in message.items() if value is not None}
-    for key in _REASONING_KEYS:
-        if key in entries:
-            return {"thinking": entries[key], "reasoning": entries[key], **entries, "reasoning_content": entries[key]}
-    return entries
 
 
 def _cut_at_mark(prompt: Prompt) -> Prompt:

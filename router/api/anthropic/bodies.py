@@ -6,7 +6,8 @@ from typing import ClassVar, Literal, Self
 from pydantic import Field, model_validator
 
 from lockstep.proto.settings import RouterSettings
-from lockstep.router.api.anthropic.content import TextBlock, Turn, as_messages
+from lockstep.router.api.anthropic.content import TextBlock, Turn, pieces
+from lockstep.router.api.common.content import whole_turns
 from lockstep.router.api.common.formats import schema_grammar
 from lockstep.router.api.common.sampling import AtLeastOne, Count, Ignored, Name, SamplingFields, TemplateDate
 from lockstep.router.chat.conversation import Conversation
@@ -104,7 +105,7 @@ class MessagesRequest(SamplingFields):
         thinks = thinking and thinking.type != "disabled"
         effort = self.output_config.effort if self.output_config else None
         return Conversation(
-            messages=as_messages(self.system, self.messages),
+            messages=whole_turns(pieces(self.system, self.messages)),
             tools=[] if choice.type == "none" else [each for tool in self.tools or () if (each := tool.offered())],
             must_call=str(choice.name) if choice.type == "tool" else choice.type == "any",
             parallel_calls=not choice.disable_parallel_tool_use,

@@ -1,13 +1,13 @@
 """The blocks of a request's messages, and the conversation that they make."""
 
-from collections.abc import Iterable
-from typing import Annotated, Any, Literal
+from collections.abc import Iterable, Iterator
+from typing import Annotated, Literal
 
-from pydantic import BeforeValidator, Discriminator, Field
+from pydantic import Discriminator, Field
 
-from lockstep.router.api.common.history import History, earlier_call
+from lockstep.router.api.common.content import NO_MEDIA
 from lockstep.router.api.common.sampling import Name
-from lockstep.router.chat.tools import ChatMessage
+from lockstep.router.chat.messages import Call, Message, plain, said
 from lockstep.router.http.bodies import Body, Items, JsonObject, optional
 
 # Claude Code opens its system prompt with this line. It changes on every request, so all after it would miss the cache.
@@ -40,13 +40,7 @@ class ToolReference(Body):
     text: str = Field(alias="tool_name", description="Read as text.")
 
 
-def _no_image(block: Any) -> Any:
-    if isinstance(block, dict) and block.get("type") == "image":
-        raise ValueError("only text is supported; images are not served yet")
-    return block
-
-
-ResultPart = Annotated[TextBlock | DocumentBlock | ToolReference, Discriminator("type"), BeforeValidator(_no_image)]
+ResultPart = Annotated[TextBlock | DocumentBlock | ToolReference, Discriminator("type"), NO_MEDIA]
 
 
 class ThinkingBlock(Body):
@@ -77,7 +71,7 @@ class SkippedBlock(Body):
 AnyBlock = Annotated[
     TextBlock | DocumentBlock | ThinkingBlock | ToolUseBlock | ToolResultBlock | SkippedBlock,
     Discriminator("type"),
-    BeforeValidator(_no_image),
+    NO_MEDIA,
 ]
 
 
@@ -86,27 +80,24 @@ class Turn(Body):
     content: str | Items[AnyBlock] = Field(description="A text, or blocks.")
 
 
-def as_messages(system: str | list[TextBlock] | None, turns: Iterable[Turn]) -> list[ChatMessage]:
-    history = History()
+def pieces(system: str | list[TextBlock] | None, turns: Iterable[Turn]) -> Iterator[Message]:
     opening = [system] if isinstance(system, str) else [block.text for block in system or ()]
     if opening and opening[0].startswith(_BILLING_HEADER):
         opening[0] = opening[0].partition("\n")[2].lstrip("\n")
-    for text in filter(None, opening):
-        history.say("system", text)
+    yield from (said("system", text) for text in opening if text)
     for turn in turns:
         if isinstance(turn.content, str):
-            history.say(turn.role, turn.content)
+            yield said(turn.role, turn.content)
             continue
         # Templates want each result right after its call, whatever text the client put between them.
         for block in sorted(turn.content, key=lambda block: not isinstance(block, ToolResultBlock)):
             if isinstance(block, TextBlock | DocumentBlock):
-                history.say(turn.role, block.text)
-            elif isinstance(block, ThinkingBlock):
-                history.think(block.thinking)
+                yield said(turn.role, block.text)
+            elif isinstance(block, ThinkingBlock) and block.thinking:
+                yield Message("assistant", thought=block.thinking)
             elif isinstance(block, ToolUseBlock):
-                history.call(earlier_call(block.id, block.name, block.input))
+                yield Message("assistant", calls=(Call(block.id, block.name, block.input),))
             elif isinstance(block, ToolResultBlock):
                 parts = block.content or ""
                 text = parts if isinstance(parts, str) else "\n\n".join(part.text for part in parts)
-                history.answer(block.tool_use_id, f"Error: {text}" if block.is_error else text)
-    return history.messages()
+                yield Message("tool", plain(f"Error: {text}" if block.is_error else text), call_id=block.tool_use_id)

@@ -6,8 +6,8 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import Discriminator, Field, Tag
 
 from lockstep.proto.settings import RouterSettings
+from lockstep.router.api.common.content import whole_turns
 from lockstep.router.api.common.formats import schema_grammar
-from lockstep.router.api.common.history import History
 from lockstep.router.api.common.sampling import (
     AtLeastOne,
     Count,
@@ -18,7 +18,7 @@ from lockstep.router.api.common.sampling import (
     checked_top_n,
 )
 from lockstep.router.api.common.tools import Function
-from lockstep.router.api.responses.items import InputMessage, Item, add_item, tool_prefix
+from lockstep.router.api.responses.items import InputMessage, Item, pieces, tool_prefix
 from lockstep.router.chat.conversation import Conversation
 from lockstep.router.http.bodies import Body, Items, JsonObject, optional
 from lockstep.router.limits import MAX_MESSAGES, MAX_TOOLS
@@ -147,18 +147,13 @@ class ResponseRequest(SamplingFields):
 
     def to_conversation(self) -> Conversation:
         items = [InputMessage(role="user", content=self.input)] if isinstance(self.input, str) else self.input
-        history = History()
-        if self.instructions:
-            history.say("system", self.instructions)
-        for item in items:
-            add_item(history, item)
         variables: dict[str, Any] = {"verbosity": self.text.verbosity} if self.text and self.text.verbosity else {}
         if items and getattr(items[-1], "status", None) not in ("incomplete", "in_progress"):
             variables["add_generation_prompt"] = True
         choice = self.tool_choice
         mode = choice.mode if isinstance(choice, ChosenFunctions) else choice
         return Conversation(
-            messages=history.messages(),
+            messages=whole_turns(pieces(self.instructions, items)),
             tools=[] if mode == "none" else [tool.offered(tool_prefix(name)) for name, tool in self.functions()],
             must_call=mode.full_name if isinstance(mode, ChosenFunction) else mode == "required",
             allowed_tools=[tool.full_name for tool in choice.tools] if isinstance(choice, ChosenFunctions) else None,

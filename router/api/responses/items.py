@@ -1,43 +1,39 @@
 """The items of a request's `input`, and what each adds to the conversation."""
 
-from typing import Annotated, Any, Literal, Self
+from collections.abc import Iterable, Iterator
+from typing import Annotated, Any, Literal
 
-from pydantic import Discriminator, Field, Tag, model_validator
+from pydantic import Discriminator, Field, Tag
 
-from lockstep.router.api.common.history import History, earlier_call
+from lockstep.router.api.common.content import NO_MEDIA, TextOrRefusal, as_content, as_role, earlier_call
 from lockstep.router.api.common.sampling import Name
+from lockstep.router.chat.messages import Message, said
 from lockstep.router.http.bodies import Body, Items, JsonObject, optional
 
-_TEXT_PARTS = ("input_text", "output_text", "text", "reasoning_text", "summary_text", "refusal")
 # Another server ran these. What it made of them is in the message that follows.
 _HOSTED_CALLS = ("web_search_call", "file_search_call", "code_interpreter_call", "mcp_list_tools", "mcp_call")
 
 
-class InputPart(Body):
-    type: str = Field(description="`input_text`, `output_text` or `refusal`: images and files are refused.")
-    text: str | None = optional("Of any part but a refusal.")
-    refusal: str | None = optional("Read as text.")
+class InputPart(TextOrRefusal):
+    type: Literal["input_text", "output_text", "text", "reasoning_text", "summary_text", "refusal"] = Field(
+        description="Images and files are refused."
+    )
 
-    @model_validator(mode="after")
-    def _is_text(self) -> Self:
-        if self.type not in _TEXT_PARTS:
-            raise ValueError("only text parts are supported; images, audio and files are not served yet")
-        if self.text is None and self.refusal is None:
-            raise ValueError("a part needs `text`")
-        return self
+
+Parts = Items[Annotated[InputPart, NO_MEDIA]]
 
 
 class InputMessage(Body):
     type: Literal["message"] | None = optional("May be left out.")
     role: Literal["system", "developer", "user", "assistant"] = Field(description="`developer` is read as `system`.")
-    content: str | Items[InputPart] = Field(description="Text.")
+    content: str | Parts = Field(description="Text.")
     status: str | None = optional("A final assistant message is continued if it is `incomplete` or `in_progress`.")
 
 
 class InputReasoning(Body):
     type: Literal["reasoning"] = Field(description="The thought before the assistant's next item.")
-    content: Items[InputPart] | None = optional("Its text.")
-    summary: Items[InputPart] | None = optional("Stands in for a missing `content`.")
+    content: Parts | None = optional("Its text.")
+    summary: Parts | None = optional("Stands in for a missing `content`.")
 
 
 class InputCall(Body):
@@ -51,7 +47,7 @@ class InputCall(Body):
 class InputCallOutput(Body):
     type: Literal["function_call_output"] = Field(description="The result of a call.")
     call_id: str = Field(description="Of that call.")
-    output: str | Items[InputPart] = Field(description="Text.")
+    output: str | Parts = Field(description="Text.")
 
 
 class HostedCall(Body):
@@ -83,16 +79,16 @@ def tool_prefix(namespace: str | None) -> str:
     return f"{namespace}." if namespace else ""
 
 
-def add_item(history: History, item: Item) -> None:
-    if isinstance(item, InputMessage):
-        history.say("system" if item.role == "developer" else item.role, _text(item.content))
-    elif isinstance(item, InputReasoning):
-        history.think(_text(item.content or item.summary or ""))
-    elif isinstance(item, InputCall):
-        history.call(earlier_call(item.call_id, tool_prefix(item.namespace) + item.name, item.arguments))
-    elif isinstance(item, InputCallOutput):
-        history.answer(item.call_id, _text(item.output))
-
-
-def _text(content: str | list[InputPart]) -> str:
-    return content if isinstance(content, str) else "".join(part.text or part.refusal or "" for part in content)
+def pieces(instructions: str | None, items: Iterable[Item]) -> Iterator[Message]:
+    if instructions:
+        yield said("system", instructions)
+    for item in items:
+        if isinstance(item, InputMessage):
+            yield Message(as_role(item.role), as_content(item.content))
+        elif isinstance(item, InputReasoning) and (thought := as_content(item.content or item.summary)):
+            yield Message("assistant", thought="".join(part.text for part in thought))
+        elif isinstance(item, InputCall):
+            call = earlier_call(item.call_id, tool_prefix(item.namespace) + item.name, item.arguments)
+            yield Message("assistant", calls=(call,))
+        elif isinstance(item, InputCallOutput):
+            yield Message("tool", as_content(item.output), call_id=item.call_id)

@@ -8,16 +8,27 @@ from types import SimpleNamespace
 
 import tokenizers
 
-from lockstep.router.chat.conversation import Conversation, prepare
+from lockstep.router.chat.conversation import Conversation
+from lockstep.router.chat.dialect import Dialect
 from lockstep.router.chat.events import Arguments, CallStart, Reasoning, Text
+from lockstep.router.chat.messages import Call, Message, plain
+from lockstep.router.chat.prompter import Prompter
 from lockstep.router.chat.reply import Reply
 from lockstep.router.requests.request import Request
+from lockstep.router.requests.turns import Turns
 from lockstep.router.text.grammar.compiler import GrammarCompiler
 from lockstep.router.text.loading import load_text
 from tests.support.checkpoints import SPECIAL_TOKENS, write_tokenizer
 
 EOS = 2
 TAG = re.compile(r"<\|[\w\"]+\|?>|<\w+\|>|</?(?:think|tool_call|arg_key|arg_value)>|\[/?[A-Z_]{4,}\]")
+
+
+def typed(entries):
+    """The message that transformers takes in this form."""
+    calls = tuple(Call(call["id"], **call["function"]) for call in entries.get("tool_calls", ()))
+    thought, name, call_id = map(entries.get, ("reasoning_content", "name", "tool_call_id"))
+    return Message(entries["role"], plain(entries["content"]), thought, calls, name, call_id)
 
 
 class ChatModel:
@@ -33,8 +44,8 @@ class ChatModel:
         (folder / "chat_template.jinja").write_text(template)
         self.text, self._runner = load_text(folder), asyncio.Runner()
         self._grammars = GrammarCompiler(self.text.tokenizer, backend.get_vocab_size())
-        settings = SimpleNamespace(tool_call_format=call_format, raw_reasoning=False)
-        self._service = SimpleNamespace(templates=self.text.templates, tokenizer=self.text.tokenizer, settings=settings)
+        dialect = self._runner.run(Dialect.probe(self.text.templates, self.text.tokenizer, call_format))
+        self._prompter = Prompter(self.text.templates, dialect, Turns())
 
     def close(self):
         self._grammars.close()
@@ -43,9 +54,8 @@ class ChatModel:
 
     def prepare(self, messages, grammar=None, **fields):
         ticket = SimpleNamespace(hold=SimpleNamespace(reserve=lambda size: None))
-        return self._runner.run(
-            prepare(self._service, ticket, Conversation(messages=messages, **fields), Request(grammar=grammar))
-        )
+        conversation = Conversation(messages=list(map(typed, messages)), **fields)
+        return self._runner.run(self._prompter.prepare(ticket, conversation, Request(grammar=grammar)))
 
     def allows(self, request, reply):
         async def walk():

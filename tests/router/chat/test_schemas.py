@@ -8,6 +8,7 @@ import pytest
 from lockstep.router.chat import parameters
 from lockstep.router.chat.formats import CALL_FORMATS
 from lockstep.router.chat.lark import Tags
+from lockstep.router.chat.messages import Call
 from lockstep.router.chat.reply_grammar import reply_grammar
 from lockstep.router.chat.shape import ReplyShape
 from lockstep.router.chat.tools import OfferedTool
@@ -114,5 +115,5 @@ def test_a_union_of_thousands_can_be_followed(model, name):
     union = {"anyOf": [{"properties": {f"k{n}": {"type": "null"}}} for n in range(4000)]}
     request = Request(grammar=grammar_of(model, name, {"properties": {"v": union}}))
     for key, allowed in (("k3999", True), ("k4000", False)):
-        call = CALL_FORMATS[name].write([{"name": "f0", "arguments": {"v": {key: None}}}])
+        call = CALL_FORMATS[name].write([Call(None, "f0", {"v": {key: None}})])
         assert model.allows(request, call) == allowed

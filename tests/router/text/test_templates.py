@@ -8,6 +8,7 @@ import psutil
 import pytest
 from transformers import PreTrainedTokenizerFast
 
+from lockstep.router.chat.messages import Call, Message, plain
 from lockstep.router.errors import InvalidRequest, TemplateError
 from lockstep.router.limits import MAX_MESSAGES, MAX_TOOLS
 from lockstep.router.text.chat_templates import ChatTemplates
@@ -36,7 +37,7 @@ TOOLS = [
     {"type": "function", "function": {"name": "größe", "description": "<b> & 'c'", "parameters": {"z": 1, "a": 2}}}
 ]
 USER = {"role": "user", "content": "Hi {{ 7 * 7 }} {% raw %} \0 🦜"}
-CALL = {"role": "assistant", "content": None, "tool_calls": [{"function": {"name": "größe", "arguments": {"n": 1e30}}}]}
+CALL = Message("assistant", calls=(Call("c", "größe", {"n": 1e30}),)).for_template()
 # Evaluates whichever expression a test picks, so that one sandbox serves them all.
 HOSTILE = {
     "repeat": ("{{ 'x' * size * size }}", "MiB of memory"),
@@ -85,7 +86,7 @@ def test_the_models_own_template(folder, oracle):
         ([{"role": "skip"}, USER], None, {"enable_thinking": True}, {"add_generation_prompt": True}),
         ([USER, CALL, {"role": "tool", "content": "3"}], TOOLS, {}, {"add_generation_prompt": True}),
         (
-            [USER, {"role": "assistant", "content": "Well, ", "reasoning": "hm"}],
+            [USER, Message("assistant", plain("Well, "), thought="hm").for_template()],
             None,
             {},
             {"continue_final_message": True},
@@ -133,7 +134,7 @@ def test_the_longest_conversation_renders(rich):
         ([[USER] * (MAX_MESSAGES + 1)], InvalidRequest, f"up to {MAX_MESSAGES}"),
         ([[USER], TOOLS * (MAX_TOOLS + 1)], InvalidRequest, f"up to {MAX_TOOLS}"),
         ([[USER], None, {"messages": []}], InvalidRequest, "cannot set `messages`"),
-        ([[USER, CALL], None, {"continue_final_message": True}], TemplateError, "no text to continue"),
+        ([[USER, {**USER, "role": "skip"}], None, {"continue_final_message": True}], TemplateError, "leaves out"),
     ],
 )
 def test_refusals(rich, arguments, kind, message):

@@ -5,30 +5,23 @@ from typing import Annotated, Any, Literal, Self, cast
 from pydantic import AfterValidator, AliasChoices, Field, model_validator
 
 from lockstep.proto.settings import RouterSettings
-from lockstep.router.api.common.history import earlier_call
+from lockstep.router.api.common.content import NO_MEDIA, TextOrRefusal, as_content, as_role, earlier_call
 from lockstep.router.api.common.options import CommonRequest, CountOrAll
 from lockstep.router.api.common.sampling import AtLeastOne, Count, Name, TemplateDate, checked_top_n
 from lockstep.router.api.common.tools import Function
 from lockstep.router.chat.conversation import Conversation
-from lockstep.router.chat.tools import ChatMessage
+from lockstep.router.chat.messages import Message as ChatMessage
 from lockstep.router.engine.replica import FleetInfo
 from lockstep.router.http.bodies import Body, Items, JsonObject, optional
 from lockstep.router.limits import MAX_MESSAGES, MAX_TOOLS
 from lockstep.router.requests.request import Request
 
 
-class ContentPart(Body):
-    type: str = Field(description="`text` or `refusal`: images, audio and files are refused.")
-    text: str | None = optional("Of a `text` part.")
-    refusal: str | None = optional("Of a `refusal` part, which is read as text.")
+class ContentPart(TextOrRefusal):
+    type: Literal["text", "refusal"] = Field(description="Images, audio and files are refused.")
 
-    @model_validator(mode="after")
-    def _is_text(self) -> Self:
-        if self.type not in ("text", "refusal"):
-            raise ValueError("only `text` parts are supported; images, audio and files are not served yet")
-        if getattr(self, self.type) is None:
-            raise ValueError(f"a `{self.type}` part needs `{self.type}`")
-        return self
+
+Parts = Items[Annotated[ContentPart, NO_MEDIA]]
 
 
 class FunctionCall(Body):
@@ -43,7 +36,7 @@ class ToolCall(Body):
 
 class Message(Body):
     role: str = Field(description="`system`, `user`, `assistant` or `tool`. `developer` is read as `system`.")
-    content: str | Items[ContentPart] | None = optional("Only an assistant's message may leave it out.")
+    content: str | Parts | None = optional("Only an assistant's message may leave it out.")
     refusal: str | None = optional("Stands in for an empty `content`.")
     name: str | None = optional("Of the speaker or the tool, for templates that show it.")
     reasoning: Any = optional("The thought before an assistant's message, as a string.")
@@ -58,22 +51,15 @@ class Message(Body):
             raise ValueError("`content` is required, except in an assistant's message")
         return self
 
-    def for_template(self) -> ChatMessage:
-        content = self.content or self.refusal or ""
-        message: ChatMessage = {
-            "role": "system" if self.role == "developer" else self.role,
-            "content": content if isinstance(content, str) else "".join(getattr(part, part.type) for part in content),
-        }
-        for key in ("name", "reasoning_content", "tool_call_id"):
-            if (value := getattr(self, key)) is not None:
-                message[key] = str(value)
-        if self.reasoning and isinstance(self.reasoning, str) and not self.reasoning_content:
-            message["reasoning_content"] = self.reasoning
-        if calls := self.tool_calls or (self.function_call and [ToolCall(function=self.function_call)]):
-            message["tool_calls"] = [
-                earlier_call(each.id, each.function.name, each.function.arguments) for each in calls
-            ]
-        return message
+    def to_message(self) -> ChatMessage:
+        thought = self.reasoning_content
+        if not thought and self.reasoning and isinstance(self.reasoning, str):
+            thought = self.reasoning
+        sent = self.tool_calls or (self.function_call and [ToolCall(function=self.function_call)])
+        calls = [earlier_call(each.id, each.function.name, each.function.arguments) for each in sent] if sent else ()
+        call_id = None if self.tool_call_id is None else str(self.tool_call_id)
+        content = as_content(self.content or self.refusal)
+        return ChatMessage(as_role(self.role), content, thought, tuple(calls), self.name, call_id)
 
 
 class Tool(Body):
@@ -100,7 +86,7 @@ class AllowedToolsChoice(Body):
 
 class ChatRequest(CommonRequest):
     # Each is translated as it is validated, so that a long conversation is in memory once.
-    messages: Items[Annotated[Message, AfterValidator(Message.for_template)]] = Field(
+    messages: Items[Annotated[Message, AfterValidator(Message.to_message)]] = Field(
         min_length=1, max_length=MAX_MESSAGES, description="The conversation. A final assistant message is continued."
     )
     max_tokens: AtLeastOne | None = optional("Reasoning included. All that fits if unset.")
@@ -129,7 +115,7 @@ class ChatRequest(CommonRequest):
     @property
     def echoed(self) -> str:
         last = cast(ChatMessage, self.messages[-1])
-        return last["content"] if self.echo and last["role"] == "assistant" else ""
+        return last.text if self.echo and last.role == "assistant" else ""
 
     def to_request(self, settings: RouterSettings, info: FleetInfo) -> Request:
         """All but the prompt."""

@@ -1,0 +1,59 @@
+"""What the chat APIs' messages are made of, and how that becomes a conversation's."""
+
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from typing import Any, Self
+
+from pydantic import BeforeValidator, model_validator
+
+from lockstep.router.chat.messages import Call, Content, Message, join_roles, joined, plain
+from lockstep.router.errors import InvalidRequest, RequestError
+from lockstep.router.http.bodies import Body, JsonObject, optional, parse_json
+
+_MEDIA = ("image", "image_url", "input_image", "audio_url", "input_audio", "video_url", "file", "input_file")
+
+
+def _refuse_media(part: Any) -> Any:
+    if isinstance(part, dict) and part.get("type") in _MEDIA:
+        raise ValueError("only text parts are supported; images, audio and files are not served yet")
+    return part
+
+
+NO_MEDIA = BeforeValidator(_refuse_media)  # annotates the parts of every API
+
+
+class TextOrRefusal(Body):
+    text: str | None = optional("Of any part but a refusal.")
+    refusal: str | None = optional("Read as text.")
+
+    @model_validator(mode="after")
+    def _says_something(self) -> Self:
+        if self.text is None and self.refusal is None:
+            raise ValueError("a part needs `text`, or `refusal` if it is one")
+        return self
+
+
+def as_content(sent: str | Sequence[TextOrRefusal] | None) -> Content:
+    if sent is None or isinstance(sent, str):
+        return plain(sent)
+    return joined([plain(part.text or part.refusal) for part in sent], "")
+
+
+def as_role(sent: str) -> str:
+    return "system" if sent == "developer" else sent
+
+
+def earlier_call(id: str | int | None, name: str, arguments: str | JsonObject | None) -> Call:
+    if arguments and isinstance(arguments, str):
+        # A call that was cut short is no JSON, and stays the text that it is.
+        with suppress(RequestError):
+            arguments = parse_json(arguments.encode())
+    return Call(None if id is None else str(id), name, {} if arguments in (None, "") else arguments)
+
+
+def whole_turns(pieces: Iterable[Message]) -> list[Message]:
+    """For the APIs that send a turn's thought, texts and calls one by one. Many templates want roles to alternate."""
+    messages = list(join_roles(pieces, pieces=True))
+    if not messages:
+        raise InvalidRequest("the conversation has no message that the model can read")
+    return messages

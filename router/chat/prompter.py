@@ -1,0 +1,114 @@
+"""Turns a conversation into a request: its prompt, and the grammar of its reply."""
+
+import asyncio
+import datetime
+import json
+import sys
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+from lockstep.router.chat.conversation import Conversation
+from lockstep.router.chat.dialect import Dialect
+from lockstep.router.chat.formats import THOUGHT_TAGS, ThoughtTags
+from lockstep.router.chat.history import explain_tools, fit_history, fit_tools
+from lockstep.router.chat.reply_grammar import reply_grammar
+from lockstep.router.chat.shape import ReplyShape, Stage
+from lockstep.router.chat.tools import OfferedTool
+from lockstep.router.errors import ToolError
+from lockstep.router.requests.request import Request
+from lockstep.router.requests.ticket import Ticket
+from lockstep.router.requests.turns import Turns
+from lockstep.router.text.chat_templates import ChatTemplates, is_continued, today
+from lockstep.router.text.control import Prompt, check_unmarked
+
+_MANY_ITEMS = 500  # messages and tools that are a millisecond's work
+
+
+@dataclass(frozen=True)
+class Prompter:
+    templates: ChatTemplates
+    dialect: Dialect
+    turns: Turns
+    raw_reasoning: bool = False  # for a conversation that does not say
+
+    async def prepare(self, ticket: Ticket, conversation: Conversation, request: Request) -> tuple[Request, ReplyShape]:
+        """`request` has all but the prompt. Admit it first."""
+        if len(conversation.messages) + len(conversation.tools) > _MANY_ITEMS:
+            await self.turns.wait()
+        dialect, callable_tools = self.dialect, _callable_tools(conversation)
+        ticket.template_date = conversation.date or today()
+        prompt, continued = await self._render(conversation, ticket.template_date)
+        ticket.hold.reserve(sys.getsizeof(prompt))
+
+        stage, thought = _find_stage(prompt, continued, dialect)
+        separate = conversation.separate_reasoning
+        shape = ReplyShape(
+            format=dialect.format,
+            stage=stage,
+            thought=thought,
+            # Some templates cannot turn thinking off.
+            budget=0 if conversation.reasoning_effort == "none" else conversation.reasoning_budget,
+            raw=self.raw_reasoning if separate is None else not separate,
+            text_grammar=request.grammar,
+            tools=callable_tools,
+            must_call=bool(conversation.must_call),
+            parallel_calls=conversation.parallel_calls and not isinstance(conversation.must_call, str),
+        )
+        write_grammar = partial(reply_grammar, shape, dialect.tags)
+        grammar = await asyncio.to_thread(write_grammar) if shape.tools else write_grammar()  # schemas may be large
+        return replace(
+            request,
+            prompt=prompt,
+            add_special_tokens=conversation.add_special_tokens,
+            grammar=grammar,
+            marker_ids=dialect.tags.ids_in(shape.syntax),
+        ), shape
+
+    async def _render(self, conversation: Conversation, day: datetime.date) -> tuple[Prompt, str | None]:
+        """With the text of the final message, if the reply continues that."""
+        tools, variables = fit_tools(conversation.tools, self.dialect), _template_variables(conversation)
+        offered = [tool.for_template() for tool in tools]
+        check_unmarked([conversation.messages, offered, conversation.tool_prompt, variables])
+        messages = fit_history(conversation.messages, self.dialect, with_tools=bool(tools))
+        if tools and messages:
+            if self.dialect.needs_lesson:
+                messages[0] = explain_tools(messages[0], tools, self.dialect)
+            if conversation.tool_prompt:
+                messages[-1] = messages[-1].framed(after=f"\n---\n{conversation.tool_prompt}")
+        entries = [message.for_template() for message in messages]
+        prompt = await self.templates.render(entries, offered, variables, day)
+        return prompt, messages[-1].text if is_continued(entries[-1], variables) else None
+
+
+def _callable_tools(conversation: Conversation) -> tuple[OfferedTool, ...]:
+    tools, must_call = {tool.name: tool for tool in conversation.tools}, conversation.must_call
+    if len(tools) < len(conversation.tools):
+        raise ToolError("two of `tools` have the same name")
+    names = [must_call] if isinstance(must_call, str) else conversation.allowed_tools
+    if must_call is not False and not (tools and (names is None or names)):
+        raise ToolError(f"`tool_choice` asks for a call, but {'it allows no tool' if tools else '`tools` is empty'}")
+    for name in names or ():
+        if name not in tools:
+            raise ToolError(f"Tool with name {json.dumps(name[:256])} not found in `tools`")
+    allowed = tools.keys() if names is None else set(names)
+    return tuple(tool for tool in conversation.tools if tool.name in allowed)
+
+
+def _template_variables(conversation: Conversation) -> dict[str, Any]:
+    variables: dict[str, Any] = {}
+    if effort := conversation.reasoning_effort:
+        # Templates disagree on the switch's name.
+        variables = {"reasoning_effort": effort, **dict.fromkeys(("enable_thinking", "thinking"), effort != "none")}
+    return {**variables, **(conversation.template_variables or {})}
+
+
+def _find_stage(prompt: str, continued: str | None, dialect: Dialect) -> tuple[Stage, ThoughtTags | None]:
+    """The template may have begun the reply, and so may the client, with the text that is to be `continued`."""
+    tags, end = dialect.thought or THOUGHT_TAGS[0], prompt[-100:].rstrip()
+    if end.endswith(tags.opening) or (continued and continued.rfind(tags.opening) > continued.rfind(tags.closing)):
+        return "thought", tags
+    if dialect.thought and not tags.then and end.endswith(tags.closing):  # with `then`, every message ends so
+        return "answer", tags
+    begun = continued or (continued is not None and dialect.format.before_text)
+    return "text" if begun else "start", dialect.thought
