@@ -57,6 +57,7 @@ class Proof(_Part):
     release: str | None = None
     commit: str | None = None
     fingerprint: str | None = None
+    identity: dict[str, str] = {}  # the parts of the fingerprint
     digest: str | None = None
     tokens: Tokens = []
 

@@ -1,22 +1,11 @@
-"""The fingerprint, and the revisions of Lockstep's own code that enter it in place of the release's version.
+"""The revisions of Lockstep's own code, which enter the fingerprint in place of the release's version.
 
 Raise a revision when a change can give any request other ids or logprobs. `tests/golden/` stores no new hash for an old
 answer until "cpu" or "router" has risen.
 """
-
-import hashlib
-import re
 
 REVISIONS = {
     "cpu": 2,  # the C++ kernels, and all of the shard that feeds them
     "cuda": 2,  # the Triton kernels, likewise
     "router": 2,  # what a request becomes: prompt ids, sampling record, grammar masks and where it ends
 }
-
-
-def fingerprint(*deciding: object) -> str:
-    return f"fp_{hashlib.sha256(repr(deciding).encode()).hexdigest()[:16]}"
-
-
-def with_weights(numerics: str, digest: str) -> str:
-    return re.sub(r"(?<=; weights=)\w+", digest, numerics)

@@ -110,7 +110,7 @@ class Router:
             with suppress(ConnectionError):  # the drain goes on if the launcher is gone
                 self._channel.send(Changed(service.fingerprint, catalog.paused.active, fleet.without_weights))
 
-        catalog.on_change = fleet.contents.on_join = report
+        catalog.on_change = fleet.loaded.on_join = report
         metrics.watch_pause(lambda: catalog.paused.active, lambda: catalog.held)
         metrics.describe(**served)
         log.info("Loaded", extra={"fields": served})

@@ -8,6 +8,7 @@ from functools import partial
 import grpc
 import torch
 
+from lockstep.proto.identity import Identity
 from lockstep.proto.revisions import REVISIONS
 from lockstep.proto.runtime.pretrained import Helper
 from lockstep.proto.settings import ShardSettings
@@ -55,21 +56,23 @@ def load_models(planner: Planner, device: Device) -> tuple[ModelWeights, ModelWe
 
 def describe(planner: Planner, device: Device, weights: ModelWeights, capacity: Capacity) -> InfoResponse:
     config = planner.config
-    numerics = {
-        "backend": device.backend,
-        "revision": REVISIONS[planner.footprint.device_type],
-        "config": config.digest,
-        "weights": weights.digest,
-        "arithmetic": "integer" if config.formats.integer else "float",
-        "KV type": planner.kv_dtype_name,
-    }
+    identity = Identity(
+        weights=weights.digest,
+        config=config.digest,
+        dtype=config.dtype_name,
+        quantization=config.formats.quantization or "",
+        arithmetic="integer" if config.formats.integer else "float",
+        kv_cache_dtype=planner.kv_dtype_name,
+        backend=device.backend,
+        kernel_revision=str(REVISIONS[planner.footprint.device_type]),
+    )
     return InfoResponse(
         rank=planner.settings.rank,
         world_size=planner.settings.world_size,
         device_type=planner.footprint.device_type,
         device_name=device.name,
         dtype=config.dtype_name,
-        numerics="; ".join(f"{name}={value}" for name, value in numerics.items()),
+        identity=identity.parts(),
         vocab_size=config.vocab_size,
         sliding_window=config.sliding_window,
         capacity=capacity,

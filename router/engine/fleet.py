@@ -6,15 +6,15 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from lockstep.proto.control import ReplicaLost, ReplicaReady, ReplicaStarted
-from lockstep.proto.revisions import with_weights
+from lockstep.proto.identity import contrast
 from lockstep.proto.runtime.errors import StartupError
 from lockstep.proto.settings import RouterSettings
 from lockstep.router.engine.balancer import Balancer
-from lockstep.router.engine.contents import Contents
 from lockstep.router.engine.driver import Driver, Progress
+from lockstep.router.engine.loaded_weights import LoadedWeights
 from lockstep.router.engine.messages import Job, JobEvent, JobFailure, Moved, Outbox
 from lockstep.router.engine.replica import FleetInfo, build_driver, describe, serve
-from lockstep.router.engine.shards import ShardError, Shards, contrast
+from lockstep.router.engine.shards import ShardError, Shards
 from lockstep.router.errors import GenerationError, Unavailable
 from lockstep.router.observability.metrics import Metrics, ReplicaStats
 
@@ -42,7 +42,7 @@ class Fleet:
         self._settings = settings
         self._notify = notify
         self._metrics = metrics
-        self.contents = Contents(dict(enumerate(settings.adapters.paths.values(), start=1)))
+        self.loaded = LoadedWeights(dict(enumerate(settings.adapters.paths.values(), start=1)))
         self._outbox = Outbox()
         self._starts: dict[int, _Start] = {}  # warming up or alive
         self._drivers: dict[int, Driver] = {}  # alive
@@ -85,7 +85,7 @@ class Fleet:
     @property
     def without_weights(self) -> tuple[int, ...]:
         """The replicas that are alive, but whose weights changed on disk before they could read them."""
-        return tuple(replica for replica in range(self._settings.num_replicas) if self.contents.lack(replica))
+        return tuple(replica for replica in range(self._settings.num_replicas) if self.loaded.lack(replica))
 
     def submit(self, job: Job) -> int | None:
         """Gives its replica, if one is alive. A failure is an event. Admission against `max_jobs` is the caller's."""
@@ -117,7 +117,7 @@ class Fleet:
         await asyncio.gather(*self._tasks, return_exceptions=True)
 
     def _able(self, slot: int) -> list[int]:
-        return [replica for replica in self._drivers if not self.contents.lack(replica, slot)]
+        return [replica for replica in self._drivers if not self.loaded.lack(replica, slot)]
 
     def _place(self, progress: Progress) -> int | None:
         job = progress.job
@@ -132,7 +132,7 @@ class Fleet:
         if replica is not None:
             self._drivers[replica].add(progress)
         elif self._drivers:
-            lack = self.contents.lack(next(iter(self._drivers)), job.weights.adapter)
+            lack = self.loaded.lack(next(iter(self._drivers)), job.weights.adapter)
             self._outbox.put_nowait([JobFailure(job, Unavailable(lack))])
         else:
             wait_s = self._settings.replica_wait_s if self._settings.num_replicas > 1 else 0
@@ -147,7 +147,7 @@ class Fleet:
         shards = Shards(addresses, self._settings.instance_id, self._settings.secret)
         try:
             driver = await self._warm_up(replica, shards)
-            await self.contents.join(replica, shards, driver, launching=not self._launched.is_set())
+            await self.loaded.join(replica, shards, driver, launching=not self._launched.is_set())
             self._enlist(replica, driver)
             await serve(shards, driver, self._settings.step_timeout_s)
         except Exception as error:
@@ -159,7 +159,7 @@ class Fleet:
                 self._retire(replica, reason)
                 self._notify(ReplicaLost(replica, addresses, reason))
         finally:
-            self.contents.leave(replica, shards)
+            self.loaded.leave(replica, shards)
             await shards.close()
 
     async def _warm_up(self, replica: int, shards: Shards) -> Driver:
@@ -174,12 +174,12 @@ class Fleet:
     def _agree(self, info: FleetInfo) -> None:
         """Any job must be able to run on any replica, with the same bits."""
         fleet = self._info or info
-        replaced = 0 in self.contents.loads  # then the weights that it starts with do not matter
-        if info.numerics != fleet.numerics and not (
-            replaced and with_weights(info.numerics, "") == with_weights(fleet.numerics, "")
-        ):
+        identity = info.identity
+        if 0 in self.loaded.loads:  # then the weights that it starts with do not matter
+            identity = replace(identity, weights=fleet.identity.weights)
+        if differing := contrast(identity.parts(), fleet.identity.parts()):
             raise ShardError(
-                f"it would compute other bits than the other replicas ({contrast(info.numerics, fleet.numerics)}): "
+                f"it would compute other bits than the other replicas ({differing}): "
                 "restore what the launch began with, or restart the launch"
             )
         if not self._launched.is_set():

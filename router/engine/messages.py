@@ -2,9 +2,10 @@
 
 import asyncio
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
+from lockstep.proto.identity import Identity
 from lockstep.proto.sampling import Sampling
 from lockstep.router.errors import RequestError
 
@@ -33,8 +34,12 @@ class Constraint(Protocol):
 class Weights:
     """What an answer is computed with, from its first token to its last."""
 
-    fingerprint: str = ""
+    identity: Identity = field(default_factory=Identity)
     adapter: int = 0  # its slot on the shards, or 0
+
+    @property
+    def fingerprint(self) -> str:
+        return self.identity.fingerprint
 
 
 @dataclass(frozen=True, eq=False, slots=True, kw_only=True)

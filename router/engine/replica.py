@@ -4,6 +4,7 @@ import asyncio
 from dataclasses import dataclass
 
 from lockstep.proto import shard_pb2
+from lockstep.proto.identity import Identity
 from lockstep.proto.sampling import BLOCK_TOKENS
 from lockstep.proto.settings import RouterSettings
 from lockstep.router.engine.driver import Driver
@@ -27,7 +28,7 @@ class FleetInfo:
     device_type: str
     device_name: str
     dtype: str
-    numerics: str
+    identity: Identity
     vocab_size: int
     sliding_window: int | None
     max_input_tokens: int
@@ -47,7 +48,7 @@ def describe(info: shard_pb2.InfoResponse, settings: RouterSettings) -> FleetInf
         device_type=info.device_type,
         device_name=info.device_name,
         dtype=info.dtype,
-        numerics=info.numerics,
+        identity=Identity(**info.identity),
         vocab_size=info.vocab_size,
         sliding_window=info.sliding_window if info.HasField("sliding_window") else None,
         max_input_tokens=min(capacity.max_input_tokens, max_total_tokens - 1),

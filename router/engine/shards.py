@@ -7,6 +7,7 @@ from typing import Any, TypeVar, get_args
 import grpc
 
 from lockstep.proto import shard_pb2
+from lockstep.proto.identity import contrast
 from lockstep.router.engine.http2 import Http2Client, Stream
 from lockstep.router.observability.metrics import Method
 
@@ -77,10 +78,9 @@ class Shards:
         for number, info in enumerate(infos):
             if (info.rank, info.world_size) != (number, len(infos)):
                 raise ShardError(f"rank {number} of {len(infos)} says it is rank {info.rank} of {info.world_size}")
-            if info.numerics != infos[0].numerics:
+            if differing := contrast(info.identity, infos[0].identity):
                 raise ShardError(
-                    f"rank {number} would compute other bits than rank 0 "
-                    f"({contrast(info.numerics, infos[0].numerics)}): "
+                    f"rank {number} would compute other bits than rank 0 ({differing}): "
                     "give every rank the same model, flags and kind of device"
                 )
         for field in shard_pb2.Capacity.DESCRIPTOR.fields:
@@ -157,9 +157,3 @@ def _agreed(change: shard_pb2.Change, replies: Sequence[shard_pb2.Staged]) -> sh
 def name_ranks(numbers: Sequence[int]) -> str:
     """The start of a sentence: "rank 1 is", "rank 0 and rank 2 are"."""
     return " and ".join(f"rank {number}" for number in numbers) + (" is" if len(numbers) == 1 else " are")
-
-
-def contrast(numerics: str, others: str) -> str:
-    """The parts in which two ranks' `InfoResponse.numerics` differ."""
-    pairs = zip(numerics.split("; "), others.split("; "), strict=False)
-    return ", ".join(f"{part} against {other}" for part, other in pairs if part != other)

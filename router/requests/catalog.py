@@ -8,14 +8,15 @@ import logging
 import os
 from collections import Counter
 from collections.abc import Callable, Collection, Coroutine
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from lockstep.proto.revisions import fingerprint, with_weights
+from lockstep.proto.identity import Identity
 from lockstep.proto.runtime.errors import StartupError
 from lockstep.proto.settings import RouterSettings
 from lockstep.proto.shard_pb2 import Change
-from lockstep.router.engine.contents import Contents
+from lockstep.router.engine.loaded_weights import LoadedWeights
 from lockstep.router.engine.messages import Weights
 from lockstep.router.errors import InvalidRequest, Unavailable, UnknownModel
 from lockstep.router.requests.pause import Pause
@@ -25,9 +26,16 @@ log = logging.getLogger(__name__)
 
 
 class Catalog:
-    def __init__(self, settings: RouterSettings, contents: Contents, numerics: str, others: tuple[object, ...]) -> None:
-        """`others` is the rest of what the fingerprint names."""
-        self._settings, self._contents, self._numerics, self._others = settings, contents, numerics, others
+    def __init__(self, settings: RouterSettings, loaded: LoadedWeights, identity: Identity) -> None:
+        """`identity` has the parts that the model's files and the shards decide."""
+        self._settings, self._loaded = settings, loaded
+        defaults = sorted(settings.sampling_defaults.items())
+        self._launched = replace(
+            identity,
+            tool_call_format=settings.tool_call_format or "",
+            sampling_defaults=", ".join(f"{name} {value}" for name, value in defaults),
+            watermark=f"gamma {settings.watermark_gamma}, delta {settings.watermark_delta}",
+        )
         self.adapters = {name: slot for slot, name in enumerate(settings.adapters.paths, start=1)}
         self.on_change: Callable[[], object] = lambda: None
         self.check_siblings: Callable[[Path], object] = lambda folder: None
@@ -54,9 +62,13 @@ class Catalog:
         return 0
 
     def weights(self, slot: int = 0) -> Weights:
-        loads = self._contents.loads
-        numerics = with_weights(self._numerics, loads[0].digest) if 0 in loads else self._numerics
-        return Weights(fingerprint(numerics, *self._others, *([loads[slot].digest] if slot else [])), slot)
+        loads = self._loaded.loads
+        identity = replace(self._launched, weights=loads[0].digest) if 0 in loads else self._launched
+        return Weights(replace(identity, adapter=loads[slot].digest) if slot else identity, slot)
+
+    @property
+    def fingerprint(self) -> str:
+        return self.weights().fingerprint
 
     async def wait_for(self, requests: Collection[Request]) -> None:
         """Until their weights may be used. Call `use` before waiting for anything else."""
@@ -135,19 +147,19 @@ class Catalog:
             raise UnknownModel(f"There is no adapter named {name[:256]!r}; GET /v1/models lists them")
         slot = self.adapters.pop(name)
         await self._close(slot)
-        del self._contents.loads[slot]
+        del self._loaded.loads[slot]
 
     async def _load(self, slot: int, folder: str) -> None:
         path = os.path.realpath(os.path.join(self._settings.adapters.update_dir or "", folder))
         self._check_not_draining()
-        load = await self._contents.stage(Change(folder=path, slot=slot))
+        load = await self._loaded.stage(Change(folder=path, slot=slot))
         if not slot:
             try:
                 await asyncio.to_thread(self.check_siblings, Path(path))
             except StartupError as error:
                 raise InvalidRequest(str(error)) from None
         await self._close(slot)
-        await self._contents.apply(load)
+        await self._loaded.apply(load)
         log.info(
             "Loaded new weights", extra={"fields": {"folder": path, "fingerprint": self.weights(slot).fingerprint}}
         )

@@ -20,6 +20,7 @@ class ServerProof(TypedDict):
     release: str
     commit: str | None
     fingerprint: str
+    identity: dict[str, str]
     tokens: Iterable[Iterable[tuple[int, float | None, str]]]
 
 
@@ -36,6 +37,7 @@ def proof(ticket: Ticket, tokenizer: Tokenizer) -> ServerProof:
         "release": VERSION,
         "commit": _COMMIT,
         "fingerprint": ticket.fingerprint,
+        "identity": ticket.generations[0].job.weights.identity.parts(),
         "tokens": map(tokens, ticket.generations),
     }
 

@@ -49,9 +49,7 @@ class Service:
         self.tokenizer = text.tokenizer
         self.templates = text.templates
         self.prompts = Prompts(text.tokenizer, info, settings.validation_workers)
-        watermark, defaults = (settings.watermark_gamma, settings.watermark_delta), settings.sampling_defaults
-        deciding = (text.digest, settings.tool_call_format, watermark, sorted(defaults.items()))
-        self.catalog = Catalog(settings, fleet.contents, info.numerics, deciding)
+        self.catalog = Catalog(settings, fleet.loaded, info.identity | text.identity)
         self.max_sequences = settings.limits.max_concurrent_requests * settings.num_replicas
         self.draining = False
         kv_tokens = info.max_batch_total_tokens * settings.num_replicas

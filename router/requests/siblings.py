@@ -16,16 +16,20 @@ from lockstep.proto.runtime.errors import StartupError
 from lockstep.proto.runtime.files import read_json, read_text
 from lockstep.proto.sampling import RANGES
 from lockstep.proto.settings import RouterSettings
+from lockstep.proto.source.names import (
+    CONFIG,
+    GENERATION_CONFIG,
+    NAMED_TEMPLATES,
+    OLDER_TOKENIZER,
+    OPTIONAL,
+    TEMPLATE_JSON,
+    TOKENIZER,
+    TOKENIZER_CONFIG,
+)
 from lockstep.router.text.loading import ModelText, load_text
 
-_CONFIG, _GENERATION, _TOKENIZER = "config.json", "generation_config.json", "tokenizer.json"
-_TOKENIZER_CONFIG, _TEMPLATES = "tokenizer_config.json", "additional_chat_templates"
-_SUFFIXES = (".json", ".jinja", ".model", ".txt")
-_NAMES = (
-    *(_CONFIG, _GENERATION, _TOKENIZER, _TOKENIZER_CONFIG, "special_tokens_map.json", "added_tokens.json"),
-    *("processor_config.json", "chat_template.json", "chat_template.jinja"),
-    *("vocab.json", "merges.txt", "tokenizer.model", "spiece.model", "tekken.json"),
-)
+_NAMES = (CONFIG, TOKENIZER, *OPTIONAL, *OLDER_TOKENIZER, "tekken.json")
+_SUFFIXES = {Path(name).suffix for name in _NAMES}
 _REMEDY = "only weights can change while serving, so save them alone or with the launch's files, or restart"
 
 Files = dict[str, Path]  # by their path inside a model's folder
@@ -41,8 +45,8 @@ class Siblings:
         """Raises StartupError unless a launch on the folder would read and end texts as this one does. It blocks."""
         root = self._settings.adapters.update_dir
         own = {path.name: path for path in confined_files(folder, _SUFFIXES, root) if path.name in _NAMES}
-        if os.path.lexists(folder / _TEMPLATES):
-            own |= _named_templates(confined_files(folder / _TEMPLATES, [".jinja"], root))
+        if os.path.lexists(folder / NAMED_TEMPLATES):
+            own |= _named_templates(confined_files(folder / NAMED_TEMPLATES, [".jinja"], root))
         if not own or (digests := _digests(own)) == self._accepted:
             return
         launch = self._launch_files()
@@ -54,8 +58,8 @@ class Siblings:
             )
         sampling = _sampling(files)
         if differing := [name for name in sampling if sampling[name] != self._sampling[name]]:
-            raise StartupError(f"{folder / _GENERATION} differs from the launch's in {differing[0]}; {_REMEDY}")
-        if text.digest != self._text.digest:
+            raise StartupError(f"{folder / GENERATION_CONFIG} differs from the launch's in {differing[0]}; {_REMEDY}")
+        if text.identity != self._text.identity:
             known, found = _digests(launch), _digests(files)
             names = sorted(name for name in known | found if known.get(name) != found.get(name))
             raise StartupError(
@@ -67,14 +71,14 @@ class Siblings:
     def _launch_files(self) -> Files:
         folder = Path(self._settings.model.path)
         named = {name: folder / name for name in _NAMES if (folder / name).exists()}
-        return named | _named_templates(list((folder / _TEMPLATES).glob("*.jinja")))
+        return named | _named_templates(list((folder / NAMED_TEMPLATES).glob("*.jinja")))
 
     def _read(self, files: Files, launch: Files, folder: Path) -> ModelText:
         settings = self._settings
-        if _TOKENIZER in launch and _same_tokenizer(launch[_TOKENIZER], files[_TOKENIZER]):
-            files[_TOKENIZER] = launch[_TOKENIZER]  # a text's digest follows even that file's spelling
+        if TOKENIZER in launch and _same_tokenizer(launch[TOKENIZER], files[TOKENIZER]):
+            files[TOKENIZER] = launch[TOKENIZER]  # the identity follows even that file's spelling
         with tempfile.TemporaryDirectory() as links:
-            Path(links, _TEMPLATES).mkdir()
+            Path(links, NAMED_TEMPLATES).mkdir()
             for name, path in files.items():
                 Path(links, name).symlink_to(path.absolute())
             try:
@@ -88,17 +92,17 @@ class Siblings:
 
 
 def _named_templates(paths: list[Path]) -> Files:
-    return {f"{_TEMPLATES}/{path.name}": path for path in paths}
+    return {f"{NAMED_TEMPLATES}/{path.name}": path for path in paths}
 
 
 def _borrowed(launch: Files, own: Files) -> Files:
     """A folder that could not be launched by itself has the launch's other files, but none that would hide its own."""
-    if _CONFIG in own and _TOKENIZER in own:
+    if CONFIG in own and TOKENIZER in own:
         return {}
     hiding = set()
-    if _CONFIG in own and _eos_token_id(own) != _eos_token_id(launch):
-        hiding.add(_GENERATION)
-    if any("chat_template" in _json(own, name) for name in (_TOKENIZER_CONFIG, "chat_template.json")):
+    if CONFIG in own and _eos_token_id(own) != _eos_token_id(launch):
+        hiding.add(GENERATION_CONFIG)
+    if any("chat_template" in _json(own, name) for name in (TOKENIZER_CONFIG, TEMPLATE_JSON)):
         hiding.update(name for name in launch if "chat_template" in name)
     return {name: path for name, path in launch.items() if name not in hiding}
 
@@ -108,13 +112,13 @@ def _json(files: Files, name: str) -> dict[str, Any]:
 
 
 def _eos_token_id(files: Files) -> object:
-    config = _json(files, _CONFIG)
+    config = _json(files, CONFIG)
     text = config.get("text_config")
     return (text | config if isinstance(text, dict) else config).get("eos_token_id")
 
 
 def _sampling(files: Files) -> dict[str, Any]:
-    config = _json(files, _GENERATION)
+    config = _json(files, GENERATION_CONFIG)
     return {name: config.get(name) for name in ("do_sample", *RANGES)}
 
 

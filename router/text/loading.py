@@ -1,6 +1,5 @@
 """Reads a model's tokenizer and chat templates from its source."""
 
-import hashlib
 import os
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -9,6 +8,7 @@ from typing import Any
 
 import tokenizers
 
+from lockstep.proto.identity import Identity, short_hash
 from lockstep.proto.revisions import REVISIONS
 from lockstep.proto.runtime.errors import StartupError
 from lockstep.proto.runtime.files import read_json
@@ -29,7 +29,7 @@ _TOKEN_OPTIONS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 class ModelText:
     tokenizer: Tokenizer
     templates: ChatTemplates
-    digest: str  # of all that decides which ids a request becomes, and where it ends
+    identity: Identity  # the parts that decide which ids a request becomes, and where it ends
 
 
 def load_text(
@@ -57,14 +57,18 @@ def load_text(
     # Only the tags in it matter, and those in its regular expressions are escaped.
     response = str(config.get("response_template") or "").replace("\\", "")
     eos_ids = _eos_ids(model, backend, named.get("eos_token"), config_overrides or {})
-    added = {token.content: token.special or id in eos_ids for id, token in backend.get_added_tokens_decoder().items()}
+    tokens = backend.get_added_tokens_decoder()
+    added = {token.content: token.special or id in eos_ids for id, token in tokens.items()}
     control = find_control_tokens(added, [*sources.values(), response])
     tokenizer = Tokenizer(backend, eos_ids, control.spellings)
-    deciding = [sorted(part) for part in (tokenizer.added_tokens.items(), tokenizer.eos_ids, tokenizer.special_ids)]
-    code = [REVISIONS["router"], *map(version, _DECIDING_LIBRARIES)]
-    templates = [sorted(sources.items()), response]
-    digest = hashlib.sha256(source.encode() + ascii([deciding, sorted(named.items()), templates, code]).encode())
-    return ModelText(tokenizer, ChatTemplates(sources, named, helper_bytes, response, control), digest.hexdigest())
+    identity = Identity(
+        tokenizer=short_hash([source, {id: (token.content, token.special) for id, token in tokens.items()}, named]),
+        chat_template=short_hash([sources, response]),
+        eos_token_ids=", ".join(map(str, sorted(eos_ids))),
+        libraries=", ".join(f"{name} {version(name)}" for name in _DECIDING_LIBRARIES),
+        router_revision=str(REVISIONS["router"]),
+    )
+    return ModelText(tokenizer, ChatTemplates(sources, named, helper_bytes, response, control), identity)
 
 
 def check_same_vocabulary(model: ModelSettings, draft: ModelSettings) -> None:

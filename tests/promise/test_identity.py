@@ -36,7 +36,7 @@ def test_a_replica_that_comes_back_with_one_other_value_is_refused_by_name(tmp_p
         write_tensors(folder, tensors)
         os.kill(server.shard_pids(replica=1)[0], signal.SIGKILL)
         refusal = server.wait_for_log("would compute other bits")
-        assert "eplica 1" in refusal and "weights=" in refusal and "config=" not in refusal
+        assert "eplica 1" in refusal and "weights: " in refusal and "config: " not in refusal
         later = [ask(server, prompt, 8) for _ in range(4)]
         assert later == [answer] * 4 and {each.replica for each in later} == {"0"}
     with Server(folder, *SMALL_FLAGS) as server:
@@ -45,7 +45,7 @@ def test_a_replica_that_comes_back_with_one_other_value_is_refused_by_name(tmp_p
 
 @pytest.mark.parametrize("changed", ["tokenizers", "llguidance", "jinja2", "revision"])
 def test_code_that_decides_ids_or_masks_is_part_of_it(tiny_model, monkeypatch, changed):
-    before = loading.load_text(tiny_model).digest
+    before = loading.load_text(tiny_model).identity
     monkeypatch.setattr(loading, "version", lambda name: "99" if name == changed else version(name))
     monkeypatch.setitem(REVISIONS, "router", REVISIONS["router"] + (changed == "revision"))
-    assert loading.load_text(tiny_model).digest != before
+    assert loading.load_text(tiny_model).identity != before

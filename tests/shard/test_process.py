@@ -29,7 +29,7 @@ def test_ranks_that_meet_over_tcp_give_the_bits_of_one_shard(expert_model, run_d
         stubs = [stack.enter_context(dial(rank.channel.receive().address)) for rank in ranks]
         infos = [call(stub.Info, pb.InfoRequest(), SIGNED) for stub in stubs]
         assert [(info.rank, info.world_size) for info in infos] == [(0, 2), (1, 2)]
-        assert infos[0].numerics == infos[1].numerics
+        assert infos[0].identity == infos[1].identity
         warm(stubs, SIGNED)
         first, second = [call(stub.Prefill, iter(random_steps(1)), SIGNED) for stub in stubs]
 

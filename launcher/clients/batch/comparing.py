@@ -10,6 +10,7 @@ from lockstep.launcher.clients.batch import version1
 from lockstep.launcher.clients.batch.requests import VERSION_1_URLS
 from lockstep.launcher.clients.determinism import first_differences
 from lockstep.launcher.clients.probes import Answer, Token
+from lockstep.proto.identity import Parts, fingerprint
 from lockstep.proto.results import Entry, Proof, StoredResult, checksum, digest, stable
 
 _MOST_SHOWN = 3
@@ -24,6 +25,7 @@ class Source:
     release: str | None
     commit: str | None
     fingerprint: str | None
+    identity: Parts
     model: str | None
 
     @classmethod
@@ -31,7 +33,7 @@ class Source:
         proof, body = result.lockstep, result.response.body if result.response else None
         model = body.get("model") if isinstance(body, dict) else None
         release = (proof.release, proof.commit) if proof.release else (version1.RELEASE, version1.COMMIT)
-        return cls(*release, proof.fingerprint, model if isinstance(model, str) else None)
+        return cls(*release, proof.fingerprint, proof.identity, model if isinstance(model, str) else None)
 
 
 def sign_of_edit(entry: Entry, result: StoredResult) -> str | None:
@@ -47,6 +49,8 @@ def sign_of_edit(entry: Entry, result: StoredResult) -> str | None:
         )
         bare = proof == Proof(version=proof.version, line=proof.line, request=proof.request)
         return "it has both an error and an answer" if answered or not bare else None
+    if proof.version > 1 and proof.fingerprint != fingerprint(proof.identity):
+        return "its fingerprint is not that of its identity"
     return None if proof.digest == digest(proof.tokens) else "its digest is not that of its tokens"
 
 
@@ -66,7 +70,8 @@ def _relabelled(fresh: StoredResult, stored: StoredResult) -> Entry:
     """The replay as the stored result's own source would have written it."""
     entry, was, now = fresh.entry(), Source.of(stored), Source.of(fresh)
     proof, body = entry["lockstep"], entry["response"]["body"]
-    proof.update(line=stored.lockstep.line, release=was.release, commit=was.commit, fingerprint=was.fingerprint)
+    proof.update(line=stored.lockstep.line, release=was.release, commit=was.commit)
+    proof.update(fingerprint=was.fingerprint, identity=was.identity)
     labels = {"system_fingerprint": was.fingerprint, "model": was.model}
     if stored.lockstep.version == 1:
         for name in version1.NEWER_MEMBERS:

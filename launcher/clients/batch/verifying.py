@@ -16,6 +16,7 @@ from lockstep.launcher.clients.batch.progress import Progress
 from lockstep.launcher.clients.batch.requests import BadLine, BatchRequest, count_lines, numbered_lines
 from lockstep.launcher.clients.batch.sender import Outcome, Refused, Sender
 from lockstep.launcher.clients.terminal import printable
+from lockstep.proto.identity import contrast
 from lockstep.proto.results import Entry, StoredResult, parse
 
 SAME, DIFFERENT, UNCHECKED, SKIPPED = "same", "different", "not checked", "error lines skipped"
@@ -55,8 +56,8 @@ def verify_file(path: Path, sender: Sender, sample: int | None, seed: int) -> tu
         notes.update(dict.fromkeys(_describe_change(was, now)))
         if not places:
             return Outcome(SAME)
-        verdict = _fingerprints(was, now) if was.fingerprint != now.fingerprint else "fingerprint is the same"
-        return _outcome(DIFFERENT, "\n  ".join([f"{name} differs; the {verdict}", *places]))
+        verdict = "differs" if was.fingerprint != now.fingerprint else "is the same"
+        return _outcome(DIFFERENT, "\n  ".join([f"{name} differs; the fingerprint {verdict}", *places]))
 
     replays: Iterable[_Replay] = read()
     if sample:
@@ -103,20 +104,20 @@ async def _compare(sender: Sender, replay: _Replay) -> tuple[StoredResult, list[
 def _describe_change(was: Source, now: Source) -> Iterator[str]:
     if was.model != now.model:
         yield f"The model's name differs: {was.model} became {now.model}"
-    release = f"Lockstep {was.release} (commit {was.commit or 'unknown'})"
     if was.fingerprint == now.fingerprint:
         yield f"The fingerprint is the same: {was.fingerprint}"
-    elif (was.release, was.commit) == (now.release, now.commit):
-        yield f"The {_fingerprints(was, now)}. Both are {release}, so the model, the flags or the device differ"
+        return
+    note = f"The fingerprint differs: {was.fingerprint} became {now.fingerprint}"
+    if was.identity and now.identity:  # version 1 has none
+        note += f" ({contrast(was.identity, now.identity, 'became')})"
+    release = f"Lockstep {was.release} (commit {was.commit or 'unknown'})"
+    if (was.release, was.commit) == (now.release, now.commit):
+        yield f"{note}. Both are {release}"
     else:
         yield (
-            f"The {_fingerprints(was, now)}. To replay the old answers, install the release that gave them, "
-            f"{release}, and launch it with the same model and flags"
+            f"{note}. To replay the old answers, install the release that gave them, {release}, "
+            "and launch it with the same model and flags"
         )
-
-
-def _fingerprints(was: Source, now: Source) -> str:
-    return f"fingerprint differs: {was.fingerprint} became {now.fingerprint}"
 
 
 def _name(number: int, stored: StoredResult) -> str:

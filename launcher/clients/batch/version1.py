@@ -12,7 +12,7 @@ from lockstep.launcher.clients.terminal import ServerError
 from lockstep.proto.results import PROOF_MEMBER, StoredResult
 
 RELEASE, COMMIT = "0.1.0", "a9ac3c9"
-NEWER_MEMBERS = ("seeds", "template_date", "release", "commit")  # of `lockstep`
+NEWER_MEMBERS = ("seeds", "template_date", "release", "commit", "identity")  # of `lockstep`
 
 _NEWER_IN_REPLIES = ("seed", "prompt_token_ids", "completion_tokens_details")
 _NO_DEFAULTS = {"temperature": 1, "top_k": 0, "top_p": 1, "typical_p": 1, "min_p": 0, "repetition_penalty": 1}

@@ -26,6 +26,7 @@ class Info(TypedDict):
     docker_label: str | None
     # The rest is not in TGI.
     system_fingerprint: str
+    identity: dict[str, str]  # what the fingerprint is the hash of
     model_dtype: str
     model_device_type: str
     model_device_name: str
@@ -66,6 +67,7 @@ async def info(exchange: Exchange) -> web.StreamResponse:
             sha=commit(),
             docker_label=settings.docker_label,
             system_fingerprint=service.fingerprint,
+            identity=service.catalog.weights().identity.parts(),
             model_dtype=shards.dtype,
             model_device_type=shards.device_type,
             model_device_name=shards.device_name,

@@ -179,7 +179,7 @@ class PagedModel:
 class ShardDouble(shard_pb2_grpc.ShardServicer):
     """One rank, on real gRPC. A test holds it at a step with `stop_at`, or freezes it whole with `responsive`."""
 
-    def __init__(self, path, rank=0, world_size=1, numerics="double", speed=1e6, **capacity):
+    def __init__(self, path, rank=0, world_size=1, weights="double", speed=1e6, **capacity):
         capacity = {
             "num_blocks": 257,
             "max_input_tokens": 1023,
@@ -193,7 +193,7 @@ class ShardDouble(shard_pb2_grpc.ShardServicer):
             rank=rank,
             world_size=world_size,
             device_type="cpu",
-            numerics=numerics,
+            identity={"weights": weights},
             vocab_size=VOCAB_SIZE,
             capacity=shard_pb2.Capacity(**capacity),
         )

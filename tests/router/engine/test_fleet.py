@@ -13,6 +13,7 @@ import uvloop
 
 from lockstep.proto import shard_pb2
 from lockstep.proto.control import ReplicaLost, ReplicaReady, ReplicaStarted
+from lockstep.proto.identity import Identity
 from lockstep.proto.runtime.errors import StartupError
 from lockstep.proto.sampling import Sampling
 from lockstep.proto.settings import BatchLimits, ModelSettings, RouterSettings
@@ -255,8 +256,12 @@ async def test_the_smallest_rank_sets_the_capacity(rig):
 @pytest.mark.parametrize(
     ("settings", "replicas", "message"),
     [
-        ({}, [[{}, {"numerics": "other"}]], "rank 1 would compute other bits than rank 0"),
-        ({"num_replicas": 2}, [[{}], [{"numerics": "other"}]], "other bits than the other replicas"),
+        (
+            {},
+            [[{}, {"weights": "other"}]],
+            "rank 1 would compute other bits than rank 0 .weights: other against double",
+        ),
+        ({"num_replicas": 2}, [[{}], [{"weights": "other"}]], "other bits than the other replicas"),
         ({"instance_id": "another"}, [[{}]], "rank 0 failed in Info: this shard belongs to another launch"),
     ],
 )
@@ -424,10 +429,10 @@ async def test_weights_do_not_change_under_the_queued_step_of_a_job_that_has_lef
     (double,) = rig.doubles
 
     def submit():
-        return Client(fleet, 200, 4, seed=0, weights=Weights("first", slot))
+        return Client(fleet, 200, 4, seed=0, weights=Weights(Identity(weights="first"), slot))
 
     async def load(weights):
-        await fleet.contents.apply(await fleet.contents.stage(shard_pb2.Change(folder=str(weights), slot=slot)))
+        await fleet.loaded.apply(await fleet.loaded.stage(shard_pb2.Change(folder=str(weights), slot=slot)))
 
     double.stop_at(1)
     leaver = submit()

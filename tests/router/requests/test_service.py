@@ -10,6 +10,7 @@ from unittest import mock
 
 import pytest
 
+from lockstep.proto.identity import Identity
 from lockstep.proto.sampling import RECORD, RECORD_FIELDS, Sampling
 from lockstep.proto.settings import BatchLimits, ModelSettings, RouterSettings
 from lockstep.router.api.common.logprobs import Logprobs
@@ -19,7 +20,7 @@ from lockstep.router.chat.conversation import Conversation
 from lockstep.router.chat.formats import HERMES
 from lockstep.router.chat.reply import Reply, start_chat
 from lockstep.router.chat.shape import ReplyShape
-from lockstep.router.engine.contents import Contents
+from lockstep.router.engine.loaded_weights import LoadedWeights
 from lockstep.router.engine.messages import JobFailure, NewTokens, PromptScores
 from lockstep.router.engine.replica import FleetInfo
 from lockstep.router.errors import GenerationError, InvalidRequest, Overloaded, RequestError, Unavailable
@@ -42,7 +43,7 @@ INFO = FleetInfo(
     device_type="cpu",
     device_name="cpu",
     dtype="bfloat16",
-    numerics="n",
+    identity=Identity(weights="n"),
     vocab_size=49152,
     sliding_window=None,
     max_input_tokens=50_000,
@@ -56,7 +57,7 @@ INFO = FleetInfo(
 class ScriptedFleet:
     max_jobs = 4
     healthy = True
-    contents = Contents({})
+    loaded = LoadedWeights({})
 
     def __init__(self):
         self.jobs = {}  # each with how many tokens it has had
@@ -449,15 +450,15 @@ def test_what_outlasts_the_drain_gets_an_error(text):
 
 
 def test_the_fingerprint_follows_the_bits_and_nothing_else(text):
-    def fingerprint(text=text, numerics="n", **settings):
-        with closing(Rig(text, dataclasses.replace(SETTINGS, **settings), numerics=numerics)) as rig:
+    def fingerprint(text=text, weights="n", **settings):
+        with closing(Rig(text, dataclasses.replace(SETTINGS, **settings), identity=Identity(weights=weights))) as rig:
             return rig.service.fingerprint
 
     others = [
-        fingerprint(numerics="m"),
+        fingerprint(weights="m"),
         fingerprint(watermark_delta=3.0),
         fingerprint(sampling_defaults={"top_k": 20}),
-        fingerprint(dataclasses.replace(text, digest="")),
+        fingerprint(dataclasses.replace(text, identity=Identity())),
     ]
     assert len({fingerprint(), *others}) == 5
     assert fingerprint(num_shards=2, num_replicas=3, instance_id="other", prefix_caching=False) == fingerprint()

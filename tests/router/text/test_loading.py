@@ -22,7 +22,7 @@ def test_byte_order_marks_and_crlf_change_nothing(copy, encoding):
     plain = load_text(copy)
     for path in copy.iterdir():
         path.write_bytes(path.read_text().replace("\n", "\r\n").encode(encoding))
-    assert load_text(copy).digest == plain.digest
+    assert load_text(copy).identity == plain.identity
 
 
 @pytest.mark.parametrize(
@@ -107,18 +107,16 @@ def test_where_templates_come_from(copy):
     assert sources(str(copy / "mine.json")) == ("mine", "mine")
 
 
-def test_the_digest_follows_what_changes_an_answer(copy):
-    digests = [load_text(copy).digest]
-    edit(copy / CONFIG, model_max_length=5)
-    assert load_text(copy).digest == digests[0]
-    for file, changes in [
-        (CONFIG, {"chat_template": "other"}),
-        ("generation_config.json", {"eos_token_id": [2, 9]}),
-        ("tokenizer.json", {"post_processor": None}),
+def test_the_identity_follows_what_changes_an_answer_and_names_it(copy):
+    for file, changes, parts in [
+        (CONFIG, {"model_max_length": 5}, set()),
+        (CONFIG, {"chat_template": "other"}, {"chat_template"}),
+        ("generation_config.json", {"eos_token_id": [2, 9]}, {"eos_token_ids"}),
+        ("tokenizer.json", {"post_processor": None}, {"tokenizer"}),
     ]:
+        before = load_text(copy).identity.parts()
         edit(copy / file, **changes)
-        digests.append(load_text(copy).digest)
-    assert len(set(digests)) == len(digests)
+        assert {name for name, _ in load_text(copy).identity.parts().items() - before.items()} == parts
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,7 @@ from contextlib import ExitStack
 import pytest
 from aiohttp import web
 
+from lockstep.proto.identity import fingerprint
 from tests.launcher.clients.conftest import serving
 
 
@@ -35,7 +36,7 @@ class ScriptedServer:
         while self.received < self.hold.get(prompt, 0):
             await asyncio.sleep(0.01)
         self.in_flight -= 1
-        proof = {"release": "0.2.0", "fingerprint": "fp", "tokens": [[[1, -0.5, prompt]]]}
+        proof = {"release": "0.2.0", "fingerprint": fingerprint({}), "tokens": [[[1, -0.5, prompt]]]}
         return web.json_response({"id": "cmpl-1", "choices": [{"text": prompt}], "lockstep": proof})
 
 

@@ -44,6 +44,8 @@ def _near(value, rng):
 def _of_another_type(value, rng):
     if type(value) in (int, bool) and value in (0, 1):
         return int(value) if isinstance(value, bool) else bool(value)  # which Python calls equal
+    if isinstance(value, dict) and len(value) == 1:  # to empty it is to remove its member, which has its own path
+        return rng.choice([None, [], ""])
     return rng.choice([other for other in (None, [], {}, "") if other != value])
 
 

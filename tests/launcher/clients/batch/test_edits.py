@@ -10,6 +10,7 @@ import pytest
 import requests
 
 from lockstep.launcher.clients.batch import commands, sender
+from lockstep.proto.identity import fingerprint
 from lockstep.proto.release import VERSION
 from lockstep.proto.results import VOLATILE, checksum
 from tests.launcher.clients.batch.edits import edits
@@ -52,7 +53,7 @@ BODIES = {
     "refused": ("/v1/messages", CHAT | {"temperature": -1}),
 }
 # No replay can confirm these, so only the checksum guards them. Many edits of a request leave its answer as it is.
-UNCONFIRMED = re.compile(r"custom_id|response.body.model|lockstep.(line|request|release|commit|fingerprint|checksum)")
+UNCONFIRMED = re.compile(r"custom_id|response.body.model|lockstep.(line|request|release|commit|checksum)")
 
 
 @pytest.fixture(scope="module")
@@ -78,6 +79,14 @@ def resealed(entry):
     return entry
 
 
+def relabel(entry, **parts):
+    """As a server with these parts would have written it."""
+    proof = entry["lockstep"]
+    proof["identity"] |= parts
+    proof["fingerprint"] = fingerprint(proof["identity"])
+    return proof
+
+
 def unnoticed(verify, changed):
     """The paths of the edits that `verify` does not name."""
     named = {int(number) for number in re.findall(r"^line (\d+)", verify(*(each for _, each in changed)).output, re.M)}
@@ -92,6 +101,7 @@ def test_every_api_is_answered_with_its_tokens_and_verified(stored, verify, tiny
         proof = stored[name]["lockstep"]
         assert "lockstep" not in stored[name]["response"]["body"] and len(proof["tokens"][0]) == 3
         assert (proof["release"], proof["fingerprint"]) == (VERSION, info["system_fingerprint"])
+        assert proof["identity"] == info["identity"] and fingerprint(info["identity"]) == proof["fingerprint"]
         assert proof["seeds"][0] == proof["seed"] and bool(proof["template_date"]) == (name != "generate")
     proof = stored["generate"]["lockstep"]
     plain = tiny.generate("One", max_new_tokens=3, do_sample=True, seed=proof["seed"])["details"]["tokens"]
@@ -151,8 +161,10 @@ def test_a_result_turned_into_an_error_line(stored, verify):
         (lambda r: r["lockstep"].update(request=None), 2, "it has no request"),
         (lambda r: r["lockstep"].update(version=1), 1, "version 1 had no such `url`"),
         (lambda r: r["lockstep"].update(version=3), 2, "its format is version 3"),
-        (lambda r: r["lockstep"].update(fingerprint="old"), 0, "the model, the flags or the device differ"),
-        (lambda r: r["lockstep"].update(fingerprint="old", release="0.1.9", commit="abc"), 0, "0.1.9 (commit abc)"),
+        (lambda r: r["lockstep"].update(fingerprint="old"), 1, "its fingerprint is not that of its identity"),
+        (lambda r: relabel(r, kv_cache_dtype="old"), 0, "(kv_cache_dtype: old became int16). Both are"),
+        (lambda r: relabel(r, later="1"), 0, "(later: 1 became none)"),
+        (lambda r: relabel(r, config="old").update(release="0.1.9", commit="abc"), 0, "0.1.9 (commit abc)"),
     ],
 )
 def test_what_is_said_of_a_difference(stored, verify, edit, status, message):

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 import shutil
 import struct
 from pathlib import Path
@@ -62,6 +63,7 @@ def test_200_requests_against_a_limit_of_8_verify_elsewhere_and_not_on_changed_w
     assert different.exit_code == 1
     assert "line 2 ('1') differs; the fingerprint differs" in different.output
     assert "\n  choice 0, token " in different.output
+    assert re.search(r"became fp_\w+ \(weights: \w+ became \w+\)\. Both are", different.output)
 
 
 def test_the_digest_is_as_documented():

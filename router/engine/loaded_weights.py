@@ -25,7 +25,7 @@ class _Member:
     lacks: dict[int, str] = field(default_factory=dict)  # why, by slot
 
 
-class Contents:
+class LoadedWeights:
     def __init__(self, adapter_folders: Mapping[int, str]) -> None:
         self.loads = {slot: Change(folder=folder, slot=slot, listed=True) for slot, folder in adapter_folders.items()}
         self.on_join: Callable[[], object] = lambda: None
