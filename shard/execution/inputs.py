@@ -1,6 +1,7 @@
 """A step's inputs: one static buffer of int32 words, the views that ops read, and the packing of a `Step` into it."""
 
 from dataclasses import dataclass
+from itertools import compress
 
 import numpy as np
 import torch
@@ -9,13 +10,15 @@ from torch import Tensor
 from lockstep.kernels.layouts import Batch, LogitRows, StateSlots
 from lockstep.kernels.sampling import RECORD_WORDS
 from lockstep.proto.sampling import BLOCK_TOKENS, MAX_LOGIT_BIASES, MAX_TOP_N, RECORD_FIELDS, blocks_for
-from lockstep.proto.shard_pb2 import Capacity, Step
+from lockstep.proto.shard_pb2 import Capacity, Input, Step
+from lockstep.proto.steps import FIELDS, Field
 from lockstep.shard.model.decoder import Extras
 
 # Triton compiles a kernel anew for a pointer of another alignment, so every view starts on a 16-byte boundary.
 ALIGN_WORDS = 4
 FEW_BLOCKS = 1024  # Python scans this many in the time that a NumPy call takes once the weights have flushed the caches
 TOP_N_WORD = list(RECORD_FIELDS).index("top_n") + 1  # the seed takes two words
+_FIRST_LARGE = Input.BLOCK
 
 
 class MalformedStep(ValueError):
@@ -47,26 +50,31 @@ class StepShape:
         """That placeholders can name: the last step's samples, then those of each pass of the draft model."""
         return self.sequences * (1 + self.draft_passes)
 
+    def inputs(self) -> dict[str, Field]:
+        """The rows of the table that this model reads."""
+        has_pool = {"window_blocks": self.windowed, "state_slots": self.recurrent}
+        return {name: field for name, field in FIELDS.items() if has_pool.get(field.below, True)}
+
+    def words(self, tokens: int, sequences: int, blocks: int, biases: int, masks: int) -> tuple[int, ...]:
+        """Of an input, by its `per`."""
+        return sequences, sequences * RECORD_WORDS, tokens, blocks, biases, masks * self.mask_words
+
     def fields(self) -> dict[str, slice]:
-        """The large fields come last, so that an upload can take just the part of each that is in use."""
+        """What the shard derives, then the inputs as they come. An upload takes only the used part of a large one."""
         sizes = {
             "num_tokens": 1,
             "num_sequences": 1,
             "pass_rows": -(-self.tokens // self.logit_rows) * ALIGN_WORDS,
             "table_starts": self.sequences,
-            "query_starts": self.sequences + 1,
-            "bias_starts": self.sequences + 1,
-            "records": self.sequences * RECORD_WORDS,
-            **dict.fromkeys(("token_ids", "positions", "sequences", "row_tokens", "targets", "masked"), self.tokens),
-            "state_sources": self.sequences * self.recurrent,
-            "state_targets": self.tokens * self.recurrent,
-            "adapters": self.tokens * bool(self.adapter_slots),
+            **dict.fromkeys(("query_starts", "bias_starts"), self.sequences + 1),
+            **dict.fromkeys(("positions", "sequences", "row_tokens", "row_targets", "row_masks"), self.tokens),
+            "token_adapters": self.tokens * bool(self.adapter_slots),
             **dict.fromkeys(("slots", "earlier_slots"), self.tokens * self.final_states),
-            "block_tables": self.sequences * blocks_for(self.positions),
-            "window_tables": self.sequences * blocks_for(self.positions) * self.windowed,
-            **dict.fromkeys(("bias_ids", "bias_values"), self.sequences * MAX_LOGIT_BIASES),
-            "masks": self.sampled_rows * self.mask_words,
         }
+        blocks, biases = self.sequences * blocks_for(self.positions), self.sequences * MAX_LOGIT_BIASES
+        most = self.words(self.tokens, self.sequences, blocks, biases, self.sampled_rows)
+        inputs = sorted(self.inputs().items(), key=lambda item: item[1].per)
+        sizes |= {name: most[field.per] for name, field in inputs if not field.on_host}
         fields, start = {}, 0
         for name, size in sizes.items():
             fields[name] = slice(start, start + size)
@@ -75,7 +83,7 @@ class StepShape:
 
     @property
     def input_words(self) -> int:
-        return self.fields()["masks"].stop
+        return max(part.stop for part in self.fields().values())
 
 
 class Inputs:
@@ -94,18 +102,18 @@ class Inputs:
             positions=views["positions"][:tokens],
             sequences=views["sequences"][:tokens],
             query_starts=views["query_starts"][: sequences + 1],
-            block_tables=views["block_tables"],
+            block_tables=views["blocks"],
             table_starts=views["table_starts"][:sequences],
         )
 
     def extras(self, tokens: int, sequences: int, adapted: bool, final_states: Tensor) -> Extras:
         shape, views = self._shape, self._views
         return Extras(
-            views["window_tables"] if shape.windowed else None,
+            views["window_blocks"] if shape.windowed else None,
             StateSlots(views["state_sources"][:sequences], views["state_targets"][:tokens])
             if shape.recurrent
             else None,
-            views["adapters"][:tokens, None] if adapted else None,
+            views["token_adapters"][:tokens, None] if adapted else None,
             (final_states, views["slots"][:tokens], views["earlier_slots"][:tokens]) if shape.final_states else None,
         )
 
@@ -116,10 +124,10 @@ class Inputs:
         return LogitRows(
             count=views["pass_rows"][count : count + 1],
             tokens=views["row_tokens"][rows],
-            targets=views["targets"][rows],
-            masked=views["masked"][rows],
+            targets=views["row_targets"][rows],
+            masked=views["row_masks"][rows],
             masks=views["masks"].view(-1, self._shape.mask_words),
-            records=views["records"].view(-1, RECORD_WORDS)[:sequences],
+            records=views["sampling"].view(-1, RECORD_WORDS)[:sequences],
             bias_starts=views["bias_starts"][: sequences + 1],
             bias_ids=views["bias_ids"],
             bias_values=views["bias_values"].view(torch.float32),
@@ -141,8 +149,12 @@ class Packer:
 
     def __init__(self, shape: StepShape, capacity: Capacity, words: Tensor) -> None:
         self._shape = shape
-        self._num_blocks, self._window_blocks = capacity.num_blocks, capacity.window_blocks
-        self._state_slots = capacity.state_slots
+        counts = {each.name: getattr(capacity, each.name) for each in Capacity.DESCRIPTOR.fields}
+        counts |= {"vocab_size": shape.vocab_size, "adapter_slots": shape.adapter_slots}
+        self._inputs = [
+            (name, field.per, field.absent is not None, counts[field.below] if field.below else None, field.on_host)
+            for name, field in shape.inputs().items()
+        ]
         self._fields = fields = shape.fields()
         self._arrays = {name: words.numpy()[part] for name, part in fields.items()}
         self._views = {name: array.data for name, array in self._arrays.items()}
@@ -159,58 +171,51 @@ class Packer:
             raise MalformedStep(
                 f"{tokens} tokens in {sequences} chunks; the most is {shape.tokens} in {shape.sequences}"
             )
-        sampled_rows, records = step.sampled_rows, _words(step.sampling)
-        if (len(lengths), len(sampled_rows), len(records)) != (sequences, 4 * sequences, RECORD_WORDS * sequences):
-            raise MalformedStep("starts, lengths, sampled_rows and sampling must each have one entry a chunk")
-        if min(token_ids, default=0) < -shape.known_tokens or max(token_ids, default=0) >= shape.vocab_size:
+        if len(lengths) != sequences:
+            raise MalformedStep(f"lengths must have {sequences} entries")
+        blocks = self._pack_table_starts(starts, lengths, tokens)
+        biases, masks = self._pack_bias_starts(step, sequences), self._count_masks(step) if step.masked else 0
+        parts = self._copy_inputs(step, shape.words(tokens, sequences, blocks, biases, masks))
+        if min(token_ids) < -shape.known_tokens or max(token_ids) >= shape.vocab_size:
             raise MalformedStep(f"a token id is outside the vocabulary of {shape.vocab_size}")
-        top_width = max(records[TOP_N_WORD::RECORD_WORDS])
+        top_width = max(views["sampling"][TOP_N_WORD : sequences * RECORD_WORDS : RECORD_WORDS])
         if not 0 <= top_width <= MAX_TOP_N:
             raise MalformedStep(f"top_n is {top_width}; the most is {MAX_TOP_N}")
 
-        self._pack_table_starts(starts, lengths, step.blocks, tokens)
         views["num_tokens"][0], views["num_sequences"][0] = tokens, sequences
-        views["token_ids"][:tokens] = token_ids
-        views["records"][: len(records)] = records
-        if (
-            tokens == sequences
-            and self._ones.startswith(sampled_rows)
-            and not (step.targets or step.masked or step.masks)
-        ):
+        if tokens == sequences and self._ones.startswith(step.sampled_rows) and not (step.targets or masks):
             rows = self._pack_single_tokens(starts)
         else:
             rows = self._pack_chunks(step)
         views["pass_rows"][0] = min(rows, shape.logit_rows)
         for index in range(1, -(-rows // shape.logit_rows)):
             views["pass_rows"][index * ALIGN_WORDS] = min(rows - index * shape.logit_rows, shape.logit_rows)
-        parts = [slice(0, self._put("block_tables", step.blocks).stop)]
-        if shape.windowed:
-            _check_ids("window_blocks", step.window_blocks, len(step.blocks) // 4, self._window_blocks)
-            parts.append(self._put("window_tables", step.window_blocks))
-        if shape.recurrent:
-            for name, count in (("state_sources", sequences), ("state_targets", tokens)):
-                _check_ids(name, getattr(step, name), count, self._state_slots)
-                self._put(name, getattr(step, name))
         if step.adapters:
-            _check_ids("adapters", step.adapters, sequences, shape.adapter_slots)
-            self._arrays["adapters"][:tokens] = _array(step.adapters).repeat(_array(step.lengths))
+            self._arrays["token_adapters"][:tokens] = _array(step.adapters).repeat(_array(step.lengths))
         if shape.final_states:
             self._pack_slots(tokens)
-        if step.masks:
-            parts.append(self._put("masks", step.masks))
-        if step.bias_counts or step.bias_ids or step.bias_values:
-            self._pack_bias_starts(step, sequences)
-            parts += [self._put("bias_ids", step.bias_ids), self._put("bias_values", step.bias_values)]
-        else:
-            views["bias_starts"][: sequences + 1] = self._zeros[: sequences + 1]
         return Packed(tokens, sequences, rows, top_width, bool(step.adapters), parts)
 
-    def _put(self, name: str, packed: bytes) -> slice:
-        words, start = _words(packed), self._fields[name].start
-        self._views[name][: len(words)] = words
-        return slice(start, start + len(words))
+    def _copy_inputs(self, step: Step, words: tuple[int, ...]) -> list[slice]:
+        """Checks each input against its row of the table. Gives the parts of the buffer that are in use."""
+        parts: list[slice] = []
+        for name, per, optional, pool, on_host in self._inputs:
+            packed, count = getattr(step, name), words[per]
+            if not packed and (optional or not count):
+                continue
+            if len(packed) != 4 * count:
+                raise MalformedStep(f"{name} must have {count} entries")
+            # On a GPU, nothing else stands between a wrong id and another buffer's memory.
+            if pool is not None and _largest(packed) >= pool:
+                raise MalformedStep(f"one of {name} is outside the pool of {pool}")
+            if not on_host:
+                self._views[name][:count] = memoryview(packed).cast("i")
+                if per >= _FIRST_LARGE:
+                    start = self._fields[name].start
+                    parts.append(slice(start if parts else 0, start + count))  # the small ones go with the first
+        return parts
 
-    def _pack_table_starts(self, starts: memoryview, lengths: memoryview, packed: bytes, tokens: int) -> None:
+    def _pack_table_starts(self, starts: memoryview, lengths: memoryview, tokens: int) -> int:
         table_starts, positions, taken = self._views["table_starts"], self._shape.positions, 0
         for index, (start, length) in enumerate(zip(starts, lengths, strict=True)):
             if start < 0 or length < 1 or start + length > positions:
@@ -218,17 +223,17 @@ class Packer:
             table_starts[index] = taken
             taken += blocks_for(start + length)
             tokens -= length
-        if tokens or 4 * taken != len(packed):
-            raise MalformedStep("the chunks' lengths do not add up to the token ids and block tables")
-        _check_ids("blocks", packed, taken, self._num_blocks)
+        if tokens:
+            raise MalformedStep("the chunks' lengths do not add up to the token ids")
+        return taken
 
     def _pack_single_tokens(self, starts: memoryview) -> int:
         views, count = self._views, len(starts)
         views["positions"][:count] = starts
         views["query_starts"][: count + 1] = self._counting[: count + 1]
         views["sequences"][:count] = views["row_tokens"][:count] = self._counting[:count]
-        views["targets"][:count] = self._unscored[:count]
-        views["masked"][:count] = self._zeros[:count]
+        views["row_targets"][:count] = self._unscored[:count]
+        views["row_masks"][:count] = self._zeros[:count]
         return count
 
     def _pack_chunks(self, step: Step) -> int:
@@ -246,20 +251,15 @@ class Packer:
 
         sampled = tokens >= (ends - sampled_rows)[owners]
         targets = _array(step.targets) if step.targets else np.full(len(tokens), -1)
-        if len(targets) != len(tokens) or targets.max() >= self._shape.vocab_size or (targets[sampled] >= 0).any():
+        if targets.max() >= self._shape.vocab_size or (targets[sampled] >= 0).any():
             raise MalformedStep("targets must be one id in the vocabulary for each token, and -1 for a sampled one")
         rows = (sampled | (targets >= 0)).nonzero()[0]
         arrays["row_tokens"][: len(rows)] = rows
-        arrays["targets"][: len(rows)] = targets[rows]
+        arrays["row_targets"][: len(rows)] = targets[rows]
 
         has_masks = _array(step.masked) != 0 if step.masked else np.zeros(len(starts), bool)
-        masks = sampled_rows[has_masks].sum() if len(has_masks) == len(starts) else -1
-        if len(step.masks) != masks * self._shape.mask_words * 4 or masks > self._shape.sampled_rows:
-            raise MalformedStep(
-                f"each sampled row of a masked chunk must have one mask, up to {self._shape.sampled_rows}"
-            )
         masked = (sampled & has_masks[owners])[rows]
-        arrays["masked"][: len(rows)] = masked * masked.cumsum()
+        arrays["row_masks"][: len(rows)] = masked * masked.cumsum()
         return len(rows)
 
     def _pack_slots(self, tokens: int) -> None:
@@ -267,26 +267,31 @@ class Packer:
         positions, tables = arrays["positions"][:tokens], arrays["table_starts"][arrays["sequences"][:tokens]]
         for name, places in (("slots", positions), ("earlier_slots", np.maximum(positions - 1, 0))):
             arrays[name][:tokens] = (
-                arrays["block_tables"][tables + places // BLOCK_TOKENS] * BLOCK_TOKENS + places % BLOCK_TOKENS
+                arrays["blocks"][tables + places // BLOCK_TOKENS] * BLOCK_TOKENS + places % BLOCK_TOKENS
             )
 
-    def _pack_bias_starts(self, step: Step, sequences: int) -> None:
-        counts, ids = _array(step.bias_counts).view(np.uint32), _array(step.bias_ids).view(np.uint32)
-        if len(counts) != sequences or counts.max() > MAX_LOGIT_BIASES or counts.sum() != len(ids):
+    def _pack_bias_starts(self, step: Step, sequences: int) -> int:
+        if not step.bias_counts:
+            self._views["bias_starts"][: sequences + 1] = self._zeros[: sequences + 1]
+            return 0
+        counts = _array(step.bias_counts)
+        if len(counts) != sequences or _largest(step.bias_counts) > MAX_LOGIT_BIASES:
             raise MalformedStep(f"bias_counts must count the bias ids, at most {MAX_LOGIT_BIASES} a chunk")
-        if len(step.bias_values) != ids.nbytes or (ids >= self._shape.vocab_size).any():
-            raise MalformedStep("each logit bias must be an id in the vocabulary and a value")
         self._arrays["bias_starts"][0] = 0
         self._arrays["bias_starts"][1 : sequences + 1] = counts.cumsum()
+        return self._views["bias_starts"][sequences]
+
+    def _count_masks(self, step: Step) -> int:
+        masks = sum(compress(_words(step.sampled_rows), _words(step.masked)))
+        if not 0 <= masks <= self._shape.sampled_rows:
+            raise MalformedStep(f"a step has at most {self._shape.sampled_rows} masks")
+        return masks
 
 
-def _check_ids(name: str, packed: bytes, count: int, pool: int) -> None:
-    """On a GPU, nothing else stands between a wrong id and another buffer's memory."""
-    if len(packed) != 4 * count:
-        raise MalformedStep(f"{name} must have {count} entries")
+def _largest(packed: bytes) -> int:
+    """A negative entry counts as huge."""
     unsigned = memoryview(packed).cast("I")
-    if (max(unsigned) if count < FEW_BLOCKS else np.asarray(unsigned).max()) >= pool:
-        raise MalformedStep(f"one of {name} is outside the pool of {pool}")
+    return max(unsigned) if len(unsigned) < FEW_BLOCKS else int(np.asarray(unsigned).max())
 
 
 def _words(packed: bytes) -> memoryview:

@@ -1,13 +1,12 @@
 """Steps that no router planned: for warm-up, the self-test and tests."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import cycle, islice
 
-import numpy as np
-
 from lockstep.proto.sampling import Sampling, blocks_for
 from lockstep.proto.shard_pb2 import Capacity, Step
+from lockstep.proto.steps import pack_step
 
 
 @dataclass(frozen=True)
@@ -27,34 +26,23 @@ class SyntheticChunk:
 
 
 def build_step(chunks: Sequence[SyntheticChunk], number: int = 0) -> Step:
-    step = Step(
-        number=number,
-        token_ids=_pack(token for chunk in chunks for token in chunk.token_ids),
-        starts=_pack(chunk.start for chunk in chunks),
-        lengths=_pack(len(chunk.token_ids) for chunk in chunks),
-        sampled_rows=_pack(chunk.sampled_rows for chunk in chunks),
-        sampling=b"".join(chunk.sampling.record for chunk in chunks),
-        blocks=b"".join(_pack(chunk.blocks[: blocks_for(chunk.start + len(chunk.token_ids))]) for chunk in chunks),
-        state_sources=_pack(chunk.source for chunk in chunks),
-        state_targets=_pack(
-            chunk.saves.get(chunk.start + index + 1, 0) for chunk in chunks for index in range(len(chunk.token_ids))
-        ),
-    )
-    step.window_blocks = step.blocks
-    if any(chunk.adapter for chunk in chunks):
-        step.adapters = _pack(chunk.adapter for chunk in chunks)
-    if any(chunk.targets for chunk in chunks):
-        step.targets = b"".join(
-            _pack([*chunk.targets, *[-1] * (len(chunk.token_ids) - len(chunk.targets))]) for chunk in chunks
-        )
-    if any(chunk.masks for chunk in chunks):
-        step.masked = _pack(bool(chunk.masks) for chunk in chunks)
-        step.masks = b"".join(chunk.masks for chunk in chunks)
-    if biases := [pair for chunk in chunks for pair in chunk.sampling.logit_bias]:
-        step.bias_counts = _pack(len(chunk.sampling.logit_bias) for chunk in chunks)
-        step.bias_ids = _pack(token for token, _ in biases)
-        step.bias_values = np.array([value for _, value in biases], "<f4").tobytes()
-    return step
+    tokens = [(chunk, index) for chunk in chunks for index in range(len(chunk.token_ids))]
+    blocks = [block for chunk in chunks for block in chunk.blocks[: blocks_for(chunk.start + len(chunk.token_ids))]]
+    columns = {
+        "starts": [chunk.start for chunk in chunks],
+        "lengths": [len(chunk.token_ids) for chunk in chunks],
+        "sampled_rows": [chunk.sampled_rows for chunk in chunks],
+        "token_ids": [chunk.token_ids[index] for chunk, index in tokens],
+        "blocks": blocks,
+        "window_blocks": blocks,
+        "targets": [chunk.targets[index] if index < len(chunk.targets) else -1 for chunk, index in tokens],
+        "masked": [bool(chunk.masks) for chunk in chunks],
+        "masks": b"".join(chunk.masks for chunk in chunks),
+        "state_sources": [chunk.source for chunk in chunks],
+        "state_targets": [chunk.saves.get(chunk.start + index + 1, 0) for chunk, index in tokens],
+        "adapters": [chunk.adapter for chunk in chunks],
+    }
+    return pack_step(number, [chunk.sampling for chunk in chunks], columns)
 
 
 def spread_chunks(tokens: int, capacity: Capacity, sequences: int | None = None) -> list[SyntheticChunk]:
@@ -68,7 +56,3 @@ def spread_chunks(tokens: int, capacity: Capacity, sequences: int | None = None)
 def common_blocks(capacity: Capacity) -> range:
     """The ids that every pool of blocks has."""
     return range(1, min(capacity.num_blocks, capacity.window_blocks or capacity.num_blocks))
-
-
-def _pack(values: Iterable[int]) -> bytes:
-    return np.fromiter(values, "<i4").tobytes()

@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 from lockstep.proto import shard_pb2 as pb
 from lockstep.proto.runtime.errors import StartupError
 from lockstep.proto.sampling import Sampling
+from lockstep.proto.steps import FIELDS
 from lockstep.shard.execution.inputs import MalformedStep
 from lockstep.shard.execution.synthetic import SyntheticChunk, build_step
 from tests.shard.card import Card
@@ -157,7 +158,10 @@ MALFORMED = [
     {"blocks": b""},
     {"targets": words(1, 300, -1)},
     {"targets": words(1, 1, 1)},
+    {"targets": words(1, 1)},
     {"masked": words(1)},
+    {"masked": words(0, 0)},
+    {"adapters": words(1)},
     {"masks": mask_of([1])},
     {"bias_counts": words(1), "bias_ids": words(300), "bias_values": words(0)},
     {"bias_counts": words(2), "bias_ids": words(1), "bias_values": words(0)},
@@ -179,11 +183,7 @@ def test_a_malformed_step_is_refused_and_harms_nothing(shard, direct):
     assert not shard.failures
 
 
-ARRAYS = [
-    field.name
-    for field in pb.Step.DESCRIPTOR.fields
-    if field.name not in ("number", "sampling") and not field.is_repeated
-]
+ARRAYS = [name for name in FIELDS if name != "sampling"]
 STEPS = random_steps(0)
 
 
