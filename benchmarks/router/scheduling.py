@@ -8,9 +8,11 @@ from itertools import count
 from lockstep.proto.sampling import BLOCK_TOKENS, Sampling
 from lockstep.router.engine.wire import encode_step
 from lockstep.router.scheduling.budget import PromptBudget
+from lockstep.router.scheduling.cache import Cache
 from lockstep.router.scheduling.pool import ROOT, BlockPool
 from lockstep.router.scheduling.scheduler import Policy, Scheduler
 from lockstep.router.scheduling.sequence import Sequence
+from lockstep.router.scheduling.speculator import Speculator
 
 PROMPT_TOKENS = 200
 NEW_TOKENS = (100, 300)
@@ -27,7 +29,8 @@ class StepCost:
 def measure(running: int, waiting: int, cached_blocks: int, steps: int) -> StepCost:
     rng, serials = random.Random(0), count()
     held_blocks = running * (PROMPT_TOKENS + sum(NEW_TOKENS) // 4 + BLOCK_TOKENS) // BLOCK_TOKENS
-    scheduler = Scheduler(_full_pool(held_blocks + cached_blocks), Policy(max_step_tokens=8192, max_sequences=running))
+    cache = Cache(_full_pool(held_blocks + cached_blocks))
+    scheduler = Scheduler(cache, Policy(max_step_tokens=8192, max_sequences=running), Speculator(cache))
     budget = PromptBudget(alone=8192, beside_streams=2048, most=2**20)
     body = rng.choices(range(49152), k=PROMPT_TOKENS - 1)
 

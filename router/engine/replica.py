@@ -13,10 +13,13 @@ from lockstep.router.engine.pace import Pace
 from lockstep.router.engine.shards import Shards
 from lockstep.router.engine.watchdog import watch
 from lockstep.router.observability.metrics import Metrics
+from lockstep.router.scheduling.cache import Cache
 from lockstep.router.scheduling.draft_model import DraftModel
 from lockstep.router.scheduling.groups import Group, StateGroup, WindowGroup
+from lockstep.router.scheduling.ngrams import Ngrams
 from lockstep.router.scheduling.pool import BlockPool
 from lockstep.router.scheduling.scheduler import Policy, Scheduler
+from lockstep.router.scheduling.speculator import DraftSource, Speculator
 
 _ROUND_TRIP_S = 0.002  # from one step's result to the next step's start, with a mask to compute
 
@@ -72,9 +75,7 @@ def build_driver(
     policy = Policy(
         max_step_tokens=info.max_batch_prefill_tokens,
         max_sequences=info.max_batch_size,
-        prefix_caching=settings.prefix_caching,
         chunking=settings.prefill_chunking,
-        speculate=speculate,
         free_rows=max(speed.free_rows, speculate + 1),  # a lone sequence may always draft as far as was asked
         round_trips_a_step=max(1, speed.free_rows / speed.prefill_tokens_per_second / _ROUND_TRIP_S),
     )
@@ -83,12 +84,12 @@ def build_driver(
         groups.append(WindowGroup(BlockPool(capacity.window_blocks), capacity.window))
     if capacity.state_slots:
         groups.append(StateGroup(BlockPool(capacity.state_slots), snapshots=settings.prefix_caching))
-    pool, draft_model = BlockPool(capacity.num_blocks), None
-    if capacity.max_draft_tokens:
-        draft_model = DraftModel(
-            pool, speed.draft_cost, policy.free_rows, capacity.max_draft_tokens, capacity.max_step_sequences
-        )
-    scheduler = Scheduler(pool, policy, groups, draft_model)
+    cache = Cache(BlockPool(capacity.num_blocks), groups, settings.prefix_caching)
+    sources: list[DraftSource] = [Ngrams()] if speculate else []
+    if speculate and (pass_tokens := capacity.max_draft_tokens):
+        stride = capacity.max_step_sequences
+        sources.append(DraftModel(cache.pool, speed.draft_cost, policy.free_rows, pass_tokens, stride))
+    scheduler = Scheduler(cache, policy, Speculator(cache, sources, speculate))
     pace = Pace(
         info.device_type,
         speed.prefill_tokens_per_second,

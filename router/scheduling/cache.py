@@ -17,7 +17,7 @@ class Cache:
     A cached prefix is usable where every group can serve it.
     """
 
-    def __init__(self, pool: BlockPool, groups: Collection[Group], caching: bool) -> None:
+    def __init__(self, pool: BlockPool, groups: Collection[Group] = (), caching: bool = True) -> None:
         self.pool, self.groups, self.caching = pool, groups, caching
 
     def admit(self, sequence: Sequence, prefilling: Collection[Sequence], promised: int, running: int) -> bool:
@@ -29,7 +29,7 @@ class Cache:
             self.free(sequence)
             return False
         for group in self.groups:
-            sequence.marks.add((len(sequence.tokens) - _TEMPLATE_TAIL) // BLOCK_TOKENS * BLOCK_TOKENS)
+            sequence.checkpoints.add((len(sequence.tokens) - _TEMPLATE_TAIL) // BLOCK_TOKENS * BLOCK_TOKENS)
             group.admit(sequence)
         return True
 
@@ -38,11 +38,11 @@ class Cache:
         names = self._cached_names(sequence)
         if names and self.groups:
             # Prompts part here, so the next one should not have to compute again what the groups have lost.
-            sequence.marks = {mark for mark in sequence.marks if mark >= sequence.planned}
-            sequence.marks.add(sequence.planned + len(names) * BLOCK_TOKENS)
+            sequence.checkpoints = {each for each in sequence.checkpoints if each >= sequence.planned}
+            sequence.checkpoints.add(sequence.planned + len(names) * BLOCK_TOKENS)
             served = zip(*(group.can_resume(sequence, names) for group in self.groups), strict=True)
             del names[max((count for count, each in enumerate(served, 1) if all(each)), default=0) :]
-            sequence.marks.add(sequence.planned + len(names) * BLOCK_TOKENS)
+            sequence.checkpoints.add(sequence.planned + len(names) * BLOCK_TOKENS)
         if not names:
             return
         for group in self.groups:
@@ -111,8 +111,8 @@ class Cache:
             group.free(sequence)
         self.pool.release(sequence.blocks)
         del sequence.blocks[:]
-        sequence.marks.clear()
-        sequence.planned = sequence.prefix_blocks = sequence.drafted = 0
+        sequence.checkpoints.clear()
+        sequence.planned = sequence.prefix_blocks = 0
         sequence.prefix_name = sequence.root
 
     def _cached_names(self, sequence: Sequence) -> list[bytes]:

@@ -7,21 +7,16 @@ from dataclasses import dataclass
 from lockstep.proto.sampling import BLOCK_TOKENS
 from lockstep.router.scheduling.budget import MIN_CHUNK_TOKENS, PromptBudget, Room
 from lockstep.router.scheduling.cache import Cache
-from lockstep.router.scheduling.draft_model import DraftModel
-from lockstep.router.scheduling.drafts import Drafter
-from lockstep.router.scheduling.groups import Group
-from lockstep.router.scheduling.pool import BlockPool
 from lockstep.router.scheduling.sequence import Chunk, Sequence, Step
+from lockstep.router.scheduling.speculator import Speculator
 
 
 @dataclass(frozen=True, kw_only=True)
 class Policy:
     max_step_tokens: int
     max_sequences: int  # at most `max_step_tokens`, so that every running sequence has a row
-    prefix_caching: bool = True
     chunking: bool = True  # False: a prompt is split only if it cannot fit in a step of its own
-    speculate: int = 0
-    free_rows: int = 0  # drafts fill a step up to this many rows
+    free_rows: int = 0  # up to this many, a step's further rows cost next to nothing
     # A sequence with drafts or a grammar sits out a step that is planned ahead, and so loses a step's time where each
     # of the others gains a round trip's. This many of those make up for one.
     round_trips_a_step: float = 1.0
@@ -36,13 +31,9 @@ class Scheduler:
     placeholder.
     """
 
-    def __init__(
-        self, pool: BlockPool, policy: Policy, groups: Collection[Group] = (), draft_model: DraftModel | None = None
-    ) -> None:
-        self.pool = pool
-        self._cache = Cache(pool, groups, policy.prefix_caching)
-        self._policy = policy
-        self._draft_model = draft_model
+    def __init__(self, cache: Cache, policy: Policy, speculator: Speculator) -> None:
+        self.pool = cache.pool
+        self._cache, self._policy, self._speculator = cache, policy, speculator
         self._waiting: OrderedDict[Sequence, None] = OrderedDict()
         self._running: dict[Sequence, None] = {}  # admitted, oldest first
         self._prefilling: dict[Sequence, None] = {}  # the running ones that are not decoding yet
@@ -50,7 +41,6 @@ class Scheduler:
         self._planned_steps = 0
         self._committed_steps = 0
         self._look_ahead = True  # False: the next step is better planned once those in flight are back
-        self._likely_to_draft: set[Sequence] = set()  # a draft must follow a token that is known
         self._may_admit = True  # False: the first in line did not fit, and nothing has changed since
 
     @property
@@ -73,7 +63,6 @@ class Scheduler:
         sequence.released = True
         for queue in (self._waiting, self._running, self._prefilling):
             queue.pop(sequence, None)
-        self._likely_to_draft.discard(sequence)
         self._may_admit = True
         if sequence.last_step < self._committed_steps:
             self._free(sequence)
@@ -93,13 +82,10 @@ class Scheduler:
             self._advance_prompts(step, budget)
         if not step.chunks:
             return None
-        if step.draft_passes and not step.draft_passes[0].chunks:
-            step.draft_passes.clear()
-        if step.drafts or step.constrained or self._likely_to_draft:
-            held = sum(
-                each.sampled > 1 or each.sequence.constrained or each.sequence in self._likely_to_draft
-                for each in step.chunks
-            )
+        for group in self._cache.groups:
+            step.cache_inputs |= group.inputs(step.chunks)
+        if (proposals := self._speculator.proposals) or step.constrained:
+            held = sum(chunk.sequence.constrained or chunk.sequence in proposals for chunk in step.chunks)
             self._look_ahead &= len(step.chunks) - held >= held * self._policy.round_trips_a_step
         self._in_flight.append(step)
         self._planned_steps += 1
@@ -112,9 +98,9 @@ class Scheduler:
         """
         step = self._in_flight.popleft()
         self._committed_steps += 1
-        cache, draft_model = self._cache, self._draft_model if step.draft_passes else None
-        if draft_model:
-            draft_model.read(step, list(drafts))
+        cache, speculator = self._cache, self._speculator
+        if step.draft_passes:
+            speculator.read(step, drafts)
         row = 0
         for chunk in step.chunks:
             sequence, sampled = chunk.sequence, chunk.sampled
@@ -126,24 +112,24 @@ class Scheduler:
                 sequence.tokens.append(token_ids[row])
                 chunk.kept = 1
             elif sampled:
-                written = self._check_draft(chunk, token_ids[row : row + sampled])
+                written = speculator.accept(chunk, token_ids[row : row + sampled])
             row += sampled
+            if step.constrained and sampled:
+                sequence.masks = []
             if cache.groups or (cache.caching and written >= (sequence.prefix_blocks + 1) * BLOCK_TOKENS):
                 cache.commit(sequence, written)
             if sequence.released and sequence.last_step == step.number:
                 self._free(sequence)
-        if draft_model:
-            draft_model.learn(step)
         self._may_admit |= bool(step.prompts or step.drafts)
-        if step.constrained or self._policy.speculate:
-            self._prepare_next_tokens(step)
+        if speculator.sources:
+            speculator.propose(step, self._spare_rows(), len(self._running))
         return step
 
     def _advance_decoding(self, step: Step) -> None:
         """This loop and the one in `commit` run for every token served, so they call as little as they can."""
         chunks, token_ids = step.chunks, step.token_ids
-        spare_rows = self._spare_rows()
-        groups = self._cache.groups
+        groups, proposals = self._cache.groups, self._speculator.proposals
+        spare_rows = self._spare_rows() if proposals else 0
         for sequence in list(self._running):
             start = sequence.planned
             if not sequence.decoding or start + 1 >= sequence.max_length:
@@ -160,8 +146,8 @@ class Scheduler:
                 continue
             token_ids.append(token)
             length = 1
-            if (sequence.draft or sequence.model_drafts) and token >= 0 and spare_rows > step.drafts:
-                length += self._add_draft(sequence, step, spare_rows - step.drafts)
+            if spare_rows > 0 and token >= 0 and sequence in proposals:  # a draft must follow a token that is known
+                length += self._speculator.extend(sequence, step, spare_rows, len(self._running))
             if sequence.constrained:
                 step.constrained = True
             sequence.planned = start + length
@@ -256,63 +242,12 @@ class Scheduler:
         underway.add(sequence.next_key())
 
     def _spare_rows(self) -> int:
-        """How many draft rows a step can carry for next to nothing."""
-        if not self._policy.speculate or self._prefilling:
+        if self._prefilling:
             return 0
         return min(self._policy.free_rows, self._policy.max_step_tokens) - len(self._running)
 
-    def _prepare_next_tokens(self, step: Step) -> None:
-        spare_rows = self._spare_rows()
-        for chunk in step.chunks:
-            sequence = chunk.sequence
-            if not chunk.kept:
-                continue
-            sequence.masks, sequence.draft, sequence.model_drafts = [], [], 0
-            self._likely_to_draft.discard(sequence)
-            if spare_rows > 0 and not sequence.released:
-                self._choose_drafts(sequence, spare_rows)
-
-    def _choose_drafts(self, sequence: Sequence, spare_rows: int) -> None:
-        """From n-grams, unless the draft model is the better bet. A grammar's masks need drafts that are known."""
-        drafter = sequence.drafter = sequence.drafter or Drafter()
-        limit = min(self._policy.speculate, spare_rows, sequence.max_length - len(sequence.tokens) - 1)
-        if (owed := sequence.sampling.min_length - len(sequence.tokens)) > 0:
-            limit = min(limit, owed - 1)  # a chunk's rows share their biases, which change there
-        sequence.draft = drafter.propose(sequence.tokens, limit)
-        if self._draft_model and not sequence.constrained and limit > 0:
-            running = len(self._running)
-            count, rate = self._draft_model.best_length(sequence, min(limit, spare_rows // running), running)
-            if rate > 1 + drafter.expected:
-                sequence.draft, sequence.model_drafts = [], count
-        if sequence.draft or sequence.model_drafts or drafter.copying:
-            self._likely_to_draft.add(sequence)
-
-    def _add_draft(self, sequence: Sequence, step: Step, spare_rows: int) -> int:
-        draft_model = self._draft_model if sequence.model_drafts else None
-        if draft_model and not draft_model.catch_up(sequence, step):
-            return 0
-        count = min(sequence.model_drafts or len(sequence.draft), spare_rows)
-        if sequence.constrained:
-            count = min(count, len(sequence.masks) - 1)
-        count = self._cache.grow_for_drafts(sequence, count, len(self._running))
-        step.token_ids += draft_model.draft(sequence, step, count) if draft_model else sequence.draft[:count]
-        step.drafts += count
-        return count
-
-    def _check_draft(self, chunk: Chunk, samples: list[int]) -> int:
-        """Keeps each sample whose row followed only right guesses. Gives how many tokens now have their true KV."""
-        sequence = chunk.sequence
-        kept = 1
-        while kept < len(samples) and samples[kept - 1] == sequence.draft[kept - 1]:
-            kept += 1
-        chunk.kept = kept
-        sequence.tokens.extend(samples[:kept])
-        sequence.planned = chunk.start + kept
-        self._cache.truncate(sequence)
-        return sequence.planned
-
     def _free(self, sequence: Sequence) -> None:
         self._cache.free(sequence)
-        self._likely_to_draft.discard(sequence)
+        self._speculator.forget(sequence)
         sequence.decoding = False
         self._may_admit = True

@@ -5,42 +5,11 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from lockstep.proto.sampling import BLOCK_TOKENS, Sampling, blocks_for
-from lockstep.router.scheduling.drafts import Drafter
+from lockstep.proto.steps import Column
 from lockstep.router.scheduling.pool import ROOT
 
 
 class Sequence:
-    __slots__ = (
-        "adapter",
-        "blocks",
-        "constrained",
-        "decoding",
-        "draft",
-        "drafted",
-        "drafter",
-        "drafts_kept",
-        "drafts_rejected",
-        "last_step",
-        "marks",
-        "masks",
-        "max_length",
-        "model_drafts",
-        "passing",
-        "placeholder",
-        "planned",
-        "prefix_blocks",
-        "prefix_name",
-        "released",
-        "root",
-        "sampling",
-        "saves",
-        "slot",
-        "tokens",
-        "unscored",
-        "window_blocks",
-        "window_start",
-    )
-
     def __init__(
         self,
         tokens: Iterable[int],
@@ -60,29 +29,17 @@ class Sequence:
         self.masks: list[bytes] = []  # for the next token and one for each draft; a constrained sequence waits for them
         self.adapter = adapter  # its slot, or 0
         self.root = root  # the cache's name for its empty prefix, which differs between weights
-
-        self.draft: list[int] = []  # from n-grams, or once they are back from the draft model
-        self.drafter: Drafter | None = None
-        self.model_drafts = 0  # how many the draft model should make for its next step
-        self.drafted = 0  # the tokens that the draft model has seen
-        self.drafts_kept = self.drafts_rejected = 0.0  # of that model's, lately
+        self.draft: list[int] = []  # the guesses at its next tokens, as soon as they are known
 
         self.planned = 0  # the tokens whose KV is written, or will be by the steps in flight
         self.blocks = array("i")  # just enough for those
         self.prefix_blocks = 0  # how many of them were taken from the cache or offered to it
         self.prefix_name = root  # the cache's name for that prefix
+        self.checkpoints: set[int] = set()  # the positions from which a later prompt is likely to go on
         self.decoding = False  # every known token is planned, bar the last one sampled
         self.placeholder = 0  # what stands for its next token while the step that samples it is in flight
         self.last_step = -1
         self.released = False
-
-        # What it holds of the pools in `groups.py`.
-        self.marks: set[int] = set()  # the positions from which a later prompt is likely to go on
-        self.window_blocks = array("i")  # beside `blocks`, with 0 for each before `window_start`
-        self.window_start = 0
-        self.slot = 0  # has its recurrent state after `planned` tokens, unless `saves` has that position
-        self.saves: dict[int, int] = {}  # the slots of snapshots and drafts, by the number of tokens before them
-        self.passing = ROOT  # the key of its latest snapshot that no mark asked for
 
     @property
     def finished(self) -> bool:
@@ -132,6 +89,7 @@ class Step:
     token_ids: list[int] = field(default_factory=list)
     drafts: int = 0
     draft_passes: list["Step"] = field(default_factory=list)
+    cache_inputs: dict[str, Column] = field(default_factory=dict)  # what the cache groups add to its message
     constrained: bool = False  # some sampled row has a mask
     preempted: int = 0  # sequences that gave way to it
 

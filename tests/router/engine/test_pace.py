@@ -7,9 +7,11 @@ import pytest
 
 from lockstep.proto.sampling import Sampling
 from lockstep.router.engine.pace import Pace
+from lockstep.router.scheduling.cache import Cache
 from lockstep.router.scheduling.pool import BlockPool
 from lockstep.router.scheduling.scheduler import Policy, Scheduler
 from lockstep.router.scheduling.sequence import Chunk, Sequence, Step
+from lockstep.router.scheduling.speculator import Speculator
 
 
 @dataclass(frozen=True)
@@ -43,7 +45,10 @@ class Replica:
     def __init__(self, device):
         self.device, self.random = device, random.Random(0)
         self.pace = Pace(device.kind, device.rate, device.free_rows, device.step_tokens, device.step_timeout_s)
-        self.scheduler = Scheduler(BlockPool(20_000), Policy(max_step_tokens=device.step_tokens, max_sequences=64))
+        cache = Cache(BlockPool(20_000))
+        self.scheduler = Scheduler(
+            cache, Policy(max_step_tokens=device.step_tokens, max_sequences=64), Speculator(cache)
+        )
 
     def tokens(self, count):
         return self.random.choices(range(1000), k=count)

@@ -9,11 +9,14 @@ from lockstep.proto import shard_pb2
 from lockstep.proto.sampling import BLOCK_TOKENS, Sampling, blocks_for
 from lockstep.router.engine.wire import ResultRows, encode_step
 from lockstep.router.scheduling.budget import PromptBudget
+from lockstep.router.scheduling.cache import Cache
 from lockstep.router.scheduling.draft_model import DraftModel
 from lockstep.router.scheduling.groups import StateGroup, WindowGroup
+from lockstep.router.scheduling.ngrams import Ngrams
 from lockstep.router.scheduling.pool import ROOT, BlockPool
 from lockstep.router.scheduling.scheduler import Policy, Scheduler
 from lockstep.router.scheduling.sequence import Sequence
+from lockstep.router.scheduling.speculator import Speculator
 from tests.router.engine.doubles import PagedModel, ints, kv_of, lone_answer, lone_scores, masks_after
 
 UNBOUNDED = PromptBudget(alone=2**30, beside_streams=2**30, most=2**30)
@@ -35,13 +38,17 @@ class Client:
 
 class Simulation:
     def __init__(self, blocks=64, budget=UNBOUNDED, window=None, window_blocks=0, slots=0, draft_tokens=0, **policy):
+        caching, speculate = policy.pop("prefix_caching", True), policy.pop("speculate", 0)
         self.policy = Policy(**{"max_step_tokens": 64, "max_sequences": 16, **policy})
         self.pool = BlockPool(blocks + 1)
         self.window_pool, self.state_pool = BlockPool(window_blocks + 1), BlockPool(slots + 1)
-        groups = [WindowGroup(self.window_pool, window)] if window else []
-        groups += [StateGroup(self.state_pool, self.policy.prefix_caching)] if slots else []
-        drafts = DraftModel(self.pool, 0.05, 16, draft_tokens, self.policy.max_sequences) if draft_tokens else None
-        self.scheduler = Scheduler(self.pool, self.policy, groups, drafts)
+        self.windows, self.states = WindowGroup(self.window_pool, window), StateGroup(self.state_pool, caching)
+        cache = Cache(self.pool, [self.windows] * bool(window) + [self.states] * bool(slots), caching)
+        self.ngrams = Ngrams()
+        self.draft_model = DraftModel(self.pool, 0.05, 16, draft_tokens, self.policy.max_sequences)
+        sources = [self.ngrams] * bool(speculate) + [self.draft_model] * bool(draft_tokens)
+        self.speculator = Speculator(cache, sources, speculate)
+        self.scheduler = Scheduler(cache, self.policy, self.speculator)
         self.model = PagedModel(blocks + 1, window, recurrent=slots > 0, stride=self.policy.max_sequences)
         self.budget = budget
         self.clients = {}
@@ -132,6 +139,8 @@ class Simulation:
         while self.in_flight or self.scheduler.running or self.scheduler.waiting:
             self.turn()
         assert all(pool.available == pool.total for pool in (self.pool, self.window_pool, self.state_pool))
+        assert not (self.windows.held or self.states.held), "a group still has a sequence that ended"
+        assert not (self.speculator.proposals or self.ngrams._matchers or self.draft_model._records)
         self.check_cache()
         for client in self.clients.values():
             count = len(client.answer) if client.cancelled else client.count
@@ -146,11 +155,13 @@ class Simulation:
 
     def check_books(self):
         pool = self.pool
-        holders = self.check_holders(pool, lambda sequence: sequence.blocks)
+        holders = self.check_holders(pool, [sequence.blocks for sequence in self.clients])
         if self.model.window:
-            self.check_holders(self.window_pool, lambda sequence: sequence.window_blocks)
+            self.check_holders(self.window_pool, [held.blocks for held in self.windows.held.values()])
         if self.model.recurrent:
-            self.check_holders(self.state_pool, lambda sequence: (sequence.slot, *sequence.saves.values()))
+            self.check_holders(
+                self.state_pool, [(held.slot, *held.saves.values()) for held in self.states.held.values()]
+            )
         assert not any(sequence.blocks for sequence in self.scheduler._waiting)
         cached = set(pool._blocks.values())
         for _, _, named, written in self.in_flight:
@@ -158,8 +169,8 @@ class Simulation:
             assert all(holders[block] == 1 for block in written), "shared while written"
             assert not written & cached, "cached before it is written"
 
-    def check_holders(self, pool, held_by):
-        holders = Counter(block for sequence in self.clients for block in held_by(sequence) if block)
+    def check_holders(self, pool, tables):
+        holders = Counter(block for table in tables for block in table if block)
         assert sorted([*holders, *pool._free, *pool._evictable]) == list(range(1, pool.total + 1)), "leaked or twice"
         assert all(pool._holders[block] == count for block, count in holders.items())
         return holders

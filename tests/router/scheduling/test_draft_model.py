@@ -51,7 +51,9 @@ def test_one_request_does_not_stop_the_rest_from_being_planned_ahead(held):
     simulation = Simulation(speculate=3 * (held == "drafts"), free_rows=11, round_trips_a_step=1)
     odd = simulation.add([0, 1, 2, 3] * 4, 60, constrained=held == "grammar").sequence
     for seed in range(8):
-        simulation.add(tokens(3, seed), 60).sequence.drafter = Mock(propose=lambda *_: [], copying=False)
+        sequence = simulation.add(tokens(3, seed), 60).sequence
+        if held == "drafts":
+            simulation.ngrams._matchers[sequence] = Mock(propose=lambda *_: [], copying=False)
     while not odd.decoding or (held == "drafts" and not odd.draft):  # a draft follows a token that is known
         simulation.give_masks()
         simulation.plan()

@@ -1,6 +1,10 @@
 """Guesses a sequence's next tokens from what followed the same tokens earlier in it."""
 
 from array import array
+from collections import defaultdict
+
+from lockstep.router.scheduling.sequence import Sequence, Step
+from lockstep.router.scheduling.speculator import DraftSource, Proposal
 
 _NGRAMS = (2, 4, 8)
 _PRIORS = (0.3, 0.6, 0.9)  # how often a match of at least that length predicts the next token, until it is measured
@@ -11,11 +15,27 @@ _CATCH_UP = 32
 _TOKEN_BYTES = 4
 
 
-class Drafter:
+class Ngrams(DraftSource):
+    def __init__(self) -> None:
+        self._matchers = defaultdict[Sequence, Matcher](Matcher)
+
+    def propose(self, sequence: Sequence, limit: int, spare_rows: int, running: int) -> Proposal | None:
+        matcher = self._matchers[sequence]
+        draft = matcher.propose(sequence.tokens, limit)
+        return Proposal(self, len(draft), 1 + matcher.expected, draft) if draft or matcher.copying else None
+
+    def draft(self, sequence: Sequence, step: Step, count: int) -> list[int]:
+        return sequence.draft[:count]
+
+    def forget(self, sequence: Sequence) -> None:
+        self._matchers.pop(sequence, None)
+
+
+class Matcher:
     """Follows an earlier occurrence of the sequence's last tokens.
 
     Each prediction is checked against the token that came, drafted or not. So backing off and starting again cost no
-    rows: the drafter always knows how well it would have done.
+    rows: it always knows how well it would have done.
     """
 
     __slots__ = ("_accuracy", "_copied_until", "_matched", "_source", "_text", "expected")

@@ -1,15 +1,15 @@
 import random
 from array import array
 
-from lockstep.router.scheduling.drafts import Drafter
+from lockstep.router.scheduling.ngrams import Matcher
 
 
 def replay(prompt, output, limit=6):
     """The steps and the draft rows that it takes to produce the output."""
-    drafter, tokens, text = Drafter(), array("i", prompt), prompt + output
+    matcher, tokens, text = Matcher(), array("i", prompt), prompt + output
     steps = rows = 0
     while len(tokens) < len(text):
-        draft = drafter.propose(tokens, limit)
+        draft = matcher.propose(tokens, limit)
         assert len(draft) <= limit
         steps, rows = steps + 1, rows + len(draft)
         for guess in [*draft, None]:
@@ -35,7 +35,7 @@ def test_a_copy_is_picked_up_again_after_each_edit():
 
 
 def test_a_loop_is_drafted_past_its_own_end():
-    assert Drafter().propose(array("i", [7, 8] * 10), 5) == [7, 8, 7, 8, 7]
+    assert Matcher().propose(array("i", [7, 8] * 10), 5) == [7, 8, 7, 8, 7]
 
 
 def test_it_backs_off_where_matches_predict_nothing():
@@ -49,4 +49,4 @@ def test_it_starts_again_after_backing_off():
 
 
 def test_bytes_that_match_across_tokens_are_no_match():
-    assert Drafter().propose(array("i", [0x0100, 0x0200, 0, 9, 1, 2]), 4) == []
+    assert Matcher().propose(array("i", [0x0100, 0x0200, 0, 9, 1, 2]), 4) == []
