@@ -32,12 +32,12 @@ class DraftModel(DraftSource):
         self._pool, self._cost, self._free_rows = pool, min(cost, _MOST_COST), free_rows
         self._pass_tokens, self._stride = pass_tokens, stride
         self._written: dict[int, bytes] = {}  # for a block, the name of the last prefix that it was computed for
-        self._records = defaultdict[Sequence, _Record](_Record)
+        self.states: dict[Sequence, _Record] = defaultdict(_Record)
 
     def propose(self, sequence: Sequence, limit: int, spare_rows: int, running: int) -> Proposal | None:
         if sequence.constrained or limit <= 0:  # a grammar's masks need drafts that are known
             return None
-        record, known = self._records[sequence], len(sequence.tokens)
+        record, known = self.states[sequence], len(sequence.tokens)
         record.kept *= _MEMORY
         record.rejected *= _MEMORY
         self._skip_cached(sequence, record)
@@ -53,7 +53,7 @@ class DraftModel(DraftSource):
 
     def catch_up(self, sequence: Sequence, step: Step) -> bool:
         """The first pass takes the tokens that the model has not seen, as far as they fit."""
-        record, first = self._records[sequence], step.draft_passes[0] if step.draft_passes else Step(0)
+        record, first = self.states[sequence], step.draft_passes[0] if step.draft_passes else Step(0)
         start = record.seen
         stop = min(len(sequence.tokens), start + self._pass_tokens - len(first.token_ids))
         if stop == start:
@@ -76,15 +76,12 @@ class DraftModel(DraftSource):
         return placeholders
 
     def learn(self, chunk: Chunk) -> None:
-        record, blocks = self._records[chunk.sequence], chunk.sequence.blocks
+        record, blocks = self.states[chunk.sequence], chunk.sequence.blocks
         for index in record.filled:
             if name := self._pool.name_of(blocks[index]):
                 self._written[blocks[index]] = name
         record.kept += chunk.kept - 1
         record.rejected += chunk.kept < chunk.sampled
-
-    def forget(self, sequence: Sequence) -> None:
-        self._records.pop(sequence, None)
 
     def _skip_cached(self, sequence: Sequence, record: _Record) -> None:
         for block in sequence.blocks[record.seen // BLOCK_TOKENS : (len(sequence.tokens) - 1) // BLOCK_TOKENS]:

@@ -3,7 +3,7 @@
 from array import array
 from collections import defaultdict
 
-from lockstep.router.scheduling.sequence import Sequence, Step
+from lockstep.router.scheduling.sequence import Sequence
 from lockstep.router.scheduling.speculator import DraftSource, Proposal
 
 _NGRAMS = (2, 4, 8)
@@ -17,18 +17,12 @@ _TOKEN_BYTES = 4
 
 class Ngrams(DraftSource):
     def __init__(self) -> None:
-        self._matchers = defaultdict[Sequence, Matcher](Matcher)
+        self.states: dict[Sequence, Matcher] = defaultdict(Matcher)
 
     def propose(self, sequence: Sequence, limit: int, spare_rows: int, running: int) -> Proposal | None:
-        matcher = self._matchers[sequence]
+        matcher = self.states[sequence]
         draft = matcher.propose(sequence.tokens, limit)
         return Proposal(self, len(draft), 1 + matcher.expected, draft) if draft or matcher.copying else None
-
-    def draft(self, sequence: Sequence, step: Step, count: int) -> list[int]:
-        return sequence.draft[:count]
-
-    def forget(self, sequence: Sequence) -> None:
-        self._matchers.pop(sequence, None)
 
 
 class Matcher:
@@ -37,8 +31,6 @@ class Matcher:
     Each prediction is checked against the token that came, drafted or not. So backing off and starting again cost no
     rows: it always knows how well it would have done.
     """
-
-    __slots__ = ("_accuracy", "_copied_until", "_matched", "_source", "_text", "expected")
 
     def __init__(self) -> None:
         self._text = bytearray()  # searching bytes is fast enough to need no index

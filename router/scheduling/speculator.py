@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
+from typing import Any
 
 from lockstep.router.scheduling.cache import Cache
 from lockstep.router.scheduling.sequence import Chunk, Sequence, Step
@@ -19,7 +20,9 @@ class Proposal:
 
 
 class DraftSource(ABC):
-    """One way of guessing tokens. It keeps its own state for each sequence."""
+    """One way of guessing tokens."""
+
+    states: dict[Sequence, Any]  # its own notes on each sequence, which the speculator drops with the sequence's blocks
 
     @abstractmethod
     def propose(self, sequence: Sequence, limit: int, spare_rows: int, running: int) -> Proposal | None:
@@ -29,15 +32,12 @@ class DraftSource(ABC):
         """Adds to the step what must be computed before any draft. True if drafts can follow in that same step."""
         return True
 
-    @abstractmethod
     def draft(self, sequence: Sequence, step: Step, count: int) -> list[int]:
         """The first drafts of its proposal: token ids, or placeholders for the samples of `step.draft_passes`."""
+        return sequence.draft[:count]
 
     def learn(self, chunk: Chunk) -> None:  # noqa: B027
         """The chunk that followed its proposal has been committed."""
-
-    @abstractmethod
-    def forget(self, sequence: Sequence) -> None: ...
 
 
 class Speculator:
@@ -93,7 +93,7 @@ class Speculator:
         self.proposals.pop(sequence, None)
         sequence.draft = []
         for source in self.sources:
-            source.forget(sequence)
+            source.states.pop(sequence, None)
 
     def _choose(self, sequence: Sequence, spare_rows: int, running: int) -> None:
         limit = min(self._max_drafts, spare_rows, sequence.max_length - len(sequence.tokens) - 1)

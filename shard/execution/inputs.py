@@ -11,14 +11,14 @@ from lockstep.kernels.layouts import Batch, LogitRows, StateSlots
 from lockstep.kernels.sampling import RECORD_WORDS
 from lockstep.proto.sampling import BLOCK_TOKENS, MAX_LOGIT_BIASES, MAX_TOP_N, RECORD_FIELDS, blocks_for
 from lockstep.proto.shard_pb2 import Capacity, Input, Step
-from lockstep.proto.steps import FIELDS, Field
+from lockstep.proto.steps import FIELDS
 from lockstep.shard.model.decoder import Extras
 
 # Triton compiles a kernel anew for a pointer of another alignment, so every view starts on a 16-byte boundary.
 ALIGN_WORDS = 4
 FEW_BLOCKS = 1024  # Python scans this many in the time that a NumPy call takes once the weights have flushed the caches
 TOP_N_WORD = list(RECORD_FIELDS).index("top_n") + 1  # the seed takes two words
-_FIRST_LARGE = Input.BLOCK
+FIRST_LARGE = Input.BLOCK  # inputs of this kind and the later ones are mostly empty space
 
 
 class MalformedStep(ValueError):
@@ -50,13 +50,13 @@ class StepShape:
         """That placeholders can name: the last step's samples, then those of each pass of the draft model."""
         return self.sequences * (1 + self.draft_passes)
 
-    def inputs(self) -> dict[str, Field]:
+    def inputs(self) -> dict[str, Input]:
         """The rows of the table that this model reads."""
         has_pool = {"window_blocks": self.windowed, "state_slots": self.recurrent}
         return {name: field for name, field in FIELDS.items() if has_pool.get(field.below, True)}
 
     def words(self, tokens: int, sequences: int, blocks: int, biases: int, masks: int) -> tuple[int, ...]:
-        """Of an input, by its `per`."""
+        """The size of an input, for each value of `Input.Per`."""
         return sequences, sequences * RECORD_WORDS, tokens, blocks, biases, masks * self.mask_words
 
     def fields(self) -> dict[str, slice]:
@@ -152,7 +152,7 @@ class Packer:
         counts = {each.name: getattr(capacity, each.name) for each in Capacity.DESCRIPTOR.fields}
         counts |= {"vocab_size": shape.vocab_size, "adapter_slots": shape.adapter_slots}
         self._inputs = [
-            (name, field.per, field.absent is not None, counts[field.below] if field.below else None, field.on_host)
+            (name, field.per, field.HasField("absent"), counts[field.below] if field.below else None, field.on_host)
             for name, field in shape.inputs().items()
         ]
         self._fields = fields = shape.fields()
@@ -210,7 +210,7 @@ class Packer:
                 raise MalformedStep(f"one of {name} is outside the pool of {pool}")
             if not on_host:
                 self._views[name][:count] = memoryview(packed).cast("i")
-                if per >= _FIRST_LARGE:
+                if per >= FIRST_LARGE:
                     start = self._fields[name].start
                     parts.append(slice(start if parts else 0, start + count))  # the small ones go with the first
         return parts

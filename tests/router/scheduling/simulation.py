@@ -140,7 +140,7 @@ class Simulation:
             self.turn()
         assert all(pool.available == pool.total for pool in (self.pool, self.window_pool, self.state_pool))
         assert not (self.windows.held or self.states.held), "a group still has a sequence that ended"
-        assert not (self.speculator.proposals or self.ngrams._matchers or self.draft_model._records)
+        assert not (self.speculator.proposals or self.ngrams.states or self.draft_model.states)
         self.check_cache()
         for client in self.clients.values():
             count = len(client.answer) if client.cancelled else client.count

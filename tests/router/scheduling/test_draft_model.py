@@ -53,7 +53,7 @@ def test_one_request_does_not_stop_the_rest_from_being_planned_ahead(held):
     for seed in range(8):
         sequence = simulation.add(tokens(3, seed), 60).sequence
         if held == "drafts":
-            simulation.ngrams._matchers[sequence] = Mock(propose=lambda *_: [], copying=False)
+            simulation.ngrams.states[sequence] = Mock(propose=lambda *_: [], copying=False)
     while not odd.decoding or (held == "drafts" and not odd.draft):  # a draft follows a token that is known
         simulation.give_masks()
         simulation.plan()

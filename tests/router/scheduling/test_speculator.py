@@ -10,20 +10,14 @@ class Scripted(DraftSource):
     """Knows the answer, and is off by `error` in every draft."""
 
     def __init__(self, rate, error):
-        self.rate, self.error, self.kept = rate, error, []
+        self.rate, self.error, self.kept, self.states = rate, error, [], {}
 
     def propose(self, sequence, limit, spare_rows, running):
         draft = [(token + self.error) % VOCAB_SIZE for token in TEXT[len(sequence.tokens) :][:limit]]
         return Proposal(self, len(draft), self.rate, draft)
 
-    def draft(self, sequence, step, count):
-        return sequence.draft[:count]
-
     def learn(self, chunk):
         self.kept.append(chunk.kept)
-
-    def forget(self, sequence):
-        pass
 
 
 def run(*sources):
