@@ -12,12 +12,15 @@ from lockstep.proto.control import Changed, Channel, ReplicaLost, ReplicaStarted
 from lockstep.proto.release import VERSION, commit
 from lockstep.proto.settings import MTP, RouterSettings
 from lockstep.router.api import table
+from lockstep.router.chat.reply import Chats
 from lockstep.router.engine.fleet import Fleet
+from lockstep.router.errors import Unavailable
 from lockstep.router.http.connections import Connections
 from lockstep.router.http.server import HttpServer, claim_connections
 from lockstep.router.observability.metrics import Metrics
 from lockstep.router.observability.reporter import Reporter, Tracer
-from lockstep.router.requests.service import Service
+from lockstep.router.requests.catalog import Catalog
+from lockstep.router.requests.parts import Parts
 from lockstep.router.requests.siblings import Siblings
 from lockstep.router.text.loading import check_same_vocabulary, load_text
 
@@ -56,6 +59,7 @@ class Router:
         text = load_text(
             settings.model.path, settings.tokenizer_config_path, settings.helper_bytes, settings.model.config_overrides
         )
+        self._cleanup.callback(text.templates.close)
         if settings.draft_model and settings.draft_model.model_id != MTP:
             check_same_vocabulary(settings.model, settings.draft_model)
         siblings = Siblings(settings, text)
@@ -65,7 +69,7 @@ class Router:
         reporter = Reporter(metrics, self._tracer())
         serves_grpc = settings.grpc_port is not None or settings.grpc_uds is not None
         if serves_grpc:
-            from lockstep.router.api.grpc import server as rpc_server
+            from lockstep.router.api.grpc.server import RpcServer
 
         fleet = Fleet(settings, self._channel.send, metrics)
         self._cleanup.push_async_callback(fleet.close)
@@ -74,41 +78,43 @@ class Router:
         info = await fleet.ready()
 
         metrics.start(info.max_input_tokens, info.max_total_tokens, fleet.stats)
-        service = Service(settings, text, fleet, info, reporter)
-        metrics.watch_budget(lambda: service.budget.held_bytes)
-        service.catalog.check_siblings = siblings.check
-        self._report_changes(service, fleet, metrics)
-        self._cleanup.callback(service.shut_down)
-        self._cleanup.callback(asyncio.create_task(service.run()).cancel)
+        parts = Parts(settings, text, fleet, info, reporter)
+        chats = Chats(parts)
+        metrics.watch_budget(lambda: parts.budget.held_bytes)
+        parts.catalog.check_siblings = siblings.check
+        self._report_changes(parts.catalog, fleet, metrics)
+        self._cleanup.callback(parts.close)
+        self._cleanup.callback(asyncio.create_task(parts.streams.run()).cancel)
         # What exists now stays, and a full collection over it would stall every stream.
         gc.freeze()
         gc.set_threshold(_YOUNG_OBJECTS)
 
-        http = HttpServer(Connections(claim_connections(service.max_sequences), service.budget, metrics))
+        http = HttpServer(Connections(claim_connections(parts.admission.max_sequences), parts.budget, metrics))
         # The HTTP port stays open while draining, so that probes and new requests get a 503 and not a reset.
         self._cleanup.push_async_callback(http.close, _FLUSH_S)
-        self._cleanup.push_async_callback(service.drain)
+        self._cleanup.push_async_callback(parts.streams.drain)
         grpc_port = None
         if serves_grpc:
-            rpc = await rpc_server.start(service, settings)
+            rpc = RpcServer(parts, chats)
+            await rpc.listen()
             self._cleanup.push_async_callback(rpc.stop, settings.drain_timeout_s + _FLUSH_S)
             grpc_port = rpc.port
         if settings.prometheus_fd is not None:
-            url = await http.listen(_inherited(settings.prometheus_fd), table.metrics_port(service, metrics))
+            url = await http.listen(_inherited(settings.prometheus_fd), table.metrics_port(parts, metrics))
             log.info("Metrics are at %s/metrics", url)
-        url = await http.listen(_inherited(settings.http_fd), table.main_port(service, metrics))
-        self._channel.send(Serving(url, grpc_port, service.fingerprint))
+        url = await http.listen(_inherited(settings.http_fd), table.main_port(parts, chats, metrics))
+        self._channel.send(Serving(url, grpc_port, parts.catalog.fingerprint))
         log.info("Connected: %s", url)
+        self._cleanup.callback(asyncio.create_task(_probe(chats)).cancel)
 
-    def _report_changes(self, service: Service, fleet: Fleet, metrics: Metrics) -> None:
+    def _report_changes(self, catalog: Catalog, fleet: Fleet, metrics: Metrics) -> None:
         """To the metrics, and through the launcher to `lockstep ps`."""
-        catalog = service.catalog
-        served = {"model_id": self._settings.model.model_id, "fingerprint": service.fingerprint, "version": VERSION}
+        served = {"model_id": self._settings.model.model_id, "fingerprint": catalog.fingerprint, "version": VERSION}
 
         def report() -> None:
-            metrics.describe(**served | {"fingerprint": service.fingerprint})
+            metrics.describe(**served | {"fingerprint": catalog.fingerprint})
             with suppress(ConnectionError):  # the drain goes on if the launcher is gone
-                self._channel.send(Changed(service.fingerprint, catalog.paused.active, fleet.without_weights))
+                self._channel.send(Changed(catalog.fingerprint, catalog.paused.active, fleet.without_weights))
 
         catalog.on_change = fleet.loaded.on_join = report
         metrics.watch_pause(lambda: catalog.paused.active, lambda: catalog.held)
@@ -129,6 +135,12 @@ class Router:
             while (message := self._channel.receive()) is not None:
                 loop.call_soon_threadsafe(_deliver, message, fleet)
             loop.call_soon_threadsafe(self._stopping.set)
+
+
+async def _probe(chats: Chats) -> None:
+    """Once the port is open, so that the template's helper takes no time from the launch."""
+    with suppress(Unavailable):  # the first chat tries again
+        await chats.prompter()
 
 
 def _deliver(message: ReplicaStarted | ReplicaLost, fleet: Fleet) -> None:

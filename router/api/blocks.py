@@ -4,8 +4,8 @@ from collections.abc import AsyncGenerator, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Literal
 
-from lockstep.router.chat.events import Arguments, CallStart, Finish, Reasoning
-from lockstep.router.chat.reply import Reply
+from lockstep.router.chat.events import Arguments, CallStart, Event, Finish, Reasoning
+from lockstep.router.chat.reply import Reply, read_replies
 from lockstep.router.requests.request import DecodedToken
 from lockstep.router.requests.ticket import Ticket
 
@@ -54,17 +54,17 @@ class Blocks:
 
     async def changes(self, ticket: Ticket) -> AsyncGenerator[Iterator[Change], None]:
         """Those of the tokens at hand. Use each change before taking the next, which alters its block."""
-        async for [(_, tokens)] in ticket.stream():
+        async for tokens in read_replies(ticket, [self.reply]):
             yield self._read(tokens)
 
     async def read_all(self, ticket: Ticket) -> None:
         async for changes in self.changes(ticket):
             list(changes)
 
-    def _read(self, tokens: Iterable[DecodedToken]) -> Iterator[Change]:
-        for token in tokens:
+    def _read(self, tokens: Iterable[tuple[int, DecodedToken, list[Event]]]) -> Iterator[Change]:
+        for _, _, events in tokens:
             self._tokens_read += 1
-            for event in self.reply.read(token.released, token.finish_reason):
+            for event in events:
                 if isinstance(event, Finish):
                     if not self.all:  # clients take the first block for granted
                         yield from self._open("text")

@@ -19,17 +19,16 @@ def served_name(exchange: Exchange) -> str:
     """Of the adapter or the model that answers, whatever the request called it."""
     first = exchange.ticket.generations[0]
     adapter = first.request.adapter_id or first.request.model if first.job.weights.adapter else None
-    return adapter or exchange.service.settings.model.model_id
+    return adapter or exchange.settings.model.model_id
 
 
 def stream_headers(exchange: Exchange, generations: Sequence[Generation]) -> dict[str, str]:
     """What is known before the first token."""
-    service = exchange.service
     prompts = {id(each.request): each.request.prompt for each in generations}.values()
     # Such as `2-nvidia-h100` or `1-cpu-avx512`.
-    device = "-".join([str(service.settings.num_shards), *re.findall(r"[a-z0-9]+", service.info.device_name.lower())])
+    device = "-".join([str(exchange.settings.num_shards), *re.findall(r"[a-z0-9]+", exchange.info.device_name.lower())])
     headers = {
-        "x-compute-type": service.settings.compute_type or device,
+        "x-compute-type": exchange.settings.compute_type or device,
         "x-compute-characters": str(sum(len(prompt) for prompt in prompts if isinstance(prompt, str))),
         "x-system-fingerprint": generations[0].job.weights.fingerprint,
     }
@@ -48,7 +47,7 @@ def answer_headers(exchange: Exchange, generations: Sequence[Generation]) -> dic
         "x-validation-time": slowest.validation_s,
         "x-queue-time": slowest.queue_s,
         "x-inference-time": slowest.inference_s,
-        "x-time-per-token": slowest.inference_s / slowest.generated_tokens,
+        "x-time-per-token": slowest.inference_s / max(slowest.generated_tokens, 1),
     }
     return {
         **stream_headers(exchange, generations),

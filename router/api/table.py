@@ -1,5 +1,7 @@
 """Every HTTP route."""
 
+from dataclasses import replace
+
 from lockstep.router.api import wrappers
 from lockstep.router.api.anthropic import messages
 from lockstep.router.api.errors import TGI_ERRORS
@@ -9,9 +11,10 @@ from lockstep.router.api.responses import route as responses
 from lockstep.router.api.tgi import generate, status, tokenize
 from lockstep.router.api.training import generate as tokens
 from lockstep.router.api.training import updates
+from lockstep.router.chat.reply import Chats
 from lockstep.router.http.dispatch import Dispatcher
 from lockstep.router.observability.metrics import Metrics
-from lockstep.router.requests.service import Service
+from lockstep.router.requests.parts import Parts
 
 ROUTES = (
     *generate.ROUTES,
@@ -34,10 +37,12 @@ def build_validators() -> None:
             route.body.model_rebuild()
 
 
-def main_port(service: Service, metrics: Metrics) -> Dispatcher:
-    routes = [*ROUTES, *(updates.ROUTES if service.settings.adapters.update_dir else ()), status.metrics_route(metrics)]
-    return Dispatcher([*routes, *docs_routes(routes, bool(service.settings.api_keys))], TGI_ERRORS, service, metrics)
+def main_port(parts: Parts, chats: Chats, metrics: Metrics) -> Dispatcher:
+    routes = [*ROUTES, *(updates.ROUTES if parts.settings.adapters.update_dir else ()), status.metrics_route(metrics)]
+    offered = (parts.admission, parts.catalog, parts.prompts, parts.starter, chats)
+    wired = [replace(route, handler=route.handed(*offered)) for route in routes]
+    return Dispatcher([*wired, *docs_routes(routes, bool(parts.settings.api_keys))], TGI_ERRORS, parts, metrics)
 
 
-def metrics_port(service: Service, metrics: Metrics) -> Dispatcher:
-    return Dispatcher([status.metrics_route(metrics, path) for path in ("/", "/metrics")], TGI_ERRORS, service, metrics)
+def metrics_port(parts: Parts, metrics: Metrics) -> Dispatcher:
+    return Dispatcher([status.metrics_route(metrics, path) for path in ("/", "/metrics")], TGI_ERRORS, parts, metrics)

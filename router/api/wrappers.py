@@ -14,13 +14,15 @@ from lockstep.router.api.openai.bodies.chat import ChatRequest
 from lockstep.router.api.openai.bodies.completion import CompletionRequest
 from lockstep.router.api.tgi.bodies import CompatGenerateRequest, GenerateRequest
 from lockstep.router.api.tgi.generate import COMPAT, EXAMPLE
-from lockstep.router.chat.conversation import render
+from lockstep.router.chat.reply import Chats
 from lockstep.router.errors import InvalidRequest
 from lockstep.router.http.bodies import Body, Items
 from lockstep.router.http.routes import Exchange, Route
+from lockstep.router.requests.admission import Admission
 from lockstep.router.requests.generation import ranked
+from lockstep.router.requests.prompts import Prompts
 from lockstep.router.requests.request import Request
-from lockstep.router.requests.service import Service
+from lockstep.router.requests.starter import Starter
 from lockstep.router.text.tokenizer import Piece
 
 
@@ -62,23 +64,24 @@ class ChatTokenizeResponse(TypedDict):
     templated_text: str
 
 
-async def invocations(exchange: Exchange, body: Invocation) -> web.StreamResponse:
+async def invocations(exchange: Exchange, body: Invocation, starter: Starter, chats: Chats) -> web.StreamResponse:
     route = next(route for route in _INVOCABLE if route.body is type(body.root))
     exchange.error_shape = route.error_shape or exchange.error_shape
-    return await route.handler(exchange, body.root)
+    return await route.handed(starter, chats)(exchange, body.root)
 
 
-async def vertex(exchange: Exchange, body: VertexRequest) -> web.StreamResponse:
-    service, ticket = exchange.service, exchange.ticket
-    limit = service.settings.limits.max_concurrent_requests
+async def vertex(
+    exchange: Exchange, body: VertexRequest, admission: Admission, chats: Chats, starter: Starter
+) -> web.StreamResponse:
+    ticket, limit = exchange.ticket, exchange.settings.limits.max_concurrent_requests
     if len(body.instances) > limit:
         raise InvalidRequest(f"`instances` must have at most {limit} items. Given: {len(body.instances)}")
-    requests = [_instance_request(instance, service) for instance in body.instances]
-    service.admit(ticket, requests)
+    requests = [_instance_request(instance, exchange) for instance in body.instances]
+    admission.admit(ticket, requests)
     for index, instance in enumerate(body.instances):
         if isinstance(instance, ChatRequest):
-            requests[index] = await render(service, ticket, instance.to_conversation(), requests[index])
-    await service.start(ticket, requests)
+            requests[index] = await chats.render(ticket, instance.to_conversation(), requests[index])
+    await starter.start_admitted(ticket, requests)
     generations = await ticket.finished()
     best = [ranked(list(group))[0] for _, group in groupby(generations, key=lambda each: id(each.request))]
     prefixes = (each.prefix if isinstance(each, GenerateRequest) else "" for each in body.instances)
@@ -86,20 +89,18 @@ async def vertex(exchange: Exchange, body: VertexRequest) -> web.StreamResponse:
     return await exchange.answer(VertexResponse(predictions=predictions), answer_headers(exchange, generations))
 
 
-def _instance_request(instance: GenerateRequest | ChatRequest, service: Service) -> Request:
+def _instance_request(instance: GenerateRequest | ChatRequest, exchange: Exchange) -> Request:
     if isinstance(instance, GenerateRequest):
-        return instance.to_request(service.settings.max_best_of)
+        return instance.to_request(exchange.settings.max_best_of)
     if (instance.n or 1) > 1 or instance.stream:
         raise InvalidRequest("an instance has one whole prediction, so `n` and `stream` are not supported here")
-    return instance.to_request(service.settings, service.info)
+    return instance.to_request(exchange.settings, exchange.info)
 
 
-async def chat_tokenize(exchange: Exchange, body: ChatRequest) -> web.StreamResponse:
-    service, ticket = exchange.service, exchange.ticket
-    text = str(
-        (await render(service, ticket, body.to_conversation(), body.to_request(service.settings, service.info))).prompt
-    )
-    pieces = await service.prompts.tokenize(ticket, text, add_special_tokens=bool(body.add_special_tokens))
+async def chat_tokenize(exchange: Exchange, body: ChatRequest, chats: Chats, prompts: Prompts) -> web.StreamResponse:
+    ticket, request = exchange.ticket, body.to_request(exchange.settings, exchange.info)
+    text = str((await chats.render(ticket, body.to_conversation(), request)).prompt)
+    pieces = await prompts.tokenize(ticket, text, add_special_tokens=bool(body.add_special_tokens))
     return await exchange.answer(ChatTokenizeResponse(tokenize_response=pieces, templated_text=text))
 
 

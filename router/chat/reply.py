@@ -1,19 +1,23 @@
 """Starts the replies to a conversation, and reads their tokens as events."""
 
+import asyncio
+from collections.abc import AsyncIterator, Iterator, Sequence
 from itertools import accumulate
 
-from lockstep.router.chat.conversation import Conversation, prepare
-from lockstep.router.chat.events import Event, Finish
+from lockstep.router.chat.conversation import Conversation
+from lockstep.router.chat.dialect import Dialect
+from lockstep.router.chat.events import Event, Finish, Text
+from lockstep.router.chat.prompter import Prompter
 from lockstep.router.chat.reply_parser import ReplyParser
 from lockstep.router.chat.shape import ReplyShape
 from lockstep.router.requests.generation import Generation
-from lockstep.router.requests.request import FinishReason, Request
-from lockstep.router.requests.service import Service
+from lockstep.router.requests.parts import Parts
+from lockstep.router.requests.request import DecodedToken, FinishReason, Request
 from lockstep.router.requests.ticket import Ticket
 
 
 class Reply:
-    """Read it once: `whole` when the ticket has finished, or `read` for each token of the ticket's stream."""
+    """Read it once: `whole` when the ticket has finished, or through `read_replies`."""
 
     def __init__(self, generation: Generation, shape: ReplyShape) -> None:
         self.generation = generation
@@ -44,8 +48,43 @@ class Reply:
         return events
 
 
-async def start_chat(service: Service, ticket: Ticket, conversation: Conversation, request: Request) -> list[Reply]:
-    """One reply for each choice. `request` has all but the prompt."""
-    service.admit(ticket, [request])
-    rendered, shape = await prepare(service, ticket, conversation, request)
-    return [Reply(generation, shape) for generation in await service.start(ticket, [rendered])]
+async def read_replies(
+    ticket: Ticket, replies: Sequence[Reply]
+) -> AsyncIterator[Iterator[tuple[int, DecodedToken, list[Event]]]]:
+    """Each item has the tokens at hand, with their reply's index and their events. Use it up before the next.
+
+    With no replies, as for a plain prompt, a token is only text.
+    """
+    async for ready in ticket.stream():
+        yield (
+            (index, each, replies[index].read(each.released, each.finish_reason) if replies else [Text(each.released)])
+            for index, tokens in ready
+            for each in tokens
+        )
+
+
+class Chats:
+    def __init__(self, parts: Parts) -> None:
+        self._settings, self._text, self._turns = parts.settings, parts.text, parts.turns
+        self._admission, self._starter = parts.admission, parts.starter
+        self._prompter: Prompter | None = None
+        self._probing = asyncio.Lock()
+
+    async def prompter(self) -> Prompter:
+        """The first call, which the router makes as it starts, probes the template. A lost probe is tried again."""
+        async with self._probing:
+            if not self._prompter:
+                templates, settings = self._text.templates, self._settings
+                dialect = await Dialect.probe(templates, self._text.tokenizer, settings.tool_call_format)
+                self._prompter = Prompter(templates, dialect, self._turns, raw_reasoning=settings.raw_reasoning)
+        return self._prompter
+
+    async def render(self, ticket: Ticket, conversation: Conversation, request: Request) -> Request:
+        """The request, with the conversation as its prompt and the grammar of its reply."""
+        return (await (await self.prompter()).prepare(ticket, conversation, request))[0]
+
+    async def start(self, ticket: Ticket, conversation: Conversation, request: Request) -> list[Reply]:
+        """One reply for each choice. `request` has all but the prompt."""
+        self._admission.admit(ticket, [request])
+        rendered, shape = await (await self.prompter()).prepare(ticket, conversation, request)
+        return [Reply(generation, shape) for generation in await self._starter.start_admitted(ticket, [rendered])]

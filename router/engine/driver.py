@@ -84,6 +84,9 @@ class Driver:
             adapter=job.weights.adapter,
             root=job.cache_root.encode(),
         )
+        if sequence.max_length == 1:  # nothing scores a first token, so no step would name it
+            self._outbox.put_nowait([NewTokens(job, [], "length")])
+            return
         self._progress[sequence] = progress
         self._sequences[job] = sequence
         self._scheduler.add(sequence, first=progress.deaths > 0)
@@ -198,13 +201,13 @@ class Driver:
             if chunk.scored:
                 progress.scored += len(chunk.scored)
                 events.append(PromptScores(progress.job, rows.take(start, first_sampled, top_n)))
-            if chunk.kept or chunk.start + chunk.length == sequence.max_length:  # the latter ends a score job
+            if chunk.kept or chunk.start + chunk.length + 1 == sequence.max_length:  # the latter ends a score job
                 kept = rows.take(first_sampled, first_sampled + chunk.kept, top_n)
                 events.append(self._advance(progress, sequence, kept))
 
     def _advance(self, progress: Progress, sequence: Sequence, rows: list[Row]) -> NewTokens:
         job = progress.job
-        event = NewTokens(job, rows, "length" if len(sequence.tokens) >= sequence.max_length else None)
+        event = NewTokens(job, rows, "length" if sequence.finished else None)
         # An EOS that is also the last token allowed finishes with "length", as in TGI.
         for row in rows[:-1] if event.finish_reason else rows:
             if row[0] in job.eos_ids:

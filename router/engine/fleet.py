@@ -122,6 +122,7 @@ class Fleet:
     def _place(self, progress: Progress) -> int | None:
         job = progress.job
         able = self._able(job.weights.adapter)
+        replica: int | None
         if job.wanted_replica in able:
             replica = job.wanted_replica
         elif len(able) > 1:

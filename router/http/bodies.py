@@ -16,7 +16,7 @@ from lockstep.router.errors import HttpError, InvalidRequest
 from lockstep.router.http.connections import Connection, Phase
 from lockstep.router.limits import MAX_JSON_CONTAINERS, MAX_JSON_DEPTH
 from lockstep.router.requests.memory_budget import Hold
-from lockstep.router.requests.service import Service
+from lockstep.router.requests.turns import Turns
 
 T = TypeVar("T")
 ModelT = TypeVar("ModelT", bound=BaseModel)
@@ -49,12 +49,12 @@ def in_range(parameter: str) -> Any:
     return Field(**bounds)
 
 
-async def read_body(request: web.BaseRequest, model: type[ModelT], service: Service, hold: Hold) -> ModelT:
+async def read_body(request: web.BaseRequest, model: type[ModelT], limit: int, turns: Turns, hold: Hold) -> ModelT:
     """The hold gets the bytes as they come, so a header alone reserves nothing, and then the parsed body instead."""
-    raw = await _receive(request, service.settings.payload_limit, hold)
+    raw = await _receive(request, limit, hold)
     cast(Connection, request.protocol).enter(Phase.SERVING)  # any wait from here on is not the client's fault
     if len(raw) >= _SLOW_TO_PARSE_BYTES:
-        await service.turns.wait()  # parsing holds the GIL, for up to a quarter of a second per megabyte
+        await turns.wait()  # parsing holds the GIL, for up to a quarter of a second per megabyte
     body = validate(model, parse_json(raw))
     hold.reserve(held_bytes(body) - len(raw))
     return body

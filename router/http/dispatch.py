@@ -3,6 +3,7 @@
 import logging
 import re
 from collections.abc import Iterable
+from functools import partial
 from typing import cast
 
 import orjson
@@ -16,7 +17,7 @@ from lockstep.router.http.routes import PATH_PARAMETER, ErrorShape, Exchange, Ro
 from lockstep.router.observability.metrics import Metrics
 from lockstep.router.observability.reporter import Origin
 from lockstep.router.requests.caller import BEARER, X_API_KEY, Caller, KeyHeader
-from lockstep.router.requests.service import Service
+from lockstep.router.requests.parts import Parts
 
 log = logging.getLogger(__name__)
 
@@ -24,11 +25,12 @@ _HEADERS_BY_STATUS = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": 
 
 
 class Dispatcher:
-    def __init__(self, routes: Iterable[Route], error_shape: ErrorShape, service: Service, metrics: Metrics) -> None:
+    def __init__(self, routes: Iterable[Route], error_shape: ErrorShape, parts: Parts, metrics: Metrics) -> None:
         self._error_shape = error_shape
-        self._service = service
+        self._settings, self._streams, self._turns = parts.settings, parts.streams, parts.turns
+        self._exchange = partial(Exchange, parts.settings, parts.info, parts.text.tokenizer, parts.turns)
         self._metrics = metrics
-        self._origins = Origins(service.settings.cors_allow_origin, service.settings.host_name)
+        self._origins = Origins(parts.settings.cors_allow_origin, parts.settings.host_name)
         self._routes: dict[str, dict[str, Route]] = {}
         for route in routes:
             methods = ("GET", "HEAD") if route.method == "GET" else (route.method,)
@@ -81,23 +83,25 @@ class Dispatcher:
         parameters: dict[str, str],
         refusal: HttpError | None,
     ) -> web.StreamResponse:
-        service, connection = self._service, cast(Connection, request.protocol)
-        if not refusal and route.auth and service.settings.api_keys and not self._has_key(request, route.auth):
+        settings, connection = self._settings, cast(Connection, request.protocol)
+        if not refusal and route.auth and settings.api_keys and not self._has_key(request, route.auth):
             wanted = " or ".join(f"`{each.name}: {f'{each.scheme} <API key>'.strip()}`" for each in route.auth)
             refusal = HttpError(401, f"The request needs the header {wanted}", "unauthorized")
         origin = Origin.of(route.path, route.generates and not refusal, request.headers)
-        ticket = service.open(origin, Caller.of(request.headers))
+        ticket = self._streams.open(origin, Caller.of(request.headers))
         if route.body:
             headers["x-request-id"] = ticket.origin.request_id or ticket.id
-        exchange = Exchange(service, ticket, request, headers, route.error_shape or self._error_shape)
+        exchange = self._exchange(ticket, request, headers, route.error_shape or self._error_shape)
         try:
             if refusal:
                 raise refusal
             if route.generates:
                 ticket.wanted_replica = self._wanted_replica(request)
             connection.enter(Phase.BODY if route.body else Phase.SERVING)
-            body = [await read_body(request, route.body, service, ticket.hold)] if route.body else []
-            return await route.handler(exchange, *body, **parameters)
+            if not route.body:
+                return await route.handler(exchange, **parameters)
+            body = await read_body(request, route.body, settings.payload_limit, self._turns, ticket.hold)
+            return await route.handler(exchange, body, **parameters)
         except ConnectionError:
             raise  # the client left
         except Exception as error:
@@ -111,13 +115,13 @@ class Dispatcher:
                 raise ConnectionAbortedError from error
             return _error_response(exchange.error_shape, request, ticket.error, headers)
         finally:
-            service.close(ticket)
+            self._streams.close(ticket)
 
     def _has_key(self, request: web.BaseRequest, headers: Iterable[KeyHeader]) -> bool:
-        return any(header.has_one_of(self._service.settings.api_keys, request.headers) for header in headers)
+        return any(header.has_one_of(self._settings.api_keys, request.headers) for header in headers)
 
     def _wanted_replica(self, request: web.BaseRequest) -> int | None:
-        given, count = request.headers.get("x-replica"), self._service.settings.num_replicas
+        given, count = request.headers.get("x-replica"), self._settings.num_replicas
         if given is not None and given not in map(str, range(count)):
             raise InvalidRequest(f"the header `x-replica` must be a number from 0 to {count - 1}")
         return None if given is None else int(given)

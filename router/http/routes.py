@@ -3,6 +3,8 @@
 import re
 from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable, Mapping
 from dataclasses import dataclass, field
+from functools import partial
+from inspect import get_annotations
 from itertools import chain
 from typing import Any, Literal
 
@@ -10,13 +12,16 @@ from aiohttp import web
 from pydantic import BaseModel
 
 from lockstep.proto.results import PROOF_MEMBER
+from lockstep.proto.settings import RouterSettings
+from lockstep.router.engine.replica import FleetInfo
 from lockstep.router.errors import InvalidRequest, RequestError
 from lockstep.router.http import sse
 from lockstep.router.http.encoding import PIECE_BYTES, json_parts, pieces
 from lockstep.router.requests.caller import BEARER, KeyHeader
 from lockstep.router.requests.proof import proof
-from lockstep.router.requests.service import Service
 from lockstep.router.requests.ticket import Ticket
+from lockstep.router.requests.turns import Turns
+from lockstep.router.text.tokenizer import Tokenizer
 
 PATH_PARAMETER = re.compile(r"\{(\w+)\}")
 
@@ -52,12 +57,20 @@ class Route:
     error_shape: ErrorShape | None = None  # None: the server's, as for a path that has no route
     generates: bool = False
 
+    def handed(self, *parts: object) -> Callable[..., Awaitable[web.StreamResponse]]:
+        """The handler, with each of these parts for which it has a parameter of that type."""
+        by_type, hints = {type(part): part for part in parts}, get_annotations(self.handler)
+        return partial(self.handler, **{name: by_type[hint] for name, hint in hints.items() if hint in by_type})
+
 
 @dataclass
 class Exchange:
     """One HTTP request. Its ticket is closed when the handler returns, raises, or is cancelled by a disconnect."""
 
-    service: Service
+    settings: RouterSettings
+    info: FleetInfo
+    tokenizer: Tokenizer
+    turns: Turns
     ticket: Ticket
     request: web.BaseRequest
     headers: dict[str, str]  # of any response to it
@@ -75,7 +88,7 @@ class Exchange:
         await response.prepare(self.request)
         for piece in chain([first], body):
             await response.write(piece)
-            await self.service.turns.wait()  # a write waits only for a reader that is behind
+            await self.turns.wait()  # a write waits only for a reader that is behind
         return response
 
     def respond(self, body: bytes, content_type: str, headers: Mapping[str, str] | None = None) -> web.Response:
@@ -88,7 +101,7 @@ class Exchange:
         if self._wants_proof():
             raise InvalidRequest("`return_proof` is not supported when streaming; leave out one of them")
         response = web.StreamResponse(headers={**self.headers, **(headers or {}), **sse.HEADERS})
-        await sse.send(self.request, response, rounds, self.error_shape.last_frames, self.service.turns)
+        await sse.send(self.request, response, rounds, self.error_shape.last_frames, self.turns)
         return response
 
     def _wants_proof(self) -> bool:
@@ -97,4 +110,4 @@ class Exchange:
     def _proven(self, payload: Any) -> Any:
         if isinstance(payload, list):  # TGI's `/` has its one reply in a list
             return list(map(self._proven, payload))
-        return {**payload, PROOF_MEMBER: proof(self.ticket, self.service.tokenizer)}
+        return {**payload, PROOF_MEMBER: proof(self.ticket, self.tokenizer)}

@@ -17,19 +17,19 @@ _TOKENS_PER_READ = 64
 
 class Generation:
     def __init__(
-        self, request: Request, index: int, job: Job, scored_prompt: Transcript | None, tokenizer: Tokenizer
+        self, request: Request, index: int, job: Job, scores: Transcript | None, tokenizer: Tokenizer, relaxed: bool
     ) -> None:
-        """The choices of one request share `scored_prompt`, which the first of them fills."""
+        """The choices of one request share the prompt's `scores`, which the first of them fills."""
         self.request = request
         self.index = index  # among the request's choices
         self.job = job
-        self.scored_prompt = scored_prompt
+        self.scored_prompt = scores
         self.seed = job.sampling.seed if job.sampling.temperature else None  # None when greedy
         self.generated_tokens = 0
         self.read_tokens = 0
         self.held_tokens = 0  # that the memory budget has room for
         self.finish_reason: FinishReason | None = None
-        self.relaxed = False  # its grammar allows more than its schemas do
+        self.relaxed = relaxed  # its grammar allows more than its schemas do
         self.unverified = False  # while so, its last token, which tells of the finish, cannot be read
         self.submitted_at = time.monotonic()
         self.replica: int | None = None
@@ -55,17 +55,17 @@ class Generation:
     def last_id(self) -> int:
         return self._output.ids[-1]
 
-    def extend(self, message: NewTokens) -> None:
+    def extend(self, event: NewTokens) -> None:
         """Runs for every token served. A stop string finishes the generation, and drops the tokens after it."""
         if not self.generated_tokens:
             self.first_token_at = time.monotonic()
         stops = self._stops
-        for row in message.rows:
+        for row in event.rows:
             text = self._output.append(row)
             self.generated_tokens += 1
             hidden = (row[0] in self._hidden_ids and row[0] not in self._marker_ids) or row[0] in self._hidden_stop_ids
             released = "" if hidden else text
-            reason: FinishReason | None = message.finish_reason if row is message.rows[-1] else None
+            reason: FinishReason | None = event.finish_reason if row is event.rows[-1] else None
             if self._loops and self._loops.found(self._output.ids):
                 reason = reason or "stop_sequence"
             if stops and self.generated_tokens > self.job.sampling.min_tokens:
@@ -79,6 +79,7 @@ class Generation:
             if reason:
                 self.finish_reason = reason
                 return
+        self.finish_reason = event.finish_reason  # of a score job, which has no rows
 
     def read(self, most: int = _TOKENS_PER_READ) -> list[DecodedToken]:
         """The next tokens that no earlier call gave, if there are any. None come before the prompt is scored."""
@@ -99,7 +100,7 @@ class Generation:
 
     def mean_logprob(self) -> float:
         self._output.check_kept()
-        return sum(self._output.logprobs) / self.generated_tokens
+        return sum(self._output.logprobs) / max(self.generated_tokens, 1)
 
     def prompt_tokens(self, with_top: bool = False) -> Iterator[DecodedToken]:
         """The prompt with its logprobs, or nothing if they were not asked for. Read it after the first token."""
@@ -133,5 +134,5 @@ def token_counts(generations: Sequence[Generation]) -> dict[str, int]:
     return {
         "prompt_tokens": sum(len(each.job.prompt) for each in firsts),
         "cached_tokens": sum(each.cached_tokens for each in firsts),
-        "generated_tokens": sum(each.generated_tokens for each in generations if not each.request.prompt_only),
+        "generated_tokens": sum(each.generated_tokens for each in generations),
     }

@@ -28,8 +28,7 @@ def proof(ticket: Ticket, tokenizer: Tokenizer) -> ServerProof:
     """Of every generation, as far as it has got."""
 
     def tokens(generation: Generation) -> Iterable[tuple[int, float | None, str]]:
-        generated = () if generation.request.prompt_only else generation.tokens()
-        return ((token.id, token.logprob, own_text(tokenizer, token.id)) for token in generated)
+        return ((token.id, token.logprob, own_text(tokenizer, token.id)) for token in generation.tokens())
 
     return {
         "seeds": [generation.seed for generation in ticket.generations],

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from lockstep.proto.sampling import Sampling
+from lockstep.router.engine.messages import Kind
 from lockstep.router.text.grammar import Grammar
 
 FinishReason = Literal["length", "eos_token", "stop_sequence"]
@@ -19,8 +20,9 @@ class Loop:
 
 @dataclass(frozen=True, kw_only=True)
 class Request:
-    """One prompt, as the client put it. The service checks every range, so an API only translates."""
+    """One prompt, as the client put it. Admission checks every range, so an API only translates."""
 
+    kind: Kind = "generate"
     prompt: str | tuple[int, ...] = ""
     model: str | None = None  # the model's name or an adapter's
     adapter_id: str | None = None  # only an adapter's
@@ -46,7 +48,6 @@ class Request:
     bad_words: tuple[str, ...] = ()
     prompt_logprobs: bool = False
     return_proof: bool = False  # the reply says what replays it
-    prompt_only: bool = False  # the engine always generates a token, but this one is neither shown nor counted
 
 
 @dataclass(slots=True)

@@ -16,7 +16,7 @@ from lockstep.router.requests.request import DecodedToken
 
 
 class Ticket:
-    """`Service.open` makes one, and `Service.close` is the one way out for an answer, a failure and a disconnect."""
+    """`Streams.open` makes one, and `Streams.close` is the one way out for an answer, a failure and a disconnect."""
 
     def __init__(self, origin: Origin, caller: Caller, hold: Hold) -> None:
         self.origin = origin
@@ -26,7 +26,7 @@ class Ticket:
         self.arrived_at = time.monotonic()
         self.wanted_replica: int | None = None
         self.template_date: datetime.date | None = None  # the day that its chat template was given
-        self.keepers = 1  # how many calls of `Service.close` it takes; a generate.v3 batch outlives its call
+        self.keepers = 1  # how many calls of `Streams.close` it takes; a generate.v3 batch outlives its call
         self.checked = False  # it got as far as admission
         self.slots = 0  # of --max-concurrent-requests
         self.generations: list[Generation] = []

@@ -10,6 +10,7 @@ from lockstep.router.engine.replica import FleetInfo
 from lockstep.router.errors import ContextLengthExceeded, InvalidRequest
 from lockstep.router.limits import MAX_GRAMMAR_CHARS, MAX_STOP_CHARS
 from lockstep.router.requests.request import Request
+from lockstep.router.text.grammar import Grammar
 
 # TGI generates this many tokens at a time and checks only the first slice, so its clients may ask for any more.
 _TGI_SLICE_TOKENS = 1024
@@ -20,7 +21,8 @@ def check_request(request: Request, settings: RouterSettings, limits: FleetInfo)
     _check_sampling(request.sampling, min(settings.max_top_n_tokens, MAX_TOP_N))
     _check_logit_bias(request.sampling.logit_bias, limits.vocab_size)
     _check_stops(request.stop, settings.max_stop_sequences)
-    _require(request.max_new_tokens is None or request.max_new_tokens > 0, "`max_new_tokens` must be strictly positive")
+    if request.kind == "generate" and request.max_new_tokens is not None:
+        _require(request.max_new_tokens > 0, "`max_new_tokens` must be strictly positive")
     if request.max_new_tokens is not None and request.sampling.min_tokens > request.max_new_tokens:
         raise InvalidRequest(f"`min_tokens` must be <= the {_shown(request.max_new_tokens)} tokens that are asked for")
     _require(request.seed is None or -(2**63) <= request.seed < 2**64, "`seed` must fit in 64 bits")
@@ -30,9 +32,13 @@ def check_request(request: Request, settings: RouterSettings, limits: FleetInfo)
             f"Given: {_shown(request.truncate)}"
         )
     if request.grammar is not None:
-        _require(settings.grammar_support, "grammar is not supported: the server runs with --disable-grammar-support")
-        if (size := request.grammar.chars) > MAX_GRAMMAR_CHARS:
-            raise InvalidRequest(f"`grammar` must have at most {MAX_GRAMMAR_CHARS} characters. Given: {size}")
+        check_grammar(request.grammar, settings)
+
+
+def check_grammar(grammar: Grammar, settings: RouterSettings) -> None:
+    _require(settings.grammar_support, "grammar is not supported: the server runs with --disable-grammar-support")
+    if (size := grammar.chars) > MAX_GRAMMAR_CHARS:
+        raise InvalidRequest(f"`grammar` must have at most {MAX_GRAMMAR_CHARS} characters. Given: {size}")
 
 
 def check_text(text: str) -> None:
@@ -60,7 +66,7 @@ def new_token_limit(prompt_tokens: int, wanted: int | None, limits: FleetInfo, c
         )
     if prompt_tokens > limits.max_input_tokens or room == 0:
         raise ContextLengthExceeded(f"`inputs` must have less than {limits.max_input_tokens} tokens. Given: {given}")
-    return min(wanted or room, room)
+    return room if wanted is None else min(wanted, room)
 
 
 def sampling_record(

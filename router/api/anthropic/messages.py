@@ -13,11 +13,11 @@ from lockstep.router.api.anthropic.bodies import MessagesRequest
 from lockstep.router.api.blocks import Block, Blocks, Change, Closed, Grew
 from lockstep.router.api.errors import ANTHROPIC_ERRORS
 from lockstep.router.api.headers import answer_headers, name_ignored, served_name, stream_headers
-from lockstep.router.chat.conversation import render
-from lockstep.router.chat.reply import start_chat
+from lockstep.router.chat.reply import Chats
 from lockstep.router.http import sse
 from lockstep.router.http.routes import Exchange, Route
 from lockstep.router.requests.caller import BEARER, X_API_KEY
+from lockstep.router.requests.prompts import Prompts
 
 _STOP_REASONS: dict[str, replies.StopReason] = {
     "eos_token": "end_turn",
@@ -32,11 +32,11 @@ _DELTAS = {
 }
 
 
-async def create_message(exchange: Exchange, body: MessagesRequest) -> web.StreamResponse:
-    service, ticket = exchange.service, exchange.ticket
+async def create_message(exchange: Exchange, body: MessagesRequest, chats: Chats) -> web.StreamResponse:
+    ticket = exchange.ticket
     ticket.id = f"msg_{ticket.id}"
     name_ignored(exchange, body.ignored())
-    [reply] = await start_chat(service, ticket, body.to_conversation(), body.to_request(service.settings))
+    [reply] = await chats.start(ticket, body.to_conversation(), body.to_request(exchange.settings))
     blocks = Blocks(reply)
 
     def message() -> replies.AnthropicMessage:
@@ -67,10 +67,10 @@ async def create_message(exchange: Exchange, body: MessagesRequest) -> web.Strea
     return await exchange.stream(rounds(), stream_headers(exchange, ticket.generations))
 
 
-async def count_tokens(exchange: Exchange, body: MessagesRequest) -> web.StreamResponse:
-    service, ticket = exchange.service, exchange.ticket
-    rendered = await render(service, ticket, body.to_conversation(), body.to_request(service.settings))
-    pieces = await service.prompts.tokenize(ticket, str(rendered.prompt), rendered.add_special_tokens)
+async def count_tokens(exchange: Exchange, body: MessagesRequest, chats: Chats, prompts: Prompts) -> web.StreamResponse:
+    ticket = exchange.ticket
+    rendered = await chats.render(ticket, body.to_conversation(), body.to_request(exchange.settings))
+    pieces = await prompts.tokenize(ticket, str(rendered.prompt), rendered.add_special_tokens)
     return await exchange.answer(replies.TokenCount(input_tokens=len(pieces)))
 
 

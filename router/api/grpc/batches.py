@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from lockstep.router.errors import InvalidRequest, Overloaded, RequestError
 from lockstep.router.requests.generation import Generation
 from lockstep.router.requests.request import DecodedToken
-from lockstep.router.requests.service import Service
+from lockstep.router.requests.streams import Streams
 from lockstep.router.requests.ticket import Ticket
 
 Key = tuple[str, int]  # the connection, and the id that it chose
@@ -28,11 +28,11 @@ class BusyBatch(RequestError):
 class Member:
     """A request of a batch. It keeps the ticket of the call that brought it open until it is closed."""
 
-    def __init__(self, service: Service, ticket: Ticket, generation: Generation) -> None:
+    def __init__(self, streams: Streams, ticket: Ticket, generation: Generation) -> None:
         ticket.keepers += 1
         self.generation = generation
         self.finished = False
-        self._service = service
+        self._streams = streams
         self._ticket = ticket
 
     async def step(self) -> DecodedToken:
@@ -46,8 +46,8 @@ class Member:
         return tokens[0]
 
     def close(self) -> None:
-        self._service.abort(self._ticket, self.generation)
-        self._service.close(self._ticket)
+        self._streams.abort(self._ticket, self.generation)
+        self._streams.close(self._ticket)
 
 
 class ClientBatch:

@@ -11,7 +11,7 @@ from google.protobuf.message_factory import GetMessageClass
 from lockstep.router.errors import InvalidRequest, RequestError
 from lockstep.router.observability.reporter import Origin
 from lockstep.router.requests.caller import BEARER, Caller
-from lockstep.router.requests.service import Service
+from lockstep.router.requests.streams import Streams
 
 Context = grpc.aio.ServicerContext[Any, Any]
 
@@ -34,10 +34,11 @@ class Gate:
     One that streams calls `context.write`, and the others return their reply. A reply is a message, or its bytes.
     """
 
-    def __init__(self, service: Service, is_refused: Callable[[str], bool]) -> None:
+    def __init__(self, streams: Streams, api_keys: Collection[str], is_refused: Callable[[str], bool]) -> None:
         """`is_refused` is asked about each call's peer."""
         self.calls_in_flight = 0
-        self._service = service
+        self._streams = streams
+        self._api_keys = api_keys
         self._is_refused = is_refused
 
     def handler(
@@ -62,9 +63,9 @@ class Gate:
             metadata = {key: value for key, value in context.invocation_metadata() or () if isinstance(value, str)}
             if self._is_refused(context.peer()):
                 await context.abort(grpc.StatusCode.PERMISSION_DENIED, "connect through the path of --grpc-uds")
-            if (keys := self._service.settings.api_keys) and not BEARER.has_one_of(keys, metadata):
+            if self._api_keys and not BEARER.has_one_of(self._api_keys, metadata):
                 await context.abort(grpc.StatusCode.UNAUTHENTICATED, "send the metadata `authorization: Bearer KEY`")
-            ticket = self._service.open(Origin.of(f"grpc/{method.name}", generates, metadata), Caller.of(metadata))
+            ticket = self._streams.open(Origin.of(f"grpc/{method.name}", generates, metadata), Caller.of(metadata))
             self.calls_in_flight += 1
             try:
                 ticket.hold.reserve(COPIES * len(raw))
@@ -80,7 +81,7 @@ class Gate:
                 ticket.error = error
                 code, details = _STATUSES.get(error.status, grpc.StatusCode.INTERNAL), str(error)
             finally:
-                self._service.close(ticket)
+                self._streams.close(ticket)
                 self.calls_in_flight -= 1
             await context.abort(code, details.encode(errors="replace")[:_MAX_DETAILS_BYTES].decode(errors="ignore"))
 

@@ -12,8 +12,8 @@ from lockstep.router.api.grpc.batches import ClientBatch, ClientBatches, Key, Me
 from lockstep.router.api.grpc.gate import COPIES, TOKENS_PER_TURN, Context
 from lockstep.router.errors import InvalidRequest, Unavailable
 from lockstep.router.requests.generation import Generation
+from lockstep.router.requests.parts import Parts
 from lockstep.router.requests.request import DecodedToken, Request
-from lockstep.router.requests.service import Service
 from lockstep.router.requests.ticket import Ticket
 from lockstep.router.text.grammar import Grammar
 
@@ -22,14 +22,15 @@ _PARSED_TOKEN_BYTES = 64  # in a message's arrays, which grow by doubling
 
 
 class TextGenerationService:
-    def __init__(self, service: Service, batches: ClientBatches, unix_url: str | None, tcp_url: str | None) -> None:
-        self._service = service
+    def __init__(self, parts: Parts, batches: ClientBatches, unix_url: str | None, tcp_url: str | None) -> None:
+        self._info, self._turns = parts.info, parts.turns
+        self._admission, self._starter, self._streams = parts.admission, parts.starter, parts.streams
         self._batches = batches
         self._unix_url = unix_url
         self._tcp_url = tcp_url
 
     async def Info(self, request: pb.InfoRequest, context: Context, ticket: Ticket) -> pb.InfoResponse:
-        info = self._service.info
+        info = self._info
         # Chunking, prefix caching and speculation happen here, out of sight: the client must not plan them too.
         return pb.InfoResponse(
             dtype=f"torch.{info.dtype}",
@@ -46,12 +47,12 @@ class TextGenerationService:
         return pb.ServiceDiscoveryResponse(urls=[url] if url else [])
 
     async def Health(self, request: pb.HealthRequest, context: Context, ticket: Ticket) -> pb.HealthResponse:
-        if not self._service.healthy:
+        if not self._admission.healthy:
             raise Unavailable("unhealthy")
         return pb.HealthResponse()
 
     async def Warmup(self, request: pb.WarmupRequest, context: Context, ticket: Ticket) -> pb.WarmupResponse:
-        info = self._service.info
+        info = self._info
         total = request.max_total_tokens if request.HasField("max_total_tokens") else info.max_total_tokens
         derived_input = min(info.max_input_tokens, total - 1)
         inputs = request.max_input_tokens if request.HasField("max_input_tokens") else derived_input
@@ -94,9 +95,8 @@ class TextGenerationService:
         self._batches.check_room(len(request.batch.requests))
         request_ids = [each.id for each in request.batch.requests]
         check_distinct([*request_ids, *(each for old in joined for each in self._batches.find(old).members)])
-        max_input_tokens = self._service.info.max_input_tokens
-        asked = [_request(each, max_input_tokens) for each in request.batch.requests]
-        members = [Member(self._service, ticket, each) for each in await self._service.start(ticket, asked)]
+        asked = [_request(each, self._info.max_input_tokens) for each in request.batch.requests]
+        members = [Member(self._streams, ticket, each) for each in await self._starter.start(ticket, asked)]
         self._batches.add(key, dict(zip(request_ids, members, strict=True)))
         try:
             return await self._step(ticket, [*joined, key], pb.PrefillResponse(), started_ns)
@@ -143,7 +143,7 @@ class TextGenerationService:
             part = _tokens(some)
             ticket.hold.reserve(COPIES * part.ByteSize() + _PARSED_TOKEN_BYTES * len(some))
             reply.prefill_tokens.MergeFrom(part)
-            await self._service.turns.wait()
+            await self._turns.wait()
 
 
 def _request(request: pb.Request, max_input_tokens: int) -> Request:

@@ -8,14 +8,14 @@ from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 from grpc_health.v1.health_pb2_grpc import HealthServicer
 
 from lockstep.router.api.grpc.gate import Context
-from lockstep.router.requests.service import Service
+from lockstep.router.requests.admission import Admission
 
 _WATCH_INTERVAL_S = 1.0
 
 
 class Health(HealthServicer):
-    def __init__(self, service: Service, names: Collection[str]) -> None:
-        self._service = service
+    def __init__(self, admission: Admission, names: Collection[str]) -> None:
+        self._admission = admission
         self._names = {"", *names}
 
     async def Check(self, request: HealthCheckRequest, context: Context) -> HealthCheckResponse:
@@ -34,4 +34,4 @@ class Health(HealthServicer):
     def _status(self, name: str) -> str:
         if name not in self._names:
             return "SERVICE_UNKNOWN"
-        return "SERVING" if self._service.healthy else "NOT_SERVING"
+        return "SERVING" if self._admission.healthy else "NOT_SERVING"

@@ -11,20 +11,20 @@ from grpc_reflection.v1alpha import reflection
 
 from lockstep.proto import generate_pb2, lockstep_pb2
 from lockstep.proto.runtime.errors import StartupError
-from lockstep.proto.settings import RouterSettings
 from lockstep.router.api.grpc.batches import ClientBatches
 from lockstep.router.api.grpc.gate import Gate
 from lockstep.router.api.grpc.generate_v3 import TextGenerationService
 from lockstep.router.api.grpc.health import Health
 from lockstep.router.api.grpc.text_generation import TextGeneration
 from lockstep.router.api.grpc.unix_socket import UnixRelay
+from lockstep.router.chat.reply import Chats
 from lockstep.router.limits import (
     BATCH_IDLE_SECONDS,
     DRAINING_BATCH_IDLE_SECONDS,
     MAX_GRPC_CONNECTIONS,
     SPARE_GRPC_CALLS,
 )
-from lockstep.router.requests.service import Service
+from lockstep.router.requests.parts import Parts
 
 _OURS = lockstep_pb2.DESCRIPTOR.services_by_name["TextGeneration"]
 _TGIS = generate_pb2.DESCRIPTOR.services_by_name["TextGenerationService"]
@@ -36,23 +36,25 @@ _FLUSH_S = 1.0  # for the last replies to leave; health watchers and reflection 
 
 
 class RpcServer:
-    def __init__(self, service: Service, settings: RouterSettings) -> None:
+    def __init__(self, parts: Parts, chats: Chats) -> None:
         self.port: int | None = None
-        self._service = service
-        self._settings = settings
-        self._batches = ClientBatches(service.max_sequences, BATCH_IDLE_SECONDS)
+        self._parts, self._chats = parts, chats
+        self._settings = settings = parts.settings
+        self._batches = ClientBatches(parts.admission.max_sequences, BATCH_IDLE_SECONDS)
         self._relay = UnixRelay(settings.grpc_uds, self._batches.drop_connection) if settings.grpc_uds else None
-        self._gate = Gate(service, self._relay.is_bypassed_by if self._relay else lambda peer: False)
+        is_refused = self._relay.is_bypassed_by if self._relay else lambda peer: False
+        self._gate = Gate(parts.streams, settings.api_keys, is_refused)
         self._server = grpc.aio.server(
             options=[
                 ("grpc.so_reuseport", 0),  # on by default, which would let two launches share a port and its traffic
                 ("grpc.max_receive_message_length", min(settings.payload_limit, 2**31 - 1)),
                 ("grpc.max_allowed_incoming_connections", MAX_GRPC_CONNECTIONS),
             ],
-            maximum_concurrent_rpcs=service.max_sequences + SPARE_GRPC_CALLS,
+            maximum_concurrent_rpcs=parts.admission.max_sequences + SPARE_GRPC_CALLS,
         )
 
     async def listen(self) -> None:
+        """Raises StartupError."""
         unix_url = tcp_url = None
         if self._settings.grpc_port is not None:
             self.port = self._bind(self._settings.hostname, self._settings.grpc_port)
@@ -61,15 +63,15 @@ class RpcServer:
         if self._relay:
             self._server.add_insecure_port(self._relay.grpc_address)
             unix_url = f"unix://{self._relay.path}"
-        tgi = TextGenerationService(self._service, self._batches, unix_url, tcp_url)
+        tgi = TextGenerationService(self._parts, self._batches, unix_url, tcp_url)
         self._server.add_generic_rpc_handlers(
             [
-                self._gate.handler(_OURS, TextGeneration(self._service), generating=["Generate"]),
+                self._gate.handler(_OURS, TextGeneration(self._parts, self._chats), generating=["Generate"]),
                 self._gate.handler(_TGIS, tgi, generating=["Prefill"]),
             ]
         )
         names = [_OURS.full_name, _TGIS.full_name]
-        health_pb2_grpc.add_HealthServicer_to_server(Health(self._service, names), self._server)
+        health_pb2_grpc.add_HealthServicer_to_server(Health(self._parts.admission, names), self._server)
         reflection.enable_server_reflection([*names, _HEALTH.full_name, reflection.SERVICE_NAME], self._server)
         await self._server.start()
         if self._relay:
@@ -84,7 +86,7 @@ class RpcServer:
         self._batches.expire_after(DRAINING_BATCH_IDLE_SECONDS)
         with suppress(TimeoutError):
             async with asyncio.timeout(grace):
-                await self._service.drain()
+                await self._parts.streams.drain()
                 await _wait_while(lambda: len(self._batches))
                 await asyncio.wait_for(_wait_while(lambda: self._gate.calls_in_flight), _STALLED_READER_S)
         await self._server.stop(_FLUSH_S)
@@ -99,13 +101,6 @@ class RpcServer:
                 f"Cannot listen for gRPC on {_address(hostname, port)}: the port is taken or not allowed. "
                 "Choose another --grpc-port, or 0 for a free one."
             ) from None
-
-
-async def start(service: Service, settings: RouterSettings) -> RpcServer:
-    """Raises StartupError."""
-    server = RpcServer(service, settings)
-    await server.listen()
-    return server
 
 
 async def _wait_while(count: Callable[[], int]) -> None:

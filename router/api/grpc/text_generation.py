@@ -2,23 +2,26 @@
 
 from collections.abc import Iterator
 from datetime import date
-from itertools import islice
+from itertools import chain, islice
 
 from google.protobuf.message import Message
 
 from lockstep.proto import lockstep_pb2 as pb
 from lockstep.proto.release import VERSION
 from lockstep.proto.sampling import Sampling
+from lockstep.router.api.common.content import as_role
 from lockstep.router.api.grpc.gate import COPIES, TOKENS_PER_TURN, Context
-from lockstep.router.chat.conversation import Conversation, render
+from lockstep.router.chat.conversation import Conversation
 from lockstep.router.chat.events import Reasoning, Text
-from lockstep.router.chat.reply import Reply, start_chat
+from lockstep.router.chat.messages import Message as ChatMessage
+from lockstep.router.chat.messages import plain
+from lockstep.router.chat.reply import Chats, Reply, read_replies
 from lockstep.router.errors import InvalidRequest, RequestError
 from lockstep.router.http.bodies import held_bytes, parse_json
 from lockstep.router.limits import MAX_MESSAGES
 from lockstep.router.requests.generation import Generation
+from lockstep.router.requests.parts import Parts
 from lockstep.router.requests.request import DecodedToken, Request
-from lockstep.router.requests.service import Service
 from lockstep.router.requests.ticket import Ticket
 from lockstep.router.text.grammar import Grammar
 
@@ -26,29 +29,31 @@ _ID_BYTES = 40  # a token id as a Python object
 
 
 class TextGeneration:
-    def __init__(self, service: Service) -> None:
-        self._service = service
+    def __init__(self, parts: Parts, chats: Chats) -> None:
+        self._settings, self._info, self._turns, self._catalog = parts.settings, parts.info, parts.turns, parts.catalog
+        self._prompts, self._starter, self._chats = parts.prompts, parts.starter, chats
 
     async def Generate(self, request: pb.GenerateRequest, context: Context, ticket: Ticket) -> None:
         prompt = request.prompt
         ticket.hold.reserve(_ID_BYTES * len(prompt.token_ids.ids))
         asked = _request(tuple(prompt.token_ids.ids) or prompt.text, request.parameters)
-        reply = None
+        replies = []
         if prompt.HasField("chat"):
-            [reply] = await start_chat(self._service, ticket, await self._conversation(prompt.chat, ticket), asked)
+            replies = await self._chats.start(ticket, await self._conversation(prompt.chat, ticket), asked)
         elif prompt.WhichOneof("kind"):
-            await self._service.start(ticket, [asked])
+            await self._starter.start(ticket, [asked])
         else:
             raise InvalidRequest("`prompt` needs one of `text`, `chat` and `token_ids`")
         [generation] = ticket.generations
         scored = generation.prompt_tokens(with_top=True)  # used up by the first message
-        async for [(_, tokens)] in ticket.stream():
-            text, reasoning = _read(reply, tokens) if reply else ("".join([token.released for token in tokens]), None)
+        async for at_hand in read_replies(ticket, replies):
+            _, tokens, told = zip(*at_hand, strict=True)
+            events = list(chain.from_iterable(told))
             response = pb.GenerateResponse(
                 tokens=map(_token, tokens),
-                text=text,
-                reasoning=reasoning,
-                finish=_finish(generation, reply) if tokens[-1].finish_reason else None,
+                text="".join([event.text for event in events if isinstance(event, Text)]),
+                reasoning="".join([event.text for event in events if isinstance(event, Reasoning)]),
+                finish=_finish(generation, replies) if tokens[-1].finish_reason else None,
             )
             count = TOKENS_PER_TURN // (1 + asked.sampling.top_n)
             await self._write(context, ticket, response, "prompt_tokens", map(_token, scored), count)
@@ -57,22 +62,22 @@ class TextGeneration:
         prompt, text = request.prompt, request.prompt.text
         if prompt.HasField("chat"):
             conversation = await self._conversation(prompt.chat, ticket)
-            text = str((await render(self._service, ticket, conversation, Request())).prompt)
+            text = str((await self._chats.render(ticket, conversation, Request())).prompt)
         elif not prompt.HasField("text"):
             raise InvalidRequest("`prompt` must be `text` or `chat` to be tokenized")
-        pieces = await self._service.prompts.tokenize(ticket, text, add_special_tokens=prompt.HasField("text"))
+        pieces = await self._prompts.tokenize(ticket, text, add_special_tokens=prompt.HasField("text"))
         spans = (pb.TokenizeResponse.Span(id=piece.id, start=piece.start, stop=piece.stop) for piece in pieces)
         await self._write(context, ticket, pb.TokenizeResponse(text=text), "tokens", spans, TOKENS_PER_TURN)
 
     async def Info(self, request: pb.InfoRequest, context: Context, ticket: Ticket) -> pb.InfoResponse:
-        service, settings = self._service, self._service.settings
+        settings = self._settings
         return pb.InfoResponse(
             model_id=settings.model.model_id,
             model_sha=settings.model.sha,
             version=VERSION,
-            system_fingerprint=service.fingerprint,
-            max_input_tokens=service.info.max_input_tokens,
-            max_total_tokens=service.info.max_total_tokens,
+            system_fingerprint=self._catalog.fingerprint,
+            max_input_tokens=self._info.max_input_tokens,
+            max_total_tokens=self._info.max_total_tokens,
             max_concurrent_requests=settings.limits.max_concurrent_requests,
             max_stop_sequences=settings.max_stop_sequences,
             max_top_n_tokens=settings.max_top_n_tokens,
@@ -81,7 +86,7 @@ class TextGeneration:
         )
 
     async def _conversation(self, chat: pb.Chat, ticket: Ticket) -> Conversation:
-        await self._service.turns.wait()
+        await self._turns.wait()
         try:
             variables = parse_json(chat.template_kwargs_json.encode() or b"{}")
         except RequestError:
@@ -93,8 +98,7 @@ class TextGeneration:
         except ValueError:
             raise InvalidRequest("`template_date` must be a day, as YYYY-MM-DD") from None
         messages = [
-            {"role": "system" if each.role == "developer" else each.role, "content": each.content}
-            | ({"reasoning_content": each.reasoning} if each.reasoning else {})
+            ChatMessage(as_role(each.role), plain(each.content), each.reasoning or None)
             for each in chat.messages[: MAX_MESSAGES + 1]  # one too many is enough to be refused
         ]
         ticket.hold.reserve(held_bytes([messages, variables]))
@@ -122,7 +126,7 @@ class TextGeneration:
             if not (some := list(islice(items, count))):
                 break
             head = type(head)(**{field: some})
-            await self._service.turns.wait()
+            await self._turns.wait()
         await context.write(b"".join(parts))
         ticket.hold.reserve(-held)
 
@@ -164,14 +168,7 @@ def _token(token: DecodedToken) -> pb.Token:
     return pb.Token(id=token.id, text=token.text, logprob=token.logprob, special=token.special, top=top)
 
 
-def _read(reply: Reply, tokens: list[DecodedToken]) -> tuple[str, str]:
-    """What they add to the answer, and to the thought."""
-    events = [event for token in tokens for event in reply.read(token.released, token.finish_reason)]
-    text = "".join(event.text for event in events if isinstance(event, Text))
-    return text, "".join(event.text for event in events if isinstance(event, Reasoning))
-
-
-def _finish(generation: Generation, reply: Reply | None) -> pb.Finish:
+def _finish(generation: Generation, replies: list[Reply]) -> pb.Finish:
     return pb.Finish(
         reason=f"FINISH_REASON_{generation.finish_reason}".upper(),
         prompt_tokens=len(generation.job.prompt),
@@ -179,5 +176,5 @@ def _finish(generation: Generation, reply: Reply | None) -> pb.Finish:
         cached_tokens=generation.cached_tokens,
         seed=generation.seed,
         system_fingerprint=generation.job.weights.fingerprint,
-        reasoning_tokens=reply.reasoning_tokens if reply else 0,
+        reasoning_tokens=sum(reply.reasoning_tokens for reply in replies),
     )

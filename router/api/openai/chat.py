@@ -11,7 +11,7 @@ from lockstep.router.api.headers import answer_headers, name_ignored, stream_hea
 from lockstep.router.api.openai import replies
 from lockstep.router.api.openai.bodies.chat import ChatRequest
 from lockstep.router.chat.events import Arguments, CallStart, Event, Reasoning, Text
-from lockstep.router.chat.reply import Reply, start_chat
+from lockstep.router.chat.reply import Chats, Reply, read_replies
 from lockstep.router.http import sse
 from lockstep.router.http.routes import Exchange, Route
 from lockstep.router.requests.request import DecodedToken
@@ -19,12 +19,12 @@ from lockstep.router.requests.request import DecodedToken
 _LONG_CHOICE_TOKENS = 1000
 
 
-async def chat_completions(exchange: Exchange, body: ChatRequest) -> web.StreamResponse:
-    service, ticket = exchange.service, exchange.ticket
+async def chat_completions(exchange: Exchange, body: ChatRequest, chats: Chats) -> web.StreamResponse:
+    ticket = exchange.ticket
     ticket.id = f"chatcmpl-{ticket.id}"
     name_ignored(exchange, body.ignored())
-    started = await start_chat(service, ticket, body.to_conversation(), body.to_request(service.settings, service.info))
-    scores = Logprobs(service.tokenizer, body.top_logprobs or 0, bool(body.return_tokens_as_token_ids))
+    started = await chats.start(ticket, body.to_conversation(), body.to_request(exchange.settings, exchange.info))
+    scores = Logprobs(exchange.tokenizer, body.top_logprobs or 0, bool(body.return_tokens_as_token_ids))
     choices = [_ChatChoice(reply, body, scores) for reply in started]
     kind = "chat.completion.chunk" if body.stream else "chat.completion"
     head = replies.envelope(exchange, kind)
@@ -39,14 +39,14 @@ async def chat_completions(exchange: Exchange, body: ChatRequest) -> web.StreamR
         answers = []
         for choice, generation in zip(choices, generations, strict=True):
             if generation.index and generation.generated_tokens > _LONG_CHOICE_TOKENS:
-                await service.turns.wait()
+                await exchange.turns.wait()
             answers.append(choice.whole())
         whole = {**head, "choices": answers, "usage": _usage(started), **scored}
         return await exchange.answer(whole, answer_headers(exchange, generations))
 
-    def frames(ready: list[tuple[int, list[DecodedToken]]]) -> Iterator[bytes]:
-        for index, tokens in ready:
-            for choice in choices[index].chunks(tokens):
+    def frames(tokens: Iterable[tuple[int, DecodedToken, list[Event]]]) -> Iterator[bytes]:
+        for index, token, events in tokens:
+            for choice in choices[index].chunks(token, events):
                 chunk = {**head, "choices": (choice,)}
                 if body.continuous_usage:
                     chunk["usage"] = _usage([started[index]])
@@ -58,11 +58,11 @@ async def chat_completions(exchange: Exchange, body: ChatRequest) -> web.StreamR
 
     async def rounds() -> AsyncGenerator[Iterable[bytes], None]:
         unopened = choices if len(choices) > 1 else []  # the `openai` client needs them to appear in order
-        async for ready in ticket.stream():
+        async for tokens in read_replies(ticket, started):
             if unopened:
                 yield [sse.frame({**head, "choices": (choice.opening({"content": ""}),)}) for choice in unopened]
                 unopened = []
-            yield frames(ready)
+            yield frames(tokens)
         yield replies.closing_frames(head, _usage(started) if body.include_usage else None)
 
     return await exchange.stream(rounds(), stream_headers(exchange, ticket.generations))
@@ -95,24 +95,23 @@ class _ChatChoice:
         details = self._details(generation.tokens(with_top=True), generation.tokens(), finish_reason)
         return {**details, "message": {"role": "assistant", "content": no_text, **message}}
 
-    def chunks(self, tokens: Iterable[DecodedToken]) -> Iterator[replies.ChatChunkChoice]:
+    def chunks(self, token: DecodedToken, events: list[Event]) -> Iterator[replies.ChatChunkChoice]:
         """One for each token, except that the tokens that frame a call wait for one that says something.
 
         Loops written for TGI read `content` from every chunk of a text, and `tool_calls[0]` from every chunk of a call.
         """
-        for token in tokens:
-            delta, finish_reason = self._translate(self._reply.read(token.released, token.finish_reason))
-            self._unsent.append(token)
-            if not delta and not finish_reason and self._reply.may_call:
-                continue
-            if "tool_calls" not in delta and self._last_call is None:
-                delta.setdefault("content", "")
-            elif not delta and self._last_call is not None:
-                delta["tool_calls"] = [{"index": self._last_call, "function": {"arguments": ""}}]
-            if not self._opened:
-                yield self.opening(delta)
-            sent, self._unsent = self._unsent, []
-            yield {**self._details(sent, sent, finish_reason), "delta": delta}
+        delta, finish_reason = self._translate(events)
+        self._unsent.append(token)
+        if not delta and not finish_reason and self._reply.may_call:
+            return
+        if "tool_calls" not in delta and self._last_call is None:
+            delta.setdefault("content", "")
+        elif not delta and self._last_call is not None:
+            delta["tool_calls"] = [{"index": self._last_call, "function": {"arguments": ""}}]
+        if not self._opened:
+            yield self.opening(delta)
+        sent, self._unsent = self._unsent, []
+        yield {**self._details(sent, sent, finish_reason), "delta": delta}
 
     def opening(self, first: replies.AssistantMessage) -> replies.ChatChunkChoice:
         self._opened = True

@@ -16,24 +16,25 @@ from lockstep.router.http import sse
 from lockstep.router.http.routes import Exchange, Route
 from lockstep.router.requests.generation import Generation, ranked
 from lockstep.router.requests.request import DecodedToken, FinishReason
+from lockstep.router.requests.starter import Starter
 from lockstep.router.text.detokenizer import decode
 from lockstep.router.text.tokenizer import Tokenizer
 
 Reading = Callable[[bool], Iterable[DecodedToken]]  # the same tokens at each call; told whether `top` is needed
 
 
-async def completions(exchange: Exchange, body: CompletionRequest) -> web.StreamResponse:
-    service, ticket = exchange.service, exchange.ticket
+async def completions(exchange: Exchange, body: CompletionRequest, starter: Starter) -> web.StreamResponse:
+    ticket = exchange.ticket
     ticket.id = f"cmpl-{ticket.id}"
-    requests = body.to_requests(service.settings, service.info)
+    requests = body.to_requests(exchange.settings, exchange.info)
     name_ignored(exchange, body.ignored())
-    generations = await service.start(ticket, requests)
+    generations = await starter.start(ticket, requests)
     head = replies.envelope(exchange, "text_completion")
-    as_text = cache(lambda prompt: prompt if isinstance(prompt, str) else decode(service.tokenizer, prompt))
+    as_text = cache(lambda prompt: prompt if isinstance(prompt, str) else decode(exchange.tokenizer, prompt))
 
     def choice(index: int, generation: Generation) -> _CompletionChoice:
         echo = as_text(generation.request.prompt) if body.echo else None
-        return _CompletionChoice(index, body, service.tokenizer, generation, echo)
+        return _CompletionChoice(index, body, exchange.tokenizer, generation, echo)
 
     if not body.stream:
         kept = _best(await ticket.finished(), requests[0].choices, body.n or 1)
@@ -43,15 +44,15 @@ async def completions(exchange: Exchange, body: CompletionRequest) -> web.Stream
 
     choices = [choice(index, each) for index, each in enumerate(generations)]
 
-    def frames(ready: list[tuple[int, list[DecodedToken]]]) -> Iterator[bytes]:
+    def frames(ready: Iterable[tuple[int, Iterable[DecodedToken | None]]]) -> Iterator[bytes]:
         for index, tokens in ready:
             for token in tokens:
                 with_prompt = not choices[index].opened and (
                     body.echo or body.return_token_ids or body.prompt_logprobs is not None
                 )
-                chunk = {**head, "choices": (choices[index].chunk(token),)}
+                chunk = {**head, "choices": (choices[index].chunk(token) if token else choices[index].whole(),)}
                 # TGI's clients look for it in a choice's last chunk.
-                if (token.finish_reason and not body.include_usage) or body.continuous_usage:
+                if ((not token or token.finish_reason) and not body.include_usage) or body.continuous_usage:
                     chunk["usage"] = usage([generations[index]])
                 if with_prompt:
                     yield from sse.frame_parts(chunk)
@@ -61,6 +62,8 @@ async def completions(exchange: Exchange, body: CompletionRequest) -> web.Stream
     async def rounds() -> AsyncGenerator[Iterable[bytes], None]:
         async for ready in ticket.stream():
             yield frames(ready)
+        if requests[0].kind == "score":  # then a choice is one chunk, with no token
+            yield frames((index, [None]) for index in range(len(choices)))
         yield replies.closing_frames(head, usage(generations) if body.include_usage else None)
 
     return await exchange.stream(rounds(), stream_headers(exchange, generations))
@@ -98,8 +101,6 @@ class _CompletionChoice:
         return self._render(token.released, lambda _: (token,), token.finish_reason)
 
     def _render(self, text: str, output: Reading, finish_reason: FinishReason | None) -> replies.CompletionChoice:
-        if self._generation.request.prompt_only:
-            text, output = "", lambda _: ()
         first, self.opened = not self.opened, True
         echo = self._echo if first else None
         choice: replies.CompletionChoice = {

@@ -6,24 +6,24 @@ from lockstep.router.api.errors import OPENAI_ERRORS
 from lockstep.router.api.openai.replies import Model, ModelList
 from lockstep.router.errors import HttpError
 from lockstep.router.http.routes import Exchange, Route
-from lockstep.router.requests.service import Service
+from lockstep.router.requests.catalog import Catalog
 
 
-async def list_models(exchange: Exchange) -> web.StreamResponse:
-    return await exchange.answer(ModelList(object="list", data=list(_served(exchange.service).values())))
+async def list_models(exchange: Exchange, catalog: Catalog) -> web.StreamResponse:
+    return await exchange.answer(ModelList(object="list", data=list(_served(exchange, catalog).values())))
 
 
-async def get_model(exchange: Exchange, id: str) -> web.StreamResponse:
-    if id not in (served := _served(exchange.service)):
+async def get_model(exchange: Exchange, id: str, catalog: Catalog) -> web.StreamResponse:
+    if id not in (served := _served(exchange, catalog)):
         raise HttpError(404, f"There is no such model: this server has {', '.join(served)}", "not_found")
     return await exchange.answer(served[id])
 
 
-def _served(service: Service) -> dict[str, Model]:
-    base, length = service.settings.model.model_id, service.info.max_total_tokens
+def _served(exchange: Exchange, catalog: Catalog) -> dict[str, Model]:
+    base, length = exchange.settings.model.model_id, exchange.info.max_total_tokens
     served = {}
-    for name, slot in {base: 0, **service.catalog.adapters}.items():
-        fingerprint = service.catalog.weights(slot).fingerprint
+    for name, slot in {base: 0, **catalog.adapters}.items():
+        fingerprint = catalog.weights(slot).fingerprint
         served[name] = Model(
             id=name, object="model", created=0, owned_by=base, max_model_len=length, system_fingerprint=fingerprint
         )

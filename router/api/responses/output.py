@@ -23,7 +23,7 @@ class Output:
         self._blocks = blocks
         self._generation = blocks.reply.generation
         self._settings = _settings(exchange, body)
-        self._scores = Logprobs(exchange.service.tokenizer, body.top_logprobs or 0) if body.with_logprobs else None
+        self._scores = Logprobs(exchange.tokenizer, body.top_logprobs or 0) if body.with_logprobs else None
         self._tools = {
             tool_prefix(namespace) + tool.name: (namespace, tool.name) for namespace, tool in body.functions()
         }

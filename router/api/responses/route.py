@@ -13,7 +13,7 @@ from lockstep.router.api.headers import answer_headers, name_ignored, stream_hea
 from lockstep.router.api.responses import replies
 from lockstep.router.api.responses.body import ResponseRequest
 from lockstep.router.api.responses.output import Output
-from lockstep.router.chat.reply import start_chat
+from lockstep.router.chat.reply import Chats
 from lockstep.router.errors import RequestError
 from lockstep.router.http import sse
 from lockstep.router.http.routes import Exchange, Route
@@ -21,11 +21,11 @@ from lockstep.router.http.routes import Exchange, Route
 _TEXT_EVENTS = {"reasoning": "response.reasoning_text", "text": "response.output_text"}
 
 
-async def create_response(exchange: Exchange, body: ResponseRequest) -> web.StreamResponse:
-    service, ticket = exchange.service, exchange.ticket
+async def create_response(exchange: Exchange, body: ResponseRequest, chats: Chats) -> web.StreamResponse:
+    ticket = exchange.ticket
     ticket.id = f"resp_{ticket.id}"
     name_ignored(exchange, body.ignored())
-    [reply] = await start_chat(service, ticket, body.to_conversation(), body.to_request(service.settings))
+    [reply] = await chats.start(ticket, body.to_conversation(), body.to_request(exchange.settings))
     blocks = Blocks(reply)
     output = Output(exchange, body, blocks)
 

@@ -1,4 +1,4 @@
-"""TGI's request bodies, and how they translate. Limits that depend on flags or the model are the service's to check."""
+"""TGI's request bodies, and how they translate. Limits that depend on flags or the model are admission's to check."""
 
 from typing import Annotated
 

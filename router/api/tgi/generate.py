@@ -10,15 +10,16 @@ from lockstep.router.api.tgi.bodies import CompatGenerateRequest, GenerateReques
 from lockstep.router.api.tgi.replies import GenerateResponse, StreamResponse
 from lockstep.router.http.routes import Exchange, Route
 from lockstep.router.requests.generation import ranked
+from lockstep.router.requests.starter import Starter
 
 
-async def generate(exchange: Exchange, body: GenerateRequest) -> web.StreamResponse:
-    return await exchange.answer(*await _answer(exchange, body))
+async def generate(exchange: Exchange, body: GenerateRequest, starter: Starter) -> web.StreamResponse:
+    return await exchange.answer(*await _answer(exchange, body, starter))
 
 
-async def generate_stream(exchange: Exchange, body: GenerateRequest) -> web.StreamResponse:
-    service, ticket = exchange.service, exchange.ticket
-    (generation,) = await service.start(ticket, [body.to_request(service.settings.max_best_of, streamed=True)])
+async def generate_stream(exchange: Exchange, body: GenerateRequest, starter: Starter) -> web.StreamResponse:
+    ticket = exchange.ticket
+    (generation,) = await starter.start(ticket, [body.to_request(exchange.settings.max_best_of, streamed=True)])
 
     async def rounds() -> AsyncGenerator[Iterable[bytes], None]:
         async for [(_, tokens)] in ticket.stream():
@@ -27,17 +28,19 @@ async def generate_stream(exchange: Exchange, body: GenerateRequest) -> web.Stre
     return await exchange.stream(rounds(), stream_headers(exchange, [generation]))
 
 
-async def compat_generate(exchange: Exchange, body: CompatGenerateRequest) -> web.StreamResponse:
+async def compat_generate(exchange: Exchange, body: CompatGenerateRequest, starter: Starter) -> web.StreamResponse:
     if body.parameters.return_full_text is None:
-        body.parameters.return_full_text = exchange.service.settings.model.pipeline_tag in (None, "text-generation")
+        body.parameters.return_full_text = exchange.settings.model.pipeline_tag in (None, "text-generation")
     if body.stream:
-        return await generate_stream(exchange, body)
-    response, headers = await _answer(exchange, body)
+        return await generate_stream(exchange, body, starter)
+    response, headers = await _answer(exchange, body, starter)
     return await exchange.answer([response], headers)
 
 
-async def _answer(exchange: Exchange, body: GenerateRequest) -> tuple[GenerateResponse, dict[str, str]]:
-    await exchange.service.start(exchange.ticket, [body.to_request(exchange.service.settings.max_best_of)])
+async def _answer(
+    exchange: Exchange, body: GenerateRequest, starter: Starter
+) -> tuple[GenerateResponse, dict[str, str]]:
+    await starter.start(exchange.ticket, [body.to_request(exchange.settings.max_best_of)])
     candidates = ranked(await exchange.ticket.finished())
     return replies.whole(candidates, body.parameters, body.prefix), answer_headers(exchange, candidates[:1])
 

@@ -7,6 +7,8 @@ from lockstep.proto.release import VERSION, commit
 from lockstep.router.errors import Unavailable
 from lockstep.router.http.routes import Exchange, Route
 from lockstep.router.observability.metrics import CONTENT_TYPE, Metrics
+from lockstep.router.requests.admission import Admission
+from lockstep.router.requests.catalog import Catalog
 
 
 class Info(TypedDict):
@@ -38,36 +40,35 @@ class Info(TypedDict):
     max_batch_size: int
 
 
-async def health(exchange: Exchange) -> web.Response:
-    paused = exchange.service.catalog.paused
+async def health(exchange: Exchange, admission: Admission, catalog: Catalog) -> web.Response:
+    paused = catalog.paused
     if paused.abandoned:
         raise Unavailable("paused, and no trainer is calling; POST /resume")
-    if not exchange.service.healthy:
+    if not admission.healthy:
         raise Unavailable("unhealthy")
     return exchange.respond(b"paused" if paused.active else b"", "text/plain")
 
 
-async def info(exchange: Exchange) -> web.StreamResponse:
-    service = exchange.service
-    settings, shards = service.settings, service.info
+async def info(exchange: Exchange, catalog: Catalog) -> web.StreamResponse:
+    settings, shards = exchange.settings, exchange.info
     return await exchange.answer(
         Info(
             model_id=settings.model.model_id,
             model_sha=settings.model.sha,
             model_pipeline_tag=settings.model.pipeline_tag,
-            max_concurrent_requests=service.settings.limits.max_concurrent_requests,
+            max_concurrent_requests=settings.limits.max_concurrent_requests,
             max_best_of=settings.max_best_of,
             max_stop_sequences=settings.max_stop_sequences,
-            max_input_tokens=service.info.max_input_tokens,
-            max_total_tokens=service.info.max_total_tokens,
+            max_input_tokens=shards.max_input_tokens,
+            max_total_tokens=shards.max_total_tokens,
             validation_workers=settings.validation_workers,
             max_client_batch_size=settings.max_client_batch_size,
             router="text-generation-router",
             version=VERSION,
             sha=commit(),
             docker_label=settings.docker_label,
-            system_fingerprint=service.fingerprint,
-            identity=service.catalog.weights().identity.parts(),
+            system_fingerprint=catalog.fingerprint,
+            identity=catalog.weights().identity.parts(),
             model_dtype=shards.dtype,
             model_device_type=shards.device_type,
             model_device_name=shards.device_name,

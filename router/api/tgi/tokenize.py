@@ -5,6 +5,7 @@ from typing_extensions import TypedDict
 
 from lockstep.router.api.tgi.bodies import DetokenizeRequest, GenerateRequest
 from lockstep.router.http.routes import Exchange, Route
+from lockstep.router.requests.prompts import Prompts
 from lockstep.router.text.tokenizer import Piece
 
 
@@ -12,16 +13,12 @@ class DetokenizeResponse(TypedDict):
     prompt: str
 
 
-async def tokenize(exchange: Exchange, body: GenerateRequest) -> web.StreamResponse:
-    return await exchange.answer(
-        await exchange.service.prompts.tokenize(exchange.ticket, body.inputs, add_special_tokens=True)
-    )
+async def tokenize(exchange: Exchange, body: GenerateRequest, prompts: Prompts) -> web.StreamResponse:
+    return await exchange.answer(await prompts.tokenize(exchange.ticket, body.inputs, add_special_tokens=True))
 
 
-async def detokenize(exchange: Exchange, body: DetokenizeRequest) -> web.StreamResponse:
-    return await exchange.answer(
-        DetokenizeResponse(prompt=await exchange.service.prompts.detokenize(exchange.ticket, body.tokens))
-    )
+async def detokenize(exchange: Exchange, body: DetokenizeRequest, prompts: Prompts) -> web.StreamResponse:
+    return await exchange.answer(DetokenizeResponse(prompt=await prompts.detokenize(exchange.ticket, body.tokens)))
 
 
 ROUTES = (

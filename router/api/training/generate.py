@@ -20,6 +20,7 @@ from lockstep.router.http import sse
 from lockstep.router.http.bodies import Body, Items, optional
 from lockstep.router.http.routes import Exchange, Route
 from lockstep.router.requests.request import DecodedToken, FinishReason, Request
+from lockstep.router.requests.starter import Starter
 
 
 class SamplingParams(CommonRequest):
@@ -53,17 +54,17 @@ class TokensAnswer(TypedDict):
     usage: NotRequired[Usage]
 
 
-async def generate(exchange: Exchange, body: TokensRequest) -> web.StreamResponse:
-    service, ticket, given = exchange.service, exchange.ticket, body.sampling_params
+async def generate(exchange: Exchange, body: TokensRequest, starter: Starter) -> web.StreamResponse:
+    ticket, given = exchange.ticket, body.sampling_params
     name_ignored(exchange, [*given.ignored(), *["priority"] * bool(body.priority)])
     request = replace(
-        given.to_request(service.settings, service.info),
+        given.to_request(exchange.settings, exchange.info),
         prompt=tuple(body.token_ids),
         model=body.model or given.model,
         cache_salt=body.cache_salt or given.cache_salt,
     )
-    generations = await service.start(ticket, [request])
-    scores = Logprobs(service.tokenizer, given.logprobs or 0, named_by_id=True)
+    generations = await starter.start(ticket, [request])
+    scores = Logprobs(exchange.tokenizer, given.logprobs or 0, named_by_id=True)
     head = {"request_id": body.request_id or ticket.id, "system_fingerprint": ticket.fingerprint, "seed": ticket.seed}
     scored = {}  # goes into the answer, or its first chunk
     if given.prompt_logprobs is not None:

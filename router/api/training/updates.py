@@ -9,6 +9,7 @@ from typing_extensions import TypedDict
 from lockstep.router.api.errors import OPENAI_ERRORS
 from lockstep.router.http.bodies import Body
 from lockstep.router.http.routes import Exchange, Route
+from lockstep.router.requests.catalog import Catalog
 
 Folder = Annotated[
     str,
@@ -33,36 +34,33 @@ class Done(TypedDict):
     system_fingerprint: str  # of the adapter that was loaded, or else of the model
 
 
-async def load_adapter(exchange: Exchange, body: NewAdapter) -> web.StreamResponse:
-    catalog = exchange.service.catalog
+async def load_adapter(exchange: Exchange, body: NewAdapter, catalog: Catalog) -> web.StreamResponse:
     await catalog.load_adapter(body.lora_name, body.lora_path)
-    return await _done(exchange, catalog.adapters.get(body.lora_name, 0))
+    return await _done(exchange, catalog, catalog.adapters.get(body.lora_name, 0))
 
 
-async def unload_adapter(exchange: Exchange, body: NamedAdapter) -> web.StreamResponse:
-    await exchange.service.catalog.unload_adapter(body.lora_name)
-    return await _done(exchange)
+async def unload_adapter(exchange: Exchange, body: NamedAdapter, catalog: Catalog) -> web.StreamResponse:
+    await catalog.unload_adapter(body.lora_name)
+    return await _done(exchange, catalog)
 
 
-async def update_weights(exchange: Exchange, body: NewWeights) -> web.StreamResponse:
-    await exchange.service.catalog.update_weights(body.weight_dir)
-    return await _done(exchange)
+async def update_weights(exchange: Exchange, body: NewWeights, catalog: Catalog) -> web.StreamResponse:
+    await catalog.update_weights(body.weight_dir)
+    return await _done(exchange, catalog)
 
 
-async def pause(exchange: Exchange) -> web.StreamResponse:
-    await exchange.service.catalog.pause()
-    return await _done(exchange)
+async def pause(exchange: Exchange, catalog: Catalog) -> web.StreamResponse:
+    await catalog.pause()
+    return await _done(exchange, catalog)
 
 
-async def resume(exchange: Exchange) -> web.StreamResponse:
-    exchange.service.catalog.resume()
-    return await _done(exchange)
+async def resume(exchange: Exchange, catalog: Catalog) -> web.StreamResponse:
+    catalog.resume()
+    return await _done(exchange, catalog)
 
 
-async def _done(exchange: Exchange, slot: int = 0) -> web.StreamResponse:
-    return await exchange.answer(
-        Done(status="ok", system_fingerprint=exchange.service.catalog.weights(slot).fingerprint)
-    )
+async def _done(exchange: Exchange, catalog: Catalog, slot: int = 0) -> web.StreamResponse:
+    return await exchange.answer(Done(status="ok", system_fingerprint=catalog.weights(slot).fingerprint))
 
 
 ROUTES = tuple(

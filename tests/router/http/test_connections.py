@@ -24,9 +24,8 @@ from lockstep.router.http.routes import BEARER, ErrorShape, KeyHeader, Route
 from lockstep.router.limits import MAX_HEADER_BYTES
 from lockstep.router.observability.metrics import Metrics
 from lockstep.router.observability.reporter import Reporter
-from lockstep.router.requests.memory_budget import MemoryBudget
-from lockstep.router.requests.service import Service
-from tests.router.requests.test_service import INFO
+from lockstep.router.requests.parts import Parts
+from tests.router.requests.rig import INFO
 from tests.support import raw_http
 from tests.support.server import TIMEOUT_S, wait_until
 
@@ -125,11 +124,11 @@ def serve():
     async def start(budget_bytes=8 << 20, api_keys=(), **bounds):
         site = Site()
         settings = RouterSettings(instance_id="test", model=ModelSettings(model_id="test", path=""), api_keys=api_keys)
-        with mock.patch("lockstep.router.requests.service.GrammarCompiler"):
-            service = Service(settings, mock.Mock(digest=""), mock.Mock(), INFO, Reporter(site.metrics))
-        service.budget = MemoryBudget(budget_bytes)
-        dispatcher = Dispatcher(site.routes(), TGI_ERRORS, service, site.metrics)
-        connections = Connections(ConnectionLimits(sweep_s=0.02, **bounds), service.budget, site.metrics)
+        with mock.patch("lockstep.router.requests.parts.GrammarCompiler"):
+            parts = Parts(settings, mock.Mock(digest=""), mock.Mock(), INFO, Reporter(site.metrics))
+        parts.budget.limit_bytes = budget_bytes
+        dispatcher = Dispatcher(site.routes(), TGI_ERRORS, parts, site.metrics)
+        connections = Connections(ConnectionLimits(sweep_s=0.02, **bounds), parts.budget, site.metrics)
         listener = await loop.create_server(connections.factory(dispatcher.handle), "127.0.0.1", 0)
         cleanup.callback(connections.close)
         cleanup.callback(listener.close)

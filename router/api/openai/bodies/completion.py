@@ -30,12 +30,12 @@ class CompletionRequest(CommonRequest):
         """One for each prompt."""
         prompts = self._prompts(settings.max_client_batch_size)
         top_n = checked_top_n("logprobs", self.logprobs, settings)
-        request = self._request(settings, info, 1 if self.max_tokens == 0 else self.max_tokens, top_n)
+        request = self._request(settings, info, self.max_tokens, top_n)
         request = replace(
             request,
             choices=self._tries(settings.max_best_of),
             prompt_logprobs=request.prompt_logprobs or (bool(self.echo) and self.logprobs is not None),
-            prompt_only=self.max_tokens == 0,
+            kind="score" if self.max_tokens == 0 else "generate",
         )
         return [replace(request, prompt=prompt if isinstance(prompt, str) else tuple(prompt)) for prompt in prompts]
 

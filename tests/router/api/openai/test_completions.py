@@ -102,6 +102,15 @@ def test_scoring_a_text_gives_the_logprobs_that_sampling_it_gave(tiny, complete)
     assert (reply.usage.prompt_tokens, reply.usage.completion_tokens) == (12, 0)
 
 
+@pytest.mark.parametrize("prompt", [PROMPT, [7]])
+def test_a_scored_prompt_streams_as_one_chunk_for_each_choice(complete, prompt):
+    options = {"max_tokens": 0, "echo": True, "logprobs": 1, "temperature": 1, "seed": 3, "n": 2}
+    chunks = list(complete(prompt, **options, stream=True))
+    assert [chunk.choices[0] for chunk in chunks] == complete(prompt, **options).choices
+    assert [(chunk.choices[0].finish_reason, chunk.usage.completion_tokens) for chunk in chunks] == [("length", 0)] * 2
+    assert len(complete(prompt, **options | {"n": 1}, best_of=2).choices) == 1
+
+
 def test_logprobs_name_each_token_and_its_place(complete):
     choice = complete("Say:", echo=True, logprobs=1, max_tokens=30, extra=forced(" one two")).choices[0]
     scores = choice.logprobs
