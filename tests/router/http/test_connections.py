@@ -125,7 +125,7 @@ def serve():
         site = Site()
         settings = RouterSettings(instance_id="test", model=ModelSettings(model_id="test", path=""), api_keys=api_keys)
         with mock.patch("lockstep.router.requests.parts.GrammarCompiler"):
-            parts = Parts(settings, mock.Mock(digest=""), mock.Mock(), INFO, Reporter(site.metrics))
+            parts = Parts(settings, mock.Mock(identity=INFO.identity), mock.Mock(), INFO, Reporter(site.metrics))
         parts.budget.limit_bytes = budget_bytes
         dispatcher = Dispatcher(site.routes(), TGI_ERRORS, parts, site.metrics)
         connections = Connections(ConnectionLimits(sweep_s=0.02, **bounds), parts.budget, site.metrics)
