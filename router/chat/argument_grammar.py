@@ -9,11 +9,11 @@ from typing import Any
 
 from lockstep.router.chat.formats import BARE_KEY_PATTERN, JSON, Notation, to_json, write_key, write_value
 from lockstep.router.chat.lark import ANYTHING, Lark, either
-from lockstep.router.chat.parameters import TYPES, Parameters, constants_of, properties_of, type_of
+from lockstep.router.chat.parameters import TYPES, Parameters, constants_of, type_of
 from lockstep.router.chat.tools import OfferedTool
 from lockstep.router.text.grammar import Grammar
 from lockstep.router.text.grammar.counts import loosen_lengths
-from lockstep.router.text.grammar.references import Schema, bundle
+from lockstep.router.text.grammar.references import Schema, bundle, properties_of
 
 _MOST_UNORDERED_KEYS = 64  # a rule's parameter has a bit for each
 _MOST_SPELT_CHOICES = 256  # a wider union is far shorter as a schema
@@ -51,7 +51,7 @@ class ArgumentGrammar:
         for name, schema, its_notation in self._unwritten:
             self._lark.add(f"{name}: {self._union(schema, its_notation)}")
         if parameters.follows_references:
-            self._forbid_forcing()
+            self._lark.forces_text = False
         self._lark.steps = parameters.steps
         self._lark.relaxed |= parameters.merges_one_of
         return arguments
@@ -162,7 +162,7 @@ class ArgumentGrammar:
         if most == 0 or items is False:
             return '"[" "]"'
         if least > 1:
-            self._forbid_forcing()
+            self._lark.forces_text = False
         item = self._value(_ANY if "prefixItems" in schema else items, notation)
         count = f"{{{max(least - 1, 0)},{'' if most is None else most - 1}}}"
         more = "" if most == 1 else f"({self._lark.spell(notation.separator)} {item}){count}"
@@ -217,10 +217,6 @@ class ArgumentGrammar:
             raise self._parameters.refusal(
                 f"`{left[0]}` cannot be enforced in this model's call syntax; remove it, or turn `strict` off"
             )
-
-    def _forbid_forcing(self) -> None:
-        """Repetitions within repetitions could make llguidance write out a text of any length."""
-        self._lark.forces_text = False
 
 
 def _is_container(schema: Schema) -> bool:

@@ -19,11 +19,7 @@ class Tags:
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self.ids = {text: token_id for token_id, text in tokenizer.added_tokens.items()}
-        self._ordinary = sorted(
-            token_id
-            for token_id, text in tokenizer.added_tokens.items()
-            if text[0] == "<" and text[-1] == ">" and token_id not in tokenizer.special_ids
-        )
+        self._ordinary = sorted(tokenizer.tag_ids - tokenizer.special_ids)
         self._in_text: dict[Spellings, str] = {}
 
     def split(self, syntax: str) -> list[str | int]:
@@ -52,7 +48,8 @@ class Lark:
     spelt marker does like free text, it must be one terminal from its first character on."""
 
     def __init__(self, tags: Tags) -> None:
-        self.forces_text = True  # llguidance may write out what alone can follow
+        # llguidance may write out what alone can follow. Repetitions within repetitions could make that of any length.
+        self.forces_text = True
         self.relaxed = False  # it allows more than the schemas that it is written from
         self.steps = 0  # taken through those schemas
         self._tags = tags

@@ -1,11 +1,10 @@
 """Reads a tool's JSON schema, for the grammar and the parser of its arguments."""
 
-from collections.abc import Mapping
 from typing import Any
 
 from lockstep.router.chat.tools import OfferedTool
 from lockstep.router.errors import ToolError
-from lockstep.router.text.grammar.references import Schema, resolve
+from lockstep.router.text.grammar.references import Schema, properties_of, resolve
 
 TYPES = ("string", "object", "array", "number", "boolean", "null")
 _NUMBER_KEYWORDS = {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"}
@@ -101,11 +100,6 @@ class Parameters:
         self.merges_one_of |= keyword == "oneOf"
         union = keyword == "anyOf" or (keyword == "oneOf" and not self.tool.strict)
         return value if union or (keyword == "allOf" and len(value) == 1) else None
-
-
-def properties_of(schema: Mapping[str, Any]) -> Schema:
-    properties = schema.get("properties")
-    return properties if isinstance(properties, dict) else {}
 
 
 def constants_of(schema: Schema) -> list[Any] | None:

@@ -7,6 +7,8 @@ import re
 from collections.abc import Callable, Generator, Sequence
 from typing import TypeVar
 
+from lockstep.router.text.stops import partial_match
+
 Result = TypeVar("Result")
 Reading = Generator[None, None, Result]
 
@@ -72,7 +74,7 @@ class Scanner:
             found = [(start, marker) for marker in markers if (start := text.find(marker)) >= 0]
             start, marker = min(found) if found else (len(text), "")
             if not (marker or self.ended):
-                start = min((_partial_start(text, each) for each in markers), default=start)
+                start = min((partial_match(text, each) for each in markers), default=start)
             certain = text[:start].rstrip() if trim and (marker or not self.ended) else text[:start]
             if certain:
                 give(certain)
@@ -80,11 +82,3 @@ class Scanner:
             if marker or self.ended:
                 return marker
             yield
-
-
-def _partial_start(text: str, marker: str) -> int:
-    """Where the longest end of the text that begins the marker starts."""
-    start = text.find(marker[0], max(len(text) - len(marker), 0))
-    while start >= 0 and not marker.startswith(text[start:]):
-        start = text.find(marker[0], start + 1)
-    return start if start >= 0 else len(text)

@@ -118,9 +118,11 @@ def held_bytes(body: object) -> int:
         containers = [each for each in level if type(each) not in _SCALARS]
         level = []
         for each in containers:
-            if isinstance(each, dict):
+            if isinstance(each, tuple):  # a record, whose empty fields are shared
+                level += filter(None, each)
+            elif isinstance(each, dict):
                 level += (*each, *each.values())
-            elif isinstance(each, list | tuple):
+            elif isinstance(each, list):
                 level += each
             elif isinstance(each, BaseModel):  # its fields' names are shared
                 total += sys.getsizeof(vars(each)) + sys.getsizeof(each.model_fields_set)

@@ -37,8 +37,11 @@ class Renderer:
         """The text, and the arrays of where the template's control tokens start and stop in it."""
         try:
             return self._compile(source).render(variables, day, max_chars)
+        except jinja2.TemplateSyntaxError as error:
+            message = f"the model's chat template is invalid at line {error.lineno}: {error.message}"
         except jinja2.TemplateError as error:
-            raise jinja2.TemplateError(MARKS.sub("", str(error))) from None
+            message = str(error)
+        raise jinja2.TemplateError(MARKS.sub("", message))
 
 
 class _Template:
@@ -47,14 +50,9 @@ class _Template:
         environment.filters["tojson"] = _to_json
         environment.globals["raise_exception"] = _raise_exception
         self._source, self._control = source, control
-        try:
-            tree = environment.parse(source)
-            self._named = _mark_literals(tree, control)
-            self._template = environment.from_string(tree)
-        except jinja2.TemplateSyntaxError as error:
-            raise jinja2.TemplateError(
-                f"the model's chat template is invalid at line {error.lineno}: {error.message}"
-            ) from None
+        tree = environment.parse(source)
+        self._named = _mark_literals(tree, control)
+        self._template = environment.from_string(tree)
 
     def render(self, variables: dict[str, Any], day: date, max_chars: int) -> tuple[str, bytes, bytes]:
         parts, marks, size = [], [], 0

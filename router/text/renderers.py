@@ -2,7 +2,6 @@
 
 import asyncio
 import threading
-from array import array
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from datetime import date
@@ -61,8 +60,7 @@ class Renderers:
             sandbox = self._freed.wait_for(lambda: [each for each in choices if each in self._free])[0]
             self._free.remove(sandbox)
         try:
-            text, starts, stops = sandbox.send(message)
-            return Prompt(text, array("I", starts), array("I", stops))
+            return Prompt(*sandbox.send(message))
         finally:
             with self._freed:
                 self._free.add(sandbox)

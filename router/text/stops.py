@@ -29,7 +29,7 @@ class StopMatcher:
         if matches := [(start, stop) for stop in self._stops if (start := text.find(stop)) >= 0]:
             start, self.match = min(matches)
             return self._release(start)
-        return self._release(min(_partial_match(text, stop) for stop in self._stops))
+        return self._release(min(partial_match(text, stop) for stop in self._stops))
 
     def flush(self) -> str:
         """What was held back, once the text has ended."""
@@ -44,7 +44,7 @@ class StopMatcher:
         return released
 
 
-def _partial_match(text: str, stop: str) -> int:
+def partial_match(text: str, stop: str) -> int:
     """Where the longest end of `text` that begins `stop` starts."""
     start = text.find(stop[0], max(len(text) - len(stop), 0))
     while start >= 0 and not stop.startswith(text[start:]):

@@ -5,7 +5,8 @@ from array import array
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Container, Iterable, Iterator
 from dataclasses import dataclass
-from typing import TypeVar, cast
+from itertools import compress
+from typing import TypeVar
 
 import tokenizers
 
@@ -79,6 +80,7 @@ class Tokenizer:
         self.eos_ids = eos_ids
         self.added_tokens: dict[int, str] = {token_id: token.content for token_id, token in added.items()}
         self.special_ids = eos_ids | {token_id for token_id, token in added.items() if token.special}
+        self.tag_ids = {token_id for token_id, text in self.added_tokens.items() if text[0] == "<" and text[-1] == ">"}
         self.token_bytes: dict[int, bytes] = _Table(self.bytes_of)
         self.token_text: dict[int, str | None] = _Table(self._text_of)  # None where the bytes are no whole characters
 
@@ -89,7 +91,7 @@ class Tokenizer:
         self.pads_first_word: bool = decode(["▁a"]) == "a"  # with a space that is not the text's, as SentencePiece does
         self._opening, self._closing = _framing(backend)
         control_ids = {token: token_id for token_id, token in self.added_tokens.items() if token in control}
-        self.control_ids = frozenset(control_ids.values())
+        self._control_ids = frozenset(control_ids.values())
         self._plain = PlainEncoder(backend, control_ids)
 
     def token_to_id(self, token: str) -> int | None:
@@ -104,8 +106,7 @@ class Tokenizer:
         if room is not None and room <= 0:
             opening, closing, room = [], [], last
         ids: list[int] = []
-        runs = (run for run, _ in self._runs(text)) if len(text) > WINDOW_CHARS else [self._short_ids(text)]
-        for run in runs:
+        for run, _ in self._runs(text):
             ids += run
             if room is not None:
                 del ids[:-room]
@@ -140,24 +141,10 @@ class Tokenizer:
         # After another token, because a decoder strips the space from the first.
         return self._decode(["a", token])[1:].encode()
 
-    def _encode(self, text: str) -> tokenizers.Encoding:
-        # Only the batch call lets go of the GIL.
-        return self._backend.encode_batch([text], add_special_tokens=False)[0]
-
-    def _short_ids(self, text: str) -> list[int]:
-        encoding = self._encode(text)
-        ids = encoding.ids
-        if isinstance(text, Prompt):
-            own = list(zip(text.starts, text.stops, strict=True))
-            if self._reads_too_much(encoding, ids, own):
-                return self._plain.encode(text, own)[0]
-        return ids
-
-    def _reads_too_much(self, encoding: tokenizers.Encoding, ids: list[int], control_spans: list[Span]) -> bool:
+    def _reads_too_much(self, ids: list[int], spans: list[Span], control_spans: list[Span]) -> bool:
         """Whether it has a control token anywhere else. Only ids can tell, since a normalizer makes new spellings."""
-        control_ids, place = self.control_ids, 0
-        for index in [index for index, token_id in enumerate(ids) if token_id in control_ids]:
-            start, stop = cast(Span, encoding.token_to_chars(index))
+        place = 0
+        for start, stop in compress(spans, map(self._control_ids.__contains__, ids)):
             while place < len(control_spans) and control_spans[place][1] <= start:
                 place += 1
             if place == len(control_spans) or control_spans[place][0] >= stop:
@@ -168,14 +155,15 @@ class Tokenizer:
     def _window(self, text: str, start: int, stop: int) -> tuple[list[int], list[Span]]:
         # A line break takes the padding space, which would otherwise shift every token of a long repetition.
         lead = "\n" if start and self.pads_first_word else ""
-        encoding = self._encode(part := lead + text[start:stop])
+        part = lead + text[start:stop]
+        [encoding] = self._backend.encode_batch([part], add_special_tokens=False)  # only this call lets go of the GIL
         ids, spans, shift = encoding.ids, encoding.offsets, start - len(lead)
         if isinstance(text, Prompt):
             inside = range(bisect_left(text.starts, start), bisect_right(text.stops, stop))
             own = [(text.starts[index] - shift, text.stops[index] - shift) for index in inside]
-            if self._reads_too_much(encoding, ids, own):
+            if self._reads_too_much(ids, spans, own):
                 ids, spans = self._plain.encode(part, own)
-        return ids, [(first + shift, last + shift) for first, last in spans]
+        return ids, [(first + shift, last + shift) for first, last in spans] if shift else spans
 
     def _runs(self, text: str) -> Iterator[tuple[list[int], list[Span]]]:
         """The text's tokens in consecutive runs. Two windows are joined only where they agree; else the first grows."""

@@ -1,12 +1,14 @@
-"""What the chat APIs' messages are made of, and how that becomes a conversation's."""
+"""What the chat APIs' messages and tools are made of, and how that becomes a conversation's."""
 
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from typing import Any, Self
 
-from pydantic import BeforeValidator, model_validator
+from pydantic import AliasChoices, BeforeValidator, Field, model_validator
 
+from lockstep.router.api.common.sampling import Name
 from lockstep.router.chat.messages import Call, Content, Message, join_roles, joined, plain
+from lockstep.router.chat.tools import OfferedTool
 from lockstep.router.errors import InvalidRequest, RequestError
 from lockstep.router.http.bodies import Body, JsonObject, optional, parse_json
 
@@ -31,6 +33,18 @@ class TextOrRefusal(Body):
         if self.text is None and self.refusal is None:
             raise ValueError("a part needs `text`, or `refusal` if it is one")
         return self
+
+
+class Function(Body):
+    name: Name = Field(description="Unique among the tools.")
+    description: str | None = optional("Tells the model what the tool is for.")
+    parameters: JsonObject | None = optional("A JSON schema.", validation_alias=AliasChoices("parameters", "arguments"))
+    strict: bool | None = optional("Refuse a schema with keywords that cannot be enforced.")
+
+    def offered(self, prefix: str = "") -> OfferedTool:
+        return OfferedTool(
+            name=prefix + self.name, description=self.description, parameters=self.parameters, strict=bool(self.strict)
+        )
 
 
 def as_content(sent: str | Sequence[TextOrRefusal] | None) -> Content:

@@ -6,7 +6,7 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import Discriminator, Field, Tag
 
 from lockstep.proto.settings import RouterSettings
-from lockstep.router.api.common.content import whole_turns
+from lockstep.router.api.common.content import Function, whole_turns
 from lockstep.router.api.common.formats import schema_grammar
 from lockstep.router.api.common.sampling import (
     AtLeastOne,
@@ -17,7 +17,6 @@ from lockstep.router.api.common.sampling import (
     TemplateDate,
     checked_top_n,
 )
-from lockstep.router.api.common.tools import Function
 from lockstep.router.api.responses.items import InputMessage, Item, pieces, tool_prefix
 from lockstep.router.chat.conversation import Conversation
 from lockstep.router.http.bodies import Body, Items, JsonObject, optional

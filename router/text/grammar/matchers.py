@@ -90,8 +90,7 @@ class Matchers:
         self._mask(self._compile(definition))  # a grammar that nothing satisfies fails here
         return time.thread_time() - began, relaxed
 
-    def misfit(self, schema: str, text: str) -> str | None:
-        return misfit(schema, text)
+    misfit = staticmethod(misfit)
 
     def masks(self, ended: list[int], wanted: list[Any]) -> list[tuple[list[bytes] | str | None, float]]:
         """For the first few that are wanted: their masks, an error, or None for "ask again"; and the time taken."""

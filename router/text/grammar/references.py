@@ -13,6 +13,11 @@ _HOLD = {"items", "prefixItems", "additionalItems", "additionalProperties", "con
 _HOLD |= {"not", "if", "then", "else", "unevaluatedItems", "unevaluatedProperties"}
 
 
+def properties_of(schema: Schema) -> Schema:
+    properties = schema.get("properties")
+    return properties if isinstance(properties, dict) else {}
+
+
 def within(schema: object) -> Iterator[Schema]:
     """A schema and all that it holds. Each may be changed before the walk goes on."""
     waiting = [schema]

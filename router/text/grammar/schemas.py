@@ -7,7 +7,7 @@ from llguidance import LLMatcher
 
 from lockstep.router.limits import MAX_JSON_WHITESPACE
 from lockstep.router.text.grammar.counts import loosen_lengths
-from lockstep.router.text.grammar.references import COMBINERS, Schema, resolve, within
+from lockstep.router.text.grammar.references import COMBINERS, Schema, properties_of, resolve, within
 
 _ASK_FOR_MORE_KEYS = {"additionalProperties", "patternProperties", "propertyNames", "minProperties"}
 _CONDITIONAL = ("then", "else")
@@ -70,13 +70,12 @@ def _close_objects(everything: list[Schema], root: Schema) -> None:
     groups = [_describing(each, root) for each in everything if _combines(each)]
     shared = {id(member) for _, *members in groups for member in members}
     for group in groups:
-        listings = [each["properties"] for each in group if isinstance(each.get("properties"), dict)]
+        listings = [properties_of(each) for each in group]
         counts = Counter(key for listing in listings for key in listing)
         twice = [value for listing in listings for key, value in listing.items() if counts[key] > 1]
         shared |= {id(each) for value in twice for part in within(value) for each in _describing(part, root)}
     for group in [*groups, *([each] for each in everything if not _combines(each))]:
-        head = group[0]
-        listed = [key for each in group if isinstance(each.get("properties"), dict) for key in each["properties"]]
+        head, listed = group[0], [key for each in group for key in properties_of(each)]
         if id(head) in shared or not listed or any(each.keys() & _ASK_FOR_MORE_KEYS for each in group):
             continue
         required = [key for each in group if isinstance(each.get("required"), list) for key in each["required"]]

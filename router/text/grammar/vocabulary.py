@@ -9,9 +9,8 @@ class Vocabulary:
     """Special tokens, and added tags such as `<tool_call>`, match only by their id."""
 
     def __init__(self, tokenizer: Tokenizer, size: int) -> None:
-        tags = {token_id for token_id, text in tokenizer.added_tokens.items() if text[0] == "<" and text[-1] == ">"}
         self.eos_ids = sorted(token_id for token_id in tokenizer.eos_ids if token_id < size)
-        self.special_ids = {token_id for token_id in tags | tokenizer.special_ids if token_id < size}
+        self.special_ids = {token_id for token_id in tokenizer.tag_ids | tokenizer.special_ids if token_id < size}
         self._tokenizer = tokenizer
         self._size = size
 

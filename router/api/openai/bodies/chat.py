@@ -1,14 +1,13 @@
 """The body of a chat completion."""
 
-from typing import Annotated, Any, Literal, Self, cast
+from typing import Annotated, Any, Literal, cast
 
-from pydantic import AfterValidator, AliasChoices, Field, model_validator
+from pydantic import AfterValidator, AliasChoices, Field
 
 from lockstep.proto.settings import RouterSettings
-from lockstep.router.api.common.content import NO_MEDIA, TextOrRefusal, as_content, as_role, earlier_call
+from lockstep.router.api.common.content import NO_MEDIA, Function, TextOrRefusal, as_content, as_role, earlier_call
 from lockstep.router.api.common.options import CommonRequest, CountOrAll
 from lockstep.router.api.common.sampling import AtLeastOne, Count, Name, TemplateDate, checked_top_n
-from lockstep.router.api.common.tools import Function
 from lockstep.router.chat.conversation import Conversation
 from lockstep.router.chat.messages import Message as ChatMessage
 from lockstep.router.engine.replica import FleetInfo
@@ -45,13 +44,9 @@ class Message(Body):
     function_call: FunctionCall | None = optional("The older form of one call.")
     tool_call_id: str | int | None = optional("The call that a tool's message answers.")
 
-    @model_validator(mode="after")
-    def _says_something(self) -> Self:
+    def to_message(self) -> ChatMessage:
         if self.content is None and self.role != "assistant":
             raise ValueError("`content` is required, except in an assistant's message")
-        return self
-
-    def to_message(self) -> ChatMessage:
         thought = self.reasoning_content
         if not thought and self.reasoning and isinstance(self.reasoning, str):
             thought = self.reasoning
