@@ -4,13 +4,9 @@ They are named tuples, which are frozen, quick to make, and open to the walks th
 """
 
 from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NewType
 
-
-class TextPart(NamedTuple):
-    text: str
-
-
+TextPart = NewType("TextPart", str)  # a wrapper would slow the reading of a long conversation by a quarter
 Part = TextPart
 Content = tuple[Part, ...]  # no part is empty
 
@@ -34,7 +30,7 @@ class Message(NamedTuple):
 
     @property
     def text(self) -> str:
-        return self.content[0].text if len(self.content) == 1 else "".join([part.text for part in self.content])
+        return "".join(self.content)
 
     def framed(self, before: str = "", after: str = "") -> "Message":
         return self._replace(content=plain(before) + self.content + plain(after))

@@ -86,7 +86,7 @@ def pieces(instructions: str | None, items: Iterable[Item]) -> Iterator[Message]
         if isinstance(item, InputMessage):
             yield Message(as_role(item.role), as_content(item.content))
         elif isinstance(item, InputReasoning) and (thought := as_content(item.content or item.summary)):
-            yield Message("assistant", thought="".join(part.text for part in thought))
+            yield Message("assistant", thought="".join(thought))
         elif isinstance(item, InputCall):
             call = earlier_call(item.call_id, tool_prefix(item.namespace) + item.name, item.arguments)
             yield Message("assistant", calls=(call,))
