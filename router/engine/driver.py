@@ -207,7 +207,7 @@ class Driver:
 
     def _advance(self, progress: Progress, sequence: Sequence, rows: list[Row]) -> NewTokens:
         job = progress.job
-        event = NewTokens(job, rows, "length" if sequence.finished else None)
+        event = NewTokens(job, rows, "length" if len(sequence.tokens) >= sequence.max_length else None)
         # An EOS that is also the last token allowed finishes with "length", as in TGI.
         for row in rows[:-1] if event.finish_reason else rows:
             if row[0] in job.eos_ids:

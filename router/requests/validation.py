@@ -21,10 +21,10 @@ def check_request(request: Request, settings: RouterSettings, limits: FleetInfo)
     _check_sampling(request.sampling, min(settings.max_top_n_tokens, MAX_TOP_N))
     _check_logit_bias(request.sampling.logit_bias, limits.vocab_size)
     _check_stops(request.stop, settings.max_stop_sequences)
-    if request.kind == "generate" and request.max_new_tokens is not None:
-        _require(request.max_new_tokens > 0, "`max_new_tokens` must be strictly positive")
-    if request.max_new_tokens is not None and request.sampling.min_tokens > request.max_new_tokens:
-        raise InvalidRequest(f"`min_tokens` must be <= the {_shown(request.max_new_tokens)} tokens that are asked for")
+    if request.kind == "generate" and (most := request.max_new_tokens) is not None:
+        _require(most > 0, "`max_new_tokens` must be strictly positive")
+        if request.sampling.min_tokens > most:
+            raise InvalidRequest(f"`min_tokens` must be <= the {_shown(most)} tokens that are asked for")
     _require(request.seed is None or -(2**63) <= request.seed < 2**64, "`seed` must fit in 64 bits")
     if request.truncate is not None and not 0 < request.truncate <= limits.max_input_tokens:
         raise InvalidRequest(
