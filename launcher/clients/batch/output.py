@@ -47,8 +47,9 @@ class OutputFile:
         with self._path.open("rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as data:
             self._encoding = _encoding_past_the_mark(data[:4])
             mark = "\ufeff".encode(self._encoding)
-            start = len(mark) if data[: len(mark)] == mark else 0
-            whole_bytes = max(start, *(_past_last(data, ending.encode(self._encoding)) for ending in "\r\n"))
+            whole_bytes = len(mark) if data[: len(mark)] == mark else 0
+            for ending in "\n\r":  # in this order, a file without the second is not read whole in search of it
+                whole_bytes = _past_last(data, ending.encode(self._encoding), whole_bytes)
             tail = data[whole_bytes:].decode(self._encoding, SPOIL).lstrip("\ufeff")
         cut_short = None
         for number, text in numbered_lines(self._path):
@@ -101,9 +102,9 @@ def _encoding_past_the_mark(start: bytes) -> str:
     return encoding.removesuffix("-sig")
 
 
-def _past_last(data: mmap.mmap, character: bytes) -> int:
-    """0 if there is none. Its bytes may also occur across two others."""
-    place = data.rfind(character)
+def _past_last(data: mmap.mmap, character: bytes, start: int) -> int:
+    """`start` if there is none from there on. Its bytes may also occur across two others."""
+    place = data.rfind(character, start)
     while place > 0 and place % len(character):
-        place = data.rfind(character, 0, place + len(character) - 1)
-    return place + len(character) if place >= 0 else 0
+        place = data.rfind(character, start, place + len(character) - 1)
+    return place + len(character) if place >= 0 else start
