@@ -4,31 +4,22 @@ import hashlib
 import os
 import re
 import tempfile
-from collections.abc import Mapping
 from contextlib import closing
 from pathlib import Path
 from typing import Any
 
 import tokenizers
 
+from lockstep.proto.identity import contrast
 from lockstep.proto.runtime.confinement import confined_files
 from lockstep.proto.runtime.errors import StartupError
 from lockstep.proto.runtime.files import read_json, read_text
 from lockstep.proto.sampling import RANGES
 from lockstep.proto.settings import RouterSettings
-from lockstep.proto.source.names import (
-    CONFIG,
-    GENERATION_CONFIG,
-    NAMED_TEMPLATES,
-    OLDER_TOKENIZER,
-    OPTIONAL,
-    TEMPLATE_JSON,
-    TOKENIZER,
-    TOKENIZER_CONFIG,
-)
-from lockstep.router.text.loading import ModelText, load_text
+from lockstep.proto.source import names
+from lockstep.router.text.loading import ModelText, load_text, parse_tokenizer
 
-_NAMES = (CONFIG, TOKENIZER, *OPTIONAL, *OLDER_TOKENIZER, "tekken.json")
+_NAMES = (names.CONFIG, names.TOKENIZER, *names.OPTIONAL, *names.OLDER_TOKENIZER, "tekken.json")
 _SUFFIXES = {Path(name).suffix for name in _NAMES}
 _REMEDY = "only weights can change while serving, so save them alone or with the launch's files, or restart"
 
@@ -45,40 +36,30 @@ class Siblings:
         """Raises StartupError unless a launch on the folder would read and end texts as this one does. It blocks."""
         root = self._settings.adapters.update_dir
         own = {path.name: path for path in confined_files(folder, _SUFFIXES, root) if path.name in _NAMES}
-        if os.path.lexists(folder / NAMED_TEMPLATES):
-            own |= _named_templates(confined_files(folder / NAMED_TEMPLATES, [".jinja"], root))
+        if os.path.lexists(folder / names.NAMED_TEMPLATES):
+            own |= _named_templates(confined_files(folder / names.NAMED_TEMPLATES, [".jinja"], root))
         if not own or (digests := _digests(own)) == self._accepted:
             return
         launch = self._launch_files()
         files = _borrowed(launch, own) | own
-        text = self._read(files, launch, folder)
-        if (theirs := text.tokenizer.eos_ids) != (ours := self._text.tokenizer.eos_ids):
-            raise StartupError(
-                f"eos_token_id is {sorted(theirs)} in {folder}, and {sorted(ours)} in the launch; {_REMEDY}"
-            )
+        if differing := contrast(self._read(files, launch, folder).identity.parts(), self._text.identity.parts()):
+            raise StartupError(f"the files in {folder} differ from the launch's ({differing}); {_REMEDY}")
         sampling = _sampling(files)
-        if differing := [name for name in sampling if sampling[name] != self._sampling[name]]:
-            raise StartupError(f"{folder / GENERATION_CONFIG} differs from the launch's in {differing[0]}; {_REMEDY}")
-        if text.identity != self._text.identity:
-            known, found = _digests(launch), _digests(files)
-            names = sorted(name for name in known | found if known.get(name) != found.get(name))
-            raise StartupError(
-                f"the tokenizer or chat template in {folder} differs from the launch's "
-                f"({', '.join(names) or 'whose own files have changed'}); {_REMEDY}"
-            )
+        if name := next((name for name in sampling if sampling[name] != self._sampling[name]), None):
+            raise StartupError(f"{folder / names.GENERATION_CONFIG} differs from the launch's in {name}; {_REMEDY}")
         self._accepted = digests
 
     def _launch_files(self) -> Files:
         folder = Path(self._settings.model.path)
         named = {name: folder / name for name in _NAMES if (folder / name).exists()}
-        return named | _named_templates(list((folder / NAMED_TEMPLATES).glob("*.jinja")))
+        return named | _named_templates(list((folder / names.NAMED_TEMPLATES).glob("*.jinja")))
 
     def _read(self, files: Files, launch: Files, folder: Path) -> ModelText:
         settings = self._settings
-        if TOKENIZER in launch and _same_tokenizer(launch[TOKENIZER], files[TOKENIZER]):
-            files[TOKENIZER] = launch[TOKENIZER]  # the identity follows even that file's spelling
+        if names.TOKENIZER in launch and _same_tokenizer(launch[names.TOKENIZER], files[names.TOKENIZER]):
+            files[names.TOKENIZER] = launch[names.TOKENIZER]  # the identity follows even that file's spelling
         with tempfile.TemporaryDirectory() as links:
-            Path(links, NAMED_TEMPLATES).mkdir()
+            Path(links, names.NAMED_TEMPLATES).mkdir()
             for name, path in files.items():
                 Path(links, name).symlink_to(path.absolute())
             try:
@@ -92,17 +73,17 @@ class Siblings:
 
 
 def _named_templates(paths: list[Path]) -> Files:
-    return {f"{NAMED_TEMPLATES}/{path.name}": path for path in paths}
+    return {f"{names.NAMED_TEMPLATES}/{path.name}": path for path in paths}
 
 
 def _borrowed(launch: Files, own: Files) -> Files:
     """A folder that could not be launched by itself has the launch's other files, but none that would hide its own."""
-    if CONFIG in own and TOKENIZER in own:
+    if names.CONFIG in own and names.TOKENIZER in own:
         return {}
     hiding = set()
-    if CONFIG in own and _eos_token_id(own) != _eos_token_id(launch):
-        hiding.add(GENERATION_CONFIG)
-    if any("chat_template" in _json(own, name) for name in (TOKENIZER_CONFIG, TEMPLATE_JSON)):
+    if names.CONFIG in own and _eos_token_id(own) != _eos_token_id(launch):
+        hiding.add(names.GENERATION_CONFIG)
+    if any("chat_template" in _json(own, name) for name in (names.TOKENIZER_CONFIG, names.TEMPLATE_JSON)):
         hiding.update(name for name in launch if "chat_template" in name)
     return {name: path for name, path in launch.items() if name not in hiding}
 
@@ -112,23 +93,19 @@ def _json(files: Files, name: str) -> dict[str, Any]:
 
 
 def _eos_token_id(files: Files) -> object:
-    config = _json(files, CONFIG)
+    config = _json(files, names.CONFIG)
     text = config.get("text_config")
     return (text | config if isinstance(text, dict) else config).get("eos_token_id")
 
 
 def _sampling(files: Files) -> dict[str, Any]:
-    config = _json(files, GENERATION_CONFIG)
+    config = _json(files, names.GENERATION_CONFIG)
     return {name: config.get(name) for name in ("do_sample", *RANGES)}
 
 
 def _same_tokenizer(one: Path, other: Path) -> bool:
     def canonical(path: Path) -> object:
-        source = read_text(path)
-        try:
-            backend = tokenizers.Tokenizer.from_str(source)
-        except Exception as error:  # the library raises nothing narrower
-            raise StartupError(f"{path} is not a valid tokenizer ({error}); save it again") from None
+        backend = parse_tokenizer(read_text(path), str(path))
         backend.no_padding()  # a trainer's last batch leaves these two behind
         backend.no_truncation()
         framed = backend.encode("a").ids  # all that its post-processor decides
@@ -139,7 +116,7 @@ def _same_tokenizer(one: Path, other: Path) -> bool:
     return one == other or canonical(one) == canonical(other)
 
 
-def _digests(files: Mapping[str, Path]) -> dict[str, str]:
+def _digests(files: Files) -> dict[str, str]:
     try:
         return {name: hashlib.sha256(path.read_bytes()).hexdigest() for name, path in files.items()}
     except OSError as error:

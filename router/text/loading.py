@@ -14,7 +14,7 @@ from lockstep.proto.runtime.errors import StartupError
 from lockstep.proto.runtime.files import read_json
 from lockstep.proto.settings import CPU_HELPER_BYTES, ModelSettings
 from lockstep.proto.source import open_source
-from lockstep.proto.source.interface import Json, ModelSource, Part
+from lockstep.proto.source.interface import ModelSource, Part
 from lockstep.router.text.chat_templates import ChatTemplates
 from lockstep.router.text.control import find_control_tokens
 from lockstep.router.text.tokenizer import Tokenizer
@@ -44,7 +44,7 @@ def load_text(
     model = open_source(model_path)
     given = read_json(tokenizer_config_path) if tokenizer_config_path else None
     config = model.tokenizer_config(given)
-    backend, source = _read_backend(model)
+    backend = parse_tokenizer(source := model.tokenizer(), model.where("tokenizer"))
     try:
         named = {name: _content(token) for name, token in _named_tokens(config)}
         _add_tokens(backend, config, named)
@@ -73,7 +73,8 @@ def load_text(
 
 def check_same_vocabulary(model: ModelSettings, draft: ModelSettings) -> None:
     """Tokens that were added to one of them may differ: a draft of those is merely rejected."""
-    ours, theirs = (_read_backend(open_source(each.path))[0].get_vocab(False) for each in (model, draft))
+    sources = (open_source(each.path) for each in (model, draft))
+    ours, theirs = (parse_tokenizer(each.tokenizer(), each.where("tokenizer")).get_vocab(False) for each in sources)
     if differing := ours.items() ^ theirs.items():
         token, number = min(differing, key=lambda item: item[1])
         raise StartupError(
@@ -82,14 +83,11 @@ def check_same_vocabulary(model: ModelSettings, draft: ModelSettings) -> None:
         )
 
 
-def _read_backend(model: ModelSource) -> tuple[tokenizers.Tokenizer, str]:
-    source = model.tokenizer()
+def parse_tokenizer(source: str, where: str) -> tokenizers.Tokenizer:
     try:
-        return tokenizers.Tokenizer.from_str(source), source
+        return tokenizers.Tokenizer.from_str(source)
     except Exception as error:  # the library raises nothing narrower
-        raise StartupError(
-            f"{model.where('tokenizer')} is not a valid tokenizer ({error}); download it again"
-        ) from None
+        raise StartupError(f"{where} is not a valid tokenizer ({error}); download or save it again") from None
 
 
 def _content(token: Any) -> str:
@@ -127,19 +125,13 @@ def _eos_ids(
     model: ModelSource, backend: tokenizers.Tokenizer, eos_token: str | None, overrides: Mapping[str, Any]
 ) -> frozenset[int]:
     """Those at which transformers stops, and the tokenizer's own."""
-    configs: dict[Part, Json] = {"generation_config": model.generation_config()}
-    configs["config"] = model.config() if model.has("config") else {}
-
-    def stored(part: Part) -> list[int]:
-        config, where = configs[part], model.where(part)
-        text = config.get("text_config")
-        return _listed_eos_ids(where, config) or _listed_eos_ids(where, text if isinstance(text, dict) else {})
-
-    says = "eos_token_id" in configs["generation_config"]
-    ids = _listed_eos_ids("--config-override", overrides) or stored("generation_config" if says else "config")
+    generation, config = model.generation_config(), model.config() if model.has("config") else {}
+    part: Part = "generation_config" if "eos_token_id" in generation else "config"
+    ids = _listed_eos_ids("--config-override", {"eos_token_id": overrides.get("eos_token_id")})
+    ids = ids or _listed_eos_ids(model.where(part), generation if part == "generation_config" else config)
     if eos_token is not None and (eos_id := backend.token_to_id(eos_token)) is not None:
         ids.append(eos_id)
-    return frozenset(ids or stored("config"))
+    return frozenset(ids or _listed_eos_ids(model.where("config"), config))
 
 
 def _listed_eos_ids(source: str, config: Mapping[str, Any]) -> list[int]:
@@ -147,7 +139,8 @@ def _listed_eos_ids(source: str, config: Mapping[str, Any]) -> list[int]:
     ids = [] if value is None else value if isinstance(value, list) else [value]
     if not all(type(token_id) is int for token_id in ids):
         raise StartupError(f"{source} has eos_token_id {value!r}; make it a token id or a list of them")
-    return [token_id for token_id in ids if 0 <= token_id < 2**31]
+    ids, text = [token_id for token_id in ids if 0 <= token_id < 2**31], config.get("text_config")
+    return _listed_eos_ids(source, text) if isinstance(text, dict) and not ids else ids
 
 
 def _by_name(templates: Any) -> dict[str, str]:

@@ -72,6 +72,10 @@ class Stored(TensorLocation):
                 )
         return out
 
+    def chunks(self, rows: range, step: int) -> Iterator[Tensor]:
+        for first in rows[::step]:
+            yield self.read_rows(first, torch.empty(min(step, rows.stop - first), self.shape[1], dtype=self.dtype))
+
     def read(self) -> Tensor:
         return self.read_rows(0, torch.empty(self.shape, dtype=self.dtype))
 
@@ -80,10 +84,8 @@ class Stored(TensorLocation):
         return self.require(FLOAT_DTYPES).read().float()
 
     def digest(self) -> bytes:
-        digest, buffer = (
-            xxhash.xxh3_128(f"{self.name} {self.dtype_name} {self.shape}".encode()),
-            np.empty(PIECE_BYTES, np.uint8),
-        )
+        digest = xxhash.xxh3_128(f"{self.name} {self.dtype_name} {self.shape}".encode())
+        buffer = np.empty(PIECE_BYTES, np.uint8)
         for start in range(0, self.num_bytes, PIECE_BYTES):
             digest.update(self._read(buffer[: self.num_bytes - start], self.offset + start).data)
         return digest.digest()
@@ -102,10 +104,11 @@ class Stored(TensorLocation):
 
 
 class Checkpoint:
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
+    def __init__(self, folder: Path, locate: Callable[[ExitStack], list[TensorLocation]] | None = None) -> None:
+        """`locate` is for tensors that are not a model's."""
+        self.folder, locate = folder, locate or open_source(folder).tensors
         with ExitStack() as files:
-            found = [each for each in self._locate(files) if not unwrapped(each.name).startswith(TOWERS)]
+            found = [each for each in locate(files) if not unwrapped(each.name).startswith(TOWERS)]
             self._files = files.pop_all()
         self.tensors = {each.name: Stored(**vars(each)) for each in found}
         self._unwrapped = {unwrapped(name): stored for name, stored in self.tensors.items()}
@@ -153,9 +156,6 @@ class Checkpoint:
     def check_unchanged(self) -> None:
         if self._versions() != self._opened_as:
             raise StartupError(f"the weights in {self.folder} changed while they were being read; start again")
-
-    def _locate(self, files: ExitStack) -> list[TensorLocation]:
-        return open_source(self.folder).tensors(files)
 
     def _versions(self) -> dict[BinaryIO, int]:
         return {file: os.fstat(file.fileno()).st_mtime_ns for file in {each.file for each in self.tensors.values()}}

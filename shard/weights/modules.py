@@ -84,10 +84,8 @@ class ModuleReader:
             yield from _turn(stored, part).split(step)
         else:
             scales = self.scales(stored, rows) if stored.dtype.itemsize == 1 else None
-            for start in range(0, len(rows), step):
-                chunk = torch.empty((min(step, len(rows) - start), width), dtype=stored.dtype)
-                chunk = stored.read_rows(rows.start + start, chunk).float()
-                yield chunk if scales is None else chunk.mul_(self._spread(scales[start : start + step], width))
+            for index, chunk in enumerate(map(Tensor.float, stored.chunks(rows, step))):
+                yield chunk if scales is None else chunk.mul_(self._spread(scales[index * step :][:step], width))
 
     def bias(self, matrix: MatrixSource, part: Rows, expert: int = 0) -> Tensor:
         part = part if part.bias_module else self.find(matrix, part, expert)[0]
@@ -129,7 +127,6 @@ def _is_stacked(matrix: MatrixSource, part: Rows) -> bool:
 def _turn(stored: Stored, part: Rows) -> Tensor:
     height, width = stored.shape
     turned, step = torch.empty(len(part.taken), height), max(CHUNK_VALUES // width, 1)
-    for start in range(0, height, step):
-        chunk = stored.read_rows(start, torch.empty((min(step, height - start), width), dtype=stored.dtype))
-        turned[:, start : start + step] = chunk[:, part.rows].T
+    for out, chunk in zip(turned.split(step, dim=1), stored.chunks(range(height), step), strict=True):
+        out.copy_(chunk[:, part.rows].T)
     return turned

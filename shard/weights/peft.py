@@ -3,7 +3,7 @@
 import hashlib
 import math
 import re
-from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 
 from torch import Tensor
@@ -12,7 +12,6 @@ from lockstep.proto.runtime.errors import StartupError
 from lockstep.proto.runtime.files import read_json
 from lockstep.proto.settings import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from lockstep.proto.source.folder import read_safetensors
-from lockstep.proto.source.interface import TensorLocation
 from lockstep.shard.config_fields import Fields
 from lockstep.shard.weights.checkpoint import WIDE_DTYPES, Checkpoint, unwrapped
 
@@ -29,7 +28,7 @@ class Adapter(Checkpoint):
     def __init__(self, folder: Path) -> None:
         config = Fields(read_json(folder / ADAPTER_CONFIG), source=str(folder / ADAPTER_CONFIG))
         _check_served(config, folder)
-        super().__init__(folder)
+        super().__init__(folder, partial(read_safetensors, folder / ADAPTER_WEIGHTS))
         try:
             self.ranks = self._find_ranks()  # by module, without its wrappers
             self._scales = {
@@ -54,9 +53,6 @@ class Adapter(Checkpoint):
 
     def _modules(self) -> list[str]:
         return [name.removesuffix(DOWN) for name in self.tensors if name.endswith(DOWN)]
-
-    def _locate(self, files: ExitStack) -> list[TensorLocation]:
-        return read_safetensors(self.folder / ADAPTER_WEIGHTS, files)
 
     def _find_ranks(self) -> dict[str, int]:
         ranks, modules = {}, self._modules()

@@ -108,10 +108,8 @@ def _read_gptq(config: Fields) -> list[Scheme]:
     layout = config.text("checkpoint_format", config.text("format", "gptq"))
     if layout not in ("gptq", "gptq_v2") or config.flag("is_marlin_format"):
         raise _refusal(f"gptq in the {'marlin' if layout == 'gptq' else layout} layout")
-    scheme, exceptions = (
-        _packed_integers(config, "gptq" if layout == "gptq" else "gptq_v2"),
-        config.child("dynamic").values,
-    )
+    scheme = _packed_integers(config, "gptq" if layout == "gptq" else "gptq_v2")
+    exceptions = config.child("dynamic").values
     if not all(key.startswith("-:") for key in exceptions):
         raise _refusal("gptq with dynamic settings")
     left_out = tuple(_pattern(config, "dynamic", key.replace("-:", "re:", 1)) for key in exceptions)

@@ -104,10 +104,8 @@ def _read_mxfp4(module: PackedModule) -> Groups:
         codes = module.integers(".weight_packed", "U8", module.outputs, module.inputs // 2)
         exponents = module.integers(".weight_scale", "U8", *grid)
     else:
-        codes, exponents = (
-            module.integers("_blocks", "U8", *grid, 16).flatten(1),
-            module.integers("_scales", "U8", *grid),
-        )
+        codes = module.integers("_blocks", "U8", *grid, 16).flatten(1)
+        exponents = module.integers("_scales", "U8", *grid)
     if exponents.max() == 255:
         raise StartupError(
             f"the scales of {module.name} are not finite; download the checkpoint again, or choose another"

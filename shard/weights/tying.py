@@ -19,10 +19,6 @@ def stored_apart(checkpoint: Checkpoint, module: str, tied_to: str) -> bool:
 def _equal(one: Stored, other: Stored) -> bool:
     if len(one.shape) != 2 or one.shape != other.shape or {one.dtype_name, other.dtype_name} - WIDE_DTYPES.keys():
         return False
-    height, width = one.shape
-    step = PIECE_BYTES // (4 * width + 1) + 1
-
-    def rows(stored: Stored, first: int) -> torch.Tensor:
-        return stored.read_rows(first, torch.empty((min(step, height - first), width), dtype=stored.dtype)).float()
-
-    return all(torch.equal(rows(one, first), rows(other, first)) for first in range(0, height, step))
+    rows, step = range(one.shape[0]), PIECE_BYTES // (4 * one.shape[1] + 1) + 1
+    pairs = zip(one.chunks(rows, step), other.chunks(rows, step), strict=True)
+    return all(torch.equal(ours.float(), theirs.float()) for ours, theirs in pairs)

@@ -189,11 +189,11 @@ def test_what_the_router_read_at_launch_must_not_change(server, root, tmp_path):
 
     lowercase = {"normalizer": {"type": "Lowercase"}}
     edits = [
-        ("eos_token_id is", lambda folder: edit_json(folder / "generation_config.json", eos_token_id=101)),
-        ("eos_token_id is", only_config),
+        ("(eos_token_ids: ", lambda folder: edit_json(folder / "generation_config.json", eos_token_id=101)),
+        ("(eos_token_ids: ", only_config),
         ("in temperature", lambda folder: edit_json(folder / "generation_config.json", temperature=0.1)),
-        ("(chat_template.jinja)", lambda folder: (folder / "chat_template.jinja").write_text("{{ messages }}")),
-        ("(tokenizer.json)", lambda folder: edit_json(folder / "tokenizer.json", **lowercase)),
+        ("(chat_template: ", lambda folder: (folder / "chat_template.jinja").write_text("{{ messages }}")),
+        ("(tokenizer: ", lambda folder: edit_json(folder / "tokenizer.json", **lowercase)),
         ("max_positions", lambda folder: edit_config(folder, max_position_embeddings=64)),
         ("outside --update-dir", link_out),
     ]

@@ -92,13 +92,7 @@ def verify(
     Exits 0 if all are the same, 1 if any differs, and 2 if some could not be checked.
     """
     from lockstep.launcher.clients.batch.sender import Sender
-    from lockstep.launcher.clients.batch.verifying import (
-        DIFFERENT,
-        SAME,
-        SKIPPED,
-        UNCHECKED,
-        verify_file,
-    )
+    from lockstep.launcher.clients.batch.verifying import DIFFERENT, SAME, SKIPPED, UNCHECKED, verify_file
 
     seed = secrets.randbits(32) if seed is None else seed
     if sample:

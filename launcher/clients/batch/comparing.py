@@ -3,37 +3,25 @@
 import itertools
 import json
 from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any
 
 from lockstep.launcher.clients.batch import version1
 from lockstep.launcher.clients.batch.requests import VERSION_1_URLS
 from lockstep.launcher.clients.determinism import first_differences
 from lockstep.launcher.clients.probes import Answer, Token
-from lockstep.proto.identity import Parts, fingerprint
+from lockstep.proto.identity import fingerprint
 from lockstep.proto.results import Entry, Proof, StoredResult, checksum, digest, stable
 
 _MOST_SHOWN = 3
 _SHOWN_CHARS = 60
 _ABSENT = object()
+# Who gave an answer. Another server may give the same one, so these are reported and are no difference.
+_LABELS = ("line", "release", "commit", "fingerprint", "identity")
 
 
-@dataclass(frozen=True)
-class Source:
-    """Who gave an answer. Another server may give the same one, so these are reported and are no difference."""
-
-    release: str | None
-    commit: str | None
-    fingerprint: str | None
-    identity: Parts
-    model: str | None
-
-    @classmethod
-    def of(cls, result: StoredResult) -> Self:
-        proof, body = result.lockstep, result.response.body if result.response else None
-        model = body.get("model") if isinstance(body, dict) else None
-        release = (proof.release, proof.commit) if proof.release else (version1.RELEASE, version1.COMMIT)
-        return cls(*release, proof.fingerprint, proof.identity, model if isinstance(model, str) else None)
+def model_name(result: StoredResult) -> str | None:
+    body = result.response.body if result.response else None
+    return name if isinstance(body, dict) and isinstance(name := body.get("model"), str) else None
 
 
 def sign_of_edit(entry: Entry, result: StoredResult) -> str | None:
@@ -67,12 +55,11 @@ def differences(entry: Entry, stored: StoredResult, fresh: StoredResult) -> list
 
 
 def _relabelled(fresh: StoredResult, stored: StoredResult) -> Entry:
-    """The replay as the stored result's own source would have written it."""
-    entry, was, now = fresh.entry(), Source.of(stored), Source.of(fresh)
+    """The replay as the stored result's own server would have written it."""
+    entry, was, now = fresh.entry(), stored.lockstep, fresh.lockstep
     proof, body = entry["lockstep"], entry["response"]["body"]
-    proof.update(line=stored.lockstep.line, release=was.release, commit=was.commit)
-    proof.update(fingerprint=was.fingerprint, identity=was.identity)
-    labels = {"system_fingerprint": was.fingerprint, "model": was.model}
+    proof.update({name: getattr(was, name) for name in _LABELS})
+    labels = {"system_fingerprint": was.fingerprint, "model": model_name(stored)}
     if stored.lockstep.version == 1:
         for name in version1.NEWER_MEMBERS:
             del proof[name]

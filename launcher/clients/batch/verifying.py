@@ -11,13 +11,13 @@ from pathlib import Path
 import typer
 
 from lockstep.launcher.clients.batch import version1
-from lockstep.launcher.clients.batch.comparing import Source, differences, sign_of_edit
+from lockstep.launcher.clients.batch.comparing import differences, model_name, sign_of_edit
 from lockstep.launcher.clients.batch.progress import Progress
 from lockstep.launcher.clients.batch.requests import BadLine, BatchRequest, count_lines, numbered_lines
 from lockstep.launcher.clients.batch.sender import Outcome, Refused, Sender
 from lockstep.launcher.clients.terminal import printable
 from lockstep.proto.identity import contrast
-from lockstep.proto.results import Entry, StoredResult, parse
+from lockstep.proto.results import Entry, Proof, StoredResult, parse
 
 SAME, DIFFERENT, UNCHECKED, SKIPPED = "same", "different", "not checked", "error lines skipped"
 
@@ -52,11 +52,10 @@ def verify_file(path: Path, sender: Sender, sample: int | None, seed: int) -> tu
             fresh, places = await _compare(sender, replay)
         except Refused as refusal:
             return _outcome(UNCHECKED, f"{name}: not checked: the server did not answer it: {refusal}")
-        was, now = Source.of(replay.stored), Source.of(fresh)
-        notes.update(dict.fromkeys(_describe_change(was, now)))
+        notes.update(dict.fromkeys(_describe_change(replay.stored, fresh)))
         if not places:
             return Outcome(SAME)
-        verdict = "differs" if was.fingerprint != now.fingerprint else "is the same"
+        verdict = "is the same" if replay.stored.lockstep.fingerprint == fresh.lockstep.fingerprint else "differs"
         return _outcome(DIFFERENT, "\n  ".join([f"{name} differs; the fingerprint {verdict}", *places]))
 
     replays: Iterable[_Replay] = read()
@@ -101,23 +100,26 @@ async def _compare(sender: Sender, replay: _Replay) -> tuple[StoredResult, list[
     return tried[0]
 
 
-def _describe_change(was: Source, now: Source) -> Iterator[str]:
-    if was.model != now.model:
-        yield f"The model's name differs: {was.model} became {now.model}"
+def _describe_change(stored: StoredResult, fresh: StoredResult) -> Iterator[str]:
+    if model_name(stored) != model_name(fresh):
+        yield f"The model's name differs: {model_name(stored)} became {model_name(fresh)}"
+    was, now = stored.lockstep, fresh.lockstep
     if was.fingerprint == now.fingerprint:
         yield f"The fingerprint is the same: {was.fingerprint}"
         return
     note = f"The fingerprint differs: {was.fingerprint} became {now.fingerprint}"
     if was.identity and now.identity:  # version 1 has none
         note += f" ({contrast(was.identity, now.identity, 'became')})"
-    release = f"Lockstep {was.release} (commit {was.commit or 'unknown'})"
-    if (was.release, was.commit) == (now.release, now.commit):
+    if (release := _release(was)) == _release(now):
         yield f"{note}. Both are {release}"
     else:
-        yield (
-            f"{note}. To replay the old answers, install the release that gave them, {release}, "
-            "and launch it with the same model and flags"
-        )
+        remedy = f"install the release that gave them, {release}, and launch it with the same model and flags"
+        yield f"{note}. To replay the old answers, {remedy}"
+
+
+def _release(proof: Proof) -> str:
+    release, commit = (proof.release, proof.commit) if proof.release else (version1.RELEASE, version1.COMMIT)
+    return f"Lockstep {release} (commit {commit or 'unknown'})"
 
 
 def _name(number: int, stored: StoredResult) -> str:

@@ -71,7 +71,7 @@ def _joined(replies: list[Reply], wanted: int, named_by_id: bool) -> Reply:
         for name, count in usage.get("completion_tokens_details", {}).items():
             whole["usage"]["completion_tokens_details"][name] += count
     whole["choices"] = [choice | {"index": index} for index, (choice, _) in enumerate(kept)]
-    proof = whole.get(PROOF_MEMBER, {"release": RELEASE, "commit": COMMIT})
+    proof = whole.get(PROOF_MEMBER, {})
     whole[PROOF_MEMBER] = proof | {"fingerprint": whole["system_fingerprint"], "tokens": [each for _, each in kept]}
     return whole
 
