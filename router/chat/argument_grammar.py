@@ -7,10 +7,10 @@ and arrays are spelt out here, and llguidance gets the values within.
 import json
 from typing import Any
 
+from lockstep.router.chat.conversation import OfferedTool
 from lockstep.router.chat.formats import BARE_KEY_PATTERN, JSON, Notation, to_json, write_key, write_value
 from lockstep.router.chat.lark import ANYTHING, Lark, either
 from lockstep.router.chat.parameters import TYPES, Parameters, constants_of, type_of
-from lockstep.router.chat.tools import OfferedTool
 from lockstep.router.text.grammar import Grammar
 from lockstep.router.text.grammar.counts import loosen_lengths
 from lockstep.router.text.grammar.references import Schema, bundle, properties_of

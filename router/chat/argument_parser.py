@@ -4,10 +4,10 @@ import json
 import re
 from collections.abc import Callable
 
+from lockstep.router.chat.conversation import OfferedTool
 from lockstep.router.chat.formats import ID, ID_PATTERN, JSON, Notation, Spellings, to_json
 from lockstep.router.chat.parameters import Parameters, type_of
 from lockstep.router.chat.scanner import Reading, Scanner
-from lockstep.router.chat.tools import OfferedTool
 
 Give = Callable[[str], object]
 

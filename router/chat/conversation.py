@@ -6,7 +6,18 @@ from dataclasses import dataclass
 from typing import Any
 
 from lockstep.router.chat.messages import Message
-from lockstep.router.chat.tools import OfferedTool
+
+
+@dataclass(frozen=True, kw_only=True)
+class OfferedTool:
+    name: str
+    description: str | None = None
+    parameters: Mapping[str, Any] | None = None  # a JSON schema
+    strict: bool = False  # refuse a schema that cannot be enforced in full
+
+    def for_template(self) -> dict[str, Any]:
+        function = {"name": self.name, "description": self.description, "parameters": self.parameters}
+        return {"type": "function", "function": {key: value for key, value in function.items() if value is not None}}
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import fields, replace
 from typing import Any, Literal, Self
 
+from lockstep.router.chat.conversation import OfferedTool
 from lockstep.router.chat.formats import (
     CALL_FORMATS,
     GENERIC,
@@ -16,7 +17,6 @@ from lockstep.router.chat.formats import (
 )
 from lockstep.router.chat.lark import Tags
 from lockstep.router.chat.messages import Call, Message, plain, said
-from lockstep.router.chat.tools import OfferedTool
 from lockstep.router.errors import TemplateError
 from lockstep.router.text.chat_templates import ChatTemplates
 from lockstep.router.text.tokenizer import Tokenizer

@@ -10,10 +10,10 @@ from dataclasses import replace
 from functools import partial
 from itertools import groupby
 
+from lockstep.router.chat.conversation import OfferedTool
 from lockstep.router.chat.dialect import Dialect
 from lockstep.router.chat.formats import GENERIC, ID_PATTERN, JSON, THOUGHT_TAGS, CallFormat, ThoughtTags, to_json
 from lockstep.router.chat.messages import Call, Message, join_roles, joined, plain
-from lockstep.router.chat.tools import OfferedTool
 
 _GENERIC_CALL = '<tool_call>\n{"name": <function name>, "arguments": <arguments as a JSON object>}\n</tool_call>'
 _EXAMPLE_CALL = Call(None, "function_name", {"argument_name": "value"})

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from lockstep.router.chat.tools import OfferedTool
+from lockstep.router.chat.conversation import OfferedTool
 from lockstep.router.errors import ToolError
 from lockstep.router.text.grammar.references import Schema, properties_of, resolve
 

@@ -8,13 +8,12 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from lockstep.router.chat.conversation import Conversation
+from lockstep.router.chat.conversation import Conversation, OfferedTool
 from lockstep.router.chat.dialect import Dialect
 from lockstep.router.chat.formats import THOUGHT_TAGS, ThoughtTags
 from lockstep.router.chat.history import explain_tools, fit_history, fit_tools
 from lockstep.router.chat.reply_grammar import reply_grammar
 from lockstep.router.chat.shape import ReplyShape, Stage
-from lockstep.router.chat.tools import OfferedTool
 from lockstep.router.errors import ToolError
 from lockstep.router.requests.request import Request
 from lockstep.router.requests.ticket import Ticket

@@ -3,8 +3,8 @@
 from dataclasses import astuple, dataclass
 from typing import Literal
 
+from lockstep.router.chat.conversation import OfferedTool
 from lockstep.router.chat.formats import NAME, CallFormat, Spellings, ThoughtTags
-from lockstep.router.chat.tools import OfferedTool
 from lockstep.router.text.grammar import Grammar
 
 # Where the prompt leaves the reply: at its very start, inside the thought, after it, or inside the text.

@@ -32,7 +32,7 @@ class ChatTemplates:
         self._sources = sources
         self._special_tokens = {name: self.control.mark(token) for name, token in special_tokens.items()}
         self._renderers = Renderers(helper_bytes, self.control)
-        self.uses_tools = _reads_variable(self.source(with_tools=True) or "", "tools")
+        self.uses_tools = _reads_tools(self.source(with_tools=True) or "")
 
     def source(self, with_tools: bool = False) -> str | None:
         """The template that such a conversation gets, if the model has one."""
@@ -107,6 +107,5 @@ def _cut_at_mark(prompt: Prompt) -> Prompt:
     return Prompt(text, prompt.starts[:count], prompt.stops[:count])
 
 
-def _reads_variable(source: str, name: str) -> bool:
-    variable = re.compile(rf"(?<![.\w]){name}\b")
-    return any(variable.search(_STRING_LITERAL.sub("", tag)) for tag in _JINJA_TAG.findall(source))
+def _reads_tools(source: str) -> bool:
+    return any(re.search(r"(?<![.\w])tools\b", _STRING_LITERAL.sub("", tag)) for tag in _JINJA_TAG.findall(source))

@@ -10,8 +10,7 @@ from lockstep.router.api.anthropic.content import TextBlock, Turn, pieces
 from lockstep.router.api.common.content import whole_turns
 from lockstep.router.api.common.formats import schema_grammar
 from lockstep.router.api.common.sampling import AtLeastOne, Count, Ignored, Name, SamplingFields, TemplateDate
-from lockstep.router.chat.conversation import Conversation
-from lockstep.router.chat.tools import OfferedTool
+from lockstep.router.chat.conversation import Conversation, OfferedTool
 from lockstep.router.http.bodies import Body, Items, JsonObject, optional
 from lockstep.router.limits import MAX_MESSAGES, MAX_TOOLS
 from lockstep.router.requests.request import Request

@@ -7,8 +7,8 @@ from typing import Any, Self
 from pydantic import AliasChoices, BeforeValidator, Field, model_validator
 
 from lockstep.router.api.common.sampling import Name
+from lockstep.router.chat.conversation import OfferedTool
 from lockstep.router.chat.messages import Call, Content, Message, join_roles, joined, plain
-from lockstep.router.chat.tools import OfferedTool
 from lockstep.router.errors import InvalidRequest, RequestError
 from lockstep.router.http.bodies import Body, JsonObject, optional, parse_json
 

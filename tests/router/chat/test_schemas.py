@@ -6,12 +6,12 @@ from contextlib import closing
 import pytest
 
 from lockstep.router.chat import parameters
+from lockstep.router.chat.conversation import OfferedTool
 from lockstep.router.chat.formats import CALL_FORMATS
 from lockstep.router.chat.lark import Tags
 from lockstep.router.chat.messages import Call
 from lockstep.router.chat.reply_grammar import reply_grammar
 from lockstep.router.chat.shape import ReplyShape
-from lockstep.router.chat.tools import OfferedTool
 from lockstep.router.errors import ToolError
 from lockstep.router.requests.request import Request
 from lockstep.router.text.grammar import Grammar

@@ -11,7 +11,7 @@ from tokenizers import AddedToken, models, normalizers, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
 from lockstep.proto.client import Chat, Client
-from lockstep.router.chat.tools import OfferedTool
+from lockstep.router.chat.conversation import OfferedTool
 from lockstep.router.errors import InvalidRequest
 from lockstep.router.text.control import MARK, NAME_MARK, Prompt, find_control_tokens
 from lockstep.router.text.detokenizer import decode
