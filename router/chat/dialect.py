@@ -24,7 +24,6 @@ from lockstep.router.text.tokenizer import Tokenizer
 Ability = Literal["plain", "calls", "results", "system", "late system", "repeated role", "bare tool"]
 _Lacks = set[tuple[Ability, bool]]  # each with whether tools are offered
 
-
 _QUESTION = said("user", "PROBE_1")
 _CALLING = Message("assistant", calls=(Call("a1b2c3d4e", "PROBE_2", {}),))
 _RESULT = Message("tool", plain("PROBE_3"), name="f", call_id="a1b2c3d4e")

@@ -9,7 +9,7 @@ from lockstep.proto.settings import RouterSettings
 from lockstep.router.api.anthropic.content import TextBlock, Turn, pieces
 from lockstep.router.api.common.content import whole_turns
 from lockstep.router.api.common.formats import schema_grammar
-from lockstep.router.api.common.sampling import AtLeastOne, Count, Ignored, Name, SamplingFields, TemplateDate
+from lockstep.router.api.common.sampling import AtLeastOne, ChatFields, Count, Ignored, Name
 from lockstep.router.chat.conversation import Conversation, OfferedTool
 from lockstep.router.http.bodies import Body, Items, JsonObject, optional
 from lockstep.router.limits import MAX_MESSAGES, MAX_TOOLS
@@ -63,9 +63,9 @@ class OutputConfig(Body):
     format: OutputFormat | None = optional("Structured output.")
 
 
-class MessagesRequest(SamplingFields):
+class MessagesRequest(ChatFields):
     refused: ClassVar[dict[str, str]] = {
-        **SamplingFields.refused,
+        **ChatFields.refused,
         **dict.fromkeys(("container", "mcp_servers"), "the server runs no tools; offer them in `tools`"),
     }
 
@@ -78,11 +78,8 @@ class MessagesRequest(SamplingFields):
     tools: Items[ToolDefinition] | None = optional("What the model may call.", max_length=MAX_TOOLS)
     tool_choice: ToolChoice | None = optional("`auto` if unset.")
     thinking: Thinking | None = optional("If unset, the model thinks if its template does by default.")
-    separate_reasoning: bool | None = optional("If false, the thought stays in the text, with its tags.")
     output_config: OutputConfig | None = optional("The form of the answer.")
     output_format: OutputFormat | None = optional("The older form of `output_config.format`.")
-    chat_template_kwargs: JsonObject | None = optional("Variables for the chat template.")
-    template_date: TemplateDate = None
 
     context_management: Ignored = None
 

@@ -8,17 +8,14 @@ from pydantic import BeforeValidator, Field, StringConstraints, model_validator
 from lockstep.proto.sampling import MAX_LOGIT_BIASES, Sampling
 from lockstep.proto.settings import RouterSettings
 from lockstep.router.errors import InvalidRequest
-from lockstep.router.http.bodies import Body, in_range, optional
+from lockstep.router.http.bodies import Body, JsonObject, in_range, optional
 from lockstep.router.requests.request import Request
 
 Count = Annotated[int, Field(ge=0, lt=2**31)]
 AtLeastOne = Annotated[Count, Field(ge=1)]
 Name = Annotated[str, Field(min_length=1, max_length=256)]
 TokenIdText = Annotated[str, StringConstraints(pattern=r"^[0-9]{1,9}$")]
-TemplateDate = Annotated[
-    Annotated[date, BeforeValidator(lambda day: date.fromisoformat(day) if isinstance(day, str) else day)] | None,
-    Field(description="The day that the chat template takes for today, as YYYY-MM-DD. If unset, the day in UTC."),
-]
+Day = Annotated[date, BeforeValidator(lambda day: date.fromisoformat(day) if isinstance(day, str) else day)]
 Ignored = Annotated[Any, Field(description="Has no effect here, which the header `x-ignored-fields` says.")]
 
 
@@ -108,6 +105,12 @@ class SamplingFields(Body):
             keep_stop_text=False,
             ignore_eos=bool(self.ignore_eos),
         )
+
+
+class ChatFields(SamplingFields):
+    separate_reasoning: bool | None = optional("If false, the thought stays in the text, with its tags.")
+    chat_template_kwargs: JsonObject | None = optional("Variables for the chat template, such as `enable_thinking`.")
+    template_date: Day | None = optional("What the template takes for today, as YYYY-MM-DD. If unset, the day in UTC.")
 
 
 def checked_top_n(field: str, count: int | None, settings: RouterSettings) -> int:

@@ -8,15 +8,7 @@ from pydantic import Discriminator, Field, Tag
 from lockstep.proto.settings import RouterSettings
 from lockstep.router.api.common.content import Function, whole_turns
 from lockstep.router.api.common.formats import schema_grammar
-from lockstep.router.api.common.sampling import (
-    AtLeastOne,
-    Count,
-    Ignored,
-    Name,
-    SamplingFields,
-    TemplateDate,
-    checked_top_n,
-)
+from lockstep.router.api.common.sampling import AtLeastOne, ChatFields, Count, Ignored, Name, checked_top_n
 from lockstep.router.api.responses.items import InputMessage, Item, pieces, tool_prefix
 from lockstep.router.chat.conversation import Conversation
 from lockstep.router.http.bodies import Body, Items, JsonObject, optional
@@ -86,9 +78,9 @@ class ReasoningOptions(Body):
     effort: str | None = optional("For the template. `none` asks for no thought.")
 
 
-class ResponseRequest(SamplingFields):
+class ResponseRequest(ChatFields):
     refused: ClassVar[dict[str, str]] = {
-        **SamplingFields.refused,
+        **ChatFields.refused,
         "previous_response_id": "nothing is stored, so send the whole conversation in `input`",
         "conversation": "nothing is stored, so send the whole conversation in `input`",
         "prompt": "nothing is stored, so send `instructions` and `input`",
@@ -104,9 +96,6 @@ class ResponseRequest(SamplingFields):
     parallel_tool_calls: bool | None = optional("If false, a reply has one call at most.")
     reasoning: ReasoningOptions | None = optional("For models that think.")
     thinking_token_budget: Count | None = optional("Close the thought after this many tokens.")
-    separate_reasoning: bool | None = optional("If false, the thought stays in the message, with its tags.")
-    chat_template_kwargs: JsonObject | None = optional("Variables for the chat template, such as `enable_thinking`.")
-    template_date: TemplateDate = None
     include: Items[str] | None = optional("`message.output_text.logprobs` reports logprobs.")
     top_logprobs: Count | None = optional("Report logprobs, with this many alternatives.")
     truncation: Literal["auto", "disabled"] | None = optional("Either way, an input that is too long is refused.")

@@ -7,7 +7,7 @@ from pydantic import AfterValidator, AliasChoices, Field
 from lockstep.proto.settings import RouterSettings
 from lockstep.router.api.common.content import NO_MEDIA, Function, TextOrRefusal, as_content, as_role, earlier_call
 from lockstep.router.api.common.options import CommonRequest, CountOrAll
-from lockstep.router.api.common.sampling import AtLeastOne, Count, Name, TemplateDate, checked_top_n
+from lockstep.router.api.common.sampling import AtLeastOne, ChatFields, Count, Name, checked_top_n
 from lockstep.router.chat.conversation import Conversation
 from lockstep.router.chat.messages import Message as ChatMessage
 from lockstep.router.engine.replica import FleetInfo
@@ -79,7 +79,7 @@ class AllowedToolsChoice(Body):
     allowed_tools: AllowedTools = Field(description="The prompt still lists every tool, and so stays in the cache.")
 
 
-class ChatRequest(CommonRequest):
+class ChatRequest(CommonRequest, ChatFields):
     # Each is translated as it is validated, so that a long conversation is in memory once.
     messages: Items[Annotated[Message, AfterValidator(Message.to_message)]] = Field(
         min_length=1, max_length=MAX_MESSAGES, description="The conversation. A final assistant message is continued."
@@ -97,11 +97,8 @@ class ChatRequest(CommonRequest):
 
     reasoning_effort: str | None = optional("For the template. `none` asks for no thought.")
     thinking_token_budget: CountOrAll | None = optional("Close the thought after this many tokens; -1 is never.")
-    separate_reasoning: bool | None = optional("If false, the thought stays in `content`, with its tags.")
     include_reasoning: bool | None = optional("If false, the thought is generated and counted, but not sent.")
 
-    chat_template_kwargs: JsonObject | None = optional("Variables for the chat template, such as `enable_thinking`.")
-    template_date: TemplateDate = None
     add_generation_prompt: bool | None = optional("End the prompt with the opening of an assistant's message.")
     continue_final_message: bool | None = optional("End the prompt inside the final message.")
     documents: Items[JsonObject] | None = optional("For templates that take retrieved documents.")
