@@ -218,8 +218,7 @@ class Scheduler:
     def _advance_prompt(self, sequence: Sequence, step: Step, room: Room, underway: set[bytes]) -> None:
         if room.is_full or self._cache.awaits(sequence, underway):
             return
-        start, known = sequence.planned, len(sequence.tokens)
-        end = min(known, sequence.max_length - 1)  # nothing follows a sequence's last token, so that is not computed
+        start, known, end = sequence.planned, len(sequence.tokens), sequence.prompt_stop()
         wanted = known - 1 if sequence.constrained and not sequence.masks else end
         backed = min(wanted, self._cache.reach(sequence))
         stop = start + room.fit(start, backed - start, bool(sequence.unscored))

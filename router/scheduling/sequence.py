@@ -41,9 +41,9 @@ class Sequence:
         self.last_step = -1
         self.released = False
 
-    @property
-    def finished(self) -> bool:
-        return len(self.tokens) >= self.max_length and not self.unscored
+    def prompt_stop(self) -> int:
+        """Where its prompt chunks end. Nothing follows a token at `max_length`, so that one is not computed."""
+        return min(len(self.tokens), self.max_length - 1)
 
     def missing_blocks(self) -> int:
         return blocks_for(len(self.tokens)) - len(self.blocks)
@@ -63,7 +63,7 @@ class Sequence:
     def reusable_blocks(self) -> range:
         """Those that it could yet take from the cache."""
         # Logits are not cached, so the last token and any that must be scored are always computed.
-        limit = self.unscored.start if self.unscored else len(self.tokens) - 1
+        limit = self.unscored.start if self.unscored else self.prompt_stop() - 1
         return range(0) if self.is_past_its_prefix() else range(self.prefix_blocks, limit // BLOCK_TOKENS)
 
 

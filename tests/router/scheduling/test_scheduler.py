@@ -108,10 +108,18 @@ def test_random_traffic_at_length():
 def test_a_sequence_that_is_only_scored_samples_nothing_and_ends_with_its_last_logprob(length):
     simulation = Simulation()
     client = simulation.add(tokens(length), 0, scored=True)
-    assert not client.sequence.finished
     assert simulation.finish().prompt_rows == len(client.scores) == length - 1
-    assert client.sequence.finished
     assert not any(chunk.sampled for step in simulation.steps for chunk in step.chunks)
+
+
+@pytest.mark.parametrize("length", [16, 17, 18, 33])
+def test_a_cached_sequence_that_neither_samples_nor_is_scored_still_gets_a_step_to_end_in(length):
+    simulation = Simulation()
+    simulation.add(tokens(length), 1)
+    simulation.finish().add(tokens(length), 0)
+    [chunk] = simulation.plan().chunks
+    assert chunk.start + chunk.length == length - 1
+    simulation.finish()
 
 
 def test_a_long_request_is_not_starved_by_a_flood_of_short_ones():
