@@ -3,32 +3,26 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import cast
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from lockstep.kernels.cuda.sizes import ATTENTION_SPLIT
 from lockstep.kernels.layouts import Extent
 from lockstep.kernels.ops import Ops
-from lockstep.kernels.testing import attention, matmul, recurrent, rows, sampling
-from lockstep.kernels.testing.catalogue import accuracy, standalone
+from lockstep.kernels.testing import matmul, rows, sampling
+from lockstep.kernels.testing.catalogue import LONG_CONTEXT, WIDE_INPUTS, accuracy, standalone
 from lockstep.kernels.testing.rig import Case, Mismatch, require_same_bits
 from lockstep.proto.runtime.errors import StartupError
 from lockstep.proto.sampling import BLOCK_TOKENS, Sampling
 from lockstep.shard.execution.runner import Runner
 from lockstep.shard.execution.synthetic import SyntheticChunk, blocks_for, build_step, common_blocks
-from lockstep.shard.model.partition import Gather
-from lockstep.shard.model.tensors import layer_sources
-from lockstep.shard.model.workspace import largest_heads
+from lockstep.shard.model.model import Blueprint
+from lockstep.shard.model.partition import Gather, Split
 from lockstep.shard.planning.planner import Planner
-from lockstep.shard.weights.sources import MatrixSource
 
 log = logging.getLogger(__name__)
 
-CONTEXT = ATTENTION_SPLIT + 40
-INPUTS = 2112
 PROMPT_TOKENS = 20
 NEIGHBOUR_TOKENS = 272  # enough for a prompt's matmul tiles
 SAMPLING = Sampling(seed=1, temperature=1.0, top_n=4, raw_logprobs=True)
@@ -36,17 +30,16 @@ SAMPLING = Sampling(seed=1, temperature=1.0, top_n=4, raw_logprobs=True)
 
 def run(planner: Planner, runner: Runner, gather: Gather | None, ops: Ops) -> None:
     """`ops` is a new backend on the runner's device, since the model's may have too little scratch for the cases."""
-    settings, config = planner.settings, planner.config
-    experts = 4 if config.experts else 0
-    heads = largest_heads(planner.partitions[settings.rank])
-    ops.reserve(Extent(2 * CONTEXT, 8, 8, CONTEXT, heads, INPUTS, config.vocab_size, experts, experts // 2))
+    settings, experts = planner.settings, 4 if runner.model.extent.num_experts else 0
+    heads, vocab_size = runner.model.extent.heads, runner.vocab_size
+    ops.reserve(Extent(2 * LONG_CONTEXT, 8, 8, LONG_CONTEXT, heads, WIDE_INPUTS, vocab_size, experts, experts // 2))
     doing = "a gather"
     try:
         if gather:
             check_gather(gather, ops, settings.rank, settings.world_size)
         doing = "the model"
         check_model(runner)
-        for case in kernel_cases(planner):
+        for case in kernel_cases(runner.model.blueprint):
             doing = case.name
             case.check(ops)
     except Mismatch as error:
@@ -56,47 +49,21 @@ def run(planner: Planner, runner: Runner, gather: Gather | None, ops: Ops) -> No
     log.info("The GPU passed its self-test")
 
 
-def kernel_cases(planner: Planner) -> list[Case]:
-    config, partition = planner.config, planner.partitions[planner.settings.rank]
-    format = cast(MatrixSource, layer_sources(partition, 0)["down"]).format
-    storage = matmul.Storage(format.dtype, format.scale_block, groups=format.groups)
-    layers = dict.fromkeys(
-        attention.AttentionShape(
-            partition.heads_of(each),
-            planner.kv_dtype,
-            each.window,
-            each.qk_norm,
-            rotary_dim=each.rope.dim if each.rope else 0,
-            interleaved=each.interleaved,
-            cap=each.cap,
-            alibi=bool(config.slopes),
-            sinks=each.sinks,
-        )
-        for each in config.attentions
-    )
+def kernel_cases(model: Blueprint) -> list[Case]:
+    """Those of the ops that every model calls, and then its blocks' own."""
+    config = model.config
     cases = [
         accuracy(matmul.embedding, matmul.Storage(config.dtype), 100, 128),
-        accuracy(matmul.product, storage, 3, 64, INPUTS),
-        accuracy(rows.norm, config.hidden_size, False, config.norm.name),
-        accuracy(matmul.product, replace(storage, activation=config.mlps[0].activation), 3, 64, 128),
-        *(accuracy(attention.mixed_step, layer, CONTEXT) for layer in layers),
+        accuracy(rows.norm, config.hidden_size, False, config.norm.kind.name),
         standalone(sampling.every_rule, config.vocab_size, ("greedy", "everything")),
     ]
-    if delta := config.delta:
-        cases.append(accuracy(recurrent.mixed_recurrence, partition.delta_heads(delta), delta.taps))
-    if experts := config.experts:
-        cases += [
-            accuracy(rows.routing, experts.num_experts, experts.per_token, experts.normalize, experts.sigmoid),
-            accuracy(matmul.expert_product, storage, 5, 4, 2, 64, 128),
-            accuracy(rows.combination, experts.per_token, 64),
-        ]
-    return cases
+    return list({case.name: case for case in (*cases, *model.needs.cases)}.values())
 
 
 def check_gather(gather: Gather, ops: Ops, rank: int, world_size: int) -> None:
     expected = torch.arange(world_size, dtype=torch.float32)[None] + 1
     buffer = (expected * (expected == rank + 1)).to(ops.device)
-    gather(buffer, rank, rank + 1, ops.empty((1,), torch.int32).fill_(1))
+    gather(buffer, Split(tuple(range(world_size + 1)), rank), ops.empty((1,), torch.int32).fill_(1))
     require_same_bits("passing between ranks", buffer, expected)
 
 

@@ -47,11 +47,13 @@ def start(
 
 def load_models(planner: Planner, device: Device) -> tuple[ModelWeights, ModelWeights | None]:
     """The model's weights, and the draft model's."""
-    settings, partition = planner.settings, planner.partitions[planner.settings.rank]
-    weights, draft = load_weights(partition, settings.model.path, device.ops), planner.draft_partition(partition)
-    if not draft or not settings.draft_model:
+    settings, (model, *drafts) = planner.settings, planner.ranks[planner.settings.rank]
+    weights = load_weights(model.sources, model.config.formats, settings.model.path, device.ops)
+    if not settings.draft_model:
         return weights, None
-    return weights, load_draft_weights(draft, settings.draft_model.path, device.ops, weights)
+    return weights, load_draft_weights(
+        drafts[0].sources, drafts[0].config.formats, settings.draft_model.path, device.ops, weights
+    )
 
 
 def describe(planner: Planner, device: Device, weights: ModelWeights, capacity: Capacity) -> InfoResponse:
@@ -74,6 +76,6 @@ def describe(planner: Planner, device: Device, weights: ModelWeights, capacity: 
         dtype=config.dtype_name,
         identity=identity.parts(),
         vocab_size=config.vocab_size,
-        sliding_window=config.sliding_window,
+        sliding_window=next((cache.window for cache in planner.ranks[0][0].needs.caches if cache.window), None),
         capacity=capacity,
     )

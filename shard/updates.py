@@ -13,7 +13,7 @@ from lockstep.proto.runtime.pretrained import Helper
 from lockstep.proto.shard_pb2 import Change
 from lockstep.proto.source import open_source
 from lockstep.shard.model.config import load_config
-from lockstep.shard.model.decoder import Decoder
+from lockstep.shard.model.model import Model
 from lockstep.shard.planning.planner import Planner
 from lockstep.shard.weights.checkpoint import Checkpoint
 from lockstep.shard.weights.loader import Loader
@@ -23,7 +23,7 @@ from lockstep.shard.weights.peft import Adapter
 class _StagedAdapter:
     """Held in memory, so its files no longer matter."""
 
-    def __init__(self, folder: Path, slot: int, model: Decoder) -> None:
+    def __init__(self, folder: Path, slot: int, model: Model) -> None:
         assert model.lora
         self._slot, self._ops = slot, model.ops
         with Adapter(folder) as files, files.hashing() as digest:
@@ -53,7 +53,7 @@ class _WatchedCheckpoint(Checkpoint):
 class _StagedWeights:
     """Too large to hold twice, so they are read again to be written. Their files stay open, and may be deleted."""
 
-    def __init__(self, folder: Path, model: Decoder, held: ExitStack) -> None:
+    def __init__(self, folder: Path, model: Model, held: ExitStack) -> None:
         self._model, self._files = model, held.enter_context(_WatchedCheckpoint(folder))
         with self._files.hashing() as digest:
             self._load(None)
@@ -89,7 +89,7 @@ class Updater:
         self._held = ExitStack()
         self._known_configs = [open_source(planner.settings.model.path).config()]  # and the latest respelling
 
-    def stage(self, change: Change, model: Decoder) -> str:
+    def stage(self, change: Change, model: Model) -> str:
         """Gives the digest of what the folder holds, or raises StartupError. With that digest, it is the last check."""
         try:
             if self._staged and self._staged[0] == change:
@@ -103,7 +103,7 @@ class Updater:
             raise
         return self._staged[1].digest
 
-    def apply(self, change: Change, model: Decoder, between_steps: AbstractContextManager[object]) -> str:
+    def apply(self, change: Change, model: Model, between_steps: AbstractContextManager[object]) -> str:
         """Like `stage`, and writes the slot. After a StartupError, that may hold a mixture."""
         digest = self.stage(change, model)
         assert self._staged
@@ -119,7 +119,7 @@ class Updater:
             self._drop()
         return digest
 
-    def _read(self, change: Change, model: Decoder) -> _StagedAdapter | _StagedWeights:
+    def _read(self, change: Change, model: Model) -> _StagedAdapter | _StagedWeights:
         settings = self._planner.settings
         folder = Path(change.folder or settings.model.path)
         if not change.listed:

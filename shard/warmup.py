@@ -13,14 +13,12 @@ from lockstep.shard import self_test
 from lockstep.shard.devices.collectives import join_ranks
 from lockstep.shard.devices.device import Device
 from lockstep.shard.execution.graphs import graph_sizes
-from lockstep.shard.execution.inputs import StepShape
 from lockstep.shard.execution.runner import Runner
 from lockstep.shard.execution.synthetic import SyntheticChunk, build_step, common_blocks, spread_chunks
-from lockstep.shard.model.decoder import Decoder
 from lockstep.shard.model.lora import Lora
-from lockstep.shard.model.partition import Gather, Partition
+from lockstep.shard.model.model import Model
+from lockstep.shard.model.partition import Gather
 from lockstep.shard.model.weights import ModelWeights
-from lockstep.shard.model.workspace import Workspace
 from lockstep.shard.planning.planner import Planner
 
 log = logging.getLogger(__name__)
@@ -34,9 +32,8 @@ def warm_up(
 ) -> tuple[Runner, WarmupResponse]:
     """Every rank runs the same steps here, so they may depend on `capacity` but never on a timing."""
     settings, ops = planner.settings, device.ops
-    partition = planner.partitions[settings.rank]
-    ops.reserve(planner.scratch_extent(partition, capacity))
-    link = join_ranks(settings, device, planner.partitions, planner.extent(partition, planner.step_shape(capacity)))
+    ops.reserve(planner.scratch_extent(settings.rank, capacity))
+    link = join_ranks(settings, device, planner.ranks[0][0].needs.arena, planner.extents(0, capacity)[0])
     runner = build_runner(planner, device, weights, draft, capacity, link.gather)
 
     for each in filter(None, (runner, runner.drafter)):
@@ -62,22 +59,15 @@ def build_runner(
     capacity: Capacity,
     gather: Gather | None,
 ) -> Runner:
-    rank, ops, shape = planner.settings.rank, device.ops, planner.step_shape(capacity)
-    partition, lora_shape = planner.partitions[rank], planner.loras[rank]
-    pool, layers = planner.cache_shape(partition).allocate(ops, capacity), len(partition.config.layers)
-
-    def decoder(partition: Partition, weights: ModelWeights, shape: StepShape, lora: Lora | None = None) -> Decoder:
-        workspace = Workspace(partition.config, partition, planner.extent(partition, shape), ops)
-        return Decoder(partition, weights, workspace, ops, gather, lora)
-
-    lora = Lora(lora_shape, weights, planner.extent(partition, shape), ops) if lora_shape else None
-    runner = Runner(
-        decoder(partition, weights, shape, lora), device, replace(pool, layers=pool.layers[:layers]), shape, capacity
-    )
-    if draft and (small := planner.draft_partition(partition)):
-        shape, limits = planner.draft_shape(capacity), copy(capacity)
-        limits.max_step_tokens = shape.tokens
-        Runner(decoder(small, draft, shape), device, replace(pool, layers=pool.layers[layers:]), shape, limits, runner)
+    rank, ops = planner.settings.rank, device.ops
+    blueprints, shapes, extents = planner.blueprints(rank), planner.shapes(capacity), planner.extents(rank, capacity)
+    pool, lora_shape = planner.cache_shape(blueprints).allocate(ops, capacity), planner.loras[rank]
+    lora = Lora(lora_shape, weights, extents[0], ops) if lora_shape else None
+    runner = Runner(Model(blueprints[0], weights, extents[0], ops, gather, lora), device, pool, shapes[0], capacity)
+    if draft:
+        limits = copy(capacity)
+        limits.max_step_tokens = shapes[1].tokens
+        Runner(Model(blueprints[1], draft, extents[1], ops, gather), device, pool, shapes[1], limits, runner)
     return runner
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from lockstep.kernels.cuda.sizes import ATTENTION_SPLIT
 from lockstep.kernels.layouts import FP8_DTYPES, Activation, DeltaHeads, Extent, Grouping, Heads
 from lockstep.kernels.testing import attention, matmul, recurrent, replay, rows, sampling
 from lockstep.kernels.testing.attention import CACHE_TOLERANCES, AttentionShape
@@ -24,6 +25,7 @@ EXTENT = Extent(
     num_experts=60,
     experts_per_token=8,
 )
+LONG_CONTEXT, WIDE_INPUTS = ATTENTION_SPLIT + 40, 2112  # for the cases that a GPU runs at start-up
 
 FLOATS = (Storage(torch.bfloat16), Storage(torch.float16), Storage(torch.float32))
 QUANTIZED = (Storage(torch.int8), Storage(torch.float8_e4m3fn), Storage(torch.float8_e4m3fn, 128))

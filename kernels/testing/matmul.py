@@ -19,6 +19,10 @@ class Storage:
     activation: Activation = Activation.NONE
     groups: Grouping | None = None
 
+    @classmethod
+    def of(cls, format: WeightFormat) -> "Storage":
+        return cls(format.dtype, format.scale_block, groups=format.groups)
+
     @property
     def gated(self) -> bool:
         return self.activation.gated

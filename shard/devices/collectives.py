@@ -1,13 +1,12 @@
 """How ranks exchange columns. They gather and never reduce, so no transport can change a bit.
 
-`gather(buffer, start, stop, live)`: this rank has written columns start:stop of a contiguous buffer, [tokens, width]
-or [tokens, k, width], and afterwards every rank holds all columns. The ranks' ranges tile the width in rank order, and
-may be uneven or empty.
+`gather(buffer, split, live)`: this rank has written its own columns of a contiguous buffer, [tokens, width] or
+[tokens, k, width], and afterwards every rank holds all columns. The ranks' parts may be uneven or empty.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import math
 from dataclasses import dataclass
 from datetime import timedelta
 from itertools import pairwise
@@ -22,8 +21,8 @@ from lockstep.kernels.ops import Ops
 from lockstep.proto.settings import ShardSettings
 from lockstep.shard.devices.device import AllGather, Device
 from lockstep.shard.devices.shared_memory import share_memory
-from lockstep.shard.model.partition import Gather, Partition
-from lockstep.shard.model.workspace import gather_shapes
+from lockstep.shard.model.arena import Arena
+from lockstep.shard.model.partition import Gather, Split, columns_of
 
 if TYPE_CHECKING:
     from torch.distributed import Store
@@ -35,27 +34,28 @@ class Link:
     capturable: bool
 
 
-def link_bytes(settings: ShardSettings, partitions: Sequence[Partition], extent: Extent, dtype: torch.dtype) -> int:
-    """What a rank's gathers take beside the workspace, with activations of `dtype`."""
+def link_bytes(settings: ShardSettings, arena: Arena, extent: Extent) -> int:
+    """What a rank's gathers take beside the workspace."""
     if settings.world_size == 1:
         return 0
     if _shares_memory(settings):
-        return -(-_region_bytes(partitions[0], extent) // settings.world_size)
-    return (1 + settings.world_size) * _part_bytes(partitions, extent, dtype)
+        return -(-_region_bytes(arena, extent) // settings.world_size)
+    return (1 + settings.world_size) * _part_bytes(arena, extent)
 
 
-def join_ranks(settings: ShardSettings, device: Device, partitions: Sequence[Partition], extent: Extent) -> Link:
-    """Every rank calls this at about the same time, with the same extent but for its heads."""
+def join_ranks(settings: ShardSettings, device: Device, arena: Arena, extent: Extent) -> Link:
+    """Every rank calls this at about the same time, with the same buffers and extent."""
     if settings.world_size == 1:
         return Link(None, capturable=True)
     if _shares_memory(settings):
         from lockstep.kernels.cpu.gather import SharedGather
 
-        region = share_memory(settings, _region_bytes(partitions[0], extent))
-        return Link(SharedGather(device.ops, region, settings.rank, settings.world_size), capturable=True)  # type: ignore[arg-type]
+        region = share_memory(settings, _region_bytes(arena, extent))
+        shared = SharedGather(device.ops, region, settings.rank, settings.world_size)  # type: ignore[arg-type]
+        return Link(lambda buffer, split, live: shared(buffer, split.own.start, split.own.stop, live), capturable=True)
     store = _open_store(settings)
     own_transport = device.connect(store)
-    part_bytes = _part_bytes(partitions, extent, device.ops.activation_dtype)
+    part_bytes = _part_bytes(arena, extent)
     gather = PaddedGather(own_transport or _gloo(settings, store), device.ops, settings.world_size, part_bytes)
     return Link(gather, capturable=own_transport is not None)
 
@@ -68,32 +68,19 @@ class PaddedGather:
         self._world_size = world_size
         self._part = ops.empty((part_bytes,), torch.uint8).zero_()
         self._parts = ops.empty((world_size * part_bytes,), torch.uint8).zero_()
-        self._cuts: dict[tuple[int, int], list[int]] = {}
 
-    def __call__(self, buffer: Tensor, start: int, stop: int, live: Tensor) -> None:
+    def __call__(self, buffer: Tensor, split: Split, live: Tensor) -> None:
         buffer = buffer.flatten(0, -2)
         rows, width = buffer.shape
-        cuts = self._cuts_of(buffer, stop)
-        widest = max(right - left for left, right in pairwise(cuts))
-        part, parts = self._views(buffer.dtype, rows, widest)
-        part[:, : stop - start].copy_(buffer[:, start:stop])
+        part, parts = self._views(buffer.dtype, rows, split.widest)
+        part[:, : len(split.own)].copy_(columns_of(buffer, split.own))
         # As bytes, since gloo knows fewer types than torch.
         self._all_gather(self._parts[: parts.nbytes], self._part[: part.nbytes])
-        if widest * self._world_size == width:
-            buffer.view(rows, self._world_size, widest).copy_(parts.transpose(0, 1))
+        if split.widest * self._world_size == width:
+            buffer.view(rows, self._world_size, split.widest).copy_(parts.transpose(0, 1))
         else:
-            for theirs, (left, right) in zip(parts, pairwise(cuts), strict=True):
+            for theirs, (left, right) in zip(parts, pairwise(split.cuts), strict=True):
                 buffer[:, left:right].copy_(theirs[:, : right - left])
-
-    def _cuts_of(self, buffer: Tensor, stop: int) -> list[int]:
-        """Where the ranks' ranges meet. They are asked at a buffer's first gather, which is never in a capture."""
-        key = (buffer.data_ptr(), buffer.shape[1])
-        if key not in self._cuts:
-            part, parts = self._views(torch.int32, 1, 1)
-            part.fill_(stop)
-            self._all_gather(self._parts[: parts.nbytes], self._part[: part.nbytes])
-            self._cuts[key] = [0, *parts.flatten().tolist()]
-        return self._cuts[key]
 
     def _views(self, dtype: torch.dtype, rows: int, width: int) -> tuple[Tensor, Tensor]:
         size = rows * width * dtype.itemsize
@@ -105,20 +92,20 @@ def _shares_memory(settings: ShardSettings) -> bool:
     return settings.device == "cpu" and settings.rendezvous is None
 
 
-def _region_bytes(partition: Partition, extent: Extent) -> int:
+def _gathered(arena: Arena, extent: Extent) -> list[tuple[int, Split, torch.dtype]]:
+    """The rows, columns and type of each buffer that is gathered."""
+    buffers = (buffer for buffer, _ in arena.layout(extent))
+    return [(math.prod(each.shape(extent)[:-1]), each.split, each.dtype) for each in buffers if each.split]
+
+
+def _region_bytes(arena: Arena, extent: Extent) -> int:
     from lockstep.kernels.cpu.gather import region_bytes
 
-    return max(region_bytes(rows, width) for rows, width in gather_shapes(partition.config, extent))
+    return max(region_bytes(rows, split.total) for rows, split, _ in _gathered(arena, extent))
 
 
-def _part_bytes(partitions: Sequence[Partition], extent: Extent, dtype: torch.dtype) -> int:
-    *activations, logits = gather_shapes(partitions[0].config, extent)
-    # Attention's output is cut between heads, and everything else between columns.
-    own = (partition.attended_columns(each.attention) for partition in partitions for each in partition.config.layers)
-    sizes = [extent.tokens * len(columns) * dtype.itemsize for columns in own]
-    for (rows, width), itemsize in [*((shape, dtype.itemsize) for shape in activations), (logits, 4)]:
-        sizes += [rows * len(partition.columns(width)) * itemsize for partition in partitions]
-    return max(sizes)
+def _part_bytes(arena: Arena, extent: Extent) -> int:
+    return max(rows * split.widest * dtype.itemsize for rows, split, dtype in _gathered(arena, extent))
 
 
 def _open_store(settings: ShardSettings) -> Store:

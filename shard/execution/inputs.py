@@ -12,7 +12,7 @@ from lockstep.kernels.sampling import RECORD_WORDS
 from lockstep.proto.sampling import BLOCK_TOKENS, MAX_LOGIT_BIASES, MAX_TOP_N, RECORD_FIELDS, blocks_for
 from lockstep.proto.shard_pb2 import Capacity, Input, Step
 from lockstep.proto.steps import FIELDS
-from lockstep.shard.model.decoder import Extras
+from lockstep.shard.model.step import Extras
 
 # Triton compiles a kernel anew for a pointer of another alignment, so every view starts on a 16-byte boundary.
 ALIGN_WORDS = 4
@@ -106,7 +106,7 @@ class Inputs:
             table_starts=views["table_starts"][:sequences],
         )
 
-    def extras(self, tokens: int, sequences: int, adapted: bool, final_states: Tensor) -> Extras:
+    def extras(self, tokens: int, sequences: int, adapted: bool) -> Extras:
         shape, views = self._shape, self._views
         return Extras(
             views["window_blocks"] if shape.windowed else None,
@@ -114,7 +114,7 @@ class Inputs:
             if shape.recurrent
             else None,
             views["token_adapters"][:tokens, None] if adapted else None,
-            (final_states, views["slots"][:tokens], views["earlier_slots"][:tokens]) if shape.final_states else None,
+            (views["slots"][:tokens], views["earlier_slots"][:tokens]) if shape.final_states else None,
         )
 
     def logit_rows(self, rows: slice, sequences: int) -> LogitRows:

@@ -19,7 +19,8 @@ from lockstep.shard.execution.inputs import Inputs, MalformedStep, Packed, Packe
 from lockstep.shard.execution.kv_pool import KvPool
 from lockstep.shard.execution.outputs import HostOutputs, Outputs, output_words
 from lockstep.shard.execution.synthetic import SyntheticChunk, build_step
-from lockstep.shard.model.decoder import Decoder, Extras
+from lockstep.shard.model.model import Model
+from lockstep.shard.model.step import Extras
 
 Outcome = TypeVar("Outcome")
 
@@ -54,7 +55,7 @@ class Runner:
 
     def __init__(
         self,
-        model: Decoder,
+        model: Model,
         device: Device,
         cache: KvPool,
         shape: StepShape,
@@ -182,21 +183,19 @@ class Runner:
         return {first: partial(self._choose, *largest, first, shape.tokens) for first in firsts}
 
     def _views(self, tokens: int, sequences: int, adapted: bool) -> tuple[Batch, Extras]:
-        return self._inputs.batch(tokens, sequences), self._inputs.extras(
-            tokens, sequences, adapted, self.cache.final_states
-        )
+        return self._inputs.batch(tokens, sequences), self._inputs.extras(tokens, sequences, adapted)
 
     def _forward(self, tokens: int, sequences: int, rows: int, adapted: bool) -> None:
         """The trunk and the first pass of the head, which is the only one unless many tokens are scored."""
         batch, extras = self._views(tokens, sequences, adapted)
         self._ops.load_tokens(batch, self._known_tokens, self.cache.slot_tokens)
-        self.model.forward(batch, self.cache.layers, extras)
+        self.model.forward(batch, extras)
         if rows:
             self._choose(batch, extras, 0, rows)
 
     def _choose(self, batch: Batch, extras: Extras, first: int, stop: int) -> None:
         rows = slice(first, min(first + self.shape.logit_rows, stop))
         wanted = self._inputs.logit_rows(rows, len(batch.table_starts))
-        logits = self.model.logits(wanted.tokens, wanted.count, extras)
+        logits = self.model.logits(batch, extras, wanted.tokens, wanted.count)
         choices = self._outputs.choices(rows)
         self._ops.sample(logits, wanted, batch, self.cache.slot_tokens, self._last_sampled, choices)

@@ -1,25 +1,22 @@
 """Reads config.json, with the flags that change it, into a `ModelSpec`."""
 
-import json
 import logging
 import re
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
-from functools import reduce
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
-from lockstep.kernels.layouts import MAX_HEAD_DIM
 from lockstep.proto.runtime.errors import StartupError
-from lockstep.proto.runtime.files import read_json
 from lockstep.proto.runtime.pretrained import Resolver, resolve_config
 from lockstep.proto.settings import ModelSettings
+from lockstep.proto.source import open_source
 from lockstep.shard.config_fields import Fields, with_overrides
-from lockstep.shard.model.families import FAMILIES, MULTIMODAL, REFUSALS, Traits
+from lockstep.shard.model.families.reading import FULL, SLIDING, Config
+from lockstep.shard.model.families.table import FAMILIES, MULTIMODAL, REFUSALS
 from lockstep.shard.model.rope import ORIGINAL
-from lockstep.shard.model.rules import FULL, SLIDING, Config
-from lockstep.shard.model.spec import AttentionSpec, DeltaSpec, LayerSpec, MlpSpec, ModelSpec
+from lockstep.shard.model.spec import ModelSpec
 from lockstep.shard.model.tying import with_stored_head
 from lockstep.shard.weights.checkpoint import WIDE_DTYPES, stored_dtype
 from lockstep.shard.weights.formats import Formats, choose_formats
@@ -28,11 +25,9 @@ from lockstep.shard.weights.published import find_scheme
 log = logging.getLogger(__name__)
 
 MAX_LAYERS = 1024
-MAX_EXPERTS = 1024
 DTYPES_BY_NAME = {str(dtype).removeprefix("torch."): dtype for dtype in WIDE_DTYPES.values()}
 GENERATING = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
 OWN_KEYS = ("architectures", "dtype", "quantization_config", "eos_token_id")  # read as they are stored
-LAYER_KINDS = ("recurrent", "routed")
 ROPE_KEYS = ("rope_theta", "partial_rotary_factor")  # at the top of older configs
 
 
@@ -43,12 +38,13 @@ def load_config(
     on_cpu: bool = True,
     max_input_tokens: int | None = None,
 ) -> ModelSpec:
-    stored = read_json(Path(settings.path) / "config.json")
+    stored = open_source(settings.path).config()
     overrides = {_one_spelling(key): value for key, value in settings.config_overrides.items()}
 
     def read(overrides: dict[str, Any]) -> tuple[ModelSpec, set[str]]:
-        config = Config(_complete(stored, overrides, resolve), max_total_tokens)
-        spec, stated = _read_model(config, settings, on_cpu), config.values.get("max_position_embeddings")
+        values = _complete(stored, overrides, resolve)
+        config = Config(values, _read_formats(Fields(values), settings, on_cpu), max_total_tokens)
+        spec, stated = FAMILIES[config.family](config), values.get("max_position_embeddings")
         longest_asked = max_total_tokens or (max_input_tokens or 0) + 1
         if isinstance(stated, int) and longest_asked <= stated and not _surely_stretched(stored, overrides):
             spec = replace(spec, max_positions=min(spec.max_positions, stated))
@@ -59,8 +55,8 @@ def load_config(
     eos_ids = eos_ids if isinstance(eos_ids, list) else [eos_ids]
     if not all(type(token) is int and 0 <= token < spec.vocab_size for token in eos_ids):
         raise Fields(overrides).invalid("eos_token_id", f"a token id below {spec.vocab_size}, or a list of them")
-    # A key that no rule reads may still act through transformers, and the router reads the end token.
-    for key in sorted(set(map(_head, overrides)) - asked - {"eos_token_id"}):
+    # A key that no family reads may still act through transformers, and the router reads the end token.
+    for key in sorted(set(map(_head, overrides)) - asked - {"eos_token_id", "dtype", "quantization_config"}):
         with suppress(StartupError):
             if read({other: value for other, value in overrides.items() if _head(other) != key})[0] == spec:
                 given = next(each for each in settings.config_overrides if _head(_one_spelling(each)) == key)
@@ -150,68 +146,6 @@ def _check_kind(config: Fields) -> None:
     architectures = config.items("architectures", str)
     if architectures and not any(each.endswith(GENERATING) for each in architectures):
         raise StartupError(f"the architecture {architectures[0]!r} does not generate text; choose a ForCausalLM model")
-
-
-def _read_model(config: Config, settings: ModelSettings, on_cpu: bool) -> ModelSpec:
-    family = config.text("model_type").removesuffix("_text")
-    traits = FAMILIES[family]
-    for key, served in _read_traits(traits, "requires.", config).items():
-        *parents, last = key.split(".")
-        fields = reduce(Fields.child, parents, cast(Fields, config))
-        if fields.has(last) and fields.values[last] not in served:
-            raise StartupError(
-                f"{key} is {json.dumps(fields.values[last])[:80]} in the model's config, which is not supported yet; "
-                f"choose a {family} model in which it is {json.dumps(served[0])}"
-            )
-    own = _read_traits(
-        {key: rule for key, rule in traits.items() if "." not in key and key not in LAYER_KINDS}, "", config
-    )
-    layers = tuple(_read_layer(traits, config, index) for index in range(config.integer("num_hidden_layers")))
-    spec = ModelSpec(family=family, layers=layers, formats=_read_formats(config, settings, on_cpu), **own)
-    _check_sizes(spec, config)
-    return spec
-
-
-def _read_layer(traits: Traits, config: Config, index: int) -> LayerSpec:
-    config.layer = index
-    kind, prefix = (
-        (DeltaSpec, "delta.") if _read_trait(traits.get("recurrent"), config) else (AttentionSpec, "attention.")
-    )
-    attention = kind(**_read_traits(traits, prefix, config))
-    if not _read_trait(traits.get("routed"), config):
-        return LayerSpec(attention, MlpSpec(**_read_traits(traits, "mlp.", config)))
-    shared = _read_traits(traits, "shared.", config)
-    experts = MlpSpec(**_read_traits(traits, "experts.", config), shared=MlpSpec(**shared) if shared else None)
-    return LayerSpec(attention, experts)
-
-
-def _read_traits(traits: Traits, prefix: str, config: Config) -> dict[str, Any]:
-    return {
-        key.removeprefix(prefix): _read_trait(rule, config) for key, rule in traits.items() if key.startswith(prefix)
-    }
-
-
-def _read_trait(rule: Any, config: Config) -> Any:
-    return rule(config) if callable(rule) else rule
-
-
-def _check_sizes(spec: ModelSpec, config: Config) -> None:
-    if not spec.attentions:
-        raise config.invalid("layer_types", f"a list with at least one {FULL}")
-    if spec.delta and spec.delta.value_heads % spec.delta.key_heads:
-        raise config.invalid("linear_num_key_heads", f"a divisor of the {spec.delta.value_heads} value heads")
-    for num_kv_heads, head_dim in map(spec.kv_shape, spec.attentions):
-        if spec.num_heads % num_kv_heads:
-            raise Fields({"num_key_value_heads": num_kv_heads}).invalid(
-                "num_key_value_heads", f"a divisor of the {spec.num_heads} attention heads"
-            )
-        if head_dim % 2 or head_dim > MAX_HEAD_DIM:
-            raise Fields({"head_dim": head_dim}).invalid("head_dim", f"even and at most {MAX_HEAD_DIM}")
-    if (experts := spec.experts) and experts.num_experts:
-        Fields({"num_experts": experts.num_experts}).integer("num_experts", maximum=MAX_EXPERTS)
-        if experts.per_token > experts.num_experts:
-            key = "top_k_experts" if config.has("top_k_experts") else "num_experts_per_tok"
-            raise config.invalid(key, f"at most the {experts.num_experts} experts")
 
 
 def _read_formats(config: Fields, settings: ModelSettings, on_cpu: bool) -> Formats:

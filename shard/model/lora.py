@@ -1,6 +1,6 @@
 """LoRA adapters on a device. Each adapter is an expert, so `expert_matmul` serves many of them in one step."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -11,8 +11,6 @@ from lockstep.kernels.layouts import Extent, Matrix, Weight, WeightFormat
 from lockstep.kernels.ops import Ops
 from lockstep.proto.runtime.errors import StartupError
 from lockstep.proto.settings import AdapterSettings
-from lockstep.shard.model.partition import Partition
-from lockstep.shard.model.tensors import layer_sources, outer_sources
 from lockstep.shard.model.weights import ModelWeights
 from lockstep.shard.weights.checkpoint import unwrapped
 from lockstep.shard.weights.loader import Linear
@@ -54,16 +52,14 @@ class LoraShape:
         return self.rank * max(map(len, self.targets.values()))
 
 
-def lora_shape(partition: Partition, settings: AdapterSettings) -> LoraShape | None:
+def lora_shape(
+    layers: Sequence[MatrixSource], head: MatrixSource, dtype: torch.dtype, settings: AdapterSettings
+) -> LoraShape | None:
     """For the launch's adapters. If others may come, every dense projection of the layers has room too."""
     if not settings.slots:
         return None
-    head = outer_sources(partition)["head"]
-    assert isinstance(head, MatrixSource)
-    layers = (layer_sources(partition, index).values() for index in range(len(partition.config.layers)))
-    dense = [each for layer in layers for each in layer if isinstance(each, MatrixSource) and not each.num_experts]
-    modules = {source: list(dict.fromkeys(map(_module, source.parts))) for source in (*dense, head)}
-    wanted = {module for source in dense for module in modules[source]} if settings.update_dir else set()
+    modules = {source: list(dict.fromkeys(map(_module, source.parts))) for source in (*layers, head)}
+    wanted = {module for source in layers for module in modules[source]} if settings.update_dir else set()
     rank = settings.max_rank or (RANK_STEP if settings.update_dir else 0)
     for path in settings.paths.values():
         with Adapter(Path(path)) as adapter:
@@ -72,7 +68,7 @@ def lora_shape(partition: Partition, settings: AdapterSettings) -> LoraShape | N
     targets = {
         source: found for source, names in modules.items() if (found := [each for each in names if each in wanted])
     }
-    return LoraShape(settings.slots + 1, rank + -rank % RANK_STEP, partition.config.dtype, targets, head)
+    return LoraShape(settings.slots + 1, rank + -rank % RANK_STEP, dtype, targets, head)
 
 
 class Lora:

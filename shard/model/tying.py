@@ -15,6 +15,6 @@ def with_stored_head(spec: ModelSpec, folder: Path) -> ModelSpec:
     if spec.tied:
         # A plan may be made before the weights are there. What else is wrong with them is for the loader to say.
         with suppress(StartupError), Checkpoint(folder) as checkpoint:
-            embedding, heads = spec.names.of("embedding")[0], spec.names.of("head")
+            embedding, heads = spec.names.embedding, spec.names.head
             return replace(spec, tied=not any(stored_apart(checkpoint, head, embedding) for head in heads))
     return spec

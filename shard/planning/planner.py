@@ -21,18 +21,16 @@ from lockstep.shard.devices.device import Footprint, find_backend
 from lockstep.shard.execution import runner
 from lockstep.shard.execution.graphs import count_graphs
 from lockstep.shard.execution.inputs import StepShape
-from lockstep.shard.execution.kv_pool import CacheShape, cache_shape
-from lockstep.shard.model import workspace
+from lockstep.shard.execution.kv_pool import CacheShape
 from lockstep.shard.model.config import load_config
-from lockstep.shard.model.drafts import load_draft_config
+from lockstep.shard.model.drafts import blueprints, load_draft_config
 from lockstep.shard.model.lora import lora_shape
+from lockstep.shard.model.model import Blueprint, widest
 from lockstep.shard.model.partition import Partition
 from lockstep.shard.model.spec import ModelSpec
-from lockstep.shard.model.tensors import all_sources
 from lockstep.shard.planning.pools import KV_ROW, Pools
 from lockstep.shard.units import show_bytes
 from lockstep.shard.weights.loader import staging_bytes
-from lockstep.shard.weights.sources import Source
 
 DRAFT_TOKENS = {"cpu": 256, "cuda": 1024}  # that a draft model catches up on in one step
 UPDATE_BYTES = 192 << 20  # for transformers, to read the config that comes with new weights
@@ -69,8 +67,6 @@ class Planner:
         self, settings: ShardSettings, config: ModelSpec, footprint: Footprint, draft: ModelSpec | None = None
     ) -> None:
         self.settings, self.config, self.footprint, self.draft = settings, config, footprint, draft
-        self.partitions = [Partition(config, rank, settings.world_size) for rank in range(settings.world_size)]
-        self.loras = [lora_shape(partition, settings.adapters) for partition in self.partitions]
         self.kv_dtype = KV_DTYPES.get(settings.model.kv_cache_dtype or "", footprint.kv_dtype)
         self.kv_dtype_name = str(self.kv_dtype).removeprefix("torch.")
         self.on_cpu = footprint.device_type == "cpu"
@@ -82,20 +78,22 @@ class Planner:
         self._step_tokens = limits.max_batch_prefill_tokens or DEFAULT_STEP_TOKENS[footprint.device_type]
         sequences = limits.max_batch_size or min(limits.max_concurrent_requests, MAX_DERIVED_SEQUENCES)
         self._step_sequences = min(sequences, self._step_tokens)
-        shapes = [self.cache_shape(partition) for partition in self.partitions]
-        self.pools = Pools(shapes, limits, self._step_tokens, self._step_sequences)
+        self.ranks = [self.blueprints(rank) for rank in range(settings.world_size)]
+        self.loras = [
+            lora_shape(model.layer_projections, model.head.projection.source, config.dtype, settings.adapters)
+            for model, *_ in self.ranks
+        ]
+        self.pools = Pools(list(map(self.cache_shape, self.ranks)), limits, self._step_tokens, self._step_sequences)
         self._record_bytes = -(-ROUTER_BLOCK_BYTES // settings.world_size) * self.on_cpu  # a rank's share, a block
-        ranks = [all_sources(partition) for partition in self.partitions]
-        drafts = [self._draft_sources(*each) for each in zip(self.partitions, ranks, strict=True)]
         self._fixed_rows = {
-            name: max(sum(each.num_bytes(footprint.packed_bytes) for each in sources) for sources in by_rank)
-            for name, by_rank in (("weights", ranks), ("draft model", drafts))
+            name: max(sum(source.num_bytes(footprint.packed_bytes) for source in each.sources) for each in by_rank)
+            for name, by_rank in zip(("weights", "draft model"), zip(*self.ranks, strict=True), strict=False)
         }
         # One more is held whole in host memory while it is loaded.
         self._fixed_rows["adapters"] = max(
             (each.slots + self.on_cpu) * each.slot_bytes(footprint.packed_bytes) if each else 0 for each in self.loras
         )
-        self._staging_bytes = max(staging_bytes(sources) for sources in (*ranks, *drafts) if sources) * self.on_cpu
+        self._staging_bytes = max(staging_bytes(each.sources) for rank in self.ranks for each in rank) * self.on_cpu
 
     @property
     def budget_bytes(self) -> int:
@@ -129,17 +127,13 @@ class Planner:
         length = self._longest_sequence()
         return self._plan_for(length, self._largest_scale(length))
 
-    def cache_shape(self, partition: Partition) -> CacheShape:
-        longest = self.settings.limits.max_total_tokens or self.config.max_positions
-        shape = cache_shape(partition, self.kv_dtype, longest)
-        draft = self.draft_partition(partition)
-        return shape.with_draft(draft, self.kv_dtype, self.footprint.activation_dtype) if draft else shape
+    def blueprints(self, rank: int) -> list[Blueprint]:
+        """New ones: the model's, and then the draft model's if there is one."""
+        partition = Partition(rank, self.settings.world_size)
+        return blueprints(self.config, self.draft, partition, self.footprint.activation_dtype, self.kv_dtype)
 
-    def draft_partition(self, partition: Partition) -> Partition | None:
-        """A small model is whole on every rank, and needs no gathers. An MTP head is split as its model is."""
-        if self.draft is None:
-            return None
-        return replace(partition, config=self.draft) if self.draft.is_mtp else Partition(self.draft)
+    def cache_shape(self, rank: list[Blueprint]) -> CacheShape:
+        return CacheShape(rank, self.settings.limits.max_total_tokens or self.config.max_positions)
 
     def step_shape(self, capacity: Capacity) -> StepShape:
         logit_rows = min(LOGIT_ROWS[self.footprint.device_type], capacity.max_step_tokens)
@@ -154,7 +148,7 @@ class Planner:
             windowed=capacity.window_blocks > 0,
             recurrent=capacity.state_slots > 0,
             adapter_slots=self.loras[0].slots if self.loras[0] else 0,
-            final_states=bool(self.draft and self.draft.is_mtp),
+            final_states=bool(self.draft and self.draft.extends_target),
             draft_passes=self.settings.limits.speculate if self.draft else 0,
         )
 
@@ -163,41 +157,27 @@ class Planner:
         sizes = {"tokens": capacity.max_draft_tokens, "logit_rows": rows, "sampled_rows": rows, "adapter_slots": 0}
         return replace(self.step_shape(capacity), windowed=False, recurrent=False, **sizes)  # type: ignore[arg-type]
 
-    def extent(self, partition: Partition, shape: StepShape) -> Extent:
-        return workspace.step_extent(
-            partition.config,
-            partition,
-            tokens=shape.tokens,
-            sequences=shape.sequences,
-            logit_rows=shape.logit_rows,
-            positions=shape.positions,
-        )
+    def shapes(self, capacity: Capacity) -> list[StepShape]:
+        """One for each of a rank's blueprints."""
+        return [self.step_shape(capacity), *([self.draft_shape(capacity)] if self.draft else [])]
 
-    def scratch_extent(self, partition: Partition, capacity: Capacity) -> Extent:
+    def extents(self, rank: int, capacity: Capacity) -> list[Extent]:
+        return [
+            each.extent(shape.tokens, shape.sequences, shape.logit_rows, shape.positions)
+            for each, shape in zip(self.ranks[rank], self.shapes(capacity), strict=True)
+        ]
+
+    def scratch_extent(self, rank: int, capacity: Capacity) -> Extent:
         """What the rank's ops must be ready for."""
-        extents = [self.extent(partition, self.step_shape(capacity))]
-        if draft := self.draft_partition(partition):
-            extents.append(self.extent(draft, self.draft_shape(capacity)))
-        if lora := self.loras[partition.rank]:
-            extents.append(lora.extent(extents[0]))
-        return workspace.widest(*extents)
+        extents, lora = self.extents(rank, capacity), self.loras[rank]
+        return widest(*extents, *([lora.extent(extents[0])] if lora else []))
 
-    def _draft_sources(self, partition: Partition, own: list[Source]) -> list[Source]:
-        draft = self.draft_partition(partition)
-        shared = set(own) if draft and draft.config.is_mtp else set()
-        return [source for source in all_sources(draft) if source not in shared] if draft else []
-
-    def _arena_bytes(self, partition: Partition, capacity: Capacity) -> int:
-        dtype, lora = self.footprint.activation_dtype, self.loras[partition.rank]
-        models = [(partition, self.step_shape(capacity))]
-        if draft := self.draft_partition(partition):
-            models.append((draft, self.draft_shape(capacity)))
-        total = self.footprint.scratch_bytes(self.scratch_extent(partition, capacity))
-        for each, shape in models:
-            total += runner.buffer_bytes(shape) + workspace.workspace_bytes(
-                each.config, each, self.extent(each, shape), dtype
-            )
-        return total + (sum(lora.buffer_sizes(self.extent(*models[0]))) * dtype.itemsize if lora else 0)
+    def _arena_bytes(self, rank: int, capacity: Capacity) -> int:
+        extents, lora = self.extents(rank, capacity), self.loras[rank]
+        total = self.footprint.scratch_bytes(self.scratch_extent(rank, capacity))
+        total += sum(map(runner.buffer_bytes, self.shapes(capacity)))
+        total += sum(each.needs.arena.num_bytes(extent) for each, extent in zip(self.ranks[rank], extents, strict=True))
+        return total + (sum(lora.buffer_sizes(extents[0])) * self.footprint.activation_dtype.itemsize if lora else 0)
 
     def _longest_sequence(self) -> int:
         shortest, longest = self._length_range()
@@ -271,24 +251,22 @@ class Planner:
             * bool(self.draft),
         )
         capacity.MergeFrom(self.pools.sizes(length, scale))
-        shape, dtype = self.step_shape(capacity), footprint.activation_dtype
-        arena_bytes = max(self._arena_bytes(partition, capacity) for partition in self.partitions)
+        arena_bytes = max(self._arena_bytes(rank, capacity) for rank in range(len(self.ranks)))
         cache_rows = self.pools.rows(capacity)
         # Unless weights may change, loading is over before the cache and the workspace exist, and borrows their room.
         borrowed = (
             -UPDATE_BYTES * self.on_cpu if self.settings.adapters.update_dir else sum(cache_rows.values()) + arena_bytes
         )
-        shapes = [shape, *([self.draft_shape(capacity)] if self.draft else [])]
         rows = {
             **self._fixed_rows,
             **cache_rows,
             "workspace": arena_bytes,
             "gathers": collectives.link_bytes(
-                self.settings, self.partitions, self.extent(self.partitions[0], shape), dtype
+                self.settings, self.ranks[0][0].needs.arena, self.extents(0, capacity)[0]
             ),
             "loading": self._staging_bytes - borrowed,
             "graphs": footprint.graph_bytes
-            * sum(count_graphs(self.settings.cuda_graphs, limits.speculate, each) for each in shapes),
+            * sum(count_graphs(self.settings.cuda_graphs, limits.speculate, each) for each in self.shapes(capacity)),
             **footprint.runtime_bytes,
         }
         return MemoryPlan(capacity, {name: size for name, size in rows.items() if size > 0})

@@ -22,8 +22,7 @@ from lockstep.kernels.layouts import Matrix, Norm
 from lockstep.proto.settings import AdapterSettings, BatchLimits, MemorySettings, ModelSettings, ShardSettings
 from lockstep.shard.execution.graphs import step_sizes
 from lockstep.shard.execution.synthetic import build_step, spread_chunks
-from lockstep.shard.model.tensors import all_sources
-from lockstep.shard.model.weights import assemble
+from lockstep.shard.model.weights import ModelWeights
 from lockstep.shard.planning.planner import make_planner
 from lockstep.shard.warmup import build_runner, worst_step
 from lockstep.shard.weights.loader import Linear
@@ -108,8 +107,8 @@ def meta_runner(architecture, config, world_size, step_tokens, model):
         )
         planner = make_planner(settings)
     ops = CudaOps("meta", planner.config.dtype, divmod(architecture, 10))
-    capacity, partition = planner.plan().capacity, planner.partitions[-1]
-    ops.reserve(planner.scratch_extent(partition, capacity))
+    capacity, blueprint = planner.plan().capacity, planner.ranks[-1][0]
+    ops.reserve(planner.scratch_extent(settings.rank, capacity))
     device = SimpleNamespace(
         ops=ops,
         synchronous=False,
@@ -117,10 +116,10 @@ def meta_runner(architecture, config, world_size, step_tokens, model):
         copy=lambda *_: None,
         fence=lambda: lambda: None,
     )
-    return build_runner(planner, device, meta_weights(ops, partition), None, capacity, gather=lambda *_: None)
+    return build_runner(planner, device, meta_weights(ops, blueprint), None, capacity, gather=lambda *_: None)
 
 
-def meta_weights(ops, partition):
+def meta_weights(ops, blueprint):
     def floats(*shape):
         return ops.empty(shape, torch.float32)
 
@@ -141,7 +140,7 @@ def meta_weights(ops, partition):
             ops.pack(Matrix(format=source.format, **tensors), source.activation), floats(*rows) if source.bias else None
         )
 
-    return assemble(partition, {source: weight_of(source) for source in all_sources(partition)}, digest="")
+    return ModelWeights({source: weight_of(source) for source in blueprint.sources})
 
 
 def describe(binary, options, from_cache, after_warm_up):

@@ -10,12 +10,12 @@ from lockstep.kernels.layouts import BLOCK_TOKENS, Batch, StateSlots
 from lockstep.kernels.testing.checked import CheckedOps
 from lockstep.proto.settings import ModelSettings
 from lockstep.proto.shard_pb2 import Capacity
-from lockstep.shard.execution.kv_pool import cache_shape
+from lockstep.shard.execution.kv_pool import CacheShape
 from lockstep.shard.model.config import load_config
-from lockstep.shard.model.decoder import Decoder, Extras
+from lockstep.shard.model.model import Blueprint, Model
 from lockstep.shard.model.partition import Partition
+from lockstep.shard.model.step import Extras
 from lockstep.shard.model.weights import load_weights
-from lockstep.shard.model.workspace import Workspace, step_extent
 
 PADDING_ROWS = 3
 LOGIT_ROWS = 32
@@ -33,10 +33,10 @@ def random_ids(count, vocab_size=300):
 def our_logits(folder, ids, shards=1, backend=CpuOps, kv_dtype=torch.float32, **settings):
     """[tokens, vocab]. Every rank must end with the same."""
     config = read_config(folder, **settings)
-    partitions = [Partition(config, rank, shards) for rank in range(shards)]
+    blueprints = [Blueprint(config, Partition(rank, shards), kv_dtype=kv_dtype) for rank in range(shards)]
     gather = ThreadGather(shards)
     with ThreadPoolExecutor(shards) as pool:
-        runs = [pool.submit(_run_rank, folder, partition, ids, gather, backend, kv_dtype) for partition in partitions]
+        runs = [pool.submit(_run_rank, folder, each, ids, gather, backend) for each in blueprints]
     errors = [run.exception() for run in runs if run.exception()]
     if errors:
         raise min(errors, key=lambda error: isinstance(error, threading.BrokenBarrierError))
@@ -64,7 +64,8 @@ class ThreadGather:
         self.barrier = threading.Barrier(world_size, timeout=300)
         self.parts = {}
 
-    def __call__(self, buffer, start, stop, live):
+    def __call__(self, buffer, split, live):
+        start, stop = split.own.start, split.own.stop
         assert buffer.is_contiguous()
         self.parts[threading.get_ident()] = start, stop, buffer[: int(live), ..., start:stop].clone()
         self.barrier.wait()
@@ -74,33 +75,30 @@ class ThreadGather:
         self.barrier.wait()
 
 
-def _run_rank(folder, partition, ids, gather, backend, kv_dtype):
+def _run_rank(folder, blueprint, ids, gather, backend):
     try:
-        model = _build_model(folder, partition, len(ids), gather, backend)
+        model = _build_model(folder, blueprint, len(ids), gather, backend)
         blocks = -(-len(ids) // BLOCK_TOKENS)
         capacity = Capacity(num_blocks=blocks + 1, state_slots=2)
-        pool = cache_shape(partition, kv_dtype, 0).allocate(model.ops, capacity)
-        for layer in pool.layers:
-            for tensor in vars(layer).values():
-                tensor is None or tensor.fill_(torch.nan if tensor.is_floating_point() else -1)
+        for tensor in CacheShape([blueprint], 0).allocate(model.ops, capacity).tensors:
+            tensor.fill_(torch.nan if tensor.is_floating_point() else -1)
         batch = _one_sequence(ids, blocks)
-        model.forward(batch, pool.layers, Extras(state_slots=StateSlots(_ints([0]), batch.sequences)))
+        extras = Extras(state_slots=StateSlots(_ints([0]), batch.sequences))
+        model.forward(batch, extras)
         logits = []
         for rows in torch.arange(len(ids)).split(LOGIT_ROWS - PADDING_ROWS):
-            logits.append(model.logits(_padded(rows), _ints([len(rows)]))[: len(rows)].clone())
+            logits.append(model.logits(batch, extras, _padded(rows), _ints([len(rows)]))[: len(rows)].clone())
         return torch.cat(logits)
     except BaseException:
         gather.barrier.abort()
         raise
 
 
-def _build_model(folder, partition, tokens, gather, backend):
-    config, ops = partition.config, CheckedOps(backend())
-    sizes = {"tokens": tokens + 2 * PADDING_ROWS, "sequences": 1, "logit_rows": LOGIT_ROWS, "positions": tokens}
-    extent = step_extent(config, partition, **sizes)
+def _build_model(folder, blueprint, tokens, gather, backend):
+    ops = CheckedOps(backend())
+    extent = blueprint.extent(max(tokens + 2 * PADDING_ROWS, LOGIT_ROWS), 1, LOGIT_ROWS, tokens)
     ops.reserve(extent)
-    weights = load_weights(partition, folder, ops)
-    return Decoder(partition, weights, Workspace(config, partition, extent, ops), ops, gather)
+    return Model(blueprint, load_weights(blueprint.sources, blueprint.config.formats, folder, ops), extent, ops, gather)
 
 
 def _one_sequence(ids, blocks):

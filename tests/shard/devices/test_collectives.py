@@ -12,6 +12,7 @@ import torch
 from lockstep.proto.runtime.errors import StartupError
 from lockstep.shard.devices.collectives import join_ranks
 from lockstep.shard.devices.shared_memory import share_memory
+from lockstep.shard.model.partition import Split
 from tests.shard.card import Card
 from tests.shard.harness import Loaded, bits, settings_for
 from tests.shard.traffic import random_steps
@@ -31,15 +32,15 @@ def test_the_padded_gather_takes_even_uneven_and_empty_ranges(small_model, run_d
     def gathered(rank):
         shard = Loaded(settings_for(small_model, run_dir, rank=rank, world_size=3), Card())
         planner = shard.planner
-        extent = planner.extent(planner.partitions[rank], planner.step_shape(shard.capacity))
-        link = join_ranks(replace(shard.settings, device="card"), shard.device, planner.partitions, extent)
+        arena, extent = planner.ranks[rank][0].needs.arena, planner.extents(rank, shard.capacity)[0]
+        link = join_ranks(replace(shard.settings, device="card"), shard.device, arena, extent)
         assert not link.capturable
         buffers = [torch.full_like(whole, torch.nan) for _ in tilings]
         for rows in (2, 5):
             for buffer, cuts in zip(buffers, tilings, strict=True):
                 start, stop = list(pairwise(cuts))[rank]
                 buffer[:rows, start:stop] = whole[:rows, start:stop]
-                link.gather(buffer[:rows], start, stop, torch.tensor([rows], dtype=torch.int32))
+                link.gather(buffer[:rows], Split(cuts, rank), torch.tensor([rows], dtype=torch.int32))
         return buffers
 
     assert all(torch.equal(buffer, whole) for buffers in on_every_rank(3, gathered) for buffer in buffers)

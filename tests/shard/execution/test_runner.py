@@ -14,7 +14,7 @@ from lockstep.shard.execution.graphs import graph_sizes
 from lockstep.shard.execution.inputs import StepShape
 from lockstep.shard.execution.runner import STEPS_IN_FLIGHT
 from lockstep.shard.execution.synthetic import SyntheticChunk, build_step
-from lockstep.shard.model.decoder import Decoder
+from lockstep.shard.model.model import Model
 from lockstep.shard.warmup import worst_step
 from tests.shard.card import Card
 from tests.shard.harness import LIMITS, Loaded, bits, ids, settings_for
@@ -93,8 +93,8 @@ def test_a_placeholder_stands_for_the_token_just_sampled(host):
 
 
 def test_on_the_cpu_no_python_runs_for_an_op(host, monkeypatch):
-    monkeypatch.delattr(Decoder, "forward")
-    monkeypatch.delattr(Decoder, "logits")
+    monkeypatch.delattr(Model, "forward")
+    monkeypatch.delattr(Model, "logits")
     assert [len(ids(host.run(step))) for step in generation(2)] == [1, 1]
 
 
@@ -137,14 +137,14 @@ def test_an_upload_holds_only_the_blocks_in_use(on_card, card):
 
 
 def test_the_double_exposes_a_value_baked_into_a_capture(host, on_card, monkeypatch):
-    forward = Decoder.forward
+    forward = Model.forward
 
-    def with_copied_positions(self, batch, *caches):
-        forward(self, replace(batch, positions=batch.positions.clone()), *caches)
+    def with_copied_positions(self, batch, extras):
+        forward(self, replace(batch, positions=batch.positions.clone()), extras)
 
     on_card.run(generation(1)[0])
     with monkeypatch.context() as patch:
-        patch.setattr(Decoder, "forward", with_copied_positions)
+        patch.setattr(Model, "forward", with_copied_positions)
         on_card.prepare([1])
     assert [bits(on_card.run(step)) for step in generation(3)] != [bits(host.run(step)) for step in generation(3)]
 
@@ -157,7 +157,8 @@ def test_padding_reads_no_unused_slot_and_writes_none(host, model):
     runner.run(
         build_step([SyntheticChunk([9], table(index), start=40) for index in range(4)])
     )  # leaves a stale fourth row
-    for layer in runner.cache.layers:
+    layers = [layouts.KvCache(*cache.tensors) for cache in runner.model.blueprint.needs.caches]
+    for layer in layers:
         layer.scales.fill_(torch.nan)
         layer.data.fill_(UNWRITTEN_CODE)
     runner.cache.slot_tokens.fill_(-7)
@@ -171,7 +172,7 @@ def test_padding_reads_no_unused_slot_and_writes_none(host, model):
     written = torch.zeros_like(runner.cache.slot_tokens, dtype=torch.bool)
     written[[table(index)[0] for index in range(3)], :6] = True
     assert torch.equal(runner.cache.slot_tokens != -7, written)
-    for layer in runner.cache.layers:
+    for layer in layers:
         for stored in (layer.scales.isfinite(), layer.data != UNWRITTEN_CODE):
             values_a_slot = stored[0].numel() // layouts.BLOCK_TOKENS
             assert torch.equal(stored.flatten(1).sum(1), written.sum(1) * values_a_slot)

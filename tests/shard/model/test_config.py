@@ -1,12 +1,21 @@
-import itertools
+import inspect
 import json
+import re
+from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
 
 from lockstep.proto.runtime.errors import StartupError
-from lockstep.shard.model.partition import Partition
+from lockstep.proto.runtime.pretrained import resolve_config
+from lockstep.shard.model.blocks.attention import split_heads
+from lockstep.shard.model.families.reading import Config
+from lockstep.shard.model.families.table import FAMILIES
+from lockstep.shard.model.model import Blueprint
+from lockstep.shard.model.partition import Partition, groups_of
 from tests.support.checkpoints import edit_config, write_checkpoint
+from tests.support.families import MODELS, tiny_config
 from tests.support.local_model import read_config
 
 SIZES = {"vocab_size": 32016, "hidden_size": 8192, "intermediate_size": 28672, "num_hidden_layers": 30}
@@ -25,21 +34,22 @@ def test_keys_that_are_left_out_have_transformers_defaults(tmp_path, family, win
 
     bare_config(tmp_path, family, **({"use_sliding_window": True} if windowed else {}))
     ours, theirs = read_config(tmp_path), AutoConfig.from_pretrained(tmp_path)
-    assert ours.num_kv_heads == theirs.num_key_value_heads
-    assert ours.head_dim == (getattr(theirs, "head_dim", None) or 128)
+    attention, experts = ours.layers[0].mixer, ours.layers[0].mlp
+    assert attention.num_kv_heads == theirs.num_key_value_heads
+    assert attention.head_dim == (getattr(theirs, "head_dim", None) or 128)
     assert ours.max_positions == theirs.max_position_embeddings
-    assert ours.norm_eps == theirs.rms_norm_eps
-    assert ours.ropes[0].base == theirs.rope_parameters["rope_theta"]
+    assert ours.norm.eps == theirs.rms_norm_eps
+    assert attention.rope.base == theirs.rope_parameters["rope_theta"]
     assert ours.tied == theirs.tie_word_embeddings
     kinds = getattr(theirs, "layer_types", None) or ["sliding_attention"] * 30
     window = getattr(theirs, "sliding_window", None)
-    assert tuple(layer.attention.window for layer in ours.layers) == tuple(
+    assert tuple(layer.mixer.window for layer in ours.layers) == tuple(
         window if kind == "sliding_attention" else None for kind in kinds
     )
     if hasattr(theirs, "num_experts"):
-        assert (ours.experts.num_experts, ours.experts.per_token) == (theirs.num_experts, theirs.num_experts_per_tok)
-        assert ours.experts.width == getattr(theirs, "moe_intermediate_size", theirs.intermediate_size)
-        assert ours.experts.normalize == getattr(theirs, "norm_topk_prob", True)
+        assert (experts.num_experts, experts.per_token) == (theirs.num_experts, theirs.num_experts_per_tok)
+        assert experts.width == getattr(theirs, "moe_intermediate_size", theirs.intermediate_size)
+        assert experts.normalize == getattr(theirs, "norm_topk_prob", True)
 
 
 OLD = {"torch_dtype": "float16", "rope_theta": 5e5, "rope_scaling": {"type": "linear", "factor": 2.0}}
@@ -51,15 +61,16 @@ def test_an_override_in_either_spelling_reaches_a_config_in_either(tmp_path, sto
     def read(overrides):
         return read_config(bare_config(tmp_path, **stored), config_overrides=overrides)
 
+    def rope(overrides):
+        return read(overrides).layers[0].mixer.rope
+
     for key in ("rope_theta", "rope_parameters.rope_theta"):
-        assert (read({key: 1e6}).ropes[0].base, read({key: 1e6}).ropes[0].factor) == (1e6, 2)
+        assert (rope({key: 1e6}).base, rope({key: 1e6}).factor) == (1e6, 2)
     for name in ("rope_scaling", "rope_parameters"):
-        assert read({f"{name}.factor": 8}).ropes[0].factor == 8
-        assert (
-            read({f"{name}.type": "yarn"}).ropes[0].kind == read({f"{name}.rope_type": "yarn"}).ropes[0].kind == "yarn"
-        )
+        assert rope({f"{name}.factor": 8}).factor == 8
+        assert rope({f"{name}.type": "yarn"}).kind == rope({f"{name}.rope_type": "yarn"}).kind == "yarn"
         for scaling, kind in [(None, "default"), ({"type": "dynamic", "factor": 3}, "dynamic")]:
-            assert (read({name: scaling}).ropes[0].kind, read({name: scaling}).ropes[0].base) == (kind, 5e5)
+            assert (rope({name: scaling}).kind, rope({name: scaling}).base) == (kind, 5e5)
     assert read({"dtype": "float32"}).dtype == read({"torch_dtype": "float32"}).dtype == torch.float32
 
 
@@ -68,8 +79,11 @@ def test_overrides_reach_a_multimodal_models_text_and_each_of_its_ropes(tmp_path
     overrides = {"rope_scaling": {"type": "linear", "factor": 8}, "rope_parameters.sliding_attention.rope_theta": 50}
     overrides |= {"sliding_window": 9, "text_config.sliding_window_pattern": 3}
     config = read_config(tmp_path, config_overrides=overrides)
-    assert [(rope.kind, rope.base) for rope in config.ropes] == [("default", 50), ("linear", 1e6)]
-    assert [layer.attention.window for layer in config.layers] == [9, 9, None] * 2
+    assert [(each.mixer.rope.kind, each.mixer.rope.base) for each in config.layers[1:3]] == [
+        ("default", 50),
+        ("linear", 1e6),
+    ]
+    assert [layer.mixer.window for layer in config.layers] == [9, 9, None] * 2
     assert config.max_positions == 131072 and not caplog.records
 
 
@@ -157,16 +171,43 @@ def test_a_bad_value_is_named(tmp_path, values, message):
 def test_every_shard_count_tiles_the_model(tmp_path, heads, kv_heads):
     config = read_config(bare_config(tmp_path, num_attention_heads=heads, num_key_value_heads=kv_heads, head_dim=64))
     for shards in range(1, heads + 1):
-        ranks = [Partition(config, rank, shards) for rank in range(shards)]
-        for name, width in [("query_heads", heads), ("hidden", 8192), ("vocab", 32016)]:
-            parts = [getattr(rank, name) for rank in ranks]
-            assert all(parts) and parts[0].start == 0 and parts[-1].stop == width
-            assert all(left.stop == right.start for left, right in itertools.pairwise(parts))
-        assert max(rank.heads_of(config.attentions[0]).kv for rank in ranks) == -(-kv_heads // shards)
+        ranks = [
+            Blueprint(replace(config, layers=config.layers[:1]), Partition(rank, shards)) for rank in range(shards)
+        ]
+        assert max(rank.decoder.last.mixer.heads.kv for rank in ranks) == -(-kv_heads // shards)
         for rank in ranks:
-            assert rank.hidden.start % 32 == rank.vocab.start % 32 == 0
-            own, held = rank.heads_of(config.attentions[0]), rank.kv_heads_of(config.attentions[0])
+            queries = split_heads(config.layers[0].mixer, rank.partition)
+            hidden, vocab = rank.decoder.residual.columns, rank.head.projection.out.split
+            for split, width in [(queries, heads), (hidden, 8192), (vocab, 32016)]:
+                assert split.own and (len(split.cuts), split.cuts[0], split.total) == (shards + 1, 0, width)
+            assert hidden.own.start % 32 == vocab.own.start % 32 == 0
+            own, held = rank.decoder.last.mixer.heads, groups_of(queries.own, heads // kv_heads)
             read = [held[(head + own.offset) // own.group] for head in range(own.query)]
-            assert read == [head * kv_heads // heads for head in rank.query_heads]
+            assert read == [head * kv_heads // heads for head in queries.own]
     with pytest.raises(StartupError, match=f"{heads} attention heads, too few for {heads + 1} shards"):
-        Partition(config, 0, heads + 1)
+        Blueprint(config, Partition(0, heads + 1))
+
+
+def saved_config(folder, name, **stray):
+    (folder / "config.json").write_text(json.dumps(tiny_config(name).to_dict() | stray))
+    return folder
+
+
+@pytest.mark.parametrize("name", ["gpt_neox", "bloom", "gpt2", "gpt_bigcode", "gptj", "opt", "mpt"])
+def test_stray_sizes_of_heads_change_nothing(tmp_path, name):
+    plain = read_config(saved_config(tmp_path, name))
+    assert read_config(saved_config(tmp_path, name, num_key_value_heads=2, head_dim=8)) == plain
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_a_family_reads_only_keys_that_transformers_names_for_it(tmp_path, name, monkeypatch):
+    """`require` only refuses. A user may give any model a limit on positions, and transformers has no MTP head."""
+    monkeypatch.setattr(Config, "require", lambda *_: None)
+    stored = tiny_config(name)
+    config = Config(
+        resolve_config(stored.to_dict()) | {"rope_scaling": getattr(stored, "rope_parameters", {})}, None, None
+    )
+    FAMILIES[config.family](config)
+    source = "".join(path.read_text() for path in Path(inspect.getfile(type(stored))).parent.glob("*.py"))
+    unknown = {key for key in config.asked if not re.search(rf"\b{key}\b", source)}
+    assert unknown <= {"rope_scaling", "max_position_embeddings", "mtp_num_hidden_layers"}

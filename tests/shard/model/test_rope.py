@@ -60,7 +60,7 @@ def test_published_settings_at_their_full_length(folder, name):
     from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
     edit_config(folder, head_dim=128, max_position_embeddings=131072, **PUBLISHED[name])
-    rope, theirs = read_config(folder).ropes[0], LlamaRotaryEmbedding(AutoConfig.from_pretrained(folder))
+    rope, theirs = read_config(folder).layers[0].mixer.rope, LlamaRotaryEmbedding(AutoConfig.from_pretrained(folder))
     np.testing.assert_allclose(rope.frequencies(128), theirs.inv_freq.numpy(), rtol=2e-6)
     assert rope.amplitude() == pytest.approx(theirs.attention_scaling, rel=1e-12)
 
@@ -71,7 +71,7 @@ def test_published_settings_at_their_full_length(folder, name):
 
 def test_the_table_has_the_same_bits_at_any_length_and_on_any_machine(folder):
     edit_config(folder, **PUBLISHED["qwen-2.5"])
-    rope = read_config(folder).ropes[0]
+    rope = read_config(folder).layers[0].mixer.rope
     table = rotary_table(rope, 5000)
     assert torch.equal(rotary_table(rope, 777), table[:777])
     # A change of this value changes every answer, so it belongs in a new release.

@@ -9,8 +9,7 @@ from lockstep.kernels.cpu.ops import packed_bytes
 from lockstep.proto.runtime.pretrained import resolve_config
 from lockstep.proto.settings import ModelSettings
 from lockstep.shard.model.drafts import load_draft_config
-from lockstep.shard.model.partition import Partition
-from lockstep.shard.model.tensors import all_sources
+from lockstep.shard.model.model import Blueprint
 from tests.support.checkpoints import read_tensors, write_checkpoint, write_tensors
 from tests.support.local_model import our_logits, random_ids, read_config, their_logits
 from tests.support.server import Server
@@ -37,7 +36,7 @@ def test_a_head_that_differs_is_served(root):
 
 def test_only_a_head_that_differs_takes_memory(root):
     def planned(name):
-        sources = all_sources(Partition(read_config(root / name, arithmetic="integer"), 0, 1))
+        sources = Blueprint(read_config(root / name, arithmetic="integer")).sources
         return sum(source.num_bytes(packed_bytes) for source in sources)
 
     assert planned("tied") == planned("copied") < planned("merged")

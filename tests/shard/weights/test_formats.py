@@ -6,8 +6,7 @@ import pytest
 import torch
 
 from lockstep.proto.runtime.errors import StartupError
-from lockstep.shard.model.partition import Partition
-from lockstep.shard.model.tensors import all_sources
+from lockstep.shard.model.model import Blueprint
 from lockstep.shard.weights.sources import MatrixSource
 from tests.support.checkpoints import edit_config, read_tensors, write_checkpoint, write_tensors
 from tests.support.local_model import our_logits, random_ids, read_config, their_logits
@@ -78,9 +77,7 @@ def assert_matches(folder, plain, **settings):
 
 
 def narrow_modules(folder, **settings):
-    matrices = [
-        each for each in all_sources(Partition(read_config(folder, **settings))) if isinstance(each, MatrixSource)
-    ]
+    matrices = [each for each in Blueprint(read_config(folder, **settings)).sources if isinstance(each, MatrixSource)]
     return {part.module for matrix in matrices if matrix.format.dtype == FP8 for part in matrix.parts}
 
 

@@ -12,10 +12,9 @@ import torch
 
 from lockstep.kernels.cpu.ops import CpuOps, packed_bytes
 from lockstep.proto.runtime.errors import StartupError
+from lockstep.shard.model.model import Blueprint
 from lockstep.shard.model.partition import Partition
-from lockstep.shard.model.tensors import all_sources
 from lockstep.shard.model.weights import load_weights
-from lockstep.shard.model.workspace import Workspace, step_extent, workspace_bytes
 from lockstep.shard.weights.checkpoint import PIECE_BYTES, Checkpoint, Stored
 from lockstep.shard.weights.loader import staging_bytes
 from tests.support.checkpoints import edit_config, read_tensors, write_checkpoint, write_tensors
@@ -32,11 +31,11 @@ def folder(tmp_path):
 
 def load(folder, rank=0, shards=1, **settings):
     config = read_config(folder, **settings)
-    return load_weights(Partition(config, rank, shards), folder, CpuOps(threads=1))
+    return load_weights(Blueprint(config, Partition(rank, shards)).sources, config.formats, folder, CpuOps(threads=1))
 
 
-def weight_bytes(partition):
-    return sum(source.num_bytes(packed_bytes) for source in all_sources(partition))
+def weight_bytes(blueprint):
+    return sum(source.num_bytes(packed_bytes) for source in blueprint.sources)
 
 
 def refusal(folder, **settings):
@@ -170,12 +169,10 @@ def test_the_sizes_planned_from_the_config_are_the_sizes_allocated(tmp_path, fam
     folder = write_checkpoint(tmp_path, family, vocab_size=300, tie_word_embeddings=tied)
     config = read_config(folder, quantize=quantize)
     for rank, shards in [(0, 1), (0, 3), (2, 3)]:
-        partition = Partition(config, rank, shards)
-        weights = tensors_in(load(folder, rank, shards, quantize=quantize))
-        assert weight_bytes(partition) == sum(tensor.nbytes for tensor in weights.values())
-        extent = step_extent(config, partition, tokens=50, sequences=4, logit_rows=8, positions=100)
-        buffers = Workspace(config, partition, extent, CpuOps(threads=1)).buffers
-        assert workspace_bytes(config, partition, extent, torch.float32) == sum(b.nbytes for b in buffers.values())
+        weights = tensors_in(list(load(folder, rank, shards, quantize=quantize).by_source.values()))
+        assert weight_bytes(Blueprint(config, Partition(rank, shards))) == sum(
+            tensor.nbytes for tensor in weights.values()
+        )
 
 
 def test_a_rank_reads_its_slice_of_each_layer_and_no_more(tmp_path, monkeypatch):
@@ -190,10 +187,10 @@ def test_a_rank_reads_its_slice_of_each_layer_and_no_more(tmp_path, monkeypatch)
 
 def test_no_second_copy_of_the_weights_stays(real_model):
     config = read_config(real_model)
-    planned = weight_bytes(Partition(config))
-    assert staging_bytes(all_sources(Partition(config))) < planned / 4
+    planned = weight_bytes(blueprint := Blueprint(config))
+    assert staging_bytes(blueprint.sources) < planned / 4
     gc.collect()
     before = psutil.Process().memory_info().rss
     weights = load(real_model)
     assert psutil.Process().memory_info().rss - before < planned * 1.1
-    assert weights.head is weights.embedding
+    assert weights.by_source[blueprint.head.projection.source] is weights.by_source[blueprint.input.table.source]

@@ -1,0 +1,161 @@
+"""A mixture of experts. Each rank holds a slice of every expert, so the loads are equal whichever are chosen."""
+
+import math
+from dataclasses import dataclass, field, replace
+
+import torch
+from torch import Tensor
+
+from lockstep.kernels.layouts import Activation
+from lockstep.kernels.testing import matmul, rows
+from lockstep.kernels.testing.catalogue import WIDE_INPUTS, accuracy
+from lockstep.shard.model.blocks.mlp import Mlp, MlpNames, MlpSpec
+from lockstep.shard.model.blocks.residual import Block, Residual
+from lockstep.shard.model.builder import Builder, Name
+from lockstep.shard.model.partition import scaled
+from lockstep.shard.model.parts import Normalization
+from lockstep.shard.model.step import Step
+from lockstep.shard.weights.sources import NormSource, Rows
+
+
+@dataclass(frozen=True)
+class ExpertNames:
+    router: Name = "mlp.gate"
+    gate_up: Name = "mlp.experts.gate_up_proj"  # these two hold all experts, in three dimensions
+    down: Name = "mlp.experts.down_proj"
+    apart: MlpNames | None = None  # where a checkpoint may store each `{expert}` instead
+    transposed: bool = False  # matrices are [in, out], and the gate's outputs alternate with up's
+    ranking_bias: str = "mlp.gate.e_score_correction_bias"
+    expert_scales: str = "router.per_expert_scale"
+    shared_gate: str = "mlp.shared_expert_gate"
+
+
+@dataclass(frozen=True)
+class ExpertsSpec:
+    num_experts: int
+    per_token: int
+    width: int
+    activation: Activation
+    bias: bool = False  # on the router too
+    normalize: bool = True  # a token's routing weights sum to one
+    sigmoid: bool = False  # they are sigmoids, and a bias helps to rank them
+    scale: float = 1.0  # multiplies them
+    expert_scales: bool = False  # and so does a learned factor for each expert
+    names: ExpertNames = field(default=ExpertNames(), compare=False)
+
+    def build(self, b: Builder, residual: Residual) -> "Experts":
+        return Experts(self, b.within(), residual)
+
+
+class Experts:
+    def __init__(self, spec: ExpertsSpec, b: Builder, residual: Residual) -> None:
+        names, count, chosen = spec.names, spec.num_experts, spec.per_token
+        self.spec, self.out = spec, residual.update
+        self.router = b.projection(
+            b.exact([b.rows(names.router, count)], spec.bias), b.scratch(count, dtype=torch.float32)
+        )
+        self.ranking_bias = b.parameter(b.vector(names.ranking_bias, (count,)) if spec.sigmoid else None)
+        self.expert_scales = b.parameter(b.vector(names.expert_scales, (count,)) if spec.expert_scales else None)
+        self.ids, self.routing_weights = b.scratch(chosen, dtype=torch.int32), b.scratch(chosen, dtype=torch.float32)
+
+        columns = b.partition.columns(spec.width, "MLP columns")
+        *gate_up, down = _expert_rows(spec, replace(b, transposed=names.transposed), columns.own, residual.columns.own)
+        self.gate_up = b.parameter(b.matrix(gate_up, b.hidden_size, spec.bias, spec.activation, count))
+        self.down = b.parameter(source := b.matrix([down], spec.width, spec.bias, experts=count))
+        self.inner, self.outputs = b.scratch(chosen, columns), b.scratch(chosen, len(residual.columns.own))
+
+        storage = matmul.Storage.of(source.format)
+        b.needs.experts_per_token.add(chosen)
+        b.needs.cases += [
+            accuracy(rows.routing, count, chosen, spec.normalize, spec.sigmoid),
+            accuracy(matmul.product, replace(storage, activation=spec.activation), 3, 64, WIDE_INPUTS),
+            accuracy(matmul.expert_product, storage, 5, 4, 2, 64, 128),
+            accuracy(rows.combination, chosen, 64),
+        ]
+
+    def __call__(self, x: Tensor, step: Step) -> Tensor:
+        self.route(x, step)
+        return self.apply(x, step)
+
+    def route(self, x: Tensor, step: Step) -> None:
+        spec, weights, bias, scales = self.spec, self.routing_weights(step), self.ranking_bias, self.expert_scales
+        logits = self.router(x, step)
+        step.ops.route(logits, spec.normalize, self.ids(step), weights, step.live, bias.value, scales.value)
+        if spec.scale != 1:
+            step.ops.rescale(weights, spec.scale, step.live)
+
+    def apply(self, x: Tensor, step: Step) -> Tensor:
+        ops, ids, gate_up, down = step.ops, self.ids(step), self.gate_up.value, self.down.value
+        ops.expert_matmul(x, gate_up.weight, ids, self.inner.own(step), step.live, gate_up.bias)
+        ops.expert_matmul(self.inner.gather(step), down.weight, ids, self.outputs(step), step.live, down.bias)
+        ops.combine_experts(self.outputs(step), self.routing_weights(step), self.out.own(step), step.live)
+        return self.out.gather(step)
+
+
+@dataclass(frozen=True)
+class SharedExpertSpec:
+    """Routed experts, plus one that every token passes through."""
+
+    routed: ExpertsSpec
+    shared: MlpSpec
+    gated: bool = False  # it has a routing weight of its own
+
+    def build(self, b: Builder, residual: Residual) -> Block:
+        return SharedExpert(self, b.within(), residual)
+
+
+class SharedExpert:
+    def __init__(self, spec: SharedExpertSpec, b: Builder, residual: Residual) -> None:
+        self.spec = spec
+        self.shared, self.routed = Mlp(spec.shared, b, b.scratch(residual.columns)), spec.routed.build(b, residual)
+        if spec.gated:
+            gate = b.exact([b.rows(spec.routed.names.shared_gate, 1)])
+            self.gate = b.projection(gate, b.scratch(1, dtype=torch.float32))
+
+    def __call__(self, x: Tensor, step: Step) -> Tensor:
+        shared = self.shared(x, step)
+        if self.spec.gated:
+            step.ops.multiply(shared, self.gate(x, step), step.live, sigmoid=True)
+        step.ops.add(out := self.routed(x, step), shared, step.live)
+        return out
+
+
+class NormedExpertsSpec(SharedExpertSpec):
+    """Gemma 4's. The router and the routed experts each normalize the residual, and each branch has a post-norm."""
+
+    def build(self, b: Builder, residual: Residual) -> Block:
+        return NormedExperts(self, b.within(), residual)
+
+
+class NormedExperts(SharedExpert):
+    def __init__(self, spec: SharedExpertSpec, b: Builder, residual: Residual) -> None:
+        super().__init__(spec, b, residual)
+        gains = replace(b.vector("router.scale", (b.hidden_size,)), scale=1 / math.sqrt(b.hidden_size))
+        self.router_norm = b.declare(Normalization(NormSource(b.norm_spec.kind, b.norm_spec.eps, gains)))
+        self.residual, self.routed_norm = residual, b.norm("pre_feedforward_layernorm_2")
+        self.shared_post_norm, self.routed_post_norm = (b.norm(f"post_feedforward_layernorm_{i}") for i in (1, 2))
+
+    def __call__(self, x: Tensor, step: Step) -> Tensor:
+        shared = self.shared_post_norm(self.shared(x, step), step)
+        self.routed.route(self.residual.norm(self.router_norm, step), step)
+        out = self.routed.apply(self.residual.norm(self.routed_norm, step), step)
+        step.ops.add(self.routed_post_norm(out, step), shared, step.live)
+        return out
+
+
+def _expert_rows(spec: ExpertsSpec, b: Builder, inner: range, hidden: range) -> list[Rows]:
+    """Of gate, up and down."""
+    names, halves = spec.names, [scaled(inner, 1, first) for first in (0, spec.width)]
+    if names.transposed:
+        halves = [range(2 * inner.start + half, 2 * inner.stop, 2) for half in (0, 1)]
+    together = [
+        *(b.rows(names.gate_up, 2 * spec.width, half) for half in halves),
+        b.rows(names.down, b.hidden_size, hidden),
+    ]
+    if not (apart := names.apart):
+        return together
+    parts = [(apart.gate, spec.width, inner), (apart.up, spec.width, inner), (apart.down, b.hidden_size, hidden)]
+    return [
+        replace(b.rows(f"{apart.module}.{name}", total, taken), fallbacks=(fallback,))
+        for (name, total, taken), fallback in zip(parts, together, strict=True)
+    ]

@@ -1,0 +1,147 @@
+"""How a block declares its parts. The loader, the planner, the pools and LoRA know a model only by what is declared."""
+
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, TypeVar, cast
+
+import torch
+from torch import Tensor
+
+from lockstep.kernels.layouts import Activation, Heads, NormKind
+from lockstep.kernels.testing.rig import Case
+from lockstep.shard.model.arena import Arena, Buffer, Length
+from lockstep.shard.model.partition import Partition, Split
+from lockstep.shard.model.parts import Cache, Normalization, Parameter, Projection
+from lockstep.shard.weights.formats import Formats
+from lockstep.shard.weights.sources import MatrixSource, NormSource, Rows, Source, VectorSource
+
+Name = str | tuple[str, ...]  # a module of the checkpoint, and then any that may stand in for it
+Part = TypeVar("Part")
+Declared = TypeVar("Declared", bound=Parameter[Any])
+
+
+@dataclass(frozen=True)
+class NormSpec:
+    eps: float
+    kind: NormKind = NormKind.RMS
+    bias: bool = False
+    zero_centred: bool = False  # it multiplies by one plus its weight
+
+
+@dataclass
+class Needs:
+    """All that one rank's blocks have declared."""
+
+    parameters: list[Parameter[Any]] = field(default_factory=list)
+    arena: Arena = field(default_factory=Arena)
+    caches: list[Cache] = field(default_factory=list)
+    shared: dict[Hashable, Any] = field(default_factory=dict)
+    cases: list[Case] = field(default_factory=list)  # that a GPU must pass before it serves
+    # These three size the ops' own scratch: see `Extent`.
+    heads: set[Heads] = field(default_factory=set)
+    features: set[int] = field(default_factory=set)
+    experts_per_token: set[int] = field(default_factory=set)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Builder:
+    """A place in the model: a module of the checkpoint, and a scope of the arena."""
+
+    needs: Needs
+    partition: Partition
+    formats: Formats
+    activation_dtype: torch.dtype
+    kv_dtype: torch.dtype
+    hidden_size: int
+    norm_spec: NormSpec
+    scopes: tuple[Arena, ...]  # from the outermost
+    prefix: str = ""
+    stack: str = ""  # the module that holds the layers
+    layer: int = 0
+    transposed: bool = False  # matrices are stored as [in, out]
+
+    def within(self, module: str = "") -> "Builder":
+        """For a block that is called from this one, and never while another such is running."""
+        self.scopes[-1].inner.append(scope := Arena())
+        return replace(self, scopes=(*self.scopes, scope), prefix=f"{self.prefix}{module}." if module else self.prefix)
+
+    def shared(self, key: Hashable, declare: Callable[[], Part]) -> Part:
+        """A part that several blocks use. The first to ask declares it."""
+        if key not in self.needs.shared:
+            self.needs.shared[key] = declare()
+        return cast(Part, self.needs.shared[key])
+
+    def scratch(self, *row: int | Split, dtype: torch.dtype | None = None, length: Length = "tokens") -> Buffer:
+        """Live while the block runs. It holds activations, unless a type is given."""
+        shape = tuple(size.total if isinstance(size, Split) else size for size in row)
+        buffer = Buffer(length, shape, dtype or self.activation_dtype, row[-1] if isinstance(row[-1], Split) else None)
+        self.scopes[-1].buffers.append(buffer)
+        return buffer
+
+    def result(self, width: int | Split) -> Buffer:
+        """Live until the block that calls this one ends."""
+        return replace(self, scopes=self.scopes[:-1]).scratch(width)
+
+    def table(self, key: Hashable, length: Length, width: int, fill: Callable[[Tensor], object]) -> Buffer:
+        """Float32 constants, which live as long as the model."""
+
+        def declare() -> Buffer:
+            self.scopes[0].buffers.append(buffer := Buffer(length, (width,), torch.float32, fill=fill))
+            return buffer
+
+        return self.shared((key, width), declare)
+
+    def cache(self, cache: Cache) -> Cache:
+        self.needs.caches.append(cache)
+        return cache
+
+    def rows(self, name: Name, total: int, taken: range | None = None) -> Rows:
+        taken, names = range(total) if taken is None else taken, (name,) if isinstance(name, str) else name
+        first, *others = (Rows(self.prefix + each, total, taken, self.transposed) for each in names)
+        return replace(first, fallbacks=tuple(others))
+
+    def matrix(
+        self,
+        parts: Sequence[Rows],
+        width: int,
+        bias: bool = False,
+        activation: Activation = Activation.NONE,
+        experts: int | None = None,
+    ) -> MatrixSource:
+        """In the format that the flags and the checkpoint give a projection."""
+        modules = (part.of_expert(each) for each in range(experts or 1) for part in parts)
+        format, published = self.formats.of_projection(modules, width)
+        return MatrixSource(tuple(parts), width, range(width), format, published, bias, activation, experts)
+
+    def exact(self, parts: Sequence[Rows], bias: bool = False) -> MatrixSource:
+        """Of the hidden row, and never quantized: a small error in a router or a gate has large effects."""
+        return MatrixSource(tuple(parts), self.hidden_size, range(self.hidden_size), self.formats.plain, bias=bias)
+
+    def vector(self, name: str, shape: tuple[int, ...], taken: Sequence[range] = ()) -> VectorSource:
+        return VectorSource((self.prefix + name,), shape, tuple(taken) or None)
+
+    def norm_source(self, name: str, shape: tuple[int, ...] = (), taken: Sequence[range] = ()) -> NormSource:
+        spec, shape = self.norm_spec, shape or (self.hidden_size,)
+        weight = replace(self.vector(f"{name}.weight", shape, taken), offset=float(spec.zero_centred))
+        return NormSource(spec.kind, spec.eps, weight, self.vector(f"{name}.bias", shape, taken) if spec.bias else None)
+
+    def declare(self, parameter: Declared) -> Declared:
+        self.needs.parameters.append(parameter)
+        return parameter
+
+    def parameter(self, source: Source | None) -> Parameter[Any]:
+        return self.declare(Parameter(source))
+
+    def projection(self, source: MatrixSource, out: Buffer) -> Projection:
+        return self.declare(Projection(source, out))
+
+    def linear(
+        self, name: Name, width: int, out: Buffer, bias: bool = False, activation: Activation = Activation.NONE
+    ) -> Projection:
+        """One module, from `width` inputs to all of `out`."""
+        rows = self.rows(name, out.row[-1], out.split.own if out.split else None)
+        return self.projection(self.matrix([rows], width, bias, activation), out)
+
+    def norm(self, name: str | None, scale: float = 1.0) -> Normalization:
+        """Of the hidden row. Without a name, only the factor is left."""
+        return self.declare(Normalization(self.norm_source(name) if name else None, scale=scale))

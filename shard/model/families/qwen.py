@@ -1,0 +1,110 @@
+"""Qwen, and GLM-4's mixture, which is laid out as Qwen's."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from lockstep.kernels.layouts import MAX_KEY_DIM, MAX_TAPS
+from lockstep.shard.model.blocks.attention import AttentionSpec
+from lockstep.shard.model.blocks.delta import DeltaSpec
+from lockstep.shard.model.blocks.experts import ExpertNames, ExpertsSpec, SharedExpertSpec
+from lockstep.shard.model.blocks.mlp import MlpNames, MlpSpec
+from lockstep.shard.model.blocks.residual import FeedForwardSpec
+from lockstep.shard.model.builder import NormSpec
+from lockstep.shard.model.decoder import LayerSpec
+from lockstep.shard.model.families.common import attention, experts, mlp, model
+from lockstep.shard.model.families.reading import Config
+from lockstep.shard.model.spec import ModelSpec
+
+
+def qwen2(c: Config, feed_forward: Callable[[Config], FeedForwardSpec] = mlp, qkv_bias: bool = True) -> ModelSpec:
+    def layer(c: Config) -> LayerSpec:
+        return LayerSpec(replace(attention(c, window=c.window_by_type()), qkv_bias=qkv_bias), feed_forward(c))
+
+    return model(c, layer)
+
+
+def qwen2_moe(c: Config) -> ModelSpec:
+    return qwen2(c, _shared_or_dense, c.flag("qkv_bias"))
+
+
+def qwen3(c: Config) -> ModelSpec:
+    return model(c, lambda c: LayerSpec(_normed(c, c.window_by_type()), mlp(c)))
+
+
+def qwen3_moe(c: Config) -> ModelSpec:
+    def layer(c: Config) -> LayerSpec:
+        return LayerSpec(_normed(c, c.window()), _routed(c, c.flag("norm_topk_prob")) if _is_sparse(c) else mlp(c))
+
+    return model(c, layer)
+
+
+def qwen3_5(c: Config, feed_forward: Callable[[Config], FeedForwardSpec] = mlp, by_key_head: bool = False) -> ModelSpec:
+    def layer(c: Config) -> LayerSpec:
+        if c.is_recurrent("linear_attention"):
+            return LayerSpec(_delta(c, by_key_head), feed_forward(c))
+        return LayerSpec(replace(_normed(c, c.window_by_type(), partial_rope=True), gated=True), feed_forward(c))
+
+    c.require("hidden_act", "silu")
+    spec = model(c, layer, NormSpec(c.number("rms_norm_eps"), zero_centred=True))
+    last = next(each for each in reversed(spec.layers) if isinstance(each.mixer, AttentionSpec))
+    return replace(spec, mtp_layer=last if c.integer("mtp_num_hidden_layers", 1, minimum=0) else None)
+
+
+def qwen3_5_moe(c: Config) -> ModelSpec:
+    return qwen3_5(c, lambda c: _shared(c, normalize=True))
+
+
+def qwen3_next(c: Config) -> ModelSpec:
+    return qwen3_5(c, _shared_or_dense, by_key_head=True)
+
+
+def glm4_moe(c: Config) -> ModelSpec:
+    def layer(c: Config) -> LayerSpec:
+        if c.layer < c.integer("first_k_dense_replace", minimum=0):
+            return LayerSpec(mixer, mlp(c))
+        routed = _routed(c, c.flag("norm_topk_prob"), "n_routed_experts")
+        routed = replace(routed, sigmoid=True, scale=c.number("routed_scaling_factor"))
+        width = routed.width * c.integer("n_shared_experts")
+        shared = MlpSpec(width, c.activation(), names=MlpNames("mlp.shared_experts"))
+        return LayerSpec(mixer, SharedExpertSpec(routed, shared))
+
+    c.require("n_group", 1)
+    mixer = replace(attention(c, partial_rope=True), qkv_bias=c.flag("attention_bias"))
+    mixer = replace(mixer, qk_norm="shared" if c.flag("use_qk_norm") else None)
+    return model(c, layer)
+
+
+def _normed(c: Config, window: int | None, partial_rope: bool = False) -> AttentionSpec:
+    return replace(attention(c, c.flag("attention_bias"), window, partial_rope), qk_norm="shared")
+
+
+def _delta(c: Config, stored_by_key_head: bool) -> DeltaSpec:
+    key_heads, value_heads = c.integer("linear_num_key_heads"), c.integer("linear_num_value_heads")
+    if value_heads % key_heads:
+        raise c.invalid("linear_num_key_heads", f"a divisor of the {value_heads} value heads")
+    return DeltaSpec(
+        key_heads=key_heads,
+        value_heads=value_heads,
+        key_dim=c.integer("linear_key_head_dim", maximum=MAX_KEY_DIM),
+        value_dim=c.integer("linear_value_head_dim"),
+        taps=c.integer("linear_conv_kernel_dim", minimum=2, maximum=MAX_TAPS),
+        stored_by_key_head=stored_by_key_head,
+    )
+
+
+def _is_sparse(c: Config) -> bool:
+    return c.layer not in c.items("mlp_only_layers", int) and (c.layer + 1) % c.integer("decoder_sparse_step", 1) == 0
+
+
+def _routed(c: Config, normalize: bool, count_key: str = "num_experts") -> ExpertsSpec:
+    names = ExpertNames(apart=MlpNames("mlp.experts.{expert}"))
+    return replace(experts(c, count_key, "moe_intermediate_size"), normalize=normalize, names=names)
+
+
+def _shared(c: Config, normalize: bool) -> SharedExpertSpec:
+    shared = MlpSpec(c.integer("shared_expert_intermediate_size"), c.activation(), names=MlpNames("mlp.shared_expert"))
+    return SharedExpertSpec(_routed(c, normalize), shared, gated=True)
+
+
+def _shared_or_dense(c: Config) -> FeedForwardSpec:
+    return _shared(c, c.flag("norm_topk_prob")) if _is_sparse(c) else mlp(c)

@@ -1,0 +1,41 @@
+"""The `model_type`s that are served, and why others are not."""
+
+from collections.abc import Callable
+
+from lockstep.shard.model.families import gemma, gpt, llama, qwen
+from lockstep.shard.model.families.reading import Config
+from lockstep.shard.model.spec import ModelSpec
+
+# A family's function has the name of its type.
+_READERS: list[Callable[[Config], ModelSpec]] = [
+    *(llama.llama, llama.mistral, llama.ministral3, llama.mixtral, llama.smollm3, llama.granite, llama.granitemoe),
+    *(llama.olmo2, llama.olmo3, llama.phi3, llama.glm4, llama.gpt_oss, llama.cohere, llama.cohere2),
+    *(qwen.qwen2, qwen.qwen2_moe, qwen.qwen3, qwen.qwen3_moe, qwen.qwen3_5, qwen.qwen3_5_moe, qwen.qwen3_next),
+    qwen.glm4_moe,
+    *(gemma.gemma, gemma.gemma2, gemma.gemma3, gemma.gemma4),
+    *(
+        gpt.gpt2,
+        gpt.gpt_bigcode,
+        gpt.opt,
+        gpt.gptj,
+        gpt.starcoder2,
+        gpt.gpt_neox,
+        gpt.phi,
+        gpt.falcon,
+        gpt.bloom,
+        gpt.mpt,
+    ),
+]
+FAMILIES = {reader.__name__: reader for reader in _READERS} | {"ministral": llama.mistral}
+
+# The types that wrap a language model, and the type of their `text_config` if it names none.
+MULTIMODAL = {"mistral3": "mistral"} | {name: f"{name}_text" for name in ("gemma3", "gemma4", "qwen3_5", "qwen3_5_moe")}
+
+# Why a type is refused, by a pattern that matches it or one of its config's keys.
+REFUSALS = {
+    "kv_lora_rank|deepseek_v[23]": "uses latent attention",
+    ".*mamba.*|jamba|bamba|nemotron_h|granitemoehybrid|falcon_h1": "has Mamba layers",
+    "llama4.*": "is Llama 4, with chunked attention",
+    "is_encoder_decoder|.*berta?|.*bert_.*|electra|mpnet|m?t5|m?bart|whisper": "has an encoder",
+    "vision_config": "reads images",
+}

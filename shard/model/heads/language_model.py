@@ -1,0 +1,47 @@
+"""The language-model head: float32 logits, for a bounded number of rows at a time. Ranks split the vocabulary."""
+
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from lockstep.shard.model.builder import Builder
+from lockstep.shard.model.inputs.tokens import table_rows
+from lockstep.shard.model.spec import ModelSpec
+from lockstep.shard.model.step import Step
+from lockstep.shard.weights.sources import MatrixSource
+
+
+@dataclass(frozen=True)
+class LanguageModelSpec:
+    bias: bool = False
+    scale: float = 1.0
+    cap: float | None = None
+
+    def build(self, model: ModelSpec, b: Builder) -> "LanguageModel":
+        return LanguageModel(self, model, b)
+
+
+class LanguageModel:
+    def __init__(self, spec: LanguageModelSpec, model: ModelSpec, b: Builder) -> None:
+        self.spec, vocab = spec, b.partition.columns(model.vocab_size, "tokens in its vocabulary")
+        logits = b.scratch(vocab, dtype=torch.float32, length="logit_rows")
+        self.projection = b.projection(_source(model, b, vocab.own, spec.bias), logits)
+
+    def __call__(self, x: Tensor, step: Step) -> Tensor:
+        logits = self.projection(x, step)
+        if self.spec.scale != 1 or self.spec.cap:
+            step.ops.rescale(logits, self.spec.scale, step.live, self.spec.cap)
+        return logits
+
+
+def _source(model: ModelSpec, b: Builder, own: range, bias: bool) -> MatrixSource:
+    """A tied head that is unquantized and on one rank equals the embedding's source, so one weight serves both."""
+    rows = b.rows(model.names.head, model.vocab_size, own)
+    if model.tied:
+        rows = replace(table_rows(model, b), taken=own, fallbacks=(rows,), bias_module=rows.module if bias else None)
+    else:
+        rows = replace(rows, if_missing="if its head is its embedding, pass --config-override tie_word_embeddings=true")
+        if (packed := b.matrix([rows], b.hidden_size, bias)).published and packed.format.groups:
+            return packed
+    return MatrixSource((rows,), b.hidden_size, range(b.hidden_size), b.formats.head, bias=bias)

@@ -1,0 +1,1 @@
+"""What turns a step's tokens into the decoder's embeddings."""

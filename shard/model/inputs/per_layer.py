@@ -1,0 +1,91 @@
+"""Gemma 4's per-layer embeddings: each layer ends by gating in a few values that follow from the token alone."""
+
+import math
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from lockstep.kernels.layouts import Activation
+from lockstep.shard.model.arena import Buffer
+from lockstep.shard.model.blocks.residual import Residual
+from lockstep.shard.model.builder import Builder
+from lockstep.shard.model.decoder import Layer, LayerSpec
+from lockstep.shard.model.inputs.tokens import Tokens, TokensSpec
+from lockstep.shard.model.partition import columns_of, scaled
+from lockstep.shard.model.parts import Normalization
+from lockstep.shard.model.spec import ModelSpec
+from lockstep.shard.model.step import Step
+from lockstep.shard.weights.sources import MatrixSource
+
+INPUTS = "per-layer inputs"
+
+
+@dataclass(frozen=True)
+class PerLayerSpec(TokensSpec):
+    width: int  # for each layer
+    vocab_size: int
+
+    def build(self, model: ModelSpec, b: Builder, residual: Residual) -> Tokens:
+        return PerLayer(self, model, b, residual)
+
+
+class PerLayer(Tokens):
+    """A layer's input is a blend of a projection of the embedding and a row of a table."""
+
+    def __init__(self, spec: PerLayerSpec, model: ModelSpec, b: Builder, residual: Residual) -> None:
+        super().__init__(spec, model, b, residual)
+        columns = b.partition.columns(len(model.layers) * spec.width, "inputs for its layers")
+        self.width, self.inputs = spec.width, b.shared(INPUTS, lambda: b.result(columns))
+        self.projection = b.linear("model.per_layer_model_projection", b.hidden_size, self.inputs)
+        norm = b.norm_source("model.per_layer_projection_norm", (spec.width,), [range(spec.width)] * len(model.layers))
+        self.inputs_norm = b.declare(Normalization(norm))
+        rows = b.rows("model.embed_tokens_per_layer", spec.vocab_size)
+        self.inputs_table = b.parameter(MatrixSource((rows,), columns.total, columns.own, b.formats.plain))
+        self.looked_up = b.scratch(len(columns.own))
+
+    def __call__(self, step: Step) -> Tensor:
+        self.look_up(step)
+        ops, x, looked_up = step.ops, self.out.gather(step), self.looked_up(step)
+        self.inputs_norm(self.projection(x, step), step, self.width)
+        ops.embed(step.batch.token_ids, self.inputs_table.value.weight, looked_up, step.live)
+        ops.rescale(looked_up, math.sqrt(self.width / 2), step.live)
+        ops.add(self.inputs.own(step), looked_up, step.live, math.sqrt(1 / 2))
+        self.inputs.gather(step)
+        return self.norm(x, step)
+
+
+@dataclass(frozen=True, kw_only=True)
+class GatedLayerSpec(LayerSpec):
+    """It then gates in its own input, if that has any width, and ends with a learned factor on the residual."""
+
+    width: int
+    activation: Activation
+
+    def build(self, b: Builder, residual: Residual) -> Layer:
+        return GatedLayer(self, b, residual)
+
+
+class GatedLayer(Layer):
+    def __init__(self, spec: GatedLayerSpec, b: Builder, residual: Residual) -> None:
+        super().__init__(spec, b, residual)
+        self.scalar, self.columns = (
+            b.parameter(b.vector("layer_scalar", (1,))),
+            scaled(range(b.layer, b.layer + 1), spec.width),
+        )
+        if spec.width:
+            b, columns = b.within(), b.partition.columns(spec.width, "inputs for each layer")
+            self.inputs: Buffer = b.needs.shared[INPUTS]
+            self.gate = b.linear("per_layer_input_gate", b.hidden_size, b.scratch(columns), activation=spec.activation)
+            self.picked = b.scratch(spec.width, length="logit_rows")
+            self.output = b.linear("per_layer_projection", spec.width, residual.update)
+            self.post_norm = b.norm("post_per_layer_input_norm")
+
+    def finish(self, x: Tensor, step: Step) -> Tensor:
+        x = super().finish(x, step)
+        if self.columns:
+            gate = self.gate(self.residual.add_and_norm(x, Normalization(), step), step)
+            step.ops.multiply(gate, self.picked.pick(columns_of(self.inputs.tensor, self.columns), step), step.live)
+            x = self.post_norm(self.output(gate, step), step)
+        for term in (self.residual(step), x):
+            step.ops.multiply(term, self.scalar.value.expand(step.rows, 1), step.live)
+        return x

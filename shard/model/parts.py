@@ -1,0 +1,69 @@
+"""What blocks are made of. A part is declared from the config alone, and gets its tensors once the plan is made."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Generic, Literal, TypeVar, cast
+
+import torch
+from torch import Tensor
+
+from lockstep.kernels.layouts import Norm
+from lockstep.shard.model.arena import Buffer
+from lockstep.shard.model.step import Step
+from lockstep.shard.weights.loader import Linear
+from lockstep.shard.weights.sources import MatrixSource, NormSource, Source
+
+Value = TypeVar("Value")
+Entry = tuple[tuple[tuple[int, ...], torch.dtype], ...]  # the shape and type of each of a cache's tensors
+
+
+@dataclass(eq=False)
+class Parameter(Generic[Value]):
+    """A weight. Without a source its value stays None, which ops take for one that is left out."""
+
+    source: Source | None
+    value: Value = field(default=cast(Value, None), kw_only=True)
+
+
+@dataclass(eq=False)
+class Projection(Parameter[Linear]):
+    """A matmul into the rank's columns of `out`, and a gather of the others'."""
+
+    source: MatrixSource
+    out: Buffer
+
+    def __call__(self, x: Tensor, step: Step) -> Tensor:
+        linear, adapters = self.value, step.extras.adapters
+        addend = step.lora.addend(x, linear, adapters, step.live) if step.lora and adapters is not None else None
+        step.ops.matmul(x, linear.weight, self.out.own(step), step.live, linear.bias, addend)
+        return self.out.gather(step)
+
+
+@dataclass(eq=False)
+class Normalization(Parameter[Norm]):
+    """A norm and then a constant factor, in place. The default one is the identity."""
+
+    source: NormSource | None = None
+    value: Norm = field(default_factory=Norm, kw_only=True)
+    scale: float = 1.0
+
+    def __call__(self, x: Tensor, step: Step, group: int | None = None) -> Tensor:
+        if self.value.kind:
+            step.ops.norm(x, self.value, x, step.live, group)
+        if self.scale != 1:
+            step.ops.rescale(x, self.scale, step.live)
+        return x
+
+
+@dataclass(eq=False)
+class Cache:
+    """What a block keeps of a sequence's past: an entry for each block of tokens, or one state for them all."""
+
+    pool: Literal["blocks", "states"]
+    entry: Entry
+    window: int | None = None  # how far back its tokens are read
+    tensors: list[Tensor] = field(init=False)  # each [entries, *its shape]
+
+    @property
+    def entry_bytes(self) -> int:
+        return sum(math.prod(shape) * dtype.itemsize for shape, dtype in self.entry)

@@ -1,0 +1,43 @@
+"""What a block is told of the step that it runs in."""
+
+from dataclasses import dataclass, replace
+
+from torch import Tensor
+
+from lockstep.kernels.layouts import Batch, StateSlots
+from lockstep.kernels.ops import Ops
+from lockstep.shard.model.lora import Lora
+from lockstep.shard.model.partition import Gather
+
+
+@dataclass(frozen=True)
+class Extras:
+    """What some models need of a step beyond its batch."""
+
+    window_tables: Tensor | None = None
+    state_slots: StateSlots | None = None
+    adapters: Tensor | None = None  # [tokens, 1]: slots of the `Lora`
+    slots: tuple[Tensor, Tensor] | None = None  # of each token in the main pool, and of the token before it
+
+
+@dataclass(frozen=True)
+class Step:
+    """A pass over all of a batch's tokens, or over some that are picked from them."""
+
+    ops: Ops
+    gather: Gather | None
+    lora: Lora | None
+    batch: Batch
+    extras: Extras
+    live: Tensor  # how many of the rows are not padding
+    picked: Tensor | None = None  # the token of each row
+
+    @property
+    def rows(self) -> int:
+        return len(self.batch.token_ids if self.picked is None else self.picked)
+
+    def pick(self, token_rows: Tensor, count: Tensor) -> "Step":
+        extras = self.extras
+        if self.lora and extras.adapters is not None:
+            extras = replace(extras, adapters=self.lora.pick(extras.adapters, token_rows, count))
+        return replace(self, extras=extras, live=count, picked=token_rows)
