@@ -1,9 +1,7 @@
 """Measures the router against a shard that answers at once: `python -m benchmarks.router`."""
 
 import argparse
-from collections import defaultdict
 from pathlib import Path
-from statistics import median
 
 from benchmarks.router import bursts, scheduling, streaming
 
@@ -39,23 +37,6 @@ def report_streaming(model_path: str, new_tokens: int, idle_s: float) -> None:
         print(f"\nIdle, the router takes {streaming.idle_share(router, idle_s):.2%} of a core.")
 
 
-def report_clients(model_path: str, new_tokens: int, runs: int = 3) -> None:
-    """Medians, with the two routers started in turn."""
-    modules, loads = (streaming.OWN_CLIENT, streaming.GRPC_AIO), (1, 32, 256)
-    rates = defaultdict(list)
-    for module in modules * runs:
-        with streaming.running_router(model_path, module) as router:
-            streaming.measure(router, "/v1/completions", 16, 16)
-            for streams in loads:
-                rates[module, streams].append(streaming.measure(router, "/v1/completions", streams, new_tokens))
-    print("| Streams | Tokens per second | With grpc.aio | Router CPU, us per token | With grpc.aio |")
-    print("|---|---|---|---|---|")
-    for streams in loads:
-        cells = [f"{median(run.tokens_per_second for run in rates[module, streams]):,.0f}" for module in modules]
-        cells += [f"{median(run.total_us for run in rates[module, streams]):.1f}" for module in modules]
-        print(f"| {streams} | {' | '.join(cells)} |", flush=True)
-
-
 def report_bursts(model_path: str) -> None:
     print("| 100 bodies of 10,000 messages | Slowest /health, s | Most router CPU during one, s | Statuses |")
     print("|---|---|---|---|")
@@ -80,8 +61,6 @@ def main() -> None:
     report_scheduling(arguments.steps)
     print()
     report_streaming(model_path, arguments.steps, arguments.idle_seconds)
-    print()
-    report_clients(model_path, arguments.steps)
     print()
     report_bursts(model_path)
 

@@ -20,7 +20,6 @@ import uvloop
 from lockstep.proto.control import Channel, Failed, ReplicaStarted, Serving
 from lockstep.proto.settings import BatchLimits, LogSettings, ModelSettings, RouterSettings
 
-OWN_CLIENT, GRPC_AIO = "lockstep.router", "benchmarks.router.with_grpc_aio"  # how steps reach the shard
 ROOT = Path(__file__).parents[2]
 ROUTES = ("/generate_stream", "/v1/completions")
 
@@ -50,7 +49,7 @@ class Router:
 
 
 @contextmanager
-def running_router(model_path: str, module: str = OWN_CLIENT) -> Iterator[Router]:
+def running_router(model_path: str) -> Iterator[Router]:
     """Starts it as the launcher does, on a core of its own where there is more than one."""
     cores = sorted(os.sched_getaffinity(0))
     with ExitStack() as stack:
@@ -61,7 +60,7 @@ def running_router(model_path: str, module: str = OWN_CLIENT) -> Iterator[Router
         ours, theirs = (stack.enter_context(end) for end in socket.socketpair())
 
         os.sched_setaffinity(0, cores[:1])
-        command = [sys.executable, "-m", module]
+        command = [sys.executable, "-m", "lockstep.router"]
         router = subprocess.Popen(command, stdin=theirs.fileno(), pass_fds=[http.fileno()], cwd=ROOT)
         stack.enter_context(router)
         stack.callback(router.kill)

@@ -2,13 +2,13 @@
 
 import asyncio
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any, TypeVar, get_args
 
 import grpc
 
 from lockstep.proto import shard_pb2
 from lockstep.proto.identity import contrast
-from lockstep.router.engine.http2 import Http2Client, Stream
 from lockstep.router.observability.metrics import Method
 
 _T = TypeVar("_T")
@@ -16,6 +16,11 @@ _SERVICE = "/lockstep.shard.Shard/"
 _CHANNEL_OPTIONS = (
     ("grpc.enable_http_proxy", 0),  # the secret goes to the shard alone, whatever `https_proxy` says
     ("grpc.use_local_subchannel_pool", 1),  # a restarted shard must not inherit a dead one's back-off
+    ("grpc.max_receive_message_length", -1),  # the capacity bounds a result
+    ("grpc.http2.bdp_probe", 0),  # its pings wake both ends for nothing
+    ("grpc.http2.lookahead_bytes", 1 << 22),  # without the pings, the window does not grow
+    ("grpc.enable_retries", 0),  # or it would keep a copy of each step
+    ("grpc.enable_channelz", 0),
 )
 
 
@@ -23,14 +28,31 @@ class ShardError(Exception):
     """A rank is dead, stuck or wrong, so its replica is of no more use."""
 
 
+class _Stream:
+    """A call that stays open. gRPC allows one write at a time, so the steps queue here and `send` never waits."""
+
+    def __init__(self, call: grpc.aio.StreamStreamCall[bytes, bytes], on_end: Callable[[str], None]) -> None:
+        self.steps, self.results = asyncio.Queue[bytes](), asyncio.Queue[bytes]()
+        self.tasks = asyncio.create_task(self._write(call)), asyncio.create_task(self._read(call, on_end))
+
+    async def _write(self, call: grpc.aio.StreamStreamCall[bytes, bytes]) -> None:
+        with suppress(grpc.aio.AioRpcError, asyncio.InvalidStateError):  # `_read` says why the call ended
+            while True:
+                await call.write(await self.steps.get())
+
+    async def _read(self, call: grpc.aio.StreamStreamCall[bytes, bytes], on_end: Callable[[str], None]) -> None:
+        with suppress(grpc.aio.AioRpcError):
+            async for result in call:
+                self.results.put_nowait(result)
+        on_end(await call.details() or "it ended its stream of steps")
+
+
 class _Rank:
     def __init__(self, number: int, address: str, metadata: tuple[tuple[str, str], ...]) -> None:
         self.number = number
-        self._address = address
         self._metadata = metadata
         self._channel = grpc.aio.insecure_channel(address, options=_CHANNEL_OPTIONS)
-        self._connection: Http2Client | None = None
-        self.streams: dict[Method, Stream] = {}
+        self.streams: dict[Method, _Stream] = {}
 
     async def call(self, name: str, request: Any, reply: type[_T]) -> _T:
         method: Any = self._channel.unary_unary(_SERVICE + name)
@@ -40,29 +62,24 @@ class _Rank:
             raise ShardError(f"rank {self.number} failed in {name}: {error.details()}") from None
         return reply.FromString(data)  # type: ignore[attr-defined]
 
-    async def open_streams(self, on_failure: Callable[[ShardError], None]) -> None:
-        connection = Http2Client(lambda reason: on_failure(ShardError(f"rank {self.number} failed: {reason}")))
-        try:
-            await connection.connect(self._address)
-        except OSError as error:
-            raise ShardError(f"rank {self.number} failed: {error}") from None
-        self._connection = connection
-        for method in get_args(Method):
-            self.streams[method] = connection.call(_SERVICE + method.title(), self._metadata)
+    def open_streams(self, on_failure: Callable[[ShardError], None]) -> None:
+        def on_end(reason: str) -> None:
+            on_failure(ShardError(f"rank {self.number} failed: {reason}"))
 
-    def send(self, method: Method, step: bytes) -> None:
-        assert self._connection is not None
-        self._connection.send(self.streams[method], step)
+        for method in get_args(Method):
+            start: Any = self._channel.stream_stream(_SERVICE + method.title())
+            self.streams[method] = _Stream(start(metadata=self._metadata), on_end)
 
     async def receive(self, method: Method, number: int) -> shard_pb2.StepResult:
-        result = shard_pb2.StepResult.FromString(await self.streams[method].messages.get())
+        result = shard_pb2.StepResult.FromString(await self.streams[method].results.get())
         if result.number != number:
             raise ShardError(f"rank {self.number} answered step {result.number} instead of step {number}")
         return result
 
     async def close(self) -> None:
-        if self._connection:
-            self._connection.close()
+        for stream in self.streams.values():
+            for task in stream.tasks:
+                task.cancel()
         await self._channel.close()
 
 
@@ -91,7 +108,7 @@ class Shards:
         """Gives the speed of the slowest rank, and opens the streams of steps."""
         speeds = await self._call_all("Warmup", shard_pb2.WarmupRequest(capacity=capacity), shard_pb2.WarmupResponse)
         for rank in self._ranks:
-            await rank.open_streams(self._failures.put_nowait)
+            rank.open_streams(self._failures.put_nowait)
         return shard_pb2.WarmupResponse(
             prefill_tokens_per_second=min(speed.prefill_tokens_per_second for speed in speeds),
             free_rows=min(speed.free_rows for speed in speeds),
@@ -109,7 +126,7 @@ class Shards:
 
     def send(self, method: Method, step: bytes) -> None:
         for rank in self._ranks:
-            rank.send(method, step)
+            rank.streams[method].steps.put_nowait(step)
 
     async def receive(self, method: Method, number: int) -> shard_pb2.StepResult:
         """Waits for every rank, for ever if one has failed: `raise_on_disconnect` must be running beside it."""
@@ -117,7 +134,7 @@ class Shards:
         return results[0]
 
     def has_result(self) -> bool:
-        return any(not stream.messages.empty() for stream in self._ranks[0].streams.values())
+        return any(not stream.results.empty() for stream in self._ranks[0].streams.values())
 
     async def raise_on_disconnect(self) -> None:
         raise await self._failures.get()

@@ -1,7 +1,5 @@
 """The router's benchmark at a size that only shows that it still runs."""
 
-import pytest
-
 from benchmarks.router import bursts, scheduling, streaming
 
 
@@ -10,9 +8,8 @@ def test_the_scheduling_benchmark_keeps_its_batch_and_its_cache_full():
     assert cost.sequences > 15 and 900 < cost.cached_blocks < 1100
 
 
-@pytest.mark.parametrize("module", [streaming.OWN_CLIENT, streaming.GRPC_AIO])
-def test_the_streaming_benchmark_counts_every_token(tiny_model, module):
-    with streaming.running_router(str(tiny_model), module) as router:
+def test_the_streaming_benchmark_counts_every_token(tiny_model):
+    with streaming.running_router(str(tiny_model)) as router:
         for route in streaming.ROUTES:
             assert streaming.measure(router, route, streams=256, new_tokens=4).total_us > 0
         assert router.metric("lockstep_generated_tokens_total") == 2 * 256 * 4

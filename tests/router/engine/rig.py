@@ -15,6 +15,7 @@ from lockstep.proto.settings import ModelSettings, RouterSettings
 from lockstep.router.engine.fleet import Fleet
 from lockstep.router.engine.messages import Job, JobFailure, Moved, PromptScores, Started
 from lockstep.router.observability.metrics import Metrics
+from tests.router.engine.calls import calls_ended
 from tests.router.engine.doubles import INSTANCE, VOCAB_SIZE, ShardDouble, lone_answer, lone_scores, masks_after
 
 CLIENTS = weakref.WeakValueDictionary()  # by job
@@ -145,6 +146,7 @@ def with_rig(test):
             await rig.fleet.close()
             for double in rig.doubles:
                 double.kill()
+            await calls_ended()
         assert not unhandled
 
     @functools.wraps(test)
