@@ -210,8 +210,9 @@ class Ops:
         slots: StateSlots,
         history: Annotated[Tensor, "f32[_, K - 1, N]"],
         out: Annotated[Tensor, "act[T, N]"],
+        silu: bool = True,
     ) -> None:
-        """out[t] = silu(the sum of x[t - K + 1 + j] * weight[j]), within each sequence. Its state is its last rows."""
+        """out[t] = the sum of x[t - K + 1 + j] * weight[j], or its silu. A sequence's state is its last rows."""
 
     @op
     def delta_rule(

@@ -187,11 +187,19 @@ class ReferenceOps(Ops):
             out[rows] = torch.einsum("htc,chd->thd", (scores - log_mass).exp(), values).flatten(1)
 
     def convolve(
-        self, x: Tensor, weight: Tensor, batch: Batch, slots: StateSlots, history: Tensor, out: Tensor
+        self,
+        x: Tensor,
+        weight: Tensor,
+        batch: Batch,
+        slots: StateSlots,
+        history: Tensor,
+        out: Tensor,
+        silu: bool = True,
     ) -> None:
         def advance(earlier: Tensor, token: int) -> Tensor:
             inputs = torch.cat([earlier, x[token, None]])
-            out[token] = torch.nn.functional.silu((inputs.double() * weight).sum(0))
+            total = (inputs.double() * weight).sum(0)
+            out[token] = torch.nn.functional.silu(total) if silu else total
             return inputs[1:]
 
         _recur(advance, batch, slots, history)

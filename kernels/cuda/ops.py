@@ -190,13 +190,20 @@ class CudaOps(Ops):
         )  # fmt: skip
 
     def convolve(
-        self, x: Tensor, weight: Tensor, batch: Batch, slots: StateSlots, history: Tensor, out: Tensor
+        self,
+        x: Tensor,
+        weight: Tensor,
+        batch: Batch,
+        slots: StateSlots,
+        history: Tensor,
+        out: Tensor,
+        silu: bool = True,
     ) -> None:
         self.launch(
             recurrent.convolve, (len(batch.table_starts), ceil_div(x.shape[1], CONVOLVED_COLUMNS)),
             x, weight, batch.query_starts, batch.num_sequences, slots.sources, slots.targets, history, out,
             x.stride(0), out.stride(0), x.shape[1],
-            TAPS=len(weight), TOKENS=CONVOLVED_TOKENS, COLUMNS=CONVOLVED_COLUMNS, num_warps=4,
+            TAPS=len(weight), SILU=silu, TOKENS=CONVOLVED_TOKENS, COLUMNS=CONVOLVED_COLUMNS, num_warps=4,
         )  # fmt: skip
 
     def delta_rule(

@@ -22,7 +22,7 @@ def _inputs(x, earlier, x_stride, channels, first, places, mask, has_earlier, TA
 @triton.jit
 def convolve(
     x, weight, query_starts, num_sequences, sources, targets, history, out, x_stride, out_stride, channels,
-    TAPS: tl.constexpr, TOKENS: tl.constexpr, COLUMNS: tl.constexpr,
+    TAPS: tl.constexpr, SILU: tl.constexpr, TOKENS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
     """A program takes some channels of one sequence. Only its first tile of tokens reads the history."""
     wait_for_inputs()
@@ -39,7 +39,9 @@ def convolve(
                 inputs = _inputs(x + columns, earlier, x_stride, channels, first, places, mask, source > 0, tap, TAPS)
                 total += inputs * tl.load(weight + tap * channels + columns, mask=columns < channels, other=0.0)
                 seen = seen + (inputs,)  # noqa: RUF005 (Triton has no starred expressions)
-            tl.store(out + (first + places).to(tl.int64) * out_stride + columns, total * tl.sigmoid(total), mask=mask)
+            if SILU:
+                total = total * tl.sigmoid(total)
+            tl.store(out + (first + places).to(tl.int64) * out_stride + columns, total, mask=mask)
 
             target = tl.load(targets + first + places, mask=places < run, other=0).to(tl.int64)
             later = history + (target - 1) * (TAPS - 1) * channels + columns

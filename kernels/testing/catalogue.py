@@ -162,6 +162,7 @@ def _recurrent_cases() -> list[Case]:
         accuracy(
             recurrent.mixed_recurrence, DeltaHeads(value=2, key=2, key_dim=20, value_dim=11, group=3, offset=2), 2
         ),
+        accuracy(recurrent.plain_convolution, 301, 3),
         standalone(recurrent.recurrence_by_chunks, DeltaHeads(value=1, key=1, key_dim=32, value_dim=16, group=1), 19),
         standalone(recurrent.recurrence_by_heads, grouped, 1, 3),
     ]

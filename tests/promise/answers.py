@@ -13,6 +13,7 @@ from urllib.parse import urlsplit
 import psutil
 
 from tests.support.checkpoints import read_tensors, write_checkpoint, write_tensors
+from tests.support.families import MODELS, write_family
 from tests.support.server import wait_until
 
 SMALL_VOCAB_SIZE = 300
@@ -26,7 +27,11 @@ SEEDED = {"temperature": 0.9, "top_p": 0.95, "seed": 7}
 def write_small_model(folder, family="llama", seed=0):
     """Eight KV heads, and so few likely tokens that it repeats itself: some drafts are kept and some are not."""
     heads = {"num_attention_heads": 16, "num_key_value_heads": 8, "head_dim": 16}
-    write_checkpoint(folder, family, seed, vocab_size=SMALL_VOCAB_SIZE, max_position_embeddings=32768, **heads)
+    sizes = heads | {"vocab_size": SMALL_VOCAB_SIZE, "max_position_embeddings": 32768}
+    if family in MODELS:
+        write_family(folder, family, tie_word_embeddings=False, **sizes)
+    else:
+        write_checkpoint(folder, family, seed, **sizes)
     tensors = read_tensors(folder)
     tensors["lm_head.weight"][:100] *= 0.1
     tensors["lm_head.weight"][100:106] *= 3

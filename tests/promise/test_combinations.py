@@ -43,7 +43,7 @@ def random_requests(rng):
 
 def random_launch(rng):
     """The family, the flags that decide the bits, those that must not, and whether prefixes are cached."""
-    family = rng.choice(["llama", "mistral", "qwen2", "qwen3", "mixtral", "qwen3_moe"])
+    family = rng.choice(["llama", "mistral", "qwen2", "qwen3", "mixtral", "qwen3_moe", "lfm2"])
     deciding = {"--quantize": [None, "fp8", "int8"], "--kv-cache-dtype": [None, "fp8_e4m3fn", "fp8_e5m2"]}
     neutral = {
         "--speculate": [None, 1, 3, 6],
@@ -75,7 +75,7 @@ def test_the_quick_seeds_have_drafts_preemptions_and_cache_hits_at_once():
 
 
 @pytest.mark.parametrize(
-    "seed", [seed if seed in QUICK_SEEDS else pytest.param(seed, marks=pytest.mark.soak) for seed in range(16)]
+    "seed", [seed if seed in QUICK_SEEDS else pytest.param(seed, marks=pytest.mark.soak) for seed in range(20)]
 )
 def test_no_combination_changes_a_bit(tmp_path, seed):
     rng = random.Random(seed)

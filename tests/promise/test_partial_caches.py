@@ -38,7 +38,7 @@ def add_mtp_head(folder):
     )
 
 
-@pytest.fixture(scope="module", params=["qwen3_5_text", "gemma3_text"])
+@pytest.fixture(scope="module", params=["qwen3_5_text", "gemma3_text", "lfm2"])
 def model(request, tmp_path_factory):
     folder = write_family(tmp_path_factory.mktemp("model"), request.param, max_position_embeddings=2048)
     if "qwen" in request.param:
@@ -71,14 +71,15 @@ def test_load_chunks_the_cache_preemption_drafts_and_failover_change_no_bit(mode
             assert server.metric(name), name
 
 
-def test_a_draft_model_or_an_mtp_head_changes_no_bit_and_a_second_turn_is_cached(model, alone):
+def test_a_draft_model_or_an_mtp_head_changes_no_bit_and_a_second_turn_is_cached(model, alone, tmp_path):
     mtp = "mtp.fc.weight" in read_tensors(model)
-    with Server(
-        model, *SMALL_FLAGS, "--num-shard", 2, "--speculate", 4, "--draft-model", "mtp" if mtp else model
-    ) as server:
+    draft = "mtp" if mtp else model
+    if recurrent := "model.embedding_norm.weight" in read_tensors(model):  # which cannot draft for itself
+        draft = write_family(tmp_path, "gemma", max_position_embeddings=2048)
+    with Server(model, *SMALL_FLAGS, "--num-shard", 2, "--speculate", 4, "--draft-model", draft) as server:
         for clients in (1, 3):
             assert ask_all(server, REQUESTS, clients) == alone[:-1]
-        assert server.metric(DRAFTED) > 20 and (mtp or server.metric(KEPT) > 0.7 * server.metric(DRAFTED))
+        assert server.metric(DRAFTED) > 20 and (mtp or recurrent or server.metric(KEPT) > 0.7 * server.metric(DRAFTED))
 
         history = STEM[::-1] + ask(server, STEM[::-1], 300).ids
         assert ask(server, history + random_ids(20, 1), 1).cached_tokens >= len(history) - 256

@@ -71,6 +71,7 @@ MODELS = {
     "qwen3_5_text": HYBRID,
     "qwen3_5_moe_text": HYBRID | SHARED | {"layer_types": [FULL, LINEAR]},
     "qwen3_next": HYBRID | SHARED,
+    "lfm2": GROUPED | {"num_hidden_layers": 3, "full_attn_idxs": [1], "block_multiple_of": 8},
     "gpt2": {"scale_attn_by_inverse_layer_idx": True},
     "gpt_bigcode": {},
     "gpt_bigcode-all-heads": {"multi_query": False},

@@ -37,6 +37,7 @@ inline Op convolve(Context, Arguments in) {
   const Index taps = weight.tokens, channels = weight.columns, strips = ceil_div(channels, kStrip);
   States history(in, batch, (taps - 1) * channels);
   Matrix out = in.matrix();
+  const bool silu = in.integer();
   require(taps <= kMaxTaps && x.columns == channels && out.columns == channels, "the rows do not fit the weight");
   require(std::min(x.tokens, out.tokens) >= batch.num_tokens, "more live rows than a tensor has");
   auto body = [&](Index task, int) {
@@ -59,7 +60,7 @@ inline Op convolve(Context, Arguments in) {
         for (Index tap = 0, n = taps; tap < n; tap++) {
           sum = fused(load_up_to(inputs[tap] + i, width - i), load_up_to(weights[tap] + i, width - i), sum);
         }
-        store_up_to(to + i, times_sigmoid(sum, sum), width - i);
+        store_up_to(to + i, silu ? times_sigmoid(sum, sum) : sum, width - i);
       }
       if (float* target = history.after(token, column)) {
         for (Index tap = 1; tap < taps; tap++) std::copy_n(inputs[tap], width, target + (tap - 1) * channels);

@@ -62,6 +62,7 @@ def serve(model, device, world_size):
         ("qwen2", {"num_attention_heads": 3, "num_key_value_heads": 1, "hidden_size": 48}, None),
         ("qwen3_moe", {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}, "int8"),
         ("qwen3_next", {}, None),
+        ("lfm2", {}, None),
         ("gpt_oss", {}, "mxfp4"),
     ],
 )
