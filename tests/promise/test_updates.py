@@ -65,7 +65,7 @@ def server(root):
 
 
 def change_under_load(server, fresh, rounds, kill_every):
-    """Returns the summed PSS after each round."""
+    """Returns the launch's own memory after each round."""
     expected, seen, sizes, done = dict(fresh.values()), set(), [], threading.Event()
 
     def keep_asking(model):
@@ -95,7 +95,7 @@ def change_under_load(server, fresh, rounds, kill_every):
                     )
                 for replica in "01":
                     assert answer(server, "policy", {"x-replica": replica}) == fresh[weights, adapter]
-                sizes.append(server.summed_pss())
+                sizes.append(server.summed_pss(("Anon", "Shmem")))
         finally:
             done.set()
         for client in clients:

@@ -88,12 +88,13 @@ class Server(Launch):
         """The launcher and all its live children."""
         return [self.process.pid, *(pid for pid, _ in self._children())]
 
-    def summed_pss(self):
-        """Bytes, of all processes of the launch."""
+    def summed_pss(self, kinds=("Anon", "File", "Shmem")):
+        """Bytes, of all processes of the launch. Their share of files moves as other processes map the same ones."""
         total = 0
         for process in self.processes():
-            with contextlib.suppress(psutil.NoSuchProcess):
-                total += process.memory_full_info().pss
+            with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+                sizes = re.findall(r"Pss_(\w+): +(\d+) kB", Path(f"/proc/{process.pid}/smaps_rollup").read_text())
+                total += sum(int(size) << 10 for kind, size in sizes if kind in kinds)
         return total
 
     def _children(self):
