@@ -5,8 +5,8 @@ from typing import Annotated, Literal
 
 from pydantic import Discriminator, Field
 
-from lockstep.router.api.common.content import NO_MEDIA
 from lockstep.router.api.common.sampling import Name
+from lockstep.router.api.common.unreadable import BY_READABILITY, NO_NEW_MEDIA, READABLE, Unreadable, UnreadablePart
 from lockstep.router.chat.messages import Call, Message, plain, said
 from lockstep.router.http.bodies import Body, Items, JsonObject, optional
 
@@ -19,20 +19,43 @@ class TextBlock(Body):
     text: str = Field(description="The text.")
 
 
+Texts = Items[Annotated[Annotated[TextBlock, READABLE] | Unreadable, BY_READABILITY]]
+
+
 class PlainText(Body):
-    type: Literal["text"] = Field(description="The only kind: no file is read, and no URL fetched.")
-    data: str = Field(description="The text.")
+    type: Literal["text"] = Field(description="No file is read, and no URL fetched.")
+    text: str = Field(alias="data", description="The text.")
+
+
+class BlockSource(Body):
+    type: Literal["content"] = Field(description="A document in blocks.")
+    content: str | Texts = Field(description="Read as text.")
+
+    @property
+    def text(self) -> str:
+        return _text_of(self.content)
 
 
 class DocumentBlock(Body):
     type: Literal["document"] = Field(description="Read as text.")
-    source: PlainText = Field(description="Its content.")
+    source: PlainText | BlockSource = Field(discriminator="type", description="Its content.")
     title: str | None = optional("Put before it.")
     context: str | None = optional("Put before it.")
 
     @property
     def text(self) -> str:
-        return "\n".join(filter(None, (self.title, self.context, self.source.data)))
+        return "\n".join(filter(None, (self.title, self.context, self.source.text)))
+
+
+class SearchResult(Body):
+    type: Literal["search_result"] = Field(description="Read as text.")
+    title: str | None = optional("Put before it.")
+    source: str | None = optional("Put before it.")
+    content: Texts = Field(description="What was found.")
+
+    @property
+    def text(self) -> str:
+        return "\n".join(filter(None, (self.title, self.source, _text_of(self.content))))
 
 
 class ToolReference(Body):
@@ -40,7 +63,8 @@ class ToolReference(Body):
     text: str = Field(alias="tool_name", description="Read as text.")
 
 
-ResultPart = Annotated[TextBlock | DocumentBlock | ToolReference, Discriminator("type"), NO_MEDIA]
+_Text = TextBlock | DocumentBlock | SearchResult | ToolReference
+ResultPart = Annotated[Annotated[_Text, Discriminator("type"), READABLE] | Unreadable, BY_READABILITY]
 
 
 class ThinkingBlock(Body):
@@ -62,22 +86,16 @@ class ToolResultBlock(Body):
     is_error: bool | None = optional("The model sees `Error: ` before the text.")
 
 
-class SkippedBlock(Body):
-    type: Literal["redacted_thinking", "server_tool_use", "web_search_tool_result", "web_fetch_tool_result"] = Field(
-        description="Only the server that wrote it can read it, so it is left out of the prompt."
-    )
-
-
-AnyBlock = Annotated[
-    TextBlock | DocumentBlock | ThinkingBlock | ToolUseBlock | ToolResultBlock | SkippedBlock,
-    Discriminator("type"),
-    NO_MEDIA,
-]
+_Block = Annotated[_Text | ThinkingBlock | ToolUseBlock | ToolResultBlock, Discriminator("type"), READABLE]
+AnyBlock = Annotated[_Block | Unreadable, BY_READABILITY]
 
 
 class Turn(Body):
     role: Literal["user", "assistant", "system"] = Field(description="A late system message stays where it is.")
     content: str | Items[AnyBlock] = Field(description="A text, or blocks.")
+
+
+Turns = Annotated[Items[Turn], NO_NEW_MEDIA]
 
 
 def pieces(system: str | list[TextBlock] | None, turns: Iterable[Turn]) -> Iterator[Message]:
@@ -91,13 +109,18 @@ def pieces(system: str | list[TextBlock] | None, turns: Iterable[Turn]) -> Itera
             continue
         # Templates want each result right after its call, whatever text the client put between them.
         for block in sorted(turn.content, key=lambda block: not isinstance(block, ToolResultBlock)):
-            if isinstance(block, TextBlock | DocumentBlock):
+            if isinstance(block, UnreadablePart) and block.type == "redacted_thinking":
+                yield Message("assistant", thought=block.text)
+            elif isinstance(block, _Text | UnreadablePart):
                 yield said(turn.role, block.text)
             elif isinstance(block, ThinkingBlock) and block.thinking:
                 yield Message("assistant", thought=block.thinking)
             elif isinstance(block, ToolUseBlock):
                 yield Message("assistant", calls=(Call(block.id, block.name, block.input),))
             elif isinstance(block, ToolResultBlock):
-                parts = block.content or ""
-                text = parts if isinstance(parts, str) else "\n\n".join(part.text for part in parts)
+                text = _text_of(block.content or "")
                 yield Message("tool", plain(f"Error: {text}" if block.is_error else text), call_id=block.tool_use_id)
+
+
+def _text_of(parts: str | Iterable[_Text | UnreadablePart]) -> str:
+    return parts if isinstance(parts, str) else "\n\n".join(part.text for part in parts)

@@ -7,6 +7,7 @@ from typing import Any, Self
 from pydantic import AliasChoices, BeforeValidator, Field, model_validator
 
 from lockstep.router.api.common.sampling import Name
+from lockstep.router.api.common.unreadable import UnreadablePart
 from lockstep.router.chat.conversation import OfferedTool
 from lockstep.router.chat.messages import Call, Content, Message, join_roles, joined, plain
 from lockstep.router.errors import InvalidRequest, RequestError
@@ -47,10 +48,12 @@ class Function(Body):
         )
 
 
-def as_content(sent: str | Sequence[TextOrRefusal] | None) -> Content:
+def as_content(sent: str | Sequence[TextOrRefusal | UnreadablePart] | None) -> Content:
     if sent is None or isinstance(sent, str):
         return plain(sent)
-    return joined([plain(part.text or part.refusal) for part in sent], "")
+    return joined(
+        [plain(part.text if isinstance(part, UnreadablePart) else part.text or part.refusal) for part in sent], ""
+    )
 
 
 def as_role(sent: str) -> str:

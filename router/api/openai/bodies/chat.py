@@ -5,9 +5,10 @@ from typing import Annotated, Any, Literal, cast
 from pydantic import AfterValidator, AliasChoices, Field
 
 from lockstep.proto.settings import RouterSettings
-from lockstep.router.api.common.content import NO_MEDIA, Function, TextOrRefusal, as_content, as_role, earlier_call
+from lockstep.router.api.common.content import Function, TextOrRefusal, as_content, as_role, earlier_call
 from lockstep.router.api.common.options import CommonRequest, CountOrAll
 from lockstep.router.api.common.sampling import AtLeastOne, ChatFields, Count, Name, checked_top_n
+from lockstep.router.api.common.unreadable import BY_READABILITY, NO_NEW_MEDIA, READABLE, Unreadable
 from lockstep.router.chat.conversation import Conversation
 from lockstep.router.chat.messages import Message as ChatMessage
 from lockstep.router.engine.replica import FleetInfo
@@ -17,10 +18,10 @@ from lockstep.router.requests.request import Request
 
 
 class ContentPart(TextOrRefusal):
-    type: Literal["text", "refusal"] = Field(description="Images, audio and files are refused.")
+    type: Literal["text", "refusal"] = Field(description="Both are read as text.")
 
 
-Parts = Items[Annotated[ContentPart, NO_MEDIA]]
+Parts = Items[Annotated[Annotated[ContentPart, READABLE] | Unreadable, BY_READABILITY]]
 
 
 class FunctionCall(Body):
@@ -81,7 +82,7 @@ class AllowedToolsChoice(Body):
 
 class ChatRequest(CommonRequest, ChatFields):
     # Each is translated as it is validated, so that a long conversation is in memory once.
-    messages: Items[Annotated[Message, AfterValidator(Message.to_message)]] = Field(
+    messages: Annotated[Items[Annotated[Message, AfterValidator(Message.to_message)]], NO_NEW_MEDIA] = Field(
         min_length=1, max_length=MAX_MESSAGES, description="The conversation. A final assistant message is continued."
     )
     max_tokens: AtLeastOne | None = optional("Reasoning included. All that fits if unset.")
