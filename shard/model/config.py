@@ -1,5 +1,6 @@
 """Reads config.json, with the flags that change it, into a `ModelSpec`."""
 
+import json
 import logging
 import re
 from collections.abc import Mapping
@@ -93,9 +94,14 @@ def _complete(stored: dict[str, Any], overrides: dict[str, Any], resolve: Resolv
     own = {key: values.pop(key, None) for key in OWN_KEYS}
     if not Fields(values).child("rope_scaling").values:
         values.pop("rope_scaling", None)
-    resolved = resolve(values)
+    resolved = resolve(json.loads(json.dumps(values), object_hook=_untagged))
     resolved["rope_scaling"] = resolved.get("rope_parameters") or {}
     return _override_rope(resolved, rope_overrides) | own
+
+
+def _untagged(value: dict[str, Any]) -> object:
+    """transformers saves a float that JSON lacks as an object."""
+    return next((float(name) for name in ("Infinity", "-Infinity", "NaN") if value == {"__float__": name}), value)
 
 
 def _text_config(stored: dict[str, Any]) -> dict[str, Any]:

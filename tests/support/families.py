@@ -32,6 +32,8 @@ HYBRID |= {"linear_key_head_dim": 16, "linear_value_head_dim": 24}
 GEMMA = WINDOWS | {"head_dim": 24, "query_pre_attn_scalar": 11}
 GEMMA4 = WINDOWS | {"head_dim": 16, "global_head_dim": 32, "vocab_size_per_layer_input": 300}
 GRANITE = {"embedding_multiplier": 3.0, "logits_scaling": 1.5, "residual_multiplier": 0.6, "attention_multiplier": 0.2}
+GRANITE_SHARED = GROUPED | GRANITE | {"num_local_experts": 4, "num_experts_per_tok": 2, "shared_intermediate_size": 56}
+GRANITE4 = GRANITE_SHARED | {"layer_types": ["attention"] * 2, "mamba_n_heads": 8}
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32, "rope_theta": 1e4}
 LONGROPE = {
     "max_position_embeddings": 256,
@@ -59,6 +61,9 @@ MODELS = {
     "phi3": GROUPED | LONGROPE | {"sliding_window": 20},
     "granite": GROUPED | GRANITE,
     "granitemoe": GROUPED | GRANITE | {"num_local_experts": 4, "num_experts_per_tok": 2},
+    "granitemoeshared": GRANITE_SHARED,
+    "granitemoehybrid-dense": GRANITE4 | {"num_local_experts": 0, "position_embedding_type": "rope"},
+    "granitemoehybrid-experts": GRANITE4 | {"position_embedding_type": "nope"},
     "olmo2": GROUPED,
     "olmo3": WINDOWS | {"rope_scaling": YARN},
     "smollm3": GROUPED | {"no_rope_layer_interval": 2, "use_sliding_window": True, "sliding_window": 20},

@@ -5,14 +5,13 @@ from dataclasses import replace
 
 from lockstep.kernels.layouts import SWIGLU_ALPHA, SWIGLU_LIMIT, Activation, NormKind
 from lockstep.shard.model.blocks.attention import AttentionNames, AttentionSpec
-from lockstep.shard.model.blocks.experts import ExpertNames, ExpertsSpec
+from lockstep.shard.model.blocks.experts import ExpertNames
 from lockstep.shard.model.blocks.mlp import MlpNames
 from lockstep.shard.model.builder import NormSpec
 from lockstep.shard.model.decoder import LayerNames, LayerSpec
 from lockstep.shard.model.families.common import attention, experts, mlp, model
 from lockstep.shard.model.families.reading import SLIDING, Config
 from lockstep.shard.model.heads.language_model import LanguageModelSpec
-from lockstep.shard.model.inputs.tokens import TokensSpec
 from lockstep.shard.model.spec import ModelSpec
 
 FUSED_GATE = MlpNames(up="gate_up_proj", gate=None)
@@ -47,24 +46,6 @@ def smollm3(c: Config) -> ModelSpec:
         return LayerSpec(mixer if has_rope else replace(mixer, rope=None), mlp(c, c.flag("mlp_bias")))
 
     return model(c, layer)
-
-
-def granite(c: Config, routed: ExpertsSpec | None = None) -> ModelSpec:
-    def layer(c: Config) -> LayerSpec:
-        mixer = replace(attention(c, c.flag("attention_bias")), scale=c.number("attention_multiplier"))
-        return LayerSpec(mixer, routed or mlp(c, c.flag("mlp_bias")), scale=c.number("residual_multiplier"))
-
-    head = LanguageModelSpec(scale=1 / c.number("logits_scaling"))
-    return replace(model(c, layer), input=TokensSpec(scale=c.number("embedding_multiplier")), head=head)
-
-
-def granitemoe(c: Config) -> ModelSpec:
-    names = ExpertNames(
-        router=("block_sparse_moe.router.layer", "block_sparse_moe.router"),
-        gate_up=("block_sparse_moe.input_linear", "block_sparse_moe.experts.gate_up_proj"),
-        down=("block_sparse_moe.output_linear", "block_sparse_moe.experts.down_proj"),
-    )
-    return granite(c, replace(experts(c), names=names))
 
 
 def olmo2(c: Config, window: Callable[[Config], int | None] = lambda c: None) -> ModelSpec:

@@ -37,9 +37,9 @@ class Config(Fields):
         *parents, last = key.split(".")
         fields = reduce(Fields.child, parents, cast(Fields, self))
         if fields.has(last) and fields.values[last] not in served:
-            raise StartupError(
-                f"{key} is {json.dumps(fields.values[last])[:80]} in the model's config, which is not supported yet; "
-                f"choose a {self.family} model in which it is {json.dumps(served[0])}"
+            raise unsupported(
+                f"{key} is {json.dumps(fields.values[last])[:80]} in the model's config",
+                f"a {self.family} model in which it is {json.dumps(served[0])}",
             )
 
     @property
@@ -95,3 +95,7 @@ class Config(Fields):
 
 def optional(config: Fields, key: str) -> float | None:
     return config.number(key) if config.has(key) else None
+
+
+def unsupported(found: str, choice: str) -> StartupError:
+    return StartupError(f"{found}, which is not supported yet; choose {choice}")

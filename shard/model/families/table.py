@@ -2,13 +2,14 @@
 
 from collections.abc import Callable
 
-from lockstep.shard.model.families import gemma, gpt, lfm, llama, qwen
+from lockstep.shard.model.families import gemma, gpt, granite, lfm, llama, qwen
 from lockstep.shard.model.families.reading import Config
 from lockstep.shard.model.spec import ModelSpec
 
 # A family's function has the name of its type.
 _READERS: list[Callable[[Config], ModelSpec]] = [
-    *(llama.llama, llama.mistral, llama.ministral3, llama.mixtral, llama.smollm3, llama.granite, llama.granitemoe),
+    *(llama.llama, llama.mistral, llama.ministral3, llama.mixtral, llama.smollm3),
+    *(granite.granite, granite.granitemoe, granite.granitemoeshared, granite.granitemoehybrid),
     *(llama.olmo2, llama.olmo3, llama.phi3, llama.glm4, llama.gpt_oss, llama.cohere, llama.cohere2),
     *(qwen.qwen2, qwen.qwen2_moe, qwen.qwen3, qwen.qwen3_moe, qwen.qwen3_5, qwen.qwen3_5_moe, qwen.qwen3_next),
     qwen.glm4_moe,
@@ -35,7 +36,7 @@ MULTIMODAL = {"mistral3": "mistral"} | {name: f"{name}_text" for name in ("gemma
 # Why a type is refused, by a pattern that matches it or one of its config's keys.
 REFUSALS = {
     "kv_lora_rank|deepseek_v[23]": "uses latent attention",
-    ".*mamba.*|jamba|bamba|nemotron_h|granitemoehybrid|falcon_h1": "has Mamba layers",
+    ".*mamba.*|jamba|bamba|nemotron_h|falcon_h1": "has Mamba layers",
     "llama4.*": "is Llama 4, with chunked attention",
     "is_encoder_decoder|.*berta?|.*bert_.*|electra|mpnet|m?t5|m?bart|whisper": "has an encoder",
     "vision_config": "reads images",

@@ -137,6 +137,7 @@ def test_a_config_saved_on_windows(tmp_path):
         ({"model_type": "rwkv"}, "'rwkv' is not supported.*gemma, gemma2"),
         ({"model_type": "kimi_k2", "kv_lora_rank": 512}, "'kimi_k2' uses latent attention, which is not supported"),
         ({"model_type": "falcon_mamba"}, "'falcon_mamba' has Mamba layers"),
+        ({"model_type": "granitemoehybrid", "layer_types": ["attention", "mamba"] * 15}, "has Mamba layers"),
         ({"model_type": "llama4", "vision_config": {"a": 1}}, "'llama4' is Llama 4"),
         ({"model_type": "t5"}, "'t5' has an encoder"),
         ({"model_type": "xlm-roberta"}, "'xlm-roberta' has an encoder"),
