@@ -13,6 +13,7 @@ import typer
 from lockstep.launcher import settings
 from lockstep.launcher.cli import checks, options
 from lockstep.launcher.cli.flags import Flags
+from lockstep.launcher.cli.hints import HINTS
 from lockstep.launcher.host import about, instance
 from lockstep.launcher.hub import models
 from lockstep.launcher.hub.contents import Need
@@ -30,24 +31,6 @@ log = logging.getLogger(__name__)
 _SERVE = "Serve a model over HTTP and gRPC, with the same answer under any load."
 _PLAN = "Print the memory plan of a launch with these flags, from config.json alone."
 _VARIABLES = "Each flag is also read from the environment: --max-best-of from MAX_BEST_OF. The command line wins."
-# What vLLM, SGLang and llama.cpp call our flags.
-_OUR_FLAGS = {
-    theirs: ours
-    for ours, names in {
-        "--model-id": "--model --model-path",
-        "--hostname": "--host",
-        "--num-shard": "--tensor-parallel-size --tp-size --tp",
-        "--num-replicas": "--data-parallel-size --dp-size --dp",
-        "--max-total-tokens": "--max-model-len --context-length --ctx-size",
-        "--max-batch-size": "--max-num-seqs --max-running-requests --parallel",
-        "--max-batch-prefill-tokens": "--max-num-batched-tokens --chunked-prefill-size",
-        "--cuda-memory-fraction": "--gpu-memory-utilization --mem-fraction-static",
-        "--quantize": "--quantization",
-        "--speculate": "--speculative-config --num-speculative-tokens",
-        "--huggingface-hub-cache": "--download-dir",
-    }.items()
-    for theirs in names.split()
-}
 _AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 _SyntaxError: Any = typer.BadParameter.__base__  # typer does not export its parser's own usage error
 
@@ -72,8 +55,8 @@ def run(app: typer.Typer) -> int:
 
 def _syntax_message(error: Any) -> str:
     theirs = getattr(error, "option_name", None)
-    if theirs in _OUR_FLAGS and error.ctx.command.name in ("serve", "plan"):
-        return f"there is no {theirs}; Lockstep's flag for that is {_OUR_FLAGS[theirs]}"
+    if theirs in HINTS and error.ctx.command.name in ("serve", "plan"):
+        return f"there is no {theirs}; {HINTS[theirs]}"
     return error.format_message()
 
 

@@ -3,6 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
+from lockstep.launcher.cli.checks import chat_template
 from lockstep.launcher.cli.flags import STAND_INS, Flags
 from lockstep.launcher.host.placement import Layout, Seat
 from lockstep.launcher.hub.companions import Companions
@@ -128,6 +129,8 @@ def router_settings(
         validation_workers=flags.validation_workers,
         helper_bytes=CPU_HELPER_BYTES if layout.device == "cpu" else GPU_HELPER_BYTES,
         tokenizer_config_path=flags.tokenizer_config_path,
+        chat_template=chat_template(flags),
+        logprobs_mode=flags.logprobs_mode,
         max_best_of=flags.max_best_of,
         max_stop_sequences=flags.max_stop_sequences,
         max_top_n_tokens=flags.max_top_n_tokens,

@@ -139,6 +139,8 @@ class RouterSettings:
     validation_workers: int = 2
     helper_bytes: int = CPU_HELPER_BYTES
     tokenizer_config_path: str | None = None
+    chat_template: str | None = None  # its source, in place of the model's
+    logprobs_mode: str = "raw_logprobs"
     max_best_of: int = 2
     max_stop_sequences: int = 4
     max_top_n_tokens: int = 5

@@ -57,7 +57,11 @@ class Router:
         settings = self._settings
         # All this happens while the shards load.
         text = load_text(
-            settings.model.path, settings.tokenizer_config_path, settings.helper_bytes, settings.model.config_overrides
+            settings.model.path,
+            settings.tokenizer_config_path,
+            settings.helper_bytes,
+            settings.model.config_overrides,
+            settings.chat_template,
         )
         self._cleanup.callback(text.templates.close)
         if settings.draft_model and settings.draft_model.model_id != MTP:

@@ -90,6 +90,9 @@ class Flags:
     update_dir: str | None = _model(
         PATH, None, "Serve the routes that load adapters and weights, from folders inside this one."
     )
+    chat_template: str | None = _model(
+        text("FILE"), None, "A Jinja file, or the template itself, in place of the model's."
+    )
     tokenizer_config_path: str | None = _model(PATH, None, "A file to read in place of tokenizer_config.json.")
     huggingface_hub_cache: str | None = _model(
         PATH,
@@ -176,6 +179,11 @@ class Flags:
         choice("auto", "none", unlisted=("vllm",)),
         "auto",
         "auto: the OpenAI and Anthropic routes default to the sampling in the model's generation_config.json. Or none.",
+    )
+    logprobs_mode: str = _requests(
+        choice("raw_logprobs", "processed_logprobs"),
+        "raw_logprobs",
+        "The default of the field logprobs_mode: raw_logprobs, or processed_logprobs for those that were sampled from.",
     )
     tool_call_format: str | None = _requests(
         choice(*TOOL_CALL_FORMATS), None, f"One of {', '.join(TOOL_CALL_FORMATS)}. Unset: the chat template's."

@@ -2,13 +2,13 @@
 
 from dataclasses import replace
 
-from lockstep.router.api import wrappers
+from lockstep.router.api import tokenize, wrappers
 from lockstep.router.api.anthropic import messages
 from lockstep.router.api.errors import TGI_ERRORS
 from lockstep.router.api.openai import chat, completions, models
 from lockstep.router.api.openapi import docs_routes
 from lockstep.router.api.responses import route as responses
-from lockstep.router.api.tgi import generate, status, tokenize
+from lockstep.router.api.tgi import generate, status
 from lockstep.router.api.training import generate as tokens
 from lockstep.router.api.training import updates
 from lockstep.router.chat.reply import Chats

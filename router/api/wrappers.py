@@ -1,13 +1,14 @@
-"""The routes that take the bodies of several APIs: SageMaker's, Vertex AI's, and TGI's tokenizer for a chat."""
+"""The routes that take the bodies of several APIs: SageMaker's and Vertex AI's."""
 
 from collections.abc import Iterable
 from itertools import groupby
 from typing import Annotated, Any
 
 from aiohttp import web
-from pydantic import Discriminator, Field, RootModel, Tag
+from pydantic import Field, RootModel, Tag
 from typing_extensions import TypedDict
 
+from lockstep.router.api.common.unions import by_key
 from lockstep.router.api.headers import answer_headers
 from lockstep.router.api.openai import chat, completions
 from lockstep.router.api.openai.bodies.chat import ChatRequest
@@ -20,20 +21,8 @@ from lockstep.router.http.bodies import Body, Items
 from lockstep.router.http.routes import Exchange, Route
 from lockstep.router.requests.admission import Admission
 from lockstep.router.requests.generation import ranked
-from lockstep.router.requests.prompts import Prompts
 from lockstep.router.requests.request import Request
 from lockstep.router.requests.starter import Starter
-from lockstep.router.text.tokenizer import Piece
-
-
-def _by_key(*keys: str) -> Discriminator:
-    """Picks a union's branch by the first of these keys that a body has, so that errors are about that branch alone."""
-
-    def choose(body: Any) -> str | None:
-        return next((f"with {key}" for key in keys if key in body), None) if isinstance(body, dict) else None
-
-    message = "One of these is required: " + ", ".join(f"`{key}`" for key in keys)
-    return Discriminator(choose, custom_error_type="missing_key", custom_error_message=message)
 
 
 class Invocation(RootModel[Any], defer_build=True):
@@ -41,13 +30,13 @@ class Invocation(RootModel[Any], defer_build=True):
         Annotated[CompatGenerateRequest, Tag("with inputs")]
         | Annotated[ChatRequest, Tag("with messages")]
         | Annotated[CompletionRequest, Tag("with prompt")],
-        _by_key("inputs", "messages", "prompt"),
+        by_key("inputs", "messages", "prompt"),
     ]
 
 
 VertexInstance = Annotated[
     Annotated[GenerateRequest, Tag("with inputs")] | Annotated[ChatRequest, Tag("with messages")],
-    _by_key("inputs", "messages"),
+    by_key("inputs", "messages"),
 ]
 
 
@@ -57,11 +46,6 @@ class VertexRequest(Body):
 
 class VertexResponse(TypedDict):
     predictions: Iterable[str]
-
-
-class ChatTokenizeResponse(TypedDict):
-    tokenize_response: Iterable[Piece]
-    templated_text: str
 
 
 async def invocations(exchange: Exchange, body: Invocation, starter: Starter, chats: Chats) -> web.StreamResponse:
@@ -97,13 +81,6 @@ def _instance_request(instance: GenerateRequest | ChatRequest, exchange: Exchang
     return instance.to_request(exchange.settings, exchange.info)
 
 
-async def chat_tokenize(exchange: Exchange, body: ChatRequest, chats: Chats, prompts: Prompts) -> web.StreamResponse:
-    ticket, request = exchange.ticket, body.to_request(exchange.settings, exchange.info)
-    text = str((await chats.render(ticket, body.to_conversation(), request)).prompt)
-    pieces = await prompts.tokenize(ticket, text, add_special_tokens=bool(body.add_special_tokens))
-    return await exchange.answer(ChatTokenizeResponse(tokenize_response=pieces, templated_text=text))
-
-
 _INVOCABLE = (COMPAT, chat.ROUTE, completions.ROUTE)
 
 ROUTES = (
@@ -127,14 +104,5 @@ ROUTES = (
         response=VertexResponse,
         example={"instances": [EXAMPLE]},
         generates=True,
-    ),
-    Route(
-        "POST",
-        "/chat_tokenize",
-        chat_tokenize,
-        "Render a conversation through the chat template, and tokenize it",
-        body=ChatRequest,
-        response=ChatTokenizeResponse,
-        example={"messages": [{"role": "user", "content": "What is deep learning?"}]},
     ),
 )

@@ -29,7 +29,7 @@ class Catalog:
     def __init__(self, settings: RouterSettings, loaded: LoadedWeights, identity: Identity) -> None:
         """`identity` has the parts that the model's files and the shards decide."""
         self._settings, self._loaded = settings, loaded
-        defaults = sorted(settings.sampling_defaults.items())
+        defaults = [*sorted(settings.sampling_defaults.items()), ("logprobs_mode", settings.logprobs_mode)]
         self._launched = replace(
             identity,
             tool_call_format=settings.tool_call_format or "",
@@ -37,6 +37,7 @@ class Catalog:
             watermark=f"gamma {settings.watermark_gamma}, delta {settings.watermark_delta}",
         )
         self.adapters = {name: slot for slot, name in enumerate(settings.adapters.paths, start=1)}
+        self._had_adapters = bool(self.adapters)
         self.on_change: Callable[[], object] = lambda: None
         self.check_siblings: Callable[[Path], object] = lambda folder: None
         self.paused = Pause()
@@ -49,7 +50,7 @@ class Catalog:
         self._tasks: set[asyncio.Task[None]] = set()
 
     def slot_of(self, request: Request) -> int:
-        """With no room for adapters, any `model` means the one model, as in TGI."""
+        """Until there has been an adapter, whose name one could miss, any `model` means the one model, as in TGI."""
         name, settings = request.adapter_id or request.model, self._settings
         if request.adapter_id and not settings.adapters.slots:
             raise InvalidRequest(
@@ -57,7 +58,7 @@ class Catalog:
             )
         if name in self.adapters:
             return self.adapters[name]
-        if name and settings.adapters.slots and name not in (settings.model.model_id, "tgi"):
+        if name and (request.adapter_id or self._had_adapters) and name not in (settings.model.model_id, "tgi"):
             raise UnknownModel(f"There is no model or adapter named {name[:256]!r}; GET /v1/models lists them")
         return 0
 
@@ -140,7 +141,7 @@ class Catalog:
         if not slot:
             raise InvalidRequest(f"there is room for {room} adapters; unload one, or launch with a larger --max-loras")
         await self._load(slot, folder)
-        self.adapters[name] = slot
+        self.adapters[name], self._had_adapters = slot, True
 
     async def _unload_adapter(self, name: str) -> None:
         if name not in self.adapters:

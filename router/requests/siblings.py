@@ -64,7 +64,11 @@ class Siblings:
                 Path(links, name).symlink_to(path.absolute())
             try:
                 text = load_text(
-                    links, settings.tokenizer_config_path, settings.helper_bytes, settings.model.config_overrides
+                    links,
+                    settings.tokenizer_config_path,
+                    settings.helper_bytes,
+                    settings.model.config_overrides,
+                    settings.chat_template,
                 )
             except StartupError as error:
                 raise StartupError(str(error).replace(links, str(folder))) from None

@@ -37,6 +37,7 @@ def load_text(
     tokenizer_config_path: str | None = None,
     helper_bytes: int = CPU_HELPER_BYTES,
     config_overrides: Mapping[str, Any] | None = None,
+    chat_template: str | None = None,
 ) -> ModelText:
     """Raises StartupError. Takes a few tenths of a second."""
     # Each call brings one text, so the library's pool of a thread a core would only cost memory.
@@ -48,7 +49,7 @@ def load_text(
     try:
         named = {name: _content(token) for name, token in _named_tokens(config)}
         _add_tokens(backend, config, named)
-        sources = _by_name((given or {}).get("chat_template") or model.chat_templates(config))
+        sources = _by_name(chat_template or (given or {}).get("chat_template") or model.chat_templates(config))
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         where = tokenizer_config_path or model.where("tokenizer_config")
         raise StartupError(

@@ -37,17 +37,17 @@ class Pieces:
 
     def __init__(self, text: str, pieces: Iterable[Piece]) -> None:
         self._utf8 = text.encode()
-        self._ids, self._starts, self._stops = array("i"), array("I"), array("I")
+        self.ids, self._starts, self._stops = array("i"), array("I"), array("I")
         for piece in pieces:
-            self._ids.append(piece.id)
+            self.ids.append(piece.id)
             self._starts.append(piece.start)
             self._stops.append(piece.stop)
 
     def __len__(self) -> int:
-        return len(self._ids)
+        return len(self.ids)
 
     def __iter__(self) -> Iterator[Piece]:
-        for token_id, start, stop in zip(self._ids, self._starts, self._stops, strict=True):
+        for token_id, start, stop in zip(self.ids, self._starts, self._stops, strict=True):
             yield Piece(token_id, self._utf8[start:stop].decode(), start, stop)
 
     @property
@@ -76,6 +76,7 @@ class Tokenizer:
         backend.no_padding()
         backend.no_truncation()
         self._backend = backend
+        self.spelling: Callable[[int], str | None] = backend.id_to_token  # in the vocabulary
         added = backend.get_added_tokens_decoder()
         self.eos_ids = eos_ids
         self.added_tokens: dict[int, str] = {token_id: token.content for token_id, token in added.items()}
@@ -129,7 +130,7 @@ class Tokenizer:
 
     def bytes_of(self, token_id: int) -> bytes:
         """`token_bytes` remembers these."""
-        token = self._backend.id_to_token(token_id)
+        token = self.spelling(token_id)
         if token is None:
             return b""
         if self._alphabet is not None:

@@ -22,7 +22,7 @@ Ignored = Annotated[Any, Field(description="Has no effect here, which the header
 class SamplingFields(Body):
     # Fields that would change the answer on another server, each with its remedy.
     refused: ClassVar[dict[str, str]] = {
-        "chat_template": "a request cannot replace the template; launch with --tokenizer-config-path",
+        "chat_template": "a request cannot replace the template; launch with --chat-template",
         "moderation": "no moderation model is served",
         "use_beam_search": "sample several answers with `n` or `best_of`",
         "lora_path": "name a loaded adapter in `model`",
@@ -93,7 +93,7 @@ class SamplingFields(Body):
             logit_bias=tuple(sorted({int(token): bias for token, bias in (self.logit_bias or {}).items()}.items())),
             min_tokens=self.min_tokens or 0,
             top_n=top_n,
-            raw_logprobs=self.logprobs_mode != "processed_logprobs",
+            raw_logprobs=(self.logprobs_mode or settings.logprobs_mode) != "processed_logprobs",
         )
         return Request(
             model=self.model,

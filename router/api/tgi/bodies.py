@@ -108,7 +108,3 @@ class GenerateRequest(Body):
 
 class CompatGenerateRequest(GenerateRequest):
     stream: bool = Field(default=False, description="Answer as /generate_stream does.")
-
-
-class DetokenizeRequest(Body):
-    tokens: Items[Annotated[int, Field(ge=0, lt=2**31)]] = Field(description="Token ids.")

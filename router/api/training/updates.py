@@ -67,6 +67,8 @@ ROUTES = tuple(
     Route("POST", path, handler, summary, body=body, response=Done, error_shape=OPENAI_ERRORS)
     for path, handler, summary, body in (
         ("/v1/load_lora_adapter", load_adapter, "Load an adapter, or replace the one of that name", NewAdapter),
+        ("/load_lora_adapter", load_adapter, "Load an adapter, at prime-rl's and SGLang's path", NewAdapter),
+        ("/unload_lora_adapter", unload_adapter, "Unload an adapter, at SGLang's path", NamedAdapter),
         ("/v1/unload_lora_adapter", unload_adapter, "Unload an adapter, once its requests have finished", NamedAdapter),
         (
             "/update_weights",

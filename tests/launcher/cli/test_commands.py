@@ -19,6 +19,8 @@ from tests.support.server import Server
         (["lockstep", "serve", "m", "-p", "http"], 2, "--port is 'http'; it must be a whole number"),
         (["lockstep", "serve", "m", "--quantize", "int3"], 2, "one of fp8, int8, int4, eetq, awq"),
         (["text-generation-launcher", "m", "--tensor-parallel-size=2"], 2, "flag for that is --num-shard"),
+        (["lockstep", "serve", "m", "--enable-auto-tool-choice"], 2, "leave it out: tool calls are always parsed"),
+        (["lockstep", "serve", "m", "--chat-template", "no.jinja"], 1, "cannot read no.jinja"),
         (["lockstep", "serve", "./no/such/folder"], 1, "neither a folder nor a hub id"),
         (["text-generation-server", "serve", "m", "--sharded"], 1, "--grpc-uds"),
         (["text-generation-server", "download-weights", "m", "--merge-lora"], 1, "LoRA"),

@@ -1,0 +1,123 @@
+"""The routes that go between a text or a conversation and its tokens, in TGI's shapes and vLLM's."""
+
+from collections.abc import Iterable
+from typing import Annotated, Any
+
+from aiohttp import web
+from pydantic import Field, RootModel, Tag
+from typing_extensions import TypedDict
+
+from lockstep.router.api.common.unions import by_key
+from lockstep.router.api.openai.bodies.chat import ChatRequest
+from lockstep.router.api.tgi.bodies import GenerateRequest
+from lockstep.router.chat.reply import Chats
+from lockstep.router.http.bodies import Body, Items, optional
+from lockstep.router.http.routes import Exchange, Route
+from lockstep.router.requests.prompts import Prompts
+from lockstep.router.text.tokenizer import Piece, Pieces
+
+
+class TokenizeOptions(Body):
+    return_token_strs: bool | None = optional("Adds each token's spelling in the vocabulary.")
+
+
+class TokenizePrompt(TokenizeOptions):
+    prompt: str = Field(description="The text.")
+    add_special_tokens: bool = Field(default=True, description="Add the tokenizer's BOS.")
+
+
+class TokenizeChat(ChatRequest, TokenizeOptions):
+    pass
+
+
+class TokenizeRequest(RootModel[Any], defer_build=True):
+    root: Annotated[
+        Annotated[GenerateRequest, Tag("with inputs")]
+        | Annotated[TokenizePrompt, Tag("with prompt")]
+        | Annotated[TokenizeChat, Tag("with messages")],
+        by_key("inputs", "prompt", "messages"),
+    ]
+
+
+class DetokenizeRequest(Body):
+    tokens: Items[Annotated[int, Field(ge=0, lt=2**31)]] = Field(description="Token ids.")
+
+
+class TokenIds(TypedDict):
+    count: int
+    max_model_len: int
+    tokens: Iterable[int]
+    token_strs: Iterable[str | None] | None
+
+
+class ChatTokenizeResponse(TypedDict):
+    tokenize_response: Iterable[Piece]
+    templated_text: str
+
+
+class DetokenizeResponse(TypedDict):
+    prompt: str
+
+
+async def tokenize(exchange: Exchange, body: TokenizeRequest, chats: Chats, prompts: Prompts) -> web.StreamResponse:
+    given = body.root
+    if isinstance(given, GenerateRequest):
+        return await exchange.answer(await prompts.tokenize(exchange.ticket, given.inputs, add_special_tokens=True))
+    if isinstance(given, TokenizeChat):
+        _, pieces = await _rendered(exchange, given, chats, prompts)
+    else:
+        pieces = await prompts.tokenize(exchange.ticket, given.prompt, given.add_special_tokens)
+    return await exchange.answer(
+        TokenIds(
+            count=len(pieces),
+            max_model_len=exchange.info.max_total_tokens,
+            tokens=iter(pieces.ids),
+            token_strs=map(prompts.tokenizer.spelling, pieces.ids) if given.return_token_strs else None,
+        )
+    )
+
+
+async def chat_tokenize(exchange: Exchange, body: ChatRequest, chats: Chats, prompts: Prompts) -> web.StreamResponse:
+    text, pieces = await _rendered(exchange, body, chats, prompts)
+    return await exchange.answer(ChatTokenizeResponse(tokenize_response=pieces, templated_text=text))
+
+
+async def detokenize(exchange: Exchange, body: DetokenizeRequest, prompts: Prompts) -> web.StreamResponse:
+    return await exchange.answer(DetokenizeResponse(prompt=await prompts.detokenize(exchange.ticket, body.tokens)))
+
+
+async def _rendered(exchange: Exchange, body: ChatRequest, chats: Chats, prompts: Prompts) -> tuple[str, Pieces]:
+    ticket, request = exchange.ticket, body.to_request(exchange.settings, exchange.info)
+    text = str((await chats.render(ticket, body.to_conversation(), request)).prompt)
+    return text, await prompts.tokenize(ticket, text, add_special_tokens=bool(body.add_special_tokens))
+
+
+ROUTES = (
+    Route(
+        "POST",
+        "/tokenize",
+        tokenize,
+        "Tokenize `inputs` as TGI does, with offsets in UTF-8 bytes; or `prompt` or `messages` as vLLM does",
+        body=TokenizeRequest,
+        response=list[Piece] | TokenIds,
+        example={"inputs": "What is deep learning?"},
+    ),
+    Route(
+        "POST",
+        "/chat_tokenize",
+        chat_tokenize,
+        "Render a conversation through the chat template, and tokenize it",
+        body=ChatRequest,
+        response=ChatTokenizeResponse,
+        example={"messages": [{"role": "user", "content": "What is deep learning?"}]},
+    ),
+    Route(
+        "POST",
+        "/detokenize",
+        detokenize,
+        "Turn token ids into text, special tokens included",
+        body=DetokenizeRequest,
+        response=DetokenizeResponse,
+        example={"tokens": [72, 105]},
+    ),
+)
