@@ -20,7 +20,7 @@ PINS ?= .ci/constraints.txt
 RUNTIME ?= --editable .
 PIP = $(BIN)/pip install --quiet --constraint $(PINS)
 
-.PHONY: install dev run test test-triton test-tritons test-dist test-oldest test-arm test-modelled test-real sanitize soak gpu-check gpu-bundle bench lint format dist
+.PHONY: install dev run test test-triton test-tritons test-dist test-oldest test-arm test-modelled test-real test-agents sanitize soak gpu-check gpu-bundle bench lint format dist
 
 install: .venv/installed
 dev: .venv/installed-dev
@@ -61,6 +61,12 @@ test-tritons: $(TRITONS:%=test-triton-%)
 test-triton-%: install dev
 	test -d build/triton-$* || $(BIN)/pip install --quiet --no-deps --target build/triton-$* triton==$*
 	PYTHONPATH=build/triton-$* $(PYTEST) -m triton tests/kernels/cuda/test_targets.py $(ARGS)
+
+# The makers' own builds of two coding agents, without their SDKs' dependencies. They get a namespace with only loopback.
+AGENTS := openai-codex-cli-bin==0.173.0 claude-agent-sdk==0.2.205
+test-agents: install dev
+	test -d build/agents || $(BIN)/pip install --quiet --no-deps --target build/agents $(AGENTS)
+	unshare --map-root-user --net sh -c 'ip link set lo up && $(PYTEST) -m agents -s tests/agents $(ARGS)'
 
 sanitize: install dev
 	$(PYTEST) -m sanitize $(ARGS)
