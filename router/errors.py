@@ -1,6 +1,8 @@
 """Why a request failed. Each API turns these into its own statuses; the types and stems are TGI's."""
 
 import logging
+import re
+from collections.abc import Mapping
 
 from typing_extensions import TypedDict
 
@@ -39,7 +41,14 @@ class InvalidRequest(RequestError):
     status, error_type, stem = 422, "validation", "Input validation error: "
 
 
-class ContextLengthExceeded(InvalidRequest):
+class InvalidField(InvalidRequest):
+    """From the checks that every API shares. They name fields as TGI does, and quote nothing that a client wrote."""
+
+    def rename(self, names: Mapping[str, str]) -> None:
+        self.args = (re.sub(r"(?<=`)\w+(?=`)", lambda name: names.get(name[0], name[0]), self.args[0]),)
+
+
+class ContextLengthExceeded(InvalidField):
     """On this, an agent compacts its history and tries again."""
 
     code = "context_length_exceeded"

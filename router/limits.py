@@ -6,6 +6,7 @@ MAX_BAD_WORD_CHARS = 128
 MAX_LOOP_TOKENS = 256  # the longest repeated run that `repetition_detection` looks for
 MAX_MESSAGES = 10_000
 MAX_TOOLS = 1024
+MAX_CUSTOM_GRAMMAR_CHARS = 32 << 10  # of all the custom tools of a request on Responses
 MAX_CHOICES = 128  # `n` on the OpenAI routes
 
 # What one call of the tokenize routes may return, unless the model takes longer prompts.

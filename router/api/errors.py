@@ -69,9 +69,25 @@ def _as_object(error: RequestError) -> object:
     return {"error": details, "error_type": error.error_type}
 
 
+# What the other APIs call TGI's fields. Where a body sets two of them, the first is the one that counts.
+_FIELD_NAMES = {
+    "inputs": ("messages", "input", "prompt", "token_ids"),
+    "max_new_tokens": ("max_completion_tokens", "max_tokens", "max_output_tokens"),
+    "stop": ("stop_sequences",),
+    "truncate": ("truncate_prompt_tokens",),
+    "top_n_tokens": ("top_logprobs", "logprobs", "prompt_logprobs"),
+    "grammar": (
+        *("structured_outputs", "guided_json", "guided_regex", "guided_choice", "guided_grammar", "response_format"),
+        *("json_schema", "output_format", "output_config", "text", "tools"),
+    ),
+}
+
 TGI_ERRORS = ErrorShape(body=_by_client, last_frames=lambda error: sse.frame(error.body()), schema=ErrorBody)
 OPENAI_ERRORS = ErrorShape(
-    body=_by_client, last_frames=lambda error: sse.frame(_as_object(error)) + sse.DONE, schema=ErrorBody
+    body=_by_client,
+    last_frames=lambda error: sse.frame(_as_object(error)) + sse.DONE,
+    schema=ErrorBody,
+    field_names=_FIELD_NAMES,
 )
 # TGI has neither of these routes, so they give the statuses that their own clients act on: no retry, and a retry.
 _SDK_STATUSES = {422: 400, 424: 500}
@@ -80,10 +96,12 @@ RESPONSES_ERRORS = ErrorShape(
     last_frames=OPENAI_ERRORS.last_frames,
     schema=OpenAIErrorBody,
     statuses=_SDK_STATUSES,
+    field_names=_FIELD_NAMES,
 )
 ANTHROPIC_ERRORS = ErrorShape(
     body=lambda error, _: _for_anthropic(error),
     last_frames=lambda error: b"".join(sse.named_frame_parts({**_for_anthropic(error)})),
     schema=AnthropicErrorBody,
     statuses=_SDK_STATUSES,
+    field_names=_FIELD_NAMES,
 )

@@ -14,6 +14,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from lockstep.proto.sampling import RANGES
 from lockstep.router.errors import HttpError, InvalidRequest
 from lockstep.router.http.connections import Connection, Phase
+from lockstep.router.http.field_errors import describe
 from lockstep.router.limits import MAX_JSON_CONTAINERS, MAX_JSON_DEPTH
 from lockstep.router.requests.memory_budget import Hold
 from lockstep.router.requests.turns import Turns
@@ -28,7 +29,6 @@ JsonObject = dict[str, Any]
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
 _DEPTH_CHANGE = dict(zip(b"[{]}", (1, 1, -1, -1), strict=True))
 _SCALARS = frozenset({str, int, float, bool, type(None)})
-_ERRORS_SHOWN = 3
 _SLOW_TO_PARSE_BYTES = 64 << 10
 
 
@@ -76,11 +76,7 @@ def validate(model: type[ModelT], data: Any) -> ModelT:
     try:
         return model.model_validate(data)
     except ValidationError as error:
-        problems = error.errors(include_url=False, include_input=False, include_context=False)
-        # Of a union's branches, the one that got deepest is the one that the client meant.
-        problems.sort(key=lambda problem: -len(problem["loc"]))
-        messages = dict.fromkeys(_describe(data, problem) for problem in problems[:_ERRORS_SHOWN])
-        raise InvalidRequest("; ".join(messages)) from None
+        raise InvalidRequest(describe(error, data)) from None
 
 
 async def _receive(request: web.BaseRequest, limit: int, hold: Hold) -> bytes:
@@ -128,24 +124,6 @@ def held_bytes(body: object) -> int:
                 total += sys.getsizeof(vars(each)) + sys.getsizeof(each.model_fields_set)
                 level += filter(None, (*vars(each).values(), each.model_extra))
     return total
-
-
-def _describe(data: Any, problem: Any) -> str:
-    """Pydantic's locations also name the branches of unions. Keep only what is in the client's JSON."""
-    path = ""
-    for index, part in enumerate(problem["loc"], 1):
-        if isinstance(data, list) and isinstance(part, int):
-            path, data = f"{path}[{part}]", data[part]
-        elif isinstance(data, dict) and part in data:
-            path, data = f"{path}.{part[:60]}", data[part]
-        elif problem["type"] == "missing" and index == len(problem["loc"]):
-            return f"`{f'{path}.{part}'.lstrip('.')}` is required"
-    message = problem["msg"].removeprefix("Value error, ")[:300]
-    if problem["type"] == "model_type":
-        message = "Input should be an object"
-    if not path:
-        return message
-    return f"`{path.lstrip('.')}`" + (message.removeprefix("Input") if message.startswith("Input ") else f": {message}")
 
 
 def _check_structure(utf8: bytes) -> None:

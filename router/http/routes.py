@@ -1,7 +1,7 @@
 """A row of the route table, and what its handler is given. Dispatch and the OpenAPI document both read the table."""
 
 import re
-from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable, Mapping
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from inspect import get_annotations
@@ -34,6 +34,7 @@ class ErrorShape:
     last_frames: Callable[[RequestError], bytes]  # of a stream that has begun
     schema: Any  # of that JSON, for the OpenAPI document
     statuses: Mapping[int, int] = field(default_factory=dict)  # those that it has in place of TGI's
+    field_names: Mapping[str, Sequence[str]] = field(default_factory=dict)  # by TGI's name, those a body may have
 
 
 @dataclass(frozen=True)
@@ -95,13 +96,16 @@ class Exchange:
         return web.Response(body=body, headers={**self.headers, **(headers or {}), "content-type": content_type})
 
     async def stream(
-        self, rounds: AsyncGenerator[Iterable[bytes], None], headers: Mapping[str, str] | None = None
+        self,
+        rounds: AsyncGenerator[Iterable[bytes], None],
+        headers: Mapping[str, str] | None = None,
+        keep_alive: Callable[[], Iterable[bytes]] = sse.comment,
     ) -> web.StreamResponse:
         """Each round is the `sse.frame`s at hand. Start generating before this, so that a refusal gets a status."""
         if self._wants_proof():
             raise InvalidRequest("`return_proof` is not supported when streaming; leave out one of them")
         response = web.StreamResponse(headers={**self.headers, **(headers or {}), **sse.HEADERS})
-        await sse.send(self.request, response, rounds, self.error_shape.last_frames, self.turns)
+        await sse.send(self.request, response, rounds, self.error_shape.last_frames, keep_alive, self.turns)
         return response
 
     def _wants_proof(self) -> bool:

@@ -13,7 +13,7 @@ from lockstep.router.errors import RequestError
 from lockstep.router.http.encoding import PIECE_BYTES, json_parts, pieces
 from lockstep.router.requests.turns import Turns
 
-KEEP_ALIVE_S = 15.0
+KEEP_ALIVE_S = 10.0  # so that even a busy router is never quiet for 15
 DONE = b"data: [DONE]\n\n"
 HEADERS = {"content-type": "text/event-stream", "cache-control": "no-cache", "x-accel-buffering": "no"}
 
@@ -40,6 +40,11 @@ def named_frame_parts(payload: dict[str, Any]) -> Iterator[bytes]:
     yield from parts
 
 
+def comment() -> Iterator[bytes]:
+    """Keeps a connection open. The idle timers of some clients count only events."""
+    yield b":\n\n"
+
+
 def _on_one_line(data: bytes) -> bytes:
     if not data.isascii():
         for raw, escaped in _LINE_BREAKS:
@@ -52,26 +57,31 @@ async def send(
     response: web.StreamResponse,
     rounds: AsyncGenerator[Iterable[bytes], None],
     error_frames: Callable[[RequestError], bytes],
+    keep_alive: Callable[[], Iterable[bytes]],
     turns: Turns,
 ) -> None:
-    """Writes each round at once, or in pieces if it is large. A failure becomes the stream's last frames."""
+    """Writes each round at once, or in pieces if it is large. A failure becomes the stream's last frames.
+
+    A stream that has been quiet for a while gets the frame of `keep_alive`.
+    """
     writer = await response.prepare(request)
     assert writer is not None
     written_at = time.monotonic()
     inside_frame = False
 
-    async def keep_alive() -> None:
+    async def fill_silences() -> None:
         nonlocal written_at
         with suppress(ConnectionError):
             while True:
                 await asyncio.sleep(written_at + KEEP_ALIVE_S - time.monotonic())
                 if time.monotonic() >= written_at + KEEP_ALIVE_S:
                     written_at = time.monotonic()
-                    if not inside_frame:
+                    # Not behind unsent bytes, which would pile up for a client that has stopped reading.
+                    if not inside_frame and request.transport and not request.transport.get_write_buffer_size():
                         # Never wait here: cancelling this task would cancel the wait that it shares with the stream.
-                        await writer.write(b":\n\n", drain=False)  # type: ignore[call-arg]
+                        await writer.write(b"".join(keep_alive()), drain=False)  # type: ignore[call-arg]
 
-    comments = asyncio.create_task(keep_alive())
+    filler = asyncio.create_task(fill_silences())
     try:
         async with aclosing(rounds):
             async for parts in rounds:
@@ -86,4 +96,4 @@ async def send(
             raise
         await writer.write(error_frames(error))
     finally:
-        comments.cancel()
+        filler.cancel()

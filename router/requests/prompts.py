@@ -10,7 +10,7 @@ from typing import TypeVar
 
 from lockstep.router import limits
 from lockstep.router.engine.replica import FleetInfo
-from lockstep.router.errors import InvalidRequest
+from lockstep.router.errors import InvalidField
 from lockstep.router.requests import validation
 from lockstep.router.requests.request import Request
 from lockstep.router.requests.ticket import Ticket
@@ -41,13 +41,13 @@ class Prompts:
             text, lambda: Pieces(text, itertools.islice(self.tokenizer.pieces(text, add_special_tokens), limit + 1))
         )
         if len(pieces) > limit:
-            raise InvalidRequest(f"`inputs` must have at most {limit} tokens to be tokenized; send it in parts")
+            raise InvalidField(f"`inputs` must have at most {limit} tokens to be tokenized; send it in parts")
         ticket.hold.reserve(pieces.held_bytes)
         return pieces
 
     async def detokenize(self, ticket: Ticket, ids: Sequence[int]) -> str:
         if ids and max(ids) >= self.info.vocab_size:
-            raise InvalidRequest(f"`tokens` has token id {max(ids)}; the model knows 0 to {self.info.vocab_size - 1}")
+            raise InvalidField(f"`tokens` has token id {max(ids)}; the model knows 0 to {self.info.vocab_size - 1}")
         spelt = self.tokenizer.token_bytes
         size = await asyncio.wrap_future(self._workers.submit(lambda: sum(len(spelt[id]) for id in ids)))
         ticket.hold.reserve(_TEXT_COPIES * size)
@@ -57,7 +57,7 @@ class Prompts:
         """Its ids, and how many tokens may follow them."""
         prompt, most = request.prompt, self.info.max_input_tokens
         if not prompt:
-            raise InvalidRequest("`inputs` cannot be empty")
+            raise InvalidField("`inputs` cannot be empty")
         ids: Sequence[int]
         first, last = (request.truncate, None) if request.truncate_end else (None, request.truncate)
         if isinstance(prompt, str):

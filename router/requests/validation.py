@@ -7,7 +7,7 @@ from typing import Any
 from lockstep.proto.sampling import MAX_LOGIT_BIASES, MAX_TOP_N, RANGES, Sampling
 from lockstep.proto.settings import RouterSettings
 from lockstep.router.engine.replica import FleetInfo
-from lockstep.router.errors import ContextLengthExceeded, InvalidRequest
+from lockstep.router.errors import ContextLengthExceeded, InvalidField
 from lockstep.router.limits import MAX_GRAMMAR_CHARS, MAX_STOP_CHARS
 from lockstep.router.requests.request import Request
 from lockstep.router.text.grammar import Grammar
@@ -24,10 +24,10 @@ def check_request(request: Request, settings: RouterSettings, limits: FleetInfo)
     if request.kind == "generate" and (most := request.max_new_tokens) is not None:
         _require(most > 0, "`max_new_tokens` must be strictly positive")
         if request.sampling.min_tokens > most:
-            raise InvalidRequest(f"`min_tokens` must be <= the {_shown(most)} tokens that are asked for")
+            raise InvalidField(f"`min_tokens` must be <= the {_shown(most)} tokens that are asked for")
     _require(request.seed is None or -(2**63) <= request.seed < 2**64, "`seed` must fit in 64 bits")
     if request.truncate is not None and not 0 < request.truncate <= limits.max_input_tokens:
-        raise InvalidRequest(
+        raise InvalidField(
             f"`truncate` must be strictly positive and less than {limits.max_input_tokens}. "
             f"Given: {_shown(request.truncate)}"
         )
@@ -38,21 +38,21 @@ def check_request(request: Request, settings: RouterSettings, limits: FleetInfo)
 def check_grammar(grammar: Grammar, settings: RouterSettings) -> None:
     _require(settings.grammar_support, "grammar is not supported: the server runs with --disable-grammar-support")
     if (size := grammar.chars) > MAX_GRAMMAR_CHARS:
-        raise InvalidRequest(f"`grammar` must have at most {MAX_GRAMMAR_CHARS} characters. Given: {size}")
+        raise InvalidField(f"`grammar` must have at most {MAX_GRAMMAR_CHARS} characters. Given: {size}")
 
 
 def check_text(text: str) -> None:
     try:
         text.isascii() or text.encode()
     except UnicodeEncodeError as error:
-        raise InvalidRequest(f"`inputs` is not valid Unicode: character {error.start} is a lone surrogate") from None
+        raise InvalidField(f"`inputs` is not valid Unicode: character {error.start} is a lone surrogate") from None
 
 
 def check_ids(ids: Sequence[int], vocab_size: int) -> None:
     _require(len(ids) > 0, "`inputs` cannot be empty: it has no tokens")
     for token_id in (min(ids), max(ids)):
         if not 0 <= token_id < vocab_size:
-            raise InvalidRequest(f"`inputs` has token id {_shown(token_id)}; the model knows 0 to {vocab_size - 1}")
+            raise InvalidField(f"`inputs` has token id {_shown(token_id)}; the model knows 0 to {vocab_size - 1}")
 
 
 def new_token_limit(prompt_tokens: int, wanted: int | None, limits: FleetInfo, counted_all: bool = True) -> int:
@@ -77,7 +77,7 @@ def sampling_record(
     end_ids = {token for token in eos_ids | request.stop_ids if token < vocab_size} if asked.min_tokens else set()
     if len(end_ids | dict(asked.logit_bias).keys()) > MAX_LOGIT_BIASES:
         most = MAX_LOGIT_BIASES - len(eos_ids)
-        raise InvalidRequest(f"with `min_tokens`, `logit_bias` supports up to {most} tokens, less any `stop_token_ids`")
+        raise InvalidField(f"with `min_tokens`, `logit_bias` supports up to {most} tokens, less any `stop_token_ids`")
     fitted: dict[str, Any] = {name: limits.fitted(getattr(asked, name)) for name, limits in RANGES.items()}
     fitted["top_k"] = asked.top_k if asked.top_k < vocab_size else 0
     return dataclasses.replace(
@@ -95,31 +95,31 @@ def sampling_record(
 def _check_sampling(sampling: Sampling, max_top_n: int) -> None:
     for name, limits in RANGES.items():
         if problem := limits.problem(name, getattr(sampling, name)):
-            raise InvalidRequest(problem)
+            raise InvalidField(problem)
     if not 0 <= sampling.top_n <= max_top_n:
-        raise InvalidRequest(f"`top_n_tokens` must be >= 0 and <= {max_top_n}. Given: {_shown(sampling.top_n)}")
+        raise InvalidField(f"`top_n_tokens` must be >= 0 and <= {max_top_n}. Given: {_shown(sampling.top_n)}")
 
 
 def _check_logit_bias(biases: tuple[tuple[int, float], ...], vocab_size: int) -> None:
     if len(biases) > MAX_LOGIT_BIASES:
-        raise InvalidRequest(f"`logit_bias` supports up to {MAX_LOGIT_BIASES} tokens. Given: {len(biases)}")
+        raise InvalidField(f"`logit_bias` supports up to {MAX_LOGIT_BIASES} tokens. Given: {len(biases)}")
     for token_id, bias in biases:
         if not 0 <= token_id < vocab_size:
-            raise InvalidRequest(f"`logit_bias` has token id {_shown(token_id)}; the model knows 0 to {vocab_size - 1}")
+            raise InvalidField(f"`logit_bias` has token id {_shown(token_id)}; the model knows 0 to {vocab_size - 1}")
         _require(-100 <= bias <= 100, "`logit_bias` values must be >= -100 and <= 100")
 
 
 def _check_stops(stops: tuple[str, ...], max_stops: int) -> None:
     if len(stops) > max_stops:
-        raise InvalidRequest(f"`stop` supports up to {max_stops} stop sequences. Given: {len(stops)}")
+        raise InvalidField(f"`stop` supports up to {max_stops} stop sequences. Given: {len(stops)}")
     for stop in stops:
         if not 0 < len(stop) <= MAX_STOP_CHARS:
-            raise InvalidRequest(f"a `stop` sequence must have 1 to {MAX_STOP_CHARS} characters. Given: {len(stop)}")
+            raise InvalidField(f"a `stop` sequence must have 1 to {MAX_STOP_CHARS} characters. Given: {len(stop)}")
 
 
 def _require(condition: bool, message: str) -> None:
     if not condition:
-        raise InvalidRequest(message)
+        raise InvalidField(message)
 
 
 def _shown(number: int) -> str:

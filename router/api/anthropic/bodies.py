@@ -6,7 +6,7 @@ from typing import ClassVar, Literal, Self
 from pydantic import Field, model_validator
 
 from lockstep.proto.settings import RouterSettings
-from lockstep.router.api.anthropic.content import TextBlock, Turn, pieces
+from lockstep.router.api.anthropic.content import TextBlock, Turns, pieces
 from lockstep.router.api.common.content import whole_turns
 from lockstep.router.api.common.formats import schema_grammar
 from lockstep.router.api.common.sampling import AtLeastOne, ChatFields, Count, Ignored, Name
@@ -69,7 +69,7 @@ class MessagesRequest(ChatFields):
         **dict.fromkeys(("container", "mcp_servers"), "the server runs no tools; offer them in `tools`"),
     }
 
-    messages: Items[Turn] = Field(
+    messages: Turns = Field(
         min_length=1, max_length=MAX_MESSAGES, description="The conversation. A final assistant message is continued."
     )
     system: str | Items[TextBlock] | None = optional("A system message, before `messages`.")

@@ -64,7 +64,7 @@ async def create_message(exchange: Exchange, body: MessagesRequest, chats: Chats
             yield chain(opening, chain.from_iterable(map(_events, changes)))
         yield chain(_event("message_delta", delta=_ending(blocks), usage=_usage(blocks)), _event("message_stop"))
 
-    return await exchange.stream(rounds(), stream_headers(exchange, ticket.generations))
+    return await exchange.stream(rounds(), stream_headers(exchange, ticket.generations), lambda: _event("ping"))
 
 
 async def count_tokens(exchange: Exchange, body: MessagesRequest, chats: Chats, prompts: Prompts) -> web.StreamResponse:

@@ -1,81 +1,41 @@
 """The body of a request for a response."""
 
 from dataclasses import replace
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import Discriminator, Field, Tag
+from pydantic import Field, model_validator
 
 from lockstep.proto.settings import RouterSettings
-from lockstep.router.api.common.content import Function, whole_turns
+from lockstep.router.api.common.content import whole_turns
 from lockstep.router.api.common.formats import schema_grammar
 from lockstep.router.api.common.sampling import AtLeastOne, ChatFields, Count, Ignored, Name, checked_top_n
-from lockstep.router.api.responses.items import InputMessage, Item, pieces, tool_prefix
-from lockstep.router.chat.conversation import Conversation
-from lockstep.router.http.bodies import Body, Items, JsonObject, optional
-from lockstep.router.limits import MAX_MESSAGES, MAX_TOOLS
+from lockstep.router.api.common.unreadable import NO_NEW_MEDIA
+from lockstep.router.api.responses.custom import CustomTool
+from lockstep.router.api.responses.items import Compaction, InputMessage, Item, SkippedItem, pieces
+from lockstep.router.api.responses.options import ReasoningOptions, TextOptions
+from lockstep.router.api.responses.tools import AnyTool, CallableTool, callable_tools, full_name, has_skipped
+from lockstep.router.api.responses.updates import AddedTools, ConfigurationUpdate, updated_tools
+from lockstep.router.chat.conversation import Conversation, OfferedTool
+from lockstep.router.errors import InvalidRequest, ToolError
+from lockstep.router.http.bodies import Body, Items, optional
+from lockstep.router.limits import MAX_CUSTOM_GRAMMAR_CHARS, MAX_MESSAGES, MAX_TOOLS
 from lockstep.router.requests.request import Request
 
 
-class FunctionTool(Function):
-    type: Literal["function"] = Field(description="A tool that the client runs.")
-
-
-class SkippedTool(Body):
-    type: str = Field(description="Any other kind, such as `web_search`. The model does not see it.")
-
-
-def _by_type(*known: str) -> Discriminator:
-    def choose(tool: Any) -> str | None:
-        return (f"a {tool['type']}" if tool.get("type") in known else "other") if isinstance(tool, dict) else None
-
-    return Discriminator(choose, custom_error_type="tool_type", custom_error_message="Input should be an object")
-
-
-_Function = Annotated[FunctionTool, Tag("a function")]
-_Skipped = Annotated[SkippedTool, Tag("other")]
-
-
-class Namespace(Body):
-    type: Literal["namespace"] = Field(description="A group of tools.")
-    name: Name = Field(description="The model sees each tool as `name.tool`.")
-    description: str | None = optional("Not shown to the model.")
-    tools: Items[Annotated[_Function | _Skipped, _by_type("function")]] = Field(description="The group's.")
-
-
-AnyTool = Annotated[_Function | Annotated[Namespace, Tag("a namespace")] | _Skipped, _by_type("function", "namespace")]
-
-
 class ChosenFunction(Body):
-    type: Literal["function"] = Field(description="No other kind of tool can be chosen.")
+    type: Literal["function", "custom"] = Field(description="No other kind of tool can be chosen.")
     name: str = Field(description="Of one of `tools`.")
     namespace: Name | None = optional("Of the tool, if it is in one.")
 
     @property
     def full_name(self) -> str:
-        return tool_prefix(self.namespace) + self.name
+        return full_name(self.namespace, self.name)
 
 
 class ChosenFunctions(Body):
     type: Literal["allowed_tools"] = Field(description="The prompt still lists every tool, and so stays in the cache.")
     mode: Literal["auto", "required"] = Field("auto", description="Whether the reply may be text.")
     tools: Items[ChosenFunction] = Field(description="Those that may be called.")
-
-
-class TextFormat(Body):
-    type: Literal["text", "json_object", "json_schema"] = Field(description="What the text must be.")
-    name: str | None = optional("Echoed.")
-    description: str | None = optional("Echoed. The model does not see the format.")
-    json_schema: JsonObject | None = optional("A JSON schema.", alias="schema")
-    strict: bool | None = optional("Refuse a schema with keywords that cannot be enforced.")
-
-
-class TextOptions(Body):
-    format: TextFormat | None = optional("Structured output.")
-    verbosity: str | None = optional("For templates that take it.")
-
-
-class ReasoningOptions(Body):
-    effort: str | None = optional("For the template. `none` asks for no thought.")
 
 
 class ResponseRequest(ChatFields):
@@ -87,7 +47,9 @@ class ResponseRequest(ChatFields):
         "background": "wait for the response, or stream it",
     }
 
-    input: str | Annotated[Items[Item], Field(max_length=MAX_MESSAGES)] = Field(description="A question, or items.")
+    input: Annotated[str | Annotated[Items[Item], Field(max_length=MAX_MESSAGES)], NO_NEW_MEDIA] = Field(
+        description="A question, or items."
+    )
     instructions: str | None = optional("A system message, before `input`.")
     max_output_tokens: AtLeastOne | None = optional("Reasoning included. All that fits if unset.")
     text: TextOptions | None = optional("The form of the answer.")
@@ -105,24 +67,35 @@ class ResponseRequest(ChatFields):
 
     context_management: Ignored = None
 
+    @model_validator(mode="after")
+    def _take_updates(self) -> Self:
+        for update in (item for item in self.items if isinstance(item, ConfigurationUpdate)):
+            if update.reasoning and update.reasoning.effort:
+                self.reasoning = update.reasoning
+            if update.text and update.text.format:
+                self.text = (self.text or update.text).model_copy(update={"format": update.text.format})
+        return self
+
     @property
     def with_logprobs(self) -> bool:
         return bool(self.top_logprobs) or "message.output_text.logprobs" in (self.include or ())
 
-    def functions(self) -> list[tuple[str | None, FunctionTool]]:
-        """Each with its namespace."""
-        groups = [
-            (each.name, each.tools) if isinstance(each, Namespace) else (None, [each]) for each in self.tools or ()
-        ]
-        return [(name, tool) for name, group in groups for tool in group if isinstance(tool, FunctionTool)]
+    @property
+    def items(self) -> list[Item]:
+        return [InputMessage(role="user", content=self.input)] if isinstance(self.input, str) else self.input
+
+    def all_tools(self) -> list[CallableTool]:
+        return updated_tools(list(callable_tools(self.tools or ())), self.items)
 
     def ignored(self) -> list[str]:
-        skipped = [
-            f"tools[{index}]"
-            for index, tool in enumerate(self.tools or ())
-            if any(isinstance(each, SkippedTool) for each in (tool.tools if isinstance(tool, Namespace) else [tool]))
-        ]
-        return super().ignored() + skipped + ["truncation"] * (self.truncation == "auto")
+        tools = [f"tools[{index}]" for index, tool in enumerate(self.tools or ()) if has_skipped(tool)]
+        items = []
+        for index, item in enumerate(self.items):
+            if isinstance(item, SkippedItem | Compaction):
+                items.append(f"input[{index}]")
+            elif isinstance(item, AddedTools):
+                items += [f"input[{index}].tools[{at}]" for at, tool in enumerate(item.tools) if has_skipped(tool)]
+        return super().ignored() + tools + ["truncation"] * (self.truncation == "auto") + items
 
     def to_request(self, settings: RouterSettings) -> Request:
         """All but the prompt."""
@@ -134,7 +107,9 @@ class ResponseRequest(ChatFields):
         return request
 
     def to_conversation(self) -> Conversation:
-        items = [InputMessage(role="user", content=self.input)] if isinstance(self.input, str) else self.input
+        items = self.items
+        if items and items[-1].type == "compaction_trigger":
+            raise InvalidRequest("`compaction_trigger` is not supported: ask the model for a summary in a message")
         variables: dict[str, Any] = {"verbosity": self.text.verbosity} if self.text and self.text.verbosity else {}
         if items and getattr(items[-1], "status", None) not in ("incomplete", "in_progress"):
             variables["add_generation_prompt"] = True
@@ -142,7 +117,7 @@ class ResponseRequest(ChatFields):
         mode = choice.mode if isinstance(choice, ChosenFunctions) else choice
         return Conversation(
             messages=whole_turns(pieces(self.instructions, items)),
-            tools=[] if mode == "none" else [tool.offered(tool_prefix(name)) for name, tool in self.functions()],
+            tools=[] if mode == "none" else self._offered(),
             must_call=mode.full_name if isinstance(mode, ChosenFunction) else mode == "required",
             allowed_tools=[tool.full_name for tool in choice.tools] if isinstance(choice, ChosenFunctions) else None,
             parallel_calls=self.parallel_tool_calls is not False,
@@ -152,3 +127,9 @@ class ResponseRequest(ChatFields):
             reasoning_effort=self.reasoning.effort if self.reasoning else None,
             reasoning_budget=self.thinking_token_budget,
         )
+
+    def _offered(self) -> list[OfferedTool]:
+        tools = self.all_tools()
+        if sum(len(tool.grammar) for _, tool in tools if isinstance(tool, CustomTool)) > MAX_CUSTOM_GRAMMAR_CHARS:
+            raise ToolError(f"the tools' grammars must have at most {MAX_CUSTOM_GRAMMAR_CHARS} characters in all")
+        return [tool.offered() for tool in tools]

@@ -5,22 +5,24 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Discriminator, Field, Tag
 
-from lockstep.router.api.common.content import NO_MEDIA, TextOrRefusal, as_content, as_role, earlier_call
-from lockstep.router.api.common.sampling import Name
-from lockstep.router.chat.messages import Message, said
+from lockstep.router.api.common.content import TextOrRefusal, as_content, as_role, earlier_call
+from lockstep.router.api.common.unreadable import BY_READABILITY, READABLE, Unreadable
+from lockstep.router.api.responses.custom import ARGUMENT
+from lockstep.router.api.responses.tools import full_name
+from lockstep.router.api.responses.updates import AddedTools, ConfigurationUpdate
+from lockstep.router.chat.messages import Call, Message, said
 from lockstep.router.http.bodies import Body, Items, JsonObject, optional
 
-# Another server ran these. What it made of them is in the message that follows.
-_HOSTED_CALLS = ("web_search_call", "file_search_call", "code_interpreter_call", "mcp_list_tools", "mcp_call")
+_COMPACTED = "[Left out: a summary of the earlier conversation, which this model cannot read.]"
 
 
 class InputPart(TextOrRefusal):
     type: Literal["input_text", "output_text", "text", "reasoning_text", "summary_text", "refusal"] = Field(
-        description="Images and files are refused."
+        description="Any of these is read as text."
     )
 
 
-Parts = Items[Annotated[InputPart, NO_MEDIA]]
+Parts = Items[Annotated[Annotated[InputPart, READABLE] | Unreadable, BY_READABILITY]]
 
 
 class InputMessage(Body):
@@ -36,47 +38,80 @@ class InputReasoning(Body):
     summary: Parts | None = optional("Stands in for a missing `content`.")
 
 
-class InputCall(Body):
-    type: Literal["function_call"] = Field(description="A call that the assistant made.")
+class _EarlierCall(Body):
     call_id: str | None = optional("Its output names this.")
-    name: Name = Field(description="Of the tool.")
-    namespace: Name | None = optional("Of the tool, if it is in one.")
+    name: str = Field(description="Of the tool.")
+    namespace: str | None = optional("Of the tool, if it is in one.")
+
+
+class InputCall(_EarlierCall):
+    type: Literal["function_call"] = Field(description="A call that the assistant made.")
     arguments: str | JsonObject | None = optional("JSON.")
 
 
+class InputCustomCall(_EarlierCall):
+    type: Literal["custom_tool_call"] = Field(description="A call of a custom tool.")
+    input: str = Field(description="The text that it was given.")
+
+
 class InputCallOutput(Body):
-    type: Literal["function_call_output"] = Field(description="The result of a call.")
-    call_id: str = Field(description="Of that call.")
-    output: str | Parts = Field(description="Text.")
+    type: Literal["function_call_output", "custom_tool_call_output"] = Field(description="The result of a call.")
+    call_id: str | None = optional("Of that call.")
+    output: str | Parts | None = optional("Text.")
 
 
-class HostedCall(Body):
-    type: Literal[_HOSTED_CALLS] = Field(description="Left out of the prompt.")  # type: ignore[valid-type]
+class AgentMessage(Body):
+    type: Literal["agent_message"] = Field(description="From another of Codex's agents. Read as the user's.")
+    content: str | Parts = Field(description="Text.")
+
+
+class Compaction(Body):
+    type: Literal["compaction", "compaction_summary", "context_compaction"] = Field(
+        description="Another server's encrypted summary. The model is told that it was left out."
+    )
+
+
+class SkippedItem(Body):
+    type: str = Field(description="Any other kind, such as `web_search_call`. The model does not see it.")
+
+
+_KINDS = {
+    "message": "a message",
+    "reasoning": "a thought",
+    "function_call": "a call",
+    "custom_tool_call": "a custom call",
+    "configuration_update": "an update",
+    "agent_message": "an agent's message",
+    **dict.fromkeys(("function_call_output", "custom_tool_call_output"), "a result"),
+    **dict.fromkeys(("additional_tools", "tool_search_output"), "more tools"),
+    **dict.fromkeys(("compaction", "compaction_summary", "context_compaction"), "a compaction"),
+    "item_reference": None,
+}
 
 
 def _kind(item: Any) -> str | None:
-    kind = item.get("type") or "message" if isinstance(item, dict) else None
-    return "hosted call" if kind in _HOSTED_CALLS else f"a {kind}"
+    """A client sends its whole history on every turn, so to refuse an unknown item would end the conversation."""
+    return _KINDS.get(str(item.get("type") or "message"), "any other") if isinstance(item, dict) else None
 
 
 Item = Annotated[
     Annotated[InputMessage, Tag("a message")]
-    | Annotated[InputReasoning, Tag("a reasoning")]
-    | Annotated[InputCall, Tag("a function_call")]
-    | Annotated[InputCallOutput, Tag("a function_call_output")]
-    | Annotated[HostedCall, Tag("hosted call")],
+    | Annotated[InputReasoning, Tag("a thought")]
+    | Annotated[InputCall, Tag("a call")]
+    | Annotated[InputCustomCall, Tag("a custom call")]
+    | Annotated[InputCallOutput, Tag("a result")]
+    | Annotated[AgentMessage, Tag("an agent's message")]
+    | Annotated[AddedTools, Tag("more tools")]
+    | Annotated[ConfigurationUpdate, Tag("an update")]
+    | Annotated[Compaction, Tag("a compaction")]
+    | Annotated[SkippedItem, Tag("any other")],
     Discriminator(
         _kind,
-        custom_error_type="item_type",
-        custom_error_message="`type` must be `message`, `reasoning`, `function_call` or `function_call_output`. "
-        "Nothing is stored, so send whole items and no `item_reference`",
+        custom_error_type="whole_item",
+        custom_error_message="Input should be a whole item. Nothing is stored, so set `store` to false and send no "
+        "`item_reference`",
     ),
 ]
-
-
-def tool_prefix(namespace: str | None) -> str:
-    """Templates know no namespaces, so the model sees one as part of its tools' names."""
-    return f"{namespace}." if namespace else ""
 
 
 def pieces(instructions: str | None, items: Iterable[Item]) -> Iterator[Message]:
@@ -88,7 +123,14 @@ def pieces(instructions: str | None, items: Iterable[Item]) -> Iterator[Message]
         elif isinstance(item, InputReasoning) and (thought := as_content(item.content or item.summary)):
             yield Message("assistant", thought="".join(thought))
         elif isinstance(item, InputCall):
-            call = earlier_call(item.call_id, tool_prefix(item.namespace) + item.name, item.arguments)
+            call = earlier_call(item.call_id, full_name(item.namespace, item.name), item.arguments)
+            yield Message("assistant", calls=(call,))
+        elif isinstance(item, InputCustomCall):
+            call = Call(item.call_id, full_name(item.namespace, item.name), {ARGUMENT: item.input})
             yield Message("assistant", calls=(call,))
         elif isinstance(item, InputCallOutput):
             yield Message("tool", as_content(item.output), call_id=item.call_id)
+        elif isinstance(item, AgentMessage):
+            yield Message("user", as_content(item.content))
+        elif isinstance(item, Compaction):
+            yield said("user", _COMPACTED)

@@ -8,8 +8,9 @@ from lockstep.router.api.blocks import Block, Blocks
 from lockstep.router.api.common.logprobs import Logprobs, TokenLogprob
 from lockstep.router.api.headers import served_name
 from lockstep.router.api.responses import replies
-from lockstep.router.api.responses.body import FunctionTool, Namespace, ResponseRequest
-from lockstep.router.api.responses.items import tool_prefix
+from lockstep.router.api.responses.body import ResponseRequest
+from lockstep.router.api.responses.custom import CustomTool, InputReader
+from lockstep.router.api.responses.tools import FunctionTool, Namespace
 from lockstep.router.errors import RequestError
 from lockstep.router.http.routes import Exchange
 
@@ -24,9 +25,7 @@ class Output:
         self._generation = blocks.reply.generation
         self._settings = _settings(exchange, body)
         self._scores = Logprobs(exchange.tokenizer, body.top_logprobs or 0) if body.with_logprobs else None
-        self._tools = {
-            tool_prefix(namespace) + tool.name: (namespace, tool.name) for namespace, tool in body.functions()
-        }
+        self._tools = {tool.name: tool for tool in body.all_tools()}
 
     def response(self, error: RequestError | None = None) -> replies.Response:
         finish = self._blocks.finish
@@ -45,17 +44,23 @@ class Output:
         }
 
     def item_id(self, block: Block) -> str:
-        return f"{_ID_PREFIXES[block.kind]}_{self._id.removeprefix('resp_')}{block.index}"
+        prefix = "ctc" if self.is_custom(block) else _ID_PREFIXES[block.kind]
+        return f"{prefix}_{self._id.removeprefix('resp_')}{block.index}"
+
+    def is_custom(self, block: Block) -> bool:
+        return block.call is not None and isinstance(self._tools[block.call.name].tool, CustomTool)
 
     def item(self, block: Block, opening: bool = False) -> replies.OutputItem:
         id = self.item_id(block)
         status: replies.ItemStatus = "in_progress" if opening else "incomplete" if block.cut_short else "completed"
         if block.call:
-            namespace, name = self._tools.get(block.call.name, (None, block.call.name))
-            call = replies.CallItem(
-                type="function_call", id=id, status=status, call_id=block.call.id, name=name, arguments=block.text
-            )
-            return {**call, "namespace": namespace} if namespace else call
+            namespace, tool = self._tools[block.call.name]
+            call = replies.AnyCall(id=id, status=status, call_id=block.call.id, name=tool.name)
+            if namespace:
+                call["namespace"] = namespace
+            if self.is_custom(block):
+                return {"type": "custom_tool_call", **call, "input": InputReader().read(block.text)}
+            return {"type": "function_call", **call, "arguments": block.text}
         parts: list[Any] = [] if opening else [self.part(block)]
         if block.kind == "reasoning":
             return replies.ReasoningItem(type="reasoning", id=id, status=status, summary=[], content=parts)
@@ -121,6 +126,8 @@ def _shown_tools(tools: Iterable[object]) -> list[dict[str, Any]]:
     for tool in tools:
         if isinstance(tool, FunctionTool):
             shown.append(vars(tool))
+        elif isinstance(tool, CustomTool):
+            shown.append(tool.model_dump(exclude_none=True))
         elif isinstance(tool, Namespace):
             shown.append({**vars(tool), "description": tool.description or "", "tools": _shown_tools(tool.tools)})
     return shown

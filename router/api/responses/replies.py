@@ -38,17 +38,25 @@ class ReasoningItem(TypedDict):
     content: list[ReasoningText]
 
 
-class CallItem(TypedDict):
-    type: Literal["function_call"]
+class AnyCall(TypedDict):
     id: str
     status: ItemStatus
     call_id: str
     name: str
     namespace: NotRequired[str]
+
+
+class CallItem(AnyCall):
+    type: Literal["function_call"]
     arguments: str
 
 
-OutputItem = MessageItem | ReasoningItem | CallItem
+class CustomCallItem(AnyCall):
+    type: Literal["custom_tool_call"]
+    input: str
+
+
+OutputItem = MessageItem | ReasoningItem | CallItem | CustomCallItem
 
 
 class InputTokensDetails(TypedDict):
@@ -132,4 +140,5 @@ class ResponseEvent(TypedDict):
     delta: NotRequired[str]
     text: NotRequired[str]
     arguments: NotRequired[str]
+    input: NotRequired[str]
     logprobs: NotRequired[Iterable[TokenLogprob]]

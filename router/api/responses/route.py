@@ -2,6 +2,7 @@
 
 from collections.abc import AsyncGenerator, Iterable, Iterator
 from dataclasses import replace
+from functools import partial
 from itertools import chain, count
 from typing import Any
 
@@ -12,13 +13,18 @@ from lockstep.router.api.errors import RESPONSES_ERRORS, openai_error
 from lockstep.router.api.headers import answer_headers, name_ignored, stream_headers
 from lockstep.router.api.responses import replies
 from lockstep.router.api.responses.body import ResponseRequest
+from lockstep.router.api.responses.custom import InputReader
 from lockstep.router.api.responses.output import Output
 from lockstep.router.chat.reply import Chats
 from lockstep.router.errors import RequestError
 from lockstep.router.http import sse
 from lockstep.router.http.routes import Exchange, Route
 
-_TEXT_EVENTS = {"reasoning": "response.reasoning_text", "text": "response.output_text"}
+_STEMS = {
+    "reasoning": "response.reasoning_text",
+    "text": "response.output_text",
+    "call": "response.function_call_arguments",
+}
 
 
 async def create_response(exchange: Exchange, body: ResponseRequest, chats: Chats) -> web.StreamResponse:
@@ -42,7 +48,8 @@ async def create_response(exchange: Exchange, body: ResponseRequest, chats: Chat
         yield chain(events.of_response(), [sse.DONE])
 
     exchange.error_shape = replace(exchange.error_shape, last_frames=events.of_failure)
-    return await exchange.stream(rounds(), stream_headers(exchange, ticket.generations))
+    headers = stream_headers(exchange, ticket.generations)
+    return await exchange.stream(rounds(), headers, keep_alive=partial(events.of_response, "in_progress"))
 
 
 class _Events:
@@ -51,6 +58,7 @@ class _Events:
     def __init__(self, output: Output) -> None:
         self._output = output
         self._numbers = count()
+        self._input = InputReader()  # of the custom call that is open
 
     def of_response(self, moment: str | None = None, error: RequestError | None = None) -> Iterator[bytes]:
         response = self._output.response(error)
@@ -67,15 +75,20 @@ class _Events:
         place: dict[str, Any] = {"item_id": output.item_id(block), "output_index": block.index}
         if not block.call:
             place["content_index"] = 0
-        stem = _TEXT_EVENTS.get(block.kind, "response.function_call_arguments")
+        custom = output.is_custom(block)
+        stem = "response.custom_tool_call_input" if custom else _STEMS[block.kind]
 
         def scores(tokens: range) -> dict[str, Any]:
             return {"logprobs": output.logprobs(tokens)} if block.kind == "text" else {}
 
         if isinstance(change, Grew):
-            yield from self._event(f"{stem}.delta", **place, delta=change.text, **scores(change.tokens))
+            if delta := self._input.read(change.text) if custom else change.text:
+                yield from self._event(f"{stem}.delta", **place, delta=delta, **scores(change.tokens))
         elif isinstance(change, Closed):
-            if block.call:
+            if custom:
+                self._input = InputReader()
+                yield from self._event(f"{stem}.done", **place, input=InputReader().read(block.text))
+            elif block.call:
                 yield from self._event(f"{stem}.done", **place, arguments=block.text)
             else:
                 yield from self._event(f"{stem}.done", **place, text=block.text, **scores(block.tokens))

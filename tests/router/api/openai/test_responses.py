@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import re
 from typing import Literal
 
 import agents
@@ -29,6 +30,10 @@ class Place(pydantic.BaseModel):
 
 def say(role, content, **more):
     return {"type": "message", "role": role, "content": content, **more}
+
+
+def custom(definition, syntax="lark"):
+    return {"type": "custom", "name": "edit", "format": {"type": "grammar", "syntax": syntax, "definition": definition}}
 
 
 def checked(server, body):
@@ -140,6 +145,86 @@ def test_items_make_the_prompt_that_chats_messages_do(tiny):
     assert [each.logprob for each in item.content[0].logprobs] == [each["logprob"] for each in expected]
 
 
+EDIT = r"""
+start: "Begin" LF line~1..3 "End"
+line: ("+" | "-") /[a-c"\\é😀]{1,4}/ LF -> changed
+%import common.LF
+"""
+
+
+@pytest.mark.parametrize(
+    ("tool", "pattern"),
+    [(custom(EDIT), r'Begin\n([+-][a-c"\\é😀]{1,4}\n){1,3}End'), (custom(r"^\t[xy]$", "regex"), r"\t[xy]")],
+)
+def test_a_custom_tool_is_called_with_a_text_of_its_grammar(tiny, client, tool, pattern):
+    added = {
+        "type": "additional_tools",
+        "role": "developer",
+        "tools": [{"type": "namespace", "name": "functions", "tools": [tool]}],
+    }
+    for seed in range(4):
+        body = {
+            "input": [added, say("user", "Go")],
+            "tool_choice": {"type": "custom", "name": "edit"},
+            "temperature": 100,
+        }
+        [call] = checked(tiny, {**body, "seed": seed, "stream": True}).output
+        assert (call.type, call.namespace, call.name) == ("custom_tool_call", "functions", "edit")
+        assert re.fullmatch(pattern, call.input)
+        events = list(client.responses.create(**body, model="any", stream=True, extra_body={"seed": seed}))
+        *deltas, done = (event for event in events if event.type.startswith("response.custom_tool_call_input"))
+        assert "".join(event.delta for event in deltas) == done.input == call.input
+
+
+def same_prompt(server, one, other):
+    """Compares the logprobs of what follows each."""
+    fields = {"max_output_tokens": 3, "top_logprobs": 1, "temperature": 0}
+    first, second = (checked(server, {**body, **fields}).output[0].content for body in (one, other))
+    return first == second
+
+
+def test_a_custom_call_is_a_function_call_to_the_model(tiny):
+    def history(kind, **fields):
+        call = {"type": kind, "call_id": "a", "name": "edit", **fields}
+        return {"input": [say("user", "Go"), call, {"type": f"{kind}_output", "call_id": "a", "output": "Done"}]}
+
+    function = history("function_call", arguments=json.dumps({"input": "a\nb"}))
+    assert same_prompt(tiny, history("custom_tool_call", input="a\nb", namespace="functions"), function)
+    assert not same_prompt(tiny, history("custom_tool_call", input="a"), function)
+
+
+def test_no_item_or_part_of_a_history_ends_a_conversation(tiny):
+    image = {"type": "input_image", "image_url": "data:,"}
+    items = [
+        {"type": "compaction", "encrypted_content": "gAAA"},
+        say("user", [image]),
+        {"type": "reasoning", "summary": [], "encrypted_content": "gAAA"},
+        {"type": "local_shell_call", "call_id": "s", "action": {}},
+        {"type": "of_next_year"},
+        {"type": "function_call", "call_id": "a", "name": "look", "arguments": "{"},
+        {"type": "function_call_output", "call_id": "a", "output": [image, {"type": "encrypted_content"}]},
+    ]
+    reply = tiny.post("/v1/responses", {"input": items, "max_output_tokens": 1})
+    assert (reply.status_code, reply.headers["x-ignored-fields"]) == (200, "input[0], input[3], input[4]")
+    assert not same_prompt(tiny, {"input": items}, {"input": items[1:]})  # the model is told of the summary
+
+
+def test_items_change_the_tools_and_the_format(tiny):
+    def update(**tools):
+        return {"type": "configuration_update", "tools": tools}
+
+    clock, question = {"type": "function", "name": "get_time"}, say("user", "Hi")
+    for changes, tools in [
+        ([{"type": "additional_tools", "tools": [CLOCK]}] * 2, [WEATHER, CLOCK]),
+        ([update(replace=[{"definition": CLOCK}])], [CLOCK]),
+        ([update(add=[{"definition": CLOCK}]), update(remove=[clock])], [WEATHER]),
+        ([update(add=[{"definition": CLOCK}]), update(replace=[{"reference": clock}])], [CLOCK]),
+    ]:
+        assert same_prompt(tiny, {"input": [*changes, question], "tools": [WEATHER]}, {"input": "Hi", "tools": tools})
+    seven = {"type": "configuration_update", "text": {"format": {"type": "json_schema", "schema": {"enum": [7]}}}}
+    assert checked(tiny, {"input": [seven, question], "temperature": 0}).output_text.strip() == "7"
+
+
 @pytest.mark.parametrize("model", [agents.OpenAIResponsesModel, agents.OpenAIChatCompletionsModel])
 @pytest.mark.parametrize("streamed", [False, True])
 def test_an_agent_calls_a_tool_and_then_answers(real, model, streamed):
@@ -173,6 +258,9 @@ def test_an_agent_calls_a_tool_and_then_answers(real, model, streamed):
         ({"background": True}, "`background` is not supported"),
         ({"input": [{"type": "item_reference", "id": "a"}]}, r"`input\[0\]`.*item_reference"),
         ({"input": [say("user", [{"type": "input_image", "image_url": "x"}])]}, r"`input\[0\].content\[0\]`.*images"),
+        ({"input": [say("user", "Hi"), {"type": "compaction_trigger"}]}, "`compaction_trigger` is not supported"),
+        ({"tools": [custom('start: "(" start ")" | "x"')]}, "`format` of tool `edit`: the rule `start` is recursive"),
+        ({"tools": [CLOCK, CLOCK]}, "the same name"),
         ({"input": [], "tools": [CLOCK]}, "no message"),
         ({"tools": [{"type": "function"}]}, r"`tools\[0\].name` is required"),
         ({"input": " a" * 3000}, "must be <= 2048"),
