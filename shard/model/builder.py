@@ -97,7 +97,10 @@ class Builder:
 
     def rows(self, name: Name, total: int, taken: range | None = None) -> Rows:
         taken, names = range(total) if taken is None else taken, (name,) if isinstance(name, str) else name
-        first, *others = (Rows(self.prefix + each, total, taken, self.transposed) for each in names)
+        first, *others = (
+            Rows(module, total, taken, self.transposed, packed=self.formats.is_packed(module))
+            for module in (self.prefix + each for each in names)
+        )
         return replace(first, fallbacks=tuple(others))
 
     def matrix(
@@ -109,7 +112,7 @@ class Builder:
         experts: int | None = None,
     ) -> MatrixSource:
         """In the format that the flags and the checkpoint give a projection."""
-        modules = (part.of_expert(each) for each in range(experts or 1) for part in parts)
+        modules = ([each.of_expert(i) for each in part.choices] for i in range(experts or 1) for part in parts)
         format, published = self.formats.of_projection(modules, width)
         return MatrixSource(tuple(parts), width, range(width), format, published, bias, activation, experts)
 

@@ -26,7 +26,7 @@ def measuring_bytes(matrix: MatrixSource) -> int:
     """The most that `find_equalizers` takes."""
     if not matrix.format.codes:
         return 0
-    width, modules = matrix.stored_width, len({part.module for part in matrix.parts})
+    width, modules = matrix.stored_width, len({tuple(each.module for each in part.choices) for part in matrix.parts})
     turned = max(min(part.total, RUN_ROWS) * width + part.total if part.transposed else 0 for part in matrix.parts)
     kept = ((modules + 1) * SAMPLE_RUNS * SAMPLE_ROWS + (matrix.num_experts or 1)) * width
     return 4 * (turned + kept) + 16 * max(CHUNK_VALUES, width)
@@ -41,7 +41,8 @@ def find_equalizers(modules: ModuleReader, matrix: MatrixSource) -> Tensor:
 
 
 def _channel_sizes(modules: ModuleReader, matrix: MatrixSource, expert: int) -> Tensor:
-    parts = [modules.find(matrix, part, expert)[0] for part in {part.module: part for part in matrix.parts}.values()]
+    found = ((part.module, modules.find(matrix, part, expert)[0]) for part in matrix.parts)
+    parts = list({(asked, part.module): part for asked, part in found}.values())
 
     def magnitudes(part: Rows, starts: Iterable[int], count: int) -> Iterator[np.ndarray]:
         for start in starts:

@@ -1,7 +1,8 @@
 """Which format each matrix is kept in, and quantizing to it at load."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Literal
 
 import torch
@@ -10,6 +11,8 @@ from torch import Tensor
 from lockstep.kernels.layouts import Grouping, WeightFormat
 from lockstep.proto.runtime.errors import StartupError
 from lockstep.proto.settings import ModelSettings
+from lockstep.shard.weights.checkpoint import unwrapped
+from lockstep.shard.weights.detection import stored_schemes
 from lockstep.shard.weights.published import Scheme
 
 FP8 = torch.float8_e4m3fn
@@ -26,6 +29,7 @@ class Formats:
     published: Scheme | None  # already applied to the checkpoint
     integer: bool = field(default=False, compare=False)  # the arithmetic, which the fingerprint names on its own
     kv_equalizers: bool = field(default=False, compare=False)  # a CPU's KV cache has them
+    stored: Mapping[str, Scheme | None] = field(default_factory=dict, compare=False, repr=False)  # by module
 
     @property
     def quantization(self) -> str | None:
@@ -42,15 +46,30 @@ class Formats:
             return WeightFormat(self.dtype, codes=torch.int8 if self.quantize else torch.int16)
         return WeightFormat(FP8 if self.quantize == "fp8" else torch.int8, scaled=True) if self.quantize else self.plain
 
-    def of_projection(self, modules: Iterable[str], width: int) -> tuple[WeightFormat, bool]:
-        """Of the one matrix that these modules make, and whether the checkpoint holds them all in it."""
-        schemes = {module: self.published and self.published.find(module) for module in modules}
+    def is_packed(self, module: str) -> bool:
+        """Whether the checkpoint has it in 4 bits. Of experts, whether it may."""
+        if "{expert}" in module and self.published:
+            return any(each.has_groups for each in (self.published, *self.published.others))
+        return bool((scheme := self.stored.get(unwrapped(module))) and scheme.has_groups)
+
+    def of_projection(self, modules: Iterable[Sequence[str]], width: int) -> tuple[WeightFormat, bool]:
+        """Of the one matrix that these modules make, and whether the checkpoint holds them all in it.
+
+        Each module comes with all the names that it may have.
+        """
+        schemes = {names[0]: self._scheme_of(names) for names in modules}
         (module, scheme), *_ = schemes.items()
         if not scheme or any(other is not scheme for other in schemes.values()):
             return INT4 if self.quantize == "int4" and width % 32 == 0 else self.head, False
         if self.integer and scheme.kind == "int8":
             return WeightFormat(torch.float32, codes=torch.int8), False
         return scheme.format(module, width), True
+
+    def _scheme_of(self, names: Sequence[str]) -> Scheme | None:
+        if not self.published:
+            return None
+        found = next((name for name in map(unwrapped, names) if name in self.stored), None)
+        return self.stored[found] if found else self.published.find(names[0])
 
 
 def choose_formats(settings: ModelSettings, dtype: torch.dtype, published: Scheme | None, on_cpu: bool) -> Formats:
@@ -66,7 +85,8 @@ def choose_formats(settings: ModelSettings, dtype: torch.dtype, published: Schem
         raise StartupError(f"there is no integer arithmetic for {what}; leave out --arithmetic")
     if settings.arithmetic == "float" and on_cpu and four_bits:
         raise StartupError("a CPU multiplies 4-bit weights only in integers; leave out --arithmetic")
-    return Formats(dtype, settings.quantize, published, possible and settings.arithmetic != "float", on_cpu)
+    stored = stored_schemes(Path(settings.path), published) if published else {}
+    return Formats(dtype, settings.quantize, published, possible and settings.arithmetic != "float", on_cpu, stored)
 
 
 def quantize_rows(rows: Tensor, out: Tensor, scales: Tensor) -> None:

@@ -139,9 +139,9 @@ class Loader:
                 out["zeros"].copy_(groups.zeros)
             return groups.order
         if stored and (matrix.published or (as_stored and stored.dtype == matrix.format.dtype)):
-            stored.read_rows(found.taken.start, out["values"])
+            self._modules.codes(stored, found, out["values"])
             if matrix.published:
-                out["scales"].copy_(self._modules.scales(stored, found.taken))
+                out["scales"].copy_(self._modules.scales(stored, found))
         else:
             self._convert(matrix, part, expert, out)
         return None

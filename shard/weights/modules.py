@@ -1,12 +1,14 @@
 """Finds the modules that sources name in a checkpoint, however it stores them, and reads their rows."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from lockstep.proto.runtime.errors import StartupError
 from lockstep.shard.weights.checkpoint import FLOAT_DTYPES, Checkpoint, Stored
+from lockstep.shard.weights.detection import WEIGHT_SUFFIXES, stored_scheme
 from lockstep.shard.weights.published import Scheme
 from lockstep.shard.weights.readers import PACKED_SUFFIXES, READERS, Groups, PackedModule, read_scales
 from lockstep.shard.weights.sources import MatrixSource, Rows, VectorSource
@@ -20,8 +22,9 @@ def working_bytes(matrix: MatrixSource) -> int:
     for part in matrix.parts:
         if matrix.published and matrix.format.groups:
             largest = max(largest, 3 * part.total * width)
-        elif part.transposed:
-            largest = max(largest, 4 * (len(part.taken) * width + part.total))
+        elif turned := [each for each in part.choices if each.transposed or each.either_way]:
+            largest = max(largest, *(4 * (len(each.taken) * width + each.total) for each in turned))
+        largest = max([largest, *(3 * each.total * width for each in part.choices if each.packed)])
     return largest + 8 * max(CHUNK_VALUES, width)
 
 
@@ -31,32 +34,28 @@ class ModuleReader:
 
     def find(self, matrix: MatrixSource, part: Rows, expert: int) -> tuple[Rows, Stored | None]:
         """The part or the first of its fallbacks that the checkpoint has, and its tensor unless that has 4 bits."""
-        ends = (*PACKED_SUFFIXES, ".weight", "")  # a tensor of all experts may be bare
         found = (
             (each, end)
-            for each in (part, *part.fallbacks)
-            for end in ends
+            for each in part.choices
+            for end in WEIGHT_SUFFIXES
             if self._checkpoint.get(each.of_expert(expert) + end)
         )
         part, end = next(found, (part, ".weight"))
         name, scheme = part.of_expert(expert) + end, self._scheme_of(part, expert)
-        if end in PACKED_SUFFIXES and scheme and scheme.has_groups:
-            return part, None
-        if end in PACKED_SUFFIXES:
+        stored = self._checkpoint.find(name, None, part.if_missing)
+        if end in PACKED_SUFFIXES and not scheme:
             raise StartupError(
                 f"the tensor {name} has 4-bit weights, but the config does not say so; restore its quantization_config"
             )
-        stored = self._checkpoint.find(name, None, part.if_missing)
-        if scheme and matrix.published and (scheme.has_groups or stored.dtype != matrix.format.dtype):
+        if matrix.published and not (scheme and scheme.format(name, matrix.stored_width) == matrix.format):
             raise StartupError(
-                f"the config says that {name} is {scheme.kind}, but it is stored as {stored.dtype_name}; "
-                f"add {part.of_expert(expert)} to the ignored modules of its quantization_config"
+                f"the tensor {name} is not quantized as it was at the launch; start again with these weights"
             )
+        if end in PACKED_SUFFIXES:
+            return part, None
         stored.require([*FLOAT_DTYPES, *["I8"] * bool(scheme and scheme.kind == "int8")])
-        if stored.dtype.itemsize == 1 and part.transposed:
-            raise StartupError(
-                f"{name} is both transposed and 8-bit, which is not supported; use --quantize on its source"
-            )
+        if part.either_way and stored.shape[-2:] != (part.total, matrix.stored_width):
+            part = replace(part, transposed=True)
         shape = (matrix.stored_width, part.total) if part.transposed else (part.total, matrix.stored_width)
         return part, self._slice(matrix, part, expert, name, shape)
 
@@ -69,8 +68,15 @@ class ModuleReader:
         module = PackedModule(self._checkpoint, name, found.total, matrix.stored_width, grouping.size, *stack)
         return READERS[scheme.kind](module).rows(found.rows), grouping.size
 
-    def scales(self, stored: Stored, rows: range) -> Tensor:
-        return read_scales(self._checkpoint, stored, self._block, rows)
+    def scales(self, stored: Stored, part: Rows) -> Tensor:
+        return read_scales(self._checkpoint, stored, self._block, part.taken, part.transposed)
+
+    def codes(self, stored: Stored, part: Rows, out: Tensor) -> None:
+        """A part's rows, in the type that they are stored in."""
+        if part.transposed:
+            out.copy_(_turn(stored, part))
+        else:
+            stored.read_rows(part.taken.start, out)
 
     def float_rows(self, matrix: MatrixSource, part: Rows, expert: int = 0) -> Iterator[Tensor]:
         """A part's whole rows, a chunk at a time, as float32."""
@@ -80,11 +86,10 @@ class ModuleReader:
         if stored is None:
             groups, size = self.groups(matrix, part, expert)
             yield from (groups.rows(slice(start, start + step)).dequantize(size) for start in range(0, len(rows), step))
-        elif part.transposed:
-            yield from _turn(stored, part).split(step)
         else:
-            scales = self.scales(stored, rows) if stored.dtype.itemsize == 1 else None
-            for index, chunk in enumerate(map(Tensor.float, stored.chunks(rows, step))):
+            scales = self.scales(stored, part) if stored.dtype.itemsize == 1 else None
+            chunks = _turn(stored, part).split(step) if part.transposed else stored.chunks(rows, step)
+            for index, chunk in enumerate(map(Tensor.float, chunks)):
                 yield chunk if scales is None else chunk.mul_(self._spread(scales[index * step :][:step], width))
 
     def bias(self, matrix: MatrixSource, part: Rows, expert: int = 0) -> Tensor:
@@ -107,7 +112,7 @@ class ModuleReader:
         return next((each.block for each in schemes if each.block), None)
 
     def _scheme_of(self, part: Rows, expert: int) -> Scheme | None:
-        return self._scheme and self._scheme.find(part.of_expert(expert))
+        return self._scheme and stored_scheme(self._checkpoint, self._scheme, part.of_expert(expert))
 
     def _slice(self, matrix: MatrixSource, part: Rows, expert: int, name: str, shape: tuple[int, ...]) -> Stored:
         if matrix.num_experts and _is_stacked(matrix, part):

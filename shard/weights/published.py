@@ -1,7 +1,8 @@
 """Checkpoints that were published quantized: what their `quantization_config` says."""
 
 import re
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path
 from typing import Literal
@@ -34,6 +35,7 @@ class Scheme:
     group_size: int | None = None  # of 4-bit integers; None: a whole row
     reordered: bool = False  # a tensor says which group each input is in
     others: tuple["Scheme", ...] = ()  # for the modules that this one leaves
+    only: tuple[str, ...] = field(default=EVERY_MODULE, compare=False)  # modules outside these are ignored too
 
     @property
     def has_groups(self) -> bool:
@@ -43,11 +45,13 @@ class Scheme:
     def kinds(self) -> list[str]:
         return sorted({each.kind for each in (self, *self.others)})
 
+    def names(self, module: str) -> bool:
+        return _any_match(self.targets, module)
+
     def find(self, module: str) -> "Scheme | None":
-        """A multimodal checkpoint's patterns name the module inside its language model."""
-        names = {module, f"language_model.{module}", module.replace("model.", "model.language_model.", 1)}
-        found = (each for each in (self, *self.others) if _any_match(each.targets, names))
-        return None if _any_match(self.ignored, names) else next(found, None)
+        """As the config's lists have it. Where the weights are at hand, `detection.py` knows better."""
+        found = (each for each in (self, *self.others) if each.names(module))
+        return next(found, None) if _any_match(self.only, module) and not _any_match(self.ignored, module) else None
 
     def format(self, module: str, width: int) -> WeightFormat:
         if not self.has_groups:
@@ -108,23 +112,45 @@ def _read_gptq(config: Fields) -> list[Scheme]:
     layout = config.text("checkpoint_format", config.text("format", "gptq"))
     if layout not in ("gptq", "gptq_v2") or config.flag("is_marlin_format"):
         raise _refusal(f"gptq in the {'marlin' if layout == 'gptq' else layout} layout")
-    scheme = _packed_integers(config, "gptq" if layout == "gptq" else "gptq_v2")
-    exceptions = config.child("dynamic").values
-    if not all(key.startswith("-:") for key in exceptions):
-        raise _refusal("gptq with dynamic settings")
-    left_out = tuple(_pattern(config, "dynamic", key.replace("-:", "re:", 1)) for key in exceptions)
-    return [replace(scheme, ignored=scheme.ignored + left_out, reordered=config.flag("desc_act"))]
+    kind: Kind = "gptq" if layout == "gptq" else "gptq_v2"
+
+    def read(settings: Fields) -> Scheme:
+        return replace(_packed_integers(settings, kind), reordered=settings.flag("desc_act"))
+
+    dynamic = config.child("dynamic")
+    patterns = {key: _pattern(config, "dynamic", re.sub(r"^([-+]:)?", "re:", key)) for key in dynamic.values}
+    exceptions = {pattern: None if key.startswith("-:") else dynamic.child(key) for key, pattern in patterns.items()}
+    first, *others = _with_exceptions(config, exceptions, read)
+    key = "modules_in_block_to_quantize"
+    only = tuple(_pattern(config, key, str(name)) for names in config.items(key, list) for name in names)
+    return [replace(first, only=only or EVERY_MODULE), *others]
 
 
 def _read_auto_round(config: Fields) -> list[Scheme]:
-    layout, exceptions = config.text("packing_format", "auto_round:auto_gptq"), config.child("extra_config")
-    if config.text("data_type", "int") != "int" or any(
-        exceptions.child(name).integer("bits", 4) < 16 for name in exceptions.values
-    ):
-        raise _refusal("auto-round with floats or mixed settings")
-    scheme = _packed_integers(config, "awq" if "awq" in layout else "gptq" if "auto_gptq" in layout else "gptq_v2")
-    left_out = tuple(_pattern(config, "extra_config", f"re:{name}$") for name in exceptions.values)
-    return [replace(scheme, ignored=scheme.ignored + left_out)]
+    layout, extra = config.text("packing_format", "auto_round:auto_gptq"), config.child("extra_config")
+    kind: Kind = "awq" if "awq" in layout else "gptq" if "auto_gptq" in layout else "gptq_v2"
+
+    def read(settings: Fields) -> Scheme:
+        if settings.text("data_type", "int") != "int":
+            raise _refusal("auto-round with floats")
+        return _packed_integers(settings, kind)
+
+    entries = {_pattern(config, "extra_config", f"re:{name}$"): extra.child(name) for name in extra.values}
+    exceptions = {pattern: entry if entry.integer("bits", 4) < 16 else None for pattern, entry in entries.items()}
+    return _with_exceptions(config, exceptions, read)
+
+
+def _with_exceptions(
+    config: Fields, exceptions: dict[str, Fields | None], read: Callable[[Fields], Scheme]
+) -> list[Scheme]:
+    """Each pattern has the settings that differ for its modules, or None if they are not quantized."""
+    usual, targets = read(config), dict[Scheme, list[str]]()
+    for pattern, entry in exceptions.items():
+        if entry and (scheme := read(Fields({**config.values, **entry.values}, "quantization_config."))) != usual:
+            targets.setdefault(scheme, []).append(pattern)
+    first, *others = (*(replace(scheme, targets=tuple(patterns)) for scheme, patterns in targets.items()), usual)
+    left_out = tuple(pattern for pattern, entry in exceptions.items() if entry is None)
+    return [replace(first, ignored=usual.ignored + left_out), *others]
 
 
 def _packed_integers(config: Fields, kind: Kind) -> Scheme:
@@ -209,7 +235,9 @@ def _pattern(config: Fields, key: str, entry: str) -> str:
         raise config.invalid(key, "a list of names and valid regular expressions") from None
 
 
-def _any_match(patterns: tuple[str, ...], names: set[str]) -> bool:
+def _any_match(patterns: tuple[str, ...], module: str) -> bool:
+    """A multimodal checkpoint's patterns name the module inside its language model."""
+    names = {module, f"language_model.{module}", module.replace("model.", "model.language_model.", 1)}
     return any(_compiled(pattern).match(name) for pattern in patterns for name in names)
 
 

@@ -64,6 +64,8 @@ class PackedModule:
 
     def number(self, suffix: str) -> float:
         stored = self.checkpoint.find(self.name + suffix, None)
+        if self.experts and stored.shape in ((self.experts,), (self.experts, 1)):
+            return float(stored.of_expert(self.expert).read_floats())
         return float(self.checkpoint.find(stored.name, stored.shape and (1,)).read_floats())
 
     def _find(self, suffix: str, shape: tuple[int, ...]) -> Stored:
@@ -151,7 +153,9 @@ def _in_order(groups: Groups, module: PackedModule, suffix: str) -> Groups:
     return replace(groups, codes=codes[:, order[::2]] | codes[:, order[1::2]] << 4, order=order.int())
 
 
-def read_scales(checkpoint: Checkpoint, weight: Stored, block: tuple[int, int] | None, rows: range) -> Tensor:
+def read_scales(
+    checkpoint: Checkpoint, weight: Stored, block: tuple[int, int] | None, rows: range, transposed: bool
+) -> Tensor:
     """The scales of some rows of 8-bit codes: [rows, column blocks], or [rows, 1] if they do not vary along a row."""
     names = [weight.name + suffix for suffix in SCALE_SUFFIXES]
     stored = next((checkpoint.tensors[name] for name in names if name in checkpoint.tensors), None)
@@ -162,14 +166,15 @@ def read_scales(checkpoint: Checkpoint, weight: Stored, block: tuple[int, int] |
         )
     if stored.shape and stored.shape[0] > 1:
         stored = stored.of_expert(weight.expert)
-    height, width = weight.shape
-    scales = stored.read_floats()
-    if block and stored.shape == (-(-height // block[0]), -(-width // block[1])):
-        return scales[torch.arange(rows.start, rows.stop) // block[0]]
+    height, width = weight.shape[::-1] if transposed else weight.shape
+    scales, taken = stored.read_floats(), torch.arange(rows.start, rows.stop, rows.step)
+    scales = scales.T if transposed and scales.dim() == 2 else scales
+    if block and scales.shape == (-(-height // block[0]), -(-width // block[1])):
+        return scales[taken // block[0]]
     if scales.numel() == 1:
         return scales.view(1, 1).expand(len(rows), 1)
-    if stored.shape in ((height,), (height, 1)):
-        return scales.view(height, 1)[rows.start : rows.stop]
+    if scales.shape in ((height,), (height, 1)):
+        return scales.view(height, 1)[taken]
     raise StartupError(
         f"the scales {stored.name} are shaped {list(stored.shape)}, which fits neither the whole, the rows nor the "
         f"blocks of a {height} x {width} weight; check the block size in the config's quantization_config"

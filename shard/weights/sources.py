@@ -22,10 +22,16 @@ class Rows:
     total: int
     taken: range
     transposed: bool = False  # stored as [in, out]; only then may `taken` have a step
+    either_way: bool = False  # it is transposed if its tensor's shape says so
     fallbacks: tuple["Rows", ...] = ()  # what stands in if the checkpoint lacks the module
     bias_module: str | None = None  # where the bias is, if not beside the weight
     tied: tuple[str, ...] = ()  # modules that it serves as too, so the checkpoint may hold them only as copies
     if_missing: str | None = field(default=None, compare=False)  # the remedy, where there is a likelier one than usual
+    packed: bool = field(default=False, compare=False)  # stored in 4 bits, so the whole module is read at once
+
+    @property
+    def choices(self) -> tuple["Rows", ...]:
+        return self, *self.fallbacks
 
     def of_expert(self, expert: int) -> str:
         return self.module.format(expert=expert)

@@ -44,10 +44,10 @@ def octets(codes):
     return (codes[..., ::2] + 16 * codes[..., 1::2]).to(torch.uint8)
 
 
-def random_integers(form, name, rows, inputs):
+def random_integers(form, name, rows, inputs, size=None):
     """The module's tensors, by their suffix, and the matrix that they stand for."""
     config = CONFIGS[form]
-    size = config.get("group_size") or config["config_groups"]["g"]["weights"]["group_size"]
+    size = size or config.get("group_size") or config["config_groups"]["g"]["weights"]["group_size"]
     groups = torch.arange(inputs) // (inputs if size < 0 else size)
     if "act-order" in form:  # the projections of one input share their order
         groups = groups[integers(name.rpartition(".")[0], inputs).argsort(stable=True)]
@@ -92,6 +92,14 @@ def random_bytes(form, name, rows, inputs):
         (128 + integers(f"{name} scales", rows, 1)) / 2**18,
     )
     return {"weight": codes, "weight_scale": scales}, codes * scales
+
+
+def random_fp8(form, name, rows, inputs):
+    grid = (-(-rows // 128), -(-inputs // 128)) if "blocks" in form else (rows, 1) if "rows" in form else (1, 1)
+    codes, scales = (integers(name, rows, inputs) - 128).to(torch.float8_e4m3fn), (128 + integers(name, *grid)) / 2**18
+    spread = scales.repeat_interleave(128, 0).repeat_interleave(128, 1)[:rows, :inputs] if "blocks" in form else scales
+    suffix = "weight_scale_inv" if form.endswith(("blocks", "inv")) else "weight_scale"
+    return {"weight": codes, suffix: scales.view(()) if "tensor" in form else scales}, codes.float() * spread
 
 
 def publish(folder, form):

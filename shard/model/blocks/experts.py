@@ -23,8 +23,9 @@ class ExpertNames:
     router: Name = "mlp.gate"
     gate_up: Name = "mlp.experts.gate_up_proj"  # these two hold all experts, in three dimensions
     down: Name = "mlp.experts.down_proj"
-    apart: MlpNames | None = None  # where a checkpoint may store each `{expert}` instead
+    apart: MlpNames | None = None  # where the family's own checkpoints store each `{expert}` instead
     transposed: bool = False  # matrices are [in, out], and the gate's outputs alternate with up's
+    either_way: bool = False  # the two that hold all experts may be [in, out], which their shape tells
     ranking_bias: str = "mlp.gate.e_score_correction_bias"
     expert_scales: str = "router.per_expert_scale"
     shared_gate: str = "mlp.shared_expert_gate"
@@ -144,18 +145,26 @@ class NormedExperts(SharedExpert):
 
 
 def _expert_rows(spec: ExpertsSpec, b: Builder, inner: range, hidden: range) -> list[Rows]:
-    """Of gate, up and down."""
-    names, halves = spec.names, [scaled(inner, 1, first) for first in (0, spec.width)]
-    if names.transposed:
-        halves = [range(2 * inner.start + half, 2 * inner.stop, 2) for half in (0, 1)]
-    together = [
-        *(b.rows(names.gate_up, 2 * spec.width, half) for half in halves),
-        b.rows(names.down, b.hidden_size, hidden),
-    ]
-    if not (apart := names.apart):
-        return together
-    parts = [(apart.gate, spec.width, inner), (apart.up, spec.width, inner), (apart.down, b.hidden_size, hidden)]
-    return [
-        replace(b.rows(f"{apart.module}.{name}", total, taken), fallbacks=(fallback,))
-        for (name, total, taken), fallback in zip(parts, together, strict=True)
-    ]
+    """Of gate, up and down, each in every layout that a checkpoint may have."""
+    names, plain = spec.names, replace(b, transposed=False)
+
+    def fused(b: Builder, gate_up: Name, down: Name) -> list[Rows]:
+        halves = [scaled(inner, 1, first) for first in (0, spec.width)]
+        if b.transposed:
+            halves = [range(2 * inner.start + half, 2 * inner.stop, 2) for half in (0, 1)]
+        return [*(b.rows(gate_up, 2 * spec.width, half) for half in halves), b.rows(down, b.hidden_size, hidden)]
+
+    def apart(mlp: MlpNames) -> list[Rows]:
+        parts = [(mlp.gate, spec.width, inner), (mlp.up, spec.width, inner), (mlp.down, b.hidden_size, hidden)]
+        return [plain.rows(f"{mlp.module}.{name}", total, taken) for name, total, taken in parts]
+
+    together = [replace(rows, either_way=names.either_way) for rows in fused(b, names.gate_up, names.down)]
+    layouts = [apart(names.apart), together] if names.apart else [together]
+    # Quantizers work on linear layers, so they give each expert its own, in any family.
+    stacks = [each.module.removeprefix(b.prefix).rpartition(".")[0] for each in together[0].choices]
+    for module in (f"{stack}.{{expert}}" for stack in (*stacks, "moe.experts") if stack.endswith("experts")):
+        layouts.append(apart(MlpNames(module)))
+        if not names.transposed:
+            layouts.append(fused(plain, f"{module}.gate_up_proj", f"{module}.down_proj"))
+    choices = ([each for rows in part for each in rows.choices] for part in zip(*layouts, strict=True))
+    return [replace(first, fallbacks=tuple(others)) for first, *others in choices]

@@ -1,0 +1,54 @@
+"""Which modules are quantized, and how. The tensors say so: a config's lists are often incomplete, or use other names.
+
+The config adds what the tensors cannot show, such as the order of the codes in a word.
+"""
+
+from contextlib import suppress
+from pathlib import Path
+
+from lockstep.proto.runtime.errors import StartupError
+from lockstep.shard.weights.checkpoint import Checkpoint, unwrapped
+from lockstep.shard.weights.published import Kind, Scheme
+from lockstep.shard.weights.readers import PACKED_SUFFIXES
+
+WEIGHT_SUFFIXES = (*PACKED_SUFFIXES, ".weight", "")  # a tensor of all experts may be bare
+_BYTE_KINDS: dict[str, Kind] = {"F8_E4M3": "fp8", "I8": "int8"}
+
+
+def stored_scheme(checkpoint: Checkpoint, published: Scheme, module: str) -> Scheme | None:
+    """The one of the config's schemes that the module's tensors are in."""
+    for kind in _possible_kinds(checkpoint, module):
+        if fitting := [each for each in (published, *published.others) if each.kind == kind]:
+            return fitting[0] if len(fitting) == 1 else next((e for e in fitting if e.names(module)), fitting[0])
+    return None
+
+
+def stored_schemes(folder: Path, published: Scheme) -> dict[str, Scheme | None]:
+    """For each module, without its wrappers. It is empty for a plan that is made before the weights are there."""
+    with suppress(StartupError), Checkpoint(folder) as checkpoint:  # loading reports what is wrong with them
+        modules = {
+            name.removesuffix(end)
+            for name in checkpoint.tensors
+            for end in WEIGHT_SUFFIXES
+            if name.endswith(end) and (end or len(checkpoint.tensors[name].shape) == 3)
+        }
+        return {unwrapped(module): stored_scheme(checkpoint, published, module) for module in modules}
+    return {}
+
+
+def _possible_kinds(checkpoint: Checkpoint, module: str) -> tuple[Kind, ...]:
+    end, tensor = next(((end, found) for end in WEIGHT_SUFFIXES if (found := checkpoint.get(module + end))), ("", None))
+    match end, tensor and tensor.dtype_name:
+        case ".qweight", _:
+            return "awq", "gptq", "gptq_v2"
+        case "_blocks", _:
+            return ("mxfp4",)
+        case ".weight_scale_2", _:
+            return ("nvfp4",)
+        case ".weight_packed", "U8":
+            return ("nvfp4",) if checkpoint.get(f"{module}.weight_global_scale") else ("mxfp4", "nvfp4")
+        case ".weight_packed", _:
+            return ("w4a16",)
+        case _, str(dtype_name) if dtype_name in _BYTE_KINDS:
+            return (_BYTE_KINDS[dtype_name],)
+    return ()
