@@ -75,8 +75,16 @@ def sampling_record(
     """A checked request's sampling as the shards get it, with every value inside what its 32 bits hold."""
     asked = request.sampling
     end_ids = {token for token in eos_ids | request.stop_ids if token < vocab_size} if asked.min_tokens else set()
-    if len(end_ids | dict(asked.logit_bias).keys()) > MAX_LOGIT_BIASES:
-        most = MAX_LOGIT_BIASES - len(eos_ids)
+    # The model's makers forbid these. A finite bias still leaves a token to pick where a grammar allows no other.
+    suppressed = {
+        token: -100.0 for token in settings.sampling_defaults.get("suppress_tokens", ()) if token < vocab_size
+    }
+    biases = suppressed | dict(asked.logit_bias)
+    if len(biases) > MAX_LOGIT_BIASES:
+        most = MAX_LOGIT_BIASES - len(suppressed)
+        raise InvalidField(f"`logit_bias` supports up to {most} tokens beside the model's `suppress_tokens`")
+    if len(end_ids | biases.keys()) > MAX_LOGIT_BIASES:
+        most = MAX_LOGIT_BIASES - len(eos_ids) - len(suppressed)
         raise InvalidField(f"with `min_tokens`, `logit_bias` supports up to {most} tokens, less any `stop_token_ids`")
     fitted: dict[str, Any] = {name: limits.fitted(getattr(asked, name)) for name, limits in RANGES.items()}
     fitted["top_k"] = asked.top_k if asked.top_k < vocab_size else 0
@@ -88,7 +96,7 @@ def sampling_record(
         prompt_length=prompt_length,
         watermark_gamma=settings.watermark_gamma if request.watermark else 0.0,
         watermark_delta=settings.watermark_delta if request.watermark else 0.0,
-        logit_bias=tuple(dict(asked.logit_bias).items()),
+        logit_bias=tuple(biases.items()),
     )
 
 
