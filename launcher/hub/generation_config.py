@@ -3,7 +3,7 @@
 from typing import Any
 
 from lockstep.proto.runtime.errors import StartupError
-from lockstep.proto.sampling import RANGES
+from lockstep.proto.sampling import MAX_LOGIT_BIASES, RANGES
 from lockstep.proto.source import open_source
 
 _NAMES = ("temperature", "top_k", "top_p", "typical_p", "min_p", "repetition_penalty")
@@ -21,4 +21,12 @@ def sampling_defaults(folder: str) -> dict[str, Any]:
         is_number = type(value) is int or (type(value) is float and name != "top_k")
         if problem := RANGES[name].problem(name, value) if is_number else f"`{name}` has the wrong type":
             raise StartupError(f"{path}: {problem}, not {value!r}; mend it, or pass --generation-config none")
-    return defaults
+    if not (suppressed := config.get("suppress_tokens")):
+        return defaults
+    is_ids = isinstance(suppressed, list) and all(type(token) is int and token >= 0 for token in suppressed)
+    if not is_ids or len(suppressed) > MAX_LOGIT_BIASES:
+        raise StartupError(
+            f"{path}: `suppress_tokens` must be a list of at most {MAX_LOGIT_BIASES} token ids; "
+            "mend it, or pass --generation-config none"
+        )
+    return defaults | {"suppress_tokens": sorted(set(suppressed))}
