@@ -15,7 +15,7 @@ from lockstep.proto.settings import ModelSettings
 from lockstep.proto.source import open_source
 from lockstep.shard.config_fields import Fields, with_overrides
 from lockstep.shard.model.families.reading import FULL, SLIDING, Config
-from lockstep.shard.model.families.table import FAMILIES, MULTIMODAL, REFUSALS
+from lockstep.shard.model.families.table import FAMILIES, MULTIMODAL, ONCE_FLAT, REFUSALS
 from lockstep.shard.model.rope import ORIGINAL
 from lockstep.shard.model.spec import ModelSpec
 from lockstep.shard.model.tying import with_stored_head
@@ -113,7 +113,12 @@ def _text_config(stored: dict[str, Any]) -> dict[str, Any]:
     if not isinstance(kind, str) or kind not in MULTIMODAL:
         return outer
     shared = {key: outer[key] for key in (*OWN_KEYS, "tie_word_embeddings") if outer.get(key) is not None}
-    return {"model_type": MULTIMODAL[kind]} | respelled(Fields(stored).child("text_config").values) | shared
+    text = respelled(Fields(stored).child("text_config").values or (stored if kind in ONCE_FLAT else {}))
+    if text.get("model_type") in (None, kind):
+        text["model_type"] = MULTIMODAL[kind]
+    if kind in ONCE_FLAT and text.get("tie_word_embeddings"):  # transformers 4 saved it there, and false at the top
+        shared.pop("tie_word_embeddings", None)
+    return text | shared
 
 
 def _one_spelling(key: str) -> str:

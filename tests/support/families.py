@@ -34,6 +34,9 @@ GEMMA4 = WINDOWS | {"head_dim": 16, "global_head_dim": 32, "vocab_size_per_layer
 GRANITE = {"embedding_multiplier": 3.0, "logits_scaling": 1.5, "residual_multiplier": 0.6, "attention_multiplier": 0.2}
 GRANITE_SHARED = GROUPED | GRANITE | {"num_local_experts": 4, "num_experts_per_tok": 2, "shared_intermediate_size": 56}
 GRANITE4 = GRANITE_SHARED | {"layer_types": ["attention"] * 2, "mamba_n_heads": 8}
+QWEN3_VL = GROUPED | {"head_dim": 24, "rope_scaling": {"rope_type": "default", "mrope_section": [4, 4, 4]}}
+QWEN_TOWER = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 96}
+QWEN_TOWER |= {"patch_size": 2, "num_position_embeddings": 4, "deepstack_visual_indexes": []}
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32, "rope_theta": 1e4}
 LONGROPE = {
     "max_position_embeddings": 256,
@@ -58,6 +61,8 @@ MODELS = {
     | {"hidden_size_per_layer_input": 0, "attention_k_eq_v": True, "num_global_key_value_heads": 1}
     # At a width of 40, two experts' logits for one golden token are 4e-5 apart, and rounding picks between them.
     | {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 56},
+    "gemma4_unified_text": WINDOWS
+    | {"head_dim": 16, "global_head_dim": 32, "attention_k_eq_v": True, "num_global_key_value_heads": 1},
     "phi3": GROUPED | LONGROPE | {"sliding_window": 20},
     "granite": GROUPED | GRANITE,
     "granitemoe": GROUPED | GRANITE | {"num_local_experts": 4, "num_experts_per_tok": 2},
@@ -73,6 +78,9 @@ MODELS = {
     "glm4_moe": GROUPED | EXPERTS | {"n_routed_experts": 5, "routed_scaling_factor": 2.5, "use_qk_norm": True},
     "gpt_oss": WINDOWS | {"head_dim": 24, "num_local_experts": 4, "num_experts_per_tok": 2},
     "qwen2_moe": SHARED | {"use_sliding_window": True, "sliding_window": 20},
+    "qwen2_5_vl_text": GROUPED | {"rope_scaling": {"type": "mrope", "mrope_section": [2, 3, 3]}},
+    "qwen3_vl_text": QWEN3_VL,
+    "qwen3_vl_moe_text": QWEN3_VL | EXPERTS | {"num_experts": 4},
     "qwen3_5_text": HYBRID,
     "qwen3_5_moe_text": HYBRID | SHARED | {"layer_types": [FULL, LINEAR]},
     "qwen3_next": HYBRID | SHARED,
@@ -110,9 +118,14 @@ def tiny_config(name, **changes):
 
 
 def write_family(folder, name, **changes):
-    from transformers import AutoModelForCausalLM
+    from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
-    return write_saved(folder, AutoModelForCausalLM.from_config(tiny_config(name, **changes)))
+    config = tiny_config(name, **changes)
+    if type(config) in MODEL_FOR_CAUSAL_LM_MAPPING:
+        return write_saved(folder, AutoModelForCausalLM.from_config(config))
+    # Qwen-VL's text has a head only beside a tower.
+    whole = AutoConfig.for_model(config.model_type.removesuffix("_text"), text_config=config, vision_config=QWEN_TOWER)
+    return write_saved(folder, AutoModelForImageTextToText.from_config(whole))
 
 
 def write_saved(folder, model):

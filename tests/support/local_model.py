@@ -1,5 +1,6 @@
 """The model on the CPU kernels inside the test's own process, with ranks as threads, and transformers as its oracle."""
 
+import re
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -19,6 +20,7 @@ from lockstep.shard.model.weights import load_weights
 
 PADDING_ROWS = 3
 LOGIT_ROWS = 32
+TOWER = re.compile("vision|visual|audio|multi_modal")  # text passes through none of these tensors
 
 
 def read_config(folder, max_total_tokens=None, arithmetic="float", **settings):
@@ -45,12 +47,15 @@ def our_logits(folder, ids, shards=1, backend=CpuOps, kv_dtype=torch.float32, **
 
 
 def their_model(folder):
-    from transformers import AutoModelForCausalLM
+    from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
-    model, report = AutoModelForCausalLM.from_pretrained(
+    loader = (
+        AutoModelForImageTextToText if "vision_config" in AutoConfig.from_pretrained(folder) else AutoModelForCausalLM
+    )
+    model, report = loader.from_pretrained(
         folder, dtype=torch.float32, attn_implementation="eager", output_loading_info=True
     )
-    assert not report["missing_keys"] and not report["unexpected_keys"]
+    assert not [name for name in (*report["missing_keys"], *report["unexpected_keys"]) if not TOWER.search(name)]
     return model
 
 

@@ -37,15 +37,21 @@ def gemma3(c: Config) -> ModelSpec:
 
 
 def gemma4(c: Config) -> ModelSpec:
-    width = c.integer("hidden_size_per_layer_input", 0, minimum=0)
+    return _gemma4(c, c.integer("hidden_size_per_layer_input", 0, minimum=0), c.flag("enable_moe_block"))
+
+
+def gemma4_unified(c: Config) -> ModelSpec:
+    return _gemma4(c, width=0, has_experts=False)
+
+
+def _gemma4(c: Config, width: int, has_experts: bool) -> ModelSpec:
+    """`width` is that of the per-layer embeddings."""
 
     def layer(c: Config) -> LayerSpec:
-        mixer, activation = (
-            _gemma4_attention(c),
-            c.activation("hidden_activation", gated=False) if width else Activation.NONE,
-        )
+        mixer = _gemma4_attention(c)
+        activation = c.activation("hidden_activation", gated=False) if width else Activation.NONE
         dense = _mlp(c, 2 if c.flag("use_double_wide_mlp") and mixer.kv_from is not None else 1)
-        feed_forward = _gemma4_experts(c, dense) if c.flag("enable_moe_block") else dense
+        feed_forward = _gemma4_experts(c, dense) if has_experts else dense
         return GatedLayerSpec(mixer, feed_forward, NAMES, norms="both", width=width, activation=activation)
 
     spec = replace(_capped(c, layer), norm=NormSpec(c.number("rms_norm_eps")))

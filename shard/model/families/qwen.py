@@ -38,6 +38,17 @@ def qwen3_moe(c: Config) -> ModelSpec:
     return model(c, layer)
 
 
+def qwen3_vl(c: Config) -> ModelSpec:
+    """A text token has the same position on all three axes of its rope, which is then the usual one."""
+    return model(c, lambda c: LayerSpec(_normed(c, window=None), mlp(c)))
+
+
+def qwen3_vl_moe(c: Config) -> ModelSpec:
+    routed = _routed(c, normalize=True)
+    routed = replace(routed, names=replace(routed.names, either_way=True))
+    return model(c, lambda c: LayerSpec(_normed(c, window=None), routed if _is_sparse(c) else mlp(c)))
+
+
 def qwen3_5(c: Config, feed_forward: Callable[[Config], FeedForwardSpec] = mlp, by_key_head: bool = False) -> ModelSpec:
     def layer(c: Config) -> LayerSpec:
         if c.is_recurrent("linear_attention"):

@@ -12,9 +12,9 @@ _READERS: list[Callable[[Config], ModelSpec]] = [
     *(granite.granite, granite.granitemoe, granite.granitemoeshared, granite.granitemoehybrid),
     *(llama.olmo2, llama.olmo3, llama.phi3, llama.glm4, llama.gpt_oss, llama.cohere, llama.cohere2),
     *(qwen.qwen2, qwen.qwen2_moe, qwen.qwen3, qwen.qwen3_moe, qwen.qwen3_5, qwen.qwen3_5_moe, qwen.qwen3_next),
-    qwen.glm4_moe,
+    *(qwen.qwen3_vl, qwen.qwen3_vl_moe, qwen.glm4_moe),
     lfm.lfm2,
-    *(gemma.gemma, gemma.gemma2, gemma.gemma3, gemma.gemma4),
+    *(gemma.gemma, gemma.gemma2, gemma.gemma3, gemma.gemma4, gemma.gemma4_unified),
     *(
         gpt.gpt2,
         gpt.gpt_bigcode,
@@ -28,10 +28,16 @@ _READERS: list[Callable[[Config], ModelSpec]] = [
         gpt.mpt,
     ),
 ]
-FAMILIES = {reader.__name__: reader for reader in _READERS} | {"ministral": llama.mistral}
+FAMILIES = {reader.__name__: reader for reader in _READERS}
+FAMILIES |= {"ministral": llama.mistral, "qwen2_vl": qwen.qwen2, "qwen2_5_vl": qwen.qwen2}
 
+# These were published with the language model's keys at the top of the config, and are saved with a `text_config`.
+ONCE_FLAT = ("qwen2_vl", "qwen2_5_vl")
 # The types that wrap a language model, and the type of their `text_config` if it names none.
-MULTIMODAL = {"mistral3": "mistral"} | {name: f"{name}_text" for name in ("gemma3", "gemma4", "qwen3_5", "qwen3_5_moe")}
+MULTIMODAL = {"mistral3": "mistral"} | {
+    name: f"{name}_text"
+    for name in ("gemma3", "gemma4", "gemma4_unified", "qwen3_5", "qwen3_5_moe", "qwen3_vl", "qwen3_vl_moe", *ONCE_FLAT)
+}
 
 # Why a type is refused, by a pattern that matches it or one of its config's keys.
 REFUSALS = {
