@@ -14,16 +14,21 @@ from lockstep.shard.model.spec import ModelNames, ModelSpec
 
 
 def lfm2(c: Config) -> ModelSpec:
-    c.require("conv_bias", False)
-    convolution = ConvolutionSpec(c.integer("conv_L_cache", minimum=2, maximum=MAX_TAPS))
     names = AttentionNames(output="out_proj", norms=("q_layernorm", "k_layernorm"))
     full = replace(attention(c), qk_norm="shared", names=names)
     mlp = MlpSpec(_mlp_width(c), names=MlpNames("feed_forward", gate="w1", up="w3", down="w2"))
 
     def layer(c: Config) -> LayerSpec:
-        return LayerSpec(convolution if c.is_recurrent("conv") else full, mlp, LayerNames("operator_norm", "ffn_norm"))
+        return LayerSpec(
+            _convolution(c) if c.is_recurrent("conv") else full, mlp, LayerNames("operator_norm", "ffn_norm")
+        )
 
     return replace(model(c, layer, NormSpec(c.number("norm_eps"))), names=ModelNames(norm="model.embedding_norm"))
+
+
+def _convolution(c: Config) -> ConvolutionSpec:
+    c.require("conv_bias", False)
+    return ConvolutionSpec(c.integer("conv_L_cache", minimum=2, maximum=MAX_TAPS))
 
 
 def _mlp_width(c: Config) -> int:

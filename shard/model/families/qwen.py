@@ -44,9 +44,11 @@ def qwen3_vl(c: Config) -> ModelSpec:
 
 
 def qwen3_vl_moe(c: Config) -> ModelSpec:
-    routed = _routed(c, normalize=True)
-    routed = replace(routed, names=replace(routed.names, either_way=True))
-    return model(c, lambda c: LayerSpec(_normed(c, window=None), routed if _is_sparse(c) else mlp(c)))
+    def routed(c: Config) -> ExpertsSpec:
+        spec = _routed(c, normalize=True)
+        return replace(spec, names=replace(spec.names, either_way=True))
+
+    return model(c, lambda c: LayerSpec(_normed(c, window=None), routed(c) if _is_sparse(c) else mlp(c)))
 
 
 def qwen3_5(c: Config, feed_forward: Callable[[Config], FeedForwardSpec] = mlp, by_key_head: bool = False) -> ModelSpec:
@@ -73,13 +75,13 @@ def glm4_moe(c: Config) -> ModelSpec:
     def layer(c: Config) -> LayerSpec:
         if c.layer < c.integer("first_k_dense_replace", minimum=0):
             return LayerSpec(mixer, mlp(c))
+        c.require("n_group", 1)
         routed = _routed(c, c.flag("norm_topk_prob"), "n_routed_experts")
         routed = replace(routed, sigmoid=True, scale=c.number("routed_scaling_factor"))
         width = routed.width * c.integer("n_shared_experts")
         shared = MlpSpec(width, c.activation(), names=MlpNames("mlp.shared_experts"))
         return LayerSpec(mixer, SharedExpertSpec(routed, shared))
 
-    c.require("n_group", 1)
     mixer = replace(attention(c, partial_rope=True), qkv_bias=c.flag("attention_bias"))
     mixer = replace(mixer, qk_norm="shared" if c.flag("use_qk_norm") else None)
     return model(c, layer)
@@ -104,7 +106,9 @@ def _delta(c: Config, stored_by_key_head: bool) -> DeltaSpec:
 
 
 def _is_sparse(c: Config) -> bool:
-    return c.layer not in c.items("mlp_only_layers", int) and (c.layer + 1) % c.integer("decoder_sparse_step", 1) == 0
+    if not c.integer("num_experts", minimum=0) or c.layer in c.items("mlp_only_layers", int):
+        return False
+    return (c.layer + 1) % c.integer("decoder_sparse_step", 1) == 0
 
 
 def _routed(c: Config, normalize: bool, count_key: str = "num_experts") -> ExpertsSpec:

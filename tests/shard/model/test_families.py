@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from tests.support.checkpoints import edit_config, read_tensors, write_checkpoint, write_tensors
+from tests.support.families import write_family
 from tests.support.local_model import our_logits, random_ids, their_logits, their_model
 
 IDS = random_ids(70)
@@ -72,6 +73,20 @@ def test_reads_what_todays_transformers_saves(tmp_path, family):
     old = write_checkpoint(tmp_path / "old", family, vocab_size=300, rope_theta=500.0, rope_scaling=rope)
     their_model(old).bfloat16().save_pretrained(tmp_path / "new", max_shard_size="100KB")
     assert torch.equal(our_logits(tmp_path / "new", IDS), our_logits(old, IDS))
+
+
+@pytest.mark.parametrize(
+    ("name", "changes"),
+    [
+        ("lfm2", {"full_attn_idxs": [0, 1, 2], "conv_bias": True}),
+        ("glm4_moe", {"first_k_dense_replace": 2, "n_group": 5}),
+        ("qwen2_moe", {"num_experts": 0}),
+        ("granitemoeshared", {"shared_intermediate_size": 0}),
+    ],
+)
+def test_a_model_is_not_refused_for_layers_that_it_lacks(tmp_path, name, changes):
+    folder = write_family(tmp_path, name, **changes)
+    torch.testing.assert_close(our_logits(folder, IDS), their_logits(folder, IDS), atol=TOLERANCE, rtol=0)
 
 
 def test_tied_checkpoints_agree_whichever_of_the_two_tensors_they_store(tmp_path):
