@@ -4,6 +4,8 @@ import asyncio
 import datetime
 import json
 import sys
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -12,9 +14,11 @@ from lockstep.router.chat.conversation import Conversation, OfferedTool
 from lockstep.router.chat.dialect import Dialect
 from lockstep.router.chat.formats import THOUGHT_TAGS, ThoughtTags
 from lockstep.router.chat.history import explain_tools, fit_history, fit_tools
+from lockstep.router.chat.plain_schemas import with_plain_schema
+from lockstep.router.chat.probes import effort_variables
 from lockstep.router.chat.reply_grammar import reply_grammar
 from lockstep.router.chat.shape import ReplyShape, Stage
-from lockstep.router.errors import ToolError
+from lockstep.router.errors import TemplateError, ToolError
 from lockstep.router.requests.request import Request
 from lockstep.router.requests.ticket import Ticket
 from lockstep.router.requests.turns import Turns
@@ -66,10 +70,25 @@ class Prompter:
 
     async def _render(self, conversation: Conversation, day: datetime.date) -> tuple[Prompt, str | None]:
         """With the text of the final message, if the reply continues that."""
-        tools, variables = fit_tools(conversation.tools, self.dialect), _template_variables(conversation)
+        tools = fit_tools(conversation.tools, self.dialect)
+        try:
+            return await self._render_with(tools, conversation, day)
+        except TemplateError:
+            # Templates index into schemas in more ways than probes could cover.
+            if tools:
+                plain = await asyncio.to_thread(lambda: list(map(with_plain_schema, tools)))
+                with suppress(TemplateError):
+                    return await self._render_with(plain, conversation, day)
+            raise
+
+    async def _render_with(
+        self, tools: Sequence[OfferedTool], conversation: Conversation, day: datetime.date
+    ) -> tuple[Prompt, str | None]:
+        variables = _template_variables(conversation, self.dialect)
         offered = [tool.for_template() for tool in tools]
         check_unmarked([conversation.messages, offered, conversation.tool_prompt, variables])
-        messages = fit_history(conversation.messages, self.dialect, with_tools=bool(tools))
+        opens_turn = variables.get("add_generation_prompt", not variables.get("continue_final_message"))
+        messages = fit_history(conversation.messages, self.dialect, bool(tools), bool(opens_turn))
         if tools and messages:
             if self.dialect.needs_lesson:
                 messages[0] = explain_tools(messages[0], tools, self.dialect)
@@ -94,11 +113,14 @@ def _callable_tools(conversation: Conversation) -> tuple[OfferedTool, ...]:
     return tuple(tool for tool in conversation.tools if tool.name in allowed)
 
 
-def _template_variables(conversation: Conversation) -> dict[str, Any]:
+def _template_variables(conversation: Conversation, dialect: Dialect) -> dict[str, Any]:
     variables: dict[str, Any] = {}
     if effort := conversation.reasoning_effort:
-        # Templates disagree on the switch's name.
-        variables = {"reasoning_effort": effort, **dict.fromkeys(("enable_thinking", "thinking"), effort != "none")}
+        variables = effort_variables(effort)
+        if nearest := dialect.nearest_effort(effort):
+            variables["reasoning_effort"] = nearest
+        else:
+            del variables["reasoning_effort"]
     return {**variables, **(conversation.template_variables or {})}
 
 

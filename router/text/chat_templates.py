@@ -51,7 +51,7 @@ class ChatTemplates:
         A control token in the arguments is text, unless `control.mark` has marked it. The template's clock stands at
         the start of `day`, in UTC.
         """
-        options = dict(options or {})
+        sent_options, options = options, dict(options or {})
         _check(messages, tools, options)
         source = self.source(with_tools=bool(tools))
         if not source:
@@ -70,6 +70,10 @@ class ChatTemplates:
             prompt = await self._renderers.render(source, variables, day or today())
         except Refused as refusal:
             raise TemplateError(str(refusal)) from None
+        if continued and last["content"] and _END_MARK not in prompt:
+            # Some templates strip a thought, and with one that is still open all that follows.
+            begun = await self.render([*messages[:-1], {**last, "content": ""}], tools, sent_options, day)
+            return self.control.extended(begun, last["content"])
         return _cut_at_mark(prompt) if continued else prompt
 
     def close(self) -> None:

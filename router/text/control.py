@@ -9,6 +9,7 @@ import json
 import re
 from array import array
 from collections.abc import Collection, Iterable, Mapping
+from itertools import accumulate
 from typing import Any, Self
 
 from lockstep.router.errors import InvalidRequest
@@ -66,6 +67,12 @@ class ControlTokens:
             parts.append(MARK + token if token else own[position])
             position += len(token) or 1
         return "".join(parts)
+
+    def extended(self, prompt: Prompt, marked: str) -> Prompt:
+        first, *pieces = marked.split(MARK)
+        starts = list(accumulate(map(len, pieces), initial=len(prompt) + len(first)))[:-1]
+        stops = [start + len(self.at(piece, 0)) for start, piece in zip(starts, pieces, strict=True)]
+        return Prompt("".join((prompt, first, *pieces)), [*prompt.starts, *starts], [*prompt.stops, *stops])
 
 
 def find_control_tokens(added: Mapping[str, bool], templates: Collection[str]) -> ControlTokens:

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from typing import Any, Self
+from typing import Self
 
-from pydantic import AliasChoices, BeforeValidator, Field, model_validator
+from pydantic import AliasChoices, Field, model_validator
 
 from lockstep.router.api.common.sampling import Name
 from lockstep.router.api.common.unreadable import UnreadablePart
@@ -12,17 +12,6 @@ from lockstep.router.chat.conversation import OfferedTool
 from lockstep.router.chat.messages import Call, Content, Message, join_roles, joined, plain
 from lockstep.router.errors import InvalidRequest, RequestError
 from lockstep.router.http.bodies import Body, JsonObject, optional, parse_json
-
-_MEDIA = ("image", "image_url", "input_image", "audio_url", "input_audio", "video_url", "file", "input_file")
-
-
-def _refuse_media(part: Any) -> Any:
-    if isinstance(part, dict) and part.get("type") in _MEDIA:
-        raise ValueError("only text parts are supported; images, audio and files are not served yet")
-    return part
-
-
-NO_MEDIA = BeforeValidator(_refuse_media)  # annotates the parts of every API
 
 
 class TextOrRefusal(Body):

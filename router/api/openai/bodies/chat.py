@@ -35,7 +35,7 @@ class ToolCall(Body):
 
 
 class Message(Body):
-    role: str = Field(description="`system`, `user`, `assistant` or `tool`. `developer` is read as `system`.")
+    role: str = Field(description="`system` or `developer`, `user`, `assistant`, and `tool` or `function`.")
     content: str | Parts | None = optional("Only an assistant's message may leave it out.")
     refusal: str | None = optional("Stands in for an empty `content`.")
     name: str | None = optional("Of the speaker or the tool, for templates that show it.")
@@ -46,7 +46,7 @@ class Message(Body):
     tool_call_id: str | int | None = optional("The call that a tool's message answers.")
 
     def to_message(self) -> ChatMessage:
-        if self.content is None and self.role != "assistant":
+        if self.content is None and self.role not in ("assistant", "function"):
             raise ValueError("`content` is required, except in an assistant's message")
         thought = self.reasoning_content
         if not thought and self.reasoning and isinstance(self.reasoning, str):
@@ -55,7 +55,8 @@ class Message(Body):
         calls = [earlier_call(each.id, each.function.name, each.function.arguments) for each in sent] if sent else ()
         call_id = None if self.tool_call_id is None else str(self.tool_call_id)
         content = as_content(self.content or self.refusal)
-        return ChatMessage(as_role(self.role), content, thought, tuple(calls), self.name, call_id)
+        role = "tool" if self.role == "function" else as_role(self.role)
+        return ChatMessage(role, content, thought, tuple(calls), self.name, call_id)
 
 
 class Tool(Body):
