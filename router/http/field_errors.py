@@ -25,14 +25,17 @@ def describe(error: ValidationError, data: Any) -> str:
     found = error.errors(include_url=False, include_input=False, include_context=False)[:_MOST_READ]
     other_types = [each["loc"][:-1] for each in found if each["type"] == "literal_error" and "type" in each["loc"][-1:]]
 
-    def rank(problem: _Problem) -> tuple[bool, int]:
+    problems = [_locate(each, data) for each in found]
+
+    def rank(problem: _Problem) -> tuple[bool, bool, int]:
         """Of a union's branches, the client meant the one whose `type` it gave, or else the one that got deepest."""
         of_other_type = any(problem.location[: len(each)] == each for each in other_types)
-        return of_other_type, -problem.path.count(".") - problem.path.count("[")
+        is_outside = any(each.path.startswith(f"{problem.path}[") for each in problems)  # a string, for a list
+        return is_outside, of_other_type, -problem.path.count(".") - problem.path.count("[")
 
     meant: dict[Location, int | str] = {}
     messages: dict[str, str] = {}
-    for problem in sorted((_locate(each, data) for each in found), key=rank):
+    for problem in sorted(problems, key=rank):
         earlier = messages.get(problem.path, "")
         if earlier.startswith(_SHOULD_BE) and problem.message.startswith(_SHOULD_BE):
             if (wanted := problem.message.removeprefix(_SHOULD_BE)) not in earlier:
