@@ -32,8 +32,10 @@ PIECE_BYTES = 1 << 19  # read at once: few enough to be checked or hashed from t
 MAX_HASHING_THREADS = 8
 # How a tensor's name starts depends on what saved it: a bare model, one with a head, a multimodal one, or PEFT.
 WRAPPERS = re.compile(r"((model|base_model|language_model|transformer|gpt_neox)\.)*")
-TOWERS = ("vision_tower.", "visual.", "audio_tower.", "multi_modal_projector.", "embed_vision.", "embed_audio.")
-TOWERS += ("vision_embedder.",)
+TOWERS = (
+    *("vision_tower.", "visual.", "vision_embedder.", "audio_tower."),
+    *("multi_modal_projector.", "embed_vision.", "embed_audio."),
+)
 
 
 @dataclass(frozen=True)
