@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from typing import Annotated, Any, Literal
 
-from pydantic import Discriminator, Field, Tag
+from pydantic import BeforeValidator, Discriminator, Field, Tag
 
 from lockstep.router.api.common.content import TextOrRefusal, as_content, as_role, earlier_call
 from lockstep.router.api.common.unreadable import BY_READABILITY, READABLE, Unreadable
@@ -13,6 +13,7 @@ from lockstep.router.api.responses.updates import AddedTools, ConfigurationUpdat
 from lockstep.router.chat.messages import Call, Message, said
 from lockstep.router.http.bodies import Body, Items, JsonObject, optional
 
+_ENCRYPTED = "gAAAAA"  # how a Fernet token begins
 _COMPACTED = "[Left out: a summary of the earlier conversation, which this model cannot read.]"
 
 
@@ -60,9 +61,20 @@ class InputCallOutput(Body):
     output: str | Parts | None = optional("Text.")
 
 
+def _as_written(parts: Any) -> Any:
+    """Codex takes the task that a model gave to another agent for encrypted, as it is only if OpenAI wrote it."""
+    if not isinstance(parts, list):
+        return parts
+    texts = (part.get("encrypted_content") if isinstance(part, dict) else None for part in parts)
+    return [
+        {"type": "input_text", "text": text} if isinstance(text, str) and not text.startswith(_ENCRYPTED) else part
+        for part, text in zip(parts, texts, strict=True)
+    ]
+
+
 class AgentMessage(Body):
     type: Literal["agent_message"] = Field(description="From another of Codex's agents. Read as the user's.")
-    content: str | Parts = Field(description="Text.")
+    content: Annotated[str | Parts, BeforeValidator(_as_written)] = Field(description="Text.")
 
 
 class Compaction(Body):

@@ -43,7 +43,7 @@ def checked(server, body):
     if body.get("stream"):
         *frames, done, _ = reply.content.decode().split("\n\n")
         assert done == "data: [DONE]"
-        for number, frame in enumerate(frame for frame in frames if frame != ":"):
+        for number, frame in enumerate(frames):
             name, data = frame.split("\n")
             event = json.loads(data.removeprefix("data: "))
             assert (name, event["sequence_number"]) == (f"event: {event['type']}", number)
@@ -207,6 +207,16 @@ def test_no_item_or_part_of_a_history_ends_a_conversation(tiny):
     reply = tiny.post("/v1/responses", {"input": items, "max_output_tokens": 1})
     assert (reply.status_code, reply.headers["x-ignored-fields"]) == (200, "input[0], input[3], input[4]")
     assert not same_prompt(tiny, {"input": items}, {"input": items[1:]})  # the model is told of the summary
+
+
+def test_an_agent_reads_the_task_that_another_gave_it(tiny):
+    def task(text):
+        return {
+            "input": [{"type": "agent_message", "content": [{"type": "encrypted_content", "encrypted_content": text}]}]
+        }
+
+    assert same_prompt(tiny, task("Count the files."), {"input": "Count the files."})
+    assert same_prompt(tiny, task("gAAAAAB1"), task("gAAAAAB2"))
 
 
 def test_items_change_the_tools_and_the_format(tiny):
