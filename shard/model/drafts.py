@@ -1,4 +1,4 @@
-"""Which model drafts for speculative decoding: a small one of the same vocabulary, or the checkpoint's own MTP head."""
+"""Which model drafts for speculative decoding: a small one of the same tokenizer, or the checkpoint's own MTP head."""
 
 from dataclasses import replace
 
@@ -12,6 +12,7 @@ from lockstep.shard.model.heads.mtp import mtp_model
 from lockstep.shard.model.model import Blueprint
 from lockstep.shard.model.partition import Partition
 from lockstep.shard.model.spec import ModelSpec
+from lockstep.shard.weights.sources import MatrixSource, Rows, Source
 
 
 def load_draft_config(settings: ModelSettings, target: ModelSpec, resolve: Resolver, on_cpu: bool) -> ModelSpec:
@@ -25,11 +26,6 @@ def load_draft_config(settings: ModelSettings, target: ModelSpec, resolve: Resol
     draft = load_config(replace(settings, dtype=target.dtype_name), None, resolve, on_cpu)  # type: ignore[arg-type]
     if not draft.formats.published:
         draft = replace(draft, formats=replace(draft.formats, quantize="int8", integer=on_cpu))
-    if draft.vocab_size != target.vocab_size:
-        raise StartupError(
-            f"{name} has a vocabulary of {draft.vocab_size:,} tokens, and the model {target.vocab_size:,}; "
-            "choose a draft model with the same one"
-        )
     if any(cache.pool == "states" for cache in Blueprint(draft).needs.caches):
         raise StartupError(
             f"{name} has recurrent layers, which cannot draft yet; choose another, or --draft-model {MTP}"
@@ -51,4 +47,31 @@ def blueprints(
         model = Blueprint(replace(config, decoder=draft.decoder), partition, activation_dtype, kv_dtype)
         return [model, Blueprint(draft, partition, activation_dtype, kv_dtype, model)]
     model = Blueprint(config, partition, activation_dtype, kv_dtype)
-    return [model, Blueprint(draft, Partition(), activation_dtype, kv_dtype)] if draft else [model]
+    if not draft:
+        return [model]
+    small = Blueprint(replace(draft, vocab_size=config.vocab_size), Partition(), activation_dtype, kv_dtype)
+    if draft.vocab_size != config.vocab_size:
+        fitted = {source: _repadded(source, draft, config.vocab_size) for source in small.sources}
+        small.sources = list(fitted.values())
+        for parameter in small.needs.parameters:
+            parameter.source = parameter.source and fitted[parameter.source]
+    return [model, small]
+
+
+def _repadded(source: Source, draft: ModelSpec, vocab_size: int) -> Source:
+    """Gives a matrix that has a row for each token the target's number of them, so any id of one is valid in the other.
+
+    The last rows, which are padding themselves, are cut off or repeated. Zeros could outscore every real token.
+    """
+    tables = (draft.names.embedding, *draft.names.head)  # Gemma 4's table for its layers is named after the first
+    if not isinstance(source, MatrixSource) or not source.parts[0].module.startswith(tables):
+        return source
+
+    def stored(rows: Rows, taken: range) -> Rows:
+        fallbacks = tuple(stored(each, taken) for each in rows.fallbacks)
+        total = draft.vocab_size if rows.module in tables else rows.total
+        return replace(rows, total=total, taken=taken, fallbacks=fallbacks)
+
+    size = draft.vocab_size
+    again = (range(max(size - (vocab_size - done), 0), size) for done in range(size, vocab_size, size))
+    return replace(source, parts=tuple(stored(source.parts[0], run) for run in (range(min(size, vocab_size)), *again)))

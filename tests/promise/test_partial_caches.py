@@ -85,13 +85,23 @@ def test_a_draft_model_or_an_mtp_head_changes_no_bit_and_a_second_turn_is_cached
         assert ask(server, history + random_ids(20, 1), 1).cached_tokens >= len(history) - 256
 
 
+@pytest.mark.parametrize(("family", "sizes"), [("gemma", (320, 300)), ("olmo2", (300, 333))])
+def test_a_draft_model_with_other_padding_drafts_and_changes_no_bit(tmp_path, family, sizes):
+    model, draft = (write_family(tmp_path / str(size), family, vocab_size=size) for size in sizes)  # equal rows
+    last = sizes[0] - 1  # in a prompt, a bias and a reply
+    requests = [(STEM[:20], 40, {}), ([last, 5, 6], 40, {**SEEDED, "logit_bias": {str(last): 6}})]
+    with Server(model, *SMALL_FLAGS, "--speculate", 0) as server:
+        alone = ask_all(server, requests, 1)
+    with Server(model, *SMALL_FLAGS, "--speculate", 4, "--draft-model", draft) as server:
+        assert ask_all(server, requests, 1) == alone
+        assert server.metric(KEPT) > 0.5 * server.metric(DRAFTED) > 10
+
+
 def test_a_draft_model_of_another_vocabulary_is_refused_by_name(tmp_path):
     small = write_family(tmp_path / "small", "gemma")
-    padded = write_family(tmp_path / "padded", "gemma", vocab_size=320)
     renamed = shutil.copytree(small, tmp_path / "renamed")
     (renamed / "tokenizer.json").write_text((small / "tokenizer.json").read_text().replace('"!"', '"!?"'))
     for model, draft, complaint in (
-        (padded, small, "a vocabulary of 300"),
         (small, renamed, "another vocabulary"),
         (small, "mtp", "needs an MTP head"),
     ):
