@@ -16,6 +16,7 @@ from lockstep.shard.model.config import load_config
 from lockstep.shard.model.model import Model
 from lockstep.shard.planning.planner import Planner
 from lockstep.shard.weights.checkpoint import Checkpoint
+from lockstep.shard.weights.copies import check_copies
 from lockstep.shard.weights.loader import Loader
 from lockstep.shard.weights.peft import Adapter
 
@@ -23,11 +24,12 @@ from lockstep.shard.weights.peft import Adapter
 class _StagedAdapter:
     """Held in memory, so its files no longer matter."""
 
-    def __init__(self, folder: Path, slot: int, model: Model) -> None:
+    def __init__(self, folder: Path, slot: int, model: Model, bases: list[Path]) -> None:
         assert model.lora
         self._slot, self._ops = slot, model.ops
         with Adapter(folder) as files, files.hashing() as digest:
-            self._matrices = list(model.lora.read(files))
+            self._matrices, names = list(model.lora.read(files)), model.config.names
+            check_copies(files, bases, (names.embedding, *names.head) if model.config.tied else ())
             self.digest = files.identity(digest())
 
     def confirm(self) -> None:
@@ -88,6 +90,7 @@ class Updater:
         self._staged: tuple[Change, _StagedAdapter | _StagedWeights] | None = None
         self._held = ExitStack()
         self._known_configs = [open_source(planner.settings.model.path).config()]  # and the latest respelling
+        self._bases = [Path(planner.settings.model.path)]  # and the folder of the latest weights
 
     def stage(self, change: Change, model: Model) -> str:
         """Gives the digest of what the folder holds, or raises StartupError. With that digest, it is the last check."""
@@ -115,6 +118,8 @@ class Updater:
                 except StartupError:  # the files may only have been touched, or deleted
                     staged.confirm()
                     staged.write()
+            if not change.slot:
+                self._bases[1:] = [Path(change.folder)] if change.folder else []
         finally:
             self._drop()
         return digest
@@ -127,7 +132,9 @@ class Updater:
         if not change.slot:
             self._check_config(folder)
         staged = (
-            _StagedAdapter(folder, change.slot, model) if change.slot else _StagedWeights(folder, model, self._held)
+            _StagedAdapter(folder, change.slot, model, self._bases)
+            if change.slot
+            else _StagedWeights(folder, model, self._held)
         )
         if (change.digest if change.folder else model.weights.digest) not in ("", staged.digest):
             raise _changed(folder)

@@ -16,9 +16,9 @@ from lockstep.shard.config_fields import Fields
 from lockstep.shard.weights.checkpoint import WIDE_DTYPES, Checkpoint, unwrapped
 
 DOWN, UP = ".lora_A.weight", ".lora_B.weight"
-FROZEN = ".base_layer.weight"  # PEFT saves the head's own weight beside its adapter
+FROZEN = ".base_layer."  # in the names of an adapted module's own tensors
 UNSERVED = (
-    *("use_dora", "use_qalora", "use_bdlora", "lora_bias", "modules_to_save", "target_parameters"),
+    *("use_dora", "use_qalora", "use_bdlora", "lora_bias", "target_parameters"),
     *("layer_replication", "trainable_token_indices", "alora_invocation_tokens", "arrow_config"),
 )
 CHANGE_THE_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga")
@@ -30,6 +30,11 @@ class Adapter(Checkpoint):
         _check_served(config, folder)
         super().__init__(folder, partial(read_safetensors, folder / ADAPTER_WEIGHTS))
         try:
+            self.copies = [  # of the model's own tensors: see `copies.py`
+                stored.require(WIDE_DTYPES)
+                for name, stored in self.tensors.items()
+                if name.endswith((".weight", ".bias")) and ".lora_" not in name
+            ]
             self.ranks = self._find_ranks()  # by module, without its wrappers
             self._scales = {
                 unwrapped(name): _scale(config, name, self.ranks[unwrapped(name)]) for name in self._modules()
@@ -56,7 +61,7 @@ class Adapter(Checkpoint):
 
     def _find_ranks(self) -> dict[str, int]:
         ranks, modules = {}, self._modules()
-        known = {module + end for module in modules for end in (DOWN, UP, FROZEN)}
+        known = {module + end for module in modules for end in (DOWN, UP)} | {each.name for each in self.copies}
         if unknown := self.tensors.keys() - known:
             raise StartupError(
                 f"the adapter in {self.folder} has the tensor {min(unknown)}, which is not supported; "

@@ -55,7 +55,9 @@ def model(folder):
 
 @pytest.fixture(scope="module")
 def peft_models(folder, model):
-    return {name: write_adapter(folder / name, model, **options) for name, options in ADAPTERS.items()}
+    models = {name: write_adapter(folder / name, model, **options) for name, options in ADAPTERS.items()}
+    models["patterns"].save_pretrained(folder / "patterns", save_embedding_layers=True)
+    return models
 
 
 @pytest.fixture(scope="module")
@@ -136,7 +138,11 @@ def test_every_api_chooses_an_adapter_and_refuses_an_unknown_name(served, model)
 
 @pytest.mark.parametrize(
     ("options", "complaint"),
-    [({"use_dora": True}, "uses use_dora"), ({"target_modules": ["embed_tokens"]}, "has the tensor .*embed_tokens")],
+    [
+        ({"use_dora": True}, "uses use_dora"),
+        ({"target_modules": ["embed_tokens"]}, "has the tensor .*embed_tokens"),
+        ({"modules_to_save": ["lm_head"]}, "has the tensor .*lm_head.weight, which is not the one in"),
+    ],
 )
 def test_what_is_not_plain_lora_is_refused_by_name(tmp_path, model, options, complaint):
     write_adapter(tmp_path / "a", model, **options)

@@ -6,7 +6,7 @@ from tests.golden.models import integers
 from tests.support.local_model import their_model
 
 
-def write_adapter(folder, model, **options):
+def write_adapter(folder, model, trained=True, **options):
     """Gives PEFT's own model with that adapter."""
     from peft import LoraConfig, get_peft_model
 
@@ -15,7 +15,7 @@ def write_adapter(folder, model, **options):
     )
     with torch.no_grad():
         for name, parameter in adapted.named_parameters():
-            if "lora_" in name:
+            if "lora_" in name or (trained and "modules_to_save" in name):
                 parameter.copy_((integers(folder.name + name, *parameter.shape) - 128) / 1024)
     adapted.save_pretrained(folder)
     return adapted.eval()
