@@ -1,4 +1,4 @@
-"""What Lockstep asks of transformers: a config with its defaults filled in, and a tokenizer from its older files.
+"""What Lockstep asks of transformers: a config with its defaults filled in, and a tokenizer from its other files.
 
 Beside torch, transformers takes seconds to import and a hundred megabytes for good. So a `Helper` runs it without
 torch, in a process that ends once it has answered.
@@ -53,6 +53,22 @@ def convert_tokenizer(folder: str) -> str:
         ) from None
 
 
+def convert_tekken(path: str) -> dict[str, Any]:
+    """What Mistral's tekken.json stands for. mistral-common writes the chat template for its version."""
+    from transformers.integrations.mistral import convert_tekken_tokenizer
+
+    try:
+        converted = convert_tekken_tokenizer(path)
+        converted.add_bos_token = True  # as Mistral's own code does
+    except Exception as error:
+        raise StartupError(f"transformers cannot read {path} ({_one_line(error)}); download it again") from None
+    return {
+        "tokenizer": converted.backend_tokenizer.to_str(),
+        "special_tokens": converted.special_tokens_map,
+        "chat_template": converted.chat_template,
+    }
+
+
 class Helper:
     """The functions above, in a process that starts its imports at once."""
 
@@ -74,6 +90,9 @@ class Helper:
 
     def convert_tokenizer(self, folder: str) -> str:
         return self._call("convert_tokenizer", folder)
+
+    def convert_tekken(self, path: str) -> dict[str, Any]:
+        return self._call("convert_tekken", path)
 
     def _call(self, function: str, argument: Any) -> Any:
         assert self._process.stdin and self._process.stdout
@@ -98,7 +117,8 @@ def _serve() -> None:
     replies, sys.stdout = sys.stdout, sys.stderr
     import transformers.models.auto.configuration_auto  # noqa: F401
 
-    functions: dict[str, Callable[[Any], Any]] = {each.__name__: each for each in (resolve_config, convert_tokenizer)}
+    served = resolve_config, convert_tokenizer, convert_tekken
+    functions: dict[str, Callable[[Any], Any]] = {each.__name__: each for each in served}
     for function, argument in map(json.loads, sys.stdin):
         reply: tuple[Any, str | None]
         try:

@@ -4,6 +4,7 @@ import json
 import os
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -38,12 +39,15 @@ class ModelFolder:
     def tokenizer(self) -> str:
         if self.has("tokenizer"):
             return read_text(self.path / names.TOKENIZER)
+        if self._tekken:
+            return self._tekken["tokenizer"]
         with Helper() as transformers:
             return transformers.convert_tokenizer(str(self.path))
 
     def tokenizer_config(self, given: Json | None) -> Json:
         config = self._optional(names.TOKENIZER_CONFIG) if given is None else given
-        return config if "added_tokens_decoder" in config else config | self._optional(names.SPECIAL_TOKENS)
+        config = config if "added_tokens_decoder" in config else config | self._optional(names.SPECIAL_TOKENS)
+        return self._tekken.get("special_tokens", {}) | config
 
     def chat_templates(self, tokenizer_config: Json) -> Any:
         """Under every spelling that transformers has saved them in. Files win over the tokenizer's config."""
@@ -55,6 +59,7 @@ class ModelFolder:
             or self._optional(names.TEMPLATE_JSON).get("chat_template")
             or tokenizer_config.get("chat_template")
             or self._optional(names.PROCESSOR_CONFIG).get("chat_template")
+            or self._tekken.get("chat_template")
             or {}
         )
 
@@ -64,6 +69,14 @@ class ModelFolder:
 
     def tensors(self, files: ExitStack) -> list[TensorLocation]:
         return [tensor for path in self.weight_files() for tensor in read_safetensors(path, files)]
+
+    @cached_property
+    def _tekken(self) -> Json:
+        """Empty unless that is the folder's tokenizer. It takes seconds to convert, so it is read once."""
+        if self.has("tokenizer") or not os.path.lexists(path := self.path / names.TEKKEN):
+            return {}
+        with Helper() as transformers:
+            return transformers.convert_tekken(str(path))
 
     def _optional(self, name: str) -> Json:
         return read_json(self.path / name) if os.path.lexists(self.path / name) else {}

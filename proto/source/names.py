@@ -13,6 +13,7 @@ CONFIG, GENERATION_CONFIG, MODELOPT_CONFIG = "config.json", "generation_config.j
 TOKENIZER, TOKENIZER_CONFIG, SPECIAL_TOKENS = "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"
 TEMPLATE, TEMPLATE_JSON, PROCESSOR_CONFIG = "chat_template.jinja", "chat_template.json", "processor_config.json"
 NAMED_TEMPLATES = "additional_chat_templates"
+TEKKEN = "tekken.json"  # Mistral's own tokenizer
 OLDER_TOKENIZER = ("vocab.json", "merges.txt", "tokenizer.model", "spiece.model")
 OPTIONAL = (
     *(GENERATION_CONFIG, TOKENIZER_CONFIG, SPECIAL_TOKENS, "added_tokens.json"),
@@ -40,7 +41,8 @@ def is_weights(name: str) -> bool:
 
 
 def text_files(model: str, names: Collection[str]) -> list[str]:
-    tokenizer = [TOKENIZER] if TOKENIZER in names else [name for name in names if name in OLDER_TOKENIZER]
+    whole = [name for name in (TOKENIZER, TEKKEN) if name in names]
+    tokenizer = whole[:1] or [name for name in names if name in OLDER_TOKENIZER]
     if not tokenizer:
         raise StartupError(f"{model} has no {TOKENIZER}; save the model to a folder with transformers, and serve that")
     return tokenizer + [name for name in names if name in OPTIONAL or _NAMED_TEMPLATE.fullmatch(name)]
@@ -77,6 +79,7 @@ def weight_files(model: str, names: Collection[str], locate: Locate) -> list[str
             raise StartupError(f"{model} lacks {missing[0]}, which its {_INDEX} names; download the model again")
         return listed
     found = sorted(name for name in names if re.fullmatch(r"[^./][^/]*\.safetensors", name))
+    found = [name for name in found if not name.startswith("consolidated")] or found  # Mistral's second copy
     # TGI fetches no index, but the names of the parts say how many there are.
     parts = [part for name in found if (part := _NUMBERED.fullmatch(name))]
     if parts and len(parts) < int(parts[0][1]):
