@@ -7,6 +7,8 @@ and arrays are spelt out here, and llguidance gets the values within.
 import json
 from typing import Any
 
+from llguidance import regex_to_lark
+
 from lockstep.router.chat.conversation import OfferedTool
 from lockstep.router.chat.formats import BARE_KEY_PATTERN, JSON, Notation, to_json, write_key, write_value
 from lockstep.router.chat.lark import ANYTHING, Lark, either
@@ -31,6 +33,18 @@ _ONLY_CHECKED |= {"unevaluatedItems", "unevaluatedProperties"}
 _PYTHONS = {"boolean": ("True", "False"), "null": ("None",)}  # as templates print them without `tojson`
 _SPACING = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
 _ANY: Schema = {}
+FREE_STRINGS = ({"type": "string"}, {"type": "string", "minLength": 1})
+_HEX = "[0-9a-fA-F]"
+PLAIN_CHARACTER = r'[^"\\\x00-\x1f]'
+
+
+def unicode_escape(backslash: str) -> str:
+    """A regular expression for JSON's `\\uXXXX`, with a surrogate only in a pair."""
+    pair = f"[dD][89abAB]{_HEX}{{2}}{backslash}u[dD][c-fC-F]{_HEX}{{2}}"
+    return f"{backslash}u([0-9a-ce-fA-CE-F]{_HEX}{{3}}|[dD][0-7]{_HEX}{{2}}|{pair})"
+
+
+_JSON_CHARACTER = "/" + "|".join([PLAIN_CHARACTER, r'\\["\\\/bfnrt]', unicode_escape(r"\\")]) + "/"
 
 
 class ArgumentGrammar:
@@ -86,7 +100,9 @@ class ArgumentGrammar:
         lark, kind = self._lark, schema.get("type")
         inner = notation if notation.quote else JSON
         constants = constants_of(schema)
-        if notation is JSON and (constants is not None or kind not in ("object", "array")):
+        if notation is JSON and schema in FREE_STRINGS:
+            return self._json_string(schema, '"', _JSON_CHARACTER)
+        if notation is JSON and schema and (constants is not None or kind not in ("object", "array")):
             return self._json(schema)
         if constants is not None:
             mistyped = kind and any(type_of(each) != str(kind).replace("integer", "number") for each in constants)
@@ -102,8 +118,11 @@ class ArgumentGrammar:
         elif kind == "array":
             value = self._array(schema, inner)
         else:
-            value = either([self._json(schema), *map(to_json, _PYTHONS.get(str(kind), ()))])
+            value = self._scalar(schema)
         return f"{value} {lark.spell(notation.after_value)}"
+
+    def _scalar(self, schema: Schema) -> str:
+        return either([self._json(schema), *map(to_json, _PYTHONS.get(str(schema["type"]), ()))])
 
     def _object(self, schema: Schema, notation: Notation, outermost: bool = False) -> str:
         lark, properties = self._lark, properties_of(schema)
@@ -118,13 +137,13 @@ class ArgumentGrammar:
 
         def member(key: str, value: object) -> str:
             before, after = lark.spell(notation.before_key), lark.spell(notation.after_key)
-            return f"{before} {key} {after} {self._value(value, notation)}"
+            return f"{lark.spell(notation.indent)} {before} {key} {after} {self._value(value, notation)}"
 
         members = [member(self._key(key, notation), properties.get(key, others or _ANY)) for key in keys]
         other = "" if others is False else member(self._other_key([*properties, *required], notation), others)
         needed = len(set(required).intersection(keys))
         body = self._members(members, needed, other, lark.spell(notation.separator))
-        return f"{lark.spell(notation.opening)} {body} {lark.spell(notation.closing)}"
+        return f"{lark.spell(notation.opening)} {body} {lark.spell(notation.indent)} {lark.spell(notation.closing)}"
 
     def _members(self, members: list[str], required: int, other: str, separator: str) -> str:
         """In any order: each of the first `required` members once, the rest once at most, and `other` at will."""
@@ -155,7 +174,7 @@ class ArgumentGrammar:
 
     def _array(self, schema: Schema, notation: Notation) -> str:
         items = schema.get("items", _ANY)
-        if notation is JSON and (self._needs_llguidance(schema, "array") or not isinstance(items, dict) or not items):
+        if notation is JSON and (self._needs_llguidance(schema, "array") or not isinstance(items, dict)):
             return self._json(schema)
         self._leave_unenforced(schema, _SPELT_OUT["array"])
         least, most = self._bounds(schema, "minItems", "maxItems")
@@ -163,24 +182,50 @@ class ArgumentGrammar:
             return '"[" "]"'
         if least > 1:
             self._lark.forces_text = False
-        item = self._value(_ANY if "prefixItems" in schema else items, notation)
+        indent = self._lark.spell(notation.indent)
+        item = f"{indent} {self._value(_ANY if 'prefixItems' in schema else items, notation)}"
         count = f"{{{max(least - 1, 0)},{'' if most is None else most - 1}}}"
         more = "" if most == 1 else f"({self._lark.spell(notation.separator)} {item}){count}"
-        return f'"[" ({item} {more}){"" if least else "?"} "]"'
+        return f'"[" ({item} {more}){"" if least else "?"} {indent} "]"'
 
     def _string(self, schema: Schema, notation: Notation) -> str:
         """Not JSON's, so it has no escapes, and cannot hold what ends it."""
         schema = dict(schema)
         self._lark.relaxed |= loosen_lengths(schema)
-        self._leave_unenforced(schema, _SPELT_OUT["string"])
+        pattern = str(schema.get("pattern", ""))
+        anchored = self._parameters.tool.strict and pattern.startswith("^") and pattern.endswith("$")
+        self._leave_unenforced(schema, _SPELT_OUT["string"] | ({"pattern"} if anchored else set()))
         lark, ends = self._lark, (notation.quote,) if notation.quote else notation.after_value
         opening = lark.spell((notation.quote,))
         least, most = self._bounds(schema, "minLength", "maxLength")
-        if not least and most is None:
-            return f"{opening} {lark.free_text(ends[-1])[1]}"
+        if not least and most is None and not anchored:
+            return (
+                self._confirmed(notation)
+                if notation.confirming
+                else f"{opening} {lark.free_text(ends[-1]).up_to(ends[-1])}"
+            )
+        ending = [ends[0], *(ends[-1] + each for each in notation.confirming)] if notation.confirming else ends[-1:]
         length = f"/(?s:.{{{max(least, 1)},{'' if most is None else max(most, 1)}}})/"
-        text = lark.terminal(f"{length} & ~({ANYTHING} {to_json(ends[-1])} {ANYTHING})") + ("" if least else "?")
+        if anchored:
+            length = f"/(?s:.{{{least},{'' if most is None else most}}})/ & /{regex_to_lark(pattern[1:-1], '')}/"
+        text = lark.terminal(f"{length} & ~({ANYTHING} {lark.texts(ending)} {ANYTHING})")
+        text += "" if least or anchored else "?"
         return f"{opening} {lark.spell(ends[:1], lead='' if most == 0 else text)}"
+
+    def _confirmed(self, notation: Notation) -> str:
+        """A string that its usual end always ends. After the short one it goes on, unless what follows confirms that."""
+        lark, usual, short = self._lark, notation.after_value[0], notation.after_value[-1]
+        first, later = lark.free_text(short), lark.free_text(short, not_starting=lark.texts(notation.confirming))
+        going_on = f"{first.up_to_unless(short, usual)} ({later.up_to_unless(short, usual)})*"
+        return lark.rule(f"{first.up_to(usual)} | {going_on} ({later.up_to(usual)})?")
+
+    def _json_string(self, schema: Schema, quote: str, character: str) -> str:
+        """One of `FREE_STRINGS`. llguidance's own would hold no tag's token, such as `<think>`."""
+        lark, quote, tags = self._lark, to_json(quote), self._lark.tags.in_text()
+        run = lark.terminal(f"{lark.terminal(character)}+")
+        plain = lark.terminal(f"{quote} {run}{'' if 'minLength' in schema else '?'} {quote}")
+        first, last = lark.terminal(f"{quote} {run}?"), lark.terminal(f"{run}? {quote}")
+        return lark.rule(f"{plain} | {first} {tags} ({run}? {tags})* {last}") if tags else plain
 
     def _constant(self, value: Any, notation: Notation) -> str:
         written = write_value(value, notation, inner=True)

@@ -2,14 +2,11 @@
 
 import json
 import re
-from collections.abc import Callable
 
 from lockstep.router.chat.conversation import OfferedTool
 from lockstep.router.chat.formats import ID, ID_PATTERN, JSON, Notation, Spellings, to_json
 from lockstep.router.chat.parameters import Parameters, type_of
-from lockstep.router.chat.scanner import Reading, Scanner
-
-Give = Callable[[str], object]
+from lockstep.router.chat.scanner import Give, Reading, Scanner
 
 _FROM_PYTHON = {"True": "true", "False": "false", "None": "null"}
 _WORD = re.compile(r"([^,:{}\[\]]+)(?=([,:}\]]))")
@@ -23,13 +20,13 @@ def pattern(spellings: Spellings) -> str:
 def read_arguments(scanner: Scanner, notation: Notation, tool: OfferedTool, give: Give) -> Reading[None]:
     """Returns only once they are whole."""
     if notation is JSON:
-        return _read_json(scanner, give)
+        return read_json(scanner, give)
     if notation.quote:
-        return _read_quoted(scanner, notation.quote, give)
+        return _read_quoted(scanner, notation, give)
     return _read_tagged(scanner, notation, Parameters(tool), give)
 
 
-def _read_json(scanner: Scanner, give: Give) -> Reading[None]:
+def read_json(scanner: Scanner, give: Give) -> Reading[None]:
     depth, in_string, escaped = 0, False, False
     while True:
         yield from scanner.some()
@@ -48,9 +45,9 @@ def _read_json(scanner: Scanner, give: Give) -> Reading[None]:
         give(scanner.take(len(scanner.unread)))
 
 
-def _read_quoted(scanner: Scanner, quote: str, give: Give) -> Reading[None]:
+def _read_quoted(scanner: Scanner, notation: Notation, give: Give) -> Reading[None]:
     """Like JSON, but with bare keys, and strings between other quotes."""
-    depth = 0
+    depth, quote = 0, notation.quote
     while True:
         yield from scanner.some()
         if scanner.unread[0] in ",:{}[]":
@@ -61,7 +58,7 @@ def _read_quoted(scanner: Scanner, quote: str, give: Give) -> Reading[None]:
                 return
         elif (yield from scanner.peek([quote])):
             scanner.take(len(quote))
-            yield from _read_string(scanner, (quote,), give)
+            yield from _read_string(scanner, notation, give)
         else:
             word, follower = (yield from scanner.match(_WORD)).groups()
             give(to_json(word) if follower == ":" else _FROM_PYTHON.get(word, word))
@@ -76,25 +73,26 @@ def _read_tagged(scanner: Scanner, notation: Notation, parameters: Parameters, g
         give(f"{separator}{to_json(key)}: ")
         separator, types = ", ", parameters.types_of(key)
         if types == {"string"}:
-            yield from _read_string(scanner, notation.after_value, give)
+            yield from _read_string(scanner, notation, give)
         elif "string" not in types and (yield from scanner.peek("{[")):
-            yield from _read_json(scanner, give)
+            yield from read_json(scanner, give)
             yield from scanner.match(re.compile(pattern(notation.after_value)))
         else:
             pieces: list[str] = []
-            yield from _read_whole(scanner, notation.after_value, pieces.append)
+            yield from _read_whole(scanner, notation, pieces.append)
             give(_as_json("".join(pieces), types))
     give("}")
 
 
-def _read_string(scanner: Scanner, ends: Spellings, give: Give) -> Reading[None]:
+def _read_string(scanner: Scanner, notation: Notation, give: Give) -> Reading[None]:
     give('"')
-    yield from _read_whole(scanner, ends, lambda text: give(to_json(text)[1:-1]))
+    yield from _read_whole(scanner, notation, lambda text: give(to_json(text)[1:-1]))
     give('"')
 
 
-def _read_whole(scanner: Scanner, ends: Spellings, give: Give) -> Reading[None]:
-    while not (yield from scanner.until(ends, give)):
+def _read_whole(scanner: Scanner, notation: Notation, give: Give) -> Reading[None]:
+    ends = (notation.quote,) if notation.quote else notation.after_value
+    while not (yield from scanner.until(ends, give, only_before={ends[-1]: notation.confirming or ("",)})):
         yield
 
 

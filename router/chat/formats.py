@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import product
 from typing import Any
 
 from lockstep.router.chat.messages import Call
@@ -36,8 +37,11 @@ class Notation:
     before_key: Spellings = ("",)
     after_key: Spellings = (": ", ":")
     after_value: Spellings = ("",)
+    # The last `after_value` may also stand inside a string, so it ends one only if one of these comes next.
+    confirming: Spellings = ()
     separator: Spellings = (", ", ",")
     closing: Spellings = ("}",)
+    indent: Spellings = ("",)  # before a key, an item or a closing bracket
     quote: str = '"'  # any other has no escapes, and is not put around plain keys. With none, inner values are JSON
 
 
@@ -48,17 +52,22 @@ JSON = Notation()
 class CallFormat:
     """A reply is `thought + text + marker + before + CALL + between + CALL ... + after`.
 
-    A CALL is `head + arguments + tail`.
+    A CALL is `head + arguments + tail`, or `unnamed_head + arguments + late_name + tail`.
     """
 
     signs: Spellings  # a template that holds all of these uses this format
     marker: str
+    loose_marker: str = ""  # in its place, or the start of a head that lacks it. It is text unless a call follows
     before: Spellings = ("",)
     head: Spellings = (f'{{"name": "{NAME}", "arguments": ',)
+    unnamed_head: Spellings = ()
+    late_name: Spellings = ()
     arguments: Notation = JSON
+    encoded_arguments: bool = False  # they may also be written as a JSON string that holds their JSON
     tail: Spellings = ("}",)
     between: Spellings = ()  # none: a reply has one call at most
     after: Spellings = ("",)
+    end_tag: str = ""  # the last of every call. With one, a reply may end with calls inside its thought
     marker_optional: bool = False  # where no text precedes the calls
     before_text: Spellings = ()
     thought: ThoughtTags | None = None
@@ -67,6 +76,12 @@ class CallFormat:
 
     def spell_name(self, name: str) -> str:
         return to_json(name)[1:-1] if f'"{NAME}"' in self.head[0] else name
+
+    def heads_after(self, marker: str, heads: Spellings) -> Spellings:
+        """What is left of them, or comes up to their end, once `marker` or `loose_marker` has been written."""
+        if self.head[0].startswith(marker):
+            return tuple(head.removeprefix(marker) for head in heads)
+        return tuple(before + head for before in self.before for head in heads)
 
     def write(self, calls: Sequence[Call]) -> str:
         written = [
@@ -102,27 +117,59 @@ def write_value(value: Any, notation: Notation, inner: bool = False) -> str:
     return notation.opening[0] + separator.join(members) + notation.closing[0]
 
 
-HERMES = CallFormat(
-    signs=("<tool_call>",),
+def _spaced(*spellings: str) -> Spellings:
+    """Pieces of JSON, with and without the spaces after colons and commas."""
+    spacings = product(JSON.after_key, JSON.separator)
+    found = (each.replace(": ", colon).replace(", ", comma) for colon, comma in spacings for each in spellings)
+    return tuple(dict.fromkeys(found))
+
+
+def _json_calls(form: CallFormat) -> CallFormat:
+    """With each way in which models write the object of a name and arguments."""
+    keys = ("arguments", "parameters")
+    return replace(
+        form,
+        head=_spaced(*(f'{{"name": "{NAME}", "{key}": ' for key in keys)),
+        unnamed_head=_spaced(*(f'{{"{key}": ' for key in keys)),
+        late_name=_spaced(f', "name": "{NAME}"'),
+    )
+
+
+# For a model that has no format of its own. It is taught one spelling, and held to it.
+GENERIC = CallFormat(
+    signs=(),
     marker="<tool_call>",
     before=("\n",),
     between=("\n</tool_call>\n<tool_call>\n",),
     after=("\n</tool_call>",),
+    end_tag="</tool_call>",
 )
+HERMES = replace(
+    _json_calls(GENERIC),
+    signs=("<tool_call>",),
+    before=("\n", ""),
+    between=tuple("{}</tool_call>{}<tool_call>{}".format(*breaks) for breaks in product(("\n", ""), repeat=3)),
+    after=("\n</tool_call>", "</tool_call>"),
+)
+GRANITE4 = replace(HERMES, signs=("<tool_call>", "<|start_of_role|>"), encoded_arguments=True)
 QWEN_XML = replace(
-    HERMES,
+    GENERIC,
     signs=("<tool_call>", "<function="),
+    loose_marker="<function=",
     head=(f"<function={NAME}>",),
     arguments=Notation(
         opening=("",),
         before_key=("\n<parameter=",),
         after_key=(">\n",),
         after_value=("\n</parameter>", "</parameter>"),
+        confirming=("\n<parameter=", "\n</function>"),
         separator=("",),
         closing=("\n</function>",),
         quote="",
     ),
     tail=("",),
+    between=(*GENERIC.between, "\n</tool_call>\n", "\n<tool_call>\n", "\n"),
+    after=(*GENERIC.after, ""),
 )
 GLM = CallFormat(
     signs=("<tool_call>", "<arg_key>"),
@@ -139,6 +186,7 @@ GLM = CallFormat(
     ),
     tail=("",),
     between=("\n<tool_call>", "<tool_call>"),
+    end_tag="</tool_call>",
 )
 GEMMA4 = CallFormat(
     signs=("<|tool_call>",),
@@ -147,29 +195,33 @@ GEMMA4 = CallFormat(
     arguments=Notation(after_key=(":",), separator=(",",), quote='<|"|>'),
     tail=("<tool_call|>",),
     between=("<|tool_call>",),
+    end_tag="<tool_call|>",
     thought=ThoughtTags("<|channel>thought", "<channel|>"),
 )
 LLAMA = CallFormat(
     signs=("<|start_header_id|>", '"parameters": '),
     marker="<|python_tag|>",
-    head=tuple(
-        f'{{{kind}"name"{colon}"{NAME}"{comma}"parameters"{colon}'
-        for colon in JSON.after_key
-        for comma in JSON.separator
-        for kind in ("", f'"type"{colon}"function"{comma}')
+    head=_spaced(
+        *(
+            f'{{{kind}"name": "{NAME}", "{key}": '
+            for kind in ("", '"type": "function", ')
+            for key in ("parameters", "arguments")
+        )
     ),
     between=("; ", ";"),
     marker_optional=True,
     one_call_a_message=True,
 )
-MISTRAL = CallFormat(
-    signs=("[TOOL_CALLS]",),
-    marker="[TOOL_CALLS]",
-    before=("[", " ["),
-    tail=("}", f', "id": "{ID}"}}'),
-    between=(", ",),
-    after=("]",),
-    short_ids=True,
+MISTRAL = _json_calls(
+    CallFormat(
+        signs=("[TOOL_CALLS]",),
+        marker="[TOOL_CALLS]",
+        before=("[", " ["),
+        tail=("}", *_spaced(f', "id": "{ID}"}}')),
+        between=JSON.separator,
+        after=("]",),
+        short_ids=True,
+    )
 )
 MISTRAL_ARGS = CallFormat(
     signs=("[TOOL_CALLS]", "[ARGS]"),
@@ -179,7 +231,16 @@ MISTRAL_ARGS = CallFormat(
     between=("[TOOL_CALLS]",),
     short_ids=True,
 )
-GRANITE = CallFormat(signs=("<|tool_call|>",), marker="<|tool_call|>", before=("[",), between=(", ",), after=("]",))
+GRANITE = _json_calls(
+    CallFormat(
+        signs=("<|tool_call|>",),
+        marker="<|tool_call|>",
+        loose_marker="<tool_call>",
+        before=("[", " [", "\n["),
+        between=JSON.separator,
+        after=("]",),
+    )
+)
 _JSON_FOLLOWS = (" json<|message|>", " <|constrain|>json<|message|>", "<|constrain|>json<|message|>", "<|message|>")
 HARMONY = CallFormat(
     signs=("<|channel|>", "<|message|>"),
@@ -195,7 +256,6 @@ HARMONY = CallFormat(
     thought=ThoughtTags("<|channel|>analysis<|message|>", "<|end|>", "<|start|>assistant"),
     one_call_a_message=True,
 )
-GENERIC = replace(HERMES, signs=())  # for a model that has no format of its own
 
 # A template gets the first that fits.
 CALL_FORMATS = {
@@ -203,6 +263,7 @@ CALL_FORMATS = {
     "gemma4": GEMMA4,
     "glm": GLM,
     "qwen-xml": QWEN_XML,
+    "granite4": GRANITE4,
     "hermes": HERMES,
     "mistral-args": MISTRAL_ARGS,
     "mistral": MISTRAL,

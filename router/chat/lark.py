@@ -1,7 +1,8 @@
 """Writes a grammar in llguidance's Lark. Each method gives an expression, to be put into further rules."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from itertools import groupby
 
 from lockstep.router.chat.formats import ID, ID_PATTERN, NAME, Spellings, to_json
@@ -19,6 +20,7 @@ class Tags:
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self.ids = {text: token_id for token_id, text in tokenizer.added_tokens.items()}
+        self.padding = '" "?' if tokenizer.pads_first_word else ""  # may begin a reply, and is not part of it
         self._ordinary = sorted(tokenizer.tag_ids - tokenizer.special_ids)
         self._in_text: dict[Spellings, str] = {}
 
@@ -52,7 +54,7 @@ class Lark:
         self.forces_text = True
         self.relaxed = False  # it allows more than the schemas that it is written from
         self.steps = 0  # taken through those schemas
-        self._tags = tags
+        self.tags = tags
         self._lines: list[str] = []
         self._names: dict[str, str] = {}
         self._rules: dict[str, str] = {}
@@ -92,9 +94,9 @@ class Lark:
 
     def spell(self, spellings: Spellings, name: str = "", lead: str = "") -> str:
         """Any of the spellings, with `name` filled in. `lead` is a terminal expression that precedes them."""
-        split = [self._tags.split(spelling) for spelling in spellings if spelling]
-        plain = [self._text(pieces[0], name) for pieces in split if len(pieces) == 1 and isinstance(pieces[0], str)]
-        options = [self.terminal(f"{lead} {either(plain)}".lstrip())] if plain else []
+        split = [self.tags.split(spelling) for spelling in spellings if spelling]
+        plain = [pieces[0] for pieces in split if len(pieces) == 1 and isinstance(pieces[0], str)]
+        options = [self.terminal(f"{lead} {self.texts(plain, name)}".lstrip())] if plain else []
         for pieces in split:
             if len(pieces) > 1 or isinstance(pieces[0], int):
                 items = [f"<[{piece}]>" if isinstance(piece, int) else self._text(piece, name) for piece in pieces]
@@ -104,15 +106,28 @@ class Lark:
                 options.append(" ".join(items))
         return either(options) + ("?" if options and "" in spellings else "")
 
-    def free_text(self, marker: str, not_starting: str = "", no_tags: Spellings = ()) -> tuple[str, str]:
-        """Text without the marker, and such text followed by the marker. `not_starting` is a terminal expression."""
-        text = f"/(?s:.+)/ & ~({ANYTHING} {to_json(marker)} {ANYTHING})" if marker else "/(?s:.+)/"
-        no_start = f" & ~({not_starting} {ANYTHING})" if not_starting else ""
-        run = self.terminal(text + no_start)
-        # No run follows another, or the marker could be spelt across the two.
-        tags = self._tags.in_text(marker, *no_tags)
-        tagged = f"({run}? {tags})* " if tags else ""
-        return f"{tagged}{run}?", tagged + self.spell((marker,), lead=f"{run}?")
+    def texts(self, spellings: Iterable[str], name: str = "") -> str:
+        """Any of them as a terminal expression. What surrounds the name is written once, however many tools there are."""
+        options: list[str] = []
+        endings: dict[str, list[str]] = {}
+        for spelling in spellings:
+            start, _, end = spelling.partition(NAME)
+            if start and end:
+                endings.setdefault(start, []).append(self._text(end, name))
+            else:
+                options.append(self._text(spelling, name))
+        starts: dict[str, list[str]] = {}
+        for start, ends in endings.items():
+            starts.setdefault(self.terminal(either(ends)), []).append(to_json(start))
+        named = (f"{self.terminal(either(each))} {to_json(name)} {end}" for end, each in starts.items())
+        return either([*options, *named])
+
+    def free_text(self, *markers: str, not_starting: str = "", no_tags: Spellings = ()) -> "FreeText":
+        """Text without the markers. `not_starting` is a terminal expression."""
+        unmarked = f" & ~({ANYTHING} {self.texts(markers)} {ANYTHING})" if markers else ""
+        run = self.terminal(f"/(?s:.+)/{unmarked}")
+        first = self.terminal(f"{run} & ~({not_starting} {ANYTHING})") if not_starting else run
+        return FreeText(self, first, run, self.tags.in_text(*markers, *no_tags))
 
     def finish(self, start: str, budget: ThoughtBudget | None) -> Grammar:
         options = [] if self.forces_text else ['%llguidance {"no_forcing": true}']
@@ -124,6 +139,39 @@ class Lark:
         return (
             texts[0] if len(texts) == 1 else self.terminal(f" {self.terminal(f'/{ID_PATTERN}/')} ".join(texts).strip())
         )
+
+
+@dataclass(frozen=True)
+class FreeText:
+    """Runs of text with tags between them. No run follows another, or a marker could be spelt across the two."""
+
+    lark: Lark
+    first_run: str
+    run: str
+    tags: str
+
+    def whole(self) -> str:
+        return self._ending(lambda run: f"{run}?")
+
+    def up_to(self, marker: str) -> str:
+        """With the marker, as its token or spelt out."""
+        lark = self.lark
+        return self._ending(
+            lambda run: either([lark.spell((marker,), lead=f"{run}?"), lark.terminal(f"{run}? {lark.texts([marker])}")])
+        )
+
+    def up_to_unless(self, marker: str, longer: str) -> str:
+        """With a marker that is no token, where that is not the end of `longer`."""
+        ended = f"{to_json(marker)}) & ~({ANYTHING} {to_json(longer)})"
+        return self._ending(lambda run: self.lark.terminal(f"({run}? {ended}"))
+
+    def _ending(self, last: Callable[[str], str]) -> str:
+        if not self.tags:
+            return last(self.first_run)
+        tagged = f"({self.run}? {self.tags})* {last(self.run)}"
+        if self.first_run != self.run:
+            tagged = f"{last(self.first_run)} | {self.first_run}? {self.tags} {tagged}"
+        return self.lark.rule(tagged)
 
 
 def either(options: Iterable[str]) -> str:

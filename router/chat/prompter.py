@@ -49,6 +49,7 @@ class Prompter:
         shape = ReplyShape(
             format=dialect.format,
             stage=stage,
+            continued=bool(continued),
             thought=thought,
             # Some templates cannot turn thinking off.
             budget=0 if conversation.reasoning_effort == "none" else conversation.reasoning_budget,

@@ -2,14 +2,18 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
 from itertools import accumulate
 
+from lockstep.router.chat.answer_stops import AnswerStops
 from lockstep.router.chat.conversation import Conversation
 from lockstep.router.chat.dialect import Dialect
 from lockstep.router.chat.events import Event, Finish, Text
 from lockstep.router.chat.prompter import Prompter
 from lockstep.router.chat.reply_parser import ReplyParser
 from lockstep.router.chat.shape import ReplyShape
+from lockstep.router.chat.text_tokens import TextTokens
 from lockstep.router.requests.generation import Generation
 from lockstep.router.requests.parts import Parts
 from lockstep.router.requests.request import DecodedToken, FinishReason, Request
@@ -24,6 +28,7 @@ class Reply:
         self.may_call = bool(shape.tools)
         self._parser = ReplyParser(shape)
         self._reading = self._parser.read()
+        self.text_tokens = TextTokens(generation, self._parser)
 
     @property
     def reasoning_tokens(self) -> int:
@@ -87,4 +92,9 @@ class Chats:
         """One reply for each choice. `request` has all but the prompt."""
         self._admission.admit(ticket, [request])
         rendered, shape = await (await self.prompter()).prepare(ticket, conversation, request)
+        rendered = replace(
+            rendered,
+            find_stops=partial(AnswerStops, shape),
+            continues_prompt=shape.continued or bool(shape.text_grammar),  # a grammar's first space is meant
+        )
         return [Reply(generation, shape) for generation in await self._starter.start_admitted(ticket, [rendered])]

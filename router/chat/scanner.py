@@ -4,13 +4,17 @@ Each reading is a generator that yields when it needs more text, so how the text
 """
 
 import re
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Mapping, Sequence
 from typing import TypeVar
 
 from lockstep.router.text.stops import partial_match
 
 Result = TypeVar("Result")
 Reading = Generator[None, None, Result]
+Give = Callable[[str], object]
+Followers = Mapping[str, Sequence[str]]
+
+_NONE: Followers = {}
 
 
 class Scanner:
@@ -40,7 +44,7 @@ class Scanner:
     def skip(self, chars: str | None = None) -> Reading[None]:
         """Drops these characters, or any whitespace."""
         while True:
-            self.unread = self.unread.lstrip(chars)
+            self.take(len(self.unread) - len(self.unread.lstrip(chars)))
             if self.unread or self.ended:
                 return
             yield
@@ -64,21 +68,43 @@ class Scanner:
         self.take(found.end())
         return found
 
-    def until(self, markers: Sequence[str], give: Callable[[str], object], trim: bool = False) -> Reading[str]:
-        """Gives out all before the first marker, and takes and returns the marker. Empty if the text ends without one.
+    def until(
+        self, markers: Sequence[str], give: Give, trim: bool = False, only_before: Followers = _NONE
+    ) -> Reading[str]:
+        """As `up_to`, and takes the marker."""
+        if marker := (yield from self.up_to(markers, give, trim, only_before)):
+            self.take(self.unread.index(marker) + len(marker))
+        return marker
 
-        `trim` drops the whitespace before a marker.
+    def up_to(
+        self, markers: Sequence[str], give: Give, trim: bool = False, only_before: Followers = _NONE
+    ) -> Reading[str]:
+        """Gives out all before the first marker, and returns the marker. Empty if the text ends without one.
+
+        `trim` leaves the whitespace before a marker unread too. A marker in `only_before` counts only where one of its
+        texts comes next.
         """
         while True:
             text = self.unread
-            found = [(start, marker) for marker in markers if (start := text.find(marker)) >= 0]
-            start, marker = min(found) if found else (len(text), "")
-            if not (marker or self.ended):
-                start = min((partial_match(text, each) for each in markers), default=start)
+            places = (self._find(marker, only_before.get(marker, ("",))) for marker in markers)
+            start, marker = min(places, default=(len(text), ""))
             certain = text[:start].rstrip() if trim and (marker or not self.ended) else text[:start]
             if certain:
                 give(certain)
-            self.take(start + len(marker) if marker else len(certain))
+                self.take(len(certain))
             if marker or self.ended:
                 return marker
             yield
+
+    def _find(self, marker: str, followers: Sequence[str]) -> tuple[int, str]:
+        """Where it is. Or else the first place where it may yet turn out to be, with an empty text."""
+        text, start = self.unread, -1
+        while (start := text.find(marker, start + 1)) >= 0:
+            end = start + len(marker)
+            if text.startswith(tuple(followers), end):
+                return start, marker
+            if not self.ended and any(
+                len(each) > len(text) - end and each.startswith(text[end:]) for each in followers
+            ):
+                return start, ""
+        return len(text) if self.ended else partial_match(text, marker), ""

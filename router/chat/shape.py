@@ -1,6 +1,7 @@
 """What one reply may consist of. Its grammar allows that, and its parser reads it."""
 
 from dataclasses import astuple, dataclass
+from functools import cached_property
 from typing import Literal
 
 from lockstep.router.chat.conversation import OfferedTool
@@ -15,6 +16,7 @@ Stage = Literal["start", "thought", "answer", "text"]
 class ReplyShape:
     format: CallFormat
     stage: Stage = "start"
+    continued: bool = False  # the client has begun the reply
     thought: ThoughtTags | None = None  # None: the model does not think
     budget: int | None = None
     raw: bool = False  # the thought and its tags are given out as text
@@ -26,6 +28,21 @@ class ReplyShape:
     @property
     def may_think(self) -> bool:
         return self.thought is not None and self.stage in ("start", "thought")
+
+    @property
+    def may_call_in_thought(self) -> bool:
+        return self.may_think and bool(self.tools and self.format.end_tag) and self.budget != 0
+
+    @property
+    def loose_markers(self) -> Spellings:
+        return (self.format.loose_marker,) if self.tools and self.format.loose_marker else ()
+
+    @cached_property
+    def call_starts(self) -> dict[str, Spellings]:
+        """For each marker, what shows that a call follows it, and that it is not merely mentioned."""
+        form = self.format
+        heads = (*self._named_heads, *form.unnamed_head)
+        return {marker: form.heads_after(marker, heads) for marker in (form.marker, *self.loose_markers)}
 
     @property
     def before_text(self) -> Spellings:
@@ -40,6 +57,7 @@ class ReplyShape:
             syntax += [form.marker, *form.before_text]
         if self.tools:
             syntax += [form.marker, *form.before, *form.head, *form.tail, *form.between, *form.after, notation.quote]
+            syntax += self.loose_markers
             syntax += [*notation.before_key, *notation.after_key, *notation.after_value, *notation.closing]
         return tuple(syntax)
 
@@ -51,4 +69,9 @@ class ReplyShape:
             return ()
         if self.text_grammar and not form.before_text:
             return ()  # the text might begin in the same way
+        return self._named_heads
+
+    @cached_property
+    def _named_heads(self) -> Spellings:
+        form = self.format
         return tuple(head.replace(NAME, form.spell_name(tool.name)) for tool in self.tools for head in form.head)

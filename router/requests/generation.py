@@ -9,7 +9,6 @@ from lockstep.router.requests.loops import LoopWatch
 from lockstep.router.requests.request import DecodedToken, FinishReason, Request
 from lockstep.router.requests.transcript import Transcript
 from lockstep.router.text.detokenizer import Detokenizer
-from lockstep.router.text.stops import StopMatcher
 from lockstep.router.text.tokenizer import Tokenizer
 
 _TOKENS_PER_READ = 64
@@ -38,9 +37,10 @@ class Generation:
         self.first_token_at: float | None = None
         self.ended_at: float | None = None
 
-        self._output = Transcript(Detokenizer(tokenizer, after=job.prompt), job.sampling.top_n)
+        detokenizer = Detokenizer(tokenizer, after=job.prompt if request.continues_prompt else ())
+        self._output = Transcript(detokenizer, job.sampling.top_n)
         self._released: list[str] = []
-        self._stops = StopMatcher(request.stop) if request.stop else None
+        self._stops = request.find_stops(request.stop) if request.stop else None
         self._loops = LoopWatch(request.stop_loop) if request.stop_loop else None
         self._hidden_ids = tokenizer.eos_ids if request.keep_special_text else tokenizer.special_ids
         self._marker_ids = request.marker_ids - tokenizer.eos_ids
@@ -55,6 +55,10 @@ class Generation:
     def last_id(self) -> int:
         return self._output.ids[-1]
 
+    def hides(self, token_id: int) -> bool:
+        """Whether that token is left out of the text."""
+        return (token_id in self._hidden_ids and token_id not in self._marker_ids) or token_id in self._hidden_stop_ids
+
     def extend(self, event: NewTokens) -> None:
         """Runs for every token served. A stop string finishes the generation, and drops the tokens after it."""
         if not self.generated_tokens:
@@ -63,14 +67,15 @@ class Generation:
         for row in event.rows:
             text = self._output.append(row)
             self.generated_tokens += 1
-            hidden = (row[0] in self._hidden_ids and row[0] not in self._marker_ids) or row[0] in self._hidden_stop_ids
+            hidden = self.hides(row[0])
             released = "" if hidden else text
             reason: FinishReason | None = event.finish_reason if row is event.rows[-1] else None
             if self._loops and self._loops.found(self._output.ids):
                 reason = reason or "stop_sequence"
-            if stops and self.generated_tokens > self.job.sampling.min_tokens:
-                before_stop = stops.push(text, hidden)
-                reason = reason or ("stop_sequence" if stops.matched else None)
+            if stops:
+                counts = self.generated_tokens > self.job.sampling.min_tokens
+                before_stop = stops.push(text, hidden) if counts else stops.let_through(released)
+                reason = reason or ("stop_sequence" if stops.match else None)
                 if not self.request.keep_stop_text:
                     released = before_stop + stops.flush() if reason else before_stop
                     if stops.match and self.request.show_stop:

@@ -1,11 +1,13 @@
 """The one request type behind every API, and the tokens that come back for it."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
 from lockstep.proto.sampling import Sampling
 from lockstep.router.engine.messages import Kind
 from lockstep.router.text.grammar import Grammar
+from lockstep.router.text.stops import StopMatcher, Stops
 
 FinishReason = Literal["length", "eos_token", "stop_sequence"]
 
@@ -36,12 +38,14 @@ class Request:
     seed: int | None = None
     watermark: bool = False
     stop: tuple[str, ...] = ()
+    find_stops: Callable[[Sequence[str]], Stops] = StopMatcher  # a chat's looks only in the answer
     keep_stop_text: bool = True  # False: hold back what may begin a stop string, and cut the text before a match
     stop_ids: frozenset[int] = frozenset()  # each ends the text as an EOS does
     stop_loop: Loop | None = None
     show_stop: bool = False  # a text that was cut still ends with its stop string or stop token
     keep_special_text: bool = False  # True: special tokens other than EOS are released as text
     marker_ids: frozenset[int] = frozenset()  # special tokens that are released in any case, for a chat's parser
+    continues_prompt: bool = True  # False: the output is a text of its own, whose first word has no padding space
     ignore_eos: bool = False
     grammar: Grammar | None = None
     allowed_ids: tuple[int, ...] = ()  # empty: all

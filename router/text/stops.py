@@ -1,6 +1,21 @@
 """Finds stop strings in text that arrives in pieces."""
 
 from collections.abc import Sequence
+from typing import Protocol
+
+
+class Stops(Protocol):
+    """Cuts a text at a stop string. Each method gives what is now known to come before one."""
+
+    @property
+    def match(self) -> str | None: ...
+
+    def push(self, piece: str, hidden: bool = False) -> str: ...
+
+    def let_through(self, piece: str) -> str:
+        """A piece in which no stop counts. These come before any that is pushed."""
+
+    def flush(self) -> str: ...
 
 
 class StopMatcher:
@@ -30,6 +45,9 @@ class StopMatcher:
             start, self.match = min(matches)
             return self._release(start)
         return self._release(min(partial_match(text, stop) for stop in self._stops))
+
+    def let_through(self, piece: str) -> str:
+        return piece
 
     def flush(self) -> str:
         """What was held back, once the text has ended."""

@@ -30,6 +30,7 @@ async def replays(sender: Sender, request: BatchRequest, stored: StoredResult) -
     for defaults in (unset, {}) if unset else ({},):
         reply = await _reply(sender, request, body | defaults)
         _leave_out_newer(reply, was)
+        _restore_padding(reply, was)
         result = results.success(request, seed, reply)
         result.lockstep.version = 1
         yield result
@@ -98,6 +99,21 @@ def _day(reply: Any) -> str | None:
     with contextlib.suppress(LookupError, OSError, OverflowError, TypeError, ValueError):
         return datetime.fromtimestamp(reply["created"], UTC).date().isoformat()
     return None
+
+
+def _restore_padding(now: Reply, was: Any) -> None:
+    """A chat's text kept the space with which a SentencePiece tokenizer pads the first word."""
+    with contextlib.suppress(LookupError, TypeError):
+        for choice, old, tokens in zip(now["choices"], was["choices"], now[PROOF_MEMBER]["tokens"], strict=False):
+            padded, first = " " + (choice["message"]["content"] or ""), tokens[0][2]
+            spelt = "".join(text for _, _, text in tokens)
+            fits = first.startswith("token_id:") or _indent(spelt) >= _indent(padded)
+            if fits and old["message"]["content"] == padded:
+                choice["message"]["content"] = padded
+
+
+def _indent(text: str) -> int:
+    return len(text) - len(text.lstrip(" "))
 
 
 def _leave_out_newer(now: Any, was: Any) -> None:

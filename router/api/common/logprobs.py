@@ -46,6 +46,13 @@ class Logprobs:
     def with_bytes(self, token: DecodedToken) -> TokenLogprob:
         return {**self._score(token), "top_logprobs": [self._score(other) for other in token.top[: self.top_n]]}
 
+    def of_text(self, token: DecodedToken, part: str) -> TokenLogprob:
+        """Where only a part of the token is in the text, as at a stop string, it is given as that part."""
+        entry = self.with_bytes(token)
+        if len(part) < len(self.tokenizer.token_text[token.id] or ""):
+            entry["token"], entry["bytes"] = part, list(part.encode())
+        return entry
+
     def by_name(self, token: DecodedToken) -> dict[str, float | None]:
         """Best first, and as at OpenAI always with the token itself. Of two ids with one text, the better stays."""
         scores: dict[str, float | None] = {}

@@ -1,6 +1,7 @@
 """POST /v1/chat/completions."""
 
 from collections.abc import AsyncGenerator, Iterable, Iterator, Sequence
+from itertools import starmap
 
 from aiohttp import web
 
@@ -135,8 +136,10 @@ class _ChatChoice:
         details: ChoiceDetails = {"index": self._index, "logprobs": None, "finish_reason": reason}
         if reason:
             details["seed"] = self._reply.generation.seed
-        if self._body.logprobs:
-            details["logprobs"] = {"content": map(self._scores.with_bytes, scored)}
+        if self._body.logprobs and (self._body.return_token_ids or self._scores.named_by_id):
+            details["logprobs"] = {"content": map(self._scores.with_bytes, scored)}  # a trainer needs one for each id
+        elif self._body.logprobs:
+            details["logprobs"] = {"content": starmap(self._scores.of_text, self._reply.text_tokens.among(scored))}
         if self._body.return_token_ids:
             details["token_ids"] = (token.id for token in listed)
         return details

@@ -12,6 +12,9 @@ class ThoughtBudget:
     tokens: int
     opening: str  # empty where the prompt has opened the thought
     closing: str
+    # A call inside the thought is not broken off.
+    call_starts: tuple[str, ...] = ()
+    call_end: str = ""
 
 
 @dataclass(frozen=True)

@@ -37,6 +37,7 @@ THOUGHT = "<think>\nHm <\n</think>\n\n"
 # For each format: what marks its templates, and a reply with one call, which may begin with a thought.
 FORMATS = {
     "hermes": ("<tool_call> <think>", THOUGHT + HERMES),
+    "granite4": ("<tool_call> <|start_of_role|>", HERMES.replace(WRITTEN, json.dumps(json.dumps(ARGUMENTS, indent=2)))),
     "generic": ("", HERMES),
     "llama": ('<|start_header_id|> "parameters": ', f'{{"type": "function", "name": "read", "parameters": {WRITTEN}}}'),
     "mistral": ("[TOOL_CALLS]", f'[TOOL_CALLS][{CALL[:-1]}, "id": "a1B2c3D4e"}}]'),

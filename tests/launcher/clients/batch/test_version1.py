@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 from aiohttp import ClientSession, web
 
-from lockstep.launcher.clients.batch import commands
-from lockstep.proto.results import VOLATILE
+from lockstep.launcher.clients.batch import commands, version1
+from lockstep.proto.results import PROOF_MEMBER, VOLATILE
 from tests.launcher.clients.batch.edits import edits
 from tests.launcher.clients.batch.files import read, request, write
 from tests.launcher.clients.batch.flat_model import write_flat_model
@@ -42,6 +42,16 @@ def test_the_day_of_the_reply_is_the_templates(verify):
     entry = read(FLAT)[0]
     entry["response"]["body"]["created"] -= 86400
     assert "`response.body.prompt_token_ids[" in verify(entry).output
+
+
+@pytest.mark.parametrize(
+    ("token", "now", "was", "rebuilt"),
+    [(" Yes", "Yes", " Yes", " Yes"), ("Yes", "Yes", " Yes", "Yes"), (" Yes", " Yes", "  Yes", " Yes")],
+)
+def test_a_chat_gets_back_only_the_space_that_its_first_token_has(token, now, was, rebuilt):
+    reply = {"choices": [{"message": {"content": now}}], PROOF_MEMBER: {"tokens": [[(7, -1.0, token)]]}}
+    version1._restore_padding(reply, {"choices": [{"message": {"content": was}}]})
+    assert reply["choices"][0]["message"]["content"] == rebuilt
 
 
 def test_an_edited_answer_differs(verify):

@@ -100,9 +100,11 @@ def test_text_ends_before_a_stop_and_loses_nothing_else(chat, output, stop, expe
 
 
 def test_logprob_bytes_join_to_the_text(chat):
-    *tokens, end = chat(logprobs=True, **forced("a🦜b")).choices[0].logprobs.content
+    tokens = chat(logprobs=True, **forced("a🦜b")).choices[0].logprobs.content
     assert bytes(byte for token in tokens for byte in token.bytes).decode() == "a🦜b"
-    assert end.token == "<|im_end|>"
+    [choice] = chat(logprobs=True, extra_body={"return_token_ids": True}, **forced("a🦜b")).choices
+    assert choice.logprobs.content[:-1] == tokens
+    assert (choice.logprobs.content[-1].token, len(choice.token_ids)) == ("<|im_end|>", len(tokens) + 1)
 
 
 def test_top_logprobs_are_valid_json_where_a_grammar_allows_one_token(tiny):
