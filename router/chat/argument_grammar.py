@@ -213,7 +213,7 @@ class ArgumentGrammar:
         return f"{opening} {lark.spell(ends[:1], lead='' if most == 0 else text)}"
 
     def _confirmed(self, notation: Notation) -> str:
-        """A string that its usual end always ends. After the short one it goes on, unless what follows confirms that."""
+        """A string. Its usual end always ends it, and its short end only where what follows confirms that."""
         lark, usual, short = self._lark, notation.after_value[0], notation.after_value[-1]
         first, later = lark.free_text(short), lark.free_text(short, not_starting=lark.texts(notation.confirming))
         going_on = f"{first.up_to_unless(short, usual)} ({later.up_to_unless(short, usual)})*"

@@ -107,7 +107,7 @@ class Lark:
         return either(options) + ("?" if options and "" in spellings else "")
 
     def texts(self, spellings: Iterable[str], name: str = "") -> str:
-        """Any of them as a terminal expression. What surrounds the name is written once, however many tools there are."""
+        """Any of them as a terminal expression. What surrounds the name is written once for all tools."""
         options: list[str] = []
         endings: dict[str, list[str]] = {}
         for spelling in spellings:

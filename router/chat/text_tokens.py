@@ -17,7 +17,7 @@ class TextTokens:
         self._span = 0  # the first of the parser's that it can be in
 
     def among(self, tokens: Iterable[DecodedToken]) -> Iterator[tuple[DecodedToken, str]]:
-        """Each with its part of the text. Hand in every token once it is read; one that is still unclear comes later."""
+        """Each with its part of the text. Hand in every token once it is read. One in doubt comes later."""
         parser, waiting = self._parser, self._waiting
         for token in tokens:
             if not self._generation.hides(token.id):
