@@ -18,6 +18,7 @@ TOOL_CALL_FORMATS = (
     "mistral-args",
     "mistral",
     "granite",
+    "granite4",
     "llama",
     "generic",
 )
