@@ -111,7 +111,7 @@ class _MemoryWatch:
                     return traffic.result()
 
     def finding(self, server: Server, when: str) -> Finding:
-        ((size, unit),) = re.findall(r"(?:each card|each GPU|whole launch) +([\d.]+) (\w+)", server.log())
+        ((size, unit),) = re.findall(r"(?:each GPU|whole launch) +([\d.]+) (\w+)", server.log())
         planned = float(size) * UNITS[unit]
         text = f"peak of {self._peak / 2**30:.2f} GiB against a plan of {planned / 2**30:.2f}, {when}"
         return Finding(text, 0 < self._peak <= planned)

@@ -25,7 +25,7 @@ class Footprint:
     """What the memory plan must know of a backend. It never depends on what other processes hold at the moment."""
 
     device_type: Literal["cpu", "cuda"]
-    total_bytes: int  # of the card, or of the machine or its cgroup
+    total_bytes: int  # of the GPU, or of the machine or its cgroup
     runtime_bytes: Mapping[str, int]  # one rank's fixed costs, by their row in the table: "context", "NCCL"
     graph_bytes: int = 0  # for each captured step
     activation_dtype: torch.dtype

@@ -97,7 +97,7 @@ class Planner:
 
     @property
     def budget_bytes(self) -> int:
-        """The whole launch's on the CPU, and one card's otherwise."""
+        """The whole launch's on the CPU, and one GPU's otherwise."""
         memory, total = self.settings.memory, self.footprint.total_bytes
         return min(memory.limit_bytes or total, total) if self.on_cpu else int(total * memory.cuda_fraction)
 
@@ -283,7 +283,7 @@ class Planner:
             if needed <= total:
                 remedies.append(f"raise --memory-limit to {-(-needed >> 20)}MiB")
         else:
-            need = f"each card needs {show_bytes(needed)} ({parts})"
+            need = f"each GPU needs {show_bytes(needed)} ({parts})"
             fraction = math.ceil(100 * needed / total) / 100
             remedies.append(f"raise --cuda-memory-fraction to {fraction:g}" if fraction <= 1 else "raise --num-shard")
         missing = -self._spare_bytes(least)

@@ -25,7 +25,7 @@ def render(planner: Planner, plan: MemoryPlan) -> str:
             ("whole launch", planner.charged_bytes(plan), planner.describe_budget()),
         ]
     else:
-        rows.append(("each card", plan.rank_bytes, planner.describe_budget()))
+        rows.append(("each GPU", plan.rank_bytes, planner.describe_budget()))
     title = f"Memory plan for up to {capacity.max_input_tokens:,} tokens in and {capacity.max_total_tokens:,} in all"
     lines = [title, *(f"{name:<22}{show_bytes(size):>11}  {note}".rstrip() for name, size, note in rows)]
     if capacity.window_blocks:

@@ -1,4 +1,4 @@
-"""`Device` on an NVIDIA card, and on Triton's interpreter for tests. All threads use the card's default stream."""
+"""`Device` on an NVIDIA GPU, and on Triton's interpreter for tests. All threads use the GPU's default stream."""
 
 import logging
 import os
@@ -39,19 +39,19 @@ class Gpu:
     def __init__(self, settings: ShardSettings, dtype: torch.dtype, planned_bytes: int) -> None:
         self._settings = settings
         self._device = torch.device(self._settings.device)
-        card = torch.cuda.get_device_properties(self._device)
-        self.name = card.name
-        if card.major >= 10 and tuple(map(int, re.findall(r"\d+", triton.__version__))) < OLDEST_BLACKWELL_TRITON:
+        gpu = torch.cuda.get_device_properties(self._device)
+        self.name = gpu.name
+        if gpu.major >= 10 and tuple(map(int, re.findall(r"\d+", triton.__version__))) < OLDEST_BLACKWELL_TRITON:
             raise StartupError(
-                f"Triton {triton.__version__} compiles kernels that race on {card.name}; "
+                f"Triton {triton.__version__} compiles kernels that race on {gpu.name}; "
                 "install torch 2.13 or later, which brings Triton 3.7.1"
             )
         if settings.replica == settings.rank == 0:
             log.warning("This release has not yet run on a GPU; `make gpu-check` tests it on yours")
         # Another Triton may lay a sum out in another order.
-        self.backend = f"cuda sm_{card.major}{card.minor} triton {triton.__version__}"
+        self.backend = f"cuda sm_{gpu.major}{gpu.minor} triton {triton.__version__}"
         self.held = ExitStack()  # in a shard, until the process ends
-        self._claim_memory(str(card.uuid), planned_bytes, card.total_memory)
+        self._claim_memory(str(gpu.uuid), planned_bytes, gpu.total_memory)
         _prepare_compiler(self._settings)
         # Unchecked, since Python's time bounds a small step that no graph holds. Shapes follow from the code alone.
         self.ops: Ops = CudaOps(self._device, dtype)
@@ -109,7 +109,7 @@ class Gpu:
 
 
 class Interpreter(HostDevice):
-    """The same kernels on host tensors. Everything is done at once, but a shard treats it as it would a card."""
+    """The same kernels on host tensors. Everything is done at once, but a shard treats it as it would a GPU."""
 
     backend = "Triton's interpreter"
     synchronous = False

@@ -87,6 +87,6 @@ def test_plan_needs_only_a_config_and_no_card(tmp_path):
     flags = ("lockstep", "plan", "--model-id", tmp_path, "--device-memory", "80GiB", "--max-total-tokens", 8000)
     fits, too_small = run(*flags, "--num-shard", 2), run(*flags, "--device-memory", "80GB")
     assert fits.returncode == 0, fits.stdout
-    assert re.search(r"weights +65\.\d+ GiB", fits.stdout) and "each card" in fits.stdout
+    assert re.search(r"weights +65\.\d+ GiB", fits.stdout) and "each GPU" in fits.stdout
     assert too_small.returncode == 1 and "--num-shard" in the_error(too_small.stdout)
     assert "sold as 80GB" in too_small.stdout and "sold as" not in fits.stdout

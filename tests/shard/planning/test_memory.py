@@ -89,4 +89,4 @@ def test_lockstep_plan_needs_only_the_config(small_model, tmp_path):
     command = [LAUNCHER.with_name("lockstep"), "plan", "--model-id", tmp_path, "--device-memory", "80GB"]
     done = subprocess.run(command, capture_output=True, text=True, timeout=TIMEOUT_S, check=False)
     assert done.returncode == 0, done.stdout + done.stderr
-    assert 0 < planned(done.stdout, "KV cache") < planned(done.stdout, "each card") <= 80e9
+    assert 0 < planned(done.stdout, "KV cache") < planned(done.stdout, "each GPU") <= 80e9

@@ -183,7 +183,7 @@ def test_a_share_of_a_card_gives_one_kv_size_whatever_is_free(planner_for):
     planner = planner_for(LLAMA_8B, "cuda:0", memory={"cuda_fraction": 0.3})
     plan = planner.plan()
     assert 0.3 * CARD_BYTES - 3 * MIB < plan.rank_bytes <= 0.3 * CARD_BYTES
-    assert re.search(r"each card +23.7\d GiB +--cuda-memory-fraction 0.3 of 79.15 GiB", render(planner, plan))
+    assert re.search(r"each GPU +23.7\d GiB +--cuda-memory-fraction 0.3 of 79.15 GiB", render(planner, plan))
 
 
 def test_the_plan_as_json_adds_up(planner_for):
