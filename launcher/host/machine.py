@@ -10,6 +10,8 @@ from dataclasses import dataclass
 from itertools import starmap
 from pathlib import Path
 
+from lockstep.proto.runtime import cgroups
+
 _IDLE_MIB = 64
 
 
@@ -48,32 +50,19 @@ def find_cpus(root: Path = Path("/"), allowed: frozenset[int] | None = None) -> 
     )
 
 
-def _read(path: Path) -> str:
-    try:
-        return path.read_text().strip()
-    except OSError:
-        return ""
-
-
 def _cpu_list(path: Path) -> set[int]:
-    ranges = (part.split("-") for part in _read(path).split(",") if part)
+    ranges = (part.split("-") for part in cgroups.read(path).split(",") if part)
     return {cpu for ends in ranges for cpu in range(int(ends[0]), int(ends[-1]) + 1)}
 
 
 def _quotas(root: Path) -> Iterator[float]:
     """The quota of this process's cgroup and of each one above it, in version 2 or 1."""
-    for line in _read(root / "proc/self/cgroup").splitlines():
-        _, controllers, path = line.split(":", 2)
-        if controllers and "cpu" not in controllers.split(","):
-            continue
-        group = Path(path.lstrip("/"))
-        for level in (group, *group.parents):
-            folder = root / "sys/fs/cgroup" / ("cpu" if controllers else "") / level
-            version_1 = [_read(folder / "cpu.cfs_quota_us"), _read(folder / "cpu.cfs_period_us")]
-            with contextlib.suppress(ValueError):  # "max", or no such file
-                quota, period = map(int, _read(folder / "cpu.max").split() or version_1)
-                if quota > 0:
-                    yield quota / period
+    for folder in cgroups.folders("cpu", root):
+        version_1 = [cgroups.read(folder / "cpu.cfs_quota_us"), cgroups.read(folder / "cpu.cfs_period_us")]
+        with contextlib.suppress(ValueError):  # "max", or no such file
+            quota, period = map(int, cgroups.read(folder / "cpu.max").split() or version_1)
+            if quota > 0:
+                yield quota / period
 
 
 def find_gpus(environ: Mapping[str, str]) -> Gpus:

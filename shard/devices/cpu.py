@@ -1,7 +1,5 @@
 """The CPU as a device, and how much memory its machine or container has."""
 
-from __future__ import annotations
-
 import logging
 import os
 from collections.abc import Callable, Iterator
@@ -9,28 +7,26 @@ from contextlib import ExitStack
 from functools import partial
 from itertools import takewhile
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
+from torch.distributed import Store
 
 from lockstep.kernels.cpu import ops as cpu_ops
 from lockstep.kernels.ops import Ops
 from lockstep.kernels.testing.builds import require_portable_bits
 from lockstep.kernels.testing.rig import Mismatch
-from lockstep.proto.runtime import claims
+from lockstep.proto.runtime import cgroups, claims
 from lockstep.proto.runtime.errors import StartupError
 from lockstep.proto.settings import ShardSettings
 from lockstep.shard.devices.claims import Claim, Memory, take
 from lockstep.shard.devices.device import Footprint
 
-if TYPE_CHECKING:
-    from torch.distributed import Store
-
 log = logging.getLogger(__name__)
 
 # Python, torch, gRPC and the messages in flight. A CUDA build of torch loads its GPU libraries even when unused.
 RUNTIME_BYTES = (768 if torch.version.cuda else 320) << 20
+_LIMIT_FILES = ("memory.max", "memory.high", "memory.limit_in_bytes")
 
 
 def footprint(settings: ShardSettings, dtype: torch.dtype) -> Footprint:
@@ -45,7 +41,7 @@ def footprint(settings: ShardSettings, dtype: torch.dtype) -> Footprint:
     )
 
 
-def open_device(settings: ShardSettings, dtype: torch.dtype, planned_bytes: int) -> HostDevice:
+def open_device(settings: ShardSettings, dtype: torch.dtype, planned_bytes: int) -> "HostDevice":
     ops = cpu_ops.CpuOps(settings.threads, settings.cores, choose_isa(settings.cpu_isa))
     return HostDevice(ops, f"cpu ({ops.isa})")
 
@@ -115,30 +111,9 @@ def claim_memory(settings: ShardSettings, num_bytes: int, growth_bytes: int, hel
 
 def _memories(root: Path, pid: int | str = "self") -> Iterator[tuple[str, str, int]]:
     """Each limit that a process is under: an id that all who share it agree on, its name, and its bytes."""
-    machine = _read(root / "proc/sys/kernel/random/boot_id").strip()
+    machine = cgroups.read(root / "proc/sys/kernel/random/boot_id")
     total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     yield f"host-{machine}", "the machine", total
-    for path in _cgroup_limits(root, pid):
-        if (limit := _read(path).strip()).isdigit() and int(limit) < total:
+    for path in (folder / name for folder in cgroups.folders("memory", root, pid) for name in _LIMIT_FILES):
+        if (limit := cgroups.read(path)).isdigit() and int(limit) < total:
             yield f"cgroup-{machine}-{path.stat().st_ino}", "its cgroup", int(limit)
-
-
-def _cgroup_limits(root: Path, pid: int | str) -> Iterator[Path]:
-    for line in _read(root / f"proc/{pid}/cgroup").splitlines():
-        _, controllers, group = line.split(":", 2)
-        if not controllers:
-            mount, names = root / "sys/fs/cgroup", ["memory.max", "memory.high"]
-        elif "memory" in controllers.split(","):
-            mount, names = root / "sys/fs/cgroup/memory", ["memory.limit_in_bytes"]
-        else:
-            continue
-        # A parent's limit binds too. And a container may see only its own group, at the top, under the host's name.
-        folder = Path(group.lstrip("/"))
-        yield from (mount / ancestor / name for ancestor in (folder, *folder.parents) for name in names)
-
-
-def _read(path: Path) -> str:
-    try:
-        return path.read_text()
-    except OSError:
-        return ""
