@@ -4,18 +4,18 @@
 [tokens, k, width], and afterwards every rank holds all columns. The ranks' parts may be uneven or empty.
 """
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass
 from datetime import timedelta
 from itertools import pairwise
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, distributed
+from torch.distributed import ProcessGroupGloo, Store
 
+from lockstep.kernels.cpu.gather import SharedGather, region_bytes
 from lockstep.kernels.layouts import Extent
 from lockstep.kernels.ops import Ops
 from lockstep.proto.settings import ShardSettings
@@ -23,9 +23,6 @@ from lockstep.shard.devices.device import AllGather, Device
 from lockstep.shard.devices.shared_memory import share_memory
 from lockstep.shard.model.arena import Arena
 from lockstep.shard.model.partition import Gather, Split, columns_of
-
-if TYPE_CHECKING:
-    from torch.distributed import Store
 
 
 @dataclass(frozen=True)
@@ -48,8 +45,6 @@ def join_ranks(settings: ShardSettings, device: Device, arena: Arena, extent: Ex
     if settings.world_size == 1:
         return Link(None, capturable=True)
     if _shares_memory(settings):
-        from lockstep.kernels.cpu.gather import SharedGather
-
         region = share_memory(settings, _region_bytes(arena, extent))
         shared = SharedGather(device.ops, region, settings.rank, settings.world_size)  # type: ignore[arg-type]
         return Link(lambda buffer, split, live: shared(buffer, split.own.start, split.own.stop, live), capturable=True)
@@ -99,8 +94,6 @@ def _gathered(arena: Arena, extent: Extent) -> list[tuple[int, Split, torch.dtyp
 
 
 def _region_bytes(arena: Arena, extent: Extent) -> int:
-    from lockstep.kernels.cpu.gather import region_bytes
-
     return max(region_bytes(rows, split.total) for rows, split, _ in _gathered(arena, extent))
 
 
@@ -109,8 +102,6 @@ def _part_bytes(arena: Arena, extent: Extent) -> int:
 
 
 def _open_store(settings: ShardSettings) -> Store:
-    from torch import distributed
-
     store: Store
     timeout = timedelta(seconds=settings.startup_timeout_s)
     if (meeting := settings.rendezvous) is None:
@@ -131,8 +122,6 @@ def _open_store(settings: ShardSettings) -> Store:
 
 def _gloo(settings: ShardSettings, store: Store) -> AllGather:
     """A group of our own making, since `init_process_group` would listen on whatever the host's name resolves to."""
-    from torch.distributed import ProcessGroupGloo
-
     host = (settings.bind_host or settings.rendezvous.host) if settings.rendezvous else "127.0.0.1"
     options = ProcessGroupGloo._Options()  # type: ignore[attr-defined]
     options._devices = [ProcessGroupGloo.create_device(hostname=host)]

@@ -1,21 +1,17 @@
 """What a shard needs from its device beyond the ops. `cpu.py` and `cuda/backend.py` are each a `Backend`."""
 
-from __future__ import annotations
-
 import importlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal, Protocol
+from typing import Literal, Protocol
 
 import torch
 from torch import Tensor
+from torch.distributed import Store
 
 from lockstep.kernels.layouts import Extent, WeightFormat
 from lockstep.kernels.ops import Ops
 from lockstep.proto.settings import ShardSettings
-
-if TYPE_CHECKING:
-    from torch.distributed import Store
 
 AllGather = Callable[[Tensor, Tensor], None]  # (out, part), both flat: `out` gets every rank's part, in rank order
 
