@@ -6,6 +6,7 @@ import socket
 import subprocess
 import sys
 from collections.abc import Collection, Mapping, Sequence
+from contextlib import AbstractContextManager
 
 from lockstep.proto.runtime.lifetime import die_with_launcher
 
@@ -76,14 +77,11 @@ class Process:
             os.killpg(self.popen.pid, signal.SIGKILL)
 
 
-class Spawner:
+class Spawner(AbstractContextManager["Spawner"]):
     """Starts shards. The first may be started ahead of need: it imports, then waits for its settings."""
 
     def __init__(self) -> None:
         self._first: Process | None = None
-
-    def __enter__(self) -> "Spawner":
-        return self
 
     def __exit__(self, *_: object) -> None:
         self.discard_first_shard()

@@ -77,35 +77,26 @@ class _Stop:
     pass
 
 
+@dataclass
 class Supervisor:
-    def __init__(
-        self,
-        layout: Layout,
-        queue: asyncio.Queue[object],
-        nodes: Nodes,
-        router: Child,
-        *,
-        startup_timeout_s: float,
-        drain_timeout_s: float,
-        on_serving: Callable[[control.Serving], None],
-        on_state: Callable[..., None],
-    ) -> None:
-        self._layout = layout
-        self._queue = queue
-        self._nodes = nodes
-        self._router = router
-        self._startup_timeout_s = startup_timeout_s
-        self._drain_timeout_s = drain_timeout_s
-        self._on_serving = on_serving
-        self._on_state = on_state
-        self._replicas = [_Replica(index) for index in range(layout.replicas)]
+    layout: Layout
+    queue: asyncio.Queue[object]
+    nodes: Nodes
+    router: Child
+    startup_timeout_s: float
+    drain_timeout_s: float
+    on_serving: Callable[[control.Serving], None]
+    on_state: Callable[..., None]
+
+    def __post_init__(self) -> None:
+        self._replicas = [_Replica(index) for index in range(self.layout.replicas)]
         self._present = {0}
         self._latest: control.Changed | None = None
         self._serving = False
         self._draining = False
 
     def stop(self) -> None:
-        self._queue.put_nowait(_Stop())
+        self.queue.put_nowait(_Stop())
 
     async def run(self) -> None:
         """Returns after a clean stop. Raises StartupError when the launch cannot go on."""
@@ -113,33 +104,33 @@ class Supervisor:
         try:
             for replica in self._replicas:
                 self._begin(replica)
-            while self._handle(await self._queue.get()):
+            while self._handle(await self.queue.get()):
                 pass
         except StartupError:
             if self._serving:  # let it end its streams with an error
-                self._router.terminate()
-                await self._router.wait(_ROUTER_EXIT_S)
+                self.router.terminate()
+                await self.router.wait(_ROUTER_EXIT_S)
             raise
         finally:
-            await self._router.wait(0)
+            await self.router.wait(0)
             watcher.cancel()
 
     async def _watch_router(self) -> None:
         failure = None
-        async for message in self._router.messages():
+        async for message in self.router.messages():
             if isinstance(message, control.Failed):
                 failure = message.message
             else:
                 self._post(message, _BLAME_DELAY_S if isinstance(message, control.ReplicaLost) else 0)
-        if failure is None and self._router.status:
-            failure = f"Webserver Crashed: the router {self._router.describe_exit()}"
+        if failure is None and self.router.status:
+            failure = f"Webserver Crashed: the router {self.router.describe_exit()}"
         self._post(_RouterEnded(failure), _BLAME_DELAY_S if failure and not self._serving else 0)
 
     def _post(self, event: object, delay_s: float) -> None:
         if delay_s:
-            asyncio.get_running_loop().call_later(delay_s, self._queue.put_nowait, event)
+            asyncio.get_running_loop().call_later(delay_s, self.queue.put_nowait, event)
         else:
-            self._queue.put_nowait(event)
+            self.queue.put_nowait(event)
 
     def _handle(self, event: object) -> bool:
         """Returns whether to go on."""
@@ -154,12 +145,12 @@ class Supervisor:
                 return False
             case control.Serving():
                 self._serving = True
-                self._on_serving(event)
+                self.on_serving(event)
                 self._report_state()
             case control.Changed():
                 self._latest = event
                 self._report_state()
-            case control.ReplicaReady(index) if len(self._replicas[index].listening) == self._layout.shards:
+            case control.ReplicaReady(index) if len(self._replicas[index].listening) == self.layout.shards:
                 self._ready(self._replicas[index])
             case control.ReplicaLost(index, addresses, reason) if self._replicas[index].addresses == addresses:
                 self._lose(self._replicas[index], f"Replica {index} is lost: {reason}")
@@ -170,17 +161,17 @@ class Supervisor:
                 for replica in self._replicas:
                     self._start_if_possible(replica)
             case events.NodeLeaving(node):
-                if self._draining or all(node in self._layout.nodes_of(each.index) for each in self._replicas):
+                if self._draining or all(node in self.layout.nodes_of(each.index) for each in self._replicas):
                     return self._drain()
-                self._nodes.send(node, events.Shutdown())
+                self.nodes.send(node, events.Shutdown())
             case events.NodeLost(node):
                 self._present.discard(node)
                 for replica in self._replicas:
-                    if node in self._layout.nodes_of(replica.index) and replica.phase in (
+                    if node in self.layout.nodes_of(replica.index) and replica.phase in (
                         _Phase.STARTING,
                         _Phase.READY,
                     ):
-                        ranks = [rank for index, rank in self._layout.ranks_on(node) if index == replica.index]
+                        ranks = [rank for index, rank in self.layout.ranks_on(node) if index == replica.index]
                         self._lose(replica, f"Node {node} is gone, and with it {self._names(replica, ranks)}")
             case _Deadline() | events.StoreOpened() | events.RankListening() | events.RankEnded():
                 if event.attempt == self._replicas[event.replica].attempt:
@@ -190,34 +181,34 @@ class Supervisor:
     def _advance(self, replica: _Replica, event: object) -> None:
         match event:
             case events.StoreOpened(host=host, port=port):
-                for node in self._layout.nodes_of(replica.index)[1:]:
-                    self._nodes.send(node, events.StartRanks(replica.index, replica.attempt, host, port))
+                for node in self.layout.nodes_of(replica.index)[1:]:
+                    self.nodes.send(node, events.StartRanks(replica.index, replica.attempt, host, port))
             case events.RankListening(rank=rank, address=address):
                 replica.listening[rank] = address
-                if len(replica.listening) == self._layout.shards:
-                    self._router.send(control.ReplicaStarted(replica.index, replica.addresses))
+                if len(replica.listening) == self.layout.shards:
+                    self.router.send(control.ReplicaStarted(replica.index, replica.addresses))
             case events.RankEnded(maybe_victim=True):
                 self._post(replace(event, maybe_victim=False), _BLAME_DELAY_S)
             case events.RankEnded(reason=reason):
                 self._lose(replica, reason)
             case _Deadline() if replica.phase is not _Phase.READY:
-                late = f"Replica {replica.index} was not ready within {self._startup_timeout_s:g} s"
+                late = f"Replica {replica.index} was not ready within {self.startup_timeout_s:g} s"
                 self._lose(replica, f"{late}: {self._why_late(replica)}; raise --startup-timeout if it is only slow")
             case _Deadline() if not self._serving and all(each.phase is _Phase.READY for each in self._replicas):
                 raise StartupError(
-                    f"The router was not ready within {self._startup_timeout_s:g} s; raise --startup-timeout"
+                    f"The router was not ready within {self.startup_timeout_s:g} s; raise --startup-timeout"
                 )
 
     def _begin(self, replica: _Replica) -> None:
         replica.phase = _Phase.WAITING_FOR_NODES
-        self._post(_Deadline(replica.index, replica.attempt), self._startup_timeout_s)
+        self._post(_Deadline(replica.index, replica.attempt), self.startup_timeout_s)
         self._start_if_possible(replica)
 
     def _start_if_possible(self, replica: _Replica) -> None:
-        nodes = self._layout.nodes_of(replica.index)
+        nodes = self.layout.nodes_of(replica.index)
         if replica.phase is _Phase.WAITING_FOR_NODES and self._present.issuperset(nodes) and not self._draining:
             replica.phase = _Phase.STARTING
-            self._nodes.send(nodes[0], events.StartRanks(replica.index, replica.attempt))
+            self.nodes.send(nodes[0], events.StartRanks(replica.index, replica.attempt))
 
     def _ready(self, replica: _Replica) -> None:
         replica.phase, replica.ready_since = _Phase.READY, time.monotonic()
@@ -226,10 +217,10 @@ class Supervisor:
             self._report_state()
 
     def _lose(self, replica: _Replica, reason: str) -> None:
-        if len(replica.listening) == self._layout.shards:
-            self._router.send(control.ReplicaLost(replica.index, replica.addresses, reason))
-        for node in self._layout.nodes_of(replica.index):
-            self._nodes.send(node, events.StopRanks(replica.index))
+        if len(replica.listening) == self.layout.shards:
+            self.router.send(control.ReplicaLost(replica.index, replica.addresses, reason))
+        for node in self.layout.nodes_of(replica.index):
+            self.nodes.send(node, events.StopRanks(replica.index))
         if not self._serving or len(self._replicas) == 1:
             raise StartupError(reason)
         if replica.phase is _Phase.READY and time.monotonic() - replica.ready_since >= _STABLE_S:
@@ -243,17 +234,17 @@ class Supervisor:
         self._report_state()
 
     def _why_late(self, replica: _Replica) -> str:
-        if absent := sorted(set(self._layout.nodes_of(replica.index)) - self._present):
+        if absent := sorted(set(self.layout.nodes_of(replica.index)) - self._present):
             return f"node {', '.join(map(str, absent))} has not joined"
         # The others wait for a stopped rank at the rendezvous, so they are silent too, but not to blame.
-        if stopped := self._nodes.stopped_ranks(replica.index):
+        if stopped := self.nodes.stopped_ranks(replica.index):
             return f"{self._names(replica, stopped)} is stopped by a signal"
-        if silent := [rank for rank in range(self._layout.shards) if rank not in replica.listening]:
+        if silent := [rank for rank in range(self.layout.shards) if rank not in replica.listening]:
             return f"{self._names(replica, silent)} did not finish loading"
         return f"{self._names(replica, list(replica.listening))} did not finish warming up"
 
     def _names(self, replica: _Replica, ranks: list[int]) -> str:
-        return ", ".join(self._layout.name(replica.index, rank) for rank in ranks)
+        return ", ".join(self.layout.name(replica.index, rank) for rank in ranks)
 
     def _drain(self) -> bool:
         """Returns whether there is anything to wait for."""
@@ -263,8 +254,8 @@ class Supervisor:
                 return False
             self._draining = True
             self._report_state()
-            self._router.terminate()
-            asyncio.get_running_loop().call_later(self._drain_timeout_s + _ROUTER_EXIT_S, self._router.kill)
+            self.router.terminate()
+            asyncio.get_running_loop().call_later(self.drain_timeout_s + _ROUTER_EXIT_S, self.router.kill)
         return True
 
     def _report_state(self) -> None:
@@ -275,4 +266,4 @@ class Supervisor:
         if alive < len(self._replicas):
             states.append(f"degraded ({alive} of {len(self._replicas)} replicas)")
         facts = {"fingerprint": latest.fingerprint} if latest else {}
-        self._on_state("draining" if self._draining else ", ".join(states) or "serving", **facts)
+        self.on_state("draining" if self._draining else ", ".join(states) or "serving", **facts)

@@ -2,39 +2,33 @@
 
 from array import array
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, InitVar, dataclass, field
 
 from lockstep.proto.sampling import BLOCK_TOKENS, Sampling, blocks_for
 from lockstep.proto.steps import Column
 from lockstep.router.scheduling.pool import ROOT
 
 
+@dataclass(eq=False)
 class Sequence:
-    def __init__(
-        self,
-        tokens: Iterable[int],
-        max_length: int,
-        sampling: Sampling,
-        *,
-        unscored: range = range(0),
-        constrained: bool = False,
-        adapter: int = 0,
-        root: bytes = ROOT,
-    ) -> None:
-        self.tokens = array("i", tokens)  # the prompt and all committed output
-        self.max_length = max_length  # the prompt's own length if it is only scored
-        self.sampling = sampling
-        self.unscored = unscored  # the positions that have yet to report the logprob of the prompt token after them
-        self.constrained = constrained
+    given: InitVar[Iterable[int]]
+    max_length: int  # the prompt's own length if it is only scored
+    sampling: Sampling
+    _: KW_ONLY
+    unscored: range = range(0)  # the positions that have yet to report the logprob of the prompt token after them
+    constrained: bool = False
+    adapter: int = 0  # its slot, or 0
+    root: bytes = ROOT  # the cache's name for its empty prefix, which differs between weights
+
+    def __post_init__(self, given: Iterable[int]) -> None:
+        self.tokens = array("i", given)  # the prompt and all committed output
         self.masks: list[bytes] = []  # for the next token and one for each draft; a constrained sequence waits for them
-        self.adapter = adapter  # its slot, or 0
-        self.root = root  # the cache's name for its empty prefix, which differs between weights
         self.draft: list[int] = []  # the guesses at its next tokens, as soon as they are known
 
         self.planned = 0  # the tokens whose KV is written, or will be by the steps in flight
         self.blocks = array("i")  # just enough for those
         self.prefix_blocks = 0  # how many of them were taken from the cache or offered to it
-        self.prefix_name = root  # the cache's name for that prefix
+        self.prefix_name = self.root  # the cache's name for that prefix
         self.checkpoints: set[int] = set()  # the positions from which a later prompt is likely to go on
         self.decoding = False  # every known token is planned, bar the last one sampled
         self.placeholder = 0  # what stands for its next token while the step that samples it is in flight
