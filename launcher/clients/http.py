@@ -42,14 +42,11 @@ class HttpClient:
     async def __aexit__(self, *_: object) -> None:
         await self._session.close()
 
-    async def call(self, path: str, body: dict[str, Any] | None = None) -> dict[str, Any]:
+    async def call(self, path: str, body: dict[str, Any] | None = None, replica: int | None = None) -> dict[str, Any]:
         """A POST, or a GET where there is no body."""
-        async with self._open(path, body) as response:
-            return self._parse(await response.read())
-
-    async def call_replica(self, path: str, body: dict[str, Any], replica: int) -> dict[str, Any]:
-        async with self._open(path, body, {"x-replica": str(replica)}) as response:
-            if response.headers.get("x-replica") != str(replica):
+        headers = None if replica is None else {"x-replica": str(replica)}
+        async with self._open(path, body, headers) as response:
+            if headers and response.headers.get("x-replica") != str(replica):
                 raise ServerError(f"{self.url} did not send the request to that replica", 503)
             return self._parse(await response.read())
 

@@ -34,8 +34,7 @@ class Answer:
 
 async def ask(client: HttpClient, api: str, model: str, probe: Probe) -> Answer:
     path, write, read = _APIS[api]
-    body = write(probe, model)
-    reply = await (client.call(path, body) if probe.replica is None else client.call_replica(path, body, probe.replica))
+    reply = await client.call(path, write(probe, model), probe.replica)
     try:
         return read(reply)
     except (AttributeError, LookupError, TypeError, ValueError):

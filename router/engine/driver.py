@@ -60,10 +60,9 @@ class Driver:
     def reads(self, slot: int) -> bool:
         return self._scheduler.reads(slot)
 
-    def stats(self, replica: int) -> ReplicaStats:
+    def stats(self) -> ReplicaStats:
         scheduler, pool = self._scheduler, self._scheduler.pool
         return ReplicaStats(
-            replica=replica,
             alive=True,
             waiting=len(scheduler.waiting),
             running=len(scheduler.running),

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 
 from lockstep.proto.control import ReplicaLost, ReplicaReady, ReplicaStarted
 from lockstep.proto.identity import contrast
@@ -21,13 +21,7 @@ from lockstep.router.observability.metrics import Metrics, ReplicaStats
 logger = logging.getLogger(__name__)
 
 _MAX_DEATHS = 2  # a request that is there each time may be the cause
-_LIMITS = (
-    "max_input_tokens",
-    "max_total_tokens",
-    "max_batch_prefill_tokens",
-    "max_batch_total_tokens",
-    "max_batch_size",
-)
+_LIMITS = [each.name for each in fields(FleetInfo) if each.name.startswith("max_")]
 
 
 @dataclass
@@ -105,7 +99,7 @@ class Fleet:
     def stats(self) -> list[ReplicaStats]:
         able = self._able(0)
         return [
-            self._drivers[replica].stats(replica) if replica in able else ReplicaStats(replica=replica)
+            self._drivers[replica].stats() if replica in able else ReplicaStats()
             for replica in range(self._settings.num_replicas)
         ]
 

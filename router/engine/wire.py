@@ -60,11 +60,8 @@ class ResultRows:
     def take(self, start: int, stop: int, top_n: int) -> list[Row]:
         if stop == start + 1 and not top_n:  # as nearly always
             return [(self.token_ids[start], self.logprobs[start], ())]
-        rows: list[Row] = []
-        for row in range(start, stop):
-            top: Top = ()
-            if top_n:
-                cells = slice(row * self._width, row * self._width + top_n)
-                top = list(zip(self._top_ids[cells], self._top_logprobs[cells], strict=True))
-            rows.append((self.token_ids[row], self.logprobs[row], top))
-        return rows
+        return [(self.token_ids[row], self.logprobs[row], self._top(row, top_n)) for row in range(start, stop)]
+
+    def _top(self, row: int, top_n: int) -> Top:
+        cells = slice(row * self._width, row * self._width + top_n)
+        return list(zip(self._top_ids[cells], self._top_logprobs[cells], strict=True)) if top_n else ()

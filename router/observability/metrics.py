@@ -6,7 +6,7 @@ Nothing here is called for each token: the engine reports steps, the reporter re
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
 import prometheus_client as prometheus
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
@@ -27,7 +27,6 @@ _TGI_COUNTER_SUFFIX = re.compile(rb"^((?:# HELP |# TYPE )?tgi_\w+)_total\b", re.
 class ReplicaStats:
     """What a scrape reads of one replica. Everything is 0 while it is not alive."""
 
-    replica: int
     alive: bool = False
     waiting: int = 0
     running: int = 0
@@ -207,16 +206,8 @@ class Metrics:
                 ("concat", "planning a step in which prompts join running sequences"),
             ]
         )
-        self._steps = {
-            method: (
-                count.labels(method),
-                success.labels(method),
-                total.labels(method),
-                forward.labels(method),
-                commit.labels(method),
-            )
-            for method in _METHODS
-        }
+        series = count, success, total, forward, commit
+        self._steps: dict[Method, list[Any]] = {method: [each.labels(method) for each in series] for method in _METHODS}
         self._planning = {method: planning.labels(method) for method in _METHODS}
         for method in _METHODS:
             self._step_failures.labels(method)

@@ -119,7 +119,7 @@ class Cache:
         """Of its longer and longer prefixes that `pool` has, a block apart."""
         names, name = [], sequence.prefix_name
         for index in sequence.reusable_blocks():
-            if not (found := self.pool.find(sequence.key(index, name))):
+            if not (found := self.pool.name_of(self.pool.block_of(sequence.key(index, name)))):
                 break
             names.append(name := found)
         return names

@@ -40,11 +40,6 @@ class BlockPool:
             self._holders[block] = 1
         return blocks
 
-    def find(self, key: bytes) -> bytes | None:
-        """The name of the prefix that a cached block ends."""
-        block = self._blocks.get(key)
-        return None if block is None else self._names[block]
-
     def share(self, key: bytes) -> int:
         """Takes hold of a cached block."""
         block = self._blocks[key]

@@ -27,12 +27,9 @@ class UnixRelay:
         self.path = Path(path).absolute()
         self._on_disconnect = on_disconnect
         self._name = f"lockstep-{secrets.token_hex(12)}"
+        self.grpc_address = f"unix-abstract:{self._name}"
         self._connections: dict[str, asyncio.Task[None]] = {}  # by the peer name that gRPC reports
         self._held = ExitStack()
-
-    @property
-    def grpc_address(self) -> str:
-        return f"unix-abstract:{self._name}"
 
     def is_bypassed_by(self, peer: str) -> bool:
         """An abstract socket has no permissions, so a caller who went round the path must be turned away."""
