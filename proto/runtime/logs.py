@@ -3,7 +3,9 @@
 import json
 import logging
 import re
+from collections.abc import Callable
 from datetime import UTC, datetime
+from functools import partial
 from typing import Any
 
 from lockstep.proto.runtime.errors import StartupError
@@ -38,7 +40,7 @@ def configure(settings: LogSettings, name: str) -> None:
     A record may carry `extra={"fields": {...}}`, which becomes `key=value` pairs in text and members in JSON.
     """
     default, by_logger = parse_filter(settings.level)
-    handler = _Handler(_JsonFormatter(name) if settings.json else _TextFormatter(name))
+    handler = _Handler(partial(_as_json if settings.json else _as_text, name))
     _OUTPUT.describe_gap = handler.describe_gap
     # Libraries say too much below a warning, URLs and headers included, so they must be asked for by name.
     logging.basicConfig(handlers=[handler], level=max(default, logging.WARNING), force=True)
@@ -76,9 +78,9 @@ def parse_filter(text: str) -> tuple[int, dict[str, int]]:
 
 
 class _Handler(logging.Handler):
-    def __init__(self, formatter: logging.Formatter) -> None:
+    def __init__(self, render: Callable[[logging.LogRecord], str]) -> None:
         super().__init__()
-        self.setFormatter(formatter)
+        self._render = render
 
     def handle(self, record: logging.LogRecord) -> bool:
         """Without the handler's lock: a finalizer may log from the writing thread, which holds the output's."""
@@ -96,48 +98,40 @@ class _Handler(logging.Handler):
         return self._encode(logging.LogRecord(__name__, logging.WARNING, "", 0, message, (count,), None))
 
     def _encode(self, record: logging.LogRecord) -> bytes:
-        return f"{self.format(record)}\n".encode()
+        return f"{self._render(record)}\n".encode()
 
 
-class _Formatter(logging.Formatter):
-    def __init__(self, process: str) -> None:
-        super().__init__()
-        self._process = process
-
-    @staticmethod
-    def _timestamp(record: logging.LogRecord) -> str:
-        return datetime.fromtimestamp(record.created, UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ")
-
-    @staticmethod
-    def _level(record: logging.LogRecord) -> str:
-        return {"WARNING": "WARN", "CRITICAL": "ERROR"}.get(record.levelname, record.levelname)
+def _timestamp(record: logging.LogRecord) -> str:
+    return datetime.fromtimestamp(record.created, UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ")
 
 
-class _TextFormatter(_Formatter):
-    def format(self, record: logging.LogRecord) -> str:
-        pairs = (f"{key}={_show(value)}" for key, value in getattr(record, "fields", {}).items())
-        text = " ".join([record.getMessage(), *pairs])
-        if record.exc_info:
-            text += "\n" + self.formatException(record.exc_info)
-        # Tables and tracebacks keep their lines, indented so that none can pass for a record of its own.
-        text = "\n    ".join(_UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], line) for line in text.split("\n"))
-        return f"{self._timestamp(record)} {self._level(record):>5} {self._process}: {text}"
+def _level(record: logging.LogRecord) -> str:
+    return {"WARNING": "WARN", "CRITICAL": "ERROR"}.get(record.levelname, record.levelname)
 
 
-class _JsonFormatter(_Formatter):
-    def format(self, record: logging.LogRecord) -> str:
-        fields = {"message": record.getMessage(), **getattr(record, "fields", {})}
-        if record.exc_info:
-            fields["exception"] = self.formatException(record.exc_info)
-        entry = {
-            "timestamp": self._timestamp(record),
-            "level": self._level(record),
-            "message": fields["message"],  # TGI's router puts it here, and its launcher under `fields`
-            "fields": fields,
-            "target": record.name,
-            "process": self._process,
-        }
-        return json.dumps(entry, default=str)
+def _as_text(process: str, record: logging.LogRecord) -> str:
+    pairs = (f"{key}={_show(value)}" for key, value in getattr(record, "fields", {}).items())
+    text = " ".join([record.getMessage(), *pairs])
+    if record.exc_info:
+        text += "\n" + logging.Formatter().formatException(record.exc_info)
+    # Tables and tracebacks keep their lines, indented so that none can pass for a record of its own.
+    text = "\n    ".join(_UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], line) for line in text.split("\n"))
+    return f"{_timestamp(record)} {_level(record):>5} {process}: {text}"
+
+
+def _as_json(process: str, record: logging.LogRecord) -> str:
+    fields = {"message": record.getMessage(), **getattr(record, "fields", {})}
+    if record.exc_info:
+        fields["exception"] = logging.Formatter().formatException(record.exc_info)
+    entry = {
+        "timestamp": _timestamp(record),
+        "level": _level(record),
+        "message": fields["message"],  # TGI's router puts it here, and its launcher under `fields`
+        "fields": fields,
+        "target": record.name,
+        "process": process,
+    }
+    return json.dumps(entry, default=str)
 
 
 def _show(value: Any) -> str:
