@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from transformers import CONFIG_MAPPING  # noqa: F401 (threads that import it first, together, can fail)
 
 from lockstep.proto.runtime.errors import StartupError
 from lockstep.shard.devices.collectives import join_ranks
