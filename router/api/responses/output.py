@@ -72,8 +72,9 @@ class Output:
         return {"type": "output_text", "text": block.text, "annotations": [], "logprobs": self.logprobs(block.tokens)}
 
     def logprobs(self, tokens: range) -> Iterable[TokenLogprob]:
-        scores = self._scores
-        return (scores.with_bytes(self._generation.token(index, True)) for index in tokens) if scores else []
+        scores, generation = self._scores, self._generation
+        read = (generation.token(index, True) for index in tokens)
+        return (scores.of_text(each, each.text) for each in read if not generation.hides(each.id)) if scores else []
 
     def _usage(self) -> replies.ResponseUsage:
         job, generated = self._generation.job, self._generation.generated_tokens
