@@ -67,17 +67,13 @@ def test_gpt2_is_within_the_margin_from_its_first_token_with_its_older_tokenizer
     torch.testing.assert_close(torch.tensor(choice["logprobs"]["token_logprobs"][1:]), theirs, atol=MARGIN, rtol=0)
 
 
-@pytest.mark.parametrize("size", ["135M", *(pytest.param(size, marks=pytest.mark.real) for size in ("360M", "1.7B"))])
-def test_the_first_token_is_as_close_whatever_it_is(real_model, size):
+def test_the_first_token_is_as_close_whatever_it_is(real, real_model, oracle):
     """A few of its activations are thousands of times the others."""
-    patterns = {"allow_patterns": ["*.json", "model.safetensors"], "ignore_patterns": ["*/*"]}
-    folder = real_model if size == "135M" else snapshot_download(f"HuggingFaceTB/SmolLM2-{size}-Instruct", **patterns)
     text = " ".join(topics["execmodel"].split())
-    pairs = torch.tensor(AutoTokenizer.from_pretrained(folder)(text)["input_ids"][:120]).view(20, 6)[:, :2]
-    with Server(folder) as server:
-        bodies = [{"prompt": pair, "echo": True, "logprobs": 0, "max_tokens": 0} for pair in pairs.tolist()]
-        replies = [server.post("/v1/completions", body).json()["choices"][0] for body in bodies]
+    pairs = torch.tensor(AutoTokenizer.from_pretrained(real_model)(text)["input_ids"][:120]).view(20, 6)[:, :2]
+    bodies = [{"prompt": pair, "echo": True, "logprobs": 0, "max_tokens": 0} for pair in pairs.tolist()]
+    replies = [real.post("/v1/completions", body).json()["choices"][0] for body in bodies]
     with torch.inference_mode():
-        theirs = their_model(folder)(pairs[:, :1]).logits[:, 0].log_softmax(1).gather(1, pairs[:, 1:])[:, 0]
+        theirs = oracle(pairs[:, :1]).logits[:, 0].log_softmax(1).gather(1, pairs[:, 1:])[:, 0]
     ours = torch.tensor([reply["logprobs"]["token_logprobs"][1] for reply in replies])
     torch.testing.assert_close(ours, theirs, atol=MARGIN, rtol=0)
