@@ -6,6 +6,7 @@
 import argparse
 import os
 import re
+import runpy
 import shutil
 import site
 import subprocess
@@ -51,7 +52,7 @@ def install(project: dict, folder: Path) -> Path:
         shutil.copytree(ROOT / name, packages / "lockstep" / name)
     shutil.copytree(BUNDLE / "built", packages / "lockstep", dirs_exist_ok=True)
 
-    name, version = project["name"], project["version"]
+    name, version = project["name"], runpy.run_path(str(ROOT / "proto/release.py"))["VERSION"]
     (record := packages / f"{name.replace('-', '_')}-{version}.dist-info").mkdir()
     (record / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n")
     for command, entry in project["scripts"].items():
