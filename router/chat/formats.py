@@ -57,7 +57,8 @@ class CallFormat:
 
     signs: Spellings  # a template that holds all of these uses this format
     marker: str
-    loose_marker: str = ""  # in its place, or the start of a head that lacks it. It is text unless a call follows
+    # Each stands in its place, or a lone one starts a head that lacks it. They are text unless a call follows.
+    loose_markers: Spellings = ()
     before: Spellings = ("",)
     head: Spellings = (f'{{"name": "{NAME}", "arguments": ',)
     unnamed_head: Spellings = ()
@@ -78,7 +79,7 @@ class CallFormat:
         return to_json(name)[1:-1] if f'"{NAME}"' in self.head[0] else name
 
     def heads_after(self, marker: str, heads: Spellings) -> Spellings:
-        """What is left of them, or comes up to their end, once `marker` or `loose_marker` has been written."""
+        """What is left of them, or comes up to their end, once `marker` or a loose one has been written."""
         if self.head[0].startswith(marker):
             return tuple(head.removeprefix(marker) for head in heads)
         return tuple(before + head for before in self.before for head in heads)
@@ -155,7 +156,7 @@ GRANITE4 = replace(HERMES, signs=("<tool_call>", "<|start_of_role|>"), encoded_a
 QWEN_XML = replace(
     GENERIC,
     signs=("<tool_call>", "<function="),
-    loose_marker="<function=",
+    loose_markers=("<function=",),
     head=(f"<function={NAME}>",),
     arguments=Notation(
         opening=("",),
@@ -235,7 +236,7 @@ GRANITE = _json_calls(
     CallFormat(
         signs=("<|tool_call|>",),
         marker="<|tool_call|>",
-        loose_marker="<tool_call>",
+        loose_markers=("<tool_call>", "<function_call>"),
         before=("[", " [", "\n["),
         between=JSON.separator,
         after=("]",),

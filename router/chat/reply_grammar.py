@@ -107,14 +107,15 @@ class _ReplyGrammar:
             return text.whole()
         calls = f"{lark.spell(form.before)} calls"
         options = [text.whole(), f"{text.up_to(form.marker)} {calls}"]
-        for loose in shape.loose_markers:
-            mention = lark.free_text(*markers, not_starting=self._call_start(loose), no_tags=opening)
+        if loose := shape.loose_markers:
+            mention = lark.free_text(*markers, not_starting=self._call_start(loose[0]), no_tags=opening)
             endings = (
                 mention.whole(),
                 f"{mention.up_to(form.marker)} {calls}",
-                f"{self._call_after(loose)} more_calls",
+                f"{self._call_after(loose[0])} more_calls",
             )
-            options.append(f"{text.up_to(loose)} ({mention.up_to(loose)})* {either(endings)}")
+            first, again = (either([each.up_to(marker) for marker in loose]) for each in (text, mention))
+            options.append(f"{first} ({again})* {either(endings)}")
         return either(options)
 
     def _call_start(self, marker: str) -> str:

@@ -35,7 +35,7 @@ class ReplyShape:
 
     @property
     def loose_markers(self) -> Spellings:
-        return (self.format.loose_marker,) if self.tools and self.format.loose_marker else ()
+        return self.format.loose_markers if self.tools else ()
 
     @cached_property
     def call_starts(self) -> dict[str, Spellings]:

@@ -43,6 +43,9 @@ def model_of(tmp_path_factory):
     [
         ("granite", f"<tool_call>[{NAMED_LATE}, {NAMED_LATE}]", "", "", 2),
         ("granite", f"A <tool_call> tag.\n<tool_call>[{NAMED_LATE}]", "", "A <tool_call> tag.", 1),
+        ("granite", f"<function_call>[{NAMED_LATE}]", "", "", 1),
+        ("granite", f"A <tool_call> tag.\n<function_call>[{NAMED_LATE}]", "", "A <tool_call> tag.", 1),
+        ("granite", "Write <function_call> or <tool_call>.", "", "Write <function_call> or <tool_call>.", 0),
         ("granite", "Write <tool_call>[1] or <tool_call>", "", "Write <tool_call>[1] or <tool_call>", 0),
         ("granite4", '<tool_call>\n{"name": "note", "arguments": "{\\"text\\":\\"a\\"}"}\n</tool_call>', "", "", 1),
         ("mistral", f"[TOOL_CALLS] [{NAMED_LATE}]", "", "", 1),
