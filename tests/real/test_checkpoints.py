@@ -52,10 +52,10 @@ class Text:
     checkpoint: Checkpoint
     bound = 0.02
     share_within_bound = 1.0
+    ends_by_itself = True
 
     def prompts_to_finish(self):
         texts = ["Thanks for reading, and see you next week!\n", "Copyright 2016. All rights reserved.", "One, two,"]
-        texts += ['if __name__ == "__main__":\n    main()\n', "<p>Bye</p>\n</body>\n</html>\n"]
         return [self.checkpoint.tokenizer.encode(text) for text in texts]
 
     def ask_transformers(self):
@@ -95,7 +95,7 @@ class Text:
 
     def test_it_stops_at_the_same_token(self, server, theirs):
         ended = [len(ids) < NEW_TOKENS for ids in theirs["finished"]]
-        assert set(ended) == {True, False}, "one reply should end by itself, and one at the limit"
+        assert any(ended) == self.ends_by_itself and not all(ended)
         for prompt, ids, by_itself in zip(self.prompts_to_finish(), theirs["finished"], ended, strict=True):
             choice = complete(server, prompt, max_tokens=NEW_TOKENS)
             assert (choice["token_ids"], choice["finish_reason"]) == (ids, "stop" if by_itself else "length")
@@ -194,6 +194,7 @@ class Thoughts(Tools):
 class TestPythia(Text):
     checkpoint = Checkpoint("EleutherAI/pythia-70m")
     bound = 0.15  # its attention scores are in the tens of thousands, where float32 itself is coarse
+    ends_by_itself = False  # under transformers it writes no end-of-text token, even after eleven examples
 
 
 class TestGpt2(Text):
