@@ -8,6 +8,7 @@ CPU_HELPER_BYTES = 160 << 20
 GPU_HELPER_BYTES = 1 << 30
 
 MTP = "mtp"  # as a draft model's id: the checkpoint's own multi-token prediction head
+SELF = "self"  # likewise, for a 4-bit copy of its own weights
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 TOOL_CALL_FORMATS = (
     "harmony",

@@ -10,7 +10,7 @@ from contextlib import AsyncExitStack, suppress
 
 from lockstep.proto.control import Changed, Channel, ReplicaLost, ReplicaStarted, Serving
 from lockstep.proto.release import VERSION, commit
-from lockstep.proto.settings import MTP, RouterSettings
+from lockstep.proto.settings import MTP, SELF, RouterSettings
 from lockstep.router.api import table
 from lockstep.router.chat.reply import Chats
 from lockstep.router.engine.fleet import Fleet
@@ -64,7 +64,7 @@ class Router:
             settings.chat_template,
         )
         self._cleanup.callback(text.templates.close)
-        if settings.draft_model and settings.draft_model.model_id != MTP:
+        if settings.draft_model and settings.draft_model.model_id not in (MTP, SELF):
             check_same_vocabulary(settings.model, settings.draft_model)
         siblings = Siblings(settings, text)
         table.build_validators()

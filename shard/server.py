@@ -160,7 +160,7 @@ class ShardService(shard_pb2_grpc.ShardServicer):
             raise
 
     def _answer(self, result: pb.StepResult) -> pb.StepResult:
-        return pb.StepResult(number=result.number) if self._settings.rank else result
+        return pb.StepResult(number=result.number, can_draft=result.can_draft) if self._settings.rank else result
 
 
 def _refusal(error: StartupError) -> pb.Staged:

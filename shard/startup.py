@@ -49,7 +49,7 @@ def load_models(planner: Planner, device: Device) -> tuple[ModelWeights, ModelWe
     """The model's weights, and the draft model's."""
     settings, (model, *drafts) = planner.settings, planner.ranks[planner.settings.rank]
     weights = load_weights(model.sources, model.config.formats, settings.model.path, device.ops)
-    if not settings.draft_model:
+    if not settings.draft_model or planner.self_drafts:
         return weights, None
     return weights, load_draft_weights(
         drafts[0].sources, drafts[0].config.formats, settings.draft_model.path, device.ops, weights

@@ -9,14 +9,14 @@ from time import perf_counter
 
 from lockstep.proto.sampling import MAX_LOGIT_BIASES, MAX_TOP_N, Sampling, blocks_for
 from lockstep.proto.shard_pb2 import Capacity, Step, WarmupResponse
-from lockstep.shard import self_test
+from lockstep.shard import self_draft, self_test
 from lockstep.shard.devices.collectives import join_ranks
 from lockstep.shard.devices.device import Device
 from lockstep.shard.execution.graphs import graph_sizes
 from lockstep.shard.execution.runner import Runner
 from lockstep.shard.execution.synthetic import SyntheticChunk, build_step, common_blocks, spread_chunks
 from lockstep.shard.model.lora import Lora
-from lockstep.shard.model.model import Model
+from lockstep.shard.model.model import Blueprint, Model
 from lockstep.shard.model.partition import Gather
 from lockstep.shard.model.weights import ModelWeights
 from lockstep.shard.planning.planner import Planner
@@ -48,6 +48,13 @@ def warm_up(
             log.info("Captured graphs for steps of %s tokens", ", ".join(map(str, sorted(graphs))) or "no")
     response = _measure(runner, MEASURED_TOKENS[planner.footprint.device_type])
     device.self_test(partial(self_test.run, planner, runner, link.gather))
+
+    def attach(blueprint: Blueprint, rounded: ModelWeights) -> None:
+        drafter = _add_drafter(planner, device, runner, blueprint, rounded)
+        drafter.prepare([drafter.shape.tokens] if link.capturable else [])
+
+    if planner.self_drafts and capacity.max_draft_tokens:
+        self_draft.start_building(planner, runner, attach)
     return runner, response
 
 
@@ -65,10 +72,18 @@ def build_runner(
     lora = Lora(lora_shape, weights, extents[0], ops) if lora_shape else None
     runner = Runner(Model(blueprints[0], weights, extents[0], ops, gather, lora), device, pool, shapes[0], capacity)
     if draft:
-        limits = copy(capacity)
-        limits.max_step_tokens = shapes[1].tokens
-        Runner(Model(blueprints[1], draft, extents[1], ops, gather), device, pool, shapes[1], limits, runner)
+        _add_drafter(planner, device, runner, blueprints[1], draft)
     return runner
+
+
+def _add_drafter(
+    planner: Planner, device: Device, target: Runner, blueprint: Blueprint, weights: ModelWeights
+) -> Runner:
+    limits, shape = copy(target.capacity), planner.draft_shape(target.capacity)
+    limits.max_step_tokens = shape.tokens
+    extent = planner.extents(planner.settings.rank, target.capacity)[1]
+    model = Model(blueprint, weights, extent, device.ops, target.model.gather)
+    return Runner(model, device, target.cache, shape, limits, target)
 
 
 def worst_step(runner: Runner) -> Step:

@@ -27,7 +27,7 @@ from lockstep.launcher.cli.values import (
     text,
 )
 from lockstep.proto.sampling import MAX_TOP_N
-from lockstep.proto.settings import MTP, TOOL_CALL_FORMATS
+from lockstep.proto.settings import MTP, SELF, TOOL_CALL_FORMATS
 
 PUBLISHED_QUANTIZERS = ("awq", "gptq", "marlin", "compressed-tensors")  # they only name what a checkpoint is
 STAND_INS = {"bitsandbytes": "int8", "bitsandbytes-nf4": "int4", "bitsandbytes-fp4": "int4"}
@@ -159,7 +159,8 @@ class Flags:
     draft_model: str | None = _batching(
         text("ID"),
         None,
-        f"A small model that drafts: a hub id, id@revision, a folder, or {MTP} for the model's own head.",
+        f"A small model that drafts: a hub id, id@revision, a folder, {MTP} for the model's own head, or {SELF} for a "
+        "4-bit copy of its weights.",
     )
     prefix_caching: bool = _batching(BOOLEAN, True, "Reuse the KV cache of prompts that share a prefix.", option=False)
     prefill_chunking: bool = _batching(

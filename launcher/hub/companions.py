@@ -8,7 +8,7 @@ from lockstep.launcher.cli.options import UsageError
 from lockstep.launcher.hub import models
 from lockstep.launcher.hub.contents import Need
 from lockstep.proto.runtime.errors import StartupError
-from lockstep.proto.settings import MTP, AdapterSettings, ModelSettings
+from lockstep.proto.settings import MTP, SELF, AdapterSettings, ModelSettings
 
 _SPARE_SLOTS = 2
 
@@ -24,8 +24,8 @@ async def find_companions(flags: Flags, model: ModelSettings, need: Need) -> Com
     draft = None
     if flags.draft_model:
         draft = (
-            replace(model, model_id=MTP)
-            if flags.draft_model == MTP
+            replace(model, model_id=flags.draft_model)
+            if flags.draft_model in (MTP, SELF)
             else await _get(flags, "--draft-model", flags.draft_model, need)
         )
     paths = {

@@ -16,6 +16,7 @@ from lockstep.router.errors import as_request_error
 from lockstep.router.observability.metrics import Method, Metrics, ReplicaStats
 from lockstep.router.scheduling.scheduler import Scheduler
 from lockstep.router.scheduling.sequence import Sequence, Step
+from lockstep.router.scheduling.speculator import Report
 
 # How long a step waits for the masks just asked for. A slower grammar joins a later step, and stalls nobody.
 _MASK_GRACE_S = 0.005
@@ -171,6 +172,9 @@ class Driver:
         if not len(rows.token_ids) == len(rows.logprobs) == step.result_rows:
             raise ShardError(f"rank 0 gave {len(rows.token_ids)} rows for step {step.number}, not {step.result_rows}")
         self._in_flight.popleft()
+        report = Report(result.can_draft, result.draft_ns / 1e9, (result.forward_ns - result.draft_ns) / 1e9)
+        for source in self._scheduler.speculator.sources:
+            source.observe(step, report)
         self._scheduler.commit(rows.token_ids, rows.drafts)
         self._deliver(step, rows)
 
@@ -180,7 +184,7 @@ class Driver:
         if step.drafts:
             for chunk in step.chunks:
                 if chunk.sampled > 1:
-                    self._metrics.drafts_checked(chunk.sampled - 1, chunk.kept - 1)
+                    self._metrics.drafts_checked(chunk.sampled - 1, chunk.kept - 1, step.draft_sources[chunk.sequence])
         total_s = received_at - max(sent_at, self._last_result_at)
         self._last_result_at = received_at
         self._metrics.step_finished(method, len(step.chunks), total_s, forward_s, time.monotonic() - received_at)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from lockstep.proto import shard_pb2
 from lockstep.proto.identity import Identity
 from lockstep.proto.sampling import BLOCK_TOKENS
-from lockstep.proto.settings import RouterSettings
+from lockstep.proto.settings import SELF, RouterSettings
 from lockstep.router.engine.driver import Driver
 from lockstep.router.engine.messages import Outbox
 from lockstep.router.engine.pace import Pace
@@ -19,6 +19,7 @@ from lockstep.router.scheduling.groups import Group, StateGroup, WindowGroup
 from lockstep.router.scheduling.ngrams import Ngrams
 from lockstep.router.scheduling.pool import BlockPool
 from lockstep.router.scheduling.scheduler import Policy, Scheduler
+from lockstep.router.scheduling.self_draft import SelfDraft
 from lockstep.router.scheduling.speculator import DraftSource, Speculator
 
 _ROUND_TRIP_S = 0.002  # from one step's result to the next step's start, with a mask to compute
@@ -88,7 +89,10 @@ def build_driver(
     sources: list[DraftSource] = [Ngrams()] if speculate else []
     if speculate and (pass_tokens := capacity.max_draft_tokens):
         stride = capacity.max_step_sequences
-        sources.append(DraftModel(cache.pool, speed.draft_cost, policy.free_rows, pass_tokens, stride))
+        if settings.draft_model and settings.draft_model.model_id != SELF:
+            sources.append(DraftModel(cache.pool, speed.draft_cost, policy.free_rows, pass_tokens, stride))
+        else:
+            sources.append(SelfDraft(policy.free_rows, stride))
     scheduler = Scheduler(cache, policy, Speculator(cache, sources, speculate))
     pace = Pace(
         info.device_type,

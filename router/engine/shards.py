@@ -131,6 +131,7 @@ class Shards:
     async def receive(self, method: Method, number: int) -> shard_pb2.StepResult:
         """Waits for every rank, for ever if one has failed: `raise_on_disconnect` must be running beside it."""
         results = [await rank.receive(method, number) for rank in self._ranks]
+        results[0].can_draft = all(result.can_draft for result in results)
         return results[0]
 
     def has_result(self) -> bool:

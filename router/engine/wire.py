@@ -21,7 +21,7 @@ def encode_step(step: Step) -> bytes:
     message = _pack(step, [chunk.sequence.blocks for chunk in chunks], columns)
     for each in step.draft_passes:
         tables = [chunk.sequence.blocks[: blocks_for(chunk.start + chunk.length)] for chunk in each.chunks]
-        message.draft_passes.append(_pack(each, tables, {}))
+        message.draft_passes.append(_pack(each, tables, {**each.cache_inputs}))
     return message.SerializeToString()
 
 

@@ -67,6 +67,7 @@ class Metrics:
         self._declare_steps()
         self._drafted = self._counter("lockstep_draft_tokens", "Draft tokens that were checked")
         self._accepted = self._counter("lockstep_accepted_draft_tokens", "Draft tokens that equalled the sample")
+        self._accepted_from = self._counter("lockstep_draft_source_tokens", "Accepted draft tokens", "source")
         self._preemptions = self._counter("lockstep_preemptions", "Sequences that gave up their KV blocks")
         self._resumed = self._counter("lockstep_resumed_requests", "Requests that outlived their replica")
         self._losses = self._counter("lockstep_replica_losses", "Times a replica died or stuck", "replica")
@@ -127,10 +128,11 @@ class Metrics:
         self._steps[method][0].inc()
         self._step_failures.labels(method).inc()
 
-    def drafts_checked(self, drafted: int, accepted: int) -> None:
+    def drafts_checked(self, drafted: int, accepted: int, source: str) -> None:
         """For one sequence in one step."""
         self._drafted.inc(drafted)
         self._accepted.inc(accepted)
+        self._accepted_from.labels(source).inc(accepted)
         self._skipped.observe(accepted)
 
     def preempted(self, sequences: int = 1) -> None:

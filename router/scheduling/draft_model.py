@@ -15,7 +15,7 @@ from lockstep.router.scheduling.speculator import DraftSource, Proposal
 _PRIOR_KEPT, _PRIOR_REJECTED = 3.0, 1.0
 _MOST_COST = 0.5  # a model whose passes were timed as dearer would never be tried
 _MEMORY = 0.9  # of a sequence's record, from one step to the next
-_ROW_COST = 0.25  # of a row that is nearly free, against one that is not
+ROW_COST = 0.25  # of a row that is nearly free, against one that is not
 
 
 @dataclass(slots=True)
@@ -45,11 +45,9 @@ class DraftModel(DraftSource):
             return None  # too little is left to repay catching up
         kept = record.kept + _PRIOR_KEPT
         chance = kept / (kept + record.rejected + _PRIOR_REJECTED)
-        each = self._cost + running * _ROW_COST / self._free_rows
-        counts = range(min(limit, spare_rows // running) + 1)
-        rates = [(1 - chance ** (count + 1)) / (1 - chance) / (1 + count * each) for count in counts]
-        count = rates.index(max(rates))
-        return Proposal(self, count, rates[count]) if count else None
+        each = self._cost + running * ROW_COST / self._free_rows
+        count, rate = best_count(chance, each, min(limit, spare_rows // running))
+        return Proposal(self, count, rate) if count else None
 
     def catch_up(self, sequence: Sequence, step: Step) -> bool:
         """The first pass takes the tokens that the model has not seen, as far as they fit."""
@@ -65,15 +63,7 @@ class DraftModel(DraftSource):
         return stop == len(sequence.tokens)
 
     def draft(self, sequence: Sequence, step: Step, count: int) -> list[int]:
-        passes, placeholders = step.draft_passes, list[int]()
-        passes += [Step(0) for _ in range(count - len(passes))]
-        for index, each in enumerate(passes[:count]):
-            if index:
-                each.chunks.append(Chunk(sequence, len(sequence.tokens) + index - 1, 1, 0))
-                each.token_ids.append(placeholders[-1])
-            each.chunks[-1].sampled = 1
-            placeholders.append(-(index + 1) * self._stride - len(each.chunks))
-        return placeholders
+        return plan_passes(sequence, step, count, self._stride)
 
     def learn(self, chunk: Chunk) -> None:
         record, blocks = self.states[chunk.sequence], chunk.sequence.blocks
@@ -88,3 +78,22 @@ class DraftModel(DraftSource):
             if self._written.get(block, b"") != self._pool.name_of(block):
                 return
             record.seen += BLOCK_TOKENS - record.seen % BLOCK_TOKENS
+
+
+def best_count(chance: float, cost: float, limit: int) -> tuple[int, float]:
+    """How many drafts give the most tokens in a step's time, and how many tokens that is. `cost` is each draft's."""
+    rates = [(1 - chance ** (count + 1)) / (1 - chance) / (1 + count * cost) for count in range(limit + 1)]
+    return rates.index(max(rates)), max(rates)
+
+
+def plan_passes(sequence: Sequence, step: Step, count: int, stride: int) -> list[int]:
+    """Goes on from the chunk that ends the first pass, with a pass for each draft. Gives their placeholders."""
+    passes, placeholders = step.draft_passes, list[int]()
+    passes += [Step(0) for _ in range(count - len(passes))]
+    for index, each in enumerate(passes[:count]):
+        if index:
+            each.chunks.append(Chunk(sequence, len(sequence.tokens) + index - 1, 1, 0))
+            each.token_ids.append(placeholders[-1])
+        each.chunks[-1].sampled = 1
+        placeholders.append(-(index + 1) * stride - len(each.chunks))
+    return placeholders

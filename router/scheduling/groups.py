@@ -50,6 +50,10 @@ class Group(ABC):
     def inputs(self, chunks: list[Chunk]) -> dict[str, Column]:
         """Its fields of the step that has those chunks."""
 
+    def draft_inputs(self, chunks: list[Chunk]) -> dict[str, Column]:
+        """Likewise of a draft pass, for a drafter that reads the model's own cache."""
+        return {}
+
     @abstractmethod
     def truncate(self, sequence: Sequence) -> None:
         """To `planned`."""
@@ -107,6 +111,10 @@ class WindowGroup(Group):
 
     def inputs(self, chunks: list[Chunk]) -> dict[str, Column]:
         return {"window_blocks": b"".join([self.held[chunk.sequence].blocks for chunk in chunks])}
+
+    def draft_inputs(self, chunks: list[Chunk]) -> dict[str, Column]:
+        tables = [self.held[chunk.sequence].blocks[: blocks_for(chunk.start + chunk.length)] for chunk in chunks]
+        return {"window_blocks": b"".join(tables)}
 
     def truncate(self, sequence: Sequence) -> None:
         blocks, needed = self.held[sequence].blocks, blocks_for(sequence.planned)

@@ -16,6 +16,8 @@ _TOKEN_BYTES = 4
 
 
 class Ngrams(DraftSource):
+    name = "ngrams"
+
     def __init__(self) -> None:
         self.states: dict[Sequence, Matcher] = defaultdict(Matcher)
 

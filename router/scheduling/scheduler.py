@@ -32,8 +32,8 @@ class Scheduler:
     """
 
     def __init__(self, cache: Cache, policy: Policy, speculator: Speculator) -> None:
-        self.pool = cache.pool
-        self._cache, self._policy, self._speculator = cache, policy, speculator
+        self.pool, self.speculator = cache.pool, speculator
+        self._cache, self._policy = cache, policy
         self._waiting: OrderedDict[Sequence, None] = OrderedDict()
         self._running: dict[Sequence, None] = {}  # admitted, oldest first
         self._prefilling: dict[Sequence, None] = {}  # the running ones that are not decoding yet
@@ -84,7 +84,9 @@ class Scheduler:
             return None
         for group in self._cache.groups:
             step.cache_inputs |= group.inputs(step.chunks)
-        if (proposals := self._speculator.proposals) or step.constrained:
+            for each in step.draft_passes:
+                each.cache_inputs |= group.draft_inputs(each.chunks)
+        if (proposals := self.speculator.proposals) or step.constrained:
             held = sum(chunk.sequence.constrained or chunk.sequence in proposals for chunk in step.chunks)
             self._look_ahead &= len(step.chunks) - held >= held * self._policy.round_trips_a_step
         self._in_flight.append(step)
@@ -98,7 +100,7 @@ class Scheduler:
         """
         step = self._in_flight.popleft()
         self._committed_steps += 1
-        cache, speculator = self._cache, self._speculator
+        cache, speculator = self._cache, self.speculator
         if step.draft_passes:
             speculator.read(step, drafts)
         row = 0
@@ -128,7 +130,7 @@ class Scheduler:
     def _advance_decoding(self, step: Step) -> None:
         """This loop and the one in `commit` run for every token served, so they call as little as they can."""
         chunks, token_ids = step.chunks, step.token_ids
-        groups, proposals = self._cache.groups, self._speculator.proposals
+        groups, proposals = self._cache.groups, self.speculator.proposals
         spare_rows = self._spare_rows() if proposals else 0
         for sequence in list(self._running):
             start = sequence.planned
@@ -147,7 +149,7 @@ class Scheduler:
             token_ids.append(token)
             length = 1
             if spare_rows > 0 and token >= 0 and sequence in proposals:  # a draft must follow a token that is known
-                length += self._speculator.extend(sequence, step, spare_rows, len(self._running))
+                length += self.speculator.extend(sequence, step, spare_rows, len(self._running))
             if sequence.constrained:
                 step.constrained = True
             sequence.planned = start + length
@@ -247,6 +249,6 @@ class Scheduler:
 
     def _free(self, sequence: Sequence) -> None:
         self._cache.free(sequence)
-        self._speculator.forget(sequence)
+        self.speculator.forget(sequence)
         sequence.decoding = False
         self._may_admit = True

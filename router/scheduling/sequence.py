@@ -83,6 +83,7 @@ class Step:
     token_ids: list[int] = field(default_factory=list)
     drafts: int = 0
     draft_passes: list["Step"] = field(default_factory=list)
+    draft_sources: dict[Sequence, str] = field(default_factory=dict)
     cache_inputs: dict[str, Column] = field(default_factory=dict)  # what the cache groups add to its message
     constrained: bool = False  # some sampled row has a mask
     preempted: int = 0  # sequences that gave way to it

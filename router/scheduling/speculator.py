@@ -19,9 +19,19 @@ class Proposal:
     known: list[int] = field(default_factory=list)  # empty if the step itself will compute them
 
 
+@dataclass(slots=True)
+class Report:
+    """What the shards say of a step."""
+
+    can_draft: bool  # every rank's drafter is ready
+    passes_s: float
+    check_s: float  # the rest of the step
+
+
 class DraftSource(ABC):
     """One way of guessing tokens."""
 
+    name = "model"  # in metrics
     states: dict[Sequence, Any]  # its own notes on each sequence, which the speculator drops with the sequence's blocks
 
     @abstractmethod
@@ -38,6 +48,9 @@ class DraftSource(ABC):
 
     def learn(self, chunk: Chunk) -> None:  # noqa: B027
         """The chunk that followed its proposal has been committed."""
+
+    def observe(self, step: Step, report: Report) -> None:  # noqa: B027
+        """Any step is back, and about to be committed."""
 
 
 class Speculator:
@@ -58,6 +71,7 @@ class Speculator:
         count = self._cache.grow_for_drafts(sequence, count, running)
         step.token_ids += proposal.source.draft(sequence, step, count)
         step.drafts += count
+        step.draft_sources[sequence] = proposal.source.name
         return count
 
     def read(self, step: Step, samples: Iterable[list[int]]) -> None:

@@ -67,6 +67,7 @@ class Runner:
         self.vocab_size = shape.vocab_size
         self.shape = shape
         self.drafter: Runner | None = None
+        self.chores: list[Callable[[], None]] = []  # any thread may add one, and `run` does it before its next step
         self.model, self._device, self.cache = model, device, cache
         self._ops = ops = device.ops
         self._inputs = Inputs(shape, ops.empty((shape.input_words,), torch.int32).zero_())
@@ -117,12 +118,15 @@ class Runner:
     def run(self, step: Step, replay: bool = True) -> StepResult:
         if self._direct is None:
             return self.launch(step, replay)()
+        while self.chores:
+            self.chores.pop()()
         started_ns = perf_counter_ns()
         packed = self._direct.packer.pack(step)
         drafts = self._draft(step, Runner.run)
         self._compute(packed, replay)
         result = self._direct.outputs.read(packed, step.number, perf_counter_ns() - started_ns)
         result.drafts.extend(each.token_ids for each in drafts)
+        result.can_draft, result.draft_ns = self.drafter is not None, sum(each.forward_ns for each in drafts)
         return result
 
     def launch(self, step: Step, replay: bool = True) -> Callable[[], StepResult]:

@@ -1,4 +1,4 @@
-"""Which model drafts for speculative decoding: a small one of the same tokenizer, or the checkpoint's own MTP head."""
+"""Which model drafts for speculative decoding: a small one, the checkpoint's MTP head, or the model's own copy."""
 
 from dataclasses import replace
 
@@ -6,11 +6,12 @@ import torch
 
 from lockstep.proto.runtime.errors import StartupError
 from lockstep.proto.runtime.pretrained import Resolver
-from lockstep.proto.settings import MTP, ModelSettings
+from lockstep.proto.settings import MTP, SELF, ModelSettings
 from lockstep.shard.model.config import load_config
 from lockstep.shard.model.heads.mtp import mtp_model
 from lockstep.shard.model.model import Blueprint
 from lockstep.shard.model.partition import Partition
+from lockstep.shard.model.rounded import copy_config, rounded_copy
 from lockstep.shard.model.spec import ModelSpec
 from lockstep.shard.weights.sources import MatrixSource, Rows, Source
 
@@ -21,6 +22,8 @@ def load_draft_config(settings: ModelSettings, target: ModelSpec, resolve: Resol
         if not target.mtp_layer:
             raise StartupError(f"{name} needs an MTP head, which this {target.family} model lacks; name a small model")
         return mtp_model(target, target.mtp_layer)
+    if settings.model_id == SELF:
+        return copy_config(target, on_cpu)
 
     # Drafts decide no answer, so they get the fastest weights that still guess well.
     draft = load_config(replace(settings, dtype=target.dtype_name), None, resolve, on_cpu)  # type: ignore[arg-type]
@@ -49,6 +52,8 @@ def blueprints(
     model = Blueprint(config, partition, activation_dtype, kv_dtype)
     if not draft:
         return [model]
+    if draft.rounds_target:
+        return [model, rounded_copy(model, activation_dtype, kv_dtype)]
     small = Blueprint(replace(draft, vocab_size=config.vocab_size), Partition(), activation_dtype, kv_dtype)
     if draft.vocab_size != config.vocab_size:
         fitted = {source: _repadded(source, draft, config.vocab_size) for source in small.sources}

@@ -61,6 +61,7 @@ class ModelSpec:
     names: ModelNames = field(compare=False)
     mtp_layer: LayerSpec | None = field(default=None, compare=False)  # that the checkpoint has beside the model
     extends_target: bool = False  # a drafter in its target's checkpoint, which shares the weights and caches it can
+    rounds_target: bool = field(default=False, compare=False)  # a drafter that is its target's 4-bit copy
 
     @property
     def dtype(self) -> torch.dtype:

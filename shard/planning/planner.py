@@ -93,7 +93,13 @@ class Planner:
         self._fixed_rows["adapters"] = max(
             (each.slots + self.on_cpu) * each.slot_bytes(footprint.packed_bytes) if each else 0 for each in self.loras
         )
-        self._staging_bytes = max(staging_bytes(each.sources) for rank in self.ranks for each in rank) * self.on_cpu
+        self.self_drafts = bool(draft and draft.rounds_target)
+        staging = [
+            max(staging_bytes(each.sources) for each in by_rank) * self.on_cpu
+            for by_rank in zip(*self.ranks, strict=True)
+        ]
+        self._late_staging_bytes = staging.pop() if self.self_drafts else 0  # the copy is built beside the cache
+        self._staging_bytes = max(staging)
 
     @property
     def budget_bytes(self) -> int:
@@ -155,7 +161,8 @@ class Planner:
     def draft_shape(self, capacity: Capacity) -> StepShape:
         rows = min(LOGIT_ROWS[self.footprint.device_type], capacity.max_draft_tokens)
         sizes = {"tokens": capacity.max_draft_tokens, "logit_rows": rows, "sampled_rows": rows, "adapter_slots": 0}
-        return replace(self.step_shape(capacity), windowed=False, recurrent=False, **sizes)  # type: ignore[arg-type]
+        windowed = self.self_drafts and capacity.window_blocks > 0
+        return replace(self.step_shape(capacity), windowed=windowed, recurrent=False, **sizes)  # type: ignore[arg-type]
 
     def shapes(self, capacity: Capacity) -> list[StepShape]:
         """One for each of a rank's blueprints."""
@@ -264,7 +271,7 @@ class Planner:
             "gathers": collectives.link_bytes(
                 self.settings, self.ranks[0][0].needs.arena, self.extents(0, capacity)[0]
             ),
-            "loading": self._staging_bytes - borrowed,
+            "loading": max(self._staging_bytes - borrowed, 0) + self._late_staging_bytes,
             "graphs": footprint.graph_bytes
             * sum(count_graphs(self.settings.cuda_graphs, limits.speculate, each) for each in self.shapes(capacity)),
             **footprint.runtime_bytes,

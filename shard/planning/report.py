@@ -12,6 +12,7 @@ def render(planner: Planner, plan: MemoryPlan) -> str:
     capacity, memory = plan.capacity, planner.settings.memory
     notes = {
         "weights": planner.config.formats.quantization or planner.config.dtype_name,
+        "draft model": "a 4-bit copy of the weights" * planner.self_drafts,
         KV_ROW: f"{plan.kv_tokens:,} tokens, {planner.kv_dtype_name}",
         WINDOW_ROW: f"{(capacity.window_blocks - 1) * BLOCK_TOKENS:,} tokens, in windows of {capacity.window:,}",
         STATE_ROW: f"{capacity.state_slots - 1:,} sequences or snapshots",

@@ -110,3 +110,13 @@ def send(server, prompt, new_tokens, **options):
 
 def wait_for_metric(server, name, value, **labels):
     wait_until(lambda: server.metric(name, **labels) == value, f"{name} to be {value}")
+
+
+def wait_for_the_copy(server):
+    """Until every rank has its 4-bit copy, and a draft of it has been kept."""
+
+    def has_drafted():
+        ask(server, random_ids(20, 0), 100, **SEEDED)
+        return server.metric("lockstep_draft_source_tokens_total", source="self")
+
+    wait_until(has_drafted, "a draft from the model's copy")

@@ -4,7 +4,15 @@ import random
 
 import pytest
 
-from tests.promise.answers import SMALL_FLAGS, ask, ask_all, ask_together, random_ids, write_small_model
+from tests.promise.answers import (
+    SMALL_FLAGS,
+    ask,
+    ask_all,
+    ask_together,
+    random_ids,
+    wait_for_the_copy,
+    write_small_model,
+)
 from tests.support.server import Server
 
 QUICK_SEEDS = (0, 1)
@@ -53,7 +61,10 @@ def random_launch(rng):
         "--max-batch-total-tokens": [None, 256, 400],
         "--max-batch-size": [None, None, 3],
     }
-    return family, choose(rng, deciding), choose(rng, neutral), rng.choice([False, True, True])
+    deciding, neutral, caching = choose(rng, deciding), choose(rng, neutral), rng.choice([False, True, True])
+    if "--speculate" in neutral and family != "lfm2":
+        neutral |= choose(rng, {"--draft-model": ["self", "self", None]})
+    return family, deciding, neutral, caching
 
 
 def expected_events(neutral, caching):
@@ -72,6 +83,7 @@ def provoke(server):
 
 def test_the_quick_seeds_have_drafts_preemptions_and_cache_hits_at_once():
     assert any(all(expected_events(*random_launch(random.Random(seed))[2:]).values()) for seed in QUICK_SEEDS)
+    assert any("--draft-model" in random_launch(random.Random(seed))[2] for seed in QUICK_SEEDS)
 
 
 @pytest.mark.parametrize(
@@ -85,6 +97,8 @@ def test_no_combination_changes_a_bit(tmp_path, seed):
     with Server(model, *SMALL_FLAGS, *words(deciding), env={"PREFIX_CACHING": 0}) as server:
         alone, provoked = ask_all(server, requests, clients=1), provoke(server)
     with Server(model, *SMALL_FLAGS, *words(deciding | neutral), env={"PREFIX_CACHING": int(caching)}) as server:
+        if "--draft-model" in neutral:
+            wait_for_the_copy(server)
         for clients in (16, 2):  # a crowd, then few enough for drafts
             assert ask_all(server, requests, clients) == alone, launch
         assert provoke(server) == provoked, launch

@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tests.golden.models import integers
-from tests.promise.answers import SEEDED, SMALL_FLAGS, ask, ask_all, random_ids
+from tests.promise.answers import SEEDED, SMALL_FLAGS, ask, ask_all, random_ids, wait_for_the_copy
 from tests.support.checkpoints import read_tensors, write_tensors
 from tests.support.families import FULL, SLIDING, write_family
 from tests.support.server import LAUNCHER, Server, wait_until
@@ -83,6 +83,18 @@ def test_a_draft_model_or_an_mtp_head_changes_no_bit_and_a_second_turn_is_cached
 
         history = STEM[::-1] + ask(server, STEM[::-1], 300).ids
         assert ask(server, history + random_ids(20, 1), 1).cached_tokens >= len(history) - 256
+
+
+def test_the_models_own_copy_drafts_through_windows_and_is_refused_with_recurrent_layers(model, alone):
+    server = Server(model, *SMALL_FLAGS, "--speculate", 4, "--draft-model", "self")
+    if "gemma" not in (model / "config.json").read_text():
+        assert server.start().wait() and "--draft-model self does not work with recurrent layers" in server.log()
+        return
+    with server:
+        assert "windowed KV" in server.log()
+        wait_for_the_copy(server)
+        for clients in (1, 3):
+            assert ask_all(server, REQUESTS, clients) == alone[:-1]
 
 
 @pytest.mark.parametrize(("family", "sizes"), [("gemma", (320, 300)), ("olmo2", (300, 333))])
