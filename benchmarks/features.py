@@ -67,7 +67,7 @@ def drafts(
     rounds: int = 3,
 ) -> None:
     flags = ["--draft-model", draft_model, "--speculate", str(speculate)]
-    with Launch(model_id) as plain, Launch(model_id, *flags) as drafting:
+    with Launch(model_id, "--speculate", "0") as plain, Launch(model_id, *flags) as drafting:
         for heat in (0, 0.8):
             sides = partial(ask, plain, heat), partial(ask, drafting, heat)
             compare(f"questions at temperature {heat}", *sides, len(QUESTIONS), same=True)

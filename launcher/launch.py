@@ -187,8 +187,10 @@ def _facts(parts: _Launch) -> dict[str, str]:
         "kv_cache_dtype": model.kv_cache_dtype,
         "config_override": sorted(model.config_overrides.items()) or None,
         "cuda_graphs": parts.flags.cuda_graphs,
-        **asdict(settings.batch_limits(parts.flags)),
+        **asdict(settings.batch_limits(parts.flags, layout.device)),
+        "speculate": parts.flags.speculate,
     }
+    del flags["self_draft_if_room"]  # which is no flag, and follows from --speculate
     return {
         "Lockstep version": release(),
         "model (by config and weights)": models.sample_hash(Path(model.path)),

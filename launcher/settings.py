@@ -24,6 +24,7 @@ from lockstep.proto.source import open_source
 _QUANTIZERS: dict[Any, Any] = {"fp8": "fp8", "int8": "int8", "int4": "int4", "eetq": "int8", **STAND_INS}
 _KV_SPELLINGS: dict[str | None, Any] = {"fp8": "fp8_e4m3fn"}
 
+_DEFAULT_DRAFTS = 4
 _LAUNCHER_BYTES = 48 << 20
 _ROUTER_BYTES = (160 << 20) + CPU_HELPER_BYTES  # five Python processes, what requests hold, and the helpers' caps
 _BYTES_A_TOKEN = 1280  # of the vocabulary, in the tokenizer's and the two grammar helpers' tables
@@ -48,7 +49,8 @@ def model_settings(flags: Flags, found: ModelSettings) -> ModelSettings:
     )
 
 
-def batch_limits(flags: Flags) -> BatchLimits:
+def batch_limits(flags: Flags, device: str) -> BatchLimits:
+    by_default = flags.speculate is None and device == "cpu"
     return BatchLimits(
         max_input_tokens=flags.max_input_tokens or flags.max_input_length,
         max_total_tokens=flags.max_total_tokens,
@@ -56,7 +58,8 @@ def batch_limits(flags: Flags) -> BatchLimits:
         max_batch_total_tokens=flags.max_batch_total_tokens,
         max_batch_size=flags.max_batch_size,
         max_concurrent_requests=flags.max_concurrent_requests,
-        speculate=flags.speculate,
+        speculate=_DEFAULT_DRAFTS if by_default else flags.speculate or 0,
+        self_draft_if_room=by_default,
     )
 
 
@@ -78,7 +81,7 @@ def shard_settings(
         model=model,
         draft_model=companions.draft_model,
         adapters=companions.adapters,
-        limits=batch_limits(flags),
+        limits=batch_limits(flags, layout.device),
         memory=MemorySettings(
             limit_bytes=flags.memory_limit,
             cuda_fraction=flags.cuda_memory_fraction or seat.free_share,
@@ -107,7 +110,7 @@ def router_settings(
         model=model,
         draft_model=companions.draft_model,
         adapters=companions.adapters,
-        limits=batch_limits(flags),
+        limits=batch_limits(flags, layout.device),
         log=log_settings(flags),
         num_replicas=layout.replicas,
         num_shards=layout.shards,

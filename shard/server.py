@@ -64,6 +64,7 @@ class ShardService(shard_pb2_grpc.ShardServicer):
         for field in pb.Capacity.DESCRIPTOR.fields:
             asked, planned = getattr(request.capacity, field.name), getattr(self._info.capacity, field.name)
             least = min(2 if field.name in ("num_blocks", "max_total_tokens") else 1, planned)
+            least *= field.name != "max_draft_tokens"  # another node may have had no room for the drafter
             if not least <= asked <= planned:
                 context.abort(grpc.StatusCode.INVALID_ARGUMENT, f"{field.name} is {asked}, not {least} to {planned}")
         if not self._warming.acquire(blocking=False):

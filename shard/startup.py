@@ -33,7 +33,7 @@ def start(
     torch.set_num_threads(1)
     with transformers:
         planner = make_planner(settings, transformers.resolve_config)
-    plan = claim_plan(planner, held)
+    planner, plan = claim_plan(planner, held)
     if settings.replica == settings.rank == 0:
         log.info("%s", render(planner, plan))
     device = find_backend(settings.device).open_device(settings, planner.config.dtype, plan.rank_bytes)

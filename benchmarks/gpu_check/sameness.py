@@ -8,7 +8,7 @@ from benchmarks.gpu_check.checkpoints import adapter, checkpoint
 from benchmarks.gpu_check.scale import Finding, Setup
 from benchmarks.gpu_check.server import Body, Server, random_prompt
 
-PLAIN_ENV = {"PREFIX_CACHING": "0", "PREFILL_CHUNKING": "0"}
+PLAIN_ENV = {"PREFIX_CACHING": "0", "PREFILL_CHUNKING": "0", "SPECULATE": "0"}
 LATE_COMPILE = "compiled after warm-up"
 
 

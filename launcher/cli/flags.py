@@ -153,8 +153,11 @@ class Flags:
     )
     max_batch_size: int | None = _batching(COUNT, None, "The most sequences in one step.")
     max_concurrent_requests: int = _batching(COUNT, 128, "Running plus waiting requests per replica; more get a 429.")
-    speculate: int = _batching(
-        integer(0, 64), 0, "Speculative decoding: the most tokens to draft per step, from n-grams or --draft-model."
+    speculate: int | None = _batching(
+        integer(0, 64),
+        None,
+        "Speculative decoding: the most tokens to draft per step, from n-grams or --draft-model; 0 is off. "
+        "Unset: off on a GPU, and 4 on a CPU, with a 4-bit copy of the model where that gains and fits.",
     )
     draft_model: str | None = _batching(
         text("ID"),

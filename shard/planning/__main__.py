@@ -11,6 +11,7 @@ from lockstep.proto.runtime.pretrained import Helper
 def main() -> int:
     die_with_launcher()
     transformers = Helper()  # imports beside torch
+    from lockstep.shard.planning.drafting import with_default_drafter
     from lockstep.shard.planning.planner import make_planner
     from lockstep.shard.planning.report import as_json, render
 
@@ -20,7 +21,7 @@ def main() -> int:
     try:
         with transformers:
             planner = make_planner(settings, transformers.resolve_config)
-        print((as_json if "--json" in sys.argv else render)(planner, planner.plan()))
+        print((as_json if "--json" in sys.argv else render)(*with_default_drafter(planner, planner.plan())))
     except StartupError as error:
         channel.send(Failed(str(error)))
         return 1

@@ -12,5 +12,5 @@ def small_model(tmp_path_factory):
 @pytest.fixture(scope="session")
 def plain(small_model):
     """Gives the answers to compare with: one shard, one thread, no cache, no speculation, asked one at a time."""
-    with Server(small_model, *SMALL_FLAGS, env={"PREFIX_CACHING": "0"}) as server:
+    with Server(small_model, *SMALL_FLAGS, "--speculate", 0, env={"PREFIX_CACHING": "0"}) as server:
         yield server

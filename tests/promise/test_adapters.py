@@ -62,7 +62,7 @@ def peft_models(folder, model):
 
 @pytest.fixture(scope="module")
 def served(folder, model, peft_models):
-    with Server(model, *SMALL_FLAGS, *listing(folder, ADAPTERS), "--grpc-port", 0) as server:
+    with Server(model, *SMALL_FLAGS, *listing(folder, ADAPTERS), "--grpc-port", 0, "--speculate", 0) as server:
         yield server
 
 

@@ -54,7 +54,7 @@ def random_launch(rng):
     family = rng.choice(["llama", "mistral", "qwen2", "qwen3", "mixtral", "qwen3_moe", "lfm2"])
     deciding = {"--quantize": [None, "fp8", "int8"], "--kv-cache-dtype": [None, "fp8_e4m3fn", "fp8_e5m2"]}
     neutral = {
-        "--speculate": [None, 1, 3, 6],
+        "--speculate": [None, 1, 3, 6, 0],
         "--num-shard": [1, 2, 3],
         "--threads": [1, 2],
         "--max-batch-prefill-tokens": [None, 5, 16, 47],
@@ -62,14 +62,14 @@ def random_launch(rng):
         "--max-batch-size": [None, None, 3],
     }
     deciding, neutral, caching = choose(rng, deciding), choose(rng, neutral), rng.choice([False, True, True])
-    if "--speculate" in neutral and family != "lfm2":
+    if neutral.get("--speculate") and family != "lfm2":
         neutral |= choose(rng, {"--draft-model": ["self", "self", None]})
     return family, deciding, neutral, caching
 
 
 def expected_events(neutral, caching):
     return {
-        "lockstep_accepted_draft_tokens_total": "--speculate" in neutral,
+        "lockstep_accepted_draft_tokens_total": neutral.get("--speculate") != 0,
         "lockstep_preemptions_total": "--max-batch-total-tokens" in neutral,
         "lockstep_cached_prompt_tokens_total": caching,
     }
@@ -94,7 +94,7 @@ def test_no_combination_changes_a_bit(tmp_path, seed):
     family, deciding, neutral, caching = launch = random_launch(rng)
     model = write_small_model(tmp_path, family, seed)
     requests = random_requests(rng)
-    with Server(model, *SMALL_FLAGS, *words(deciding), env={"PREFIX_CACHING": 0}) as server:
+    with Server(model, *SMALL_FLAGS, *words(deciding), "--speculate", 0, env={"PREFIX_CACHING": 0}) as server:
         alone, provoked = ask_all(server, requests, clients=1), provoke(server)
     with Server(model, *SMALL_FLAGS, *words(deciding | neutral), env={"PREFIX_CACHING": int(caching)}) as server:
         if "--draft-model" in neutral:

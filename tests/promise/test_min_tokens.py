@@ -19,7 +19,7 @@ def model(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def plain(model):
-    with Server(model, *SMALL_FLAGS) as server:
+    with Server(model, *SMALL_FLAGS, "--speculate", 0) as server:
         yield server
 
 

@@ -48,7 +48,7 @@ def model(request, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def alone(model):
-    with Server(model, *SMALL_FLAGS, env={"PREFIX_CACHING": 0}) as server:
+    with Server(model, *SMALL_FLAGS, "--speculate", 0, env={"PREFIX_CACHING": 0}) as server:
         return ask_all(server, [*REQUESTS, REPEATING], clients=1)
 
 

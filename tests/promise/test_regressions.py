@@ -14,7 +14,7 @@ from tests.conftest import REAL_REVISION
 from tests.support.checkpoints import read_tensors, write_checkpoint, write_tensors
 from tests.support.server import Server
 
-NO_CACHE = {"PREFIX_CACHING": "0"}
+PLAIN = {"PREFIX_CACHING": "0", "SPECULATE": "0"}
 LONG = [pytest.mark.soak, pytest.mark.timeout(3600)]
 REAL_MODELS = ["SmolLM2-135M-Instruct", pytest.param("SmolLM2-360M-Instruct", marks=pytest.mark.real)]
 REVISIONS = {"SmolLM2-135M-Instruct": REAL_REVISION}
@@ -56,7 +56,7 @@ def check_a(model, prompt, stop, new_tokens, flags):
         native = server.generate(prompt, do_sample=False, stop=stop, max_new_tokens=new_tokens, **A_SAMPLING)
         return native, complete(server, [prompt], new_tokens, **A_SAMPLING)
 
-    with Server(model, *flags, env=NO_CACHE) as server:
+    with Server(model, *flags, env=PLAIN) as server:
         alone = ask(server)
     with Server(model, *flags, "--speculate", 6) as server, ThreadPoolExecutor(3) as pool:
         assert ask(server) == alone
@@ -103,7 +103,7 @@ def test_a_on_a_real_model(name):
 
 def check_b(model, prompts, batch_size, new_tokens):
     """Returns the answers' texts. Waves of several lengths join and leave while the others run."""
-    with Server(model, *B_FLAGS, "--max-batch-prefill-tokens", 512, env=NO_CACHE) as server:
+    with Server(model, *B_FLAGS, "--max-batch-prefill-tokens", 512, env=PLAIN) as server:
         alone = [complete(server, [prompt], new_tokens)[0] for prompt in prompts]
         copies, lengths = batch_size // len(prompts) // 4, [new_tokens * part // 4 for part in (4, 3, 2, 4)]
         with ThreadPoolExecutor(4) as pool:
@@ -147,7 +147,7 @@ def test_c_long_contexts_on_eight_shards(tmp_path, prompt_tokens, new_tokens, ba
         tmp_path, vocab_size=32016, tokenizer="sentencepiece", max_position_embeddings=16384, **heads
     )
     prompts = random_prompts(32016, [prompt_tokens, prompt_tokens - 85, prompt_tokens // 2, prompt_tokens // 4])
-    with Server(model, *C_FLAGS, env=NO_CACHE) as server:
+    with Server(model, *C_FLAGS, env=PLAIN) as server:
         alone = [complete(server, [prompt], new_tokens, repetition_penalty=1.1)[0] for prompt in prompts]
     assert all(len(set(ids[:16])) > 8 for _, ids, _ in alone), "an answer that loops would hide a fault"
 

@@ -30,7 +30,7 @@ def probe_small(server):
 @pytest.fixture(scope="module")
 def cold(real_model):
     """The answers of a lone request, on two threads, with its whole prompt computed in one step."""
-    with Server(real_model, "--threads", 2, env=NO_CACHE) as server:
+    with Server(real_model, "--threads", 2, "--speculate", 0, env=NO_CACHE) as server:
         greedy, seeded = probe(server)
     assert greedy.ids != seeded.ids
     assert not greedy.cached_tokens and not seeded.cached_tokens

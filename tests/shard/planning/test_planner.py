@@ -10,6 +10,8 @@ from lockstep.kernels.cpu.ops import CpuOps
 from lockstep.proto.runtime.errors import StartupError
 from lockstep.proto.settings import BatchLimits, MemorySettings, ModelSettings
 from lockstep.shard.devices import cpu
+from lockstep.shard.planning import sharing
+from lockstep.shard.planning.drafting import with_default_drafter
 from lockstep.shard.planning.planner import make_planner
 from lockstep.shard.planning.pools import KV_ROW, WINDOW_ROW
 from lockstep.shard.planning.report import as_json, render
@@ -128,6 +130,52 @@ def test_max_batch_total_tokens_caps_the_pool_and_the_derived_lengths(planner_fo
     assert (pool_tokens(plan), plan.capacity.max_total_tokens, plan.capacity.max_input_tokens) == (512, 512, 511)
     planner = planner_for(max_batch_total_tokens=10**9, memory={"limit_bytes": 4 * GIB})
     assert planner.charged_bytes(planner.plan()) <= 4 * GIB
+
+
+DEFAULT_DRAFTS = {"speculate": 4, "self_draft_if_room": True}
+
+
+def test_the_default_plan_has_a_row_for_the_copy_and_the_same_cache(planner_for):
+    plain = planner_for(**DEFAULT_DRAFTS)
+    planner, plan = with_default_drafter(plain, without := plain.plan())
+    assert 0.25 < plan.rows["draft model"] / plan.rows["weights"] <= 0.35 and plan.rows["loading"]
+    assert plan.rows[KV_ROW] == without.rows[KV_ROW] and plan.kv_tokens == without.kv_tokens
+    assert re.search(r"draft model +[\d.]+ MiB  a 4-bit copy", render(planner, plan))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"model": {"quantize": "int8"}},
+        {"config": SMOLLM2_360M | {"num_hidden_layers": 8}},
+        {"config": SMOLLM2_360M | {"model_type": "mixtral", "num_local_experts": 4, "num_experts_per_tok": 2}},
+        {"self_draft_if_room": False},
+    ],
+)
+def test_the_copy_is_left_out_where_it_would_not_gain(planner_for, options):
+    plain = planner_for(**DEFAULT_DRAFTS | options)
+    assert with_default_drafter(plain, plain.plan())[0] is plain
+
+
+@pytest.mark.parametrize("limits", [{}, {"max_total_tokens": 2048, "max_batch_total_tokens": 12_000}])
+def test_the_copy_never_lowers_a_limit_or_refuses_a_launch(planner_for, limits):
+    drafted = set()
+    for limit in range(1700 * MIB, 3000 * MIB, 200 * MIB):
+        plain = planner_for(memory={"limit_bytes": limit + cpu.RUNTIME_BYTES - 320 * MIB}, **DEFAULT_DRAFTS | limits)
+        planner, plan = with_default_drafter(plain, without := plain.plan())
+        assert planner.charged_bytes(plan) <= planner.budget_bytes
+        assert plan.capacity.max_total_tokens == without.capacity.max_total_tokens
+        assert plan.kv_tokens >= without.kv_tokens / (1 if limits else 2)
+        drafted.add("draft model" in plan.rows)
+    assert drafted == {False, True}
+
+
+@pytest.mark.parametrize("short", [0, 1])
+def test_the_copy_gives_way_to_other_launches_before_the_cache_does(planner_for, monkeypatch, short):
+    monkeypatch.setattr(sharing, "claim_memory", lambda _, needed, growth, held: needed + growth - short)
+    plain = planner_for(**DEFAULT_DRAFTS)
+    planner, plan = sharing.claim_plan(plain, None)
+    assert planner.self_drafts == (not short) and plan.kv_tokens == plain.plan().kv_tokens
 
 
 def test_given_limits_are_kept(planner_for):
