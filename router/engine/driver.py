@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain
 
 from lockstep.proto import shard_pb2
 from lockstep.router.engine.messages import Job, JobEvent, JobFailure, NewTokens, Outbox, PromptScores, Row, Started
@@ -175,7 +176,7 @@ class Driver:
         report = Report(result.can_draft, result.draft_ns / 1e9, (result.forward_ns - result.draft_ns) / 1e9)
         for source in self._scheduler.speculator.sources:
             source.observe(step, report)
-        self._scheduler.commit(rows.token_ids, rows.drafts)
+        self._scheduler.commit(rows.token_ids, rows.drafts, rows.take)
         self._deliver(step, rows)
 
         forward_s = result.forward_ns / 1e9
@@ -201,9 +202,10 @@ class Driver:
             if progress is None:
                 continue
             top_n = sequence.sampling.top_n
-            if chunk.scored:
-                progress.scored += len(chunk.scored)
-                events.append(PromptScores(progress.job, rows.take(start, first_sampled, top_n)))
+            if chunk.scored or sequence.recalled:
+                scores, sequence.recalled = chain(*sequence.recalled, rows.take(start, first_sampled, top_n)), []
+                progress.scored = sequence.unscored.start
+                events.append(PromptScores(progress.job, scores))
             if chunk.kept or chunk.start + chunk.length + 1 == sequence.max_length:  # the latter ends a score job
                 kept = rows.take(first_sampled, first_sampled + chunk.kept, top_n)
                 events.append(self._advance(progress, sequence, kept))

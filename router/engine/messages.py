@@ -1,17 +1,16 @@
 """What passes between the engine and its caller: a frozen `Job` goes in, and events about it come out."""
 
 import asyncio
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
 from lockstep.proto.identity import Identity
 from lockstep.proto.sampling import Sampling
 from lockstep.router.errors import RequestError
+from lockstep.router.scheduling.sequence import Row as Row
 
 Kind = Literal["generate", "score"]  # a score job computes its prompt, and samples nothing
-Top = Sequence[tuple[int, float]]  # ids and logprobs, best first; an id of -1 fills up a list that was cut short
-Row = tuple[int, float, Top]  # a token's id, its logprob and the top logprobs at its position
 
 
 class Constraint(Protocol):
@@ -85,7 +84,7 @@ class PromptScores:
     """The next logprobs of `prompt[1:]`. All of them come before the job's first token."""
 
     job: Job
-    rows: list[Row]
+    rows: Iterable[Row]  # to be read once
 
 
 @dataclass(slots=True)

@@ -5,8 +5,7 @@ from array import array
 from lockstep.proto import shard_pb2
 from lockstep.proto.sampling import blocks_for
 from lockstep.proto.steps import Column, pack_step
-from lockstep.router.engine.messages import Row, Top
-from lockstep.router.scheduling.sequence import Step
+from lockstep.router.scheduling.sequence import Row, Step, Top
 
 
 def encode_step(step: Step) -> bytes:

@@ -1,14 +1,16 @@
 """Decides what each step computes. No I/O, clock or tensors: `plan` gives a step and `commit` takes its result."""
 
 from collections import OrderedDict, deque
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 
 from lockstep.proto.sampling import BLOCK_TOKENS
 from lockstep.router.scheduling.budget import MIN_CHUNK_TOKENS, PromptBudget, Room
 from lockstep.router.scheduling.cache import Cache
-from lockstep.router.scheduling.sequence import Chunk, Sequence, Step
+from lockstep.router.scheduling.sequence import Chunk, Row, Sequence, Step
 from lockstep.router.scheduling.speculator import Speculator
+
+ReadRows = Callable[[int, int, int], list[Row]]  # a result's rows from one to another, with that many top logprobs
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -93,7 +95,7 @@ class Scheduler:
         self._planned_steps += 1
         return step
 
-    def commit(self, token_ids: list[int], drafts: Iterable[list[int]] = ()) -> Step:
+    def commit(self, token_ids: list[int], drafts: Iterable[list[int]] = (), scores: ReadRows | None = None) -> Step:
         """Takes the result rows of the oldest step in flight, and gives that step with each chunk's `kept` set.
 
         A sequence that reaches its `max_length` is planned no further, and stays until it is released.
@@ -108,6 +110,9 @@ class Scheduler:
             sequence, sampled = chunk.sequence, chunk.sampled
             written = chunk.start + chunk.length
             if chunk.scored:
+                if scores and cache.caching:
+                    rows = scores(row, row + len(chunk.scored), sequence.sampling.top_n)
+                    sequence.scores.update(zip(chunk.scored, rows, strict=True))
                 row += len(chunk.scored)
                 sequence.unscored = range(chunk.scored.stop, sequence.unscored.stop)
             if sampled == 1:

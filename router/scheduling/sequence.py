@@ -1,12 +1,15 @@
 """A request's place in one scheduler, and the steps that are planned from such places."""
 
 from array import array
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import KW_ONLY, InitVar, dataclass, field
 
 from lockstep.proto.sampling import BLOCK_TOKENS, Sampling, blocks_for
 from lockstep.proto.steps import Column
 from lockstep.router.scheduling.pool import ROOT
+
+Top = Collection[tuple[int, float]]  # ids and logprobs, best first; an id of -1 fills up a list that was cut short
+Row = tuple[int, float, Top]  # a token's id, its logprob and the top logprobs at its position
 
 
 @dataclass(eq=False)
@@ -24,6 +27,8 @@ class Sequence:
         self.tokens = array("i", given)  # the prompt and all committed output
         self.masks: list[bytes] = []  # for the next token and one for each draft; a constrained sequence waits for them
         self.draft: list[int] = []  # the guesses at its next tokens, as soon as they are known
+        self.scores: dict[int, Row] = {}  # by position, until their block is offered to the cache
+        self.recalled: list[Iterable[Row]] = []  # prompt logprobs from the cache, which come before its next chunk's
 
         self.planned = 0  # the tokens whose KV is written, or will be by the steps in flight
         self.blocks = array("i")  # just enough for those
@@ -56,8 +61,7 @@ class Sequence:
 
     def reusable_blocks(self) -> range:
         """Those that it could yet take from the cache."""
-        # Logits are not cached, so the last token and any that must be scored are always computed.
-        limit = self.unscored.start if self.unscored else self.prompt_stop() - 1
+        limit = self.prompt_stop() - 1  # logits are not cached, so the last token is always computed
         return range(0) if self.is_past_its_prefix() else range(self.prefix_blocks, limit // BLOCK_TOKENS)
 
 

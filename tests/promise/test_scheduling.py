@@ -139,3 +139,18 @@ def test_a_long_cached_context_does_not_make_a_step_miss_its_deadline(small_mode
         for seed in range(6):
             ask(server, random_ids(100, seed + 2), 1)
         assert ask(server, document + random_ids(4000, 9), 1).cached_tokens == 20_000
+
+
+@pytest.mark.parametrize("new_tokens", [0, 3])
+def test_prompt_logprobs_from_the_cache_are_those_computed_alone(tight, plain, new_tokens):
+    def score(server, prompts, top_n, **fields):
+        body = {"prompt": prompts, "max_tokens": new_tokens, "echo": True, "logprobs": top_n, **GREEDY, **fields}
+        reply = server.post("/v1/completions", body).json()
+        return [choice["logprobs"] for choice in reply["choices"]], reply["usage"]["prompt_tokens_details"]
+
+    context = random_ids(100, 77 + new_tokens)
+    prompts = [context + random_ids(5, choice) for choice in range(4)]
+    # Fewer top logprobs are cut from those that are cached, and more are computed again.
+    for top_n, cached in ((2, 3 * 96), (0, 4 * 96), (3, 3 * 96), (1, 4 * 96)):
+        alone = [score(plain, each, top_n, cache_salt=f"{top_n} {each}")[0][0] for each in prompts]
+        assert score(tight, prompts, top_n) == (alone, {"cached_tokens": cached})

@@ -3,7 +3,7 @@
 from collections import Counter, deque
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import accumulate
+from itertools import accumulate, chain
 
 from lockstep.proto import shard_pb2
 from lockstep.proto.sampling import BLOCK_TOKENS, Sampling, blocks_for
@@ -54,6 +54,7 @@ class Simulation:
         self.clients = {}
         self.in_flight = deque()  # (step, its message, the blocks that it names, those that it writes)
         self.steps = []
+        self.recalled_rows = 0
         self.change = None  # the slot and the weights of a load that is waiting
         self.roots = {ROOT: 0}  # the weights that each names
         self.delayed_changes = 0  # times that only the steps of clients who had left held one up
@@ -115,12 +116,14 @@ class Simulation:
         planned, message, _, _ = self.in_flight.popleft()
         rows = ResultRows(self.model.run(message))
         assert len(rows.token_ids) == planned.result_rows
-        assert self.scheduler.commit(rows.token_ids, rows.drafts) is planned
+        assert self.scheduler.commit(rows.token_ids, rows.drafts, rows.take) is planned
         pairs = list(zip(rows.token_ids, rows.logprobs, strict=True))
         for chunk in planned.chunks:
             client, scored = self.clients[chunk.sequence], len(chunk.scored)
             if not chunk.sequence.released:
-                client.scores += [logprob for _, logprob in pairs[:scored]]
+                recalled, chunk.sequence.recalled = list(chain(*chunk.sequence.recalled)), []
+                client.scores += [row[1] for row in recalled + pairs[:scored]]
+                self.recalled_rows += len(recalled)
                 client.answer = (client.answer + pairs[scored : scored + chunk.kept])[: client.count]
                 if len(client.answer) == client.count and not chunk.sequence.unscored:
                     self.scheduler.release(chunk.sequence)

@@ -4,6 +4,7 @@ import pytest
 
 from lockstep.router.scheduling.budget import PromptBudget
 from lockstep.router.scheduling.scheduler import Scheduler
+from lockstep.router.scheduling.scores import Scores
 from tests.router.engine.doubles import VOCAB_SIZE
 from tests.router.scheduling.simulation import Simulation
 
@@ -74,14 +75,15 @@ def random_traffic(seed, moves, **groups):
 
 
 def check_random_traffic(seeds, moves, groups=lambda seed: {}):
-    steps, delayed_changes = [], 0
+    steps, delayed_changes, recalled_rows = [], 0, 0
     for seed in seeds:
         simulation = random_traffic(seed, moves, **groups(seed))
         steps += simulation.steps
         delayed_changes += simulation.delayed_changes
+        recalled_rows += simulation.recalled_rows
     drafted = [chunk for step in steps for chunk in step.chunks if chunk.sampled > 1]
     # The traffic reached each of the paths that it is meant to try.
-    assert delayed_changes
+    assert delayed_changes and recalled_rows
     assert any(step.preempted for step in steps)
     assert any(min(step.token_ids) < 0 for step in steps)
     assert any(chunk.kept == chunk.sampled for chunk in drafted)
@@ -110,6 +112,33 @@ def test_a_sequence_that_is_only_scored_samples_nothing_and_ends_with_its_last_l
     client = simulation.add(tokens(length), 0, scored=True)
     assert simulation.finish().prompt_rows == len(client.scores) == length - 1
     assert not any(chunk.sampled for step in simulation.steps for chunk in step.chunks)
+
+
+@pytest.mark.parametrize("together", [False, True])
+def test_choices_that_share_a_context_score_it_once(together):
+    simulation = Simulation()
+    for choice in range(4):
+        simulation.add([*tokens(200), choice, choice], 0, scored=True)
+        together or simulation.finish()
+    assert simulation.finish().prompt_rows == 201 + 3 * (201 - 192)
+    assert simulation.recalled_rows == 3 * 192
+
+
+def test_a_blocks_last_logprob_is_not_reused_for_another_next_token():
+    simulation = Simulation()
+    for choice in range(2):
+        simulation.add([*tokens(32), choice, 0, 0], 0, scored=True)
+        simulation.finish()
+    assert simulation.recalled_rows == 16
+
+
+def test_cached_logprobs_stay_within_their_bytes():
+    simulation = Simulation()
+    simulation.scheduler._cache._scores = scores = Scores(max_bytes=1000)
+    for _ in range(2):
+        simulation.add(tokens(200), 0, scored=True)
+        simulation.finish()
+        assert len(scores._blocks) == 3
 
 
 @pytest.mark.parametrize("length", [16, 17, 18, 33])
