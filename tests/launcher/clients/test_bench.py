@@ -69,7 +69,7 @@ def test_a_key_does_not_follow_a_redirect(run, other, command):
 def test_all_named_workloads_run_by_default(run, other, tmp_path):
     result = run(bench, other().url, "--plot", tmp_path / "out.svg")
     assert result.exit_code == 0
-    assert [line.split()[0] for line in result.stdout.splitlines()[-4:]] == list(WORKLOADS)
+    assert [line.split()[0] for line in result.stdout.splitlines()[-5:]] == list(WORKLOADS)
 
 
 def test_a_seed_changes_the_words_and_not_the_work():
@@ -80,6 +80,9 @@ def test_a_seed_changes_the_words_and_not_the_work():
     assert one == WORKLOADS["batch"].bodies(1) != two
     assert sizes(one) == sizes(two)
     assert len({tuple(body["prompt"].split()[:600]) for body in WORKLOADS["chat"].bodies(1)}) == 1
+    answers = WORKLOADS["answers"].bodies(1)
+    assert len({body["prompt"] for body in answers if body["prompt"].startswith("Question: ")}) == 6
+    assert [body["temperature"] for body in answers] == [0, 0.8] * 3
 
 
 @pytest.mark.parametrize(("load", "expected"), [({"concurrency": 3}, 3), ({"rate": 1000.0}, 8)])
