@@ -238,7 +238,10 @@ class Driver:
         if sequence is None:
             return
         try:
-            sequence.masks = masking.result()
+            if not self._scheduler.give_masks(sequence, masking.result()):
+                self._progress[sequence].masking = None
+                self._ask_for_masks(self._progress[sequence], sequence)
+                return
         except Exception as error:
             self.release(job)
             self._outbox.put_nowait([JobFailure(job, as_request_error(error))])

@@ -15,6 +15,7 @@ from lockstep.router.engine.watchdog import watch
 from lockstep.router.observability.metrics import Metrics
 from lockstep.router.scheduling.cache import Cache
 from lockstep.router.scheduling.draft_model import DraftModel
+from lockstep.router.scheduling.forced import ForcedTokens
 from lockstep.router.scheduling.groups import Group, StateGroup, WindowGroup
 from lockstep.router.scheduling.ngrams import Ngrams
 from lockstep.router.scheduling.pool import BlockPool
@@ -86,7 +87,7 @@ def build_driver(
     if capacity.state_slots:
         groups.append(StateGroup(BlockPool(capacity.state_slots), snapshots=settings.prefix_caching))
     cache = Cache(BlockPool(capacity.num_blocks), groups, settings.prefix_caching)
-    sources: list[DraftSource] = [Ngrams()] if speculate else []
+    sources: list[DraftSource] = [ForcedTokens(), Ngrams()] if speculate else []
     if speculate and (pass_tokens := capacity.max_draft_tokens):
         stride = capacity.max_step_sequences
         if settings.draft_model and settings.draft_model.model_id != SELF:

@@ -69,6 +69,13 @@ class Scheduler:
         if sequence.last_step < self._committed_steps:
             self._free(sequence)
 
+    def give_masks(self, sequence: Sequence, masks: list[bytes]) -> bool:
+        """False if the speculator has guessed further on the strength of them, so that new ones are needed."""
+        if self.speculator.lengthen(sequence, masks, self._spare_rows() // max(len(self._running), 1)):
+            return False
+        sequence.masks = masks
+        return True
+
     def reads(self, slot: int) -> bool:
         """Whether a step in flight computes with the adapter in that slot, or for 0 with the model's weights."""
         return any(slot in (0, chunk.sequence.adapter) for step in self._in_flight for chunk in step.chunks)

@@ -46,6 +46,10 @@ class DraftSource(ABC):
         """The first drafts of its proposal: token ids, or placeholders for the samples of `step.draft_passes`."""
         return sequence.draft[:count]
 
+    def lengthen(self, sequence: Sequence, masks: list[bytes], limit: int) -> Proposal | None:
+        """A longer proposal, given a grammar's masks for the next token and after each draft that it allows."""
+        return None
+
     def learn(self, chunk: Chunk) -> None:  # noqa: B027
         """The chunk that followed its proposal has been committed."""
 
@@ -103,16 +107,28 @@ class Speculator:
             if not chunk.sequence.released:
                 self._choose(chunk.sequence, spare_rows, running)
 
+    def lengthen(self, sequence: Sequence, masks: list[bytes], spare_rows: int) -> bool:
+        """Whether the masks led to a longer draft, which needs masks of its own."""
+        for source in self.sources if sequence.decoding else ():
+            if longer := source.lengthen(sequence, masks, self._limit(sequence, spare_rows)):
+                self.proposals[sequence], sequence.draft = longer, longer.known
+                return True
+        return False
+
     def forget(self, sequence: Sequence) -> None:
         self.proposals.pop(sequence, None)
         sequence.draft = []
         for source in self.sources:
             source.states.pop(sequence, None)
 
-    def _choose(self, sequence: Sequence, spare_rows: int, running: int) -> None:
+    def _limit(self, sequence: Sequence, spare_rows: int) -> int:
         limit = min(self._max_drafts, spare_rows, sequence.max_length - len(sequence.tokens) - 1)
         if (owed := sequence.sampling.min_length - len(sequence.tokens)) > 0:
             limit = min(limit, owed - 1)  # a chunk's rows share their biases, which change there
+        return limit
+
+    def _choose(self, sequence: Sequence, spare_rows: int, running: int) -> None:
+        limit = self._limit(sequence, spare_rows)
         offers = [offer for source in self.sources if (offer := source.propose(sequence, limit, spare_rows, running))]
         if offers:
             best = self.proposals[sequence] = max(offers, key=lambda offer: offer.rate)

@@ -9,6 +9,7 @@ from tests.support.server import Server
 LISTS = {f"list{n}": {"type": "array", "items": {"type": "boolean"}, "maxItems": 3} for n in range(14)}
 SCHEMA = {"type": "json", "value": {"type": "object", "properties": LISTS, "additionalProperties": False}}
 REPEATS = {"type": "regex", "value": "( one two three four){12}[ab]{5}"}  # so that drafts are found
+FORCED = {"type": "regex", "value": "Every good boy deserves fudge, said [ab] with a rather weary smile at noon today"}
 
 
 def tokens(answer):
@@ -35,9 +36,15 @@ def test_grammars_good_and_bad_leave_a_neighbour_alone(tiny):
 
 
 def test_speculation_changes_nothing_under_a_grammar(tiny, tiny_model):
-    with Server(tiny_model, "--speculate", 4, "--threads", 1) as drafting:
+    with Server(tiny_model, "--speculate", 0, "--threads", 1) as plain:
         for grammar in (REPEATS, SCHEMA):
             for sampling in ({}, {"do_sample": True, "seed": 3}):
                 parameters = {"grammar": grammar, "max_new_tokens": 120, **sampling}
-                assert tokens(drafting.generate("Go:", **parameters)) == tokens(tiny.generate("Go:", **parameters))
-        assert drafting.metric("lockstep_accepted_draft_tokens_total") > 0
+                assert tokens(tiny.generate("Go:", **parameters)) == tokens(plain.generate("Go:", **parameters))
+        assert tiny.metric("lockstep_accepted_draft_tokens_total") > 0
+
+        before = tiny.metric("lockstep_draft_source_tokens_total", source="grammar")
+        parameters = {"grammar": FORCED, "max_new_tokens": 60, "do_sample": True, "seed": 4}
+        answer = tokens(tiny.generate("Go:", **parameters))
+        assert answer == tokens(plain.generate("Go:", **parameters))
+        assert tiny.metric("lockstep_draft_source_tokens_total", source="grammar") - before > len(answer) / 2
