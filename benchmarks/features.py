@@ -1,8 +1,9 @@
-"""What a draft model gains and what adapters cost: `python -m benchmarks.features`.
+"""What drafts and cached logprobs gain, and what adapters cost: `python -m benchmarks.features`.
 
 Both sides of a comparison stay up and take turns, so that a shared machine's drift falls on them alike.
 """
 
+import random
 import statistics
 import sys
 import tempfile
@@ -17,9 +18,23 @@ import transformers
 import typer
 
 from benchmarks.launch import DEFAULT_MODEL, Launch
+from lockstep.launcher.clients.words import random_text
 from lockstep.launcher.tools.workloads import WORKLOADS
 
 ADAPTERS = 16
+ANSWER_TOKENS = 96
+KEYS = [
+    "mentions_a_country_or_city",
+    "asks_for_step_by_step_instructions",
+    "needs_scientific_background_knowledge",
+    "could_be_answered_in_one_sentence",
+    "is_suitable_for_young_children",
+    "depends_on_recent_events",
+    "expresses_a_personal_opinion",
+    "should_be_escalated_to_support",
+    "contains_programming_terms",
+    "would_benefit_from_a_diagram",
+]
 QUESTIONS = (
     "Why is the sky blue?",
     "How do I make a simple tomato soup?",
@@ -48,8 +63,23 @@ def compare(name: str, plain: Callable[[int], Any], other: Callable[[int], Any],
 
 def ask(launch: Launch, temperature: float, turn: int) -> Any:
     messages = [{"role": "user", "content": QUESTIONS[turn]}]
-    body = {"messages": messages, "max_tokens": 96, "temperature": temperature, "seed": turn, "logprobs": True}
-    return launch.call("/v1/chat/completions", body)["choices"]
+    body = {"messages": messages, "max_tokens": ANSWER_TOKENS, "temperature": temperature, "seed": turn}
+    return launch.call("/v1/chat/completions", body | {"logprobs": True, "ignore_eos": True})["choices"]
+
+
+def fill(launch: Launch, turn: int) -> None:
+    """As many tokens as `ask` gets."""
+    schema = {"type": "object", "properties": {key: {"type": "boolean"} for key in KEYS}, "required": KEYS}
+    body = {"messages": [{"role": "user", "content": QUESTIONS[turn]}], "max_tokens": ANSWER_TOKENS, "temperature": 0}
+    reply = launch.call("/v1/chat/completions", body | {"guided_json": schema})
+    assert reply["usage"]["completion_tokens"] == ANSWER_TOKENS
+
+
+def score(launch: Launch, choices: int, turn: int) -> None:
+    words = random.Random(f"{choices} {turn}")
+    context = random_text(words, 500)
+    prompts = [f"{context} {random_text(words, 4)}" for _ in range(choices)]
+    launch.call("/v1/completions", {"prompt": prompts, "max_tokens": 0, "echo": True, "logprobs": 1})
 
 
 def batch(launch: Launch, models: Sequence[str], turn: int) -> list[Any]:
@@ -60,19 +90,27 @@ def batch(launch: Launch, models: Sequence[str], turn: int) -> list[Any]:
 
 
 @app.command()
-def drafts(
-    model_id: str = "HuggingFaceTB/SmolLM2-1.7B-Instruct",
-    draft_model: str = "HuggingFaceTB/SmolLM2-135M-Instruct",
-    speculate: int = 4,
-    rounds: int = 3,
-) -> None:
-    flags = ["--draft-model", draft_model, "--speculate", str(speculate)]
+def drafts(model_id: str = DEFAULT_MODEL, draft_model: str = "", speculate: int = 4, rounds: int = 3) -> None:
+    """A launch at default flags, or with a draft model, against one with --speculate 0."""
+    flags = ["--draft-model", draft_model, "--speculate", str(speculate)] if draft_model else []
     with Launch(model_id, "--speculate", "0") as plain, Launch(model_id, *flags) as drafting:
+        drafting.wait_for_drafter()
         for heat in (0, 0.8):
             sides = partial(ask, plain, heat), partial(ask, drafting, heat)
             compare(f"questions at temperature {heat}", *sides, len(QUESTIONS), same=True)
         if rounds:
             compare("batch", partial(batch, plain, ["tgi"]), partial(batch, drafting, ["tgi"]), rounds, same=True)
+            compare(
+                "tokens of JSON, against free text", partial(ask, plain, 0), partial(fill, drafting), rounds, same=False
+            )
+
+
+@app.command()
+def scoring(model_id: str = DEFAULT_MODEL, rounds: int = 5) -> None:
+    """Four choices that share 500 tokens, against one."""
+    with Launch(model_id) as launch:
+        launch.wait_for_drafter()
+        compare("scoring four choices", partial(score, launch, 1), partial(score, launch, 4), rounds, same=False)
 
 
 @app.command()

@@ -125,6 +125,11 @@ class Launch:
         assert self.log().count(text) >= count, f"the launcher ended before it logged {text!r}:\n{self.log()}"
         return [line for line in list(self._lines) if text in line][-1]
 
+    def wait_for_drafter(self) -> None:
+        """A 4-bit copy of the weights is built only once the server is up."""
+        if "a 4-bit copy of the weights" in self.log():
+            self.wait_for_log("model's 4-bit copy")
+
     def call(self, path: str, body: Mapping[str, Any]) -> Any:
         """The JSON reply to a POST that must succeed."""
         return json.loads(self._fetch(path, json.dumps(body).encode()))

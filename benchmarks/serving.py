@@ -106,16 +106,17 @@ def idleness(launch: Launch, limits: Limits, seconds: int = 10) -> Iterator[Figu
     yield Figure("idle", 100 * (cpu_seconds() - before) / seconds, "% of a core")
 
 
+PLAIN = "--speculate 0"  # the text of `single` loops, so drafts would flatter it
 VARIANTS: dict[str, tuple[str, list[Experiment]]] = {
-    "default": ("", [workloads(*WORKLOADS), copying]),
-    "speculate": ("--speculate 6", [workloads(*WORKLOADS), copying]),
-    "int8": ("--quantize int8", [workloads("single", weight_bytes=WEIGHT_BYTES / 2)]),
-    "fp8": ("--quantize fp8", [workloads("single", weight_bytes=WEIGHT_BYTES / 2)]),
-    "int4": ("--quantize int4", [workloads("single", weight_bytes=INT4_BYTES)]),
-    "float": ("--arithmetic float", [workloads("single", "prefill")]),
-    "two-shards": ("--num-shard 2", [workloads("single")]),
-    "avx2": ("--cpu-isa avx2", [workloads("single", "prefill")]),
-    "long": ("", [idleness, long_context, smoothness]),
+    "plain": (PLAIN, [workloads(*WORKLOADS), copying]),
+    "default": ("", [workloads("answers", "prefill", "batch", "chat"), copying]),
+    "int8": (f"{PLAIN} --quantize int8", [workloads("single", weight_bytes=WEIGHT_BYTES / 2)]),
+    "fp8": (f"{PLAIN} --quantize fp8", [workloads("single", weight_bytes=WEIGHT_BYTES / 2)]),
+    "int4": (f"{PLAIN} --quantize int4", [workloads("single", weight_bytes=INT4_BYTES)]),
+    "float": (f"{PLAIN} --arithmetic float", [workloads("single", "prefill")]),
+    "two-shards": (f"{PLAIN} --num-shard 2", [workloads("single")]),
+    "avx2": (f"{PLAIN} --cpu-isa avx2", [workloads("single", "prefill")]),
+    "long": (PLAIN, [idleness, long_context, smoothness]),
 }
 
 
@@ -125,6 +126,7 @@ def measure_variant(name: str) -> Iterator[Figure]:
     with Launch(DEFAULT_MODEL, *flags.split()) as launch:
         launch.call("/v1/completions", {"prompt": "Hello", "max_tokens": 1})
         yield Figure("launch to first answer", time.perf_counter() - start, "s")
+        launch.wait_for_drafter()
         for experiment in experiments:
             yield from experiment(launch, limits)
     typer.echo(f"{name}: measured at {limits}", err=True)
@@ -140,10 +142,10 @@ def main(
     for variant in only.split(",") * rounds:
         for figure in measure_variant(variant):
             figures[variant, figure.name].append(figure)
-    print("| Variant | Figure | Median | Of the limit | Against the default |\n|---|---|---|---|---|")
+    print("| Variant | Figure | Median | Of the limit | Against plain |\n|---|---|---|---|---|")
     for (variant, name), runs in figures.items():
         shares = [each.value / each.limit for each in runs if each.limit]
-        defaults = figures.get(("default", name), []) if variant != "default" else []
+        defaults = figures.get(("plain", name), []) if variant != "plain" else []
         ratios = [each.value / default.value for each, default in zip(runs, defaults, strict=False)]
         value = f"{statistics.median(each.value for each in runs):.1f} {runs[0].unit}"
         share = f"{statistics.median(shares):.0%}" if shares else ""
