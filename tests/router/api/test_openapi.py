@@ -22,7 +22,7 @@ def fuzz(server, folder, *options):
     done = subprocess.run(command, cwd=folder, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout[-8000:] + done.stderr
     assert server.get("/health").ok
-    assert '"ERROR"' not in server.log()
+    assert not [line for line in server.log().splitlines() if '"ERROR"' in line]
     assert server.metric("lockstep_replica_losses_total") == 0
     print(done.stdout[-1500:])
 

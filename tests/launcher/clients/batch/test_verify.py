@@ -13,6 +13,7 @@ from openai.types.chat import ChatCompletion
 from lockstep.launcher.clients.batch import commands
 from tests.launcher.clients.batch.files import read, request, write
 from tests.launcher.helpers import light_server
+from tests.support.adapters import write_adapter
 from tests.support.checkpoints import read_tensors, write_tensors
 
 HERE = Path(__file__).parent
@@ -53,8 +54,9 @@ def test_200_requests_against_a_limit_of_8_verify_elsewhere_and_not_on_changed_w
     tensors = read_tensors(changed)
     tensors["model.embed_tokens.weight"][results[1]["lockstep"]["tokens"][0][3][0]] = 0
     write_tensors(changed, tensors)
-    with light_server(changed, "--update-dir", tmp_path, "--max-loras", 1) as server:
-        # With room for adapters, a server minds the model's name.
+    write_adapter(tmp_path / "adapter", tiny_model)
+    with light_server(changed, "--lora-adapters", f"a={tmp_path / 'adapter'}") as server:
+        # With an adapter, a server minds the model's name.
         source = write(tmp_path / "names.jsonl", [request(0, model="unknown"), request(1)])
         assert run(commands.run, source, "-o", tmp_path / "named.jsonl", "--url", server.url).exit_code == 1
         unknown, known = read(tmp_path / "named.jsonl")
