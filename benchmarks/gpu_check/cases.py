@@ -42,7 +42,8 @@ def _cases(setup: Setup) -> list[tuple[torch.dtype, Case]]:
     """For each 16-bit type, invariance at a real width, where every tile is used and fills up. Then the catalogue."""
     width, cases = setup.scale.large["hidden_size"], []
     rows, edges = (1, 16, 17, 64, 128, 129, 256, 512, 1000), (0, width // 8, width // 2, 2 * width)
-    for dtype in (torch.bfloat16, torch.float16):
+    kv_dtypes = {dtype: dtype if setup.on_gpu else torch.int16 for dtype in (torch.bfloat16, torch.float16)}
+    for dtype, kv_dtype in kv_dtypes.items():
         plain, fp8 = matmul.Storage(dtype), torch.float8_e4m3fn
         others = (
             matmul.Storage(dtype, activation=Activation.SWIGLU),
@@ -50,7 +51,7 @@ def _cases(setup: Setup) -> list[tuple[torch.dtype, Case]]:
             matmul.Storage(fp8, 128),
             matmul.Storage(torch.uint8, groups=Grouping(128)),
         )
-        layer = attention.AttentionShape(Heads(query=16, kv=4, dim=128, group=4), dtype)
+        layer = attention.AttentionShape(Heads(query=16, kv=4, dim=128, group=4), kv_dtype)
         for case in (
             *(standalone(matmul.product_by_rows, storage, rows, width, width) for storage in (plain, *others)),
             *(standalone(matmul.product_by_columns, each, 300, edges, width) for each in (plain, matmul.Storage(fp8))),
@@ -58,8 +59,8 @@ def _cases(setup: Setup) -> list[tuple[torch.dtype, Case]]:
             standalone(sampling.by_neighbours, EXTENT.vocab_size),
         ):
             cases.append((dtype, case))
-    cases += [(torch.float16, case) for case in all_cases(torch.float16) if " 19, " in case.name]
-    return cases + [(torch.bfloat16, case) for case in all_cases(torch.bfloat16)]
+    cases += [(torch.float16, case) for case in all_cases(kv_dtypes[torch.float16]) if " 19, " in case.name]
+    return cases + [(torch.bfloat16, case) for case in all_cases(kv_dtypes[torch.bfloat16])]
 
 
 def _run(setup: Setup, index: int) -> str | None:
