@@ -93,7 +93,8 @@ def batch(launch: Launch, models: Sequence[str], turn: int) -> list[Any]:
 def drafts(model_id: str = DEFAULT_MODEL, draft_model: str = "", speculate: int = 4, rounds: int = 3) -> None:
     """A launch at default flags, or with a draft model, against one with --speculate 0."""
     flags = ["--draft-model", draft_model, "--speculate", str(speculate)] if draft_model else []
-    with Launch(model_id, "--speculate", "0") as plain, Launch(model_id, *flags) as drafting:
+    # In this order, since a launch that finds another there may do without its 4-bit copy.
+    with Launch(model_id, *flags) as drafting, Launch(model_id, "--speculate", "0") as plain:
         drafting.wait_for_drafter()
         for heat in (0, 0.8):
             sides = partial(ask, plain, heat), partial(ask, drafting, heat)
