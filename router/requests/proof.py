@@ -9,8 +9,6 @@ from lockstep.router.requests.generation import Generation
 from lockstep.router.requests.ticket import Ticket
 from lockstep.router.text.tokenizer import Tokenizer
 
-_COMMIT = commit()  # now, since a checkout may move on while its server runs
-
 
 class ServerProof(TypedDict):
     """The server's part of `lockstep.proto.results.Proof`. The tokens are read as they are sent."""
@@ -34,7 +32,7 @@ def proof(ticket: Ticket, tokenizer: Tokenizer) -> ServerProof:
         "seeds": [generation.seed for generation in ticket.generations],
         "template_date": ticket.template_date.isoformat() if ticket.template_date else None,
         "release": VERSION,
-        "commit": _COMMIT,
+        "commit": commit(),
         "fingerprint": ticket.fingerprint,
         "identity": ticket.generations[0].job.weights.identity.parts(),
         "tokens": map(tokens, ticket.generations),
