@@ -19,6 +19,8 @@ INLINE VecPair widen_panel(const typename Format::Stored* from) {
 // A tile's inputs are [k / kDepthStep][row][k % kDepthStep].
 template <class Format, bool BlockScaled = false>
 struct FloatTile {
+  static constexpr int kRows = kTileRows;
+
   static Index row_bytes(const Weight& weight) { return weight.depth * sizeof(float); }
 
   static void pack_row(const Weight& weight, Index, const float* x, uint8_t* tile, Index row, Index rows) {

@@ -31,6 +31,8 @@ struct SmallDot {
 // A tile's inputs are [block][row] of `Inputs`.
 template <int Block, bool Fp4>
 struct GroupedTile {
+  static constexpr int kRows = kShortTileRows;
+
   struct Inputs {
     int8_t codes[Block];  // of each eight, the four that meet a word's low nibbles come first
     float scale;
@@ -48,6 +50,7 @@ struct GroupedTile {
   static void pack_row(const Weight& weight, Index expert, const float* x, uint8_t* tile, Index row, Index rows) {
     Inputs* inputs = reinterpret_cast<Inputs*>(tile) + row;
     for (Index first = 0; first < weight.depth; first += Block, inputs += rows) {
+      UNROLL for (int i = 0; i < Block; i += 16) __builtin_prefetch(x + first + i + kInputsAhead);
       float reordered[Block];
       const float* values = weight.order.data ? reordered : x + first;
       for (Index i = 0; weight.order.data && i < Block; i++)
@@ -55,53 +58,73 @@ struct GroupedTile {
       int8_t codes[Block];
       inputs->scale = quantize_block<Scheme>(Block, codes, [=](Index i) { return load(values + i); });
       using Run = int8_t __attribute__((vector_size(16)));
-      using WideRun = int16_t __attribute__((vector_size(32)));
-      WideRun sums{};
-      for (int i = 0; i < Block; i += 16) {
-        Run run = load<Run>(codes + i);
-        store(inputs->codes + i, __builtin_shuffle(run, Run{0, 2, 4, 6, 1, 3, 5, 7, 8, 10, 12, 14, 9, 11, 13, 15}));
-        sums += __builtin_convertvector(run, WideRun);
+      UNROLL for (int i = 0; i < Block; i += 16) {
+        store(inputs->codes + i,
+              __builtin_shuffle(load<Run>(codes + i), Run{0, 2, 4, 6, 1, 3, 5, 7, 8, 10, 12, 14, 9, 11, 13, 15}));
       }
-      int32_t halves[2] = {};  // a lane's first two bytes meet the first four of each eight inputs
-      UNROLL for (int i = 0; i < 16; i++) halves[i / 4 % 2] -= kLevelOffset * sums[i];
-      inputs->start = SmallDot::kParts == 1 ? halves[0] + halves[1] : uint16_t(halves[0]) | uint32_t(halves[1]) << 16;
+      if constexpr (SmallDot::kParts == 1) {
+        inputs->start = -kLevelOffset * add_codes(codes, Block)[0];
+      } else {
+        // A lane's first two bytes meet the first four of each eight inputs.
+        const Ints starts = -kLevelOffset * add_codes<4>(codes, Block);
+        inputs->start = uint16_t(starts[0]) | uint32_t(starts[4 % kLanes]) << 16;
+      }
     }
   }
 
   template <int Rows, int Panels>
   static void multiply(const Tile& tile) {
     constexpr Index kHeaderBytes = kPanel * (Fp4 ? 2 : 3), kBlockBytes = Block * kPanel / 2;
+    // Where the registers allow, both of a panel's vectors meet each broadcast of the inputs.
+    constexpr int kVecs = 2 * Rows + 8 <= kRegisters ? 2 : 1;
     const Inputs* inputs = reinterpret_cast<const Inputs*>(tile.x);
     const uint8_t *codes = tile.weights, *header = nullptr, *ahead = tile.ahead;
     const Index gap = tile.weight_gap, ahead_step = tile.ahead_step * (Block / 16);
-    Vec sums[Panels][Rows][2] = {};
+    TileSums<Rows, Panels> sums = {};
     for (Index first = 0, group_end = 0; first < tile.depth; first += Block) {
       if (first == group_end) header = codes, codes += kHeaderBytes, group_end += tile.group_size;
       UNROLL for (int panel = 0; panel < Panels; panel++) {
         UNROLL for (int line = 0; line < kBlockBytes + kHeaderBytes; line += 64)
             __builtin_prefetch(ahead + panel * gap + line);
-        UNROLL for (int v = 0; v < 2; v++) {
-          Ints dots[Rows], shift{};
-          if (!Fp4) shift = (kLevelOffset - bytes_to_ints(header + panel * gap + (4 + v) * kLanes)) * 0x01010101;
-          UNROLL for (int row = 0; row < Rows; row++) dots[row] = int32_t(inputs[row].start) + Ints{};
-          UNROLL for (int k = 0; k < Block; k += 4) {
-            Words word = load<Words>(codes + panel * gap + (k / 8 * 2 + v) * sizeof(Words));
-            Ints nibbles = Ints(word >> k % 8 & 0x0f0f0f0f),
-                 levels = Fp4 ? look_up(kFp4Levels, nibbles) : nibbles + shift;
-            UNROLL for (int row = 0; row < Rows; row++) dots[row] =
-                SmallDot::add(dots[row], levels, inputs[row].codes + k);
-          }
-          Vec scale = from_half(load<Shorts>(header + panel * gap + v * sizeof(Shorts)));
-          UNROLL for (int row = 0; row < Rows; row++) {
-            Vec dot = __builtin_convertvector(SmallDot::total(dots[row]), Vec);
-            sums[panel][row][v] = fused(dot, inputs[row].scale * scale, sums[panel][row][v]);
-          }
-          asm("" ::: "memory");  // or GCC keeps both vectors' broadcasts, in more registers than there are
+        UNROLL for (int v = 0; v < 2; v += kVecs) {
+          add_block<Rows, kVecs>(inputs, header + panel * gap, codes + panel * gap, v, sums[panel]);
+          asm("" ::: "memory");  // or GCC keeps the broadcasts, in more registers than there are
         }
       }
       inputs += Rows, codes += kBlockBytes, ahead += ahead_step;
     }
-    std::memcpy(tile.sums, sums, sizeof sums);
+    tile.write(sums);
+  }
+
+  // For `Vecs` of a panel's vectors, from `first` on.
+  template <int Rows, int Vecs>
+  static INLINE void add_block(const Inputs* inputs, const uint8_t* header, const uint8_t* codes, int first,
+                               Vec (&sums)[Rows][2]) {
+    Ints dots[Rows][Vecs], shifts[Vecs] = {};
+    UNROLL for (int v = 0; v < Vecs; v++) {
+      if (!Fp4) shifts[v] = (kLevelOffset - bytes_to_ints(header + (4 + first + v) * kLanes)) * 0x01010101;
+      UNROLL for (int row = 0; row < Rows; row++) dots[row][v] = int32_t(inputs[row].start) + Ints{};
+    }
+    UNROLL for (int k = 0; k < Block; k += 4) {
+      Ints levels[Vecs];
+      UNROLL for (int v = 0; v < Vecs; v++) {
+        Ints nibbles = Ints(load<Words>(codes + (k / 8 * 2 + first + v) * sizeof(Words)) >> k % 8 & 0x0f0f0f0f);
+        levels[v] = Fp4 ? look_up(kFp4Levels, nibbles) : nibbles + shifts[v];
+      }
+      UNROLL for (int row = 0; row < Rows; row++) {
+        UNROLL for (int v = 0; v < Vecs; v++) dots[row][v] =
+            SmallDot::add(dots[row][v], levels[v], inputs[row].codes + k);
+      }
+      if (Vecs > 1) asm("" ::: "memory");  // or GCC unpacks far ahead, and spills
+    }
+    Vec scales[Vecs];
+    UNROLL for (int v = 0; v < Vecs; v++) scales[v] = from_half(load<Shorts>(header + (first + v) * sizeof(Shorts)));
+    UNROLL for (int row = 0; row < Rows; row++) {
+      UNROLL for (int v = 0; v < Vecs; v++) {
+        Vec dot = __builtin_convertvector(SmallDot::total(dots[row][v]), Vec);
+        sums[row][first + v] = fused(dot, inputs[row].scale * scales[v], sums[row][first + v]);
+      }
+    }
   }
 
   static constexpr uint8_t kFp4Levels[] = {16, 17, 18, 19, 20, 22, 24, 28, 16, 15, 14, 13, 12, 10, 8, 4};

@@ -32,6 +32,7 @@ struct IntegerTile {
   using Code = typename Scheme::Code;
   using Lanes = Dot<Code>;
   static constexpr int kGroup = Lanes::kGroup, kGroupCodes = kPanel * kGroup;
+  static constexpr int kRows = kGroup == 4 ? kShortTileRows : kTileRows;
 
   struct Inputs {
     typename Lanes::Input codes[Scheme::kSpan];
@@ -80,13 +81,7 @@ struct IntegerTile {
       auto fit = [=](float* span)
                      __attribute__((always_inline)) { return scaling_without_outliers<Scheme>(span, size, take); };
       inputs->scale = quantize_block<Scheme>(size, inputs->codes, equalized, fit);
-      if constexpr (Lanes::kOffset) {
-        int32_t total = 0;
-        for (Index i = 0; i < size; i += Scheme::kStep) {
-          for (int j = 0; j < Scheme::kStep; j++) total += inputs->codes[i + j];
-        }
-        inputs->start = -Lanes::kOffset * total;
-      }
+      if constexpr (Lanes::kOffset) inputs->start = -Lanes::kOffset * add_codes(inputs->codes, size)[0];
     };
     // Whole spans have a constant size, which unrolls their loops.
     Index first = 0;
@@ -102,7 +97,7 @@ struct IntegerTile {
     const Code* weights = reinterpret_cast<const Code*>(tile.weights);
     const uint8_t* ahead = tile.ahead;
     // With a branch for the first span instead, GCC copies the dot products from register to register.
-    UNROLL for (int i = 0; i < Panels * Rows * kPanel; i += kLanes) store(tile.sums + i, Vec{});
+    TileSums<Rows, Panels> sums = {};
     const Index gap = tile.weight_gap, ahead_step = tile.ahead_step * kGroup;
     for (Index first = 0; first < tile.depth; first += Scheme::kSpan, inputs += Rows) {
       const float* scales = tile.scales + size_t(first) / Scheme::kBlock * kPanel;
@@ -130,21 +125,18 @@ struct IntegerTile {
           }
         }
       }
-      Vec* sums = reinterpret_cast<Vec*>(tile.sums);
-      auto fold = [&](Ints dots, Vec scale) {
-        *sums = fused(__builtin_convertvector(dots, Vec), scale, *sums);
-        sums++;
-      };
+      auto fold = [](Vec& sum, Ints dots, Vec scale) { sum = fused(__builtin_convertvector(dots, Vec), scale, sum); };
       UNROLL for (int panel = 0; panel < Panels; panel++) {
         const float* own = scales + panel * tile.scale_gap;
         const Vec low_scales = load(own), high_scales = load(own + kLanes);
         UNROLL for (int row = 0; row < Rows; row++) {
           const Vec scale = splat(inputs[row].scale);
-          fold(low[panel][row], scale * low_scales);
-          fold(high[panel][row], scale * high_scales);
+          fold(sums[panel][row][0], low[panel][row], scale * low_scales);
+          fold(sums[panel][row][1], high[panel][row], scale * high_scales);
         }
       }
     }
+    tile.write(sums);
     if constexpr (Scheme::kMostOutliers) {
       const Outliers& outliers = *reinterpret_cast<const Outliers*>(inputs);
       if (outliers.count) add_outliers(tile, outliers, Rows, Panels);
@@ -172,5 +164,5 @@ struct IntegerTile {
     }
   }
 
-  static constexpr int kScalesAhead = 8 * kPanel, kInputsAhead = 512, kManyRows = 6;
+  static constexpr int kScalesAhead = 8 * kPanel, kManyRows = 6;
 };

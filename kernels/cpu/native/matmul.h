@@ -34,22 +34,23 @@ class Product {
 
   // Cuts an expert's rows into even blocks that stay in the L2 cache while the panels pass by.
   void add_rows(Index expert, Index first, Index rows) {
-    Index limit = std::max<Index>(kBlockBytes / (row_bytes_ * kTileRows), 2) * kTileRows;
+    Index limit = std::max<Index>(kBlockBytes / (row_bytes_ * kernels_.rows), 2) * kernels_.rows;
     for (Index count = ceil_div(rows, limit), i = 0; i < count; i++) {
       Index begin = rows * i / count, end = rows * (i + 1) / count;
-      blocks_[num_blocks_++] = {int32_t(expert), int32_t(first + begin), int32_t(end - begin)};
+      blocks_[num_blocks_++] = {int32_t(expert), int32_t(first + begin), int32_t(end - begin),
+                                int32_t(ceil_div(end - begin, kernels_.rows))};
       most_rows_ = std::max(most_rows_, end - begin);
     }
   }
 
-  Index num_packs() const { return num_blocks_ * ceil_div(most_rows_, kTileRows); }
+  Index num_packs() const { return num_blocks_ * ceil_div(most_rows_, kernels_.rows); }
   Index num_tasks() const { return num_blocks_ * tasks_per_block(); }
 
   // Brings one tile's rows into the form and order in which the tile reads them.
   void pack(Index task) const {
-    const Block& block = blocks_[task / ceil_div(most_rows_, kTileRows)];
-    Index tile = task % ceil_div(most_rows_, kTileRows);
-    if (tile >= block.tiles()) return;
+    const Block& block = blocks_[task / ceil_div(most_rows_, kernels_.rows)];
+    Index tile = task % ceil_div(most_rows_, kernels_.rows);
+    if (tile >= block.tiles) return;
     Index first = block.tile_start(tile), rows = block.tile_start(tile + 1) - first;
     for (Index row = 0; row < rows; row++) {
       const float* from = x_[out_row(first + row) * x_.per_token / out_.per_token];
@@ -71,18 +72,17 @@ class Product {
       std::clamp<Index>(sysconf(_SC_LEVEL2_CACHE_SIZE) * 3 / 8, 192 << 10, 480 << 10);
 
   struct Block {
-    int32_t expert, first, rows;
-    Index tiles() const { return ceil_div(rows, kTileRows); }
-    Index tile_start(Index tile) const { return first + rows * tile / tiles(); }
+    int32_t expert, first, rows, tiles;
+    Index tile_start(Index tile) const { return first + rows * tile / tiles; }
   };
 
-  bool streaming() const { return most_rows_ <= kStreamRows; }
+  bool streaming() const { return most_rows_ <= kernels_.rows / kStreams; }
   Index tasks_per_block() const { return ceil_div(weight_.panels, streaming() ? kStreams : 1); }
   Index out_row(Index row) const { return order_ ? order_[row] : row; }
 
   void multiply(const Block& block, Index panel, int panels, Index gap) const {
     alignas(64) float sums[kTileRows * kPanel];
-    Index bytes = weight_.panel_bytes(), tiles = block.tiles();
+    Index bytes = weight_.panel_bytes(), tiles = block.tiles;
     Tile tile{.x = nullptr,
               .weights = weight_.panel(block.expert, panel),
               .scales = weight_.panel_scales(block.expert, panel),

@@ -106,7 +106,8 @@ INLINE float quantize_block(Index size, Stored* codes, Values values, Fit fit) {
     // Adding this rounds to a whole number, which is then the float's low bits.
     Words rounded = Words(load(block + i) * scaling.inverse * scaling.largest + 0x1.8p23f);
     typedef Stored Codes __attribute__((vector_size(kLanes * sizeof(Stored))));
-    store(codes + i, __builtin_convertvector(rounded, Codes));
+    // By way of int16, or GCC narrows one lane at a time.
+    store(codes + i, __builtin_convertvector(__builtin_convertvector(rounded, Shorts), Codes));
   }
   return scaling.scale;
 }

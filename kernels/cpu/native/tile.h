@@ -5,8 +5,25 @@
 #include "weights.h"
 
 constexpr int kTileRows = kRegisters == 32 ? 12 : 6;
+// For dot products of bytes, which end so often that their float sums are best kept in registers too.
+constexpr int kShortTileRows = kRegisters == 32 ? 8 : 6;
 // With few rows, one panel has too few chains to hide a multiplication's latency, and too few reads in flight.
-constexpr int kStreams = 2, kStreamRows = kTileRows / kStreams;
+constexpr int kStreams = 2;
+constexpr int kInputsAhead = 512;  // how far `pack_row` prefetches
+
+// Gives each lane the sum of the codes, or with `Apart`, of those whose index agrees with the lane's in that bit.
+template <int Apart = 0>
+INLINE Ints add_codes(const int8_t* codes, Index size) {
+  Ints sums{};
+  UNROLL for (Index i = 0; i < size; i += kLanes) sums += bytes_to_ints(codes + i);
+  UNROLL for (int half = kLanes / 2; half > 0; half /= 2) {
+    if (half != Apart) sums += __builtin_shuffle(sums, indices_from(0) ^ half);
+  }
+  return sums;
+}
+
+template <int Rows, int Panels>
+using TileSums = Vec[Panels][Rows][2];
 
 struct Tile {
   const uint8_t* x;  // as `pack_row` wrote it
@@ -17,14 +34,26 @@ struct Tile {
   const uint8_t* ahead;         // where to prefetch
   Index ahead_step;             // and how far that moves with each k, or with each 16 of 4-bit codes
   float* sums;                  // [panel][row][column]
+
+  // A vector at a time, since GCC keeps in memory an array that is copied whole.
+  template <int Rows, int Panels>
+  INLINE void write(const TileSums<Rows, Panels>& from) const {
+    float* to = sums;
+    UNROLL for (int panel = 0; panel < Panels; panel++) {
+      UNROLL for (int row = 0; row < Rows; row++, to += kPanel) {
+        store(to, from[panel][row][0]), store(to + kLanes, from[panel][row][1]);
+      }
+    }
+  }
 };
 
 struct TileKernels {
   Index (*row_bytes)(const Weight&);
   void (*pack_row)(const Weight&, Index expert, const float* x, uint8_t* tile, Index row, Index rows);
+  int rows;  // of the tallest tile
   // Each at its row count less one.
   std::array<void (*)(const Tile&), kTileRows> one_panel;
-  std::array<void (*)(const Tile&), kStreamRows> streams;
+  std::array<void (*)(const Tile&), kTileRows / kStreams> streams;
 };
 
 template <class Kind>
@@ -32,6 +61,7 @@ constexpr TileKernels kTileKernels =
     []<int... Row, int... Few>(std::integer_sequence<int, Row...>, std::integer_sequence<int, Few...>) {
       return TileKernels{Kind::row_bytes,
                          Kind::pack_row,
+                         Kind::kRows,
                          {Kind::template multiply<Row + 1, 1>...},
                          {Kind::template multiply<Few + 1, kStreams>...}};
-    }(std::make_integer_sequence<int, kTileRows>(), std::make_integer_sequence<int, kStreamRows>());
+    }(std::make_integer_sequence<int, Kind::kRows>(), std::make_integer_sequence<int, Kind::kRows / kStreams>());
