@@ -22,6 +22,8 @@ next step may already be on its way.
 high32(key))`, it is `((bits >> 9) + 0.5) / 2**23`: exact in float32, and strictly inside (0, 1).
 """
 
+from collections.abc import Iterable
+
 import numpy as np
 
 from lockstep.proto.sampling import RECORD_FIELDS
@@ -34,3 +36,17 @@ MIX32 = (16, 0x85EBCA6B, 13, 0xC2B2AE35, 16)
 
 RECORD = np.dtype([(name, f"<{code}") for name, code in RECORD_FIELDS.items()])
 RECORD_WORDS = RECORD.itemsize // 4
+
+
+def uniform(seed: int, counter: int, ids: Iterable[int]) -> list[float]:
+    """For a few ids on the host, where NumPy's calls would cost more than the arithmetic."""
+    key = _mix(seed ^ _mix(counter + 1, MIX64, 64), MIX64, 64)
+    return [((_mix(_mix(each ^ key, MIX32, 32) + (key >> 32), MIX32, 32) >> 9) + 0.5) / 2**23 for each in ids]
+
+
+def _mix(x: int, constants: tuple[int, ...], bits: int) -> int:
+    (a, b, c, d, e), mask = constants, (1 << bits) - 1
+    x &= mask
+    x = (x ^ x >> a) * b & mask
+    x = (x ^ x >> c) * d & mask
+    return x ^ x >> e

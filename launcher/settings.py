@@ -24,7 +24,7 @@ from lockstep.proto.source import open_source
 _QUANTIZERS: dict[Any, Any] = {"fp8": "fp8", "int8": "int8", "int4": "int4", "eetq": "int8", **STAND_INS}
 _KV_SPELLINGS: dict[str | None, Any] = {"fp8": "fp8_e4m3fn"}
 
-_DEFAULT_DRAFTS = 4
+_DEFAULT_DRAFTS = 8
 _LAUNCHER_BYTES = 48 << 20
 _ROUTER_BYTES = (160 << 20) + CPU_HELPER_BYTES  # five Python processes, what requests hold, and the helpers' caps
 _BYTES_A_TOKEN = 1280  # of the vocabulary, in the tokenizer's and the two grammar helpers' tables

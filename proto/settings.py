@@ -63,7 +63,7 @@ class BatchLimits:
     max_batch_size: int | None = None
     max_concurrent_requests: int = 128
     speculate: int = 0
-    self_draft_if_room: bool = False  # the memory plan decides whether the model's 4-bit copy drafts
+    self_draft_if_room: bool = False  # the memory plan decides whether the model's MTP head or 4-bit copy drafts
 
 
 @dataclass(frozen=True, kw_only=True)

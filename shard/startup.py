@@ -49,11 +49,10 @@ def load_models(planner: Planner, device: Device) -> tuple[ModelWeights, ModelWe
     """The model's weights, and the draft model's."""
     settings, (model, *drafts) = planner.settings, planner.ranks[planner.settings.rank]
     weights = load_weights(model.sources, model.config.formats, settings.model.path, device.ops)
-    if not settings.draft_model or planner.self_drafts:
+    if not drafts or planner.self_drafts:
         return weights, None
-    return weights, load_draft_weights(
-        drafts[0].sources, drafts[0].config.formats, settings.draft_model.path, device.ops, weights
-    )
+    path = (settings.draft_model or settings.model).path
+    return weights, load_draft_weights(drafts[0].sources, drafts[0].config.formats, path, device.ops, weights)
 
 
 def describe(planner: Planner, device: Device, weights: ModelWeights, capacity: Capacity) -> InfoResponse:

@@ -56,28 +56,28 @@ class _StagedWeights:
     """Too large to hold twice, so they are read again to be written. Their files stay open, and may be deleted."""
 
     def __init__(self, folder: Path, model: Model, held: ExitStack) -> None:
-        self._model, self._files = model, held.enter_context(_WatchedCheckpoint(folder))
-        with self._files.hashing() as digest:
+        self._model, self.files = model, held.enter_context(_WatchedCheckpoint(folder))
+        with self.files.hashing() as digest:
             self._load(None)
             self.digest = digest()
 
     def confirm(self) -> None:
         """Raises StartupError unless the files still hold what was checked. They may have been touched."""
         with suppress(StartupError):
-            return self._files.check_unchanged()
-        if self._files.rehash() != self.digest:
-            raise _changed(self._files.folder)
+            return self.files.check_unchanged()
+        if self.files.rehash() != self.digest:
+            raise _changed(self.files.folder)
 
     def write(self) -> None:
         try:
             self._load(self._model.ops)
         finally:
-            self._files.check_unchanged()  # which explains any other error
+            self.files.check_unchanged()  # which explains any other error
 
     def _load(self, ops: Ops | None) -> None:
         """Without ops, it only reads."""
         by_source = self._model.weights.by_source
-        loader = Loader(self._files, list(by_source), self._model.config.formats.published)
+        loader = Loader(self.files, list(by_source), self._model.config.formats.published)
         for source, loaded in by_source.items():
             loader.load(source, ops, loaded) if ops else loader.read(source)
 
@@ -118,8 +118,11 @@ class Updater:
                 except StartupError:  # the files may only have been touched, or deleted
                     staged.confirm()
                     staged.write()
-            if not change.slot:
+            if isinstance(staged, _StagedWeights):
                 self._bases[1:] = [Path(change.folder)] if change.folder else []
+                if model.on_update:
+                    self._held.pop_all()
+                    model.on_update(staged.files)
         finally:
             self._drop()
         return digest

@@ -32,6 +32,8 @@ def warm_up(
 ) -> tuple[Runner, WarmupResponse]:
     """Every rank runs the same steps here, so they may depend on `capacity` but never on a timing."""
     settings, ops = planner.settings, device.ops
+    if planner.draft and not capacity.max_draft_tokens:  # another node had no room for the drafter
+        planner, draft = Planner(settings, planner.config, planner.footprint), None
     ops.reserve(planner.scratch_extent(settings.rank, capacity))
     link = join_ranks(settings, device, planner.ranks[0][0].needs.arena, planner.extents(0, capacity)[0])
     runner = build_runner(planner, device, weights, draft, capacity, link.gather)
@@ -53,8 +55,8 @@ def warm_up(
         drafter = _add_drafter(planner, device, runner, blueprint, rounded)
         drafter.prepare([drafter.shape.tokens] if link.capturable else [])
 
-    if planner.self_drafts and capacity.max_draft_tokens:
-        self_draft.start_building(planner, runner, attach)
+    if planner.self_drafts:
+        self_draft.CopyBuilder(planner, runner, attach).start()
     return runner, response
 
 
@@ -116,10 +118,19 @@ def _measure(runner: Runner, tokens: int) -> WarmupResponse:
     decode = [SyntheticChunk([0], [1])]
     decode_s, prompt_s, again_s = (_time(runner, build_step(chunks)) for chunks in (decode, prompt, decode))
     rate, step_s = len(prompt[0].token_ids) / prompt_s, min(decode_s, again_s)
-    draft_s = min(_time(runner.drafter, build_step(decode)) for _ in range(2)) if runner.drafter else 0
+    draft_s = _time_a_draft(runner, runner.drafter, step_s) if runner.drafter else 0
     return WarmupResponse(
         prefill_tokens_per_second=rate, free_rows=max(1, round(step_s * rate)), draft_cost=draft_s / step_s
     )
+
+
+def _time_a_draft(runner: Runner, drafter: Runner, step_s: float) -> float:
+    """Its pass and, where a row reads experts of its own, the row that checks it."""
+    pass_s = min(_time(drafter, build_step([SyntheticChunk([0], [1])])) for _ in range(2))
+    if not runner.model.extent.experts_per_token or runner.capacity.max_step_tokens < 2:
+        return pass_s
+    checked = build_step([SyntheticChunk([0, 1], [1], sampled_rows=2)])
+    return pass_s + max(min(_time(runner, checked) for _ in range(2)) - step_s, 0)
 
 
 def _time(runner: Runner, step: Step) -> float:

@@ -157,7 +157,7 @@ class Flags:
         integer(0, 64),
         None,
         "Speculative decoding: the most tokens to draft per step, from n-grams or --draft-model; 0 is off. "
-        "Unset: off on a GPU, and 4 on a CPU, with a 4-bit copy of the model where that gains and fits.",
+        "Unset: off on a GPU, and 8 on a CPU, with the model's MTP head or 4-bit copy where that gains and fits.",
     )
     draft_model: str | None = _batching(
         text("ID"),

@@ -173,24 +173,28 @@ class Driver:
         if not len(rows.token_ids) == len(rows.logprobs) == step.result_rows:
             raise ShardError(f"rank 0 gave {len(rows.token_ids)} rows for step {step.number}, not {step.result_rows}")
         self._in_flight.popleft()
-        report = Report(result.can_draft, result.draft_ns / 1e9, (result.forward_ns - result.draft_ns) / 1e9)
+        forward_s = result.forward_ns / 1e9
+        report = Report(result.can_draft, forward_s, rows.chances)
         for source in self._scheduler.speculator.sources:
             source.observe(step, report)
         self._scheduler.commit(rows.token_ids, rows.drafts, rows.take)
         self._deliver(step, rows)
 
-        forward_s = result.forward_ns / 1e9
         if step.prompts and not step.draft_passes:
             self._pace.observe(step, forward_s)
         if step.drafts:
             for chunk in step.chunks:
                 if chunk.sampled > 1:
-                    self._metrics.drafts_checked(chunk.sampled - 1, chunk.kept - 1, step.draft_sources[chunk.sequence])
+                    self._metrics.drafts_checked(step.draft_sources[chunk.sequence], chunk.kept - 1)
         total_s = received_at - max(sent_at, self._last_result_at)
         self._last_result_at = received_at
         self._metrics.step_finished(method, len(step.chunks), total_s, forward_s, time.monotonic() - received_at)
 
     def _deliver(self, step: Step, rows: ResultRows) -> None:
+        for chunk in () if step.chunks else step.draft_passes[0].chunks:
+            if chunk.sequence.constrained and (drafted := self._progress.get(chunk.sequence)):
+                drafted.masking = None
+                self._ask_for_masks(drafted, chunk.sequence)
         events: list[JobEvent] = []
         self._outbox.put_nowait(events)
         end = 0
@@ -202,8 +206,8 @@ class Driver:
             if progress is None:
                 continue
             top_n = sequence.sampling.top_n
-            if chunk.scored or sequence.recalled:
-                scores, sequence.recalled = chain(*sequence.recalled, rows.take(start, first_sampled, top_n)), []
+            if chunk.scored or chunk.recalled:
+                scores = chain(*chunk.recalled, rows.take(start, first_sampled, top_n))
                 progress.scored = sequence.unscored.start
                 events.append(PromptScores(progress.job, scores))
             if chunk.kept or chunk.start + chunk.length + 1 == sequence.max_length:  # the latter ends a score job

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from lockstep.proto import shard_pb2
 from lockstep.proto.identity import Identity
 from lockstep.proto.sampling import BLOCK_TOKENS
-from lockstep.proto.settings import SELF, RouterSettings
+from lockstep.proto.settings import MTP, RouterSettings
 from lockstep.router.engine.driver import Driver
 from lockstep.router.engine.messages import Outbox
 from lockstep.router.engine.pace import Pace
@@ -15,7 +15,6 @@ from lockstep.router.engine.watchdog import watch
 from lockstep.router.observability.metrics import Metrics
 from lockstep.router.scheduling.cache import Cache
 from lockstep.router.scheduling.draft_model import DraftModel
-from lockstep.router.scheduling.forced import ForcedTokens
 from lockstep.router.scheduling.groups import Group, StateGroup, WindowGroup
 from lockstep.router.scheduling.ngrams import Ngrams
 from lockstep.router.scheduling.pool import BlockPool
@@ -87,11 +86,12 @@ def build_driver(
     if capacity.state_slots:
         groups.append(StateGroup(BlockPool(capacity.state_slots), snapshots=settings.prefix_caching))
     cache = Cache(BlockPool(capacity.num_blocks), groups, settings.prefix_caching)
-    sources: list[DraftSource] = [ForcedTokens(), Ngrams()] if speculate else []
+    sources: list[DraftSource] = [Ngrams()] if speculate else []
     if speculate and (pass_tokens := capacity.max_draft_tokens):
         stride = capacity.max_step_sequences
-        if settings.draft_model and settings.draft_model.model_id != SELF:
-            sources.append(DraftModel(cache.pool, speed.draft_cost, policy.free_rows, pass_tokens, stride))
+        if speed.draft_cost:  # the copy is not there to be timed at warm-up
+            name = "model" if settings.draft_model and settings.draft_model.model_id != MTP else MTP
+            sources.append(DraftModel(name, cache.pool, speed.draft_cost, policy.free_rows, pass_tokens, stride))
         else:
             sources.append(SelfDraft(policy.free_rows, stride))
     scheduler = Scheduler(cache, policy, Speculator(cache, sources, speculate))

@@ -14,13 +14,11 @@ def encode_step(step: Step) -> bytes:
     columns = {"adapters": [chunk.sequence.adapter for chunk in chunks], **step.cache_inputs}
     if step.prompts and any(chunk.scored for chunk in step.prompts):
         columns["targets"] = _targets(step)
-    if step.constrained:
-        columns["masked"] = [chunk.sequence.constrained and chunk.sampled > 0 for chunk in chunks]
-        columns["masks"] = b"".join([mask for chunk in chunks for mask in chunk.sequence.masks[: chunk.sampled]])
     message = _pack(step, [chunk.sequence.blocks for chunk in chunks], columns)
     for each in step.draft_passes:
         tables = [chunk.sequence.blocks[: blocks_for(chunk.start + chunk.length)] for chunk in each.chunks]
         message.draft_passes.append(_pack(each, tables, {**each.cache_inputs}))
+        message.draft_passes[-1].least_chance = each.least_chance
     return message.SerializeToString()
 
 
@@ -31,6 +29,9 @@ def _pack(step: Step, tables: "list[array[int]]", columns: dict[str, Column]) ->
     columns["lengths"] = [chunk.length for chunk in chunks]
     columns["sampled_rows"] = [chunk.sampled for chunk in chunks]
     columns["blocks"] = b"".join(tables)
+    if step.constrained:
+        columns["masked"] = [chunk.sequence.constrained and chunk.sampled > 0 for chunk in chunks]
+        columns["masks"] = b"".join([mask for chunk in chunks for mask in chunk.sequence.masks[: chunk.sampled]])
     return pack_step(step.number, [chunk.sequence.sampling for chunk in chunks], columns)
 
 
@@ -52,6 +53,7 @@ class ResultRows:
         self.token_ids = array("i", result.token_ids).tolist()
         self.logprobs = array("f", result.logprobs).tolist()
         self.drafts = [array("i", each).tolist() for each in result.drafts]
+        self.chances = [array("f", each).tolist() for each in result.draft_chances]
         self._width = result.top_width
         self._top_ids = array("i", result.top_ids)
         self._top_logprobs = array("f", result.top_logprobs)

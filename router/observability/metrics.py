@@ -128,11 +128,12 @@ class Metrics:
         self._steps[method][0].inc()
         self._step_failures.labels(method).inc()
 
-    def drafts_checked(self, drafted: int, accepted: int, source: str) -> None:
-        """For one sequence in one step."""
-        self._drafted.inc(drafted)
+    def drafts_checked(self, sources: list[str], accepted: int) -> None:
+        """For one sequence in one step, with the source of each draft."""
+        self._drafted.inc(len(sources))
         self._accepted.inc(accepted)
-        self._accepted_from.labels(source).inc(accepted)
+        for source in set(sources):
+            self._accepted_from.labels(source).inc(sources[:accepted].count(source))
         self._skipped.observe(accepted)
 
     def preempted(self, sequences: int = 1) -> None:

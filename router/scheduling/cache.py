@@ -20,7 +20,7 @@ class Cache:
 
     def __init__(self, pool: BlockPool, groups: Collection[Group] = (), caching: bool = True) -> None:
         self.pool, self.groups, self.caching = pool, groups, caching
-        self._scores = Scores()
+        self.scores = Scores()
 
     def admit(self, sequence: Sequence, prefilling: Collection[Sequence], promised: int, running: int) -> bool:
         """Whether its tokens fit beside the blocks promised to other prompts, and one more for each sequence."""
@@ -51,7 +51,7 @@ class Cache:
             group.resume(sequence, names)
         for name in names:
             sequence.blocks.append(self.pool.share(sequence.next_key()))
-            self._scores.recall(sequence, sequence.prefix_blocks, name)
+            self.scores.recall(sequence, sequence.prefix_blocks, name)
             sequence.prefix_name = name
             sequence.prefix_blocks += 1
         sequence.planned = sequence.prefix_blocks * BLOCK_TOKENS
@@ -103,8 +103,7 @@ class Cache:
         """That many tokens are final: offers their full blocks to the cache, and drops what no later token reads."""
         for index in range(sequence.prefix_blocks, written // BLOCK_TOKENS if self.caching else 0):
             sequence.prefix_name = self.pool.publish(sequence.next_key(), sequence.blocks[index])
-            if sequence.scores:
-                self._scores.keep(sequence, index, sequence.prefix_name)
+            self.scores.keep(sequence, index, sequence.prefix_name)
             sequence.prefix_blocks += 1
             for group in self.groups:
                 group.publish(sequence)
@@ -117,7 +116,7 @@ class Cache:
         self.pool.release(sequence.blocks)
         del sequence.blocks[:]
         sequence.checkpoints.clear()
-        sequence.scores.clear()
+        self.scores.forget(sequence)
         sequence.planned = sequence.prefix_blocks = 0
         sequence.prefix_name = sequence.root
 
@@ -126,7 +125,7 @@ class Cache:
         names, name = [], sequence.prefix_name
         for index in sequence.reusable_blocks():
             found = self.pool.name_of(self.pool.block_of(sequence.key(index, name)))
-            if not found or not self._scores.covers(sequence, index, found):
+            if not found or not self.scores.covers(sequence, index, found):
                 break
             names.append(name := found)
         return names

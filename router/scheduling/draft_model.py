@@ -8,45 +8,39 @@ from collections import defaultdict
 from dataclasses import dataclass
 
 from lockstep.proto.sampling import BLOCK_TOKENS
+from lockstep.router.scheduling.odds import ROW_COST, Odds
 from lockstep.router.scheduling.pool import BlockPool
 from lockstep.router.scheduling.sequence import Chunk, Sequence, Step
 from lockstep.router.scheduling.speculator import DraftSource, Proposal
 
-_PRIOR_KEPT, _PRIOR_REJECTED = 3.0, 1.0
 _MOST_COST = 0.5  # a model whose passes were timed as dearer would never be tried
-_MEMORY = 0.9  # of a sequence's record, from one step to the next
-ROW_COST = 0.25  # of a row that is nearly free, against one that is not
 
 
 @dataclass(slots=True)
 class _Record:
     seen: int = 0  # the tokens that the draft model has the KV of
     filled: range = range(0)  # the sequence's blocks that its latest pass completed
-    kept: float = 0.0  # of its drafts, lately
-    rejected: float = 0.0
 
 
 class DraftModel(DraftSource):
-    def __init__(self, pool: BlockPool, cost: float, free_rows: int, pass_tokens: int, stride: int) -> None:
+    def __init__(self, name: str, pool: BlockPool, cost: float, free_rows: int, pass_tokens: int, stride: int) -> None:
         """`cost` is a pass's, in steps. `stride` separates the placeholders of one pass from the next one's."""
         self._pool, self._cost, self._free_rows = pool, min(cost, _MOST_COST), free_rows
-        self._pass_tokens, self._stride = pass_tokens, stride
+        self.name, self._pass_tokens, self._stride = name, pass_tokens, stride
+        self._odds = Odds()
         self._written: dict[int, bytes] = {}  # for a block, the name of the last prefix that it was computed for
         self.states: dict[Sequence, _Record] = defaultdict(_Record)
 
     def propose(self, sequence: Sequence, limit: int, spare_rows: int, running: int) -> Proposal | None:
+        limit = min(limit, spare_rows // running)
         if sequence.constrained or limit <= 0:  # a grammar's masks need drafts that are known
             return None
         record, known = self.states[sequence], len(sequence.tokens)
-        record.kept *= _MEMORY
-        record.rejected *= _MEMORY
         self._skip_cached(sequence, record)
         if (known - record.seen) * self._cost / self._free_rows > (sequence.max_length - known) / 2:
             return None  # too little is left to repay catching up
-        kept = record.kept + _PRIOR_KEPT
-        chance = kept / (kept + record.rejected + _PRIOR_REJECTED)
         each = self._cost + running * ROW_COST / self._free_rows
-        count, rate = best_count(chance, each, min(limit, spare_rows // running))
+        count, rate = self._odds.best(sequence, each, limit, running)
         return Proposal(self, count, rate) if count else None
 
     def catch_up(self, sequence: Sequence, step: Step) -> bool:
@@ -70,20 +64,18 @@ class DraftModel(DraftSource):
         for index in record.filled:
             if name := self._pool.name_of(blocks[index]):
                 self._written[blocks[index]] = name
-        record.kept += chunk.kept - 1
-        record.rejected += chunk.kept < chunk.sampled
+        if chunk.sampled > 1:
+            self._odds.learn(chunk.sequence, chunk.kept - 1, chunk.sampled - 1)
+
+    def forget(self, sequence: Sequence) -> None:
+        super().forget(sequence)
+        self._odds.forget(sequence)
 
     def _skip_cached(self, sequence: Sequence, record: _Record) -> None:
         for block in sequence.blocks[record.seen // BLOCK_TOKENS : (len(sequence.tokens) - 1) // BLOCK_TOKENS]:
             if self._written.get(block, b"") != self._pool.name_of(block):
                 return
             record.seen += BLOCK_TOKENS - record.seen % BLOCK_TOKENS
-
-
-def best_count(chance: float, cost: float, limit: int) -> tuple[int, float]:
-    """How many drafts give the most tokens in a step's time, and how many tokens that is. `cost` is each draft's."""
-    rates = [(1 - chance ** (count + 1)) / (1 - chance) / (1 + count * cost) for count in range(limit + 1)]
-    return rates.index(max(rates)), max(rates)
 
 
 def plan_passes(sequence: Sequence, step: Step, count: int, stride: int) -> list[int]:

@@ -86,11 +86,14 @@ class Scheduler:
             return None
         self._look_ahead = True
         step = Step(self._planned_steps)
-        self._advance_decoding(step)
-        if self._prefilling or (self._waiting and self._may_admit):
-            self._advance_prompts(step, budget)
-        if not step.chunks:
-            return None
+        if self._plan_drafts(step):
+            self._look_ahead = False
+        else:
+            self._advance_decoding(step)
+            if self._prefilling or (self._waiting and self._may_admit):
+                self._advance_prompts(step, budget)
+            if not step.chunks:
+                return None
         for group in self._cache.groups:
             step.cache_inputs |= group.inputs(step.chunks)
             for each in step.draft_passes:
@@ -112,6 +115,10 @@ class Scheduler:
         cache, speculator = self._cache, self.speculator
         if step.draft_passes:
             speculator.read(step, drafts)
+        if not step.chunks:
+            self._commit_drafts(step)
+        for chunk in step.prompts:
+            chunk.recalled = cache.scores.take_recalled(chunk.sequence)
         row = 0
         for chunk in step.chunks:
             sequence, sampled = chunk.sequence, chunk.sampled
@@ -119,7 +126,7 @@ class Scheduler:
             if chunk.scored:
                 if scores and cache.caching:
                     rows = scores(row, row + len(chunk.scored), sequence.sampling.top_n)
-                    sequence.scores.update(zip(chunk.scored, rows, strict=True))
+                    cache.scores.note(sequence, chunk.scored, rows)
                 row += len(chunk.scored)
                 sequence.unscored = range(chunk.scored.stop, sequence.unscored.stop)
             if sampled == 1:
@@ -138,6 +145,17 @@ class Scheduler:
         if speculator.sources:
             speculator.propose(step, self._spare_rows(), len(self._running))
         return step
+
+    def _plan_drafts(self, step: Step) -> bool:
+        """Whether the step only drafts. No other is in flight beside such a step, and no prompt waits for it."""
+        if self._in_flight or self._spare_rows() <= 0 or (self._waiting and self._may_admit):
+            return False
+        return self.speculator.plan_apart(step, len(self._running))
+
+    def _commit_drafts(self, step: Step) -> None:
+        for sequence in self.speculator.commit_apart(step):
+            if sequence.released:
+                self._free(sequence)
 
     def _advance_decoding(self, step: Step) -> None:
         """This loop and the one in `commit` run for every token served, so they call as little as they can."""

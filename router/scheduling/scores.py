@@ -1,8 +1,8 @@
 """Prompt logprobs, cached with their blocks, so that prompts which share a prefix score it once."""
 
 import struct
-from collections import OrderedDict
-from collections.abc import Iterator
+from collections import OrderedDict, defaultdict
+from collections.abc import Iterable, Iterator
 from itertools import chain
 
 from lockstep.proto.sampling import BLOCK_TOKENS
@@ -21,6 +21,8 @@ class Scores:
     def __init__(self, max_bytes: int = MAX_BYTES) -> None:
         self._spare_bytes = max_bytes
         self._blocks: OrderedDict[bytes, tuple[int, bytes]] = OrderedDict()  # top_n and rows; least recently used first
+        self._computed = defaultdict[Sequence, dict[int, Row]](dict)  # by position, until their block is complete
+        self._recalled = defaultdict[Sequence, list[Iterable[Row]]](list)  # until the sequence's next chunk is back
 
     def covers(self, sequence: Sequence, index: int, name: bytes) -> bool:
         """Whether the sequence can skip that block, which ends the prefix of that name, and lose no logprob."""
@@ -35,13 +37,27 @@ class Scores:
             return
         self._blocks.move_to_end(key := _key(sequence, index, name))
         first = index * BLOCK_TOKENS
-        sequence.recalled.append(_unpack(sequence, sequence.unscored, first, *self._blocks[key]))
+        self._recalled[sequence].append(_unpack(sequence, sequence.unscored, first, *self._blocks[key]))
         sequence.unscored = range(first + BLOCK_TOKENS, sequence.unscored.stop)
+
+    def take_recalled(self, sequence: Sequence) -> list[Iterable[Row]]:
+        return self._recalled.pop(sequence, [])
+
+    def note(self, sequence: Sequence, positions: range, rows: list[Row]) -> None:
+        self._computed[sequence].update(zip(positions, rows, strict=True))
+
+    def forget(self, sequence: Sequence) -> None:
+        """It has lost its blocks. Unless it has ended, it is still owed what was recalled for it."""
+        self._computed.pop(sequence, None)
+        if sequence.released:
+            self._recalled.pop(sequence, None)
 
     def keep(self, sequence: Sequence, index: int, name: bytes) -> None:
         """Takes the rows of a block that the sequence has completed, if it scored them all."""
+        if not (computed := self._computed.get(sequence)):
+            return
         positions = range(index * BLOCK_TOKENS, (index + 1) * BLOCK_TOKENS)
-        rows: list[Row] = [sequence.scores.pop(position) for position in positions if position in sequence.scores]
+        rows = [computed.pop(position) for position in positions if position in computed]
         key, top_n = _key(sequence, index, name), sequence.sampling.top_n
         if len(rows) < BLOCK_TOKENS or self._blocks.get(key, (-1, b""))[0] >= top_n:
             return

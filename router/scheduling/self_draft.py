@@ -1,33 +1,34 @@
 """Plans the passes of the model's own 4-bit copy, and drafts only as far as its measured cost and acceptance repay.
 
-The copy reads the model's keys and values, so it never catches up. What it writes lies under the rows of the step that
-checks its drafts, and that step overwrites it all.
+The passes are a step of their own. So the shards can end it when the copy is unsure, and a grammar sees the drafts
+before they are checked. The copy reads the model's keys and values, and never catches up. What it writes lies past the
+sequence's last computed token, where nothing is read before it is written again.
 """
 
 from collections import defaultdict, deque
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from statistics import median
 
-from lockstep.router.scheduling.draft_model import ROW_COST, best_count, plan_passes
+from lockstep.router.scheduling.draft_model import plan_passes
+from lockstep.router.scheduling.odds import ROW_COST, Odds
 from lockstep.router.scheduling.sequence import Chunk, Sequence, Step
 from lockstep.router.scheduling.speculator import DraftSource, Proposal, Report
 
 _FIRST_COST = 0.35  # of a pass, in steps, until one has been timed
 _TIMINGS = 7  # whose median is the cost
-_LEAST_RATE = 1.1  # covers the step's not being planned ahead, and the error of the estimate
-_TRIAL_STEPS = 64  # while drafting does not pay, it is tried once in this many
-_SHARED_WEIGHT = 12  # how many of a sequence's own drafts the record of all sequences is worth
-_OWN_MEMORY, _SHARED_MEMORY, _TRIAL_MEMORY = 0.95, 0.98, 0.75
+_MEMORY = 0.95
 
 
 @dataclass(slots=True)
-class _Record:
-    kept: float = 0.0
-    checked: float = 0.0  # a step's drafts, up to the first that was rejected
+class _Run:
+    """A sequence's drafts."""
 
-    def fade(self, memory: float) -> None:
-        self.kept *= memory
-        self.checked *= memory
+    least_chance: float = 0.0  # that those so far are all right, for another to be worth its pass
+    drafts: list[int] = field(default_factory=list)
+    chances: list[float] = field(default_factory=list)  # as the copy sees them
+    # Of its earlier ones that were checked: how many were right, and how many the copy expected to be.
+    kept: float = 8.0
+    expected: float = 8.0
 
 
 class SelfDraft(DraftSource):
@@ -38,40 +39,54 @@ class SelfDraft(DraftSource):
         self._row_cost, self._stride = ROW_COST / free_rows, stride
         self._ready = False
         self._costs = defaultdict[int, deque[float]](lambda: deque([_FIRST_COST], _TIMINGS))  # by a step's sequences
-        self._shared = _Record(kept=7, checked=8)
-        self._declined = 0.0  # steps since it last drafted
-        self.states: dict[Sequence, _Record] = defaultdict(_Record)
+        self._pass_s = 0.0  # in the step before, if that drafted
+        self._odds = {constrained: Odds() for constrained in (False, True)}  # only a first draft has a mask
+        self.states: dict[Sequence, _Run] = defaultdict(_Run)
 
     def observe(self, step: Step, report: Report) -> None:
         self._ready = report.can_draft
-        if step.draft_passes and not step.prompts:
-            plain_s = report.check_s / (1 + step.drafts * self._row_cost)
-            self._costs[len(step.chunks)].append(report.passes_s / len(step.draft_passes) / plain_s)
+        if self._pass_s and step.chunks and not step.prompts:
+            plain_s = report.seconds / (1 + step.drafts * self._row_cost)
+            self._costs[len(step.chunks)].append(self._pass_s / plain_s)
+        self._pass_s = report.seconds / len(report.chances) if report.chances else 0.0
+        for each, chances in zip(step.draft_passes, report.chances, strict=False):
+            for chunk, chance in zip(each.chunks, chances, strict=True):
+                self.states[chunk.sequence].chances.append(chance)
 
     def propose(self, sequence: Sequence, limit: int, spare_rows: int, running: int) -> Proposal | None:
         limit = min(limit, spare_rows // running)
-        if not self._ready or sequence.constrained or limit <= 0:  # a grammar's masks need drafts that are known
+        if not self._ready or limit <= 0:
             return None
-        own, shared = self.states[sequence], self._shared
-        own.fade(_OWN_MEMORY)
-        chance = (own.kept + _SHARED_WEIGHT * shared.kept / (shared.checked + 0.1)) / (own.checked + _SHARED_WEIGHT)
-        count, rate = best_count(chance, median(self._costs[running]) + running * self._row_cost, limit)
-        if rate >= _LEAST_RATE:
-            return Proposal(self, count, rate)
-        self._declined += 1 / running
-        return Proposal(self, 1, 1.0) if self._declined >= _TRIAL_STEPS else None
+        odds, cost = self._odds[sequence.constrained], median(self._costs[running]) + running * self._row_cost
+        count, rate = odds.best(sequence, cost, limit, running)
+        self.states[sequence].least_chance = rate * cost / odds.chance(sequence) if count else 1.0
+        return Proposal(self, 0, rate, passes=limit if rate > 1 else 1) if count else None
 
     def draft(self, sequence: Sequence, step: Step, count: int) -> list[int]:
-        if count:
-            step.draft_passes = step.draft_passes or [Step(0)]
-            step.draft_passes[0].chunks.append(Chunk(sequence, sequence.planned, 1, 0))
-            step.draft_passes[0].token_ids.append(sequence.tokens[sequence.planned])
-        return plan_passes(sequence, step, count, self._stride)
+        step.draft_passes = step.draft_passes or [Step(0)]
+        first, run = step.draft_passes[0], self.states[sequence]
+        first.chunks.append(Chunk(sequence, sequence.planned, 1, 0))
+        first.token_ids.append(sequence.tokens[sequence.planned])
+        first.constrained |= sequence.constrained
+        run.drafts = sequence.draft = []
+        placeholders = plan_passes(sequence, step, count, self._stride)
+        # The copy cannot know what an adapter or a grammar makes of its drafts.
+        trust, least = min(run.kept / run.expected, 1.0), run.least_chance
+        for each in step.draft_passes[1:count]:
+            least = min(least / trust, 2.0)
+            each.least_chance += least
+        return placeholders
 
     def learn(self, chunk: Chunk) -> None:
-        if chunk.sampled > 1:
-            self._shared.fade(_TRIAL_MEMORY if self._declined >= _TRIAL_STEPS else _SHARED_MEMORY)
-            self._declined = 0.0
-            for record in (self.states[chunk.sequence], self._shared):
-                record.kept += chunk.kept - 1
-                record.checked += min(chunk.kept, chunk.sampled - 1)
+        sequence = chunk.sequence
+        run, came = self.states[sequence], sequence.tokens[chunk.start + 1 :]
+        if outcomes := [draft == token for draft, token in zip(run.drafts, came, strict=False)]:
+            kept = [*outcomes, False].index(False)
+            self._odds[sequence.constrained].learn(sequence, kept, len(outcomes))
+            run.kept = _MEMORY * run.kept + kept
+            run.expected = _MEMORY * run.expected + sum(run.chances[: min(kept + 1, len(outcomes))])
+        run.drafts, run.chances = [], []
+
+    def forget(self, sequence: Sequence) -> None:
+        super().forget(sequence)
+        self._odds[sequence.constrained].forget(sequence)

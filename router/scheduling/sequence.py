@@ -27,8 +27,6 @@ class Sequence:
         self.tokens = array("i", given)  # the prompt and all committed output
         self.masks: list[bytes] = []  # for the next token and one for each draft; a constrained sequence waits for them
         self.draft: list[int] = []  # the guesses at its next tokens, as soon as they are known
-        self.scores: dict[int, Row] = {}  # by position, until their block is offered to the cache
-        self.recalled: list[Iterable[Row]] = []  # prompt logprobs from the cache, which come before its next chunk's
 
         self.planned = 0  # the tokens whose KV is written, or will be by the steps in flight
         self.blocks = array("i")  # just enough for those
@@ -75,11 +73,15 @@ class Chunk:
     sampled: int  # how many of its last tokens get a sample: 0 mid-prompt, else 1 and its drafts
     scored: range = range(0)  # the positions that report a prompt logprob
     kept: int = 0  # after the commit: how many of the samples are output
+    recalled: Collection[Iterable[Row]] = ()  # and the prompt logprobs from the cache, which come before its own
 
 
 @dataclass(slots=True)
 class Step:
-    """Encode it before the scheduler is called again: the block tables and masks are the sequences' own."""
+    """Encode it before the scheduler is called again: the block tables and masks are the sequences' own.
+
+    One without chunks only runs its draft passes.
+    """
 
     number: int
     chunks: list[Chunk] = field(default_factory=list)  # running sequences first, then `prompts`
@@ -87,7 +89,8 @@ class Step:
     token_ids: list[int] = field(default_factory=list)
     drafts: int = 0
     draft_passes: list["Step"] = field(default_factory=list)
-    draft_sources: dict[Sequence, str] = field(default_factory=dict)
+    least_chance: float = 0.0  # of a draft pass: see `shard.proto`
+    draft_sources: dict[Sequence, list[str]] = field(default_factory=dict)  # one for each draft
     cache_inputs: dict[str, Column] = field(default_factory=dict)  # what the cache groups add to its message
     constrained: bool = False  # some sampled row has a mask
     preempted: int = 0  # sequences that gave way to it

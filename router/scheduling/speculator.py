@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from lockstep.router.scheduling.cache import Cache
+from lockstep.router.scheduling.forced import FORCED, with_forced_token
 from lockstep.router.scheduling.sequence import Chunk, Sequence, Step
 
 
@@ -13,10 +14,11 @@ from lockstep.router.scheduling.sequence import Chunk, Sequence, Step
 class Proposal:
     """The drafts that a source offers for a sequence's next step. With none, it expects to have some soon."""
 
-    source: "DraftSource"
+    source: "DraftSource | None"  # None if there are only forced tokens
     count: int
     rate: float  # the tokens that the sequence should then gain, in the time of a step without drafts
     known: list[int] = field(default_factory=list)  # empty if the step itself will compute them
+    passes: int = 0  # with no drafts yet: the most that a step of their own should compute first
 
 
 @dataclass(slots=True)
@@ -24,15 +26,15 @@ class Report:
     """What the shards say of a step."""
 
     can_draft: bool  # every rank's drafter is ready
-    passes_s: float
-    check_s: float  # the rest of the step
+    seconds: float
+    chances: list[list[float]]  # of a step that only drafts, for each pass that ran: that each draft is right
 
 
 class DraftSource(ABC):
     """One way of guessing tokens."""
 
-    name = "model"  # in metrics
-    states: dict[Sequence, Any]  # its own notes on each sequence, which the speculator drops with the sequence's blocks
+    name: str  # in metrics
+    states: dict[Sequence, Any]  # its own notes on each sequence, which go with the sequence's blocks
 
     @abstractmethod
     def propose(self, sequence: Sequence, limit: int, spare_rows: int, running: int) -> Proposal | None:
@@ -43,12 +45,8 @@ class DraftSource(ABC):
         return True
 
     def draft(self, sequence: Sequence, step: Step, count: int) -> list[int]:
-        """The first drafts of its proposal: token ids, or placeholders for the samples of `step.draft_passes`."""
-        return sequence.draft[:count]
-
-    def lengthen(self, sequence: Sequence, masks: list[bytes], limit: int) -> Proposal | None:
-        """A longer proposal, given a grammar's masks for the next token and after each draft that it allows."""
-        return None
+        """Plans that many drafts that are not known yet. Gives placeholders for the samples of `step.draft_passes`."""
+        raise NotImplementedError
 
     def learn(self, chunk: Chunk) -> None:  # noqa: B027
         """The chunk that followed its proposal has been committed."""
@@ -56,31 +54,62 @@ class DraftSource(ABC):
     def observe(self, step: Step, report: Report) -> None:  # noqa: B027
         """Any step is back, and about to be committed."""
 
+    def forget(self, sequence: Sequence) -> None:
+        self.states.pop(sequence, None)
+
 
 class Speculator:
-    """Takes the proposal with the best rate, and of equal ones the first source's."""
+    """Takes the proposal with the best rate, and of equal ones the first source's. A grammar may then lengthen it."""
 
     def __init__(self, cache: Cache, sources: Collection[DraftSource] = (), max_drafts: int = 0) -> None:
         self._cache, self.sources, self._max_drafts = cache, sources, max_drafts
         self.proposals: dict[Sequence, Proposal] = {}
+        self._forced_from: dict[Sequence, int] = {}  # where in its draft the grammar's tokens begin
+
+    def plan_apart(self, step: Step, running: int) -> bool:
+        """Gives an empty step the passes that proposals ask for. False if there are none."""
+        for sequence, proposal in self.proposals.items():
+            has_masks = sequence.masks or not sequence.constrained
+            if not (proposal.passes and has_masks and self._cache.reach(sequence) > sequence.planned):
+                continue
+            self._cache.grow(sequence, sequence.planned + 1)
+            if count := self._cache.grow_for_drafts(sequence, proposal.passes, running):
+                assert proposal.source
+                proposal.source.draft(sequence, step, count)
+                sequence.last_step = step.number
+            else:
+                self._cache.truncate(sequence)
+            proposal.passes = 0
+        return bool(step.draft_passes)
+
+    def commit_apart(self, step: Step) -> list[Sequence]:
+        """Gives the sequences that such a step has drafted for. They need new masks."""
+        sequences = [chunk.sequence for chunk in step.draft_passes[0].chunks]
+        for sequence in sequences:
+            self.proposals[sequence].count, sequence.masks = len(sequence.draft), []
+            self._cache.truncate(sequence)
+        return sequences
 
     def extend(self, sequence: Sequence, step: Step, spare_rows: int, running: int) -> int:
         """Adds drafts after the sequence's last token, which ends the step so far. Gives their number."""
         proposal = self.proposals[sequence]
-        count = min(proposal.count, spare_rows - step.drafts)
-        if count <= 0 or not proposal.source.catch_up(sequence, step):
+        count, source = min(proposal.count, spare_rows - step.drafts), proposal.source
+        if count <= 0 or not (sequence.draft or (source and source.catch_up(sequence, step))):
             return 0
         if sequence.constrained:
             count = min(count, len(sequence.masks) - 1)
         count = self._cache.grow_for_drafts(sequence, count, running)
-        step.token_ids += proposal.source.draft(sequence, step, count)
+        step.token_ids += (
+            source.draft(sequence, step, count) if source and not sequence.draft else sequence.draft[:count]
+        )
         step.drafts += count
-        step.draft_sources[sequence] = proposal.source.name
+        guessed = self._forced_from.get(sequence, count)
+        step.draft_sources[sequence] = [source.name if source and index < guessed else FORCED for index in range(count)]
         return count
 
     def read(self, step: Step, samples: Iterable[list[int]]) -> None:
-        """Takes the drafts that the step computed, a list for each of its passes."""
-        for each, token_ids in zip(step.draft_passes, samples, strict=True):
+        """Takes the drafts that the step computed, a list for each of its passes that ran."""
+        for each, token_ids in zip(step.draft_passes, samples, strict=bool(step.chunks)):
             for chunk, token in zip([chunk for chunk in each.chunks if chunk.sampled], token_ids, strict=True):
                 chunk.sequence.draft.append(token)
 
@@ -101,7 +130,9 @@ class Speculator:
         chunks = [chunk for chunk in step.chunks if chunk.kept]
         for chunk in chunks:
             if spent := self.proposals.pop(chunk.sequence, None):
-                spent.source.learn(chunk)
+                if spent.source:
+                    spent.source.learn(chunk)
+                self._forced_from.pop(chunk.sequence, None)
                 chunk.sequence.draft = []
         for chunk in chunks if spare_rows > 0 else ():
             if not chunk.sequence.released:
@@ -109,17 +140,20 @@ class Speculator:
 
     def lengthen(self, sequence: Sequence, masks: list[bytes], spare_rows: int) -> bool:
         """Whether the masks led to a longer draft, which needs masks of its own."""
-        for source in self.sources if sequence.decoding else ():
-            if longer := source.lengthen(sequence, masks, self._limit(sequence, spare_rows)):
-                self.proposals[sequence], sequence.draft = longer, longer.known
-                return True
-        return False
+        longer = sequence.decoding and with_forced_token(sequence.draft, masks, self._limit(sequence, spare_rows))
+        if not longer:
+            return False
+        proposal = self.proposals.setdefault(sequence, Proposal(None, 0, 1.0))
+        sequence.draft, proposal.count, proposal.passes = longer, len(longer), 0
+        self._forced_from.setdefault(sequence, len(longer) - 1)
+        return True
 
     def forget(self, sequence: Sequence) -> None:
         self.proposals.pop(sequence, None)
+        self._forced_from.pop(sequence, None)
         sequence.draft = []
         for source in self.sources:
-            source.states.pop(sequence, None)
+            source.forget(sequence)
 
     def _limit(self, sequence: Sequence, spare_rows: int) -> int:
         limit = min(self._max_drafts, spare_rows, sequence.max_length - len(sequence.tokens) - 1)

@@ -1,8 +1,9 @@
 """Runs steps: packs the inputs, replays or calls the model, and takes the vocabulary a bounded pass at a time."""
 
+import math
 import queue
 from bisect import bisect_left
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from functools import partial
 from time import perf_counter_ns
@@ -14,6 +15,7 @@ from torch import Tensor
 from lockstep.kernels.layouts import Batch
 from lockstep.proto.shard_pb2 import Capacity, Step, StepResult
 from lockstep.shard.devices.device import Device
+from lockstep.shard.execution.confidence import draft_while_sure
 from lockstep.shard.execution.graphs import captured_passes, step_sizes
 from lockstep.shard.execution.inputs import Inputs, MalformedStep, Packed, Packer, StepShape
 from lockstep.shard.execution.kv_pool import KvPool
@@ -26,6 +28,8 @@ Outcome = TypeVar("Outcome")
 
 # One step runs, one is queued behind it, and one is being read.
 STEPS_IN_FLIGHT = 3
+# A larger step is load, and counts as such for this long after it ends.
+LIGHT_SEQUENCES, LIGHT_TOKENS, LOAD_LASTS_NS = 2, 16, 50_000_000
 
 
 def buffer_bytes(shape: StepShape) -> int:
@@ -84,6 +88,7 @@ class Runner:
         self._direct = self._stage(self._inputs.words, written) if device.synchronous else None
         self._free: queue.SimpleQueue[_Staging] = queue.SimpleQueue()
         self._idle_since_ns = 0
+        self._loaded_until_ns = 0.0
         if not device.synchronous:
             for _ in range(STEPS_IN_FLIGHT * (shape.draft_passes if target else 1)):
                 pinned = (device.pinned(words.nbytes).view(torch.int32) for words in (self._inputs.words, written))
@@ -120,14 +125,25 @@ class Runner:
             return self.launch(step, replay)()
         while self.chores:
             self.chores.pop()()
+        if step.draft_passes and not step.token_ids:
+            return draft_while_sure(step, self._draft(step, Runner.run), self.shape.sequences)
         started_ns = perf_counter_ns()
         packed = self._direct.packer.pack(step)
-        drafts = self._draft(step, Runner.run)
+        if is_load := packed.sequences > LIGHT_SEQUENCES or packed.tokens > LIGHT_TOKENS:
+            self._loaded_until_ns = math.inf
+        drafts = [each.token_ids for each in self._draft(step, Runner.run)]
         self._compute(packed, replay)
-        result = self._direct.outputs.read(packed, step.number, perf_counter_ns() - started_ns)
-        result.drafts.extend(each.token_ids for each in drafts)
-        result.can_draft, result.draft_ns = self.drafter is not None, sum(each.forward_ns for each in drafts)
+        ended_ns = perf_counter_ns()
+        if is_load:
+            self._loaded_until_ns = ended_ns + LOAD_LASTS_NS
+        result = self._direct.outputs.read(packed, step.number, ended_ns - started_ns)
+        result.drafts.extend(drafts)
+        result.can_draft = self.drafter is not None
         return result
+
+    def is_under_load(self) -> bool:
+        """On a synchronous device. Any thread may ask."""
+        return perf_counter_ns() < self._loaded_until_ns
 
     def launch(self, step: Step, replay: bool = True) -> Callable[[], StepResult]:
         """Queue a step on a device that is not synchronous. The result must be asked for exactly once."""
@@ -135,7 +151,7 @@ class Runner:
         started_ns = perf_counter_ns()
         try:
             packed = staging.packer.pack(step)
-            drafts = self._draft(step, Runner.launch)
+            drafts = list(self._draft(step, Runner.launch))
         except MalformedStep:
             self._free.put(staging)
             raise
@@ -161,15 +177,15 @@ class Runner:
     def _stage(self, inputs: Tensor, outputs: Tensor) -> _Staging:
         return _Staging(inputs, Packer(self.shape, self.capacity, inputs), HostOutputs(self.shape, outputs))
 
-    def _draft(self, step: Step, start: Callable[["Runner", Step], Outcome]) -> list[Outcome]:
+    def _draft(self, step: Step, start: Callable[["Runner", Step], Outcome]) -> Iterator[Outcome]:
         """Starts the draft model's passes. Each one's samples stay on the device, for the placeholders after it."""
-        outcomes, count = [], self.shape.sequences
+        count = self.shape.sequences
         for index, each in enumerate(step.draft_passes, start=1):
             if self.drafter is None or index > self.shape.draft_passes:
                 raise MalformedStep(f"a step has at most {self.shape.draft_passes} passes of a draft model")
-            outcomes.append(start(self.drafter, each))
+            outcome = start(self.drafter, each)
             self._device.copy(self.drafter._last_sampled, self._known_tokens[index * count :][:count])
-        return outcomes
+            yield outcome
 
     def _compute(self, packed: Packed, replay: bool) -> None:
         programs = self._programs[packed.adapted]

@@ -1,6 +1,6 @@
 """A rank's part of a model: its input, decoder and head, first as declarations and then with their tensors."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 
 import torch
@@ -16,6 +16,7 @@ from lockstep.shard.model.parts import Projection
 from lockstep.shard.model.spec import ModelSpec
 from lockstep.shard.model.step import Extras, Step
 from lockstep.shard.model.weights import ModelWeights
+from lockstep.shard.weights.checkpoint import Checkpoint
 from lockstep.shard.weights.sources import MatrixSource, Source
 
 
@@ -82,6 +83,7 @@ class Model:
     ops: Ops
     gather: Gather | None = None
     lora: Lora | None = None
+    on_update: Callable[[Checkpoint], None] | None = None  # is given the open files of new weights, to close
 
     def __post_init__(self) -> None:
         self.config = self.blueprint.config

@@ -160,7 +160,8 @@ class Planner:
 
     def draft_shape(self, capacity: Capacity) -> StepShape:
         rows = min(LOGIT_ROWS[self.footprint.device_type], capacity.max_draft_tokens)
-        sizes = {"tokens": capacity.max_draft_tokens, "logit_rows": rows, "sampled_rows": rows, "adapter_slots": 0}
+        sampled = max(rows, capacity.max_step_sequences * self.self_drafts)  # only the copy's passes have masks
+        sizes = {"tokens": capacity.max_draft_tokens, "logit_rows": rows, "sampled_rows": sampled, "adapter_slots": 0}
         windowed = self.self_drafts and capacity.window_blocks > 0
         return replace(self.step_shape(capacity), windowed=windowed, recurrent=False, **sizes)  # type: ignore[arg-type]
 

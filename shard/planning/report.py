@@ -10,9 +10,10 @@ from lockstep.shard.units import show_bytes
 
 def render(planner: Planner, plan: MemoryPlan) -> str:
     capacity, memory = plan.capacity, planner.settings.memory
+    has_mtp_head = bool(planner.draft and planner.draft.extends_target)
     notes = {
         "weights": planner.config.formats.quantization or planner.config.dtype_name,
-        "draft model": "a 4-bit copy of the weights" * planner.self_drafts,
+        "draft model": "a 4-bit copy of the weights" if planner.self_drafts else "the MTP head" * has_mtp_head,
         KV_ROW: f"{plan.kv_tokens:,} tokens, {planner.kv_dtype_name}",
         WINDOW_ROW: f"{(capacity.window_blocks - 1) * BLOCK_TOKENS:,} tokens, in windows of {capacity.window:,}",
         STATE_ROW: f"{capacity.state_slots - 1:,} sequences or snapshots",

@@ -12,6 +12,7 @@ from urllib.parse import urlsplit
 
 import psutil
 
+from tests.golden.models import integers
 from tests.support.checkpoints import read_tensors, write_checkpoint, write_tensors
 from tests.support.families import MODELS, write_family
 from tests.support.server import wait_until
@@ -37,6 +38,24 @@ def write_small_model(folder, family="llama", seed=0):
     tensors["lm_head.weight"][100:106] *= 3
     tensors["lm_head.weight"][106:] *= 0.1
     write_tensors(folder, tensors)
+    return folder
+
+
+def add_mtp_head(folder):
+    """Random, but it passes on mostly the embedding, so some of its guesses are right."""
+    tensors = read_tensors(folder)
+    last = {
+        name.replace("model.layers.1.", "mtp.layers.0."): each.clone()
+        for name, each in tensors.items()
+        if ".layers.1." in name
+    }
+    norms = {
+        f"mtp.{name}.weight": tensors["model.norm.weight"].clone()
+        for name in ("norm", "pre_fc_norm_embedding", "pre_fc_norm_hidden")
+    }
+    write_tensors(
+        folder, tensors | last | norms | {"mtp.fc.weight": ((integers("fc", 96, 192) - 128) / 1024).bfloat16()}
+    )
     return folder
 
 
@@ -112,11 +131,20 @@ def wait_for_metric(server, name, value, **labels):
     wait_until(lambda: server.metric(name, **labels) == value, f"{name} to be {value}")
 
 
-def wait_for_the_copy(server):
-    """Until every rank has its 4-bit copy, and a draft of it has been kept."""
+def fingerprint(server):
+    return server.post("/v1/completions", {"prompt": [5], "max_tokens": 1}).json()["system_fingerprint"]
+
+
+def kept_drafts(server, source):
+    return server.metric("lockstep_draft_source_tokens_total", source=source)
+
+
+def wait_for_drafts(server, source="self", **options):
+    """Until one more of its drafts has been kept. The model's copy drafts only once every rank has it."""
+    before = kept_drafts(server, source)
 
     def has_drafted():
-        ask(server, random_ids(20, 0), 100, **SEEDED)
-        return server.metric("lockstep_draft_source_tokens_total", source="self")
+        ask(server, random_ids(20, 0), 100, **SEEDED | options)
+        return kept_drafts(server, source) > before
 
-    wait_until(has_drafted, "a draft from the model's copy")
+    wait_until(has_drafted, f"a draft from {source}")

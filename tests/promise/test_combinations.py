@@ -6,16 +6,20 @@ import pytest
 
 from tests.promise.answers import (
     SMALL_FLAGS,
+    add_mtp_head,
     ask,
     ask_all,
     ask_together,
+    fingerprint,
+    kept_drafts,
     random_ids,
-    wait_for_the_copy,
+    wait_for_drafts,
     write_small_model,
 )
 from tests.support.server import Server
 
-QUICK_SEEDS = (0, 1)
+SEEDS, QUICK_SEEDS = range(20), (0, 1)
+DRAFTERS = ("self", "mtp", "model", None, "off")  # seeds take them in turn
 SCHEMA = {"type": "object", "properties": {"items": {"type": "array", "items": {"enum": ["ab", "cd"]}, "minItems": 4}}}
 OPTIONS = {
     "repetition_penalty": 1.1,
@@ -49,12 +53,13 @@ def random_requests(rng):
     return requests
 
 
-def random_launch(rng):
+def random_launch(rng, drafter):
     """The family, the flags that decide the bits, those that must not, and whether prefixes are cached."""
-    family = rng.choice(["llama", "mistral", "qwen2", "qwen3", "mixtral", "qwen3_moe", "lfm2"])
+    families = ["llama", "mistral", "qwen2", "qwen3", "mixtral", "qwen3_moe", *["lfm2"] * (drafter in (None, "off"))]
+    family = "qwen3_5_text" if drafter == "mtp" else rng.choice(families)
     deciding = {"--quantize": [None, "fp8", "int8"], "--kv-cache-dtype": [None, "fp8_e4m3fn", "fp8_e5m2"]}
     neutral = {
-        "--speculate": [None, 1, 3, 6, 0],
+        "--speculate": [0] if drafter == "off" else [1, 3, 6] if drafter else [None, 1, 3, 6],
         "--num-shard": [1, 2, 3],
         "--threads": [1, 2],
         "--max-batch-prefill-tokens": [None, 5, 16, 47],
@@ -62,8 +67,6 @@ def random_launch(rng):
         "--max-batch-size": [None, None, 3],
     }
     deciding, neutral, caching = choose(rng, deciding), choose(rng, neutral), rng.choice([False, True, True])
-    if neutral.get("--speculate") and family != "lfm2":
-        neutral |= choose(rng, {"--draft-model": ["self", "self", None]})
     return family, deciding, neutral, caching
 
 
@@ -76,31 +79,42 @@ def expected_events(neutral, caching):
 
 
 def provoke(server):
-    """Three answers that repeat themselves and together outgrow either small pool; then one of them by itself."""
+    """Three answers that repeat themselves and together outgrow either small pool; then one of them by itself,
+    and one that a grammar forces.
+    """
     prompts, options = [random_ids(40, seed) for seed in range(3)], {"logit_bias": {"101": 100}}
-    return [*ask_together(server, prompts, 200, **options), ask(server, prompts[0], 40, **options)]
+    forced = {"type": "json_schema", "json_schema": {"schema": {"const": "the only answer"}}}
+    together = ask_together(server, prompts, 200, **options)
+    return [*together, ask(server, prompts[0], 40, **options), ask(server, prompts[1], 40, response_format=forced)]
 
 
 def test_the_quick_seeds_have_drafts_preemptions_and_cache_hits_at_once():
-    assert any(all(expected_events(*random_launch(random.Random(seed))[2:]).values()) for seed in QUICK_SEEDS)
-    assert any("--draft-model" in random_launch(random.Random(seed))[2] for seed in QUICK_SEEDS)
+    launches = (random_launch(random.Random(seed), DRAFTERS[seed]) for seed in QUICK_SEEDS)
+    assert any(all(expected_events(*launch[2:]).values()) for launch in launches)
 
 
 @pytest.mark.parametrize(
-    "seed", [seed if seed in QUICK_SEEDS else pytest.param(seed, marks=pytest.mark.soak) for seed in range(20)]
+    "seed", [seed if seed in QUICK_SEEDS else pytest.param(seed, marks=pytest.mark.soak) for seed in SEEDS]
 )
 def test_no_combination_changes_a_bit(tmp_path, seed):
-    rng = random.Random(seed)
-    family, deciding, neutral, caching = launch = random_launch(rng)
+    rng, drafter = random.Random(seed), DRAFTERS[seed % len(DRAFTERS)]
+    family, deciding, neutral, caching = launch = random_launch(rng, drafter)
     model = write_small_model(tmp_path, family, seed)
+    if drafter == "mtp":
+        add_mtp_head(model)
+    if drafts_by_passes := drafter not in (None, "off"):
+        neutral["--draft-model"] = model if drafter == "model" else drafter
     requests = random_requests(rng)
     with Server(model, *SMALL_FLAGS, *words(deciding), "--speculate", 0, env={"PREFIX_CACHING": 0}) as server:
         alone, provoked = ask_all(server, requests, clients=1), provoke(server)
+        identity = fingerprint(server)
     with Server(model, *SMALL_FLAGS, *words(deciding | neutral), env={"PREFIX_CACHING": int(caching)}) as server:
-        if "--draft-model" in neutral:
-            wait_for_the_copy(server)
+        assert fingerprint(server) == identity, launch
+        if drafts_by_passes:
+            wait_for_drafts(server, drafter, temperature=20)  # where the noise decides, even a random head is right
         for clients in (16, 2):  # a crowd, then few enough for drafts
             assert ask_all(server, requests, clients) == alone, launch
         assert provoke(server) == provoked, launch
         expected = expected_events(neutral, caching)
         assert {name: server.metric(name) > 0 for name in expected} == expected, launch
+        assert [kept_drafts(server, source) > 0 for source in ("ngrams", "grammar")] == [drafter != "off"] * 2, launch

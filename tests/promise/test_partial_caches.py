@@ -9,33 +9,23 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.golden.models import integers
-from tests.promise.answers import SEEDED, SMALL_FLAGS, ask, ask_all, random_ids, wait_for_the_copy
-from tests.support.checkpoints import read_tensors, write_tensors
-from tests.support.families import FULL, SLIDING, write_family
+from tests.promise.answers import SEEDED, SMALL_FLAGS, add_mtp_head, ask, ask_all, random_ids, wait_for_drafts
+from tests.support.checkpoints import read_tensors
+from tests.support.families import FULL, LINEAR, SLIDING, write_family
 from tests.support.server import LAUNCHER, Server, wait_until
 
 STEM = random_ids(300, 0)
-REQUESTS = [(STEM[: 37 * seed + 20] + random_ids(seed, seed), 70, {**SEEDED, "seed": seed}) for seed in range(8)]
+# At the higher temperature the shared noise decides, so even a random drafter is right often enough to go on.
+REQUESTS = [
+    (
+        STEM[: 37 * seed + 20] + random_ids(seed, seed),
+        70,
+        {**SEEDED, "seed": seed, "temperature": 0.9 if seed % 2 else 20},
+    )
+    for seed in range(8)
+]
 REPEATING = (STEM[:30], 60, {"logit_bias": {"101": 100}})
 DRAFTED, KEPT = "lockstep_draft_tokens_total", "lockstep_accepted_draft_tokens_total"
-
-
-def add_mtp_head(folder):
-    """Random, but it passes on mostly the embedding, so some of its guesses are right."""
-    tensors = read_tensors(folder)
-    last = {
-        name.replace("model.layers.1.", "mtp.layers.0."): each.clone()
-        for name, each in tensors.items()
-        if ".layers.1." in name
-    }
-    norms = {
-        f"mtp.{name}.weight": tensors["model.norm.weight"].clone()
-        for name in ("norm", "pre_fc_norm_embedding", "pre_fc_norm_hidden")
-    }
-    write_tensors(
-        folder, tensors | last | norms | {"mtp.fc.weight": ((integers("fc", 96, 192) - 128) / 1024).bfloat16()}
-    )
 
 
 @pytest.fixture(scope="module", params=["qwen3_5_text", "gemma3_text", "lfm2"])
@@ -85,6 +75,18 @@ def test_a_draft_model_or_an_mtp_head_changes_no_bit_and_a_second_turn_is_cached
         assert ask(server, history + random_ids(20, 1), 1).cached_tokens >= len(history) - 256
 
 
+def test_an_mtp_head_drafts_by_default_if_the_checkpoint_has_its_tensors(tmp_path):
+    layers = {"num_hidden_layers": 6, "layer_types": [LINEAR, FULL] * 3}  # so that the head is a small part
+    model = write_family(tmp_path, "qwen3_5_text", max_position_embeddings=2048, **layers)
+    with Server(model, *SMALL_FLAGS) as server:
+        assert "the MTP head" not in server.log()
+        alone = ask_all(server, REQUESTS[:3], 1)
+    with Server(add_mtp_head(model), *SMALL_FLAGS) as server:
+        assert "the MTP head" in server.log()
+        wait_for_drafts(server, "mtp", temperature=20)
+        assert ask_all(server, REQUESTS[:3], 1) == alone
+
+
 def test_the_models_own_copy_drafts_through_windows_and_is_refused_with_recurrent_layers(model, alone):
     server = Server(model, *SMALL_FLAGS, "--speculate", 4, "--draft-model", "self")
     if "gemma" not in (model / "config.json").read_text():
@@ -92,7 +94,7 @@ def test_the_models_own_copy_drafts_through_windows_and_is_refused_with_recurren
         return
     with server:
         assert "windowed KV" in server.log()
-        wait_for_the_copy(server)
+        wait_for_drafts(server)
         for clients in (1, 3):
             assert ask_all(server, REQUESTS, clients) == alone[:-1]
 

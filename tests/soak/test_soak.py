@@ -7,6 +7,7 @@ request and fault has been seen.
 
 import gc
 import os
+import shutil
 import tempfile
 import threading
 import time
@@ -20,8 +21,11 @@ from random import Random
 import psutil
 import pytest
 
+from tests.promise.answers import add_mtp_head, fingerprint, kept_drafts, wait_for_drafts
 from tests.soak import swaps, traffic
 from tests.support.adapters import write_adapter
+from tests.support.checkpoints import SMOLLM_VOCAB_SIZE
+from tests.support.families import write_family
 from tests.support.server import Server, is_running, wait_until
 
 CLIENTS = 8
@@ -247,23 +251,40 @@ def settle(server, run_root, before):
         time.sleep(0.2)
 
 
-@pytest.fixture(scope="module")
-def launch(tiny_model, tmp_path_factory):
-    """The model and the flags."""
-    folder = tmp_path_factory.mktemp("adapters")
+@pytest.fixture
+def drafter():
+    return "self"
+
+
+@pytest.fixture
+def launch(tiny_model, tmp_path_factory, drafter):
+    """The model and the flags, but for the drafter's."""
+    folder, model = tmp_path_factory.mktemp("adapters"), tiny_model
+    if drafter == "mtp":
+        sizes = {"vocab_size": SMOLLM_VOCAB_SIZE, "max_position_embeddings": 2048}
+        model = add_mtp_head(write_family(tmp_path_factory.mktemp("mtp"), "qwen3_5_text", **sizes))
+        for file in tiny_model.glob("tokenizer*"):
+            shutil.copyfile(file, model / file.name)
     for name in traffic.ADAPTERS:
-        write_adapter(folder / name, tiny_model)
+        write_adapter(folder / name, model)
     listed = ",".join(f"{name}={folder / name}" for name in traffic.ADAPTERS)
-    return tiny_model, *FLAGS, "--update-dir", folder, "--lora-adapters", listed
+    return model, *FLAGS, "--update-dir", folder, "--lora-adapters", listed
 
 
-def soak(launch, seconds, num_cases):
+def soak(launch, drafter, seconds, num_cases):
     random = Random(2024)
+    cases = traffic.catalogue(random, num_cases)
+    with Server(*launch, "--num-replicas", 1, "--num-shard", 1, "--speculate", 0) as server:
+        plain, identity = Soak(server, cases), fingerprint(server)
+    drafting = ("--draft-model", launch[0] if drafter == "model" else drafter)
     with (
         tempfile.TemporaryDirectory(dir="/tmp") as run_root,  # short, for the sockets under it
-        Server(*launch, "--shard-uds-path", f"{run_root}/run") as server,
+        Server(*launch, *drafting, "--shard-uds-path", f"{run_root}/run") as server,
     ):
-        run = Soak(server, traffic.catalogue(random, num_cases))
+        wait_for_drafts(server, drafter)
+        drafts_before = kept_drafts(server, drafter)
+        run = Soak(server, cases)
+        assert run.expected == plain.expected and fingerprint(server) == identity
         run.run("warm-up", run.wait_for_every_outcome)
         before = wait_until(lambda: at_rest(server, run_root), "rest after the warm-up")
         run.counts.clear()
@@ -277,7 +298,8 @@ def soak(launch, seconds, num_cases):
         assert "The template helper" in server.log() and "The grammar helper" in server.log()
         _, found, traceback = server.log().partition("Traceback")
         assert not found, traceback[:3000]
-        assert server.metric("lockstep_accepted_draft_tokens_total") > 0
+        assert kept_drafts(server, drafter) > drafts_before
+        assert kept_drafts(server, "ngrams") and kept_drafts(server, "grammar")
         assert server.metric("lockstep_preemptions_total") > 0
         assert server.metric("lockstep_cached_prompt_tokens_total") > 0
         assert server.metric("lockstep_http_responses_total", status=500) == 0
@@ -303,14 +325,17 @@ def report(run, elapsed_s, before, after):
 
 
 @pytest.mark.timeout(1800)
-def test_for_a_minute(launch):
-    soak(launch, seconds=45, num_cases=45)
+@pytest.mark.parametrize(
+    "drafter", ["self", *(pytest.param(each, marks=pytest.mark.soak) for each in ("mtp", "model"))]
+)
+def test_for_a_minute(launch, drafter):
+    soak(launch, drafter, seconds=45, num_cases=45)
 
 
 @pytest.mark.soak
 @pytest.mark.timeout(0)
-def test_at_length(launch):
-    soak(launch, seconds=float(os.environ.get("SOAK_SECONDS", 480)), num_cases=180)
+def test_at_length(launch, drafter):
+    soak(launch, drafter, seconds=float(os.environ.get("SOAK_SECONDS", 480)), num_cases=180)
 
 
 @pytest.mark.soak

@@ -93,6 +93,8 @@ class PagedModel:
     def run(self, step):
         assert step.number == self.steps
         self.steps += 1
+        if not step.token_ids:
+            return self._draft_apart(step)
         known = dict(enumerate(self._samples))
         drafts = [self._draft(each, known, number) for number, each in enumerate(step.draft_passes, start=1)]
         tokens = [known[-1 - token] if token < 0 else token for token in ints(step.token_ids)]
@@ -141,6 +143,21 @@ class PagedModel:
             top_ids=array("i", [-1 if rank else token for token, _ in rows for rank in range(width)]).tobytes(),
             top_logprobs=array("f", [logprob for _, logprob in rows for _ in range(width)]).tobytes(),
         )
+
+    def _draft_apart(self, step):
+        """A copy that spoils the model's own KV where it writes, and stops after a draft of the last token id."""
+        known, result, self._samples = {}, shard_pb2.StepResult(number=step.number), []
+        slots = [(block, place) for block in set(ints(step.draft_passes[0].blocks)) for place in range(BLOCK_TOKENS)]
+        self.draft_kv = {(block, place): self.kv[block][place] for block, place in slots}
+        for number, each in enumerate(step.draft_passes, start=1):
+            result.drafts.append(drafts := self._draft(each, known, number))
+            result.draft_chances.append(array("f", [0.75] * len(ints(drafts))).tobytes())
+            if ints(drafts)[0] == VOCAB_SIZE - 1:
+                break
+        for (block, place), kv in self.draft_kv.items():
+            if self.kv[block][place] != kv:
+                self.kv[block][place] = UNWRITTEN
+        return result
 
     def _draft(self, step, known, number):
         """A draft model that is right unless it lacks some of its KV, or one time in four."""

@@ -15,8 +15,9 @@ from lockstep.router.scheduling.groups import StateGroup, WindowGroup
 from lockstep.router.scheduling.ngrams import Ngrams
 from lockstep.router.scheduling.pool import ROOT, BlockPool
 from lockstep.router.scheduling.scheduler import Policy, Scheduler
+from lockstep.router.scheduling.self_draft import SelfDraft
 from lockstep.router.scheduling.sequence import Sequence
-from lockstep.router.scheduling.speculator import Speculator
+from lockstep.router.scheduling.speculator import Report, Speculator
 from tests.router.engine.doubles import PagedModel, ints, kv_of, lone_answer, lone_scores, masks_after
 
 UNBOUNDED = PromptBudget(alone=2**30, beside_streams=2**30, most=2**30)
@@ -39,14 +40,16 @@ class Client:
 class Simulation:
     def __init__(self, blocks=64, budget=UNBOUNDED, window=None, window_blocks=0, slots=0, draft_tokens=0, **policy):
         caching, speculate = policy.pop("prefix_caching", True), policy.pop("speculate", 0)
+        copy = policy.pop("copy", False)
         self.policy = Policy(**{"max_step_tokens": 64, "max_sequences": 16, **policy})
         self.pool = BlockPool(blocks + 1)
         self.window_pool, self.state_pool = BlockPool(window_blocks + 1), BlockPool(slots + 1)
         self.windows, self.states = WindowGroup(self.window_pool, window), StateGroup(self.state_pool, caching)
         cache = Cache(self.pool, [self.windows] * bool(window) + [self.states] * bool(slots), caching)
         self.ngrams = Ngrams()
-        self.draft_model = DraftModel(self.pool, 0.05, 16, draft_tokens, self.policy.max_sequences)
-        sources = [self.ngrams] * bool(speculate) + [self.draft_model] * bool(draft_tokens)
+        self.draft_model = DraftModel("model", self.pool, 0.05, 16, draft_tokens, self.policy.max_sequences)
+        self.copy = SelfDraft(16, self.policy.max_sequences)
+        sources = [self.ngrams] * bool(speculate) + [self.draft_model] * bool(draft_tokens) + [self.copy] * copy
         self.speculator = Speculator(cache, sources, speculate)
         self.scheduler = Scheduler(cache, self.policy, self.speculator)
         self.model = PagedModel(blocks + 1, window, recurrent=slots > 0, stride=self.policy.max_sequences)
@@ -107,6 +110,9 @@ class Simulation:
                 assert len(chunk.sequence.blocks) == blocks_for(chunk.start + chunk.length)
                 assert chunk.start + chunk.length < chunk.sequence.max_length, "a row past the last token"
                 written.update(chunk.sequence.blocks[chunk.start // BLOCK_TOKENS :])
+            for chunk in [chunk for each in step.draft_passes for chunk in each.chunks if not step.chunks]:
+                named.update(chunk.sequence.blocks)
+                written.add(chunk.sequence.blocks[chunk.start // BLOCK_TOKENS])
             self.in_flight.append((step, shard_pb2.Step.FromString(encode_step(step)), named, written))
             self.steps.append(step)
         self.check_books()
@@ -116,12 +122,13 @@ class Simulation:
         planned, message, _, _ = self.in_flight.popleft()
         rows = ResultRows(self.model.run(message))
         assert len(rows.token_ids) == planned.result_rows
+        self.copy.observe(planned, Report(True, 0.1 * len(rows.chances) or 1, rows.chances))
         assert self.scheduler.commit(rows.token_ids, rows.drafts, rows.take) is planned
         pairs = list(zip(rows.token_ids, rows.logprobs, strict=True))
         for chunk in planned.chunks:
             client, scored = self.clients[chunk.sequence], len(chunk.scored)
             if not chunk.sequence.released:
-                recalled, chunk.sequence.recalled = list(chain(*chunk.sequence.recalled)), []
+                recalled = list(chain(*chunk.recalled))
                 client.scores += [row[1] for row in recalled + pairs[:scored]]
                 self.recalled_rows += len(recalled)
                 client.answer = (client.answer + pairs[scored : scored + chunk.kept])[: client.count]
@@ -143,7 +150,8 @@ class Simulation:
             self.turn()
         assert all(pool.available == pool.total for pool in (self.pool, self.window_pool, self.state_pool))
         assert not (self.windows.held or self.states.held), "a group still has a sequence that ended"
-        assert not (self.speculator.proposals or self.ngrams.states or self.draft_model.states)
+        assert not (self.speculator.proposals or self.ngrams.states or self.draft_model.states or self.copy.states)
+        assert not (self.scheduler._cache.scores._recalled or self.scheduler._cache.scores._computed)
         self.check_cache()
         for client in self.clients.values():
             count = len(client.answer) if client.cancelled else client.count

@@ -15,10 +15,11 @@ def tokens(count, seed=0):
 
 
 @pytest.mark.parametrize("seed", range(30))
-def test_any_traffic_gets_its_lone_answers(seed):
+@pytest.mark.parametrize("drafting", [DRAFTING, {**DRAFTING, "draft_tokens": 0, "copy": True}], ids=["model", "copy"])
+def test_any_traffic_gets_its_lone_answers(seed, drafting):
     rng, stem = random.Random(seed), tokens(80)
-    groups = rng.choice([{}, {"window": 20, "window_blocks": 20}, {"slots": 12}])
-    simulation = Simulation(blocks=rng.choice([12, 60]), **DRAFTING, **groups)
+    groups = rng.choice([{}, {"window": 20, "window_blocks": 20}, {} if "copy" in drafting else {"slots": 12}])
+    simulation = Simulation(blocks=rng.choice([12, 60]), **drafting, **groups)
     for number in range(12):
         prompt = stem[: rng.randint(1, 80)] + tokens(rng.randint(0, 9), number)
         client = simulation.add(prompt, rng.randint(1, 60), slack=rng.choice([0, 9]), constrained=rng.random() < 0.2)

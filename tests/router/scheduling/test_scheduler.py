@@ -134,7 +134,7 @@ def test_a_blocks_last_logprob_is_not_reused_for_another_next_token():
 
 def test_cached_logprobs_stay_within_their_bytes():
     simulation = Simulation()
-    simulation.scheduler._cache._scores = scores = Scores(max_bytes=1000)
+    simulation.scheduler._cache.scores = scores = Scores(max_bytes=1000)
     for _ in range(2):
         simulation.add(tokens(200), 0, scored=True)
         simulation.finish()

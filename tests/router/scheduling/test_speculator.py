@@ -9,6 +9,8 @@ TEXT = PROMPT + [token for token, _ in lone_answer(PROMPT, 41, seed=0)]
 class Scripted(DraftSource):
     """Knows the answer, and is off by `error` in every draft."""
 
+    name = "scripted"
+
     def __init__(self, rate, error):
         self.rate, self.error, self.kept, self.states = rate, error, [], {}
 
