@@ -1,4 +1,4 @@
-"""What drafts and cached logprobs gain, and what adapters cost: `python -m benchmarks.features`.
+"""What drafts and cached logprobs gain: `python -m benchmarks.features`.
 
 Both sides of a comparison stay up and take turns, so that a shared machine's drift falls on them alike.
 """
@@ -6,22 +6,18 @@ Both sides of a comparison stay up and take turns, so that a shared machine's dr
 import random
 import statistics
 import sys
-import tempfile
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any
 
-import peft
-import transformers
 import typer
 
 from benchmarks.launch import DEFAULT_MODEL, Launch
 from lockstep.launcher.clients.words import random_text
 from lockstep.launcher.tools.workloads import WORKLOADS
 
-ADAPTERS = 16
 ANSWER_TOKENS = 96
 KEYS = [
     "mentions_a_country_or_city",
@@ -82,11 +78,10 @@ def score(launch: Launch, choices: int, turn: int) -> None:
     launch.call("/v1/completions", {"prompt": prompts, "max_tokens": 0, "echo": True, "logprobs": 1})
 
 
-def batch(launch: Launch, models: Sequence[str], turn: int) -> list[Any]:
+def batch(launch: Launch, turn: int) -> list[Any]:
     workload = WORKLOADS["batch"]
-    bodies = [body | {"model": models[index % len(models)]} for index, body in enumerate(workload.bodies(turn))]
     with ThreadPoolExecutor(workload.concurrency) as pool:
-        return [reply["choices"] for reply in pool.map(partial(launch.call, "/v1/completions"), bodies)]
+        return [reply["choices"] for reply in pool.map(partial(launch.call, "/v1/completions"), workload.bodies(turn))]
 
 
 @app.command()
@@ -100,7 +95,7 @@ def drafts(model_id: str = DEFAULT_MODEL, draft_model: str = "", speculate: int 
             sides = partial(ask, plain, heat), partial(ask, drafting, heat)
             compare(f"questions at temperature {heat}", *sides, len(QUESTIONS), same=True)
         if rounds:
-            compare("batch", partial(batch, plain, ["tgi"]), partial(batch, drafting, ["tgi"]), rounds, same=True)
+            compare("batch", partial(batch, plain), partial(batch, drafting), rounds, same=True)
             compare(
                 "tokens of JSON, against free text", partial(ask, plain, 0), partial(fill, drafting), rounds, same=False
             )
@@ -112,23 +107,6 @@ def scoring(model_id: str = DEFAULT_MODEL, rounds: int = 5) -> None:
     with Launch(model_id) as launch:
         launch.wait_for_drafter()
         compare("scoring four choices", partial(score, launch, 1), partial(score, launch, 4), rounds, same=False)
-
-
-@app.command()
-def adapters(model_id: str = DEFAULT_MODEL, rounds: int = 3) -> None:
-    """Rank 16 on every projection, with each of the 16 running requests on an adapter of its own."""
-    base = transformers.AutoModelForCausalLM.from_pretrained(model_id)
-    model = peft.get_peft_model(base, peft.LoraConfig(r=16, target_modules="all-linear"))
-    names = [f"adapter-{index}" for index in range(ADAPTERS)]
-    with tempfile.TemporaryDirectory() as folder:
-        for name in names:
-            for key, parameter in model.named_parameters():
-                if "lora_B" in key:
-                    parameter.data.normal_(std=0.01)
-            model.save_pretrained(f"{folder}/{name}", save_embedding_layers=False)
-        flags = ["--lora-adapters", ",".join(f"{name}={folder}/{name}" for name in names)]
-        with Launch(model_id) as plain, Launch(model_id, *flags) as adapted:
-            compare("batch", partial(batch, plain, ["tgi"]), partial(batch, adapted, names), rounds, same=False)
 
 
 if __name__ == "__main__":

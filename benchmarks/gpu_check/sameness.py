@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterator
 from contextlib import ExitStack
 
-from benchmarks.gpu_check.checkpoints import adapter, checkpoint
+from benchmarks.checkpoints import write_adapter
 from benchmarks.gpu_check.scale import Finding, Setup
 from benchmarks.gpu_check.server import Body, Server, random_prompt
 
@@ -26,15 +26,16 @@ def check_recurrent_layers(setup: Setup) -> Iterator[Finding]:
 
 def check_adapters_on_4_bits(setup: Setup) -> Iterator[Finding]:
     """Most requests have an adapter, and the model is its own draft model."""
-    flags = ("--quantize", "int4", "--lora-adapters", f"a={adapter(setup)}")
-    yield from _compare_features(setup, "dense", *flags, drafting=("--draft-model", checkpoint(setup, "dense")))
+    adapter = write_adapter(setup.folder / "adapter", setup.scale.dense)
+    flags = ("--quantize", "int4", "--lora-adapters", f"a={adapter}")
+    yield from _compare_features(setup, "dense", *flags, drafting=("--draft-model", setup.checkpoint("dense")))
 
 
 def check_several_gpus(setup: Setup) -> Iterator[Finding]:
     if setup.gpus < 2:
         yield Finding("not run: NCCL ranks, replicas and simultaneous launches need two GPUs")
         return
-    model, requests, limits = checkpoint(setup, "dense"), _requests(setup), _limits(setup)
+    model, requests, limits = setup.checkpoint("dense"), _requests(setup), _limits(setup)
     with ExitStack() as stack:
         visible = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(setup.gpus)))).split(",")
         envs = [{**PLAIN_ENV, "CUDA_VISIBLE_DEVICES": card} for card in visible[: setup.gpus]]
@@ -53,7 +54,7 @@ def check_several_gpus(setup: Setup) -> Iterator[Finding]:
 
 def _compare_features(setup: Setup, name: str, *flags: str, drafting: tuple[object, ...] = ()) -> Iterator[Finding]:
     """Both launches share one GPU and one cold compile cache."""
-    model, requests, shared = checkpoint(setup, name), _requests(setup), [*_limits(setup), *flags]
+    model, requests, shared = setup.checkpoint(name), _requests(setup), [*_limits(setup), *flags]
     for index, request in enumerate(requests):
         request["model"] = "a" if index % 3 and "--lora-adapters" in flags else "tgi"
     chunk = setup.scale.prompt_tokens // 4 + 1

@@ -4,7 +4,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from benchmarks.gpu_check.shapes import LLAMA_8B, MIXTRAL, QWEN3_5
+from benchmarks.checkpoints import write_checkpoint
+from benchmarks.shapes import LLAMA_8B, MIXTRAL, QWEN3_5
 
 
 @dataclass(frozen=True)
@@ -76,6 +77,10 @@ class Setup:
     @property
     def on_gpu(self) -> bool:
         return self.device == "cuda"
+
+    def checkpoint(self, name: str) -> Path:
+        """One of the scale's models."""
+        return write_checkpoint(self.folder / name, getattr(self.scale, name), self.device)
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from multiprocessing import get_context
 
 import torch
 
-from benchmarks.gpu_check.checkpoints import checkpoint, streamed_bytes
+from benchmarks.checkpoints import streamed_bytes
 from benchmarks.gpu_check.matmuls import measure_bandwidth
 from benchmarks.gpu_check.sameness import LATE_COMPILE, compare
 from benchmarks.gpu_check.scale import Finding, Setup
@@ -19,7 +19,7 @@ UNITS = {"MiB": 2**20, "GiB": 2**30}
 
 
 def check_memory(setup: Setup) -> Iterator[Finding]:
-    scale, model = setup.scale, checkpoint(setup, "large")
+    scale, model = setup.scale, setup.checkpoint("large")
     worst = {"max_tokens": 8, "echo": True, "logprobs": 5, "temperature": 1, "top_p": 0.9, "frequency_penalty": 0.1}
     requests = [{**worst, "prompt": random_prompt(seed, scale.longest_prompt)} for seed in range(scale.batch)]
     flags, watch = ("--max-total-tokens", scale.longest_prompt + 8), _MemoryWatch(setup)
@@ -32,7 +32,7 @@ def check_memory(setup: Setup) -> Iterator[Finding]:
 
 def check_defaults(setup: Setup) -> Iterator[Finding]:
     """As users launch it, under as many sampled requests as it admits. Some share a prefix, and all are long."""
-    scale, model, watch = setup.scale, checkpoint(setup, "large"), _MemoryWatch(setup)
+    scale, model, watch = setup.scale, setup.checkpoint("large"), _MemoryWatch(setup)
     common, shared = {"max_tokens": scale.new_tokens, "logprobs": 1}, random_prompt(-1, scale.longest_prompt)
     prompts = [shared * (seed % 2) + random_prompt(seed + 2, scale.prompt_tokens + seed) for seed in range(scale.crowd)]
     requests = [
@@ -52,7 +52,7 @@ def check_defaults(setup: Setup) -> Iterator[Finding]:
 
 
 def check_speed(setup: Setup) -> Iterator[Finding]:
-    scale, model = setup.scale, checkpoint(setup, "large")
+    scale, model = setup.scale, setup.checkpoint("large")
     with ProcessPoolExecutor(1, get_context("spawn")) as pool:  # which gives its memory back
         bandwidth = pool.submit(measure_bandwidth, setup).result()
     yield Finding(f"memory bandwidth: {bandwidth / 1e9:.0f} GB/s")

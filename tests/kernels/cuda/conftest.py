@@ -2,7 +2,7 @@ from importlib.metadata import version
 
 import pytest
 
-from benchmarks.gpu_check.shapes import LLAMA_8B, LLAMA_70B, MIXTRAL, QWEN3_5
+from benchmarks.shapes import LLAMA_8B, LLAMA_70B, MIXTRAL, QWEN3_5
 from tests.support.workers import worker
 
 BLOCK_SCALES = {"quant_method": "fp8", "weight_block_size": [128, 128]}

@@ -4,7 +4,7 @@ from importlib.metadata import version
 
 import pytest
 
-from benchmarks.gpu_check.shapes import LLAMA_8B
+from benchmarks.shapes import LLAMA_8B
 from tests.support.workers import worker
 
 pytestmark = pytest.mark.triton

@@ -25,6 +25,14 @@ LLAMA_70B = {
     "num_hidden_layers": 80,
     "num_attention_heads": 64,
 }
+SMOLLM2_360M = {
+    **LLAMA_8B,
+    "vocab_size": 49152,
+    "hidden_size": 960,
+    "intermediate_size": 2560,
+    "num_attention_heads": 15,
+    "num_key_value_heads": 5,
+}
 QWEN3_5 = {
     **_COMMON,
     "model_type": "qwen3_5_text",

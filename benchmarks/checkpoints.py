@@ -9,18 +9,15 @@ import torch
 from safetensors.torch import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from benchmarks.gpu_check.scale import Setup
-
 Shapes = dict[str, tuple[int, ...]]
 
 
-def checkpoint(setup: Setup, name: str) -> Path:
-    """`name` is one of the scale's models. An earlier check may have written it."""
-    folder, config = setup.folder / name, getattr(setup.scale, name)
+def write_checkpoint(folder: Path, config: dict[str, Any], device: str = "cpu") -> Path:
+    """Unless the folder has it already."""
     if (folder / "config.json").exists():
         return folder
     folder.mkdir(exist_ok=True)
-    generator = torch.Generator(setup.device).manual_seed(0)
+    generator = torch.Generator(device).manual_seed(0)
     homes: dict[str, str] = {}
     for index, shapes in enumerate(_files(config)):
         file = f"model-{index:05}.safetensors"
@@ -32,15 +29,15 @@ def checkpoint(setup: Setup, name: str) -> Path:
     return folder
 
 
-def adapter(setup: Setup) -> Path:
-    """For the dense model's attention and MLP."""
-    folder, tensors, generator = setup.folder / "adapter", {}, torch.Generator(setup.device).manual_seed(1)
+def write_adapter(folder: Path, config: dict[str, Any], rank: int = 8) -> Path:
+    """For a dense model's attention and MLP."""
+    tensors, generator = {}, torch.Generator().manual_seed(1)
     folder.mkdir(exist_ok=True)
-    for name, shape in (item for file in _files(setup.scale.dense) for item in file.items() if "_proj" in item[0]):
-        for half, size in (("A", (8, shape[1])), ("B", (shape[0], 8))):
+    for name, shape in (item for file in _files(config) for item in file.items() if "_proj" in item[0]):
+        for half, size in (("A", (rank, shape[1])), ("B", (shape[0], rank))):
             tensors[f"base_model.model.{name.removesuffix('weight')}lora_{half}.weight"] = _random(size, generator)
     save_file(tensors, folder / "adapter_model.safetensors")
-    (folder / "adapter_config.json").write_text(json.dumps({"r": 8, "lora_alpha": 2}))
+    (folder / "adapter_config.json").write_text(json.dumps({"r": rank, "lora_alpha": 2}))
     return folder
 
 
