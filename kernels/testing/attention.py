@@ -2,11 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import cycle
 
 import torch
 from torch import Tensor
 
-from lockstep.kernels.layouts import Heads, Scoring
+from lockstep.kernels.layouts import BLOCK_TOKENS, Heads, Scoring
 from lockstep.kernels.testing.pages import Pages, Run
 from lockstep.kernels.testing.rig import Mismatch, Results, Rig, require_same_bits
 
@@ -174,6 +175,24 @@ def by_chunks(rig: Rig, layer: AttentionShape, context: int, tail: int) -> Resul
         beside = scene.step([neighbour, Run(0, first, context)], padding=1)
         require_same_bits("a neighbour in the batch", beside[-tail:], whole)
     return {"attended": whole}
+
+
+def shared_prefixes(rig: Rig, layer: AttentionShape) -> Results:
+    """Sequences that start with the same blocks give together the bits that each gives alone."""
+    # Each has so many tokens in common with the first. The third has none.
+    common, ends = (0, 512, 0, 528, 256, 272, 512, 240, 512), (540, 530, 300, 531, 520, 275, 514, 258, 513)
+    runs = [Run(index, end - count, end) for index, (end, count) in enumerate(zip(ends, cycle((1, 2, 1, 3))))]
+    scene = Scene(rig, layer, ends)
+    for table, tokens in zip(scene.pages.tables, common, strict=True):
+        table[: tokens // BLOCK_TOKENS] = scene.pages.tables[0, : tokens // BLOCK_TOKENS]
+    # One other block amid those that are shared.
+    scene.pages.tables[6, 20] = scene.pages.tables[2, 0]
+    for run, tokens in zip(runs, common, strict=True):
+        if tokens < run.start:
+            scene.store([Run(run.sequence, tokens, run.start)])
+    alone = torch.cat([scene.step([run]) for run in runs])
+    require_same_bits("sharing a prefix", scene.step(runs, padding=1), alone)
+    return {"attended": alone}
 
 
 def by_heads(rig: Rig, layer: AttentionShape, start: int, stop: int) -> Results:

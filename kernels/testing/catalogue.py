@@ -138,8 +138,10 @@ def _attention_cases(half: torch.dtype) -> list[Case]:
     )
     plain, windows = by_type[0], [AttentionShape(GROUPED, half, window) for window in (1, 21, 530)]
     uneven = AttentionShape(Heads(query=4, kv=2, dim=22, group=3, offset=1), half)
+    cpu_only = [accuracy(attention.equalized, uneven)]
+    cpu_only += [standalone(attention.shared_prefixes, layer) for layer in (plain, replace(unrotated, window=270))]
     return [
-        *[accuracy(attention.equalized, uneven)] * (half == torch.int16),
+        *cpu_only * (half == torch.int16),
         *(accuracy(attention.mixed_step, layer, 1100) for layer in (plain, windows[2])),
         *(accuracy(attention.mixed_step, layer, 150) for layer in (*by_type[1:], *odd_shapes, *windows[:2])),
         *(accuracy(attention.extreme_values, layer) for layer in by_type),

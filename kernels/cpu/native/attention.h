@@ -1,6 +1,10 @@
 // Paged attention: how a step's rows and splits are dealt out. A row's splits are always folded in order, so its bits
 // are the same whether one task walks through them or many compute them apart.
 #pragma once
+#include <numeric>
+#include <ranges>
+#include <span>
+
 #include "attention_split.h"
 
 class Attention {
@@ -20,14 +24,9 @@ class Attention {
     for (Array<float> each : {scoring_.slopes, scoring_.sinks}) {
       require(!each.data || each.size == heads_.query, "the slopes and the sinks need a value for each head");
     }
-    bundles_ = context.take<Bundle>(batch_.num_tokens);
-    Index step = std::max<Index>(kTaskRows / heads_.group, 1), longest = 0;
-    for (Index s = 0; s < batch_.num_sequences; s++) {
-      for (Index first = batch_.query_starts[s], end = batch_.query_starts[s + 1]; first < end; first += step) {
-        bundles_[num_bundles_++] = {int32_t(first), int32_t(std::min(first + step, end))};
-      }
-      longest = std::max<Index>(longest, batch_.positions[batch_.query_starts[s + 1] - 1] + 1);
-    }
+    make_bundles(context);
+    Index longest = 0;
+    for (Index s = 0; s < batch_.num_sequences; s++) longest = std::max(longest, length(s));
     // Few, long sequences would leave threads idle, so their splits become tasks of their own.
     Index splits = ceil_div(longest, kSplitTokens), floats = num_rows() * splits * Partial::floats(heads_.dim);
     if (splits > 1 && context.threads > 1 && num_tasks() < 8 * context.threads && context.has_room<float>(floats)) {
@@ -46,23 +45,20 @@ class Attention {
       alignas(64) float states[kTaskRows * (sizeof(Partial) / sizeof(float) + kMaxHeadDim)];
       Query queries[kTaskRows];
       Index out_rows[kTaskRows];
-      Index count = std::min(kTaskRows, rows - first), dim = heads_.dim;
+      Index count = std::min(kTaskRows, rows - first), dim = heads_.dim, begin = 1L << 31, end = 0;
       for (Index i = 0; i < count; i++) {
-        Index token = bundle.first + (first + i) / width, query = heads_.first_query(head) + (first + i) % width;
-        Index end = batch_.positions[token] + 1;
+        Index token = tokens_[bundle.first + (first + i) / width];
+        Index query = heads_.first_query(head) + (first + i) % width, stop = batch_.positions[token] + 1;
         Partial* state = partials_ ? partial(token * heads_.query + query, task % parts_)
                                    : reinterpret_cast<Partial*>(states + i * Partial::floats(dim));
         state->clear(dim);
         float slope = scoring_.slopes.data ? scoring_.slopes[query] : 0;
-        queries[i] = {q_[token] + query * dim, std::max<Index>(end - window_, 0), end, slope, state};
+        queries[i] = {q_[token] + query * dim, table_of(token), std::max<Index>(stop - window_, 0), stop, slope, state};
         out_rows[i] = token * heads_.query + query;
+        begin = std::min(begin, queries[i].begin / kSplitTokens), end = std::max(end, ceil_div(stop, kSplitTokens));
       }
-      Index begin = queries[0].begin / kSplitTokens, end = ceil_div(queries[count - 1].end, kSplitTokens);
       if (partials_) begin = std::max(begin, task % parts_), end = std::min(end, task % parts_ + 1);
-      for (Index index = begin; index < end; index++) {
-        Split split = describe(bundle, head, index);
-        cache_.with_format([&]<class Format>(Format) { attend_split<Format>(split, queries, count); });
-      }
+      for (Index index = begin; index < end; index++) attend(bundle, head, index, {queries, size_t(count)});
       for (Index i = 0; i < count && !partials_; i++) finish(*queries[i].state, out_rows[i]);
     }
   }
@@ -79,33 +75,79 @@ class Attention {
  private:
   static constexpr Index kTaskRows = 8 * kQueryRows;
 
-  // Consecutive tokens of one sequence, which share each read of the cache.
+  // A range of `tokens_`, which share each read of the cache: tokens of one sequence, or of several with one prefix.
   struct Bundle {
     int32_t first, end;
   };
+
+  Index length(Index sequence) const { return batch_.positions[batch_.query_starts[sequence + 1] - 1] + 1; }
+  const int32_t* table_of(Index token) const { return batch_.table(batch_.sequences[token]); }
+
+  void make_bundles(Context& context) {
+    bundles_ = context.take<Bundle>(batch_.num_tokens), tokens_ = context.take<int32_t>(batch_.num_tokens);
+    // A block belongs to one prefix, so the last block of a split stands for all up to it. That only steers the
+    // schedule: `read_alike` compares every block. Sorting by these brings the longest common prefixes together.
+    auto prefix = [this](int32_t sequence) {
+      return std::views::iota(Index(1), length(sequence) / kSplitTokens + 1) |
+             std::views::transform([table = batch_.table(sequence)](Index n) { return table[n * kSplitBlocks - 1]; });
+    };
+    std::span sequences(context.take<int32_t>(batch_.num_sequences), batch_.num_sequences);
+    std::iota(sequences.begin(), sequences.end(), 0);
+    std::ranges::sort(sequences, std::ranges::lexicographical_compare, prefix);
+
+    const Index most = std::max<Index>(kTaskRows / heads_.group, 1);
+    // Joining sequences must leave every thread a few tasks.
+    const Index most_joined = std::min(most, ceil_div(batch_.num_tokens * heads_.kv, 2 * context.threads));
+    int32_t placed = 0, last_key = -1;
+    for (int32_t sequence : sequences) {
+      const int32_t first = batch_.query_starts[sequence], count = batch_.query_starts[sequence + 1] - first;
+      const int32_t key = prefix(sequence).empty() ? -1 : prefix(sequence).front(), end = placed + count;
+      std::iota(tokens_ + placed, tokens_ + end, first);
+      if (key >= 0 && key == last_key && end - bundles_[num_bundles_ - 1].first <= most_joined) {
+        bundles_[num_bundles_ - 1].end = end;
+      } else {
+        for (Index i = placed; i < end; i += most) {
+          bundles_[num_bundles_++] = {int32_t(i), int32_t(std::min<Index>(i + most, end))};
+        }
+      }
+      placed = end, last_key = key;
+    }
+  }
 
   Partial* partial(Index row, Index part) const {
     return reinterpret_cast<Partial*>(partials_ + (row * parts_ + part) * Partial::floats(heads_.dim));
   }
 
-  const int32_t* table(const Bundle& bundle) const { return batch_.table(batch_.sequences[bundle.first]); }
-  Index num_blocks(const Bundle& bundle) const { return batch_.positions[bundle.end - 1] / kBlockTokens + 1; }
+  // Queries of two sequences can share a tile if both attend to the whole split, and find it in the same blocks.
+  static bool read_alike(const Query& a, const Query& b, Index first) {
+    if (a.table == b.table && (b.end == a.end || b.end == a.end + 1)) return true;  // neighbours in one sequence
+    const Index block = first / kBlockTokens;
+    return std::max(a.begin, b.begin) <= first && first + kSplitTokens <= std::min(a.end, b.end) &&
+           std::equal(a.table + block, a.table + block + kSplitBlocks, b.table + block);
+  }
 
-  // What follows a split is the head's next one, else the next head's first, else the next bundle's.
-  Split describe(const Bundle& bundle, Index head, Index index) const {
-    const Bundle* next = &bundle;
-    Index next_head = head, skipped = (index + 1) * kSplitTokens / kBlockTokens;
-    if (skipped >= num_blocks(bundle)) skipped = 0, next_head = (head + 1) % heads_.kv;
-    if (!skipped && !next_head && next + 1 < bundles_ + num_bundles_) next++;
-    return {cache_,
-            scoring_,
-            table(bundle),
-            head,
-            heads_.dim,
-            index * kSplitTokens,
-            table(*next) + skipped,
-            num_blocks(*next) - skipped,
-            next_head};
+  void attend(const Bundle& bundle, Index head, Index index, std::span<const Query> queries) const {
+    const Index first = index * kSplitTokens;
+    for (size_t begin = 0, end = 1; begin < queries.size(); begin = end++) {
+      while (end < queries.size() && read_alike(queries[end - 1], queries[end], first)) end++;
+      // What follows is the split's other readers, else the head's next split, else the next head's first.
+      Blocks next = end < queries.size() ? blocks_from(queries[end].table, queries[end].end, head, index)
+                                         : blocks_from(queries[0].table, queries[0].end, head, index + 1);
+      if (next.count <= 0) next = first_blocks_after(bundle, head);
+      const Split split{cache_, scoring_, queries[begin].table, head, heads_.dim, first, next};
+      cache_.with_format([&]<class Format>(Format) { attend_split<Format>(split, &queries[begin], end - begin); });
+    }
+  }
+
+  static Blocks blocks_from(const int32_t* table, Index length, Index head, Index split) {
+    const Index count = ceil_div(length, kBlockTokens) - split * kSplitBlocks;
+    return {count > 0 ? table + split * kSplitBlocks : nullptr, count, head};
+  }
+
+  Blocks first_blocks_after(const Bundle& bundle, Index head) const {
+    const bool moves_on = head + 1 == heads_.kv && &bundle + 1 < bundles_ + num_bundles_;
+    const Index token = tokens_[(&bundle)[moves_on].first];
+    return blocks_from(table_of(token), batch_.positions[token] + 1, (head + 1) % heads_.kv, 0);
   }
 
   void finish(Partial& state, Index row) const {
@@ -127,6 +169,7 @@ class Attention {
   Index window_;
   Scoring scoring_;
   Bundle* bundles_;
+  int32_t* tokens_;  // the step's, with sequences that share a prefix side by side
   Index num_bundles_ = 0, parts_ = 1;
   float* partials_ = nullptr;
 };

@@ -4,7 +4,7 @@
 #include "activations.h"
 #include "cache.h"
 
-constexpr int kSplitTokens = 256;
+constexpr int kSplitTokens = 256, kSplitBlocks = kSplitTokens / kBlockTokens;
 constexpr int kQueryRows = 6, kQueryVecs = kRegisters / 8;  // the tile of both products
 
 // The state of a softmax-weighted sum, followed in memory by that sum's `dim` floats.
@@ -41,9 +41,15 @@ struct Scoring {
 
 struct Query {
   const float* vector;
+  const int32_t* table;
   Index begin, end;  // the positions that it attends to
   float slope;
   Partial* state;
+};
+
+struct Blocks {
+  const int32_t* ids;
+  Index count, head;
 };
 
 struct Split {
@@ -51,9 +57,7 @@ struct Split {
   const Scoring& scoring;
   const int32_t* table;
   Index head, dim, first;
-  // The keys that will be read next, to be prefetched while this split's values are summed.
-  const int32_t* next_table;
-  Index next_blocks, next_head;
+  Blocks next;  // whose keys will be read next, and are prefetched while this split's values are summed
 };
 
 template <class Format, int Rows>
@@ -63,9 +67,11 @@ class SplitTile {
  public:
   // Between `begin` and `end` lie only positions that one of the rows attends to, so all of them are written and
   // their values finite: a row may give weight zero to those. Every other slot may hold NaN, and never enters a sum.
-  SplitTile(const Split& split, const Query* queries)
+  SplitTile(const Split& split, const Query* queries, bool first, bool last)
       : split_(split),
         queries_(queries),
+        first_(first),
+        last_(last),
         table_(split.table + split.first / kBlockTokens),
         begin_(local(queries[0].begin)),
         end_(local(queries[Rows - 1].end)),
@@ -81,8 +87,8 @@ class SplitTile {
     for (Index first = base_; first < round_up(end_, kBlockTokens); first += kQueryVecs * kLanes) score(first);
     for (int row = 0; (split_.scoring.cap || split_.scoring.slopes.data) && row < Rows; row++) reshape(row);
     float peaks[Rows], masses[Rows];
-    for (int row = 0; row < Rows; row++) peaks[row] = max_over(kLanes, [&](Index) { return peaks_[row]; });
-    for (int row = 0; row < Rows; row++) masses[row] = weigh(row, peaks[row]);
+    UNROLL for (int row = 0; row < Rows; row++) peaks[row] = max_over(kLanes, [&](Index) { return peaks_[row]; });
+    weigh(peaks, masses);
     Index column = 0, dim = split_.dim;
     for (; column + kQueryVecs * kLanes <= dim; column += kQueryVecs * kLanes) sum_values<kQueryVecs>(column);
     for (; column < dim; column += kLanes) sum_values<1>(column);
@@ -91,10 +97,10 @@ class SplitTile {
 
  private:
   Index local(Index position) const { return std::clamp<Index>(position - split_.first, 0, kSplitTokens); }
-  Index block_of(Index token) const { return table_[std::min(token, end_ - 1) / kBlockTokens]; }
+  Index block_of(Index token) const { return table_[size_t(std::min(token, end_ - 1)) / kBlockTokens]; }
 
   const Stored* keys_of(Index token) const {
-    return split_.cache.template keys<Format>(block_of(token), split_.head) + token % kBlockTokens;
+    return split_.cache.template keys<Format>(block_of(token), split_.head) + size_t(token) % kBlockTokens;
   }
 
   void score(Index first) {
@@ -102,7 +108,7 @@ class SplitTile {
     const float* queries[Rows];
     UNROLL for (int v = 0; v < kQueryVecs; v++) {
       keys[v] = keys_of(first + v * kLanes);
-      ahead[v] = kFromMemory ? keys[v] - split_.cache.half : keys_of(first + (kQueryVecs + v) * kLanes);
+      ahead[v] = first_ ? keys[v] - split_.cache.half : keys_of(first + (kQueryVecs + v) * kLanes);
     }
     UNROLL for (int row = 0; row < Rows; row++) queries[row] = queries_[row].vector;
     Vec sums[Rows][kQueryVecs] = {};
@@ -121,7 +127,8 @@ class SplitTile {
     UNROLL for (int v = 0; v < kQueryVecs; v++) {
       Index token = first + v * kLanes;
       Vec scale = splat(scale_);
-      if (kScaled<Format>) scale *= load(split_.cache.key_scales(block_of(token), split_.head) + token % kBlockTokens);
+      if (kScaled<Format>)
+        scale *= load(split_.cache.key_scales(block_of(token), split_.head) + size_t(token) % kBlockTokens);
       bool all_attend = token >= shared_begin_ && token + kLanes <= shared_end_;
       UNROLL for (int row = 0; row < Rows; row++) {
         Vec score = sums[row][v] * scale;
@@ -152,17 +159,26 @@ class SplitTile {
     }
   }
 
-  // Turns a row's scores into weights, and returns their sum, which a NaN score makes NaN.
-  INLINE float weigh(int row, float peak) {
-    return sum_over(end_ - base_, [=, this, scores = &scores_[row][base_]](Index i) {
-      Vec gap = load(scores + i) - peak;
-      Vec weight = gap <= kLeastGap ? Vec{} : bounded_exponential(gap), scaled = weight;
-      if (kScaled<Format>) {
-        scaled *= load(split_.cache.value_scales(block_of(base_ + i), split_.head) + i % kBlockTokens) * Format::kUnit;
+  // Turns the scores into weights, and gives each row's sum of them, which a NaN score makes NaN. The rows go side by
+  // side, since one alone would wait for its own long chains.
+  INLINE void weigh(const float* peaks, float* masses) {
+    Vec lanes[Rows][kSumLanes / kLanes] = {};
+    for (Index first = base_; first < end_; first += kBlockTokens) {
+      UNROLL for (int i = 0; i < kBlockTokens; i += kLanes) {
+        Vec scale{};
+        if (kScaled<Format>) scale = load(split_.cache.value_scales(block_of(first), split_.head) + i) * Format::kUnit;
+        UNROLL for (int row = 0; row < Rows; row++) {
+          Vec gap = load(&scores_[row][first + i]) - peaks[row];
+          Vec weight = gap <= kLeastGap ? Vec{} : bounded_exponential(gap);
+          store(&scores_[row][first + i], kScaled<Format> ? weight * scale : weight);
+          lanes[row][i / kLanes] += weight;
+        }
       }
-      store(scores + i, scaled);
-      return weight;
-    });
+    }
+    static_assert(kBlockTokens == kSumLanes);
+    UNROLL for (int row = 0; row < Rows; row++) {
+      masses[row] = sum_over(kSumLanes, [&](Index i) { return lanes[row][i / kLanes]; });
+    }
   }
 
   template <int Vecs>
@@ -170,14 +186,14 @@ class SplitTile {
     Vec sums[Rows][Vecs] = {};
     const Index dim = split_.dim;
     for (Index token = begin_; token < end_;) {
-      Index block = token / kBlockTokens, stop = std::min(end_, (block + 1) * kBlockTokens);
-      Index offset = token % kBlockTokens * dim + column;
+      Index block = size_t(token) / kBlockTokens, stop = std::min(end_, (block + 1) * kBlockTokens);
+      Index offset = size_t(token) % kBlockTokens * dim + column;
       const Stored *values = split_.cache.template values<Format>(table_[block], split_.head) + offset, *ahead = values;
-      if (!kFromMemory) {
+      if (!last_) {
         ahead = split_.cache.template values<Format>(block_of(stop), split_.head) + offset;
-      } else if (block < split_.next_blocks) {
-        ahead = split_.cache.template keys<Format>(split_.next_table[block], split_.next_head) + offset;
-        if (kScaled<Format>) split_.cache.prefetch_scales(split_.next_table[block], split_.next_head);
+      } else if (block < split_.next.count) {
+        ahead = split_.cache.template keys<Format>(split_.next.ids[block], split_.next.head) + offset;
+        if (kScaled<Format>) split_.cache.prefetch_scales(split_.next.ids[block], split_.next.head);
       }
       for (; token < stop; token++, values += dim, ahead += dim) {
         Vec value[Vecs];
@@ -196,9 +212,6 @@ class SplitTile {
     }
   }
 
-  // A small tile is decoding: each product prefetches what the next one reads, to keep memory busy. A full tile mostly
-  // rereads what the tile before it left in the L2 cache, and looks only a few blocks ahead.
-  static constexpr bool kFromMemory = Rows < kQueryRows;
   // Being finite, it gives weight zero to the positions of a row that attends to none.
   static constexpr float kNoPeak = std::numeric_limits<float>::lowest();
   // Lower scores get no weight, so that a weight times a value's scale is not subnormal, which would be slow.
@@ -206,6 +219,9 @@ class SplitTile {
 
   const Split& split_;
   const Query* queries_;
+  // To keep memory busy, a split's first tile prefetches its values, and its last tile the next split's keys. Otherwise
+  // a tile rereads what is in the L2 cache, and looks only a few blocks ahead.
+  const bool first_, last_;
   const int32_t* table_;
   const Index begin_, end_, base_, shared_begin_, shared_end_;
   const float scale_;
@@ -214,11 +230,13 @@ class SplitTile {
   alignas(64) float sums_[Rows][kMaxHeadDim];
 };
 
-// `queries` are in order of position.
+// Within the split, `queries` are in order of position.
 template <class Format, int Rows = kQueryRows>
-void attend_split(const Split& split, const Query* queries, Index count) {
-  for (; count >= Rows; count -= Rows, queries += Rows) SplitTile<Format, Rows>(split, queries).run();
+void attend_split(const Split& split, const Query* queries, Index count, bool first = true) {
+  for (; count >= Rows; count -= Rows, queries += Rows, first = false) {
+    SplitTile<Format, Rows>(split, queries, first, count == Rows).run();
+  }
   if constexpr (Rows > 1) {
-    if (count) attend_split<Format, Rows - 1>(split, queries, count);
+    if (count) attend_split<Format, Rows - 1>(split, queries, count, first);
   }
 }
