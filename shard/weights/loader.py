@@ -19,7 +19,7 @@ from lockstep.shard.weights.checkpoint import Checkpoint
 from lockstep.shard.weights.equalizers import find_equalizers, measuring_bytes
 from lockstep.shard.weights.formats import quantize_rows, quantize_scales
 from lockstep.shard.weights.kv_equalizers import find_kv_equalizers
-from lockstep.shard.weights.modules import ModuleReader, working_bytes
+from lockstep.shard.weights.modules import ROUNDED_VALUES, ModuleReader, working_bytes
 from lockstep.shard.weights.published import Scheme
 from lockstep.shard.weights.sources import KvEqualizerSource, MatrixSource, NormSource, Rows, Source, VectorSource
 from lockstep.shard.weights.tying import stored_apart
@@ -142,20 +142,18 @@ class Loader:
             self._modules.codes(stored, found, out["values"])
             if matrix.published:
                 out["scales"].copy_(self._modules.scales(stored, found))
+        elif matrix.format.groups:
+            self._round(matrix, part, expert, out)
         else:
             self._convert(matrix, part, expert, out)
         return None
 
     def _convert(self, matrix: MatrixSource, part: Rows, expert: int, whole: Staged) -> None:
         """Read rows that need another type, fewer columns or both."""
-        done, scales = 0, torch.empty(whole["zeros"].shape) if matrix.format.groups else None
+        done = 0
         for chunk in self._modules.float_rows(matrix, part, expert):
             out = _rows(whole, done, done := done + len(chunk))
-            if scales is not None:
-                self._rounder.call(
-                    "round_to_groups", chunk, out["values"], scales[done - len(chunk) : done], out["zeros"]
-                )
-            elif matrix.format.scaled:
+            if matrix.format.scaled:
                 quantize_rows(chunk, out["values"], out["scales"])
             else:
                 values = out["values"].copy_(chunk[:, matrix.columns.start : matrix.columns.stop])
@@ -163,8 +161,14 @@ class Loader:
                     raise StartupError(
                         f"the tensor {part.of_expert(expert)}.weight overflows float16; pass --dtype bfloat16"
                     )
-        if scales is not None:
-            quantize_scales(scales, whole["group_scales"], whole["scales"])
+
+    def _round(self, matrix: MatrixSource, part: Rows, expert: int, whole: Staged) -> None:
+        done = 0
+        for chunk in self._modules.rows(matrix, part, expert, ROUNDED_VALUES):
+            out = _rows(whole, done, done := done + len(chunk))
+            scales = torch.empty(out["zeros"].shape)
+            self._rounder.call("round_to_groups", chunk, out["values"], scales, out["zeros"])
+            quantize_scales(scales, out["group_scales"], out["scales"])
 
     @cached_property
     def _rounder(self) -> CpuOps:

@@ -14,6 +14,7 @@ from lockstep.shard.weights.readers import PACKED_SUFFIXES, READERS, Groups, Pac
 from lockstep.shard.weights.sources import MatrixSource, Rows, VectorSource
 
 CHUNK_VALUES = 1 << 17  # converted at once: few enough to stay in the cache
+ROUNDED_VALUES = 1 << 20  # rounded to 4 bits at once: enough to share among threads
 
 
 def working_bytes(matrix: MatrixSource) -> int:
@@ -25,7 +26,8 @@ def working_bytes(matrix: MatrixSource) -> int:
         elif turned := [each for each in part.choices if each.transposed or each.either_way]:
             largest = max(largest, *(4 * (len(each.taken) * width + each.total) for each in turned))
         largest = max([largest, *(3 * each.total * width for each in part.choices if each.packed)])
-    return largest + 8 * max(CHUNK_VALUES, width)
+    rounded = matrix.format.groups and not matrix.published
+    return largest + 8 * max(min(ROUNDED_VALUES, matrix.height * width) if rounded else 0, CHUNK_VALUES, width)
 
 
 class ModuleReader:
@@ -80,17 +82,24 @@ class ModuleReader:
 
     def float_rows(self, matrix: MatrixSource, part: Rows, expert: int = 0) -> Iterator[Tensor]:
         """A part's whole rows, a chunk at a time, as float32."""
+        return map(Tensor.float, self.rows(matrix, part, expert, CHUNK_VALUES))
+
+    def rows(self, matrix: MatrixSource, part: Rows, expert: int, chunk_values: int) -> Iterator[Tensor]:
+        """Likewise, but 16-bit floats may stay as they are stored."""
         part, stored = self.find(matrix, part, expert)
         rows, width = part.taken, matrix.stored_width
-        step = max(CHUNK_VALUES // width, 1)
+        wide = stored is not None and stored.dtype.itemsize > 1
+        step = max((chunk_values if wide else CHUNK_VALUES) // width, 1)
         if stored is None:
             groups, size = self.groups(matrix, part, expert)
             yield from (groups.rows(slice(start, start + step)).dequantize(size) for start in range(0, len(rows), step))
         else:
-            scales = self.scales(stored, part) if stored.dtype.itemsize == 1 else None
+            scales = None if wide else self.scales(stored, part)
             chunks = _turn(stored, part).split(step) if part.transposed else stored.chunks(rows, step)
-            for index, chunk in enumerate(map(Tensor.float, chunks)):
-                yield chunk if scales is None else chunk.mul_(self._spread(scales[index * step :][:step], width))
+            for index, chunk in enumerate(chunks):
+                yield (
+                    chunk if scales is None else chunk.float().mul_(self._spread(scales[index * step :][:step], width))
+                )
 
     def bias(self, matrix: MatrixSource, part: Rows, expert: int = 0) -> Tensor:
         part = part if part.bias_module else self.find(matrix, part, expert)[0]

@@ -116,15 +116,28 @@ def grouped(rig, storage, inputs):
     return {"product": expected}
 
 
+def round_to_groups(rig, values):
+    count = len(values)
+    out = torch.empty(count, 16, dtype=torch.uint8), torch.empty(count, 1), torch.empty(count, 1, dtype=torch.uint8)
+    rig.ops.backend.call("round_to_groups", values, *out)
+    return out
+
+
+def rounded_as_stored(rig, dtype):
+    """Neither the type that holds a group nor its neighbours change how it is rounded."""
+    values = rig.normal(1061, 32).to(dtype)
+    pieces = zip(*(round_to_groups(rig, piece.float()) for piece in values.split(53)), strict=True)
+    results = {}
+    for name, ours, parts in zip(("codes", "scales", "zeros"), round_to_groups(rig, values), pieces, strict=True):
+        results[name] = ours.float()
+        require_same_bits(name, results[name], torch.cat(parts).float())
+    return results
+
+
 def rounded(rig):
     values = rig.normal(45, 32) ** 3
     values[0], values[1], values[2] = 0, values[1].abs() * 1e30, values[2] * 1e-30
-    codes, scales, zeros = (
-        torch.empty(45, 16, dtype=torch.uint8),
-        torch.empty(45, 1),
-        torch.empty(45, 1, dtype=torch.uint8),
-    )
-    rig.ops.backend.call("round_to_groups", values, codes, scales, zeros)
+    codes, scales, zeros = round_to_groups(rig, values)
     ours = (Matrix(codes, WeightFormat(torch.uint8, groups=Grouping(32))).nibbles().float() - zeros) * scales
     low, high = values.amin(1, keepdim=True).clamp(max=0), values.amax(1, keepdim=True).clamp(min=0)
     step = ((high - low) / 15).clamp(min=1e-37)
@@ -147,6 +160,7 @@ def cases_of(codes):
 
 
 INTEGER_CASES = [*(case for codes in CODES for case in cases_of(codes)), standalone(embedded), standalone(rounded)]
+INTEGER_CASES += [standalone(rounded_as_stored, dtype) for dtype in (torch.bfloat16, torch.float16)]
 INTEGER_CASES += [standalone(outliers, inputs) for inputs in (100, 256, 650)]
 INTEGER_CASES += [
     standalone(grouped, each, inputs)
