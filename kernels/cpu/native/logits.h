@@ -64,10 +64,10 @@ class Logits {
 
   void keep_top_k(Index k) {
     std::fill_n(weights_, size_, 1.0f);
-    keep_best(x_, float(k));
+    keep_best(float(k));
   }
 
-  void keep_top_p(float p) { keep_best(x_, p * weigh(peak())); }
+  void keep_top_p(float p) { keep_best(p * weigh(peak())); }
 
   void keep_typical(float p) {
     float best = peak(), mass = weigh(best);
@@ -77,14 +77,16 @@ class Logits {
                             return load(weights_ + i) > 0.0f ? load(weights_ + i) * (load(x_ + i) - best) : Vec{};
                           }) /
                  mass;
-    for (Index i = 0; i < size_; i += kLanes) store(keys_ + i, -magnitude(load(x_ + i) - best - mean));
-    keep_best(keys_, p * mass);
+    keep_best(p * mass, [=](Vec x) { return -magnitude(x - best - mean); });
   }
 
   Index argmax() const { return argmax(x_); }
 
   Index draw(const Noise& noise) {
-    for (Index i = 0; i < size_; i += kLanes) store(keys_ + i, load(x_ + i) - logarithm(-logarithm(noise.uniform(i))));
+    for (Index i = 0; i < size_; i += kLanes) {
+      const Vec x = load(x_ + i);
+      store(keys_ + i, any(x > -kInfinity) ? x - logarithm(-logarithm(noise.uniform(i))) : x);
+    }
     return argmax(keys_);
   }
 
@@ -98,12 +100,15 @@ class Logits {
   Index top(Index n, int32_t* ids) const {
     Index count = 0;
     float floor = -kInfinity;
-    for (Index id = 0; n > 0 && id < vocab_; id++) {
-      if (x_[id] <= floor) continue;
-      Index at = count < n ? count++ : n - 1;
-      for (; at > 0 && x_[ids[at - 1]] < x_[id]; at--) ids[at] = ids[at - 1];
-      ids[at] = id;
-      if (count == n) floor = x_[ids[n - 1]];
+    for (Index first = 0; n > 0 && first < vocab_; first += kLanes) {
+      if (!any(~(load(x_ + first) <= floor))) continue;
+      for (Index id = first; id < std::min(first + kLanes, vocab_); id++) {
+        if (x_[id] <= floor) continue;
+        Index at = count < n ? count++ : n - 1;
+        for (; at > 0 && x_[ids[at - 1]] < x_[id]; at--) ids[at] = ids[at - 1];
+        ids[at] = id;
+        if (count == n) floor = x_[ids[n - 1]];
+      }
     }
     return count;
   }
@@ -135,20 +140,57 @@ class Logits {
     });
   }
 
-  // Keeps the tokens whose betters, by key, weigh less than `limit`. No sort is needed: that weight only falls as
-  // the key rises, so bisecting over the floats, as ordered integers, finds the lowest key that stays.
-  void keep_best(const float* keys, float limit) {
+  // Keeps the tokens whose betters, by `key_of(logit)`, weigh less than `limit`. No sort is needed: that weight only
+  // falls as the key rises, so bisecting over the floats, as ordered integers, finds the lowest key that stays.
+  template <class KeyOf>
+  void keep_best(float limit, KeyOf key_of) {
     auto flip = [](int32_t bits) { return bits < 0 ? bits ^ 0x7fffffff : bits; };
     auto as_float = [&](Index rank) { return std::bit_cast<float>(flip(int32_t(rank))); };
-    Index low = flip(std::bit_cast<int32_t>(-kInfinity)), high = flip(std::bit_cast<int32_t>(peak(keys)));
-    while (low < high) {
-      Index middle = (low + high) >> 1;
-      float key = as_float(middle);
-      float above = sum_over(size_, [&](Index i) { return load(keys + i) > key ? load(weights_ + i) : Vec{}; });
+    auto rank_of = [&](float key) -> Index { return flip(std::bit_cast<int32_t>(key)); };
+    float *keys = keys_, *weights = weights_;
+    Index size = size_;
+    const float best = max_over(size, [&, x = x_](Index i) {
+      Vec key = key_of(load(x + i));
+      store(keys + i, key);
+      return key;
+    });
+    Index low = rank_of(-kInfinity), high = rank_of(best);
+    // The cut is mostly a little below the best key, so the first looks go there, and drop what they rule out.
+    for (float gap = kFirstGap; low < high; gap *= 2) {
+      const Index middle = std::clamp(rank_of(best - gap), (low + high) >> 1, high - 1);
+      const float key = as_float(middle);
+      float above = sum_over(size, [&](Index i) { return load(keys + i) > key ? load(weights + i) : Vec{}; });
       above < limit ? high = middle : low = middle + 1;
+      if (low > middle && gap <= kLastGap) size = drop_up_to(key, size);
     }
-    update([&](Vec x, Index i) { return load(keys + i) >= as_float(low) ? x : splat(-kInfinity); });
+    update([&](Vec x, Index) { return key_of(x) >= as_float(low) ? x : splat(-kInfinity); });
   }
+
+  void keep_best(float limit) {
+    keep_best(limit, [](Vec x) { return x; });
+  }
+
+  // Closes up the keys and weights over each run of kSumLanes that has no higher key. The rest stay in their lanes and
+  // their order, so a sum over them keeps its bits. Returns the new size.
+  Index drop_up_to(float key, Index size) {
+    float *keys = keys_, *weights = weights_;
+    Index kept = 0;
+    for (Index first = 0; first < size; first += kSumLanes) {
+      const bool stays = max_over(kSumLanes, [&](Index i) { return load(keys + first + i); }) > key;
+      UNROLL for (Index i = 0; i < kSumLanes; i += kLanes) {
+        store(keys + kept + i, load(keys + first + i)), store(weights + kept + i, load(weights + first + i));
+      }
+      kept += stays * kSumLanes;
+    }
+    return kept;
+  }
+
+  static INLINE bool any(Ints holds) {
+    UNROLL for (int half = kLanes / 2; half > 0; half /= 2) holds |= __builtin_shuffle(holds, indices_from(0) ^ half);
+    return holds[0];
+  }
+
+  static constexpr float kFirstGap = 4, kLastGap = 64;
 
   Index vocab_, size_;
   float *x_, *weights_, *keys_;
