@@ -31,15 +31,44 @@ struct Runtime {
   std::string error = {};
 };
 
-// A program is the scratch tensor, then any number of calls: an op's number, its argument count, and the arguments.
+// A call is an op's number, its argument count, and the arguments.
+struct Call {
+  explicit Call(Arguments& program) : number(program.integer()), arguments(program.split(program.integer())) {
+    require_index(number, std::size(kOps), "there is no such op");
+  }
+
+  Index number;
+  Arguments arguments;
+};
+
+// Those of the first dense product among these calls.
+Upcoming first_weights(Arguments calls) {
+  while (!calls.empty()) {
+    Call call(calls);
+    if (kOps[call.number].second != matmul) continue;
+    call.arguments.any();
+    const Argument& packed = call.arguments.any();
+    auto format = std::ranges::find(kWeightFormats, packed.type, &WeightFormat::type);
+    if (format == std::end(kWeightFormats)) break;  // the op itself will refuse it
+    return {reinterpret_cast<const uint8_t*>(packed.value), Arguments::elements(packed) * format->width};
+  }
+  return {};
+}
+
+// A program is the scratch tensor, then any number of calls.
 Op run_program(Runtime& runtime, Arguments program) {
   Context context{runtime.pool.threads, runtime.pool.spin, program.array<uint8_t>()};
+  Upcoming upcoming;
   while (!program.empty()) {
-    Index number = program.integer();
-    require_index(number, std::size(kOps), "there is no such op");
+    auto [number, arguments] = Call(program);
     runtime.running = kOps[number].first;
-    Op op = kOps[number].second(context, program.split(program.integer()));
-    while (const Tasks* tasks = op.next()) co_yield *tasks;
+    if (kOps[number].second == matmul) upcoming = first_weights(program);
+    Op op = kOps[number].second(context, arguments);
+    while (const Tasks* tasks = op.next()) {
+      Tasks batch = *tasks;
+      batch.upcoming = upcoming;
+      co_yield batch;
+    }
   }
 }
 

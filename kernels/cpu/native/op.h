@@ -7,6 +7,12 @@
 
 #include "arguments.h"
 
+// The weights of a later op.
+struct Upcoming {
+  const uint8_t* data = nullptr;
+  Index bytes = 0;
+};
+
 // Refers to `body(task, thread)`, which must outlive it and not throw.
 struct Tasks {
   Tasks() = default;
@@ -28,6 +34,7 @@ struct Tasks {
 
   Index count = 0;
   bool shared = true;
+  Upcoming upcoming;
 
  private:
   const void* body_ = nullptr;

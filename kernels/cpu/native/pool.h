@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "op.h"
+#include "read_ahead.h"
 #include "waiting.h"
 
 class Pool {
@@ -43,11 +44,14 @@ class Pool {
   };
 
   void work_until(const std::atomic<bool>& done, int thread) {
+    ReadAhead ahead(thread, threads);
     for (uint32_t seen = news_.read(); !done; seen = news_.read()) {
       Index count = work(thread);
+      if (count) ahead.aim(tasks_->upcoming);
       if (count && unfinished_.fetch_sub(count) == count) {
         advance(thread);
       } else {
+        while (news_.read() == seen && ahead.advance()) continue;
         news_.wait(seen, spin);
       }
     }
