@@ -42,7 +42,7 @@ struct FloatTile {
       if (BlockScaled && first == block_end) scales += kPanel, block_end += tile.scale_block;
       for (const float* end = x + kDepthStep; x < end; x++, weights += kPanel * sizeof(Stored), ahead += ahead_step) {
         UNROLL for (int panel = 0; panel < Panels; panel++) {
-          __builtin_prefetch(ahead + panel * gap);
+          prefetch_weights<Panels>(ahead + panel * gap, tile.transient);
           VecPair w = widen_panel<Format>(reinterpret_cast<const Stored*>(weights + panel * gap));
           if constexpr (BlockScaled) {
             w.low *= load(scales + panel * tile.scale_gap);

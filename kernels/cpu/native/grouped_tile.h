@@ -85,7 +85,7 @@ struct GroupedTile {
       if (first == group_end) header = codes, codes += kHeaderBytes, group_end += tile.group_size;
       UNROLL for (int panel = 0; panel < Panels; panel++) {
         UNROLL for (int line = 0; line < kBlockBytes + kHeaderBytes; line += 64)
-            __builtin_prefetch(ahead + panel * gap + line);
+            prefetch_weights<Panels>(ahead + panel * gap + line, tile.transient);
         UNROLL for (int v = 0; v < 2; v += kVecs) {
           add_block<Rows, kVecs>(inputs, header + panel * gap, codes + panel * gap, v, sums[panel]);
           asm("" ::: "memory");  // or GCC keeps the broadcasts, in more registers than there are

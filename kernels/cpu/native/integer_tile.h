@@ -115,7 +115,7 @@ struct IntegerTile {
         if constexpr (Rows > kManyRows) __builtin_prefetch(inputs[Rows].codes + k * Rows);
         UNROLL for (int panel = 0; panel < Panels; panel++) {
           UNROLL for (size_t line = 0; line < kGroupCodes * sizeof(Code); line += 64) {
-            __builtin_prefetch(ahead + panel * gap + line);
+            prefetch_weights<Panels>(ahead + panel * gap + line, tile.transient);
           }
           const Code* own = weights + panel * (gap / Index(sizeof(Code)));
           auto w_low = Lanes::read(own), w_high = Lanes::read(own + kGroupCodes / 2);

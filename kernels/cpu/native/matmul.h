@@ -20,6 +20,16 @@ inline const TileKernels& tile_kernels(const Weight& weight) {
   return type == Type::F16 ? kTileKernels<FloatTile<F16>> : kTileKernels<FloatTile<F32>>;
 }
 
+// Whether weights that are read once should stay out of the L3 cache. Many cores have enough of it to hold a good part
+// of a model, and need not share theirs with the router. Only Zen with AVX-512 is known to read as fast that way.
+inline bool weights_are_transient([[maybe_unused]] int threads) {
+#if defined(__AVX512F__)
+  return threads <= 4 && __builtin_cpu_is("amd");
+#else
+  return false;
+#endif
+}
+
 class Product {
  public:
   // `order` lists the output rows, grouped by expert; null is all of them, in order.
@@ -27,7 +37,7 @@ class Product {
           const int32_t* order = nullptr, const float* bias = nullptr, Matrix<float> addend = {})
       : x_(x), out_(out), addend_(addend), weight_(weight), kernels_(tile_kernels(weight)), order_(order), bias_(bias) {
     require(x.columns == weight.inputs && out.columns == weight.outputs, "the matrices do not fit the weight");
-    row_bytes_ = kernels_.row_bytes(weight);
+    row_bytes_ = kernels_.row_bytes(weight), transient_ = weights_are_transient(context.threads);
     blocks_ = context.take<Block>(rows);
     packed_ = context.take<uint8_t>(rows * row_bytes_);
   }
@@ -94,14 +104,24 @@ class Product {
               .ahead = nullptr,
               .ahead_step = weight_.group_size ? ceil_div(16 * bytes, weight_.depth * tiles)
                                                : ceil_div(kPanel * weight_.width, tiles),
+              .transient = transient_,
               .sums = sums};
     for (Index i = 0; i < tiles; i++) {
       Index first = block.tile_start(i), rows = block.tile_start(i + 1) - first;
       tile.x = packed_ + first * row_bytes_;
       // Several tiles share the fetching of the next panel, which keeps memory evenly busy.
       tile.ahead = tile.weights + (tiles == 1 ? kPrefetchBytes / panels : bytes + bytes * i / tiles);
+      for (int p = 0; streaming() && p < panels; p++) claim_outputs(panel + p * gap, first, rows);
       (panels == 1 ? kernels_.one_panel[rows - 1] : kernels_.streams[rows - 1])(tile);
       for (int p = 0; p < panels; p++) finish(sums + p * rows * kPanel, block.expert, panel + p * gap, first, rows);
+    }
+  }
+
+  // Another core read these lines last. Taking the next task would wait for the stores to get them from it.
+  INLINE void claim_outputs(Index panel, Index first, Index rows) const {
+    for (Index row = first; row < first + rows; row++) {
+      const float* out = out_[out_row(row)];
+      UNROLL for (int v = 0; v < 2; v++) __builtin_prefetch(out + weight_.output_of(panel, v * kLanes), 1);
     }
   }
 
@@ -132,6 +152,7 @@ class Product {
   Block* blocks_;
   uint8_t* packed_;
   Index row_bytes_, num_blocks_ = 0, most_rows_ = 0;
+  bool transient_;
 };
 
 inline Op matmul(Context context, Arguments in) {

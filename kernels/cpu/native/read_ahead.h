@@ -1,12 +1,11 @@
 // A decoding step is bound by memory, which would stand idle between two matmuls. So a thread that waits prefetches
 // the weights that it will multiply next.
 #pragma once
-#include "op.h"
-#include "tile.h"
+#include "matmul.h"
 
 class ReadAhead {
  public:
-  ReadAhead(int thread, int threads) : thread_(thread), threads_(threads) {}
+  ReadAhead(int thread, int threads) : thread_(thread), threads_(threads), transient_(weights_are_transient(threads)) {}
 
   // Goes on where it stopped, if these are the same weights.
   void aim(Upcoming weights) {
@@ -19,7 +18,7 @@ class ReadAhead {
     if (done_ >= std::min(share, kMostBytes / kStreams)) return false;
     const uint8_t* first = weights_.data + thread_ * share + done_;
     for (Index line = 0; line < kStepBytes; line += 64) {
-      UNROLL for (int i = 0; i < kStreams; i++) __builtin_prefetch(first + i * stream + line, 0, 2);
+      UNROLL for (int i = 0; i < kStreams; i++) prefetch_weights<kStreams>(first + i * stream + line, transient_);
     }
     done_ += kStepBytes;
     return true;
@@ -29,6 +28,7 @@ class ReadAhead {
   static constexpr Index kStepBytes = 1 << 10, kMostBytes = 512 << 10;  // what an L2 cache can keep
 
   const int thread_, threads_;
+  const bool transient_;
   Upcoming weights_;
   Index done_ = 0;
 };

@@ -33,6 +33,7 @@ struct Tile {
   Index weight_gap, scale_gap;  // from one of the tile's panels to the next
   const uint8_t* ahead;         // where to prefetch
   Index ahead_step;             // and how far that moves with each k, or with each 16 of 4-bit codes
+  bool transient;               // see `prefetch_weights`
   float* sums;                  // [panel][row][column]
 
   // A vector at a time, since GCC keeps in memory an array that is copied whole.
@@ -46,6 +47,13 @@ struct Tile {
     }
   }
 };
+
+// Transient weights pass by the outer caches, and leave them to the KV cache, the activations and the router.
+template <int Panels>
+INLINE void prefetch_weights(const uint8_t* line, bool transient) {
+  if (Panels > 1 && transient) return __builtin_prefetch(line, 0, 0);
+  __builtin_prefetch(line);
+}
 
 struct TileKernels {
   Index (*row_bytes)(const Weight&);
