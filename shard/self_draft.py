@@ -16,7 +16,7 @@ from lockstep.shard.model.rounded import rounded_copy
 from lockstep.shard.model.weights import ModelWeights
 from lockstep.shard.planning.planner import Planner
 from lockstep.shard.weights.checkpoint import Checkpoint
-from lockstep.shard.weights.loader import Loader
+from lockstep.shard.weights.loader import ROUNDING_THREADS, Loader
 from lockstep.shard.weights.sources import Source
 
 log = logging.getLogger(__name__)
@@ -42,7 +42,7 @@ class CopyBuilder:
         planner, model = self._planner, self._runner.model
         assert isinstance(model.ops, CpuOps)
         copy = rounded_copy(model.blueprint, planner.footprint.activation_dtype, planner.kv_dtype)
-        ops = CpuOps(isa=model.ops.isa)  # the model's own are busy with steps
+        ops = CpuOps(min(model.ops.threads, ROUNDING_THREADS), isa=model.ops.isa)  # the model's own run steps
         next_files: Callable[[], Checkpoint] = partial(Checkpoint, Path(planner.settings.model.path))
         while True:
             try:

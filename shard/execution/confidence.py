@@ -7,6 +7,7 @@ drafter's error exceeds that token's margin over the next best.
 import math
 from array import array
 from collections.abc import Iterator
+from time import perf_counter_ns
 
 import numpy as np
 
@@ -19,7 +20,7 @@ ERROR = 0.75  # of a difference between two of a 4-bit copy's logits: the scale 
 
 def draft_while_sure(step: Step, passes: Iterator[StepResult], stride: int) -> StepResult:
     """`passes` runs the next of `step.draft_passes` when it is asked. Every rank has the logits, and so stops alike."""
-    result = StepResult(number=step.number, can_draft=True)
+    result, started_ns = StepResult(number=step.number, can_draft=True), perf_counter_ns()
     all_right: list[float] = []  # for each chunk of the last pass, the chance that all its drafts are
     for each in step.draft_passes:
         before = [all_right[(-1 - token) % stride] if all_right else 1.0 for token in array("i", each.token_ids)]
@@ -33,7 +34,7 @@ def draft_while_sure(step: Step, passes: Iterator[StepResult], stride: int) -> S
         all_right = [earlier * chance for earlier, chance in zip(before, chances, strict=True)]
         result.drafts.append(drafted.token_ids)
         result.draft_chances.append(array("f", chances).tobytes())
-        result.forward_ns += drafted.forward_ns
+    result.forward_ns = perf_counter_ns() - started_ns
     return result
 
 

@@ -1,15 +1,23 @@
 """The model's 4-bit copy of itself. Only its projections are its own: all else is the model's, the KV cache too."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import torch
+from torch import Tensor
 
+from lockstep.kernels.layouts import WeightFormat
 from lockstep.proto.runtime.errors import StartupError
 from lockstep.proto.settings import SELF
 from lockstep.shard.model.model import Blueprint
-from lockstep.shard.model.parts import Projection
+from lockstep.shard.model.parts import Parameter, Projection
 from lockstep.shard.model.spec import ModelSpec
+from lockstep.shard.model.step import Step
 from lockstep.shard.weights.formats import INT4
+from lockstep.shard.weights.loader import Linear
+from lockstep.shard.weights.sources import MatrixSource, Rows
+
+# A tokenizer's commonest tokens have its first ids. 8 bits for this share remove most of the head's error.
+COMMON_SHARE = 1 / 6
 
 
 def copy_config(target: ModelSpec, on_cpu: bool) -> ModelSpec:
@@ -27,8 +35,39 @@ def copy_config(target: ModelSpec, on_cpu: bool) -> ModelSpec:
 
 def rounded_copy(model: Blueprint, activation_dtype: torch.dtype, kv_dtype: torch.dtype) -> Blueprint:
     copy = Blueprint(model.config, model.partition, activation_dtype, kv_dtype, model)
-    for each in copy.needs.parameters:
+    head, parameters = copy.head.projection, copy.needs.parameters
+    for each in parameters:
         if isinstance(each, Projection) and not each.source.format.groups and each.source.stored_width % 32 == 0:
             each.source = replace(each.source, format=INT4, published=False)
-            copy.sources.append(each.source)
+    own = head.source.parts[0].taken
+    common = int(model.config.vocab_size * COMMON_SHARE) // 32 * 32 - own.start
+    if head.source not in model.sources and 0 < common < len(own):
+        finer = replace(
+            _with_rows(head.source, own[:common]), format=WeightFormat(model.config.dtype, codes=torch.int8)
+        )
+        parameters.remove(head)
+        copy.head.projection = split = _SplitHead(_with_rows(head.source, own[common:]), head.out, Parameter(finer))
+        parameters += [split.common, split]
+    known = set(model.sources)
+    copy.sources = [each for each in dict.fromkeys(each.source for each in parameters) if each and each not in known]
     return copy
+
+
+@dataclass(eq=False)
+class _SplitHead(Projection):
+    """Its own weight has the rows after those of `common`."""
+
+    common: Parameter[Linear]
+
+    def __call__(self, x: Tensor, step: Step) -> Tensor:
+        pieces = self.out.own(step).tensor_split([self.common.value.weight.out_features], dim=1)
+        for linear, out in zip((self.common.value, self.value), pieces, strict=True):
+            step.ops.matmul(x, linear.weight, out, step.live, linear.bias)
+        return self.out.gather(step)
+
+
+def _with_rows(source: MatrixSource, taken: range) -> MatrixSource:
+    def narrowed(rows: Rows) -> Rows:
+        return replace(rows, taken=taken, fallbacks=tuple(map(narrowed, rows.fallbacks)))
+
+    return replace(source, parts=(narrowed(source.parts[0]),))

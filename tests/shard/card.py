@@ -21,9 +21,17 @@ class QueuedOps:
 
     def __init__(self):
         self._backend = CheckedOps(CpuOps())
-        self.empty, self.reserve, self.pack = self._backend.empty, self._backend.reserve, self._backend.pack
+        self.reserve, self.pack = self._backend.reserve, self._backend.pack
+        self._allocated = []
         self.queue = deque()
         self.eager_calls = 0
+
+    def empty(self, shape, dtype):
+        self._allocated.append(self._backend.empty(shape, dtype))
+        return self._allocated[-1]
+
+    def holds(self, tensor):
+        return any(0 <= tensor.data_ptr() - each.data_ptr() < each.nbytes for each in self._allocated)
 
     def __getattr__(self, op):
         def enqueue(*arguments, **options):
@@ -59,7 +67,7 @@ class Card:
         return self._pinned[-1]
 
     def copy(self, source, target):
-        if not self._is_pinned(target):
+        if not (self._is_pinned(target) or self.ops.holds(source)):
             assert self._is_pinned(source), "a copy from pageable memory would wait for the step before"
             self.uploads.append(source.nbytes)
         self.ops.queue.append(partial(target.copy_, source))
