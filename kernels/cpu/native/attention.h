@@ -97,7 +97,7 @@ class Attention {
 
     const Index most = std::max<Index>(kTaskRows / heads_.group, 1);
     // Joining sequences must leave every thread a few tasks.
-    const Index most_joined = std::min(most, ceil_div(batch_.num_tokens * heads_.kv, 2 * context.threads));
+    const Index most_joined = std::min(most, ceil_div(batch_.num_tokens * heads_.kv, 4 * context.threads));
     int32_t placed = 0, last_key = -1;
     for (int32_t sequence : sequences) {
       const int32_t first = batch_.query_starts[sequence], count = batch_.query_starts[sequence + 1] - first;
