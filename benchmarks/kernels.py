@@ -19,6 +19,7 @@ from lockstep.kernels.layouts import (
     Batch,
     Choices,
     Extent,
+    Grouping,
     Heads,
     KvCache,
     LogitRows,
@@ -50,8 +51,10 @@ def activations(ops: CpuOps, rows: int, width: int) -> Tensor:
     return ops.empty((rows, width), torch.float32).normal_()
 
 
-def batch_of(sequences: int, new_tokens: int, length: int) -> Batch:
+def batch_of(sequences: int, new_tokens: int, length: int, shared: int = 0) -> Batch:
     blocks, tokens = -(-length // BLOCK_TOKENS), torch.arange(sequences * new_tokens, dtype=torch.int32)
+    tables = torch.arange(sequences * blocks, dtype=torch.int32).view(sequences, blocks)
+    tables[1:, : shared // BLOCK_TOKENS] = tables[0, : shared // BLOCK_TOKENS]
     return Batch(
         num_tokens=integers(len(tokens)),
         num_sequences=integers(sequences),
@@ -59,8 +62,19 @@ def batch_of(sequences: int, new_tokens: int, length: int) -> Batch:
         positions=length - new_tokens + tokens % new_tokens,
         sequences=tokens // new_tokens,
         query_starts=integers(*range(0, len(tokens) + 1, new_tokens)),
-        block_tables=torch.arange(sequences * blocks, dtype=torch.int32),
+        block_tables=tables.flatten(),
         table_starts=torch.arange(sequences, dtype=torch.int32) * blocks,
+    )
+
+
+def four_bits(rows: int, width: int) -> Matrix:
+    groups = rows, width // 32
+    return Matrix(
+        torch.randint(256, (rows, width // 2), dtype=torch.uint8),
+        WeightFormat(torch.uint8, scaled=True, groups=Grouping(32)),
+        torch.ones(rows, 1),
+        group_scales=torch.ones(groups, dtype=torch.float16),
+        zeros=torch.full(groups, 8, dtype=torch.uint8),
     )
 
 
@@ -68,6 +82,8 @@ def products(ops: CpuOps, dtype: torch.dtype, integer: bool = False) -> Iterator
     """All the layers' matrices in turn, so that none stays in a cache."""
 
     def pack(matrix: Tensor) -> Weight:
+        if dtype == torch.uint8:
+            return ops.pack(four_bits(*matrix.shape))
         if integer:
             return ops.pack(
                 Matrix(matrix, WeightFormat(matrix.dtype, codes=dtype), equalizers=torch.ones(matrix.shape[1]))
@@ -83,13 +99,15 @@ def products(ops: CpuOps, dtype: torch.dtype, integer: bool = False) -> Iterator
         for weight, (x, out) in zip(weights, buffers, strict=True):
             ops.matmul(x, weight, out, live)
 
-    for rows in (1, 8, 16, 64, 512):
+    name = "4 bits" if dtype == torch.uint8 else dtype
+    read = sum(weight.data.nbytes for weight in weights)
+    for rows in (1, 4, 8, 16, 64, 512):
         live[0] = rows
-        yield Trial(f"matmul, {dtype}, {rows} rows", ops.capture(step), size * dtype.itemsize, 2 * size * rows)
+        yield Trial(f"matmul, {name}, {rows} rows", ops.capture(step), read, 2 * size * rows)
 
 
-def attention(ops: CpuOps, sequences: int, new_tokens: int, length: int) -> Trial:
-    batch, width = batch_of(sequences, new_tokens, length), HEADS.query * HEADS.dim
+def attention(ops: CpuOps, sequences: int, new_tokens: int, length: int, shared: int = 0) -> Trial:
+    batch, width = batch_of(sequences, new_tokens, length, shared), HEADS.query * HEADS.dim
     block = torch.randn(HEADS.kv, 2, BLOCK_TOKENS * HEADS.dim)
     shape = (batch.block_tables.numel(), *block.shape)
     codes, scales = block * 4096, torch.full((*shape[:3], BLOCK_TOKENS), 1 / 4096)
@@ -101,7 +119,8 @@ def attention(ops: CpuOps, sequences: int, new_tokens: int, length: int) -> Tria
             ops.attention(q, HEADS, batch, cache, out)
 
     name, flops = f"attention, {sequences} x {new_tokens} rows at {length}", 4 * width * int(batch.positions.sum())
-    return Trial(name, ops.capture(step), LAYERS * caches[0].data.nbytes, LAYERS * flops)
+    read = len(batch.block_tables.unique()) * caches[0].data[0].nbytes
+    return Trial(name + f", {shared} shared" * bool(shared), ops.capture(step), LAYERS * read, LAYERS * flops)
 
 
 def sampling(ops: CpuOps, name: str, settings: Sampling, rows: int = 8) -> Trial:
@@ -119,9 +138,9 @@ def sampling(ops: CpuOps, name: str, settings: Sampling, rows: int = 8) -> Trial
 def trials(ops: CpuOps) -> Iterator[Trial]:
     for codes in (torch.int16, torch.int8):
         yield from products(ops, codes, integer=True)
-    for dtype in (torch.bfloat16, torch.float8_e4m3fn):
+    for dtype in (torch.uint8, torch.bfloat16, torch.float8_e4m3fn):
         yield from products(ops, dtype)
-    for shape in ((1, 1, 7000), (16, 1, 700), (1, 512, 512), (1, 128, 4000)):
+    for shape in ((1, 1, 7000), (1, 4, 2000), (16, 1, 700), (8, 1, 4100, 4000), (1, 512, 512), (1, 128, 4000)):
         yield attention(ops, *shape)
     yield sampling(ops, "greedy", Sampling())
     yield sampling(ops, "top-p", Sampling(temperature=0.8, top_p=0.95))
@@ -144,7 +163,7 @@ def main(isa: Annotated[str | None, typer.Option(help="As for --cpu-isa.")] = No
     print(f"{ops.isa} on {len(cores)} cores; limits: {limits}")
     for trial in trials(ops):
         seconds, least = median_seconds(trial.run), limits.seconds(trial.bytes_read, trial.flops)
-        print(f"{trial.name:<44} {seconds * 1e3:8.2f} ms", f"{least / seconds:5.0%} of the limit" if least else "")
+        print(f"{trial.name:<48} {seconds * 1e3:8.2f} ms", f"{least / seconds:5.0%} of the limit" if least else "")
 
 
 if __name__ == "__main__":
