@@ -1,6 +1,7 @@
 """Warm-up: allocate what the plan promised, capture, prove that the largest step runs, and measure the device."""
 
 import logging
+import threading
 from copy import copy
 from dataclasses import replace
 from functools import partial
@@ -55,6 +56,8 @@ def warm_up(
         drafter = _add_drafter(planner, device, runner, blueprint, rounded)
         drafter.prepare([drafter.shape.tokens] if link.capturable else [])
 
+    if planner.on_cpu:
+        threading.Thread(target=runner.cache.prefault, name="prefault", daemon=True).start()
     if planner.self_drafts:
         self_draft.CopyBuilder(planner, runner, attach).start()
     return runner, response

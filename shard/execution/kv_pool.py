@@ -1,5 +1,7 @@
 """A rank's pools, which hold the caches that its blocks have declared."""
 
+import ctypes
+import mmap
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,15 +15,29 @@ from lockstep.proto.shard_pb2 import Capacity
 from lockstep.shard.model.model import Blueprint
 from lockstep.shard.model.parts import Cache, Entry
 
+PREFAULT_TOKENS, PREFAULT_BYTES = 4096, 256 << 20  # whichever is less
+MADV_POPULATE_WRITE = 23
+
 
 @dataclass(frozen=True)
 class KvPool:
     tensors: list[Tensor]
     slot_tokens: Tensor  # int32 [blocks, BLOCK_TOKENS]: the token ids, beside the main pool
+    first_blocks: list[Tensor]  # the part of each cache that the first requests get
 
     def clear(self) -> None:
         for tensor in (*self.tensors, self.slot_tokens):
             tensor.view(torch.uint8).zero_()
+
+    def prefault(self) -> None:
+        """Maps the first blocks of a pool in host memory. No byte changes, so steps may run meanwhile.
+
+        Linux before 5.14 refuses, and leaves it to their first use.
+        """
+        for part in self.first_blocks:
+            start, before = part.data_ptr(), part.data_ptr() % mmap.PAGESIZE
+            span = ctypes.c_void_p(start - before), ctypes.c_size_t(before + part.nbytes)
+            ctypes.CDLL(None).madvise(*span, MADV_POPULATE_WRITE)
 
 
 class CacheShape:
@@ -44,7 +60,9 @@ class CacheShape:
             *_allocate(self._windowed, capacity.window_blocks, ops),
             *_allocate(self._states, capacity.state_slots - 1, ops),
         ]
-        return KvPool(tensors, ops.empty((capacity.num_blocks, BLOCK_TOKENS), torch.int32))
+        count = min(PREFAULT_TOKENS // BLOCK_TOKENS, PREFAULT_BYTES // self.block_bytes)
+        first_blocks = [tensor[:count] for cache in self._main for tensor in cache.tensors]
+        return KvPool(tensors, ops.empty((capacity.num_blocks, BLOCK_TOKENS), torch.int32), first_blocks)
 
 
 def _allocate(caches: Sequence[Cache], entries: int, ops: Ops) -> list[Tensor]:

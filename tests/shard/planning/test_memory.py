@@ -72,7 +72,7 @@ def launches(real_model):
     return measured
 
 
-def test_a_launch_takes_under_700_mb_beyond_its_weights_and_leaves_the_pool_untouched(launches):
+def test_a_launch_takes_under_700_mb_beyond_its_weights_and_leaves_most_of_the_pool_untouched(launches):
     log, pss, _ = launches[1]
     assert pss - planned(log, "weights") < 700e6
 
