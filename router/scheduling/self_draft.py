@@ -14,8 +14,8 @@ from lockstep.router.scheduling.odds import ROW_COST, Odds
 from lockstep.router.scheduling.sequence import Chunk, Sequence, Step
 from lockstep.router.scheduling.speculator import DraftSource, Proposal, Report
 
-_FIRST_COST = 0.35  # of a pass, in steps, until one has been timed
-_TIMINGS = 7  # whose median is the cost
+_FIRST_COSTS = (0.35,) * 3  # of a pass, in steps. They outvote the first timings, which are of cold memory
+_TIMINGS = 7  # whose median is the cost, unless the latest is lower: trials are too rare to wait for several
 _MEMORY = 0.95
 
 
@@ -38,7 +38,7 @@ class SelfDraft(DraftSource):
         """`stride` separates the placeholders of one pass from the next one's."""
         self._row_cost, self._stride = ROW_COST / free_rows, stride
         self._ready = False
-        self._costs = defaultdict[int, deque[float]](lambda: deque([_FIRST_COST], _TIMINGS))  # by a step's sequences
+        self._costs = defaultdict[int, deque[float]](lambda: deque(_FIRST_COSTS, _TIMINGS))  # by a step's sequences
         self._pass_s = 0.0  # in the step before, if that drafted
         self._odds = {constrained: Odds() for constrained in (False, True)}  # only a first draft has a mask
         self.states: dict[Sequence, _Run] = defaultdict(_Run)
@@ -57,7 +57,8 @@ class SelfDraft(DraftSource):
         limit = min(limit, spare_rows // running)
         if not self._ready or limit <= 0:
             return None
-        odds, cost = self._odds[sequence.constrained], median(self._costs[running]) + running * self._row_cost
+        odds, costs = self._odds[sequence.constrained], self._costs[running]
+        cost = min(median(costs), costs[-1]) + running * self._row_cost
         count, rate = odds.best(sequence, cost, limit, running)
         self.states[sequence].least_chance = rate * cost / odds.chance(sequence) if count else 1.0
         return Proposal(self, 0, rate, passes=limit if rate > 1 else 1) if count else None

@@ -53,3 +53,9 @@ def test_a_useless_copy_costs_under_two_percent_and_drafts_again_once_it_pays(co
 def test_it_gains_by_knowing_when_it_is_unsure():
     chances = [1, 1, 1, 0.5]
     assert speed(SelfDraft(10, 8), 0.3, chances) > 1.05 * speed(SelfDraft(10, 8), 0.3, chances, claimed=0.875)
+
+
+def test_one_trial_ends_a_rest_that_some_slow_passes_caused():
+    source = SelfDraft(10, 8)
+    speed(source, 3, [0.9], tokens=500)
+    assert speed(source, 0.3, [0.9], tokens=200) > 1.25
