@@ -44,7 +44,8 @@ def packed_bytes(rows: int, in_features: int, format: WeightFormat) -> int:
 def scratch_bytes(extent: Extent, threads: int) -> int:
     """Ops run one at a time, so they share the scratch memory and the hungriest decides its size."""
     rows = max(extent.tokens, extent.logit_rows) * max(extent.experts_per_token, 1)
-    product = 4 * (rows * (_round_up(max(extent.features, 256), _DEPTH_STEP) + 4) + extent.num_experts)
+    # A row has its packed inputs, at worst a block of its own, and its place in the order by expert.
+    product = 4 * (rows * (_round_up(max(extent.features, 256), _DEPTH_STEP) + 4 + 1) + extent.num_experts)
     sampling = 4 * threads * 3 * _round_up(extent.vocab_size, 16)
     attention = 8 * extent.tokens + (4 << 20)  # splits are computed apart only when their results fit
     return max(product, sampling, attention) + 1024

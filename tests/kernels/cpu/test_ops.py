@@ -1,10 +1,14 @@
 """The CPU kernels against the shared cases, on every instruction set that this machine has."""
 
+from dataclasses import replace
+
 import pytest
+import torch
 
 from lockstep.kernels.cpu.ops import CpuOps, available_isas
-from lockstep.kernels.testing.catalogue import EXTENT, all_cases
-from lockstep.kernels.testing.rig import require_same_bits
+from lockstep.kernels.testing.catalogue import EXTENT, FLOATS, NIBBLES, QUANTIZED, all_cases
+from lockstep.kernels.testing.matmul import RandomWeight
+from lockstep.kernels.testing.rig import Rig, require_same_bits
 from tests.kernels.cpu.integer_cases import INTEGER_CASES
 
 CASES = [*all_cases(), *INTEGER_CASES]
@@ -30,3 +34,14 @@ def test_right_and_the_same_on_every_instruction_set_and_thread_count(case, back
     for other, ops in others:
         for name, result in case.run(ops).items():
             require_same_bits(f"{other} instead of {first} ({name})", result, expected[name])
+
+
+@pytest.mark.parametrize("storage", [*FLOATS, *QUANTIZED, *NIBBLES], ids=str)
+def test_the_scratch_memory_holds_the_largest_product_of_its_extent(storage):
+    """At this size a product needs more than any other op, so nothing else leaves it room."""
+    rows, k, inputs, ops = 1024, 2, 1024, CpuOps()
+    ops.reserve(replace(EXTENT, tokens=rows, features=inputs, num_experts=4, experts_per_token=k))
+    rig = Rig(ops, torch.float32)
+    weight, out = RandomWeight(rig, storage, 4, 8, inputs).pack(), rig.blank(rows, k, 8)
+    ops.expert_matmul(rig.normal(rows, inputs), weight, rig.integers(4, rows, k), out, rig.live(rows))
+    assert out.isfinite().all()
