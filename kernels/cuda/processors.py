@@ -171,7 +171,8 @@ def _keep_nearest(scores, center, limit, by_mass, SLICES: tl.constexpr):
     low, high, held_below, in_question = 0, INF_BITS, 0.0, SLICES * SLICE
     first, stop = 0, SLICES
     while low < high:
-        if (in_question <= SLICE) & (stop - first > 1):
+        # The constant test drops the branch early: Triton 3.6 crashes on one that it finds dead later.
+        if SLICES > 1 and (in_question <= SLICE) & (stop - first > 1):
             _shortlist(scores, center, low, high, SLICES)
             first, stop = SLICES, SLICES + 1
         middle = low + (high - low) // 2
