@@ -121,8 +121,7 @@ class Weight:
     group_size: int | None = None
     fp4: bool = False
     order: Tensor | None = None
-    group_scales: Tensor | None = None  # these two, unless the backend keeps them among the codes
-    zeros: Tensor | None = None
+    groups: Tensor | None = None  # their scales and zero points, unless the backend keeps those among the codes
 
     @classmethod
     def holding(cls, matrix: Matrix, activation: Activation, data: Tensor, **tensors: Any) -> "Weight":

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from benchmarks.gpu_check.cases import backend
 from benchmarks.gpu_check.scale import Finding, Setup
-from lockstep.kernels.layouts import Matrix
+from lockstep.kernels.layouts import Grouping, Matrix, WeightFormat
 from lockstep.kernels.ops import Ops
 
 CUBLAS_SHARE = 0.85
@@ -24,18 +24,28 @@ def check_matmuls(setup: Setup) -> Iterator[Finding]:
         matrices = torch.randn(COPIES, outputs, inputs, device=ops.device).to(ops.activation_dtype)
         plain = [ops.pack(Matrix.of(matrix)) for matrix in matrices]
         fp8 = [ops.pack(Matrix.of(matrix.to(torch.float8_e4m3fn), torch.ones(outputs, 1))) for matrix in matrices]
+        int4 = [ops.pack(_in_4_bits(outputs, inputs, ops.device)) for _ in matrices]
         for rows in setup.scale.matmul_rows:
             x = torch.randn(rows, inputs, device=ops.device).to(ops.activation_dtype)
             out, live = x.new_empty(rows, outputs), torch.tensor([rows], dtype=torch.int32, device=ops.device)
-            theirs, ours, quantized = _seconds(
+            theirs, ours, in_8, in_4 = _seconds(
                 ops,
                 [partial(torch.matmul, x, matrix.T, out=out) for matrix in matrices],
-                *([partial(ops.matmul, x, weight, out, live) for weight in weights] for weights in (plain, fp8)),
+                *([partial(ops.matmul, x, weight, out, live) for weight in weights] for weights in (plain, fp8, int4)),
             )
             rate = f"{2 * rows * outputs * inputs / ours / 1e12:.0f} TFLOP/s"
-            shares = f"{theirs / ours:.0%} of torch.matmul; with fp8 weights {theirs / quantized:.0%}"
+            shares = f"{theirs / ours:.0%} of torch.matmul; in fp8 {theirs / in_8:.0%}, in int4 {theirs / in_4:.0%}"
             verdict = theirs / ours >= CUBLAS_SHARE if setup.on_gpu and rows >= CUBLAS_FROM_ROWS else None
             yield Finding(f"{rows} x {inputs} by {outputs}: {rate}, {shares}", verdict)
+
+
+def _in_4_bits(outputs: int, inputs: int, device: torch.device) -> Matrix:
+    codes, zeros = (
+        torch.randint(limit, (outputs, inputs // size), dtype=torch.uint8, device=device)
+        for limit, size in ((256, 2), (16, 32))
+    )
+    format = WeightFormat(torch.uint8, scaled=True, groups=Grouping(32))
+    return Matrix(codes, format, torch.ones(outputs, 1), group_scales=torch.ones_like(zeros).half(), zeros=zeros)
 
 
 def measure_bandwidth(setup: Setup) -> float:

@@ -14,7 +14,7 @@ import triton.language as tl
 from lockstep.kernels.cuda import sizes
 from lockstep.kernels.cuda.activations import soft_cap
 from lockstep.kernels.cuda.fp8 import to_fp8_code, widen
-from lockstep.kernels.cuda.overlap import is_last_of, wait_for_inputs
+from lockstep.kernels.cuda.overlap import is_last_of, release_successor, wait_for_predecessor
 from lockstep.kernels.cuda.rowwise import BLOCK_TOKENS, find_blocks
 
 SPLIT = tl.constexpr(sizes.ATTENTION_SPLIT)
@@ -49,7 +49,7 @@ def rope_and_store(
     LIMIT is the largest number of the cache's type, and RANGE the largest that attention can read back.
     """
     HALF: tl.constexpr = DIM // 2
-    wait_for_inputs()
+    release_successor()
     vectors = tl.program_id(0) * VECTORS + tl.arange(0, VECTORS)[:, None]
     tokens, heads = vectors // (query_heads + 2 * kv_heads), vectors % (query_heads + 2 * kv_heads)
     is_live, is_query, is_value = tokens < tl.load(live), heads < query_heads, heads >= query_heads + kv_heads
@@ -64,6 +64,11 @@ def rope_and_store(
             tl.where(columns < TURNED, TURNED, HALF - TURNED),
         )
 
+    position, stored = tl.load(positions + tokens, mask=is_live, other=0), is_live & ~is_query
+    owners = tl.load(sequences + tokens, mask=stored, other=0)
+    blocks = find_blocks(block_tables, table_starts, owners, position, stored)
+
+    wait_for_predecessor()
     qkv += tokens.to(tl.int64) * qkv_stride + heads * DIM + lows
     low = tl.load(qkv, mask=mask, other=0.0).to(tl.float32)
     high = tl.load(qkv + gap, mask=mask, other=0.0).to(tl.float32)
@@ -72,7 +77,6 @@ def rope_and_store(
         qk_norm += tl.where(is_query, 0, DIM) + lows
         low = tl.where(is_value, low, low * scale * tl.load(qk_norm, mask=mask, other=0.0))
         high = tl.where(is_value, high, high * scale * tl.load(qk_norm + gap, mask=mask, other=0.0))
-    position = tl.load(positions + tokens, mask=is_live, other=0)
     if rotary is not None:
         rotary += position.to(tl.int64) * (2 * TURNED) + columns
         turns = mask & ~is_value
@@ -87,10 +91,6 @@ def rope_and_store(
     if not STORE:
         return
 
-    stored = is_live & ~is_query
-    blocks = find_blocks(
-        block_tables, table_starts, tl.load(sequences + tokens, mask=stored, other=0), position, stored
-    )
     slots = _slots(blocks, position, (heads - query_heads) % kv_heads, kv_heads, is_value.to(tl.int32))
     # A key also answers for its value, which another program may hold.
     is_key, values = mask & stored & ~is_value, qkv + kv_heads * DIM
@@ -235,7 +235,7 @@ def attend(
     `scale` takes a dot product to a power of two, and CAP is in a dot product's units.
     """
     TILE_TOKENS: tl.constexpr = TILE_ROWS // GROUP
-    wait_for_inputs()
+    release_successor()
     live = tl.load(num_sequences)
     item_ends, partial_ends = _list_work(positions, query_starts, live, window, capacity, SEQUENCES, TILE_TOKENS)
     program, programs, turns = tl.program_id(0), tl.num_programs(0), tl.max(item_ends, 0) * kv_heads
@@ -266,11 +266,12 @@ def attend(
             places, heads, row_mask = _tile_rows(tl.arange(0, TILE_ROWS), tokens, first_head, query_heads, GROUP)
             columns = tl.arange(0, DIM_BLOCK)[None, :]
             mask = row_mask[:, None] & (columns < DIM)
+            table = block_tables + tl.load(table_starts + sequence)
+            wait_for_predecessor()
             queries = tl.load(tile_q + (places * q_stride + heads * DIM)[:, None] + columns, mask=mask, other=0.0)
             row_slopes = None
             if slopes is not None:
                 row_slopes = tl.load(slopes + heads, mask=row_mask, other=0.0) * LOG2_E / scale
-            table = block_tables + tl.load(table_starts + sequence)
             best, mass = tl.full((TILE_ROWS,), NO_SCORE, tl.float32), tl.zeros((TILE_ROWS,), tl.float32)
             total = tl.zeros((TILE_ROWS, DIM_BLOCK), tl.float32)
             for split in range(first_split, first_split + own_splits):
@@ -296,3 +297,5 @@ def attend(
                 mass = _add_sinks(best, mass, sinks, heads, row_mask)
                 targets = tile_out + (places * out_stride + heads * DIM)[:, None] + columns
                 tl.store(targets, total / mass[:, None], mask=mask)
+    if program == 0:  # it may have had no item
+        wait_for_predecessor()

@@ -15,12 +15,10 @@ from triton.language.target_info import cuda_capability_geq
 
 from lockstep.kernels.cuda import sizes
 from lockstep.kernels.cuda.activations import activate, activate_gated
-from lockstep.kernels.cuda.dequantize import dequantize_nibbles, unpack_pair
+from lockstep.kernels.cuda.dequantize import dequantize_bytes, dequantize_nibbles, stretch
 from lockstep.kernels.cuda.overlap import prefetch_rows, release_successor, wait_for_inputs, wait_for_predecessor
 
 GATE_ROWS = tl.constexpr(sizes.GATE_ROWS)
-HALF_GROUP = tl.constexpr(sizes.INPUT_GROUP // 2)
-QUARTER_GROUP = tl.constexpr(sizes.INPUT_GROUP // 4)
 BAND = tl.constexpr(8)  # row tiles that take each column tile together, so that both operands stay in L2
 
 
@@ -52,7 +50,10 @@ def _find_expert(counts, row_tile, TILE_ROWS: tl.constexpr):
 
 @triton.jit
 def _load_tile(matrix, first_row, rows, stride, start, width, DEPTH: tl.constexpr):
-    """Through the tensor memory accelerator if `matrix` is a descriptor. Columns from `width` on read as zeros."""
+    """Through the tensor memory accelerator if `matrix` is a descriptor. Columns from `width` on read as zeros.
+
+    So do those past a descriptor's end, which lets a tile be deeper than a weight's padding.
+    """
     if isinstance(matrix, tl.tensor_descriptor):
         return matrix.load([first_row, start])
     else:
@@ -62,15 +63,17 @@ def _load_tile(matrix, first_row, rows, stride, start, width, DEPTH: tl.constexp
 
 
 @triton.jit
-def _apply_block_scales(values, scales, stride, start, inputs, SCALE_BLOCK: tl.constexpr):
-    if SCALE_BLOCK:
-        columns = start
-        if SCALE_BLOCK // HALF_GROUP * HALF_GROUP != SCALE_BLOCK:
-            columns = start + tl.arange(0, HALF_GROUP)[None, :]
-        factors = tl.load(scales[:, None] + tl.minimum(columns, inputs - 1) // SCALE_BLOCK * stride)
-        # A scale is often too small for float16.
-        values = (values * (factors.to(tl.bfloat16) if values.dtype == tl.bfloat16 else factors)).to(values.dtype)
-    return values
+def _dequantize(stored, factors, CODES: tl.constexpr, DTYPE: tl.constexpr):
+    if CODES is None:
+        return stored.to(DTYPE)
+    elif CODES == "int4" or CODES == "fp4":
+        return dequantize_nibbles(stored, factors, CODES, DTYPE)
+    else:
+        values = dequantize_bytes(stored, CODES, DTYPE)
+        if factors is not None:
+            # A scale is often too small for float16.
+            values = values * stretch(factors.to(tl.bfloat16) if tl.bfloat16 == DTYPE else factors, values.shape[1])
+        return values.to(DTYPE)
 
 
 @triton.jit
@@ -104,14 +107,17 @@ def _activate(total, ACTIVATION: tl.constexpr, GATED: tl.constexpr):
 
 @triton.jit(do_not_specialize=["num_experts", "capacity", "pairs_per_input", "lead_bytes"])
 def matmul(
-    x, weight, weight_start, scales, group_scales, zeros, order, bias, addend, out, live, members, counts,
-    addend_stride, group_size, x_stride, weight_stride, out_stride,
+    x, weight, weight_start, scales, factors, order, bias, addend, out, live, members, counts,
+    addend_stride, x_stride, weight_stride, out_stride,
     outputs, inputs, stored_rows, num_experts, capacity, pairs_per_input, lead_bytes,
-    DTYPE: tl.constexpr, CODES: tl.constexpr, SCALE_BLOCK: tl.constexpr, GATED: tl.constexpr, EXPERTS: tl.constexpr,
+    DTYPE: tl.constexpr, CODES: tl.constexpr, GRAIN: tl.constexpr, GATED: tl.constexpr, EXPERTS: tl.constexpr,
     TILE_ROWS: tl.constexpr, TILE_COLUMNS: tl.constexpr, TILE_DEPTH: tl.constexpr, PIECES: tl.constexpr,
-    FLATTEN: tl.constexpr, ACTIVATION: tl.constexpr, SPLIT_QUARTERS: tl.constexpr,
+    FLATTEN: tl.constexpr, ACTIVATION: tl.constexpr, PER_WORD: tl.constexpr, GROUP: tl.constexpr,
 ):  # fmt: skip
-    """The programs take turns at the live rows' tiles. `stored_rows` counts one expert's, padding included."""
+    """The programs take turns at the live rows' tiles. `stored_rows` counts one expert's, padding included.
+
+    `scales` has one for each row, and `factors` one for each row and GROUP inputs, which GRAIN divides.
+    """
     WRITTEN: tl.constexpr = TILE_COLUMNS // 2 if GATED else TILE_COLUMNS
     PIECE_ROWS: tl.constexpr = TILE_ROWS // PIECES
     column_tiles, all_rows = tl.cdiv(outputs, WRITTEN), stored_rows * num_experts
@@ -141,46 +147,23 @@ def matmul(
         rows = tl.minimum(first_row + tl.arange(0, TILE_COLUMNS), all_rows - 1)
 
         total = tl.zeros((TILE_COLUMNS, TILE_ROWS), tl.float32)
-        if CODES is None:
-            for start in range(0, weight_stride, TILE_DEPTH):
-                stored = _load_tile(weight, first_row, rows, weight_stride, start, None, TILE_DEPTH)
+        for start in range(0, weight_stride * PER_WORD, TILE_DEPTH):
+            stored = _load_tile(weight, first_row, rows, weight_stride, start // PER_WORD, None, TILE_DEPTH // PER_WORD)
+            own_factors = None
+            if factors is not None:
+                groups = tl.minimum(start + tl.arange(0, TILE_DEPTH // GRAIN) * GRAIN, inputs - 1) // GROUP
+                own_factors = tl.load(factors + rows[:, None] + groups[None, :] * all_rows)
+            if order is None:
                 activations = _load_tile(x, first, x_rows, x_stride, start, inputs, TILE_DEPTH)
-                total = tl.dot(stored.to(DTYPE), activations.T, total, "ieee")
-                if stored.dtype != DTYPE:
-                    total = _await_dot(total)
-        elif CODES == "4 bits":
-            for word in range(0, weight_stride, QUARTER_GROUP):
-                words = _load_tile(weight, first_row, rows, weight_stride, word, None, QUARTER_GROUP)
-                for quarter in tl.static_range(4):
-                    start = 4 * word + quarter * QUARTER_GROUP
-                    ks = start + tl.arange(0, QUARTER_GROUP)[None, :]
-                    places = (
-                        rows[:, None] + tl.minimum(ks if SPLIT_QUARTERS else start, inputs - 1) // group_size * all_rows
-                    )
-                    values = dequantize_nibbles(words >> 4 * quarter & 15, group_scales, zeros, places, DTYPE)
-                    if order is None:
-                        activations = _load_tile(x, first, x_rows, x_stride, start, inputs, QUARTER_GROUP)
-                    else:
-                        picked = tl.load(order + expert * inputs + ks, mask=ks < inputs, other=0)
-                        activations = tl.load(
-                            x + x_rows.to(tl.int64)[:, None] * x_stride + picked, mask=ks < inputs, other=0.0
-                        )
-                    total = tl.dot(values, activations.T, total, "ieee")
+            else:
+                ks = start + tl.arange(0, TILE_DEPTH)[None, :]
+                picked = tl.load(order + expert * inputs + ks, mask=ks < inputs, other=0)
+                activations = tl.load(x + x_rows.to(tl.int64)[:, None] * x_stride + picked, mask=ks < inputs, other=0.0)
+            total = tl.dot(_dequantize(stored, own_factors, CODES, DTYPE), activations.T, total, "ieee")
+            if stored.dtype != DTYPE:
                 total = _await_dot(total)
+        if scales is not None:
             total *= tl.load(scales + rows)[:, None]
-        else:
-            for word in range(0, weight_stride, HALF_GROUP):
-                pair = unpack_pair(
-                    _load_tile(weight, first_row, rows, weight_stride, word, None, HALF_GROUP), CODES, DTYPE
-                )
-                for half in tl.static_range(2):
-                    start = 2 * word + half * HALF_GROUP
-                    values = _apply_block_scales(pair[half], scales + rows, all_rows, start, inputs, SCALE_BLOCK)
-                    activations = _load_tile(x, first, x_rows, x_stride, start, inputs, HALF_GROUP)
-                    total = tl.dot(values, activations.T, total, "ieee")
-                total = _await_dot(total)
-            if not SCALE_BLOCK:
-                total *= tl.load(scales + rows)[:, None]
         if not FLATTEN and tile + tl.num_programs(0) >= row_tiles * column_tiles:
             release_successor()
 

@@ -17,6 +17,7 @@ from lockstep.kernels.cuda import attention, matmul, packing, processors, recurr
 from lockstep.kernels.cuda.driver import can_overlap
 from lockstep.kernels.cuda.sizes import ceil_div, power_of_two
 from lockstep.kernels.layouts import (
+    MAX_TAPS,
     PLAIN_SCORING,
     Activation,
     Batch,
@@ -37,7 +38,6 @@ from lockstep.kernels.ops import Ops
 COLUMN_BLOCK = 1024
 TOKEN_BLOCK = 128
 ROPE_VECTORS = 32
-CONVOLVED_TOKENS, CONVOLVED_COLUMNS = 16, 64
 ATTENTION_RESIDENT = 2  # programs on a multiprocessor
 NO_WINDOW = 2**30
 LEAD_BYTES = 12 * 2**20  # of a weight, fetched into L2 while the kernels before its matmul run
@@ -77,7 +77,7 @@ class CudaOps(Ops):
         self._scratch["tickets"].zero_()
 
     def pack(self, matrix: Matrix, activation: Activation = Activation.NONE, into: Weight | None = None) -> Weight:
-        return packing.pack(self.device, matrix, activation, into)
+        return packing.pack(self.device, self.activation_dtype, matrix, activation, into)
 
     def capture(self, step: Callable[[], None]) -> Callable[[], None]:
         """The same calls must have run once before: a capture can neither load a kernel nor connect NCCL."""
@@ -199,11 +199,12 @@ class CudaOps(Ops):
         out: Tensor,
         silu: bool = True,
     ) -> None:
+        tokens, columns = (128, 16) if len(x) > 2 * len(batch.table_starts) else (MAX_TAPS, 128)
         self.launch(
-            recurrent.convolve, (len(batch.table_starts), ceil_div(x.shape[1], CONVOLVED_COLUMNS)),
+            recurrent.convolve, (len(batch.table_starts), ceil_div(x.shape[1], columns)),
             x, weight, batch.query_starts, batch.num_sequences, slots.sources, slots.targets, history, out,
             x.stride(0), out.stride(0), x.shape[1],
-            TAPS=len(weight), SILU=silu, TOKENS=CONVOLVED_TOKENS, COLUMNS=CONVOLVED_COLUMNS, num_warps=4,
+            TAPS=len(weight), SILU=silu, TOKENS=tokens, COLUMNS=columns, num_warps=4,
         )  # fmt: skip
 
     def delta_rule(
@@ -294,29 +295,31 @@ class CudaOps(Ops):
         if not weight.out_features:
             return
         experts, out_rows, scale_block = weight.num_experts or 1, math.prod(out.shape[:-1]), weight.scale_block or 0
-        table = tiles.matmul_tiles(self._capability, x.dtype, weight.data.dtype, scale_block)
+        table = tiles.matmul_tiles(self._capability, x.dtype, weight.data.dtype, scale_block or weight.group_size or 0)
         tile = tiles.fastest_tile(table, out_rows, weight.rows, experts, self._multiprocessors)
         row_tiles = min(out_rows // tile.rows + experts, out_rows) if experts > 1 else ceil_div(out_rows, tile.rows)
         programs = min(row_tiles * ceil_div(weight.rows, tile.columns), tile.resident * self._multiprocessors)
 
-        stored, depth, codes = weight.data, tile.depth, None
+        stored, depth, codes, per_word = weight.data, tile.depth, None, 1
         if weight.group_size:
-            stored, depth, codes = stored.view(torch.uint16), sizes.INPUT_GROUP // 4, "4 bits"
+            stored, codes, per_word = stored.view(torch.uint16), "fp4" if weight.fp4 else "int4", 4
         elif weight.scales is not None:
-            stored, depth, codes = stored.view(torch.uint16), sizes.INPUT_GROUP // 2, _name(stored.dtype)
+            stored, codes, per_word = stored.view(torch.uint16), _name(stored.dtype), 2
+        scales, factors = (None, weight.scales) if scale_block else (weight.scales, weight.groups)
+        group_size = scale_block or weight.group_size or 0
         members, counts, lead_bytes = self._scratch["expert_members"], self._scratch["expert_counts"], 0
         if weight.num_experts is None and row_tiles == 1:
             lead_bytes = min(LEAD_BYTES // (programs * tile.columns) // 128 * 128, stored[0].nbytes)
         gathers = weight.num_experts or weight.order is not None
         self.launch(
             matmul.matmul, (programs,),
-            x if gathers else self._tiled(x, tile.rows, depth), self._tiled(stored, tile.columns, depth), stored,
-            weight.scales, weight.group_scales, weight.zeros, weight.order, bias, addend, out, live, members, counts,
-            0 if addend is None else addend.stride(0), weight.group_size or 0,
+            x if gathers else self._tiled(x, tile.rows, depth), self._tiled(stored, tile.columns, depth // per_word),
+            stored, scales, factors, weight.order, bias, addend, out, live, members, counts,
+            0 if addend is None else addend.stride(0),
             _row_stride(x), stored.stride(0), _row_stride(out), weight.out_features, weight.in_features,
             len(stored) // experts, experts, members.stride(0), out.shape[1] if x.dim() < out.dim() else 1, lead_bytes,
-            DTYPE=getattr(tl, _name(x.dtype)), CODES=codes, SCALE_BLOCK=scale_block, GATED=weight.gated,
-            SPLIT_QUARTERS=bool((weight.group_size or 0) % (sizes.INPUT_GROUP // 4)),
+            DTYPE=getattr(tl, _name(x.dtype)), CODES=codes, PER_WORD=per_word, GRAIN=math.gcd(group_size, depth),
+            GATED=weight.gated, GROUP=group_size,
             ACTIVATION=weight.activation.name, EXPERTS=max(32, power_of_two(experts)) if weight.num_experts else 0,
             TILE_ROWS=tile.rows, TILE_COLUMNS=tile.columns, TILE_DEPTH=depth,
             PIECES=ceil_div(tile.rows * tile.columns, 1024 * tile.warps), FLATTEN=tile.flatten and experts == 1,

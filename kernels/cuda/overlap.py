@@ -2,8 +2,8 @@
 
 From sm_90 on, a kernel may start while those before it still run (programmatic dependent launch). That hides the gaps
 between a step's kernels, and lets a matmul fetch its weights while a norm or attention runs. So every kernel waits
-for its predecessor before it touches anything but weights, and before any return: its successor waits for it alone,
-and relies on it to have waited for all that came earlier.
+for its predecessor before it touches anything but weights and the batch's layout, which no kernel writes. One of its
+programs at least waits in any case: its successor waits for it alone, and relies on it to have waited for the rest.
 """
 
 # Triton reads an annotation as an order to specialize, so kernels annotate only their constants.

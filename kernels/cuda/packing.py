@@ -1,8 +1,8 @@
 """How a weight lies on the GPU: row-major, one expert after another, and padded with zeros.
 
 A gated weight has GATE_ROWS rows of the gate, then those of up, and so on. A quantized row loads as 16-bit words: in
-each INPUT_GROUP, a word holds a code from each half of the group or, with 4 bits, from each quarter.
-Scales and zero points are [blocks, rows].
+each WORD_SPAN, a word holds a code from each half of the span or, with 4 bits, from each quarter.
+Scales are [blocks, rows]. So are the groups of 4-bit codes, each in one 32-bit word that a matmul need not convert.
 """
 
 import torch
@@ -13,10 +13,11 @@ from lockstep.kernels.cuda import sizes
 from lockstep.kernels.layouts import Activation, Matrix, Weight
 
 UPLOAD_BYTES = 16 * 2**20
-BY_BLOCK = ("scales", "group_scales", "zeros")
 
 
-def pack(device: torch.device, matrix: Matrix, activation: Activation, into: Weight | None) -> Weight:
+def pack(
+    device: torch.device, dtype: torch.dtype, matrix: Matrix, activation: Activation, into: Weight | None
+) -> Weight:
     weight = into or _blank(device, matrix, activation)
     experts, rows, format = matrix.num_experts or 1, matrix.rows, matrix.format
     bits = {1: torch.uint8, 2: torch.int16, 4: torch.int32}[format.dtype.itemsize]
@@ -35,11 +36,9 @@ def pack(device: torch.device, matrix: Matrix, activation: Activation, into: Wei
             elif format.scaled:
                 part = _spread(part, 2)
             target[places[start : start + step]] = part
-    for name in BY_BLOCK:
-        if (given := getattr(matrix, name)) is not None:
-            for source, target in zip(
-                given.reshape(experts, rows, given.shape[-1]), getattr(weight, name).unbind(1), strict=True
-            ):
+    for given, stored in ((matrix.scales, weight.scales), (_group_words(matrix, dtype), weight.groups)):
+        if given is not None and stored is not None:
+            for source, target in zip(given.reshape(experts, rows, given.shape[-1]), stored.unbind(1), strict=True):
                 target.index_copy_(1, places, source.to(device).T)
     if weight.order is not None and matrix.order is not None:
         weight.order.copy_(matrix.order)
@@ -49,17 +48,26 @@ def pack(device: torch.device, matrix: Matrix, activation: Activation, into: Wei
 def _blank(device: torch.device, matrix: Matrix, activation: Activation) -> Weight:
     experts, (height, width) = matrix.num_experts or 1, sizes.stored_shape(matrix.rows, matrix.in_features)
     data = torch.zeros((experts * height, matrix.format.row_length(width)), dtype=matrix.format.dtype, device=device)
-    tensors = {
-        name: given.new_zeros((given.shape[-1], experts, height), device=device)
-        for name in BY_BLOCK
-        if (given := getattr(matrix, name)) is not None
-    }
+    scales, groups = (
+        None if given is None else torch.zeros((given.shape[-1], experts, height), dtype=dtype, device=device)
+        for given, dtype in ((matrix.scales, torch.float32), (matrix.group_scales, torch.int32))
+    )
     order = None if matrix.order is None else torch.empty_like(matrix.order, device=device)
-    return Weight.holding(matrix, activation, data, order=order, **tensors)
+    return Weight.holding(matrix, activation, data, order=order, scales=scales, groups=groups)
+
+
+def _group_words(matrix: Matrix, dtype: torch.dtype) -> Tensor | None:
+    """A group's scale, then what takes a code from the range where the type counts in ones to its level."""
+    if matrix.group_scales is None:
+        return None
+    half, start = (dtype, 128) if dtype == torch.bfloat16 else (torch.float16, 1024)
+    scales = matrix.group_scales.to(half)
+    offsets = torch.zeros_like(scales) if matrix.zeros is None else -start - matrix.zeros.to(half)
+    return torch.stack([scales, offsets], dim=-1).view(torch.int32).squeeze(-1)
 
 
 def _spread(codes: Tensor, parts: int) -> Tensor:
-    return codes.unflatten(1, (-1, parts, sizes.INPUT_GROUP // parts)).transpose(2, 3).flatten(1)
+    return codes.unflatten(1, (-1, parts, sizes.WORD_SPAN // parts)).transpose(2, 3).flatten(1)
 
 
 def _places(rows: int, gated: bool, device: torch.device) -> Tensor:

@@ -8,13 +8,14 @@ from lockstep.kernels.layouts import Extent, WeightFormat
 from lockstep.proto.sampling import MAX_TOP_N
 
 # Changing any of these changes results. Nothing that follows the batch or the shard count may touch them.
-INPUT_GROUP = 128  # a weight's inputs are padded to a multiple of this, and every tile sums over the padding too
+INPUT_GROUP = 128  # a weight's inputs are padded to a multiple of this. Summing further zeros changes nothing
 ATTENTION_SPLIT = 512  # positions that are summed on their own, before the sums are folded in order
 VOCABULARY_SLICE = 4096  # likewise for logits
 STATE_COLUMNS = 8  # of a recurrent head, that one warp takes
 
 ROW_GROUP = 64  # a weight's rows are padded to a multiple of this
 GATE_ROWS = 8
+WORD_SPAN = 64  # the inputs among which a word's codes are spread
 SPREAD_TOKENS = 256  # a longer run of one sequence's tokens has tiles enough without spreading its splits
 ATTENTION_PARTIAL_FLOATS = 32 * 2**20
 SUMMARY_FIELDS = 6 + 2 * MAX_TOP_N  # what the sampler keeps of a slice
@@ -34,7 +35,7 @@ def stored_shape(rows: int, inputs: int) -> tuple[int, int]:
 
 def packed_bytes(rows: int, inputs: int, format: WeightFormat) -> int:
     height, width = stored_shape(rows, inputs)
-    scales = 4 * format.scales_per_row(inputs) + format.group_bytes_per_row(inputs)
+    scales = 4 * (format.scales_per_row(inputs) + format.groups_per_row(inputs))
     return height * (format.row_length(width) * format.dtype.itemsize + scales)
 
 

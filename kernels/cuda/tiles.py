@@ -17,6 +17,7 @@ class MatmulTile(NamedTuple):
     resident: int  # programs on a multiprocessor
     cost: int  # the time of one tile, beside the others of its table
     flatten: bool = False  # whether the next tile's loads overlap this one's stores
+    alone: int = 0  # the time of a tile that has its multiprocessor to itself, if that is more
 
 
 class AttentionTile(NamedTuple):
@@ -31,17 +32,21 @@ MatmulTiles = tuple[MatmulTile, ...]
 
 # For GPUs with 227 KiB of shared memory, timed on an H100. Few rows are bound by memory, and many by the tensor cores.
 _DEEP = (
-    MatmulTile(16, 64, 128, warps=4, stages=5, resident=2, cost=41),
+    MatmulTile(16, 64, 128, warps=4, stages=5, resident=2, cost=40, alone=42),
+    MatmulTile(16, 64, 256, warps=4, stages=4, resident=1, cost=41),
     MatmulTile(32, 64, 128, warps=4, stages=8, resident=1, cost=43),
     MatmulTile(64, 64, 128, warps=4, stages=6, resident=1, cost=45),
     MatmulTile(128, 64, 128, warps=4, stages=4, resident=1, cost=57),
     MatmulTile(128, 128, 64, warps=8, stages=6, resident=1, cost=80),
-    MatmulTile(256, 128, 64, warps=8, stages=3, resident=1, cost=146, flatten=True),
+    MatmulTile(256, 128, 64, warps=8, stages=4, resident=1, cost=146, flatten=True),
 )
+# A program waits for each of its dots, so two share a multiprocessor: one dequantizes while the other multiplies.
 _DEEP_QUANTIZED = (
-    MatmulTile(16, 64, 128, warps=4, stages=6, resident=3, cost=30),
-    MatmulTile(64, 64, 128, warps=4, stages=4, resident=2, cost=45),
-    MatmulTile(128, 128, 128, warps=8, stages=4, resident=1, cost=110),
+    MatmulTile(16, 64, 256, warps=4, stages=4, resident=2, cost=11, alone=15),
+    MatmulTile(32, 64, 256, warps=4, stages=3, resident=2, cost=11, alone=15),
+    MatmulTile(64, 64, 128, warps=4, stages=4, resident=2, cost=12, alone=19),
+    MatmulTile(128, 64, 64, warps=4, stages=4, resident=2, cost=19, alone=31),
+    MatmulTile(128, 128, 64, warps=4, stages=4, resident=2, cost=28, alone=47),
 )
 # These fit in 99 KiB.
 _SHALLOW = (
@@ -50,7 +55,7 @@ _SHALLOW = (
     MatmulTile(128, 128, 64, warps=8, stages=4, resident=1, cost=8),
 )
 _SHALLOW_QUANTIZED = (*_SHALLOW[:2], MatmulTile(128, 128, 128, warps=8, stages=2, resident=1, cost=8))
-# For float32, and for scales that change within a dot: both take far more shared memory for each stage.
+# For float32, and for scales that few inputs share: both take far more shared memory for each stage.
 _PLAIN = (MatmulTile(16, 64, 64, warps=4, stages=2, resident=2, cost=1),)
 
 
@@ -59,8 +64,8 @@ def has_deep_memory(capability: tuple[int, int]) -> bool:
     return capability[0] in (9, 10)
 
 
-def matmul_tiles(capability: tuple[int, int], dtype: torch.dtype, stored: torch.dtype, scale_block: int) -> MatmulTiles:
-    if torch.float32 in (dtype, stored) or scale_block % 64:
+def matmul_tiles(capability: tuple[int, int], dtype: torch.dtype, stored: torch.dtype, group_size: int) -> MatmulTiles:
+    if torch.float32 in (dtype, stored) or group_size % 16:
         return _PLAIN
     if has_deep_memory(capability):
         return _DEEP_QUANTIZED if stored.itemsize == 1 else _DEEP
@@ -74,9 +79,10 @@ def fastest_tile(tiles: MatmulTiles, rows: int, columns: int, experts: int, mult
     each = ceil_div(rows, busy)
 
     def time(tile: MatmulTile) -> int:
-        return tile.cost * ceil_div(busy * ceil_div(each, tile.rows) * ceil_div(columns, tile.columns), multiprocessors)
+        waves = ceil_div(busy * ceil_div(each, tile.rows) * ceil_div(columns, tile.columns), multiprocessors)
+        return max(tile.cost * waves, tile.alone)
 
-    return min((tile for tile in tiles if tile.rows < 2 * each or tile is tiles[0]), key=time)
+    return min((tile for tile in tiles if tile.rows < 2 * each or tile.rows == tiles[0].rows), key=time)
 
 
 def attention_tile(dtype: torch.dtype, cache_dtype: torch.dtype, dim: int) -> AttentionTile:
