@@ -20,7 +20,7 @@ PINS ?= .ci/constraints.txt
 RUNTIME ?= --editable .
 PIP = $(BIN)/pip install --quiet --constraint $(PINS)
 
-.PHONY: install dev run test test-triton test-tritons test-dist test-oldest test-arm test-modelled test-real test-agents sanitize soak gpu-check gpu-bundle bench lint format dist
+.PHONY: install dev run test test-triton test-tritons test-dist test-oldest test-arm test-modelled test-real test-gpu test-agents sanitize soak gpu-check gpu-bundle bench lint format dist
 
 install: .venv/installed
 dev: .venv/installed-dev
@@ -43,7 +43,7 @@ run: install
 test: install dev
 	$(PYTEST) -n 2 --dist loadfile $(ARGS)
 
-test-triton test-dist test-arm test-modelled test-real: test-%: install dev
+test-triton test-dist test-arm test-modelled test-real test-gpu: test-%: install dev
 	$(PYTEST) -m $* $(ARGS)
 
 # Every dependency at its lower bound, in an environment of its own. The tests start their servers from it.

@@ -46,8 +46,8 @@ class Gpu:
                 f"Triton {triton.__version__} compiles kernels that race on {gpu.name}; "
                 "install torch 2.13 or later, which brings Triton 3.7.1"
             )
-        if settings.replica == settings.rank == 0:
-            log.warning("This release has not yet run on a GPU; `make gpu-check` tests it on yours")
+        if settings.replica == settings.rank == 0 and (gpu.major != 9 or settings.world_size > 1):
+            log.warning("This release has run only on a single Hopper GPU; `make gpu-check` tests it on yours")
         # Another Triton may lay a sum out in another order.
         self.backend = f"cuda sm_{gpu.major}{gpu.minor} triton {triton.__version__}"
         self.held = ExitStack()  # in a shard, until the process ends

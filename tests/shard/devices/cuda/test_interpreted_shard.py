@@ -1,24 +1,22 @@
 """Tiny models through real shard processes whose device is Triton's interpreter, warm-up and self-test included."""
 
-from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pytest
 
-from lockstep.proto.control import Listening
 from lockstep.proto.sampling import Sampling
-from lockstep.proto.settings import BatchLimits, ModelSettings
+from lockstep.proto.settings import ModelSettings
 from lockstep.shard.execution.synthetic import SyntheticChunk, build_step
 from tests.shard import harness
+from tests.shard.devices.cuda.ranks import serve
 from tests.support.checkpoints import write_checkpoint
 from tests.support.families import write_family
 from tests.support.quantized import publish
 
 pytestmark = pytest.mark.triton
 
-LIMITS = BatchLimits(max_total_tokens=32, max_batch_total_tokens=96, max_batch_prefill_tokens=12, max_batch_size=2)
 GREEDY, SEEDED = Sampling(top_n=3), Sampling(seed=5, temperature=0.7, repetition_penalty=1.2, top_n=3)
 PROMPT = list(range(40, 57))
 
@@ -41,21 +39,6 @@ def steps():
     return harness.numbered([build_step(step) for step in chunks])
 
 
-def serve(model, device, world_size):
-    module = "lockstep.shard" if device == "cpu" else "tests.support.interpreter"
-    with ExitStack() as stack:
-        run_dir = stack.enter_context(harness.short_folder())
-        settings = harness.settings_for(model, run_dir, LIMITS, device=device, world_size=world_size)
-        stubs = []
-        for process in stack.enter_context(harness.processes(settings, module)):
-            message = process.channel.receive()
-            assert isinstance(message, Listening), message
-            stubs.append(stack.enter_context(harness.dial(message.address)))
-        harness.warm(stubs)
-        streams = [harness.call(stub.Prefill, iter(steps())) for stub in stubs]
-        return [list(stream) for stream in streams][0]  # noqa: RUF015 (every rank must finish)
-
-
 @pytest.mark.parametrize(
     ("family", "shape", "quantize"),
     [
@@ -76,8 +59,8 @@ def test_matches_the_cpu_and_gives_the_same_bits_on_two_ranks(tmp_path, monkeypa
     if quantize == "mxfp4":  # the CPU would round its activations too, so it serves the dequantized weights
         plain, quantize = publish(folder, quantize), None
     model = ModelSettings(model_id="tiny", path=str(folder), dtype="float16", quantize=quantize)
-    one_rank, two_ranks = serve(model, "interpreter", 1), serve(model, "interpreter", 2)
-    on_cpu = serve(replace(model, path=str(plain), arithmetic="float"), "cpu", 1)
+    one_rank, two_ranks = serve(model, steps(), "interpreter"), serve(model, steps(), "interpreter", 2)
+    on_cpu = serve(replace(model, path=str(plain), arithmetic="float"), steps(), "cpu")
 
     assert [len(harness.ids(result)) for result in one_rank] == [10, 2, 2, 3]
     assert list(map(harness.bits, two_ranks)) == list(map(harness.bits, one_rank))

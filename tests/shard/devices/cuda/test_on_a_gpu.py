@@ -1,0 +1,78 @@
+"""Every family, the published quantized forms and a real model, on a GPU."""
+
+from dataclasses import replace
+from functools import partial
+from itertools import pairwise
+from pydoc_data.topics import topics
+
+import numpy as np
+import pytest
+import torch
+from tokenizers import Tokenizer
+
+from benchmarks.launch import Launch
+from lockstep.proto.settings import ModelSettings
+from lockstep.shard.execution.synthetic import SyntheticChunk, build_step
+from tests.shard import harness
+from tests.shard.devices.cuda.ranks import serve
+from tests.support.checkpoints import FAMILIES, write_checkpoint
+from tests.support.families import MODELS, write_family
+from tests.support.local_model import random_ids, their_logits
+from tests.support.quantized import CONFIGS, publish
+
+pytestmark = pytest.mark.gpu
+
+IDS = random_ids(31).tolist()
+
+
+def scoring(*cuts):
+    return [
+        build_step([SyntheticChunk(IDS[start:stop], [2, 1], start, 0, targets=IDS[start + 1 :], **state(start, stop))])
+        for start, stop in pairwise(cuts)
+    ]
+
+
+def state(start, stop):
+    return {"source": int(start > 0), "saves": {stop: 1}}
+
+
+def logprobs(model, device):
+    """Of a text in chunks, and of the same text a token at a time."""
+    steps = harness.numbered([*scoring(0, 12, 21, 30), *scoring(*range(31))])
+    return np.frombuffer(b"".join(result.logprobs for result in serve(model, steps, device)), np.float32).reshape(2, 30)
+
+
+def check(folder, plain):
+    model = ModelSettings(model_id="tiny", path=str(folder), dtype="float16")
+    chunked, decoded = logprobs(model, "cuda:0")
+    assert chunked.tobytes() == decoded.tobytes()
+    on_cpu, _ = logprobs(replace(model, path=str(plain), arithmetic="float"), "cpu")
+    np.testing.assert_allclose(chunked, on_cpu, atol=0.05)
+
+
+@pytest.mark.parametrize("name", [*FAMILIES, *MODELS])
+def test_a_family_matches_the_cpu_with_the_same_bits_in_any_chunks(tmp_path, name):
+    # At its usual width, two of its experts' logits for one token are 8e-4 apart, and float16 picks between them.
+    changes = {"moe_intermediate_size": 56} if name == "qwen3_vl_moe_text" else {}
+    write = partial(write_family, **changes) if name in MODELS else partial(write_checkpoint, vocab_size=300)
+    folder = write(tmp_path, name)
+    check(folder, folder)
+
+
+@pytest.mark.parametrize("form", CONFIGS)
+def test_a_quantized_form_matches_its_values_on_the_cpu(tmp_path, form):
+    folder = write_checkpoint(tmp_path / "model", vocab_size=300, hidden_size=128, intermediate_size=256)
+    check(folder, publish(folder, form))
+
+
+@pytest.mark.parametrize(("dtype", "margin"), [("float16", 0.05), ("bfloat16", 0.4)])
+def test_a_real_model_is_as_close_to_float32_as_its_type_allows(real_model, dtype, margin):
+    ids = Tokenizer.from_file(f"{real_model}/tokenizer.json").encode(topics["types"]).ids[:1500]
+    with Launch(real_model, "--device", "cuda", "--dtype", dtype, "--max-batch-total-tokens", 8192) as launch:
+        (choice,) = launch.call("/v1/completions", {"prompt": ids, "max_tokens": 0, "echo": True, "logprobs": 0})[
+            "choices"
+        ]
+    theirs = their_logits(real_model, torch.tensor(ids)).log_softmax(-1)[range(len(ids) - 1), ids[1:]]
+    errors = (torch.tensor(choice["logprobs"]["token_logprobs"][1:]) - theirs).abs()
+    print(f"{dtype}: worst logprob error {errors.max():.4f}, mean {errors.mean():.4f}")
+    assert errors.max() <= margin
