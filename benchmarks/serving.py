@@ -56,7 +56,7 @@ VARIANTS = {
     "float": Variant(f"{PLAIN} --arithmetic float", [workloads("single", "prefill")]),
     "two-shards": Variant(f"{PLAIN} --num-shard 2", [workloads("single", "prefill")]),
     "avx2": Variant(f"{PLAIN} --cpu-isa avx2", [workloads("single", "prefill")]),
-    "long": Variant(PLAIN, [experiments.idleness, experiments.long_context, experiments.smoothness]),
+    "long": Variant(PLAIN, [experiments.long_context, experiments.smoothness, experiments.idleness]),
     "adapters": Variant(
         f"{PLAIN} --lora-adapters {','.join(f'{name}=./{name}' for name in ADAPTERS)}",
         [workloads("single", "batch", rewrite=experiments.with_adapter)],
