@@ -9,6 +9,7 @@ from lockstep.router.requests.admission import Admission
 from lockstep.router.requests.catalog import Catalog
 from lockstep.router.requests.format_check import FormatCheck
 from lockstep.router.requests.memory_budget import MemoryBudget
+from lockstep.router.requests.pooler import Pooler
 from lockstep.router.requests.prompts import Prompts
 from lockstep.router.requests.starter import Starter
 from lockstep.router.requests.streams import Streams
@@ -33,6 +34,7 @@ class Parts:
         format_check = FormatCheck(self._grammars, text.tokenizer.eos_ids)
         self.streams = Streams(fleet, self.admission, self.catalog, format_check, self.budget, reporter)
         self.starter = Starter(settings, self.admission, self.prompts, self._grammars, self.catalog, self.streams)
+        self.pooler = Pooler()
 
     def close(self) -> None:
         """Ends the worker threads and helper processes, once no API calls in any more."""
