@@ -11,6 +11,7 @@ from lockstep.proto.sampling import BLOCK_TOKENS as BLOCK_TOKENS
 
 MAX_HEAD_DIM = 512
 SWIGLU_ALPHA, SWIGLU_LIMIT = 1.702, 7.0
+LEAST_LENGTH = 1e-12
 MAX_KEY_DIM, MAX_TAPS = 256, 8  # of a recurrent layer
 FP4_VALUES = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)  # twice those of e2m1
 FP8_DTYPES = (torch.float8_e4m3fn, torch.float8_e5m2)
@@ -252,6 +253,29 @@ class Batch:
     query_starts: Annotated[Tensor, "i32[S + 1]"]  # where each sequence's tokens start, and the last one's end
     num_tokens: Count
     num_sequences: Count
+
+
+@dataclass(frozen=True)
+class Runs:
+    """An encoder's inputs: each is a run of rows, which may be empty. Rows past the last run are padding."""
+
+    starts: Annotated[Tensor, "i32[_]"]  # where each run starts, and the last one's end
+    count: Count
+
+
+class Pooling(enum.IntEnum):
+    FIRST = 0
+    LAST = 1
+    MEAN = 2
+    MAX = 3
+    MEAN_SQRT_LENGTH = 4  # the sum over the square root of the number of rows
+    WEIGHTED_MEAN = 5  # a row weighs its place in the run, counting from 1
+
+
+class Normalization(enum.IntEnum):
+    UNIT_LENGTH = 0  # x / max(|x|, LEAST_LENGTH)
+    SOFTMAX = 1
+    SIGMOID = 2
 
 
 @dataclass(frozen=True)

@@ -38,6 +38,9 @@ from lockstep.kernels.layouts import (
     LogitRows,
     Matrix,
     Norm,
+    Normalization,
+    Pooling,
+    Runs,
     Scoring,
     StateSlots,
     Weight,
@@ -114,8 +117,12 @@ class Ops:
         out: Annotated[Tensor, "act[T, N]"],
         live: Count,
         first: bool = False,
+        post: bool = False,
     ) -> None:
-        """residual += x (or residual = x, if `first`), then out = norm(residual)."""
+        """residual += x (or residual = x, if `first`), then out = norm(residual).
+
+        With `post`, the residual then becomes the normed row, unrounded, and a float32 `out` may be the residual.
+        """
 
     @op
     def norm(
@@ -143,6 +150,10 @@ class Ops:
         self, x: Rows, scale: float, live: Count, cap: Annotated[float | None, "cap > 0"] = None, hard: bool = False
     ) -> None:
         """x *= scale. Then, with a cap, x = cap * tanh(x / cap), or x is clamped to it if it is `hard`."""
+
+    @op
+    def normalize(self, x: Annotated[Tensor, "f32[T, N] strided"], kind: Normalization, live: Count) -> None:
+        """In place, each row on its own."""
 
     @op
     def matmul(
@@ -200,6 +211,46 @@ class Ops:
 
         Slots that a row does not attend to may hold NaN.
         """
+
+    @op
+    def rope(
+        self,
+        x: Annotated[Tensor, "act[T, N]"],
+        dim: Annotated[int, "0 < dim <= MAX_HEAD_DIM and N % dim == 0"],
+        rotary: Annotated[Tensor, "f32[_, R]", "R % 2 == 0 and 0 < R <= dim"],
+        positions: Annotated[Tensor, "i32[T]"],
+        live: Count,
+        interleaved: bool = False,
+    ) -> None:
+        """Rotate each head of x[t] in place by rotary[positions[t]], as `rope_and_store` does its queries."""
+
+    @op
+    def bidirectional_attention(
+        self,
+        qkv: Annotated[Tensor, "act[T, (heads.query + 2 * heads.kv) * heads.dim]"],
+        heads: Heads,
+        runs: Runs,
+        out: Annotated[Tensor, "act[T, heads.query * heads.dim]"],
+        scale: Annotated[float | None, "scale > 0"] = None,
+        reach: Annotated[int | None, "reach >= 0"] = None,
+        bias: Annotated[Tensor | None, "f32[heads.query, D]", "D % 2 == 1"] = None,
+    ) -> None:
+        """Each row attends to the rows of its run, or to those at most `reach` away. There is no cache.
+
+        A row of `qkv` is the query heads, the key heads, then the value heads. The default scale is dim ** -0.5.
+        A scaled score gains bias[head, D // 2 + key's row - query's row], with that index clamped to the table.
+        """
+
+    @op
+    def pool(
+        self,
+        x: Rows,
+        runs: Runs,
+        pooling: Pooling,
+        out: Annotated[Tensor, "f32[len(runs.starts) - 1, N] strided"],
+        skips: Annotated[Tensor | None, "i32[len(out)]"] = None,
+    ) -> None:
+        """out[i] pools the rows of run i but its first `skips[i]`, in order. It is zero if none is left."""
 
     @op
     def convolve(

@@ -5,6 +5,7 @@ Sums are taken in float64, so that the reference's own rounding is negligible be
 
 import math
 from collections.abc import Callable
+from itertools import pairwise
 
 import numpy as np
 import torch
@@ -15,6 +16,7 @@ from lockstep.kernels.layouts import (
     BLOCK_TOKENS,
     FP4_VALUES,
     KV_CODES,
+    LEAST_LENGTH,
     PLAIN_SCORING,
     SWIGLU_ALPHA,
     SWIGLU_LIMIT,
@@ -28,7 +30,10 @@ from lockstep.kernels.layouts import (
     LogitRows,
     Matrix,
     Norm,
+    Normalization,
     NormKind,
+    Pooling,
+    Runs,
     Scoring,
     StateSlots,
     Weight,
@@ -70,10 +75,21 @@ class ReferenceOps(Ops):
         n = int(live)
         out[:n] = table.data[token_ids[:n]]
 
-    def add_norm(self, x: Tensor, residual: Tensor, norm: Norm, out: Tensor, live: Tensor, first: bool = False) -> None:
+    def add_norm(
+        self,
+        x: Tensor,
+        residual: Tensor,
+        norm: Norm,
+        out: Tensor,
+        live: Tensor,
+        first: bool = False,
+        post: bool = False,
+    ) -> None:
         n = int(live)
         residual[:n] = x[:n] if first else residual[:n] + x[:n]
         self.norm(residual, norm, out, live)
+        if post:
+            residual[:n] = out[:n]
 
     def norm(self, x: Tensor, norm: Norm, out: Tensor, live: Tensor, group: int | None = None) -> None:
         n = int(live)
@@ -95,6 +111,14 @@ class ReferenceOps(Ops):
         n = int(live)
         scaled = x[:n].double() * scale
         x[:n] = scaled.clamp(-cap, cap) if cap and hard else _soft_cap(scaled, cap)
+
+    def normalize(self, x: Tensor, kind: Normalization, live: Tensor) -> None:
+        n = int(live)
+        rows = x[:n].double()
+        if kind == Normalization.UNIT_LENGTH:
+            x[:n] = rows / rows.norm(dim=1, keepdim=True).clamp(min=LEAST_LENGTH)
+        else:
+            x[:n] = rows.softmax(1) if kind == Normalization.SOFTMAX else rows.sigmoid()
 
     def matmul(
         self,
@@ -185,6 +209,39 @@ class ReferenceOps(Ops):
             if scoring.sinks is not None:
                 log_mass = log_mass.logaddexp(scoring.sinks[:, None, None])
             out[rows] = torch.einsum("htc,chd->thd", (scores - log_mass).exp(), values).flatten(1)
+
+    def rope(
+        self, x: Tensor, dim: int, rotary: Tensor, positions: Tensor, live: Tensor, interleaved: bool = False
+    ) -> None:
+        n = int(live)
+        x[:n] = _rotate(x[:n].double().unflatten(1, (-1, dim)), rotary[positions[:n], None], interleaved).flatten(1)
+
+    def bidirectional_attention(
+        self,
+        qkv: Tensor,
+        heads: Heads,
+        runs: Runs,
+        out: Tensor,
+        scale: float | None = None,
+        reach: int | None = None,
+        bias: Tensor | None = None,
+    ) -> None:
+        kv_heads = _kv_heads(heads)
+        for start, stop in _bounds(runs):
+            q, k, v = qkv[start:stop].double().unflatten(1, (-1, heads.dim)).split([heads.query, heads.kv, heads.kv], 1)
+            scores = torch.einsum("thd,chd->htc", q, k[:, kv_heads]) * (scale or heads.dim**-0.5)
+            ahead = torch.arange(len(q)) - torch.arange(len(q))[:, None]
+            if bias is not None:
+                scores = scores + bias[:, (bias.shape[1] // 2 + ahead).clamp(0, bias.shape[1] - 1)]
+            if reach is not None:
+                scores = scores.masked_fill(ahead.abs() > reach, -math.inf)
+            out[start:stop] = torch.einsum("htc,chd->thd", scores.softmax(-1), v[:, kv_heads]).flatten(1)
+
+    def pool(self, x: Tensor, runs: Runs, pooling: Pooling, out: Tensor, skips: Tensor | None = None) -> None:
+        for run, (start, stop) in enumerate(_bounds(runs)):
+            skipped = 0 if skips is None else int(skips[run])
+            rows = x[start + skipped : stop].double()
+            out[run] = _pooled(rows, pooling, skipped) if len(rows) else 0
 
     def convolve(
         self,
@@ -354,6 +411,22 @@ def _rotate(x: Tensor, angles: Tensor, interleaved: bool) -> Tensor:
     low, high, x = x[..., lows], x[..., highs], x.clone()
     x[..., lows], x[..., highs] = low * cos - high * sin, high * cos + low * sin
     return x
+
+
+def _bounds(runs: Runs) -> list[tuple[int, int]]:
+    return list(pairwise(runs.starts[: int(runs.count) + 1].tolist()))
+
+
+def _pooled(rows: Tensor, pooling: Pooling, skipped: int) -> Tensor:
+    places = torch.arange(len(rows)).double() + skipped + 1
+    return {
+        Pooling.FIRST: rows[0],
+        Pooling.LAST: rows[-1],
+        Pooling.MEAN: rows.mean(0),
+        Pooling.MAX: rows.amax(0),
+        Pooling.MEAN_SQRT_LENGTH: rows.sum(0) / len(rows) ** 0.5,
+        Pooling.WEIGHTED_MEAN: places @ rows / places.sum(),
+    }[pooling]
 
 
 def _kv_heads(heads: Heads) -> Tensor:

@@ -102,11 +102,20 @@ class CudaOps(Ops):
     def embed(self, token_ids: Tensor, table: Weight, out: Tensor, live: Tensor) -> None:
         self.take_rows(table.data, token_ids, out, live)
 
-    def add_norm(self, x: Tensor, residual: Tensor, norm: Norm, out: Tensor, live: Tensor, first: bool = False) -> None:
+    def add_norm(
+        self,
+        x: Tensor,
+        residual: Tensor,
+        norm: Norm,
+        out: Tensor,
+        live: Tensor,
+        first: bool = False,
+        post: bool = False,
+    ) -> None:
         self.launch(
             rowwise.add_norm, (len(x),),
             x, residual, norm.weight, norm.bias, out, live, x.stride(0), residual.stride(0), out.stride(0), x.shape[1],
-            float(norm.eps), int(first), **_norm_options(norm, x.shape[1]),
+            float(norm.eps), int(first), POST=post, **_norm_options(norm, x.shape[1]),
         )  # fmt: skip
 
     def norm(self, x: Tensor, norm: Norm, out: Tensor, live: Tensor, group: int | None = None) -> None:

@@ -55,7 +55,7 @@ def _normalize(x, mask, width, eps, KIND: tl.constexpr):
 @triton.jit(do_not_specialize=["first"])
 def add_norm(
     x, residual, weight, bias, out, live, x_stride, residual_stride, out_stride, width, eps, first,
-    KIND: tl.constexpr, BLOCK: tl.constexpr,
+    POST: tl.constexpr, KIND: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     wait_for_inputs()
     row = tl.program_id(0).to(tl.int64)
@@ -67,10 +67,13 @@ def add_norm(
         total = tl.load(x + row * x_stride + columns, mask=mask, other=0.0).to(tl.float32)
         total += tl.load(stream, mask=columns < tl.where(first == 0, width, 0), other=0.0)
         normed = _normalize(total, mask, width, eps, KIND)
-        tl.store(stream, total, mask=mask)
+        if not POST:
+            tl.store(stream, total, mask=mask)
         normed *= gains
         if bias is not None:
             normed += tl.load(bias + columns, mask=mask)
+        if POST:
+            tl.store(stream, normed, mask=mask)
         tl.store(out + row * out_stride + columns, normed, mask=mask)
 
 
