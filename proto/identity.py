@@ -18,6 +18,7 @@ class Identity:
     weights: str = ""
     adapter: str = ""
     config: str = ""  # with the overrides, the dtype and the quantization
+    pooling: str = ""  # of a model that embeds or classifies: its `Task`, with the prompts
     dtype: str = ""
     quantization: str = ""
     arithmetic: str = ""

@@ -5,7 +5,6 @@ listing of the commit in a folder of our own, beside the hub's.
 """
 
 import contextlib
-import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -61,7 +60,8 @@ class Repository:
         snapshot = Path((model := self.model(sha)).path)
         try:
             # Mistral's `consolidated` files hold the weights again, under names that only its own code reads.
-            names = self.listing(sha).get("files") or [n for n in os.listdir(snapshot) if "consolidated" not in n]
+            held = (str(path.relative_to(snapshot)) for pattern in ("*", "*/*") for path in snapshot.glob(pattern))
+            names = self.listing(sha).get("files") or [name for name in held if "consolidated" not in name]
             needed = needed_files(self.model_id, names, need, snapshot.joinpath)
             return model if all((snapshot / name).exists() for name in needed) else None
         except (OSError, StartupError):

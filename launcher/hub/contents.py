@@ -3,7 +3,7 @@
 import enum
 from collections.abc import Collection
 
-from lockstep.proto.source.names import Locate, adapter_files, config_files, text_files, weights_to_fetch
+from lockstep.proto.source.names import Locate, adapter_files, config_files, module_files, text_files, weights_to_fetch
 
 
 class Need(enum.Enum):
@@ -19,7 +19,8 @@ def needed_files(model: str, names: Collection[str], need: Need, locate: Locate)
     if need is Need.ADAPTER:
         return adapter_files(model, names)
     configs = config_files(model, names, "choose a whole model in the transformers format")
+    configs += module_files(model, names, locate, need is Need.WEIGHTS)
     if need is Need.CONFIG:
         return configs
     weights = weights_to_fetch(model, names, locate) if need is Need.WEIGHTS else []
-    return [*configs, *text_files(model, names), *weights]
+    return list(dict.fromkeys([*configs, *text_files(model, names), *weights]))

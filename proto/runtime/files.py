@@ -25,14 +25,16 @@ def read_text(path: str | os.PathLike[str]) -> str:
 
 def read_json(path: str | os.PathLike[str]) -> dict[str, Any]:
     """The JSON object that the file holds."""
-    remedy = "mend it or download it again"
-    try:
-        value = json.loads(read_text(path))
-    except (ValueError, RecursionError) as error:
-        raise StartupError(f"{path} is not valid JSON ({error}); {remedy}") from None
-    if not isinstance(value, dict):
-        raise StartupError(f"{path} does not hold a JSON object; {remedy}")
+    if not isinstance(value := read_any_json(path), dict):
+        raise StartupError(f"{path} does not hold a JSON object; mend it or download it again")
     return value
+
+
+def read_any_json(path: str | os.PathLike[str]) -> object:
+    try:
+        return json.loads(read_text(path))
+    except (ValueError, RecursionError) as error:
+        raise StartupError(f"{path} is not valid JSON ({error}); mend it or download it again") from None
 
 
 def _why_unreadable(path: Path, error: OSError) -> str:

@@ -3,7 +3,7 @@
 import json
 import os
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -14,7 +14,8 @@ from lockstep.proto.runtime.errors import StartupError
 from lockstep.proto.runtime.files import read_json, read_text
 from lockstep.proto.runtime.pretrained import Helper
 from lockstep.proto.source import names
-from lockstep.proto.source.interface import Json, Part, TensorLocation
+from lockstep.proto.source.fields import Fields
+from lockstep.proto.source.interface import Json, Module, Part, TensorLocation
 
 
 @dataclass(frozen=True)
@@ -25,7 +26,7 @@ class ModelFolder:
         return os.path.lexists(self.where(part))
 
     def where(self, part: Part) -> str:
-        return str(self.path / f"{part}.json")
+        return str(self.path / (names.PIPELINE_CONFIG if part == "pipeline" else f"{part}.json"))
 
     def config(self) -> Json:
         return read_json(self.path / names.CONFIG)
@@ -35,6 +36,21 @@ class ModelFolder:
 
     def generation_config(self) -> Json:
         return self._optional(names.GENERATION_CONFIG)
+
+    def modules(self) -> list[Module]:
+        if not os.path.lexists(listing := self.path / names.MODULES):
+            return []
+        modules = []
+        for kind, folder in names.list_modules(listing):
+            files = names.TRANSFORMER_CONFIGS if kind == "Transformer" else (names.CONFIG,) * bool(folder)
+            found = next((path for name in files if os.path.lexists(path := self.path / folder / name)), None)
+            if not found and kind in ("Pooling", "Dense", "LogitScore"):
+                raise StartupError(f"{self.path} lacks {folder}/{names.CONFIG}; download the whole model again")
+            modules.append(Module(kind, folder, Fields(read_json(found) if found else {}, source=str(found))))
+        return modules
+
+    def pipeline_config(self) -> Json:
+        return self._optional(names.PIPELINE_CONFIG)
 
     def tokenizer(self) -> str:
         if self.has("tokenizer"):
@@ -68,7 +84,12 @@ class ModelFolder:
         return [self.path / name for name in found]
 
     def tensors(self, files: ExitStack) -> list[TensorLocation]:
-        return [tensor for path in self.weight_files() for tensor in read_safetensors(path, files)]
+        tensors = [tensor for path in self.weight_files() for tensor in read_safetensors(path, files)]
+        for folder in (module.path for module in self.modules() if module.kind in names.MODULES_WITH_WEIGHTS):
+            inside = [f"{folder}/{name}" for name in names.list_folder(self.path / folder)]
+            own = read_safetensors(self.path / names.module_weights(str(self.path), folder, inside), files)
+            tensors += [replace(each, name=f"{folder}.{each.name}") for each in own]
+        return tensors
 
     @cached_property
     def _tekken(self) -> Json:

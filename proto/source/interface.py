@@ -5,8 +5,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO, Literal, Protocol
 
+from lockstep.proto.source.fields import Fields
+
 Json = dict[str, Any]
-Part = Literal["config", "generation_config", "tokenizer", "tokenizer_config"]
+Part = Literal["config", "generation_config", "tokenizer", "tokenizer_config", "pipeline"]
 
 
 @dataclass(frozen=True)
@@ -17,6 +19,15 @@ class TensorLocation:
     file: BinaryIO
     offset: int
     num_bytes: int
+
+
+@dataclass(frozen=True)
+class Module:
+    """One of the steps that sentence-transformers runs in turn."""
+
+    kind: str  # the name of its class, which is in full unless it is that library's own
+    path: str  # of its folder. Its tensors have this before their names
+    fields: Fields
 
 
 class ModelSource(Protocol):
@@ -33,6 +44,11 @@ class ModelSource(Protocol):
         """One that is kept apart from the config."""
 
     def generation_config(self) -> Json: ...
+
+    def modules(self) -> list[Module]: ...
+
+    def pipeline_config(self) -> Json:
+        """sentence-transformers' settings for the whole of its modules."""
 
     def tokenizer(self) -> str:
         """As the `tokenizers` library serializes it."""

@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection
 from pathlib import Path
 
 from lockstep.proto.runtime.errors import StartupError
-from lockstep.proto.runtime.files import read_json
+from lockstep.proto.runtime.files import read_any_json, read_json
 from lockstep.proto.settings import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 
 CONFIG, GENERATION_CONFIG, MODELOPT_CONFIG = "config.json", "generation_config.json", "hf_quant_config.json"
@@ -14,7 +14,20 @@ TOKENIZER, TOKENIZER_CONFIG, SPECIAL_TOKENS = "tokenizer.json", "tokenizer_confi
 TEMPLATE, TEMPLATE_JSON, PROCESSOR_CONFIG = "chat_template.jinja", "chat_template.json", "processor_config.json"
 NAMED_TEMPLATES = "additional_chat_templates"
 TEKKEN = "tekken.json"  # Mistral's own tokenizer
-OLDER_TOKENIZER = ("vocab.json", "merges.txt", "tokenizer.model", "spiece.model")
+OLDER_TOKENIZER = (
+    "vocab.json",
+    "merges.txt",
+    "tokenizer.model",
+    "spiece.model",
+    "vocab.txt",
+    "sentencepiece.bpe.model",
+)
+# sentence-transformers' files. Its first releases named the transformer's settings by the model's type.
+MODULES, PIPELINE_CONFIG = "modules.json", "config_sentence_transformers.json"
+TRANSFORMER_CONFIGS = tuple(
+    f"sentence_{kind}_config.json" for kind in ("bert", "roberta", "distilbert", "camembert", "xlm-roberta")
+)
+MODULES_WITH_WEIGHTS = ("Dense", "LayerNorm")
 OPTIONAL = (
     *(GENERATION_CONFIG, TOKENIZER_CONFIG, SPECIAL_TOKENS, "added_tokens.json"),
     *(TEMPLATE, TEMPLATE_JSON, PROCESSOR_CONFIG),
@@ -64,6 +77,37 @@ def config_files(model: str, names: Collection[str], remedy: str) -> list[str]:
         )
     _refuse_gguf(model, names)
     raise StartupError(f"{model} has no {CONFIG}; {remedy}")
+
+
+def list_modules(path: Path) -> list[tuple[str, str]]:
+    """The class and the folder of each module in a modules.json."""
+    match read_any_json(path):
+        case [_, *_] as entries if all(map(_is_module, entries)):
+            return [(re.sub(r"^sentence_transformers\.(\w+\.)*", "", each["type"]), each["path"]) for each in entries]
+    raise StartupError(f"{path} must list modules, each with a type and the name of a folder beside it; mend it")
+
+
+def _is_module(entry: object) -> bool:
+    match entry:
+        case {"type": str(), "path": str(folder)}:
+            return bool(re.fullmatch(r"(\w[\w.-]*)?", folder))
+    return False
+
+
+def module_files(model: str, names: Collection[str], locate: Locate, weights: bool) -> list[str]:
+    """All that says how a model pools. The tokenizer's config has a length limit."""
+    wanted = [TOKENIZER_CONFIG]
+    if MODULES in names:
+        wanted += [MODULES, PIPELINE_CONFIG, *TRANSFORMER_CONFIGS]
+        for kind, folder in list_modules(locate(MODULES)):
+            wanted += [f"{folder}/{CONFIG}"] if folder else []
+            wanted += [module_weights(model, folder, names)] if weights and kind in MODULES_WITH_WEIGHTS else []
+    return [name for name in wanted if name in names]
+
+
+def module_weights(model: str, folder: str, names: Collection[str]) -> str:
+    inside = [name.removeprefix(f"{folder}/") for name in names if name.startswith(f"{folder}/")]
+    return f"{folder}/{weight_files(f'{model}/{folder}', [name for name in inside if name != _INDEX], Path)[0]}"
 
 
 def weight_files(model: str, names: Collection[str], locate: Locate) -> list[str]:

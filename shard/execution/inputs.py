@@ -53,6 +53,7 @@ class StepShape:
     def inputs(self) -> dict[str, Input]:
         """The rows of the table that this model reads."""
         has_pool = {"window_blocks": self.windowed, "state_slots": self.recurrent}
+        has_pool |= {"token_types": False, "pooled_tokens": False}  # an encoder's
         return {name: field for name, field in FIELDS.items() if has_pool.get(field.below, True)}
 
     def words(self, tokens: int, sequences: int, blocks: int, biases: int, masks: int) -> tuple[int, ...]:

@@ -13,7 +13,7 @@ from lockstep.proto.runtime.errors import StartupError
 from lockstep.proto.runtime.pretrained import Resolver, resolve_config
 from lockstep.proto.settings import ModelSettings
 from lockstep.proto.source import open_source
-from lockstep.shard.config_fields import Fields, with_overrides
+from lockstep.proto.source.fields import Fields, with_overrides
 from lockstep.shard.model.families.reading import FULL, SLIDING, Config
 from lockstep.shard.model.families.table import FAMILIES, MULTIMODAL, ONCE_FLAT, REFUSALS
 from lockstep.shard.model.rope import ORIGINAL

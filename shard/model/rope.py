@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from lockstep.proto.runtime.errors import StartupError
-from lockstep.shard.config_fields import Fields
+from lockstep.proto.source.fields import Fields
 
 TABLE_CHUNK = 1 << 14  # values computed at once: few enough to stay in the cache
 ORIGINAL = "original_max_position_embeddings"

@@ -11,8 +11,8 @@ from torch import Tensor
 from lockstep.proto.runtime.errors import StartupError
 from lockstep.proto.runtime.files import read_json
 from lockstep.proto.settings import ADAPTER_CONFIG, ADAPTER_WEIGHTS
+from lockstep.proto.source.fields import Fields
 from lockstep.proto.source.folder import read_safetensors
-from lockstep.shard.config_fields import Fields
 from lockstep.shard.weights.checkpoint import WIDE_DTYPES, Checkpoint, unwrapped
 
 DOWN, UP = ".lora_A.weight", ".lora_B.weight"

@@ -12,8 +12,8 @@ import torch
 from lockstep.kernels.layouts import Grouping, WeightFormat
 from lockstep.proto.runtime.errors import StartupError
 from lockstep.proto.source import open_source
+from lockstep.proto.source.fields import Fields
 from lockstep.proto.source.names import MODELOPT_CONFIG
-from lockstep.shard.config_fields import Fields
 
 IGNORE_KEYS = ("ignore", "ignored_layers", "modules_to_not_convert", "exclude_modules")
 EVERY_MODULE = ("",)

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from lockstep.kernels.layouts import MAX_HEAD_DIM, Activation
-from lockstep.shard.config_fields import Fields
+from lockstep.proto.source.fields import Fields
 from lockstep.shard.model.blocks.attention import AttentionSpec
 from lockstep.shard.model.blocks.experts import ExpertsSpec
 from lockstep.shard.model.blocks.mlp import MlpSpec

@@ -9,7 +9,7 @@ from typing import Any, Self, cast
 
 from lockstep.kernels.layouts import Activation
 from lockstep.proto.runtime.errors import StartupError
-from lockstep.shard.config_fields import Fields
+from lockstep.proto.source.fields import Fields
 from lockstep.shard.model.rope import Rope, read_rope
 from lockstep.shard.weights.formats import Formats
 

@@ -70,6 +70,12 @@ class Fields:
         remedy = "mend the file" if self._source else "mend config.json or set it with --config-override"
         return StartupError(f"{self._prefix}{key} in {where} is {found}, but must be {expected}; {remedy}")
 
+    def unsupported(self, key: str) -> StartupError:
+        found, where = json.dumps(self.values[key])[:80], self._source or "the model's config"
+        return StartupError(
+            f"{self._prefix}{key} in {where} is {found}, which is not supported yet; choose a model without it"
+        )
+
     def _get(self, key: str, default: Any) -> Any:
         return self.values[key] if self.has(key) else default
 
