@@ -9,7 +9,7 @@ from lockstep.kernels.cpu.gather import SharedGather, region_bytes
 from lockstep.kernels.cpu.ops import CpuOps
 from lockstep.kernels.integer import SCHEMES, equalizers_of
 from lockstep.kernels.layouts import KV_CODES, Activation, DeltaHeads, Extent, Heads, Matrix, WeightFormat
-from lockstep.kernels.testing import attention, recurrent, rows, sampling
+from lockstep.kernels.testing import attention, encoders, recurrent, rows, sampling
 from lockstep.kernels.testing.catalogue import FLOATS, NIBBLES, QUANTIZED, standalone
 from lockstep.kernels.testing.matmul import RandomWeight, Storage, biased_experts
 from lockstep.kernels.testing.pages import Run
@@ -50,6 +50,10 @@ def build_cases() -> Iterator[Case]:
     odd = attention.AttentionShape(HEADS, torch.float32, 21, True, 20, True, cap=2.0, alibi=True, sinks=True)
     yield standalone(attended, odd)
     yield standalone(recurrent.mixed_recurrence, DeltaHeads(value=1, key=1, key_dim=32, value_dim=72, group=1))
+    yield standalone(encoders.attended, encoders.EncoderShape(HEADS, reach=40, biased=True), (3, 31, 79))
+    yield standalone(encoders.rotated, 80, 40)
+    yield standalone(encoders.pooled, 37)
+    yield standalone(encoders.normalized, 37)
     yield standalone(rows.norm, 77)
     yield standalone(rows.group_norm, 3, 22, "LAYER")
     yield standalone(rows.elementwise, 37)

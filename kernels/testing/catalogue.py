@@ -8,8 +8,9 @@ import torch
 
 from lockstep.kernels.cuda.sizes import ATTENTION_SPLIT
 from lockstep.kernels.layouts import FP8_DTYPES, Activation, DeltaHeads, Extent, Grouping, Heads
-from lockstep.kernels.testing import attention, matmul, recurrent, replay, rows, sampling
+from lockstep.kernels.testing import attention, encoders, matmul, recurrent, replay, rows, sampling
 from lockstep.kernels.testing.attention import CACHE_TOLERANCES, AttentionShape
+from lockstep.kernels.testing.encoders import EncoderShape
 from lockstep.kernels.testing.matmul import Storage
 from lockstep.kernels.testing.rig import Case, Results
 
@@ -58,6 +59,7 @@ def all_cases(half: torch.dtype = torch.int16) -> list[Case]:
         *_product_cases(),
         *_row_cases(),
         *_attention_cases(half),
+        *_encoder_cases(),
         *_recurrent_cases(),
         *_sampling_cases(),
         whole_step,
@@ -154,6 +156,28 @@ def _attention_cases(half: torch.dtype) -> list[Case]:
         standalone(attention.by_chunks, plain, 1036, 24),
         standalone(attention.by_chunks, AttentionShape(GROUPED, half, 100), 620, 24),
         *(standalone(attention.by_heads, plain, *heads) for heads in ((0, 2), (2, 5), (5, 6))),
+    ]
+
+
+def _encoder_cases() -> list[Case]:
+    plain = EncoderShape(Heads(query=2, kv=2, dim=32, group=1))
+    biased, near = EncoderShape(GROUPED, biased=True), EncoderShape(Heads(query=1, kv=1, dim=64, group=1), reach=17)
+    odd_shapes = [
+        EncoderShape(Heads(query=2, kv=2, dim=72, group=3, offset=2), reach=64, biased=True, scale=0.3),
+        EncoderShape(Heads(query=1, kv=1, dim=6, group=1), reach=0),
+        EncoderShape(Heads(query=1, kv=1, dim=256, group=1)),
+    ]
+    return [
+        *(accuracy(encoders.attended, layer) for layer in (plain, biased, near, *odd_shapes)),
+        accuracy(encoders.attended, replace(near, reach=None), (401, 2)),
+        accuracy(encoders.attended, near, (2, 401)),
+        accuracy(encoders.attended, replace(near, reach=None), (1, 2, 0) * 13),
+        *(standalone(encoders.attended_in_any_company, layer) for layer in (plain, odd_shapes[0])),
+        *(standalone(encoders.attended_by_heads, biased, *heads) for heads in ((2, 5), (5, 6))),
+        *(accuracy(encoders.rotated, *shape) for shape in ((64, 64), (72, 20), (80, 40, True))),
+        *(accuracy(encoders.pooled, width) for width in (5, 300)),
+        *(accuracy(encoders.normalized, width) for width in (1, 3, 1100)),
+        *(accuracy(rows.norm, 384, first, "LAYER", True) for first in (False, True)),
     ]
 
 

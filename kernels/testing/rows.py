@@ -11,17 +11,17 @@ ROWS = 5
 PADDING = 2
 
 
-def norm(rig: Rig, width: int, first: bool = False, kind: str = "RMS") -> Results:
+def norm(rig: Rig, width: int, first: bool = False, kind: str = "RMS", post: bool = False) -> Results:
     x, before, norm = rig.normal(ROWS, width), rig.normal(ROWS, width) * 4, _random_norm(rig, kind, width)
     x[0], before[0] = 0, 0  # only eps keeps this row finite
 
     def run(rows: slice, count: int) -> Results:
         out = rig.blank(count + PADDING, width)
         residual = rig.matrix(before[rows] * (torch.nan if first else 1), PADDING, torch.float32)
-        rig.ops.add_norm(rig.matrix(x[rows], PADDING), residual, norm, out, rig.live(count), first)
+        rig.ops.add_norm(rig.matrix(x[rows], PADDING), residual, norm, out, rig.live(count), first, post)
         return {"normed": out[:count], "residual": residual[:count]}
 
-    return _together_and_alone(run)
+    return together_and_alone(run)
 
 
 def group_norm(rig: Rig, groups: int, width: int, kind: str) -> Results:
@@ -34,7 +34,7 @@ def group_norm(rig: Rig, groups: int, width: int, kind: str) -> Results:
         rig.ops.norm(rig.matrix(x[rows] + 3, PADDING, torch.float32), norm, out, live)
         return {"groups": same[:count], "whole": out[:count]}
 
-    return _together_and_alone(run)
+    return together_and_alone(run)
 
 
 def elementwise(rig: Rig, width: int) -> Results:
@@ -54,7 +54,7 @@ def elementwise(rig: Rig, width: int) -> Results:
         ops.rescale(results["capped"], 2.0, live, 5.0)
         return {name: result[:count] for name, result in results.items()}
 
-    return _together_and_alone(run)
+    return together_and_alone(run)
 
 
 def routing(rig: Rig, experts: int, k: int, normalize: bool, sigmoid: bool = False, scaled: bool = False) -> Results:
@@ -68,7 +68,7 @@ def routing(rig: Rig, experts: int, k: int, normalize: bool, sigmoid: bool = Fal
         rig.ops.route(scores, normalize, ids, shares, rig.live(count), bias, scales)
         return {"experts": ids[:count], "shares": shares[:count]}
 
-    return _together_and_alone(run)
+    return together_and_alone(run)
 
 
 def combination(rig: Rig, k: int, width: int) -> Results:
@@ -79,7 +79,7 @@ def combination(rig: Rig, k: int, width: int) -> Results:
         rig.ops.combine_experts(rig.matrix(x[rows], PADDING), rig.put(padded), out, rig.live(count))
         return {"combined": out[:count]}
 
-    return _together_and_alone(run)
+    return together_and_alone(run)
 
 
 def selection(rig: Rig, width: int) -> Results:
@@ -100,7 +100,7 @@ def _random_norm(rig: Rig, kind: str, width: int) -> Norm:
     return Norm(NormKind[kind], 1e-5, weight, rig.put(rig.normal(width)) if kind == "LAYER" else None)
 
 
-def _together_and_alone(run: Callable[[slice, int], Results]) -> Results:
+def together_and_alone(run: Callable[[slice, int], Results]) -> Results:
     together = run(slice(None), ROWS)
     for name, alone in run(slice(-1, None), 1).items():
         require_same_bits(f"running a row of {name} alone", alone, together[name][-1:])

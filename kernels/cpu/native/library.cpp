@@ -5,6 +5,7 @@
 #include <string_view>
 
 #include "attention.h"
+#include "bidirectional.h"
 #include "gather.h"
 #include "matmul.h"
 #include "packing.h"
@@ -19,11 +20,33 @@
 namespace {
 
 #define OP(name) {#name, name}
-constexpr std::pair<const char*, Op (*)(Context, Arguments)> kOps[] = {
-    OP(pack),           OP(quantize),  OP(pack_groups), OP(round_to_groups), OP(load_tokens),     OP(embed),
-    OP(add_norm),       OP(norm),      OP(add),         OP(multiply),        OP(rescale),         OP(matmul),
-    OP(rope_and_store), OP(attention), OP(route),       OP(expert_matmul),   OP(combine_experts), OP(take_rows),
-    OP(put_rows),       OP(sample),    OP(gather),      OP(convolve),        OP(delta_rule)};
+constexpr std::pair<const char*, Op (*)(Context, Arguments)> kOps[] = {OP(pack),
+                                                                       OP(quantize),
+                                                                       OP(pack_groups),
+                                                                       OP(round_to_groups),
+                                                                       OP(load_tokens),
+                                                                       OP(embed),
+                                                                       OP(add_norm),
+                                                                       OP(norm),
+                                                                       OP(add),
+                                                                       OP(multiply),
+                                                                       OP(rescale),
+                                                                       OP(matmul),
+                                                                       OP(rope_and_store),
+                                                                       OP(attention),
+                                                                       OP(route),
+                                                                       OP(expert_matmul),
+                                                                       OP(combine_experts),
+                                                                       OP(take_rows),
+                                                                       OP(put_rows),
+                                                                       OP(sample),
+                                                                       OP(gather),
+                                                                       OP(convolve),
+                                                                       OP(delta_rule),
+                                                                       OP(rope),
+                                                                       OP(bidirectional_attention),
+                                                                       OP(pool),
+                                                                       OP(normalize)};
 
 struct Runtime {
   Pool pool;

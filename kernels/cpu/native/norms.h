@@ -41,7 +41,7 @@ inline Op add_norm(Context, Arguments in) {
   Norm norm = Norm::read(in, x.columns);
   Matrix out = in.matrix();
   Index rows = in.live({x.tokens, residual.tokens, out.tokens}), size = x.columns;
-  bool first = in.integer();
+  bool first = in.integer(), post = in.integer();
   require(residual.columns == size && out.columns == size, "the matrices differ in width");
   auto body = [&](Index row, int) {
     const float* from = x[row];
@@ -51,6 +51,7 @@ inline Op add_norm(Context, Arguments in) {
       store_up_to(sum + i, first ? value : load_up_to(sum + i, n - i) + value, n - i);
     }
     norm.apply(sum, out[row], size);
+    if (post && out[row] != sum) std::copy_n(out[row], size, sum);
   };
   co_yield each_row(rows, size, body);
 }

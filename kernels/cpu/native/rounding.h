@@ -39,19 +39,6 @@ INLINE Vec fit_grid(const Vec (&x)[kRoundedGroup], Vec middle, Grid& best) {
   return best_scale;
 }
 
-// Rearranges the vectors' elements: lane 0 of each, then lane 1 of each, and so on. kLanes vectors are transposed.
-template <class Vector, int Count>
-INLINE void interleave(Vector (&x)[Count]) {
-  const Ints picks = (indices_from(0) >> 1) + (indices_from(0) & 1) * kLanes;
-  UNROLL for (int done = 1; done < Count; done *= 2) {
-    Vector zipped[Count];
-    UNROLL for (int i = 0; i < Count; i++) {
-      zipped[i] = __builtin_shuffle(x[i / 2], x[(i + Count) / 2], picks + i % 2 * kLanes / 2);
-    }
-    UNROLL for (int i = 0; i < Count; i++) x[i] = zipped[i];
-  }
-}
-
 // Up to kLanes consecutive groups.
 template <class Format>
 void round_groups(const void* matrix, Index first, Index count, uint8_t* codes, float* scales, uint8_t* zeros) {

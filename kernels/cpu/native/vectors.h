@@ -50,6 +50,19 @@ INLINE void store_up_to(float* to, Vec x, Index count) {
   if (count > 0) std::memcpy(to, part, count * sizeof(float));
 }
 
+// Rearranges the vectors' elements: lane 0 of each, then lane 1 of each, and so on. kLanes vectors are transposed.
+template <class Vector, int Count>
+INLINE void interleave(Vector (&x)[Count]) {
+  const Ints picks = (indices_from(0) >> 1) + (indices_from(0) & 1) * kLanes;
+  UNROLL for (int done = 1; done < Count; done *= 2) {
+    Vector zipped[Count];
+    UNROLL for (int i = 0; i < Count; i++) {
+      zipped[i] = __builtin_shuffle(x[i / 2], x[(i + Count) / 2], picks + i % 2 * kLanes / 2);
+    }
+    UNROLL for (int i = 0; i < Count; i++) x[i] = zipped[i];
+  }
+}
+
 // Every sum along a row runs in 16 lanes, whatever the vector width: element i goes to lane i % 16.
 constexpr int kSumLanes = 16;
 
@@ -93,6 +106,9 @@ INLINE Vec bounded_exponential(Vec x) {
 
 // Zero below -80, which keeps subnormals, and the processor's slow path for them, out of later products.
 INLINE Vec exponential(Vec x) { return x > -80.0f ? bounded_exponential(smaller(x, splat(88.0f))) : Vec{}; }
+
+// Likewise for a score less its peak, but a NaN stays one.
+INLINE Vec softmax_weight(Vec x) { return x < -80.0f ? Vec{} : bounded_exponential(x); }
 
 // For positive, normal `x`.
 INLINE Vec logarithm(Vec x) {

@@ -1,0 +1,179 @@
+// Attention without a cache. Each lane holds one query, so no sum crosses lanes, and keys and values are read where
+// they lie. A query takes its run's keys in blocks that count from the run's start, whichever queries are beside it.
+#pragma once
+#include "cache.h"
+#include "runs.h"
+
+class Bidirectional {
+ public:
+  Bidirectional(Context& context, Arguments& in) : qkv_(in.matrix()), heads_(in), runs_(in), out_(in.matrix()) {
+    scale_ = in.real_or(1 / __builtin_sqrtf(heads_.dim));
+    reach_ = std::min(in.integer_or(kAnyDistance), kAnyDistance);
+    if (!in.skip_none()) bias_ = in.matrix();
+    require(qkv_.columns == (heads_.query + 2 * heads_.kv) * heads_.dim && out_.columns == heads_.query * heads_.dim,
+            "the matrices do not fit the heads");
+    require(runs_.end() <= std::min(qkv_.tokens, out_.tokens), "more live rows than a tensor has");
+    require(reach_ >= 0, "the reach is negative");
+    require(!bias_.data || (bias_.tokens == heads_.query && bias_.columns % 2), "the bias is misshapen");
+    pieces_ = context.take<Piece>(runs_.end());
+    for (Index run = 0; run < runs_.count; run++) {
+      for (Index first = 0; first < runs_.length(run); first += kPieceRows) {
+        pieces_[num_pieces_++] = {int32_t(run), int32_t(first)};
+      }
+    }
+  }
+
+  Index num_tasks() const { return num_pieces_ * heads_.query; }
+
+  void attend(Index task) const {
+    const auto [run, first] = pieces_[task / heads_.query];
+    const Index head = task % heads_.query, end = std::min(first + kPieceRows, runs_.length(run));
+    for (Index query = first; query < end;) {
+      const Index left = ceil_div(end - query, kLanes), vecs = left == kVecs + 1 ? 2 : std::min<Index>(left, kVecs);
+      const Index stop = std::min(query + vecs * kLanes, end);
+      vecs == 1   ? attend<1>(run, head, query, stop)
+      : vecs == 2 ? attend<2>(run, head, query, stop)
+                  : attend<kVecs>(run, head, query, stop);
+      query = stop;
+    }
+  }
+
+ private:
+  static constexpr Index kKeyBlock = 64;  // changing it changes results
+  static constexpr Index kPieceRows = 384, kAnyDistance = 1L << 31;
+  static constexpr int kVecs = 3, kRows = kRegisters / 4;
+  // The peak of no scores. Being finite, it makes a block that a query cannot see an exact no-op.
+  static constexpr float kNoScore = -1e30f;
+
+  // Up to kPieceRows queries of a run.
+  struct Piece {
+    int32_t run, first;
+  };
+
+  // Calls `body.operator()<Rows>(first)` for tiles that cover `count` rows.
+  template <int Rows = kRows, class Body>
+  static INLINE void by_tiles(Index first, Index count, const Body& body) {
+    for (; first + Rows <= count; first += Rows) body.template operator()<Rows>(first);
+    if constexpr (Rows > 1) by_tiles<Rows / 2>(first, count, body);
+  }
+
+  // sums[row] += lanes[i] * scalars[row * row_gap + i * step], in the order of i.
+  template <int Rows, int Vecs>
+  static INLINE void accumulate(Vec (&sums)[Rows][Vecs], const Vec (*lanes)[Vecs], Index count, const float* scalars,
+                                Index row_gap, Index step) {
+    if (count <= 0) __builtin_unreachable();
+    for (Index i = 0; i < count; i++, scalars += step) {
+      UNROLL for (int row = 0; row < Rows; row++) {
+        const Vec scalar = splat(scalars[row * row_gap]);
+        UNROLL for (int v = 0; v < Vecs; v++) sums[row][v] = fused(lanes[i][v], scalar, sums[row][v]);
+      }
+    }
+  }
+
+  // What each score gains, by distance: entry i is for a key that is `farthest - i` rows after its query.
+  void list_gains(Index head, Index farthest, Index count, float* gains) const {
+    for (Index i = 0; i < count; i++) {
+      const Index ahead = farthest - i;
+      const float gain =
+          bias_.data ? bias_[head][std::clamp<Index>(bias_.columns / 2 + ahead, 0, bias_.columns - 1)] : 0;
+      gains[i] = std::abs(ahead) > reach_ ? -kInfinity : gain;
+    }
+  }
+
+  // Queries `first` to `end` of a run, which fill Vecs vectors.
+  template <int Vecs>
+  void attend(Index run, Index head, Index first, Index end) const {
+    const Index dim = heads_.dim, stride = qkv_.stride, start = runs_.starts[run];
+    const float* keys = qkv_[start] + (heads_.query + heads_.kv_head(head)) * dim;
+    const float* values = keys + heads_.kv * dim;
+    Vec queries[kMaxHeadDim][Vecs], totals[kMaxHeadDim][Vecs], scores[kKeyBlock][Vecs], peaks[Vecs], masses[Vecs];
+    for (int v = 0; v < Vecs; v++) {
+      peaks[v] = splat(kNoScore), masses[v] = Vec{};
+      for (Index d = 0; d < dim; d += kLanes) {
+        Vec square[kLanes];
+        UNROLL for (int lane = 0; lane < kLanes; lane++) {
+          const float* query = qkv_[start + std::min(first + v * kLanes + lane, end - 1)] + head * dim;
+          square[lane] = load_up_to(query + d, dim - d);
+        }
+        interleave(square);
+        UNROLL for (int i = 0; i < kLanes; i++) queries[d + i][v] = square[i] * scale_, totals[d + i][v] = Vec{};
+      }
+    }
+
+    const Index last_key = std::min(end + reach_, runs_.length(run));
+    for (Index key = std::max<Index>(first - reach_, 0), count; key < last_key; key += count) {
+      count = std::min(key / kKeyBlock * kKeyBlock + kKeyBlock, last_key) - key;
+      const bool adjusted = bias_.data || reach_ < kAnyDistance;
+      float gains[kKeyBlock + Vecs * kLanes];
+      if (adjusted) list_gains(head, key + count - 1 - first, count + Vecs * kLanes, gains);
+      Vec before[Vecs], decays[Vecs];
+      UNROLL for (int v = 0; v < Vecs; v++) before[v] = peaks[v];
+      by_tiles(0, count, [&]<int Rows>(Index at) __attribute__((always_inline)) {
+        Vec sums[Rows][Vecs] = {};
+        accumulate(sums, queries, dim, keys + (key + at) * stride, stride, 1);
+        UNROLL for (int row = 0; row < Rows; row++) {
+          UNROLL for (int v = 0; v < Vecs; v++) {
+            if (adjusted) sums[row][v] += load(gains + count - 1 - (at + row) + v * kLanes);
+            peaks[v] = larger(scores[at + row][v] = sums[row][v], peaks[v]);
+          }
+        }
+      });
+      UNROLL for (int v = 0; v < Vecs; v++) masses[v] *= decays[v] = softmax_weight(before[v] - peaks[v]);
+      for (Index at = 0; at < count; at++) {
+        UNROLL for (int v = 0; v < Vecs; v++) masses[v] += scores[at][v] = softmax_weight(scores[at][v] - peaks[v]);
+      }
+      by_tiles(0, dim, [&]<int Rows>(Index d) __attribute__((always_inline)) {
+        Vec sums[Rows][Vecs];
+        UNROLL for (int row = 0; row < Rows; row++) {
+          UNROLL for (int v = 0; v < Vecs; v++) sums[row][v] = totals[d + row][v] * decays[v];
+        }
+        accumulate(sums, scores, count, values + key * stride + d, 1, stride);
+        UNROLL for (int row = 0; row < Rows; row++) {
+          UNROLL for (int v = 0; v < Vecs; v++) totals[d + row][v] = sums[row][v];
+        }
+      });
+    }
+
+    for (int v = 0; v < Vecs; v++) {
+      const Vec inverse = 1.0f / masses[v];
+      const Index row = first + v * kLanes;
+      for (Index d = 0; d < dim; d += kLanes) {
+        Vec square[kLanes];
+        UNROLL for (int i = 0; i < kLanes; i++) square[i] = totals[d + i][v] * inverse;
+        interleave(square);
+        UNROLL for (int lane = 0; lane < kLanes; lane++) {
+          if (row + lane < end) store_up_to(out_[start + row + lane] + head * dim + d, square[lane], dim - d);
+        }
+      }
+    }
+  }
+
+  Matrix<float> qkv_;
+  Heads heads_;
+  Runs runs_;
+  Matrix<float> out_, bias_ = {};
+  float scale_;
+  Index reach_, num_pieces_ = 0;
+  Piece* pieces_;
+};
+
+inline Op bidirectional_attention(Context context, Arguments in) {
+  Bidirectional attention(context, in);
+  auto body = [&](Index task, int) { attention.attend(task); };
+  co_yield Tasks(attention.num_tasks(), body);
+}
+
+inline Op rope(Context, Arguments in) {
+  Matrix x = in.matrix();
+  Index dim = in.integer();
+  Matrix rotary = in.matrix();
+  Array<int32_t> positions = in.array<int32_t>();
+  Index rows = in.live({x.tokens, positions.size});
+  auto turn = in.integer() ? rotate_interleaved : rotate;
+  require(dim > 0 && x.columns % dim == 0 && rotary.columns <= dim, "the matrices do not fit the heads");
+  for (Index t = 0; t < rows; t++) require_index(positions[t], rotary.tokens, "a position is beyond the rotary table");
+  auto body = [&](Index row, int) {
+    for (Index first = 0; first < x.columns; first += dim) turn(x[row] + first, rotary[positions[row]], rotary.columns);
+  };
+  co_yield each_row(rows, x.columns, body);
+}
