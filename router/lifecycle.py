@@ -11,6 +11,7 @@ from contextlib import AsyncExitStack, suppress
 from lockstep.proto.control import Changed, Channel, ReplicaLost, ReplicaStarted, Serving
 from lockstep.proto.release import VERSION, commit
 from lockstep.proto.settings import MTP, SELF, RouterSettings
+from lockstep.proto.source.task import read_task
 from lockstep.router.api import table
 from lockstep.router.chat.reply import Chats
 from lockstep.router.engine.fleet import Fleet
@@ -21,6 +22,7 @@ from lockstep.router.observability.metrics import Metrics
 from lockstep.router.observability.reporter import Reporter, Tracer
 from lockstep.router.requests.catalog import Catalog
 from lockstep.router.requests.parts import Parts
+from lockstep.router.requests.pooler import import_libraries
 from lockstep.router.requests.siblings import Siblings
 from lockstep.router.text.loading import check_same_vocabulary, load_text
 
@@ -56,18 +58,22 @@ class Router:
         """Each part registers its own end, and they end in reverse: drain, flush, close the ports, then the rest."""
         settings = self._settings
         # All this happens while the shards load.
+        task = read_task(settings.model)
         text = load_text(
             settings.model.path,
             settings.tokenizer_config_path,
             settings.helper_bytes,
             settings.model.config_overrides,
-            settings.chat_template,
+            settings.chat_template or task.chat_template,
+            task.lower_case,
         )
         self._cleanup.callback(text.templates.close)
         if settings.draft_model and settings.draft_model.model_id not in (MTP, SELF):
             check_same_vocabulary(settings.model, settings.draft_model)
-        siblings = Siblings(settings, text)
+        siblings = Siblings(settings, text, task)
         table.build_validators()
+        if task.kind != "generate":
+            import_libraries()
         commit()  # read now, while the checkout is the one that was imported
         metrics = Metrics()
         reporter = Reporter(metrics, self._tracer())
@@ -75,7 +81,7 @@ class Router:
         if serves_grpc:
             from lockstep.router.api.grpc.server import RpcServer
 
-        fleet = Fleet(settings, self._channel.send, metrics)
+        fleet = Fleet(settings, self._channel.send, metrics, task)
         self._cleanup.push_async_callback(fleet.close)
         loop = asyncio.get_running_loop()
         threading.Thread(target=self._listen_to_launcher, args=(loop, fleet), name="control", daemon=True).start()
@@ -109,7 +115,8 @@ class Router:
         url = await http.listen(_inherited(settings.http_fd), table.main_port(parts, chats, metrics))
         self._channel.send(Serving(url, grpc_port, parts.catalog.fingerprint))
         log.info("Connected: %s", url)
-        self._cleanup.callback(asyncio.create_task(_probe(chats)).cancel)
+        if task.kind == "generate":
+            self._cleanup.callback(asyncio.create_task(_probe(chats)).cancel)
 
     def _report_changes(self, catalog: Catalog, fleet: Fleet, metrics: Metrics) -> None:
         """To the metrics, and through the launcher to `lockstep ps`."""

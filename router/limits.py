@@ -9,6 +9,7 @@ MAX_TOOLS = 1024
 MAX_CUSTOM_GRAMMAR_CHARS = 32 << 10  # of all the custom tools of a request on Responses
 MAX_CHOICES = 128  # `n` on the OpenAI routes
 MAX_POOL_INPUTS = 2048  # texts, pairs or lists of ids in one request to embed, rerank or classify, as at OpenAI
+MAX_POOL_PROMPT_CHARS = 8192  # of the prompt or instruction that such a request gives for all its inputs
 
 # What one call of the tokenize routes may return, unless the model takes longer prompts.
 MAX_TOKENIZE_TOKENS = 1 << 18

@@ -9,7 +9,17 @@ from functools import partial
 from itertools import chain
 
 from lockstep.proto import shard_pb2
-from lockstep.router.engine.messages import Job, JobEvent, JobFailure, NewTokens, Outbox, PromptScores, Row, Started
+from lockstep.router.engine.messages import (
+    Job,
+    JobEvent,
+    JobFailure,
+    NewTokens,
+    Outbox,
+    PromptScores,
+    Row,
+    Started,
+    Vector,
+)
 from lockstep.router.engine.pace import Pace
 from lockstep.router.engine.shards import ShardError, Shards
 from lockstep.router.engine.wire import ResultRows, encode_step
@@ -78,12 +88,13 @@ class Driver:
         job = progress.job
         sequence = Sequence(
             progress.tokens,
-            len(job.prompt) + job.max_new_tokens,
+            len(job.prompt) + job.max_new_tokens + (job.kind == "pool"),
             job.sampling,
             unscored=range(progress.scored, len(job.prompt) - 1 if job.prompt_logprobs else 0),
             constrained=job.kind == "generate" and job.constraint is not None,
             adapter=job.weights.adapter,
             root=job.cache_root.encode(),
+            pooling=job.pooling,
         )
         if sequence.max_length == 1:  # nothing scores a first token, so no step would name it
             self._outbox.put_nowait([NewTokens(job, [], "length")])
@@ -153,15 +164,18 @@ class Driver:
         step = self._scheduler.plan(self._pace.budget)
         if step is None:
             return
-        for chunk in step.prompts:
-            if not (progress := self._progress[chunk.sequence]).started:
-                progress.started = True
-                self._outbox.put_nowait([Started(progress.job, began, chunk.start)])
         method: Method = "prefill" if step.prompts else "decode"
         message = encode_step(step)
         now = time.monotonic()
         self._shards.send(method, message)
         self._in_flight.append((step, method, now))
+        started: list[JobEvent] = []
+        for chunk in step.prompts:
+            if not (progress := self._progress[chunk.sequence]).started:
+                progress.started = True
+                started.append(Started(progress.job, began, chunk.start))
+        if started:
+            self._outbox.put_nowait(started)
         self._metrics.step_planned(method, now - began, 0 < len(step.prompts) < len(step.chunks))
         if step.preempted:
             self._metrics.preempted(step.preempted)
@@ -169,17 +183,9 @@ class Driver:
     def _finish_step(self, result: shard_pb2.StepResult) -> None:
         received_at = time.monotonic()
         step, method, sent_at = self._in_flight[0]
-        rows = ResultRows(result)
-        if not len(rows.token_ids) == len(rows.logprobs) == step.result_rows:
-            raise ShardError(f"rank 0 gave {len(rows.token_ids)} rows for step {step.number}, not {step.result_rows}")
-        self._in_flight.popleft()
         forward_s = result.forward_ns / 1e9
-        report = Report(result.can_draft, forward_s, rows.chances)
-        for source in self._scheduler.speculator.sources:
-            source.observe(step, report)
-        self._scheduler.commit(rows.token_ids, rows.drafts, rows.take)
-        self._deliver(step, rows)
-
+        self._take_result(step, result)
+        self._in_flight.popleft()
         if step.prompts and not step.draft_passes:
             self._pace.observe(step, forward_s)
         if step.drafts:
@@ -189,6 +195,16 @@ class Driver:
         total_s = received_at - max(sent_at, self._last_result_at)
         self._last_result_at = received_at
         self._metrics.step_finished(method, len(step.chunks), total_s, forward_s, time.monotonic() - received_at)
+
+    def _take_result(self, step: Step, result: shard_pb2.StepResult) -> None:
+        rows = ResultRows(result)
+        if not len(rows.token_ids) == len(rows.logprobs) == step.result_rows:
+            raise ShardError(f"rank 0 gave {len(rows.token_ids)} rows for step {step.number}, not {step.result_rows}")
+        report = Report(result.can_draft, result.forward_ns / 1e9, rows.chances)
+        for source in self._scheduler.speculator.sources:
+            source.observe(step, report)
+        self._scheduler.commit(rows.token_ids, rows.drafts, rows.take)
+        self._deliver(step, rows)
 
     def _deliver(self, step: Step, rows: ResultRows) -> None:
         for chunk in () if step.chunks else step.draft_passes[0].chunks:
@@ -259,3 +275,26 @@ class Driver:
         await self._wake.wait()
         timer.cancel()
         self._masks_due.clear()
+
+
+class PoolDriver(Driver):
+    """For a model that embeds or classifies: a chunk that would be sampled gives a vector, which ends its job."""
+
+    def __init__(
+        self, shards: Shards, scheduler: Scheduler, pace: Pace, outbox: Outbox, metrics: Metrics, vector_width: int
+    ) -> None:
+        super().__init__(shards, scheduler, pace, outbox, metrics)
+        self._row_bytes = 4 * vector_width
+
+    def _take_result(self, step: Step, result: shard_pb2.StepResult) -> None:
+        vectors, size = memoryview(result.vectors), self._row_bytes
+        pooled = [chunk.sequence for chunk in step.chunks if chunk.sampled]
+        if len(vectors) != len(pooled) * size:
+            raise ShardError(f"rank 0 gave {len(vectors) / size:g} vectors for step {step.number}, not {len(pooled)}")
+        self._scheduler.commit([0] * len(pooled))  # a token that nothing reads takes each to its full length
+        events: list[JobEvent] = []
+        for row, sequence in enumerate(pooled):
+            if progress := self._progress.get(sequence):
+                events.append(Vector(progress.job, vectors[row * size : (row + 1) * size]))
+                self.release(progress.job)
+        self._outbox.put_nowait(events)

@@ -9,6 +9,7 @@ from lockstep.proto.control import ReplicaLost, ReplicaReady, ReplicaStarted
 from lockstep.proto.identity import contrast
 from lockstep.proto.runtime.errors import StartupError
 from lockstep.proto.settings import RouterSettings
+from lockstep.proto.source.task import Task
 from lockstep.router.engine.balancer import Balancer
 from lockstep.router.engine.driver import Driver, Progress
 from lockstep.router.engine.loaded_weights import LoadedWeights
@@ -31,9 +32,12 @@ class _Start:
 
 
 class Fleet:
-    def __init__(self, settings: RouterSettings, notify: Callable[[object], None], metrics: Metrics) -> None:
+    def __init__(
+        self, settings: RouterSettings, notify: Callable[[object], None], metrics: Metrics, task: Task | None = None
+    ) -> None:
         """`notify` sends ReplicaReady and ReplicaLost to the launcher. Call every method on the event loop."""
-        self._settings = settings
+        self._settings, self._task = settings, task or Task()
+        self.num_replicas = settings.num_replicas
         self._notify = notify
         self._metrics = metrics
         self.loaded = LoadedWeights(dict(enumerate(settings.adapters.paths.values(), start=1)))
@@ -159,11 +163,12 @@ class Fleet:
 
     async def _warm_up(self, replica: int, shards: Shards) -> Driver:
         reply = await shards.describe()
-        info = describe(reply, self._settings)
+        info = describe(reply, self._settings, self._task)
         self._agree(info)
         logger.info("Warming up model: replica %d, on %s", replica, info.device_name)
         speed = await shards.warm_up(reply.capacity)
-        self._balancer.reset(replica, info.max_batch_total_tokens if self._settings.prefix_caching else 0)
+        caching = self._settings.prefix_caching and not info.task.encoder
+        self._balancer.reset(replica, info.max_batch_total_tokens if caching else 0)
         return build_driver(shards, info, reply.capacity, speed, self._settings, self._outbox, self._metrics)
 
     def _agree(self, info: FleetInfo) -> None:

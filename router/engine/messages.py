@@ -8,9 +8,12 @@ from typing import Literal, Protocol
 from lockstep.proto.identity import Identity
 from lockstep.proto.sampling import Sampling
 from lockstep.router.errors import RequestError
+from lockstep.router.scheduling.sequence import Pooling
 from lockstep.router.scheduling.sequence import Row as Row
 
-Kind = Literal["generate", "score"]  # a score job computes its prompt, and samples nothing
+# A score job computes its prompt and samples nothing. So does a pool job, which ends in a vector.
+Kind = Literal["generate", "score", "pool"]
+_NO_SAMPLING = Sampling()
 
 
 class Constraint(Protocol):
@@ -47,8 +50,9 @@ class Job:
 
     kind: Kind = "generate"
     prompt: Sequence[int]
-    sampling: Sampling  # with its seed and prompt length
-    max_new_tokens: int  # 0 for a score job, and for no other
+    sampling: Sampling = _NO_SAMPLING  # with its seed and prompt length
+    max_new_tokens: int = 0  # 0 unless it generates
+    pooling: Pooling | None = None  # of a pool job
     weights: Weights = Weights()
     cache_scope: str = ""  # cached prefixes are shared only within it
     eos_ids: Collection[int] = ()
@@ -97,6 +101,14 @@ class NewTokens:
 
 
 @dataclass(slots=True)
+class Vector:
+    """A pool job's row of `StepResult.vectors`. The job has left the engine."""
+
+    job: Job
+    floats: memoryview  # of bytes
+
+
+@dataclass(slots=True)
 class JobFailure:
     """The job has left the engine."""
 
@@ -104,5 +116,5 @@ class JobFailure:
     error: RequestError
 
 
-JobEvent = Started | Moved | PromptScores | NewTokens | JobFailure
+JobEvent = Started | Moved | PromptScores | NewTokens | Vector | JobFailure
 Outbox = asyncio.Queue[list[JobEvent]]  # one item for each step

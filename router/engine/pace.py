@@ -6,6 +6,8 @@ from lockstep.router.scheduling.sequence import Step
 # How long running streams may wait for a step that carries a prompt. Shorter is smoother, but each step reads all the
 # weights and so slows the prompt.
 _PAUSE_S = {"cpu": 0.5, "cuda": 0.05}
+# An encoder's steps are all about this long, since a query may arrive during any. But each reads all the weights.
+_ENCODER_STEP_S, _ENCODER_STEP_TOKENS = 0.05, 512
 # What the terms of `_work` cost against the first, until steps have shown better: for a small model on a CPU, and for
 # 8B parameters on an H100.
 _FIRST_GUESS = {"cpu": (1, 1 / 4, 1 / 2048, 1 / 256), "cuda": (1, 1 / 16, 1 / 16384, 1 / 512)}
@@ -21,9 +23,16 @@ _LATE = 0.6  # of a step; what is left covers a wrong estimate
 
 class Pace:
     def __init__(
-        self, device_type: str, tokens_per_second: float, free_rows: int, step_tokens: int, step_timeout_s: float
+        self,
+        device_type: str,
+        tokens_per_second: float,
+        free_rows: int,
+        step_tokens: int,
+        step_timeout_s: float,
+        encoder: bool = False,
     ) -> None:
-        self._pause_s = _PAUSE_S[device_type]
+        self._pause_s = _ENCODER_STEP_S if encoder else _PAUSE_S[device_type]
+        self._least_pause = _ENCODER_STEP_TOKENS if encoder else 0
         self._guess = _FIRST_GUESS[device_type]
         self._longest_s = step_timeout_s / 4  # a healthy step must never look stuck
         self._free_rows = free_rows
@@ -75,7 +84,7 @@ class Pace:
         alone = min(most, max(self._least, min(_FULL_STEPS_ALONE * self._step_tokens, 2 * self._largest_cost)))
         self.budget = PromptBudget(
             alone=alone,
-            beside_streams=min(alone, max(self._least, self._pause_s / row_s)),
+            beside_streams=min(alone, max(self._least, self._least_pause, self._pause_s / row_s)),
             most=most,
             per_key=key_s / row_s,
             per_score=score_s / row_s,

@@ -1,13 +1,14 @@
 """One start of one replica, from the handshake to its end."""
 
 import asyncio
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from lockstep.proto import shard_pb2
 from lockstep.proto.identity import Identity
 from lockstep.proto.sampling import BLOCK_TOKENS
 from lockstep.proto.settings import MTP, RouterSettings
-from lockstep.router.engine.driver import Driver
+from lockstep.proto.source.task import Task
+from lockstep.router.engine.driver import Driver, PoolDriver
 from lockstep.router.engine.messages import Outbox
 from lockstep.router.engine.pace import Pace
 from lockstep.router.engine.shards import Shards
@@ -15,6 +16,7 @@ from lockstep.router.engine.watchdog import watch
 from lockstep.router.observability.metrics import Metrics
 from lockstep.router.scheduling.cache import Cache
 from lockstep.router.scheduling.draft_model import DraftModel
+from lockstep.router.scheduling.encoder import EncoderScheduler
 from lockstep.router.scheduling.groups import Group, StateGroup, WindowGroup
 from lockstep.router.scheduling.ngrams import Ngrams
 from lockstep.router.scheduling.pool import BlockPool
@@ -34,6 +36,9 @@ class FleetInfo:
     dtype: str
     identity: Identity
     vocab_size: int
+    task: Task = field(default_factory=Task)
+    vector_width: int = 0  # of a pool job's `Vector`
+    token_types: int = 0
     sliding_window: int | None
     max_input_tokens: int
     max_total_tokens: int
@@ -42,10 +47,10 @@ class FleetInfo:
     max_batch_size: int
 
 
-def describe(info: shard_pb2.InfoResponse, settings: RouterSettings) -> FleetInfo:
+def describe(info: shard_pb2.InfoResponse, settings: RouterSettings, task: Task) -> FleetInfo:
     """What this replica could serve by itself."""
     capacity = info.capacity
-    pool_tokens = (capacity.num_blocks - 1) * BLOCK_TOKENS
+    pool_tokens = capacity.max_step_tokens if task.encoder else (capacity.num_blocks - 1) * BLOCK_TOKENS
     max_total_tokens = min(capacity.max_total_tokens, pool_tokens)
     max_sequences = min(capacity.max_step_sequences, capacity.max_step_tokens)
     return FleetInfo(
@@ -54,8 +59,11 @@ def describe(info: shard_pb2.InfoResponse, settings: RouterSettings) -> FleetInf
         dtype=info.dtype,
         identity=Identity(**info.identity),
         vocab_size=info.vocab_size,
+        task=task,
+        vector_width=info.vector_width,
+        token_types=info.token_types,
         sliding_window=info.sliding_window if info.HasField("sliding_window") else None,
-        max_input_tokens=min(capacity.max_input_tokens, max_total_tokens - 1),
+        max_input_tokens=min(capacity.max_input_tokens, max_total_tokens - (task.kind == "generate")),
         max_total_tokens=max_total_tokens,
         max_batch_prefill_tokens=capacity.max_step_tokens,
         max_batch_total_tokens=pool_tokens,
@@ -72,7 +80,7 @@ def build_driver(
     outbox: Outbox,
     metrics: Metrics,
 ) -> Driver:
-    speculate = settings.limits.speculate
+    speculate = settings.limits.speculate if info.task.kind == "generate" else 0
     policy = Policy(
         max_step_tokens=info.max_batch_prefill_tokens,
         max_sequences=info.max_batch_size,
@@ -80,6 +88,16 @@ def build_driver(
         free_rows=max(speed.free_rows, speculate + 1),  # a lone sequence may always draft as far as was asked
         round_trips_a_step=max(1, speed.free_rows / speed.prefill_tokens_per_second / _ROUND_TRIP_S),
     )
+    pace = Pace(
+        info.device_type,
+        speed.prefill_tokens_per_second,
+        speed.free_rows,
+        policy.max_step_tokens,
+        settings.step_timeout_s,
+        info.task.encoder,
+    )
+    if info.task.encoder:
+        return PoolDriver(shards, EncoderScheduler(policy), pace, outbox, metrics, info.vector_width)
     groups: list[Group] = []
     if capacity.window_blocks:
         groups.append(WindowGroup(BlockPool(capacity.window_blocks), capacity.window))
@@ -95,13 +113,8 @@ def build_driver(
         else:
             sources.append(SelfDraft(policy.free_rows, stride))
     scheduler = Scheduler(cache, policy, Speculator(cache, sources, speculate))
-    pace = Pace(
-        info.device_type,
-        speed.prefill_tokens_per_second,
-        speed.free_rows,
-        policy.max_step_tokens,
-        settings.step_timeout_s,
-    )
+    if info.task.kind != "generate":
+        return PoolDriver(shards, scheduler, pace, outbox, metrics, info.vector_width)
     return Driver(shards, scheduler, pace, outbox, metrics)
 
 

@@ -14,6 +14,8 @@ def encode_step(step: Step) -> bytes:
     columns = {"adapters": [chunk.sequence.adapter for chunk in chunks], **step.cache_inputs}
     if step.prompts and any(chunk.scored for chunk in step.prompts):
         columns["targets"] = _targets(step)
+    if chunks and chunks[0].sequence.pooling:
+        columns |= _pooling_inputs(step)
     message = _pack(step, [chunk.sequence.blocks for chunk in chunks], columns)
     for each in step.draft_passes:
         tables = [chunk.sequence.blocks[: blocks_for(chunk.start + chunk.length)] for chunk in each.chunks]
@@ -33,6 +35,15 @@ def _pack(step: Step, tables: "list[array[int]]", columns: dict[str, Column]) ->
         columns["masked"] = [chunk.sequence.constrained and chunk.sampled > 0 for chunk in chunks]
         columns["masks"] = b"".join([mask for chunk in chunks for mask in chunk.sequence.masks[: chunk.sampled]])
     return pack_step(step.number, [chunk.sequence.sampling for chunk in chunks], columns)
+
+
+def _pooling_inputs(step: Step) -> dict[str, Column]:
+    """Only an encoder has any, so its chunks are whole inputs."""
+    poolings = [(chunk.sequence.pooling, chunk.length) for chunk in step.chunks if chunk.sequence.pooling]
+    columns: dict[str, Column] = {"skipped_rows": [each.skipped_rows for each, _ in poolings]}
+    if any(each.token_types for each, _ in poolings):
+        columns["token_types"] = b"".join([each.token_types or bytes(4 * length) for each, length in poolings])
+    return columns
 
 
 def _targets(step: Step) -> bytes:

@@ -50,6 +50,14 @@ class Summary:
     inference_s: float
     first_token_s: float | None  # from the request's arrival
     finish_reason: str | None  # None: it failed, or its client left
+    input_tokens: Sequence[int] = ()  # of each input, if this is a whole request that embeds, reranks or classifies
+
+    def input_counts(self) -> dict[str, int]:
+        return {
+            "inputs": len(self.input_tokens),
+            "prompt_tokens": self.prompt_tokens,
+            "cached_tokens": self.cached_tokens,
+        }
 
     @property
     def total_s(self) -> float:
@@ -157,7 +165,8 @@ class Metrics:
         self._validation.observe(slowest.validation_s)
         self._queue.observe(slowest.queue_s)
         self._inference.observe(slowest.inference_s)
-        self._per_token.observe(slowest.inference_s / max(slowest.generated_tokens, 1))
+        if not slowest.input_tokens:
+            self._per_token.observe(slowest.inference_s / max(slowest.generated_tokens, 1))
 
     def generation_ended(self, summary: Summary) -> None:
         self._input_length.observe(summary.prompt_tokens)
@@ -167,6 +176,14 @@ class Metrics:
             self._generated.observe(summary.generated_tokens)
         if summary.first_token_s is not None:
             self._first_token.observe(summary.first_token_s)
+            self._prompt_tokens.inc(summary.prompt_tokens)
+            self._cached_tokens.inc(summary.cached_tokens)
+
+    def pooling_ended(self, summary: Summary) -> None:
+        for tokens in summary.input_tokens:
+            self._input_length.observe(tokens)
+        if summary.finish_reason is not None:
+            self._pooled.inc(len(summary.input_tokens))
             self._prompt_tokens.inc(summary.prompt_tokens)
             self._cached_tokens.inc(summary.cached_tokens)
 
@@ -194,6 +211,7 @@ class Metrics:
         self._prompt_tokens = self._counter("lockstep_prompt_tokens", "Prompt tokens, cached or computed")
         self._cached_tokens = self._counter("lockstep_cached_prompt_tokens", "Prompt tokens from the prefix cache")
         self._output_tokens = self._counter("lockstep_generated_tokens", "Generated tokens")
+        self._pooled = self._counter("lockstep_pooled_inputs", "Inputs that were embedded, reranked or classified")
 
     def _declare_steps(self) -> None:
         count = self._counter("tgi_batch_inference_count", "Steps", "method")

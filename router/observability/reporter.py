@@ -70,7 +70,7 @@ class Reporter:
         succeeded = not error and summaries and all(summary.finish_reason for summary in summaries)
         failure = None if succeeded else _failure(error)
         for summary in summaries:
-            self._metrics.generation_ended(summary)
+            (self._metrics.pooling_ended if summary.input_tokens else self._metrics.generation_ended)(summary)
         if slowest := max(summaries, key=lambda summary: summary.total_s, default=None):
             totals = {
                 **totals,

@@ -40,7 +40,7 @@ class Traces:
         attributes["gen_ai.request.model"] = self._model_id
         if summaries:
             attributes["gen_ai.usage.input_tokens"] = fields["prompt_tokens"]
-            attributes["gen_ai.usage.output_tokens"] = fields["generated_tokens"]
+            attributes["gen_ai.usage.output_tokens"] = fields.get("generated_tokens", 0)
         span = self._tracer.start_span(
             origin.route, parent, trace.SpanKind.SERVER, attributes, start_time=origin.arrived_ns
         )
@@ -62,6 +62,8 @@ class Traces:
 
 def _phases(summary: Summary) -> list[tuple[str, float]]:
     phases = [("validate", summary.validation_s), ("queue", summary.queue_s)]
+    if summary.input_tokens:
+        return [*phases, ("pool", summary.inference_s)]
     if summary.first_token_s is None:
         return phases
     prefill_s = max(summary.first_token_s - summary.validation_s - summary.queue_s, 0.0)

@@ -34,7 +34,7 @@ class Parts:
         format_check = FormatCheck(self._grammars, text.tokenizer.eos_ids)
         self.streams = Streams(fleet, self.admission, self.catalog, format_check, self.budget, reporter)
         self.starter = Starter(settings, self.admission, self.prompts, self._grammars, self.catalog, self.streams)
-        self.pooler = Pooler()
+        self.pooler = Pooler(settings, text, fleet, self.admission, self.prompts, self.catalog, self.streams)
 
     def close(self) -> None:
         """Ends the worker threads and helper processes, once no API calls in any more."""

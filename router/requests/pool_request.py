@@ -2,13 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
-
-import numpy as np
-from numpy.typing import NDArray
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from lockstep.router.engine.messages import Weights
 from lockstep.router.observability.metrics import Summary
+
+if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
 
 
 class Pair(NamedTuple):
@@ -36,12 +37,12 @@ class PoolRequest:
     truncation_side: Literal["left", "right"] | None = None  # the end that is cut off. None: the tokenizer's
     dimensions: int | None = None  # of an embedding, the first so many
     normalize: bool | None = None  # None: as the model's files say
-    raw_scores: bool = False  # a classifier's logits, without its sigmoid or softmax
+    activation: Literal["none", "sigmoid", "softmax"] | None = None  # of a classifier's logits. None: the model's
 
 
 @dataclass(frozen=True, kw_only=True)
 class Pooled:
-    vectors: NDArray[np.float32]  # C-contiguous; for each input in order, its embedding or its score for each label
+    vectors: "NDArray[np.float32]"  # C-contiguous; for each input in order, its embedding or its score for each label
     token_counts: Sequence[int]  # of each input, as it was computed
     weights: Weights
     replicas: Sequence[int]  # those that computed it

@@ -77,6 +77,10 @@ class Prompts:
         ticket.hold.reserve(vocab_size + _BAD_WORD_BYTES_PER_CHAR * sum(map(len, request.bad_words)))
         return await asyncio.wrap_future(self._workers.submit(TokenRules, request, self.tokenizer, vocab_size))
 
+    async def run(self, chars: int, work: Callable[[], Result]) -> Result:
+        """Work on that much text."""
+        return work() if chars <= _INLINE_CHARS else await asyncio.wrap_future(self._workers.submit(work))
+
     async def _with_text(self, text: str, work: Callable[[], Result]) -> Result:
         validation.check_text(text)
-        return work() if len(text) <= _INLINE_CHARS else await asyncio.wrap_future(self._workers.submit(work))
+        return await self.run(len(text), work)

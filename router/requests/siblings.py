@@ -17,6 +17,7 @@ from lockstep.proto.runtime.files import read_json, read_text
 from lockstep.proto.sampling import RANGES
 from lockstep.proto.settings import RouterSettings
 from lockstep.proto.source import names
+from lockstep.proto.source.task import Task
 from lockstep.router.text.loading import ModelText, load_text, parse_tokenizer
 
 _NAMES = (names.CONFIG, names.TOKENIZER, *names.OPTIONAL, *names.OLDER_TOKENIZER, "tekken.json")
@@ -27,8 +28,8 @@ Files = dict[str, Path]  # by their path inside a model's folder
 
 
 class Siblings:
-    def __init__(self, settings: RouterSettings, text: ModelText) -> None:
-        self._settings, self._text = settings, text
+    def __init__(self, settings: RouterSettings, text: ModelText, task: Task) -> None:
+        self._settings, self._text, self._task = settings, text, task
         self._sampling = _sampling(self._launch_files()) if settings.adapters.update_dir else {}
         self._accepted: dict[str, str] = {}  # a trainer saves the same files at every step
 
@@ -68,7 +69,7 @@ class Siblings:
                     settings.tokenizer_config_path,
                     settings.helper_bytes,
                     settings.model.config_overrides,
-                    settings.chat_template,
+                    settings.chat_template or self._task.chat_template,
                 )
             except StartupError as error:
                 raise StartupError(str(error).replace(links, str(folder))) from None

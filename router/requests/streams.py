@@ -6,13 +6,14 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from lockstep.router.engine.fleet import Fleet
-from lockstep.router.engine.messages import Job, JobEvent, Moved, NewTokens, PromptScores, Started
+from lockstep.router.engine.messages import Job, JobEvent, JobFailure, Moved, NewTokens, PromptScores, Started
 from lockstep.router.errors import RequestError, Unavailable, as_request_error
 from lockstep.router.observability.reporter import Origin, Reporter
 from lockstep.router.requests.admission import Admission
 from lockstep.router.requests.caller import Caller
 from lockstep.router.requests.catalog import Catalog
 from lockstep.router.requests.format_check import FormatCheck
+from lockstep.router.requests.gathering import Gathering
 from lockstep.router.requests.generation import Generation, token_counts
 from lockstep.router.requests.memory_budget import Hold, MemoryBudget
 from lockstep.router.requests.ticket import Ticket
@@ -33,6 +34,7 @@ class Streams:
     _budget: MemoryBudget
     _reporter: Reporter
     _running: dict[Job, tuple[Ticket, Generation]] = field(default_factory=dict)
+    _gathering: dict[int, tuple[Ticket, Gathering]] = field(default_factory=dict)  # by its number
     _verifying: dict[Generation, asyncio.Task[None]] = field(default_factory=dict)
 
     def open(self, origin: Origin, caller: Caller) -> Ticket:
@@ -46,6 +48,12 @@ class Streams:
         self._catalog.use(generation.job.weights, 1)
         generation.replica = self._fleet.submit(generation.job)
 
+    def gather(self, ticket: Ticket, gathering: Gathering) -> None:
+        ticket.gathering = gathering
+        self._gathering[gathering.number] = ticket, gathering
+        self._catalog.use(gathering.weights, 1)
+        gathering.submit()
+
     async def run(self) -> None:
         while True:
             for event in await self._fleet.receive():
@@ -55,6 +63,8 @@ class Streams:
                         self._receive(*found, event)
                     except Exception as error:
                         self._fail(found[0], as_request_error(error))
+                elif event.job.pooling and (pooled := self._gathering.get(event.job.pooling.request)):
+                    self._receive_pooled(*pooled, event)
 
     def abort(self, ticket: Ticket, generation: Generation) -> None:
         """Takes a generation out of the engine, if it is still there, and frees its slot. Safe to repeat."""
@@ -74,11 +84,13 @@ class Streams:
         ticket.keepers -= 1
         if ticket.keepers:
             return
-        for generation in ticket.generations:
-            self.abort(ticket, generation)
+        self._abort_all(ticket)
         self._admission.free(ticket, ticket.slots)
         ticket.hold.release()
-        if ticket.checked:
+        if ticket.gathering:
+            summary = ticket.gathering.summary(ticket.arrived_at)
+            self._reporter.ended(ticket.origin, ticket.id, ticket.error, [summary], summary.input_counts())
+        elif ticket.checked:
             summaries = [ticket.summary(each) for each in ticket.generations]
             fields = {**token_counts(ticket.generations), "seed": ticket.seed} if summaries else {}
             self._reporter.ended(ticket.origin, ticket.id, ticket.error, summaries, fields)
@@ -91,7 +103,7 @@ class Streams:
         try:
             await self._admission.drain()
         except TimeoutError:
-            for ticket, _ in list(self._running.values()):
+            for ticket, _ in [*self._running.values(), *self._gathering.values()]:
                 self._fail(ticket, Unavailable("the server shut down before the request finished"))
 
     def _receive(self, ticket: Ticket, generation: Generation, event: JobEvent) -> None:
@@ -113,8 +125,16 @@ class Streams:
             generation.started_at, generation.cached_tokens = event.at, event.cached_tokens
         elif isinstance(event, Moved):
             generation.replica = event.replica
-        else:
+        elif isinstance(event, JobFailure):
             self._fail(ticket, event.error)
+
+    def _receive_pooled(self, ticket: Ticket, gathering: Gathering, event: JobEvent) -> None:
+        try:
+            gathering.receive(event)
+        except Exception as error:
+            self._fail(ticket, as_request_error(error))
+        if not gathering.missing:
+            self._abort_all(ticket)
 
     def _finish(self, ticket: Ticket, generation: Generation) -> None:
         generation.unverified = True
@@ -136,8 +156,15 @@ class Streams:
 
     def _fail(self, ticket: Ticket, error: RequestError) -> None:
         ticket.error = ticket.error or error
+        self._abort_all(ticket)
+
+    def _abort_all(self, ticket: Ticket) -> None:
         for generation in ticket.generations:
             self.abort(ticket, generation)
+        if ticket.gathering and self._gathering.pop(ticket.gathering.number, None):
+            ticket.gathering.end()
+            self._catalog.use(ticket.gathering.weights, -1)
+            self._admission.free(ticket, ticket.slots)
 
     def _evict(self, ticket: Ticket, error: RequestError) -> None:
         self._fail(ticket, error)

@@ -10,6 +10,7 @@ from lockstep.router.errors import RequestError
 from lockstep.router.observability.metrics import Summary
 from lockstep.router.observability.reporter import Origin
 from lockstep.router.requests.caller import Caller
+from lockstep.router.requests.gathering import Gathering
 from lockstep.router.requests.generation import Generation
 from lockstep.router.requests.memory_budget import Hold
 from lockstep.router.requests.request import DecodedToken
@@ -30,6 +31,7 @@ class Ticket:
         self.checked = False  # it got as far as admission
         self.slots = 0  # of --max-concurrent-requests
         self.generations: list[Generation] = []
+        self.gathering: Gathering | None = None  # in place of those, if it embeds, reranks or classifies
         self.error: RequestError | None = None  # the first failure, which ends all its generations
         self.ended = asyncio.Event()  # every generation has
         self._waiters: list[asyncio.Future[None]] = []

@@ -7,7 +7,7 @@ from typing import Any
 from lockstep.proto.sampling import MAX_LOGIT_BIASES, MAX_TOP_N, RANGES, Sampling
 from lockstep.proto.settings import RouterSettings
 from lockstep.router.engine.replica import FleetInfo
-from lockstep.router.errors import ContextLengthExceeded, InvalidField
+from lockstep.router.errors import ContextLengthExceeded, InvalidField, InvalidRequest
 from lockstep.router.limits import MAX_GRAMMAR_CHARS, MAX_STOP_CHARS
 from lockstep.router.requests.request import Request
 from lockstep.router.text.grammar import Grammar
@@ -18,6 +18,8 @@ _TGI_SLICE_TOKENS = 1024
 
 def check_request(request: Request, settings: RouterSettings, limits: FleetInfo) -> None:
     """All that can be told without tokenizing."""
+    if (request.kind == "pool") == (limits.task.kind == "generate"):
+        raise InvalidRequest(f"the model cannot serve this request: it is one that can only {limits.task.kind}")
     _check_sampling(request.sampling, min(settings.max_top_n_tokens, MAX_TOP_N))
     _check_logit_bias(request.sampling.logit_bias, limits.vocab_size)
     _check_stops(request.stop, settings.max_stop_sequences)
@@ -41,11 +43,11 @@ def check_grammar(grammar: Grammar, settings: RouterSettings) -> None:
         raise InvalidField(f"`grammar` must have at most {MAX_GRAMMAR_CHARS} characters. Given: {size}")
 
 
-def check_text(text: str) -> None:
+def check_text(text: str, field: str = "`inputs`") -> None:
     try:
         text.isascii() or text.encode()
     except UnicodeEncodeError as error:
-        raise InvalidField(f"`inputs` is not valid Unicode: character {error.start} is a lone surrogate") from None
+        raise InvalidField(f"{field} is not valid Unicode: character {error.start} is a lone surrogate") from None
 
 
 def check_ids(ids: Sequence[int], vocab_size: int) -> None:

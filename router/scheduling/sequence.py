@@ -3,6 +3,7 @@
 from array import array
 from collections.abc import Collection, Iterable
 from dataclasses import KW_ONLY, InitVar, dataclass, field
+from typing import NamedTuple
 
 from lockstep.proto.sampling import BLOCK_TOKENS, Sampling, blocks_for
 from lockstep.proto.steps import Column
@@ -12,16 +13,25 @@ Top = Collection[tuple[int, float]]  # ids and logprobs, best first; an id of -1
 Row = tuple[int, float, Top]  # a token's id, its logprob and the top logprobs at its position
 
 
+class Pooling(NamedTuple):
+    """Of a sequence that ends in a vector, and samples nothing."""
+
+    request: int  # a number that the inputs of one request share
+    token_types: bytes = b""  # int32; empty if all are 0
+    skipped_rows: int = 0  # its first tokens that the pooling leaves out
+
+
 @dataclass(eq=False)
 class Sequence:
     given: InitVar[Iterable[int]]
-    max_length: int  # the prompt's own length if it is only scored
+    max_length: int  # the prompt's own length if it is only scored; one more if it is pooled
     sampling: Sampling
     _: KW_ONLY
     unscored: range = range(0)  # the positions that have yet to report the logprob of the prompt token after them
     constrained: bool = False
     adapter: int = 0  # its slot, or 0
     root: bytes = ROOT  # the cache's name for its empty prefix, which differs between weights
+    pooling: Pooling | None = None
 
     def __post_init__(self, given: Iterable[int]) -> None:
         self.tokens = array("i", given)  # the prompt and all committed output

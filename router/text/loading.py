@@ -17,6 +17,7 @@ from lockstep.proto.source import open_source
 from lockstep.proto.source.interface import ModelSource, Part
 from lockstep.router.text.chat_templates import ChatTemplates
 from lockstep.router.text.control import find_control_tokens
+from lockstep.router.text.inputs import Frame, InputRules
 from lockstep.router.text.tokenizer import Tokenizer
 
 _DECIDING_LIBRARIES = ("tokenizers", "jinja2", "llguidance")  # another version may give other ids or masks
@@ -30,6 +31,7 @@ class ModelText:
     tokenizer: Tokenizer
     templates: ChatTemplates
     identity: Identity  # the parts that decide which ids a request becomes, and where it ends
+    inputs: InputRules
 
 
 def load_text(
@@ -38,9 +40,10 @@ def load_text(
     helper_bytes: int = CPU_HELPER_BYTES,
     config_overrides: Mapping[str, Any] | None = None,
     chat_template: str | None = None,
+    lower_case: bool = False,
 ) -> ModelText:
     """Raises StartupError. Takes a few tenths of a second."""
-    # Each call brings one text, so the library's pool of a thread a core would only cost memory.
+    # Calls come from several threads already, so the library's pool of a thread a core would only cost memory.
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
     model = open_source(model_path)
     given = read_json(tokenizer_config_path) if tokenizer_config_path else None
@@ -61,7 +64,17 @@ def load_text(
     tokens = backend.get_added_tokens_decoder()
     added = {token.content: token.special or id in eos_ids for id, token in tokens.items()}
     control = find_control_tokens(added, [*sources.values(), response])
+    if lower_case:
+        steps = [tokenizers.normalizers.Lowercase(), *filter(None, [backend.normalizer])]
+        backend.normalizer = tokenizers.normalizers.Sequence(steps)
+    saved_side = (backend.truncation or {}).get("direction")
     tokenizer = Tokenizer(backend, eos_ids, control.spellings)
+    inputs = InputRules(
+        single=Frame.of(backend.encode("a")),
+        pair=Frame.of(backend.encode("a", "a")),
+        truncation_side="left" if config.get("truncation_side", saved_side) == "left" else "right",
+        pad_id=((model.config() if model.has("config") else {}) | dict(config_overrides or {})).get("pad_token_id"),
+    )
     identity = Identity(
         tokenizer=short_hash([source, {id: (token.content, token.special) for id, token in tokens.items()}, named]),
         chat_template=short_hash([sources, response]),
@@ -69,7 +82,7 @@ def load_text(
         libraries=", ".join(f"{name} {version(name)}" for name in _DECIDING_LIBRARIES),
         router_revision=str(REVISIONS["router"]),
     )
-    return ModelText(tokenizer, ChatTemplates(sources, named, helper_bytes, response, control), identity)
+    return ModelText(tokenizer, ChatTemplates(sources, named, helper_bytes, response, control), identity, inputs)
 
 
 def check_same_vocabulary(model: ModelSettings, draft: ModelSettings) -> None:

@@ -3,14 +3,16 @@
 import re
 from array import array
 from bisect import bisect_left, bisect_right
-from collections.abc import Callable, Container, Iterable, Iterator
+from collections import deque
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import compress
+from itertools import chain, compress, islice
 from typing import TypeVar
 
 import tokenizers
 
 from lockstep.router.text.control import Prompt
+from lockstep.router.text.inputs import Clip, Frame, Side, cut
 from lockstep.router.text.plain_encoder import PlainEncoder, Span
 
 # The library needs hundreds of bytes for each character, so long texts pass through it a window at a time.
@@ -90,7 +92,7 @@ class Tokenizer:
         self._alphabet = _byte_alphabet() if decode(["a", "Ġ"]) == "a " else None
         self._byte_fallback = decode(["a", "<0x62>"]) == "ab"
         self.pads_first_word: bool = decode(["▁a"]) == "a"  # with a space that is not the text's, as SentencePiece does
-        self._opening, self._closing = _framing(backend)
+        self.opening, self.closing = (*Frame.of(backend.encode("a")).ids, [])[:2]
         control_ids = {token: token_id for token_id, token in self.added_tokens.items() if token in control}
         self._control_ids = frozenset(control_ids.values())
         self._plain = PlainEncoder(backend, control_ids)
@@ -102,7 +104,7 @@ class Tokenizer:
         self, text: str, add_special_tokens: bool, *, last: int | None = None, limit: int | None = None
     ) -> list[int]:
         """The ids of `text`, or only the `last` so many. Past `limit` ids, the rest of a long text is left unread."""
-        opening, closing = (self._opening, self._closing) if add_special_tokens else ([], [])
+        opening, closing = (self.opening, self.closing) if add_special_tokens else ([], [])
         room = None if last is None else last - len(opening) - len(closing)
         if room is not None and room <= 0:
             opening, closing, room = [], [], last
@@ -115,9 +117,33 @@ class Tokenizer:
                 break
         return opening + ids + closing
 
+    def clip(self, texts: Sequence[str], most: int, side: Side, count_all: bool = False) -> list[Clip]:
+        """Up to `most` ids of each raw text, without special tokens. `side` is the end whose tokens may be dropped."""
+        short = [text for text in texts if len(text) <= WINDOW_CHARS]
+        encodings = iter(self._backend.encode_batch_fast(short, add_special_tokens=False) if short else ())
+        clips = []
+        for text in texts:
+            clip = Clip([], 0)
+            for run in [next(encodings).ids] if len(text) <= WINDOW_CHARS else (ids for ids, _ in self._runs(text)):
+                if clip.count > most and side == "right" and not count_all:
+                    clip.whole = False
+                    break
+                clip.ids = cut(clip.ids + run, most, side)
+                clip.count += len(run)
+            clips.append(clip)
+        return clips
+
+    def shorten(self, text: str, most: int, side: Side) -> slice:
+        """The part of the text that is left once it is cut to `most` tokens."""
+        spans = chain.from_iterable(spans for _, spans in self._runs(text))
+        if side == "right":
+            return slice(next((start for start, _ in islice(spans, most, None)), None))
+        last = deque(spans, most + 1)
+        return slice(last[1][0] if len(last) > most else 0, None)
+
     def pieces(self, text: str, add_special_tokens: bool) -> Iterator[Piece]:
         if add_special_tokens:
-            yield from (Piece(token_id, "", 0, 0) for token_id in self._opening)
+            yield from (Piece(token_id, "", 0, 0) for token_id in self.opening)
         position = position_bytes = 0
         for ids, spans in self._runs(text):
             for token_id, (start, stop) in zip(ids, spans, strict=True):
@@ -126,7 +152,7 @@ class Tokenizer:
                 covered = text[start:stop]
                 yield Piece(token_id, covered, position_bytes, position_bytes + len(covered.encode()))
         if add_special_tokens:
-            yield from (Piece(token_id, "", 0, 0) for token_id in self._closing)
+            yield from (Piece(token_id, "", 0, 0) for token_id in self.closing)
 
     def bytes_of(self, token_id: int) -> bytes:
         """`token_bytes` remembers these."""
@@ -198,13 +224,6 @@ class Tokenizer:
 def _between(spans: list[Span], low: int, high: int) -> slice:
     """The tokens that start in `low:high`."""
     return slice(bisect_left(spans, (low,)), bisect_left(spans, (high,)))
-
-
-def _framing(backend: tokenizers.Tokenizer) -> tuple[list[int], list[int]]:
-    """The ids that the tokenizer puts before and after a text."""
-    probe = backend.encode("a")
-    own = [index for index, sequence in enumerate(probe.sequence_ids) if sequence is not None]
-    return (probe.ids[: own[0]], probe.ids[own[-1] + 1 :]) if own else (probe.ids, [])
 
 
 def _byte_alphabet() -> dict[str, int]:
