@@ -6,6 +6,7 @@ integer that follows the batch is therefore exempted in its kernel's `do_not_spe
 
 import math
 from collections.abc import Callable
+from enum import Enum
 from typing import Any
 
 import torch
@@ -13,7 +14,18 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from lockstep.kernels.cuda import attention, matmul, packing, processors, recurrent, rowwise, sampling, sizes, tiles
+from lockstep.kernels.cuda import (
+    attention,
+    encoders,
+    matmul,
+    packing,
+    processors,
+    recurrent,
+    rowwise,
+    sampling,
+    sizes,
+    tiles,
+)
 from lockstep.kernels.cuda.driver import can_overlap
 from lockstep.kernels.cuda.sizes import ceil_div, power_of_two
 from lockstep.kernels.layouts import (
@@ -29,6 +41,9 @@ from lockstep.kernels.layouts import (
     LogitRows,
     Matrix,
     Norm,
+    Normalization,
+    Pooling,
+    Runs,
     Scoring,
     StateSlots,
     Weight,
@@ -38,6 +53,7 @@ from lockstep.kernels.ops import Ops
 COLUMN_BLOCK = 1024
 TOKEN_BLOCK = 128
 ROPE_VECTORS = 32
+POOLED_COLUMNS = 128
 ATTENTION_RESIDENT = 2  # programs on a multiprocessor
 NO_WINDOW = 2**30
 LEAD_BYTES = 12 * 2**20  # of a weight, fetched into L2 while the kernels before its matmul run
@@ -115,7 +131,7 @@ class CudaOps(Ops):
         self.launch(
             rowwise.add_norm, (len(x),),
             x, residual, norm.weight, norm.bias, out, live, x.stride(0), residual.stride(0), out.stride(0), x.shape[1],
-            float(norm.eps), int(first), POST=post, **_norm_options(norm, x.shape[1]),
+            float(norm.eps), int(first), POST=post, **_row_options(norm.kind, x.shape[1]),
         )  # fmt: skip
 
     def norm(self, x: Tensor, norm: Norm, out: Tensor, live: Tensor, group: int | None = None) -> None:
@@ -123,7 +139,7 @@ class CudaOps(Ops):
         self.launch(
             rowwise.norm, (len(x), x.shape[1] // width),
             x, norm.weight, norm.bias, out, live, x.stride(0), out.stride(0), width, float(norm.eps),
-            **_norm_options(norm, width),
+            **_row_options(norm.kind, width),
         )  # fmt: skip
 
     def add(self, x: Tensor, y: Tensor, live: Tensor, scale: float = 1.0) -> None:
@@ -134,6 +150,9 @@ class CudaOps(Ops):
 
     def rescale(self, x: Tensor, scale: float, live: Tensor, cap: float | None = None, hard: bool = False) -> None:
         self._update("SCALE" if cap is None else "CLAMP" if hard else "SOFT_CAP", x, None, live, scale, cap or 0.0)
+
+    def normalize(self, x: Tensor, kind: Normalization, live: Tensor) -> None:
+        self.launch(encoders.normalize, (len(x),), x, live, x.stride(0), x.shape[1], **_row_options(kind, x.shape[1]))
 
     def matmul(
         self,
@@ -196,6 +215,43 @@ class CudaOps(Ops):
             scale * math.log2(math.e), partials, scoring.slopes, scoring.sinks, CAP=scoring.cap and scoring.cap / scale,
             GROUP=heads.group, DIM=heads.dim, DIM_BLOCK=tile.dim, TILE_ROWS=tile_rows, TILE_KEYS=tile.keys,
             SEQUENCES=power_of_two(max(self._extent.sequences, 128)), num_warps=tile.warps, num_stages=tile.stages,
+        )  # fmt: skip
+
+    def rope(
+        self, x: Tensor, dim: int, rotary: Tensor, positions: Tensor, live: Tensor, interleaved: bool = False
+    ) -> None:
+        heads, turned = x.shape[1] // dim, rotary.shape[1] // 2
+        self.launch(
+            encoders.rope, (ceil_div(len(x) * heads, ROPE_VECTORS),),
+            x, rotary, positions, live, x.stride(0), heads,
+            DIM=dim, TURNED=turned, INTERLEAVED=interleaved, VECTORS=ROPE_VECTORS, BLOCK=power_of_two(turned),
+        )  # fmt: skip
+
+    def bidirectional_attention(
+        self,
+        qkv: Tensor,
+        heads: Heads,
+        runs: Runs,
+        out: Tensor,
+        scale: float | None = None,
+        reach: int | None = None,
+        bias: Tensor | None = None,
+    ) -> None:
+        tile = tiles.attention_tile(qkv.dtype, qkv.dtype, heads.dim)
+        self.launch(
+            encoders.attend_both_ways, (len(qkv) // tile.rows + len(runs.starts) - 1, heads.query),
+            qkv, out, runs.starts, runs.count, bias, qkv.stride(0), out.stride(0),
+            heads.query, heads.kv, heads.group, heads.offset, (scale or heads.dim**-0.5) * math.log2(math.e),
+            NO_WINDOW if reach is None else min(reach, NO_WINDOW), 0 if bias is None else bias.shape[1],
+            DIM=heads.dim, DIM_BLOCK=tile.dim, TILE_ROWS=tile.rows, TILE_KEYS=tile.keys,
+            num_warps=tile.warps, num_stages=tile.stages if bias is None else min(tile.stages, 2),
+        )  # fmt: skip
+
+    def pool(self, x: Tensor, runs: Runs, pooling: Pooling, out: Tensor, skips: Tensor | None = None) -> None:
+        self.launch(
+            encoders.pool, (len(out), ceil_div(x.shape[1], POOLED_COLUMNS)),
+            x, runs.starts, runs.count, skips, out, x.stride(0), out.stride(0), x.shape[1],
+            KIND=pooling.name, BLOCK=POOLED_COLUMNS,
         )  # fmt: skip
 
     def convolve(
@@ -354,9 +410,9 @@ class CudaOps(Ops):
         self.launch(kernel, (len(out), ceil_div(out.shape[1], COLUMN_BLOCK)), *arguments, BLOCK=COLUMN_BLOCK)
 
 
-def _norm_options(norm: Norm, width: int) -> dict[str, Any]:
+def _row_options(kind: Enum, width: int) -> dict[str, Any]:
     block = power_of_two(width)
-    return {"KIND": norm.kind.name, "BLOCK": block, "num_warps": min(max(block // 512, 1), 16)}
+    return {"KIND": kind.name, "BLOCK": block, "num_warps": min(max(block // 512, 1), 16)}
 
 
 def _name(dtype: torch.dtype) -> str:

@@ -18,7 +18,8 @@ from triton.backends.compiler import GPUTarget
 from lockstep.kernels.cuda import matmul
 from lockstep.kernels.cuda.compile_cache import MovableCache
 from lockstep.kernels.cuda.ops import CudaOps
-from lockstep.kernels.layouts import Matrix, Norm
+from lockstep.kernels.layouts import Heads, Matrix, Norm, Normalization, Pooling, Runs
+from lockstep.kernels.testing.checked import CheckedOps
 from lockstep.proto.settings import AdapterSettings, BatchLimits, MemorySettings, ModelSettings, ShardSettings
 from lockstep.shard.execution.graphs import step_sizes
 from lockstep.shard.execution.synthetic import build_step, spread_chunks
@@ -46,8 +47,8 @@ class Binary:
     after_warm_up: bool
 
 
-def compile_model(architecture, cache, config, world_size=1, step_tokens=1024, **model):
-    """Every binary that the last rank of a launch needs."""
+def compile_launches(architecture, cache):
+    """From now on a launch only compiles. Returns the binaries by hash, and the hashes that the cache had."""
     compiled, cached = {}, set()
     target = GPUTarget("cuda", architecture, 32)
     # Triton keeps its kernels by device, so each architecture poses as one.
@@ -64,12 +65,42 @@ def compile_model(architecture, cache, config, world_size=1, step_tokens=1024, *
         launches.append(binary.name)
 
     CudaOps.launch = compile_only
+    return compiled, cached
+
+
+def compile_model(architecture, cache, config, world_size=1, step_tokens=1024, **model):
+    """Every binary that the last rank of a launch needs."""
+    compiled, cached = compile_launches(architecture, cache)
     runner = meta_runner(architecture, config, world_size, step_tokens, model)
     runner.run(worst_step(runner), replay=False)
     runner.prepare(step_sizes(runner.shape))
     warm = set(compiled)
     for tokens, sequences in [(1, 1), (3, 2), (17, 1), (48, 3), (129, 128), (257, 2), (700, 1)]:
         runner.run(build_step(spread_chunks(min(tokens, step_tokens), runner.capacity, sequences)))
+    return [describe(*found, key in cached, key not in warm) for key, found in compiled.items()]
+
+
+def compile_encoder_ops(architecture, cache):
+    """At the heads of MiniLM, MPNet and SigLIP, for a long step and then for shorter ones."""
+    compiled, cached = compile_launches(architecture, cache)
+    ops, warm = CheckedOps(CudaOps("meta", torch.bfloat16, divmod(architecture, 10))), None
+    live, bias, rotary = (
+        ops.empty((1,), torch.int32),
+        ops.empty((12, 257), torch.float32),
+        ops.empty((9, 64), torch.float32),
+    )
+    for tokens, inputs in [(4096, 128), (1, 1), (17, 3)]:
+        runs = Runs(ops.empty((inputs + 1,), torch.int32), live)
+        for dim, table in [(32, None), (64, bias), (72, None)]:
+            qkv, out = (ops.empty((tokens, heads * dim), torch.bfloat16) for heads in (36, 12))
+            ops.bidirectional_attention(qkv, Heads(12, 12, dim, 1), runs, out, bias=table)
+        ops.rope(qkv[:, : 24 * dim], dim, rotary, ops.empty((tokens,), torch.int32), live)
+        vectors = ops.empty((inputs, 12 * dim), torch.float32)
+        for pooling in Pooling:
+            ops.pool(out, runs, pooling, vectors, runs.starts[:-1])
+        for kind in Normalization:
+            ops.normalize(vectors, kind, live)
+        warm = warm or set(compiled)
     return [describe(*found, key in cached, key not in warm) for key, found in compiled.items()]
 
 

@@ -32,6 +32,7 @@ def submit():
         *cases(torch.float16, (8, 0), only=("overflow",)),
         # float32 has tiles of its own, and a tolerance that lets no small slip through.
         *cases(torch.float32, (9, 0), only=("product(", "float32, 150", "window21", "norm(", "activation", "routing")),
+        *cases(torch.float32, (9, 0), only=("attended(2q2kv72", "pooled(5")),
     ],
 )
 def test_case(submit, name, dtype, capability):

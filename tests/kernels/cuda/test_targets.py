@@ -49,6 +49,17 @@ def test_every_kernel_waits_for_its_predecessor_where_it_may_start_early(target,
     assert {binary.waits for binary in compilations[target].result()} == {target[1] >= 90}
 
 
+@pytest.mark.parametrize("architecture", [89, 90] if version("triton").startswith("3.6.") else [89, 90, 100])
+def test_an_encoders_ops_compile_once_and_fit(architecture, compile_cache):
+    binaries = compiled("compile_encoder_ops", architecture, compile_cache)
+    assert not [binary for binary in binaries if binary.after_warm_up or binary.hazards]
+    assert max(binary.shared_bytes for binary in binaries) <= 1024 * SHARED_KIB[architecture]
+    assert {binary.waits for binary in binaries} == {architecture >= 90}
+    attentions = [binary for binary in binaries if binary.kernel == "attend_both_ways"]
+    assert len(attentions) == 3
+    assert all(binary.matrix_instructions for binary in attentions)
+
+
 @pytest.mark.parametrize("quantize", ["fp8", "int8"])
 def test_without_its_wait_a_quantized_matmul_races(tmp_path, quantize):
     """Triton 3.9 adds the wait itself."""
