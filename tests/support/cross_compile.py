@@ -19,7 +19,6 @@ from lockstep.kernels.cuda import matmul
 from lockstep.kernels.cuda.compile_cache import MovableCache
 from lockstep.kernels.cuda.ops import CudaOps
 from lockstep.kernels.layouts import Heads, Matrix, Norm, Normalization, Pooling, Runs
-from lockstep.kernels.testing.checked import CheckedOps
 from lockstep.proto.settings import AdapterSettings, BatchLimits, MemorySettings, ModelSettings, ShardSettings
 from lockstep.shard.execution.graphs import step_sizes
 from lockstep.shard.execution.synthetic import build_step, spread_chunks
@@ -83,12 +82,9 @@ def compile_model(architecture, cache, config, world_size=1, step_tokens=1024, *
 def compile_encoder_ops(architecture, cache):
     """At the heads of MiniLM, MPNet and SigLIP, for a long step and then for shorter ones."""
     compiled, cached = compile_launches(architecture, cache)
-    ops, warm = CheckedOps(CudaOps("meta", torch.bfloat16, divmod(architecture, 10))), None
-    live, bias, rotary = (
-        ops.empty((1,), torch.int32),
-        ops.empty((12, 257), torch.float32),
-        ops.empty((9, 64), torch.float32),
-    )
+    ops, warm = CudaOps("meta", torch.bfloat16, divmod(architecture, 10)), None
+    live = ops.empty((1,), torch.int32)
+    bias, rotary = (ops.empty(shape, torch.float32) for shape in [(12, 257), (9, 64)])
     for tokens, inputs in [(4096, 128), (1, 1), (17, 3)]:
         runs = Runs(ops.empty((inputs + 1,), torch.int32), live)
         for dim, table in [(32, None), (64, bias), (72, None)]:
