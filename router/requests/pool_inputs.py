@@ -16,7 +16,8 @@ from lockstep.router.text.inputs import Clip, Encoded, Frame, cut, longest_first
 from lockstep.router.text.loading import ModelText
 
 _TEMPLATE_DATE = date(2025, 1, 1)  # a stored vector must not depend on the day on which it was made
-_ID_BYTES = 4
+_IDS_PER_CHAR = 4  # that take as long to check as it does to tokenize
+_SEAM_TOKENS = 16  # more than are lost where a text is cut by its characters
 
 
 class PoolInputs:
@@ -36,10 +37,13 @@ class PoolInputs:
         given = self._request.inputs[index]
         if isinstance(given, Pair):
             return len(self._prompt) + len(given.first) + len(given.second)
-        return len(self._prompt) + len(given) if isinstance(given, str) else len(given) // _ID_BYTES
+        return len(self._prompt) + len(given) if isinstance(given, str) else len(given) // _IDS_PER_CHAR
 
     async def encode(self, indices: range, chars: int) -> list[Encoded]:
         return await self._prompts.run(chars, lambda: self._encode(indices))
+
+    async def text_of(self, texts: Sequence[str]) -> str:
+        return self._prompt + texts[0]
 
     async def skipped_rows(self) -> int:
         """How many of a text's first tokens are its prompt's, for a model that pools without those."""
@@ -55,20 +59,22 @@ class PoolInputs:
         for index, given in zip(indices, inputs, strict=True):
             _check_text(index, given)
         singles = iter(self._clip([self._prompt + each for each in inputs if isinstance(each, str)]))
-        seconds = iter(self._clip([each.second for each in inputs if isinstance(each, Pair)], count_all=True))
+        firsts = {each.first: self._first(each.first) for each in inputs if isinstance(each, Pair)}
+        count_all = any(first.count > self._limit for first in firsts.values())
+        seconds = iter(self._clip([each.second for each in inputs if isinstance(each, Pair)], count_all))
         encoded = []
         for index, given in zip(indices, inputs, strict=True):
             if isinstance(given, str):
                 each = self._single(index, self._rules.single, next(singles))
             elif isinstance(given, Pair):
-                each = self._pair(index, self._first(given.first), next(seconds))
+                each = self._pair(index, firsts[given.first], next(seconds))
             else:
                 each = self._from_ids(index, given)
             encoded.append(self._checked(index, each))
         return encoded
 
     def _clip(self, texts: Sequence[str], count_all: bool = False) -> list[Clip]:
-        """Only truncation needs to know which text of a pair is the longer."""
+        """Whole counts tell truncation which of two overlong texts is the longer."""
         return self._tokenizer.clip(texts, self._limit, self._side, count_all and self._truncates)
 
     def _first(self, text: str) -> Clip:
@@ -149,17 +155,18 @@ class TemplatedInputs(PoolInputs):
         _check_text(index, given)
         if isinstance(given, list):
             return self._from_ids(index, given)
+        texts = [given] if isinstance(given, str) else list(given)
+        if most is not None and len(texts) == 2:
+            texts[1] = await self._shortened(texts[1], most)
         # What cannot be used is dropped before the template, or a long query would be read with every document.
-        texts = [await self._shortened(given if isinstance(given, str) else given.first, self._limit + 1)]
-        if isinstance(given, Pair):
-            texts.append(await self._shortened(given.second, min(most or self._limit + 1, self._limit + 1)))
-        ids = await self._render(texts)
-        if len(ids) <= self._limit:
+        usable = [await self._shortened(text, self._limit + _SEAM_TOKENS) for text in texts]
+        ids = await self._render(usable)
+        if len(ids) <= self._limit and usable == texts:
             return Encoded(array("i", ids))
         frame = Frame.shared_by(*[await self._render([filler] * len(texts)) for filler in ("a", "1")])
         inner = ids[len(frame.ids[0]) : len(ids) - len(frame.ids[1])]
-        whole = texts == ([given] if isinstance(given, str) else list(given))
-        return self._single(index, frame, Clip(inner, len(inner), whole))
+        count = max(len(ids), self._limit + 1) - frame.size
+        return self._single(index, frame, Clip(inner, count, usable == texts))
 
     async def _shortened(self, text: str, most: int) -> str:
         if (text, most) not in self._short:
@@ -168,6 +175,10 @@ class TemplatedInputs(PoolInputs):
         return text[self._short[text, most]]
 
     async def _render(self, texts: Sequence[str]) -> list[int]:
+        prompt = await self.text_of(texts)
+        return await self._prompts.run(len(prompt), lambda: self._tokenizer.encode(prompt, False))
+
+    async def text_of(self, texts: Sequence[str]) -> str:
         templates, roles = self._text.templates, ("user",) if len(texts) == 1 else ("query", "document")
         messages = [{"role": role, "content": text} for role, text in zip(roles, texts, strict=True)]
         if self._prompt:
@@ -176,8 +187,7 @@ class TemplatedInputs(PoolInputs):
                 0, {"role": "system", "content": templates.control.mark(self._prompt) if own else self._prompt}
             )
         options = {"add_generation_prompt": False, **self._info.task.chat_options}
-        prompt = await templates.render(messages, None, options, _TEMPLATE_DATE)
-        return await self._prompts.run(len(prompt), lambda: self._tokenizer.encode(prompt, False))
+        return await templates.render(messages, None, options, _TEMPLATE_DATE)
 
 
 def _prompt(request: PoolRequest, info: FleetInfo) -> str:

@@ -4,6 +4,7 @@ import asyncio
 import importlib
 import itertools
 import os
+import sys
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -23,6 +24,7 @@ from lockstep.router.requests.prompts import Prompts
 from lockstep.router.requests.request import Request
 from lockstep.router.requests.streams import Streams
 from lockstep.router.requests.ticket import Ticket
+from lockstep.router.requests.validation import check_text
 from lockstep.router.scheduling.sequence import Pooling
 from lockstep.router.text.inputs import Encoded
 from lockstep.router.text.loading import ModelText
@@ -52,7 +54,7 @@ class Pooler:
         info, named = self._prompts.info, Request(kind="pool", model=request.model)
         self._admission.admit(ticket, [named])
         _check(request, info)
-        inputs = (TemplatedInputs if info.task.chat else PoolInputs)(request, self._text, self._prompts)
+        inputs = self._inputs(request)
         width = _width(request, info)
         ticket.hold.reserve(len(request.inputs) * (_INPUT_BYTES + 4 * width))
         encoded, skipped = await self._encode(ticket, inputs, len(request.inputs)), await inputs.skipped_rows()
@@ -83,6 +85,16 @@ class Pooler:
             replicas=sorted(gathering.replicas),
             summary=gathering.summary(ticket.arrived_at),
         )
+
+    async def text_of(self, ticket: Ticket, text: str, prompt_name: str | None) -> tuple[str, bool]:
+        """What is tokenized for that input, and whether the tokenizer adds its special tokens."""
+        check_text(text)
+        whole = await self._inputs(PoolRequest(inputs=[text], prompt_name=prompt_name)).text_of([text])
+        ticket.hold.reserve(sys.getsizeof(whole))
+        return whole, not self._prompts.info.task.chat
+
+    def _inputs(self, request: PoolRequest) -> PoolInputs:
+        return (TemplatedInputs if self._prompts.info.task.chat else PoolInputs)(request, self._text, self._prompts)
 
     async def _encode(self, ticket: Ticket, inputs: PoolInputs, count: int) -> list[Encoded]:
         """Slices go to the workers side by side and are taken in order, so the first bad input is the one named."""

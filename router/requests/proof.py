@@ -5,21 +5,32 @@ from collections.abc import Iterable
 from typing_extensions import TypedDict
 
 from lockstep.proto.release import VERSION, commit
+from lockstep.router.engine.messages import Weights
 from lockstep.router.requests.generation import Generation
 from lockstep.router.requests.ticket import Ticket
 from lockstep.router.text.tokenizer import Tokenizer
 
 
-class ServerProof(TypedDict):
-    """The server's part of `lockstep.proto.results.Proof`. The tokens are read as they are sent."""
+class Provenance(TypedDict):
+    """Who gave an answer. It is the whole proof of one that generates nothing."""
 
-    seeds: list[int | None]
-    template_date: str | None
     release: str
     commit: str | None
     fingerprint: str
     identity: dict[str, str]
+
+
+class ServerProof(Provenance):
+    """The server's part of `lockstep.proto.results.Proof`. The tokens are read as they are sent."""
+
+    seeds: list[int | None]
+    template_date: str | None
     tokens: Iterable[Iterable[tuple[int, float | None, str]]]
+
+
+def provenance(weights: Weights) -> Provenance:
+    identity = weights.identity.parts()
+    return {"release": VERSION, "commit": commit(), "fingerprint": weights.fingerprint, "identity": identity}
 
 
 def proof(ticket: Ticket, tokenizer: Tokenizer) -> ServerProof:
@@ -31,10 +42,7 @@ def proof(ticket: Ticket, tokenizer: Tokenizer) -> ServerProof:
     return {
         "seeds": [generation.seed for generation in ticket.generations],
         "template_date": ticket.template_date.isoformat() if ticket.template_date else None,
-        "release": VERSION,
-        "commit": commit(),
-        "fingerprint": ticket.fingerprint,
-        "identity": ticket.generations[0].job.weights.identity.parts(),
+        **provenance(ticket.generations[0].job.weights),
         "tokens": map(tokens, ticket.generations),
     }
 

@@ -1,5 +1,6 @@
 """Text to token ids, and each id's bytes."""
 
+import math
 import re
 from array import array
 from bisect import bisect_left, bisect_right
@@ -18,6 +19,7 @@ from lockstep.router.text.plain_encoder import PlainEncoder, Span
 # The library needs hundreds of bytes for each character, so long texts pass through it a window at a time.
 WINDOW_CHARS = 32_768
 OVERLAP_CHARS = 2_048
+_MOST_UNBROKEN_CHARS = 2 * WINDOW_CHARS  # of an input to embed: a longer run of spaces, or word, is read in parts
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
@@ -124,7 +126,8 @@ class Tokenizer:
         clips = []
         for text in texts:
             clip = Clip([], 0)
-            for run in [next(encodings).ids] if len(text) <= WINDOW_CHARS else (ids for ids, _ in self._runs(text)):
+            runs = self._runs(text, _MOST_UNBROKEN_CHARS) if len(text) > WINDOW_CHARS else [(next(encodings).ids, [])]
+            for run, _ in runs:
                 if clip.count > most and side == "right" and not count_all:
                     clip.whole = False
                     break
@@ -135,7 +138,7 @@ class Tokenizer:
 
     def shorten(self, text: str, most: int, side: Side) -> slice:
         """The part of the text that is left once it is cut to `most` tokens."""
-        spans = chain.from_iterable(spans for _, spans in self._runs(text))
+        spans = chain.from_iterable(spans for _, spans in self._runs(text, _MOST_UNBROKEN_CHARS))
         if side == "right":
             return slice(next((start for start, _ in islice(spans, most, None)), None))
         last = deque(spans, most + 1)
@@ -192,18 +195,22 @@ class Tokenizer:
                 ids, spans = self._plain.encode(part, own)
         return ids, [(first + shift, last + shift) for first, last in spans] if shift else spans
 
-    def _runs(self, text: str) -> Iterator[tuple[list[int], list[Span]]]:
-        """The text's tokens in consecutive runs. Two windows are joined only where they agree; else the first grows."""
+    def _runs(self, text: str, widest: float = math.inf) -> Iterator[tuple[list[int], list[Span]]]:
+        """The text's tokens in consecutive runs. Two windows are joined only where they agree; else the first grows.
+
+        One that has grown to `widest` characters is joined in any case.
+        """
         start, seam, stop = 0, 0, WINDOW_CHARS
         ids, spans = self._window(text, start, stop)
         while stop < len(text):
             inside = _between(spans, stop - OVERLAP_CHARS, stop)
-            restart = spans[inside.start][0] if inside.start < inside.stop else stop
+            restart = spans[inside.start][0] if inside.start < inside.stop else stop - OVERLAP_CHARS
             next_ids, next_spans = self._window(text, restart, restart + WINDOW_CHARS)
             # Tokens near a window's edge may be artifacts of the cut.
             low, high = restart + OVERLAP_CHARS // 4, stop - OVERLAP_CHARS // 4
             ours, theirs = _between(spans, low, high), _between(next_spans, low, high)
-            if ids[ours] and ids[ours] == next_ids[theirs] and spans[ours] == next_spans[theirs]:
+            agree = ids[ours] and ids[ours] == next_ids[theirs] and spans[ours] == next_spans[theirs]
+            if agree or stop - start >= widest:
                 settled = _between(spans, seam, low)
                 yield ids[settled], spans[settled]
                 start, seam, stop = restart, low, restart + WINDOW_CHARS
