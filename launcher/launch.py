@@ -36,6 +36,7 @@ from lockstep.proto.runtime import claims
 from lockstep.proto.runtime.errors import StartupError
 from lockstep.proto.settings import ModelSettings
 from lockstep.proto.source import open_source
+from lockstep.proto.source.task import read_task
 
 log = logging.getLogger(__name__)
 
@@ -167,7 +168,9 @@ async def _find_model(flags: Flags, layout: Layout, gpus: Gpus, instance: Instan
         files = models.with_other_weights(found, Path(flags.weights_cache_override))
         found = replace(found, path=str(instance.link_model(files)))
     log.info("Successfully downloaded weights for %s: they are in %s", flags.model_id, found.path)
-    return settings.model_settings(flags, found)
+    model = settings.model_settings(flags, found)
+    checks.check_task(flags, read_task(model))
+    return model
 
 
 def _facts(parts: _Launch) -> dict[str, str]:
@@ -187,7 +190,7 @@ def _facts(parts: _Launch) -> dict[str, str]:
         "kv_cache_dtype": model.kv_cache_dtype,
         "config_override": sorted(model.config_overrides.items()) or None,
         "cuda_graphs": parts.flags.cuda_graphs,
-        **asdict(settings.batch_limits(parts.flags, layout.device)),
+        **asdict(settings.batch_limits(parts.flags, parts.model, layout.device)),
         "speculate": parts.flags.speculate,
     }
     del flags["self_draft_if_room"]  # which is no flag, and follows from --speculate

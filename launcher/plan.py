@@ -18,6 +18,7 @@ from lockstep.launcher.supervise.process import Process
 from lockstep.proto.runtime import logs
 from lockstep.proto.runtime.errors import StartupError
 from lockstep.proto.source import open_source
+from lockstep.proto.source.task import read_task
 
 log = logging.getLogger(__name__)
 
@@ -48,6 +49,7 @@ async def run_planner(
     threads = flags.threads or placement.default_threads(len(places), machine.find_cpus())
     seat = Seat("cuda:0") if layout.device == "cuda" else Seat(threads=threads)
     model = settings.model_settings(flags, found)
+    checks.check_task(flags, read_task(model))
     shard = settings.shard_settings(
         flags, model, await find_companions(flags, model, Need.CONFIG), layout, seat, places[0]
     )

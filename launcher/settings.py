@@ -19,12 +19,14 @@ from lockstep.proto.settings import (
     ShardSettings,
 )
 from lockstep.proto.source import open_source
+from lockstep.proto.source.task import read_task
 
 # The other schemes are read from the config.
 _QUANTIZERS: dict[Any, Any] = {"fp8": "fp8", "int8": "int8", "int4": "int4", "eetq": "int8", **STAND_INS}
 _KV_SPELLINGS: dict[str | None, Any] = {"fp8": "fp8_e4m3fn"}
 
 _DEFAULT_DRAFTS = 8
+_POOLING_PAYLOAD = 8_000_000  # LangChain sends 1,000 texts at once
 _LAUNCHER_BYTES = 48 << 20
 _ROUTER_BYTES = (160 << 20) + CPU_HELPER_BYTES  # five Python processes, what requests hold, and the helpers' caps
 _BYTES_A_TOKEN = 1280  # of the vocabulary, in the tokenizer's and the two grammar helpers' tables
@@ -49,8 +51,12 @@ def model_settings(flags: Flags, found: ModelSettings) -> ModelSettings:
     )
 
 
-def batch_limits(flags: Flags, device: str) -> BatchLimits:
-    by_default = flags.speculate is None and device == "cpu"
+def _generates(model: ModelSettings) -> bool:
+    return read_task(model).kind == "generate"
+
+
+def batch_limits(flags: Flags, model: ModelSettings, device: str) -> BatchLimits:
+    by_default = flags.speculate is None and device == "cpu" and _generates(model)
     return BatchLimits(
         max_input_tokens=flags.max_input_tokens or flags.max_input_length,
         max_total_tokens=flags.max_total_tokens,
@@ -81,7 +87,7 @@ def shard_settings(
         model=model,
         draft_model=companions.draft_model,
         adapters=companions.adapters,
-        limits=batch_limits(flags, layout.device),
+        limits=batch_limits(flags, model, layout.device),
         memory=MemorySettings(
             limit_bytes=flags.memory_limit,
             cuda_fraction=flags.cuda_memory_fraction or seat.free_share,
@@ -110,7 +116,7 @@ def router_settings(
         model=model,
         draft_model=companions.draft_model,
         adapters=companions.adapters,
-        limits=batch_limits(flags, layout.device),
+        limits=batch_limits(flags, model, layout.device),
         log=log_settings(flags),
         num_replicas=layout.replicas,
         num_shards=layout.shards,
@@ -124,7 +130,9 @@ def router_settings(
         host_name=flags.hostname,
         api_keys=flags.api_key,
         cors_allow_origin=flags.cors_allow_origin,
-        payload_limit=flags.payload_limit,
+        payload_limit=flags.payload_limit
+        if "payload_limit" in flags.sources or _generates(model)
+        else _POOLING_PAYLOAD,
         compute_type=flags.compute_type,
         docker_label=flags.docker_label,
         otlp_endpoint=flags.otlp_endpoint,
@@ -143,5 +151,7 @@ def router_settings(
         raw_reasoning=flags.raw_reasoning,
         watermark_gamma=flags.watermark_gamma,
         watermark_delta=flags.watermark_delta,
-        sampling_defaults=sampling_defaults(model.path) if flags.generation_config == "auto" else {},
+        sampling_defaults=sampling_defaults(model.path)
+        if flags.generation_config == "auto" and _generates(model)
+        else {},
     )

@@ -31,14 +31,14 @@ SAMPLING = Sampling(seed=1, temperature=1.0, top_n=4, raw_logprobs=True)
 def run(planner: Planner, runner: Runner, gather: Gather | None, ops: Ops) -> None:
     """`ops` is a new backend on the runner's device, since the model's may have too little scratch for the cases."""
     settings, experts = planner.settings, 4 if runner.model.extent.num_experts else 0
-    heads, vocab_size = runner.model.extent.heads, runner.vocab_size
+    heads, vocab_size = runner.model.extent.heads, runner.model.extent.vocab_size
     ops.reserve(Extent(2 * LONG_CONTEXT, 8, 8, LONG_CONTEXT, heads, WIDE_INPUTS, vocab_size, experts, experts // 2))
     doing = "a gather"
     try:
         if gather:
             check_gather(gather, ops, settings.rank, settings.world_size)
         doing = "the model"
-        check_model(runner)
+        (check_vectors if runner.shape.vector_width else check_model)(runner)
         for case in kernel_cases(runner.model.blueprint):
             doing = case.name
             case.check(ops)
@@ -55,8 +55,9 @@ def kernel_cases(model: Blueprint) -> list[Case]:
     cases = [
         accuracy(matmul.embedding, matmul.Storage(config.dtype), 100, 128),
         accuracy(rows.norm, config.hidden_size, False, config.norm.kind.name),
-        standalone(sampling.every_rule, config.vocab_size, ("greedy", "everything")),
     ]
+    if config.task.kind == "generate":
+        cases.append(standalone(sampling.every_rule, config.vocab_size, ("greedy", "everything")))
     return list({case.name: case for case in (*cases, *model.needs.cases)}.values())
 
 
@@ -69,10 +70,8 @@ def check_gather(gather: Gather, ops: Ops, rank: int, world_size: int) -> None:
 
 def check_model(runner: Runner) -> None:
     """One position's logprobs: at the end of a prompt, after a neighbour, and as a decode, eager and replayed."""
-    capacity = runner.capacity
-    length = min(PROMPT_TOKENS, capacity.max_total_tokens, capacity.max_step_tokens)
-    tokens = [(37 * index + 11) % runner.vocab_size for index in range(max(length, NEIGHBOUR_TOKENS))]
-    prompt = SyntheticChunk(tokens[:length], range(1, 1 + blocks_for(length)), sampling=SAMPLING, saves={length - 1: 1})
+    prompt, neighbours = _prompt_and_neighbours(runner)
+    length = len(prompt.token_ids)
     decode = replace(prompt, token_ids=prompt.token_ids[-1:], start=length - 1, source=int(length > 1))
 
     alone = _last_row(runner, [prompt], replay=False)
@@ -80,14 +79,37 @@ def check_model(runner: Runner) -> None:
         raise Mismatch("its logprobs are not finite; if its type is float16, try --dtype bfloat16")
     require_same_bits("decoding instead of prefilling", _last_row(runner, [decode], replay=False), alone)
     require_same_bits("replaying a graph", _last_row(runner, [decode], replay=True), alone)
-
-    free_blocks = common_blocks(capacity)[blocks_for(length) :]
-    room = min(
-        NEIGHBOUR_TOKENS, capacity.max_total_tokens, capacity.max_step_tokens - length, BLOCK_TOKENS * len(free_blocks)
-    )
-    if room and capacity.max_step_sequences > 1:
-        neighbour = SyntheticChunk(tokens[::-1][:room], free_blocks)
+    for neighbour in neighbours:
         require_same_bits("a neighbour in the batch", _last_row(runner, [neighbour, prompt], replay=False), alone)
+
+
+def check_vectors(runner: Runner) -> None:
+    """One input's vector: alone and after a neighbour, eager and replayed."""
+
+    def last_vector(chunks: Sequence[SyntheticChunk], replay: bool) -> Tensor:
+        vectors = np.frombuffer(runner.run(build_step(chunks), replay).vectors, np.float32)
+        return torch.tensor(vectors[-runner.shape.vector_width :])
+
+    prompt, neighbours = _prompt_and_neighbours(runner)
+    alone = last_vector([prompt], replay=False)
+    if not alone.isfinite().all():
+        raise Mismatch("its vectors are not finite; if its type is float16, try --dtype bfloat16")
+    require_same_bits("replaying a graph", last_vector([prompt], replay=True), alone)
+    for neighbour in neighbours:
+        require_same_bits("a neighbour in the batch", last_vector([neighbour, prompt], replay=True), alone)
+
+
+def _prompt_and_neighbours(runner: Runner) -> tuple[SyntheticChunk, list[SyntheticChunk]]:
+    """There is one neighbour, if a step has room for it."""
+    capacity = runner.capacity
+    length = min(PROMPT_TOKENS, capacity.max_total_tokens, capacity.max_step_tokens)
+    tokens = [(37 * index + 11) % runner.vocab_size for index in range(max(length, NEIGHBOUR_TOKENS))]
+    prompt = SyntheticChunk(tokens[:length], range(1, 1 + blocks_for(length)), sampling=SAMPLING, saves={length - 1: 1})
+    free_blocks = common_blocks(capacity)[blocks_for(length) :]
+    room = min(NEIGHBOUR_TOKENS, capacity.max_total_tokens, capacity.max_step_tokens - length)
+    room = min(room, BLOCK_TOKENS * len(free_blocks)) if capacity.num_blocks else room
+    fits = room and capacity.max_step_sequences > 1
+    return prompt, [SyntheticChunk(tokens[::-1][:room], free_blocks)] if fits else []
 
 
 def _last_row(runner: Runner, chunks: Sequence[SyntheticChunk], replay: bool) -> Tensor:

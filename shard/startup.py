@@ -3,12 +3,13 @@
 import logging
 from collections.abc import Callable
 from contextlib import ExitStack
+from dataclasses import asdict
 from functools import partial
 
 import grpc
 import torch
 
-from lockstep.proto.identity import Identity
+from lockstep.proto.identity import Identity, short_hash
 from lockstep.proto.revisions import REVISIONS
 from lockstep.proto.runtime.pretrained import Helper
 from lockstep.proto.settings import ShardSettings
@@ -56,10 +57,13 @@ def load_models(planner: Planner, device: Device) -> tuple[ModelWeights, ModelWe
 
 
 def describe(planner: Planner, device: Device, weights: ModelWeights, capacity: Capacity) -> InfoResponse:
-    config = planner.config
+    config, shape = planner.config, planner.step_shape(capacity)
+    # The length decides where a long input is cut.
+    pooling = [asdict(config.task), planner.settings.limits.max_total_tokens]
     identity = Identity(
         weights=weights.digest,
         config=config.digest,
+        pooling="" if planner.generates else short_hash(pooling),
         dtype=config.dtype_name,
         quantization=config.formats.quantization or "",
         arithmetic="integer" if config.formats.integer else "float",
@@ -77,4 +81,6 @@ def describe(planner: Planner, device: Device, weights: ModelWeights, capacity: 
         vocab_size=config.vocab_size,
         sliding_window=next((cache.window for cache in planner.ranks[0][0].needs.caches if cache.window), None),
         capacity=capacity,
+        vector_width=shape.vector_width,
+        token_types=shape.token_types if shape.token_types > 1 else 0,
     )

@@ -14,6 +14,7 @@ from lockstep.shard import self_draft, self_test
 from lockstep.shard.devices.collectives import join_ranks
 from lockstep.shard.devices.device import Device
 from lockstep.shard.execution.graphs import graph_sizes
+from lockstep.shard.execution.pooling import runner_for
 from lockstep.shard.execution.runner import Runner
 from lockstep.shard.execution.synthetic import SyntheticChunk, build_step, common_blocks, spread_chunks
 from lockstep.shard.model.lora import Lora
@@ -75,7 +76,8 @@ def build_runner(
     blueprints, shapes, extents = planner.blueprints(rank), planner.shapes(capacity), planner.extents(rank, capacity)
     pool, lora_shape = planner.cache_shape(blueprints).allocate(ops, capacity), planner.loras[rank]
     lora = Lora(lora_shape, weights, extents[0], ops) if lora_shape else None
-    runner = Runner(Model(blueprints[0], weights, extents[0], ops, gather, lora), device, pool, shapes[0], capacity)
+    model = Model(blueprints[0], weights, extents[0], ops, gather, lora)
+    runner = runner_for(shapes[0])(model, device, pool, shapes[0], capacity)
     if draft:
         _add_drafter(planner, device, runner, blueprints[1], draft)
     return runner
@@ -109,6 +111,8 @@ def worst_step(runner: Runner) -> Step:
     mask = b"\xff" * 4 * runner.shape.mask_words
     *others, last = (
         replace(chunk, sampling=sampling, targets=chunk.token_ids[1:], masks=mask)
+        if not runner.shape.vector_width
+        else chunk
         for chunk in spread_chunks(capacity.max_step_tokens, capacity)
     )
     # No buffer grows with the context, so one long sequence proves what all would, in a fraction of the time.

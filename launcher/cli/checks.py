@@ -9,8 +9,14 @@ from lockstep.launcher.cli.flags import PUBLISHED_QUANTIZERS, STAND_INS, Flags
 from lockstep.launcher.cli.options import UsageError, declarations
 from lockstep.proto.runtime.errors import StartupError
 from lockstep.proto.runtime.files import read_text
+from lockstep.proto.source.task import Task
 
 log = logging.getLogger(__name__)
+
+_FOR_GENERATING = (
+    *("max_best_of", "max_stop_sequences", "max_top_n_tokens", "logprobs_mode", "generation_config"),
+    *("tool_call_format", "raw_reasoning", "watermark_gamma", "watermark_delta"),
+)
 
 
 def check_flags(flags: Flags) -> None:
@@ -112,6 +118,27 @@ def check_config(flags: Flags, config: dict[str, Any], num_shards: int) -> None:
             f"--quantize {flags.quantize} needs a checkpoint in that format, which {flags.model_id} is not; "
             "use --quantize fp8, int8 or int4"
         )
+
+
+def check_task(flags: Flags, task: Task) -> None:
+    """Refuses the flags that ask a model for what it cannot do, and warns of those that it has no use for."""
+    if task.kind == "generate":
+        return
+    does = f"{flags.model_id} {'embeds' if task.kind == 'embed' else 'classifies'} text"
+    refused = dict.fromkeys(("draft_model", "speculate"), "generates none")
+    refused |= dict.fromkeys(("lora_adapters", "update_dir"), "only a model that generates can change its weights yet")
+    unused = dict.fromkeys(_FOR_GENERATING, "generates none")
+    if task.encoder:
+        refused["kv_cache_dtype"] = "has no KV cache"
+        unused["max_batch_total_tokens"] = "has no KV cache"
+    if not task.chat:
+        refused["chat_template"] = "its inputs go through no template"
+    for name, reason in refused.items():
+        if getattr(flags, name):
+            raise StartupError(f"{flags.sources[name]} is refused: {does}, and {reason}; leave it out")
+    for name, reason in unused.items():
+        if name in flags.sources:
+            log.warning("%s is ignored: %s, and %s", flags.sources[name], does, reason)
 
 
 def warn_of_unused(flags: Flags, device: str) -> None:

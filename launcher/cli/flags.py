@@ -176,7 +176,11 @@ class Flags:
         integer(0, MAX_TOP_N), 5, f"The largest top_n_tokens or top_logprobs, up to {MAX_TOP_N}."
     )
     max_client_batch_size: int = _requests(COUNT, 4, "The most prompts in one /v1/completions call.")
-    payload_limit: int = _requests(SIZE, 2_000_000, "The largest request body, in bytes.")
+    payload_limit: int = _requests(
+        SIZE,
+        2_000_000,
+        "The largest request body, in bytes. For a model that embeds or classifies, the default is 8,000,000.",
+    )
     validation_workers: int = _requests(integer(1, 1024), 2, "Threads that tokenize.")
     disable_grammar_support: bool = _requests(SWITCH, False, "Refuse requests that need a grammar.")
     generation_config: str = _requests(

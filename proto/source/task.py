@@ -74,6 +74,7 @@ class Task:
     include_prompt: bool = True  # else a prompt's tokens are left out of the pooling
     lower_case: bool = False  # before the tokenizer's own normalizer
     max_tokens: int | None = None  # the length that the model's files state. The plan's limit is in `Capacity`
+    pad_id: int | None = None  # of a decoder that classifies: dropped from an input's end, as transformers does
     # Inputs go through the chat template: a prompt as `system`, then a text as `user`, or `query` and `document`.
     chat: bool = False
     chat_template: str | None = None  # in place of the model's
@@ -83,20 +84,22 @@ class Task:
     pooling: tuple[Pooling, ...] = ()  # end to end. Empty: the checkpoint's own classification head, or `answers`
     layers: tuple[Dense | LayerNorm | Normalize, ...] = ()
     answers: tuple[int | str, ...] = ()  # the score is the first token's logit, less the second's if there is one
-    activation: ScoreActivation = "identity"  # from raw scores to scores
 
     # What the router does to a vector.
     normalize: bool = False
     dimensions: int | None = None  # the leading components that are kept by default
     labels: tuple[str, ...] = ()  # one for each score. A model with only one can rerank
+    activation: ScoreActivation = "identity"  # from raw scores to scores
 
 
 def read_task(settings: ModelSettings) -> Task:
     source = open_source(settings.path)
     config = Fields(with_overrides(source.config(), settings.config_overrides))
-    architecture = next(iter(config.items("architectures", str)), "")
+    architectures = config.items("architectures", str)
+    architecture = architectures[0] if architectures else ""
+    generates = not architectures or any(each.endswith(GENERATING) for each in architectures)
     encoder = config.values.get("model_type") in ENCODERS
-    if not encoder and "architectures" in settings.config_overrides and architecture.endswith(GENERATING):
+    if generates and not encoder and "architectures" in settings.config_overrides:
         return Task()
     task = Task(kind="embed", encoder=encoder)
     if modules := source.modules():
@@ -105,9 +108,7 @@ def read_task(settings: ModelSettings) -> Task:
         task = _answering(task, config)
     elif architecture.endswith("ForSequenceClassification"):
         task = _classifying(task, config)
-    elif not encoder and (
-        not architecture or any(each.endswith(GENERATING) for each in config.values["architectures"])
-    ):
+    elif generates and not encoder:
         return Task()
     elif not architecture or _NOT_A_HEAD.fullmatch(architecture):
         task = replace(task, pooling=("mean" if encoder else "lasttoken",))
@@ -156,7 +157,10 @@ def _classifying(task: Task, config: Fields) -> Task:
     count = len(names.values) or config.integer("num_labels", 2, maximum=MAX_LABELS)
     labels = tuple(names.text(str(index)) for index in range(len(names.values)))
     task = _scoring(task, config, count)
-    return replace(task, labels=labels or task.labels)
+    pad_id = config.values.get("pad_token_id")
+    return replace(
+        task, labels=labels or task.labels, pad_id=None if task.encoder or type(pad_id) is not int else pad_id
+    )
 
 
 def _scoring(task: Task, config: Fields, count: int) -> Task:

@@ -19,6 +19,8 @@ ALIGN_WORDS = 4
 FEW_BLOCKS = 1024  # Python scans this many in the time that a NumPy call takes once the weights have flushed the caches
 TOP_N_WORD = list(RECORD_FIELDS).index("top_n") + 1  # the seed takes two words
 FIRST_LARGE = Input.BLOCK  # inputs of this kind and the later ones are mostly empty space
+ENCODER_INPUTS = ("token_ids", "lengths", "token_types", "skipped_rows")
+SAMPLER_INPUTS = ("sampling", "masked", "masks", "bias_counts", "bias_ids", "bias_values")
 
 
 class MalformedStep(ValueError):
@@ -40,6 +42,16 @@ class StepShape:
     adapter_slots: int = 0
     final_states: bool = False  # are kept, for an MTP head
     draft_passes: int = 0  # the most that a draft model runs before a step
+    # Of a model that embeds or classifies. Its head has one pass, with a row for each sequence.
+    vector_width: int = 0
+    encoder: bool = False
+    token_types: int = 0
+    pad_id: int | None = None  # that positions skip
+
+    @property
+    def rows(self) -> int:
+        """The most that the head computes in a step."""
+        return self.sequences if self.vector_width else self.tokens
 
     @property
     def mask_words(self) -> int:
@@ -52,9 +64,12 @@ class StepShape:
 
     def inputs(self) -> dict[str, Input]:
         """The rows of the table that this model reads."""
+        if self.encoder:
+            return {name: FIELDS[name] for name in ENCODER_INPUTS if self.token_types or name != "token_types"}
         has_pool = {"window_blocks": self.windowed, "state_slots": self.recurrent}
-        has_pool |= {"token_types": False, "pooled_tokens": False}  # an encoder's
-        return {name: field for name, field in FIELDS.items() if has_pool.get(field.below, True)}
+        has_pool |= {"token_types": False, "pooled_tokens": False}
+        unread = SAMPLER_INPUTS if self.vector_width else ()
+        return {name: field for name, field in FIELDS.items() if has_pool.get(field.below, True) and name not in unread}
 
     def words(self, tokens: int, sequences: int, blocks: int, biases: int, masks: int) -> tuple[int, ...]:
         """The size of an input, for each value of `Input.Per`."""
@@ -71,6 +86,7 @@ class StepShape:
             **dict.fromkeys(("positions", "sequences", "row_tokens", "row_targets", "row_masks"), self.tokens),
             "token_adapters": self.tokens * bool(self.adapter_slots),
             **dict.fromkeys(("slots", "earlier_slots"), self.tokens * self.final_states),
+            **dict.fromkeys(["blocks"] * self.encoder, 0),
         }
         blocks, biases = self.sequences * blocks_for(self.positions), self.sequences * MAX_LOGIT_BIASES
         most = self.words(self.tokens, self.sequences, blocks, biases, self.sampled_rows)
@@ -116,15 +132,20 @@ class Inputs:
             else None,
             views["token_adapters"][:tokens, None] if adapted else None,
             (views["slots"][:tokens], views["earlier_slots"][:tokens]) if shape.final_states else None,
+            views["token_types"][:tokens] if shape.token_types else None,
+            views["skipped_rows"][:sequences] if shape.encoder else None,
         )
 
-    def logit_rows(self, rows: slice, sequences: int) -> LogitRows:
-        """One pass of the head."""
-        views = self._views
+    def picked_rows(self, rows: slice) -> tuple[Tensor, Tensor]:
+        """The tokens that one pass of the head reads, and their count."""
         count = rows.start // self._shape.logit_rows * ALIGN_WORDS
+        return self._views["row_tokens"][rows], self._views["pass_rows"][count : count + 1]
+
+    def logit_rows(self, rows: slice, sequences: int) -> LogitRows:
+        views, (tokens, count) = self._views, self.picked_rows(rows)
         return LogitRows(
-            count=views["pass_rows"][count : count + 1],
-            tokens=views["row_tokens"][rows],
+            count=count,
+            tokens=tokens,
             targets=views["row_targets"][rows],
             masked=views["row_masks"][rows],
             masks=views["masks"].view(-1, self._shape.mask_words),
@@ -152,6 +173,7 @@ class Packer:
         self._shape = shape
         counts = {each.name: getattr(capacity, each.name) for each in Capacity.DESCRIPTOR.fields}
         counts |= {"vocab_size": shape.vocab_size, "adapter_slots": shape.adapter_slots}
+        counts |= {"token_types": shape.token_types, "pooled_tokens": shape.positions + 1}
         self._inputs = [
             (name, field.per, field.HasField("absent"), counts[field.below] if field.below else None, field.on_host)
             for name, field in shape.inputs().items()
@@ -166,12 +188,9 @@ class Packer:
 
     def pack(self, step: Step) -> Packed:
         shape, views = self._shape, self._views
-        token_ids, starts, lengths = _words(step.token_ids), _words(step.starts), _words(step.lengths)
+        token_ids, starts, lengths = as_words(step.token_ids), as_words(step.starts), as_words(step.lengths)
         tokens, sequences = len(token_ids), len(starts)
-        if not (0 < sequences <= shape.sequences and tokens <= shape.tokens):
-            raise MalformedStep(
-                f"{tokens} tokens in {sequences} chunks; the most is {shape.tokens} in {shape.sequences}"
-            )
+        self._check_size(tokens, sequences)
         if len(lengths) != sequences:
             raise MalformedStep(f"lengths must have {sequences} entries")
         blocks = self._pack_table_starts(starts, lengths, tokens)
@@ -179,7 +198,9 @@ class Packer:
         parts = self._copy_inputs(step, shape.words(tokens, sequences, blocks, biases, masks))
         if min(token_ids) < -shape.known_tokens or max(token_ids) >= shape.vocab_size:
             raise MalformedStep(f"a token id is outside the vocabulary of {shape.vocab_size}")
-        top_width = max(views["sampling"][TOP_N_WORD : sequences * RECORD_WORDS : RECORD_WORDS])
+        top_width = (
+            0 if shape.vector_width else max(views["sampling"][TOP_N_WORD : sequences * RECORD_WORDS : RECORD_WORDS])
+        )
         if not 0 <= top_width <= MAX_TOP_N:
             raise MalformedStep(f"top_n is {top_width}; the most is {MAX_TOP_N}")
 
@@ -188,6 +209,8 @@ class Packer:
             rows = self._pack_single_tokens(starts)
         else:
             rows = self._pack_chunks(step)
+        if rows > shape.rows:
+            raise MalformedStep(f"a step pools at most {shape.rows} rows")
         views["pass_rows"][0] = min(rows, shape.logit_rows)
         for index in range(1, -(-rows // shape.logit_rows)):
             views["pass_rows"][index * ALIGN_WORDS] = min(rows - index * shape.logit_rows, shape.logit_rows)
@@ -196,6 +219,13 @@ class Packer:
         if shape.final_states:
             self._pack_slots(tokens)
         return Packed(tokens, sequences, rows, top_width, bool(step.adapters), parts)
+
+    def _check_size(self, tokens: int, sequences: int) -> None:
+        shape = self._shape
+        if not (0 < sequences <= shape.sequences and tokens <= shape.tokens):
+            raise MalformedStep(
+                f"{tokens} tokens in {sequences} chunks; the most is {shape.tokens} in {shape.sequences}"
+            )
 
     def _copy_inputs(self, step: Step, words: tuple[int, ...]) -> list[slice]:
         """Checks each input against its row of the table. Gives the parts of the buffer that are in use."""
@@ -207,7 +237,7 @@ class Packer:
             if len(packed) != 4 * count:
                 raise MalformedStep(f"{name} must have {count} entries")
             # On a GPU, nothing else stands between a wrong id and another buffer's memory.
-            if pool is not None and _largest(packed) >= pool:
+            if pool is not None and largest(packed) >= pool:
                 raise MalformedStep(f"one of {name} is outside the pool of {pool}")
             if not on_host:
                 self._views[name][:count] = memoryview(packed).cast("i")
@@ -276,30 +306,30 @@ class Packer:
             self._views["bias_starts"][: sequences + 1] = self._zeros[: sequences + 1]
             return 0
         counts = _array(step.bias_counts)
-        if len(counts) != sequences or _largest(step.bias_counts) > MAX_LOGIT_BIASES:
+        if len(counts) != sequences or largest(step.bias_counts) > MAX_LOGIT_BIASES:
             raise MalformedStep(f"bias_counts must count the bias ids, at most {MAX_LOGIT_BIASES} a chunk")
         self._arrays["bias_starts"][0] = 0
         self._arrays["bias_starts"][1 : sequences + 1] = counts.cumsum()
         return self._views["bias_starts"][sequences]
 
     def _count_masks(self, step: Step) -> int:
-        masks = sum(compress(_words(step.sampled_rows), _words(step.masked)))
+        masks = sum(compress(as_words(step.sampled_rows), as_words(step.masked)))
         if not 0 <= masks <= self._shape.sampled_rows:
             raise MalformedStep(f"a step has at most {self._shape.sampled_rows} masks")
         return masks
 
 
-def _largest(packed: bytes) -> int:
+def largest(packed: bytes) -> int:
     """A negative entry counts as huge."""
     unsigned = memoryview(packed).cast("I")
     return max(unsigned) if len(unsigned) < FEW_BLOCKS else int(np.asarray(unsigned).max())
 
 
-def _words(packed: bytes) -> memoryview:
+def as_words(packed: bytes) -> memoryview:
     if len(packed) % 4:
         raise MalformedStep("an array is not a whole number of 32-bit words")
     return memoryview(packed).cast("i")
 
 
 def _array(packed: bytes) -> np.ndarray:
-    return np.frombuffer(_words(packed), np.int32)
+    return np.frombuffer(as_words(packed), np.int32)

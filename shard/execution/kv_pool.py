@@ -44,7 +44,7 @@ class CacheShape:
     def __init__(self, blueprints: Sequence[Blueprint], longest: int) -> None:
         """Windows get a pool only if a sequence of `longest` tokens outgrows them, and a draft model's never do."""
         own, caches = blueprints[0].needs.caches, [cache for each in blueprints for cache in each.needs.caches]
-        widest = max(cache.window or 0 for cache in own)
+        widest = max((cache.window or 0 for cache in own), default=0)
         self.window = widest if widest < longest else 0  # that all the windowed layers hold
         self._windowed = [cache for cache in own if cache.window and self.window]
         self._main = [cache for cache in caches if cache.pool == "blocks" and cache not in self._windowed]

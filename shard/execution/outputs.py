@@ -1,5 +1,7 @@
 """A step's outputs: the buffer that the sampler writes, and the reading of it into a `StepResult`."""
 
+from typing import Protocol
+
 import torch
 from torch import Tensor
 
@@ -9,8 +11,17 @@ from lockstep.proto.shard_pb2 import StepResult
 from lockstep.shard.execution.inputs import ALIGN_WORDS, Packed, StepShape
 
 
+class Written(Protocol):
+    def written_by(self, step: Packed) -> list[Tensor]: ...
+
+
+class Readable(Written, Protocol):
+    def read(self, step: Packed, number: int, forward_ns: int) -> StepResult: ...
+
+
 def output_words(shape: StepShape) -> int:
-    return _rows(shape) * 2 * (1 + MAX_TOP_N)
+    """The sampler's. A head that pools has its own buffer."""
+    return 0 if shape.vector_width else _rows(shape) * 2 * (1 + MAX_TOP_N)
 
 
 def _rows(shape: StepShape) -> int:

@@ -19,7 +19,7 @@ from lockstep.shard.execution.confidence import draft_while_sure
 from lockstep.shard.execution.graphs import captured_passes, step_sizes
 from lockstep.shard.execution.inputs import Inputs, MalformedStep, Packed, Packer, StepShape
 from lockstep.shard.execution.kv_pool import KvPool
-from lockstep.shard.execution.outputs import HostOutputs, Outputs, output_words
+from lockstep.shard.execution.outputs import HostOutputs, Outputs, Readable, Written, output_words
 from lockstep.shard.execution.synthetic import SyntheticChunk, build_step
 from lockstep.shard.model.model import Model
 from lockstep.shard.model.step import Extras
@@ -43,7 +43,7 @@ class _Staging:
 
     words: Tensor
     packer: Packer
-    outputs: HostOutputs
+    outputs: Readable
 
 
 @dataclass(frozen=True)
@@ -56,6 +56,10 @@ class _Programs:
 
 class Runner:
     """One thread at a time may launch. Steps run in the order of their launches."""
+
+    packer = Packer
+    device_outputs: Callable[[StepShape, Tensor], Written] = Outputs
+    host_outputs: Callable[[StepShape, Tensor], Readable] = HostOutputs
 
     def __init__(
         self,
@@ -82,8 +86,8 @@ class Runner:
         self._programs = {
             adapted: _Programs([], self._head_passes(adapted)) for adapted in {False, bool(shape.adapter_slots)}
         }
-        written = ops.empty((output_words(shape),), torch.int32).zero_()
-        self._outputs = Outputs(shape, written)
+        written = self._output_words()
+        self._outputs = self.device_outputs(shape, written)
         # Where ops read host memory, steps are packed straight into their inputs.
         self._direct = self._stage(self._inputs.words, written) if device.synchronous else None
         self._free: queue.SimpleQueue[_Staging] = queue.SimpleQueue()
@@ -174,8 +178,13 @@ class Runner:
 
         return result
 
+    def _output_words(self) -> Tensor:
+        words = self._ops.empty((output_words(self.shape),), torch.int32).zero_()
+        self._choices = Outputs(self.shape, words).choices
+        return words
+
     def _stage(self, inputs: Tensor, outputs: Tensor) -> _Staging:
-        return _Staging(inputs, Packer(self.shape, self.capacity, inputs), HostOutputs(self.shape, outputs))
+        return _Staging(inputs, self.packer(self.shape, self.capacity, inputs), self.host_outputs(self.shape, outputs))
 
     def _draft(self, step: Step, start: Callable[["Runner", Step], Outcome]) -> Iterator[Outcome]:
         """Starts the draft model's passes. Each one's samples stay on the device, for the placeholders after it."""
@@ -199,7 +208,7 @@ class Runner:
     def _head_passes(self, adapted: bool) -> dict[int, Callable[[], None]]:
         shape = self.shape
         largest = self._views(shape.tokens, shape.sequences, adapted)
-        firsts = range(shape.logit_rows, shape.tokens, shape.logit_rows)
+        firsts = range(shape.logit_rows, shape.rows, shape.logit_rows)
         return {first: partial(self._choose, *largest, first, shape.tokens) for first in firsts}
 
     def _views(self, tokens: int, sequences: int, adapted: bool) -> tuple[Batch, Extras]:
@@ -208,14 +217,17 @@ class Runner:
     def _forward(self, tokens: int, sequences: int, rows: int, adapted: bool) -> None:
         """The trunk and the first pass of the head, which is the only one unless many tokens are scored."""
         batch, extras = self._views(tokens, sequences, adapted)
-        self._ops.load_tokens(batch, self._known_tokens, self.cache.slot_tokens)
+        self._load_tokens(batch)
         self.model.forward(batch, extras)
         if rows:
             self._choose(batch, extras, 0, rows)
+
+    def _load_tokens(self, batch: Batch) -> None:
+        self._ops.load_tokens(batch, self._known_tokens, self.cache.slot_tokens)
 
     def _choose(self, batch: Batch, extras: Extras, first: int, stop: int) -> None:
         rows = slice(first, min(first + self.shape.logit_rows, stop))
         wanted = self._inputs.logit_rows(rows, len(batch.table_starts))
         logits = self.model.logits(batch, extras, wanted.tokens, wanted.count)
-        choices = self._outputs.choices(rows)
+        choices = self._choices(rows)
         self._ops.sample(logits, wanted, batch, self.cache.slot_tokens, self._last_sampled, choices)

@@ -23,6 +23,8 @@ class SyntheticChunk:
     adapter: int = 0
     source: int = 0  # the slot of the recurrent state before it
     saves: Mapping[int, int] = field(default_factory=dict)  # slots for the state, by the number of tokens before it
+    token_types: Sequence[int] = ()  # for the first tokens; the others have type 0
+    skipped_rows: int = 0
 
 
 def build_step(chunks: Sequence[SyntheticChunk], number: int = 0) -> Step:
@@ -41,6 +43,8 @@ def build_step(chunks: Sequence[SyntheticChunk], number: int = 0) -> Step:
         "state_sources": [chunk.source for chunk in chunks],
         "state_targets": [chunk.saves.get(chunk.start + index + 1, 0) for chunk, index in tokens],
         "adapters": [chunk.adapter for chunk in chunks],
+        "token_types": [chunk.token_types[index] if index < len(chunk.token_types) else 0 for chunk, index in tokens],
+        "skipped_rows": [chunk.skipped_rows for chunk in chunks],
     }
     return pack_step(number, [chunk.sampling for chunk in chunks], columns)
 

@@ -14,10 +14,12 @@ from lockstep.proto.runtime.pretrained import Resolver, resolve_config
 from lockstep.proto.settings import ModelSettings
 from lockstep.proto.source import open_source
 from lockstep.proto.source.fields import Fields, with_overrides
+from lockstep.proto.source.task import Task, read_task
 from lockstep.shard.model.families.reading import FULL, SLIDING, Config
-from lockstep.shard.model.families.table import FAMILIES, MULTIMODAL, ONCE_FLAT, REFUSALS
+from lockstep.shard.model.families.table import ENCODERS, FAMILIES, MULTIMODAL, ONCE_FLAT, REFUSALS
 from lockstep.shard.model.rope import ORIGINAL
 from lockstep.shard.model.spec import ModelSpec
+from lockstep.shard.model.tasks import with_task
 from lockstep.shard.model.tying import with_stored_head
 from lockstep.shard.weights.checkpoint import WIDE_DTYPES, stored_dtype
 from lockstep.shard.weights.formats import Formats, choose_formats
@@ -27,7 +29,6 @@ log = logging.getLogger(__name__)
 
 MAX_LAYERS = 1024
 DTYPES_BY_NAME = {str(dtype).removeprefix("torch."): dtype for dtype in WIDE_DTYPES.values()}
-GENERATING = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
 OWN_KEYS = ("architectures", "dtype", "quantization_config", "eos_token_id")  # read as they are stored
 ROPE_KEYS = ("rope_theta", "partial_rotary_factor")  # at the top of older configs
 
@@ -39,13 +40,19 @@ def load_config(
     on_cpu: bool = True,
     max_input_tokens: int | None = None,
 ) -> ModelSpec:
-    stored = open_source(settings.path).config()
+    source = open_source(settings.path)
+    stored = source.config()
     overrides = {_one_spelling(key): value for key, value in settings.config_overrides.items()}
 
     def read(overrides: dict[str, Any]) -> tuple[ModelSpec, set[str]]:
         values = _complete(stored, overrides, resolve)
-        config = Config(values, _read_formats(Fields(values), settings, on_cpu), max_total_tokens)
-        spec, stated = FAMILIES[config.family](config), values.get("max_position_embeddings")
+        task = read_task(replace(settings, config_overrides=overrides))
+        formats = _read_formats(Fields(values), settings, on_cpu, task)
+        config = Config(values, formats, max_total_tokens, 0 if task.pooling else len(task.labels))
+        if task.kind != "generate":
+            config.require("is_causal", not task.encoder)
+        spec = with_task((FAMILIES | ENCODERS)[config.family](config), task, source)
+        stated = values.get("max_position_embeddings")
         longest_asked = max_total_tokens or (max_input_tokens or 0) + 1
         if isinstance(stated, int) and longest_asked <= stated and not _surely_stretched(stored, overrides):
             spec = replace(spec, max_positions=min(spec.max_positions, stated))
@@ -59,7 +66,8 @@ def load_config(
     # A key that no family reads may still act through transformers, and the router reads the end token.
     for key in sorted(set(map(_head, overrides)) - asked - {"eos_token_id", "dtype", "quantization_config"}):
         with suppress(StartupError):
-            if read({other: value for other, value in overrides.items() if _head(other) != key})[0] == spec:
+            without, _ = read({other: value for other, value in overrides.items() if _head(other) != key})
+            if (without, without.task) == (spec, spec.task):
                 given = next(each for each in settings.config_overrides if _head(_one_spelling(each)) == key)
                 log.warning("--config-override %s has no effect on this %s model", given, spec.family)
     return with_stored_head(spec, Path(settings.path))
@@ -147,19 +155,16 @@ def _override_rope(values: dict[str, Any], overrides: dict[str, Any]) -> dict[st
 
 def _check_kind(config: Fields) -> None:
     name = config.text("model_type")
-    if name.removesuffix("_text") not in FAMILIES:
+    if name.removesuffix("_text") not in FAMILIES | ENCODERS:
         signs = [name, *(key for key, value in config.values.items() if value)]
         found = (f"{why}, which" for sign, why in REFUSALS.items() if any(re.fullmatch(sign, each) for each in signs))
         raise StartupError(
             " ".join([f"the model type {name!r}", *next(found, "").split()])
-            + f" is not supported yet; choose a model of {', '.join(sorted(FAMILIES))}"
+            + f" is not supported yet; choose a model of {', '.join(sorted(FAMILIES | ENCODERS))}"
         )
-    architectures = config.items("architectures", str)
-    if architectures and not any(each.endswith(GENERATING) for each in architectures):
-        raise StartupError(f"the architecture {architectures[0]!r} does not generate text; choose a ForCausalLM model")
 
 
-def _read_formats(config: Fields, settings: ModelSettings, on_cpu: bool) -> Formats:
+def _read_formats(config: Fields, settings: ModelSettings, on_cpu: bool, task: Task) -> Formats:
     published = find_scheme(config.child("quantization_config"), Path(settings.path))
     dtype = DTYPES_BY_NAME.get(settings.dtype or config.text("dtype", "")) or stored_dtype(Path(settings.path))
-    return choose_formats(settings, dtype, published, on_cpu)
+    return choose_formats(settings, dtype, published, on_cpu, pools=task.kind != "generate")

@@ -84,6 +84,8 @@ class Decoder:
 
     def finish(self, step: Step) -> Tensor:
         """The hidden rows, [rows, hidden]: once for all tokens, or any number of times for picked ones."""
+        return self.residual.add_and_norm(self._finish_last(step), self.norm, step)
+
+    def _finish_last(self, step: Step) -> Tensor:
         self.residual.pick(step)
-        x = self.last.finish(self.picked.pick(self.last.mixer.mixed.tensor, step), step)
-        return self.residual.add_and_norm(x, self.norm, step)
+        return self.last.finish(self.picked.pick(self.last.mixer.mixed.tensor, step), step)

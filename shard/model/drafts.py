@@ -27,6 +27,8 @@ def load_draft_config(settings: ModelSettings, target: ModelSpec, resolve: Resol
 
     # Drafts decide no answer, so they get the fastest weights that still guess well.
     draft = load_config(replace(settings, dtype=target.dtype_name), None, resolve, on_cpu)  # type: ignore[arg-type]
+    if draft.task.kind != "generate":
+        raise StartupError(f"{name} does not generate text; choose a small ForCausalLM model")
     if not draft.formats.published:
         draft = replace(draft, formats=replace(draft.formats, quantize="int8", integer=on_cpu))
     if any(cache.pool == "states" for cache in Blueprint(draft).needs.caches):

@@ -46,8 +46,10 @@ class Blueprint:
         )
         residual, names, parameters = Residual(b), config.names, self.needs.parameters
         self.input = config.input.build(config, b.within(), residual)
+        before_head = len(parameters)
         self.head = config.head.build(config, b)
         first = len(parameters)
+        self.head_projections = [each.source for each in parameters[before_head:] if isinstance(each, Projection)]
         stack = replace(b, stack=names.layers, transposed=names.transposed)
         self.decoder = config.decoder(config.layers, names.norm, stack, residual)
         self.layer_projections = [each.source for each in parameters[first:] if isinstance(each, Projection)]
@@ -65,9 +67,9 @@ class Blueprint:
             sequences=sequences,
             logit_rows=logit_rows,
             positions=positions,
-            heads=covering(self.needs.heads),
+            heads=covering(self.needs.heads or [Heads(1, 1, 2, 1)]),  # an encoder's attention takes no scratch
             features=max(num_experts, *self.needs.features, *(each.stored_width for each in matrices)),
-            vocab_size=self.config.vocab_size,
+            vocab_size=self.config.vocab_size if self.config.task.kind == "generate" else 1,
             num_experts=num_experts,
             experts_per_token=max(self.needs.experts_per_token, default=0),
         )
@@ -97,9 +99,10 @@ class Model:
         self.blueprint.decoder.start(self.blueprint.input(step), step)
 
     def logits(self, batch: Batch, extras: Extras, token_rows: Tensor, count: Tensor) -> Tensor:
-        """Float32 [rows, vocab] after the given tokens of the last `forward`. The next call overwrites them."""
-        step = self._step(batch, extras).pick(token_rows, count)
-        return self.blueprint.head(self.blueprint.decoder.finish(step), step)
+        """The head's float32 rows at the given tokens of the last `forward`. The next call overwrites them."""
+        head, tokens = self.blueprint.head, self._step(batch, extras)
+        picked = tokens.pick(token_rows, count)
+        return head(self.blueprint.decoder.finish(tokens if head.reads_every_token else picked), picked)
 
     def _step(self, batch: Batch, extras: Extras) -> Step:
         gather = self.gather if self.blueprint.partition.world_size > 1 else None

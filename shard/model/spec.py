@@ -9,10 +9,11 @@ import torch
 from torch import Tensor
 
 from lockstep.proto.runtime.errors import StartupError
+from lockstep.proto.source.task import Task
+from lockstep.shard.model.arena import Buffer
 from lockstep.shard.model.blocks.residual import Residual
 from lockstep.shard.model.builder import Builder, NormSpec
 from lockstep.shard.model.decoder import Decoder, LayerSpec
-from lockstep.shard.model.parts import Projection
 from lockstep.shard.model.step import Step
 from lockstep.shard.weights.formats import Formats
 
@@ -26,7 +27,8 @@ class InputSpec(Protocol):
 
 
 class Head(Protocol):
-    projection: Projection
+    out: Buffer  # what a call returns
+    reads_every_token: bool  # and not only the picked ones
 
     def __call__(self, x: Tensor, step: Step) -> Tensor: ...
 
@@ -59,6 +61,7 @@ class ModelSpec:
     positions: Literal["relative", "dynamic rope", "learned"]  # only the first kind can go past the limit
     formats: Formats
     names: ModelNames = field(compare=False)
+    task: Task = field(default_factory=Task, compare=False)  # the fingerprint names it on its own
     mtp_layer: LayerSpec | None = field(default=None, compare=False)  # that the checkpoint has beside the model
     extends_target: bool = False  # a drafter in its target's checkpoint, which shares the weights and caches it can
     rounds_target: bool = field(default=False, compare=False)  # a drafter that is its target's 4-bit copy
@@ -77,18 +80,23 @@ class ModelSpec:
         described = json.dumps(_described(replace(self, max_positions=0)), sort_keys=True, default=str)
         return hashlib.sha256(described.encode()).hexdigest()[:16]
 
-    def check_length(self, max_total_tokens: int) -> None:
+    @property
+    def usual_length(self) -> int:
+        """The longest sequence, unless a flag says otherwise."""
+        return min(self.task.max_tokens or self.max_positions, self.max_positions)
+
+    def check_length(self, max_total_tokens: int, flag: str = "--max-total-tokens") -> None:
         if max_total_tokens <= self.max_positions:
             return
         if self.positions == "dynamic rope":
             raise StartupError(
-                f"--max-total-tokens is {max_total_tokens}, but dynamic rope scaling is served only up to the model's "
+                f"{flag} is {max_total_tokens}, but dynamic rope scaling is served only up to the model's "
                 f"original {self.max_positions} positions, since beyond them an answer would depend on the batch; "
                 "lower it, or use linear or yarn scaling"
             )
         stretch = f", or pass --config-override max_position_embeddings={max_total_tokens}"
         raise StartupError(
-            f"--max-total-tokens is {max_total_tokens}, but the model has {self.max_positions} positions; "
+            f"{flag} is {max_total_tokens}, but the model has {self.max_positions} positions; "
             f"lower it{stretch if self.positions == 'relative' else ''}"
         )
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 from torch import Tensor
 
-from lockstep.kernels.layouts import Batch, StateSlots
+from lockstep.kernels.layouts import Batch, Runs, StateSlots
 from lockstep.kernels.ops import Ops
 from lockstep.shard.model.lora import Lora
 from lockstep.shard.model.partition import Gather
@@ -18,6 +18,8 @@ class Extras:
     state_slots: StateSlots | None = None
     adapters: Tensor | None = None  # [tokens, 1]: slots of the `Lora`
     slots: tuple[Tensor, Tensor] | None = None  # of each token in the main pool, and of the token before it
+    token_types: Tensor | None = None
+    skipped_rows: Tensor | None = None  # of each input, that its pooling leaves out
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,10 @@ class Step:
     @property
     def rows(self) -> int:
         return len(self.batch.token_ids if self.picked is None else self.picked)
+
+    @property
+    def runs(self) -> Runs:
+        return Runs(self.batch.query_starts, self.batch.num_sequences)
 
     def pick(self, token_rows: Tensor, count: Tensor) -> "Step":
         extras = self.extras

@@ -24,11 +24,13 @@ from lockstep.shard.execution.inputs import StepShape
 from lockstep.shard.execution.kv_pool import CacheShape
 from lockstep.shard.model.config import load_config
 from lockstep.shard.model.drafts import blueprints, load_draft_config
+from lockstep.shard.model.inputs.segments import SegmentsSpec
 from lockstep.shard.model.lora import lora_shape
 from lockstep.shard.model.model import Blueprint, widest
 from lockstep.shard.model.partition import Partition
 from lockstep.shard.model.spec import ModelSpec
-from lockstep.shard.planning.pools import KV_ROW, Pools
+from lockstep.shard.planning.pooling import pooling_limits
+from lockstep.shard.planning.pools import KV_ROW, NoPools, Pools
 from lockstep.shard.units import show_bytes
 from lockstep.shard.weights.loader import staging_bytes
 
@@ -59,16 +61,19 @@ class MemoryPlan:
 
     @property
     def kv_tokens(self) -> int:
-        return (self.capacity.num_blocks - 1) * BLOCK_TOKENS
+        return max(self.capacity.num_blocks - 1, 0) * BLOCK_TOKENS
 
 
 class Planner:
     def __init__(
         self, settings: ShardSettings, config: ModelSpec, footprint: Footprint, draft: ModelSpec | None = None
     ) -> None:
+        self.generates = config.task.kind == "generate"
+        if not self.generates:
+            settings = replace(settings, limits=pooling_limits(settings.limits, config, footprint.device_type))
         self.settings, self.config, self.footprint, self.draft = settings, config, footprint, draft
         self.kv_dtype = KV_DTYPES.get(settings.model.kv_cache_dtype or "", footprint.kv_dtype)
-        self.kv_dtype_name = str(self.kv_dtype).removeprefix("torch.")
+        self.kv_dtype_name = "" if config.task.encoder else str(self.kv_dtype).removeprefix("torch.")
         self.on_cpu = footprint.device_type == "cpu"
         if settings.model.kv_cache_dtype in ("int16", "float32") and not self.on_cpu:
             raise StartupError(
@@ -80,10 +85,15 @@ class Planner:
         self._step_sequences = min(sequences, self._step_tokens)
         self.ranks = [self.blueprints(rank) for rank in range(settings.world_size)]
         self.loras = [
-            lora_shape(model.layer_projections, model.head.projection.source, config.dtype, settings.adapters)
+            lora_shape(model.layer_projections, model.head_projections[0], config.dtype, settings.adapters)
+            if self.generates
+            else None
             for model, *_ in self.ranks
         ]
-        self.pools = Pools(list(map(self.cache_shape, self.ranks)), limits, self._step_tokens, self._step_sequences)
+        caches = list(map(self.cache_shape, self.ranks))
+        self.pools = (
+            NoPools() if config.task.encoder else Pools(caches, limits, self._step_tokens, self._step_sequences)
+        )
         self._record_bytes = -(-ROUTER_BLOCK_BYTES // settings.world_size) * self.on_cpu  # a rank's share, a block
         self._fixed_rows = {
             name: max(sum(source.num_bytes(footprint.packed_bytes) for source in each.sources) for each in by_rank)
@@ -139,12 +149,12 @@ class Planner:
         return blueprints(self.config, self.draft, partition, self.footprint.activation_dtype, self.kv_dtype)
 
     def cache_shape(self, rank: list[Blueprint]) -> CacheShape:
-        return CacheShape(rank, self.settings.limits.max_total_tokens or self.config.max_positions)
+        return CacheShape(rank, self.settings.limits.max_total_tokens or self.config.usual_length)
 
     def step_shape(self, capacity: Capacity) -> StepShape:
         logit_rows = min(LOGIT_ROWS[self.footprint.device_type], capacity.max_step_tokens)
         sampled_rows = capacity.max_step_sequences * (1 + self.settings.limits.speculate)
-        return StepShape(
+        shape = StepShape(
             tokens=capacity.max_step_tokens,
             sequences=capacity.max_step_sequences,
             positions=capacity.max_total_tokens,
@@ -157,6 +167,14 @@ class Planner:
             final_states=bool(self.draft and self.draft.extends_target),
             draft_passes=self.settings.limits.speculate if self.draft else 0,
         )
+        return shape if self.generates else self._pooling_shape(shape)
+
+    def _pooling_shape(self, shape: StepShape) -> StepShape:
+        rows, width, tokens = shape.sequences, self.ranks[0][0].head.out.row[-1], self.config.input
+        shape = replace(shape, logit_rows=rows, sampled_rows=rows, vector_width=width, encoder=self.config.task.encoder)
+        if isinstance(tokens, SegmentsSpec):
+            return replace(shape, token_types=tokens.num_types, pad_id=tokens.pad_id)
+        return shape
 
     def draft_shape(self, capacity: Capacity) -> StepShape:
         rows = min(LOGIT_ROWS[self.footprint.device_type], capacity.max_draft_tokens)
@@ -211,7 +229,7 @@ class Planner:
             shortest = longest = total
             asked = f"--max-total-tokens is {total}"
         else:
-            longest = min(self.config.max_positions, pool or self.config.max_positions)
+            longest = min(self.config.usual_length, pool or self.config.usual_length)
             shortest = max(min(MIN_DERIVED_LENGTH, longest), 2)
             asked = "a prompt and its answer take at least 2 tokens"
         if (prompt := limits.max_input_tokens) is not None:
@@ -251,7 +269,7 @@ class Planner:
         """See `Pools` for the scale. At 0 they hold one sequence."""
         limits, footprint = self.settings.limits, self.footprint
         capacity = Capacity(
-            max_input_tokens=limits.max_input_tokens or length - 1,
+            max_input_tokens=limits.max_input_tokens or length - self.generates,
             max_total_tokens=length,
             max_step_tokens=self._step_tokens,
             max_step_sequences=self._step_sequences,
@@ -295,7 +313,7 @@ class Planner:
             fraction = math.ceil(100 * needed / total) / 100
             remedies.append(f"raise --cuda-memory-fraction to {fraction:g}" if fraction <= 1 else "raise --num-shard")
         missing = -self._spare_bytes(least)
-        if least.rows[KV_ROW] > missing:
+        if least.rows.get(KV_ROW, 0) > missing:
             remedies.append(f"lower --max-{'total' if self.settings.limits.max_total_tokens else 'input'}-tokens")
         if least.rows["workspace"] > missing:
             remedies.append("lower --max-batch-prefill-tokens")

@@ -58,3 +58,19 @@ class Pools:
 
     def _typical_blocks(self, length: int) -> int:
         return blocks_for(min(length, max(TYPICAL_TOKENS, 2 * self._window)))
+
+
+class NoPools:
+    """An encoder's: it keeps nothing between steps."""
+
+    def sizes(self, length: int, scale: int) -> Capacity:
+        return Capacity()
+
+    def useful_scale(self, length: int) -> int:
+        return 0
+
+    def rows(self, sizes: Capacity) -> dict[str, int]:
+        return {}
+
+    def sequence_bytes(self, length: int, windows: bool = True) -> int:
+        return 0

@@ -10,9 +10,11 @@ from lockstep.shard.units import show_bytes
 
 def render(planner: Planner, plan: MemoryPlan) -> str:
     capacity, memory = plan.capacity, planner.settings.memory
+    formats = planner.config.formats
     has_mtp_head = bool(planner.draft and planner.draft.extends_target)
     notes = {
-        "weights": planner.config.formats.quantization or planner.config.dtype_name,
+        "weights": formats.quantization
+        or ("int16" if formats.narrows and formats.integer else planner.config.dtype_name),
         "draft model": "a 4-bit copy of the weights" if planner.self_drafts else "the MTP head" * has_mtp_head,
         KV_ROW: f"{plan.kv_tokens:,} tokens, {planner.kv_dtype_name}",
         WINDOW_ROW: f"{(capacity.window_blocks - 1) * BLOCK_TOKENS:,} tokens, in windows of {capacity.window:,}",
@@ -29,6 +31,8 @@ def render(planner: Planner, plan: MemoryPlan) -> str:
     else:
         rows.append(("each GPU", plan.rank_bytes, planner.describe_budget()))
     title = f"Memory plan for up to {capacity.max_input_tokens:,} tokens in and {capacity.max_total_tokens:,} in all"
+    if not planner.generates:
+        title = f"Memory plan to {planner.config.task.kind} inputs of up to {capacity.max_input_tokens:,} tokens"
     lines = [title, *(f"{name:<22}{show_bytes(size):>11}  {note}".rstrip() for name, size, note in rows)]
     if capacity.window_blocks:
         held, whole = (planner.pools.sequence_bytes(capacity.max_total_tokens, windows) for windows in (True, False))
@@ -41,11 +45,12 @@ def render(planner: Planner, plan: MemoryPlan) -> str:
 def as_json(planner: Planner, plan: MemoryPlan) -> str:
     capacity = plan.capacity
     described = {
+        "task": planner.config.task.kind,
         "device_type": planner.footprint.device_type,
         "num_shard": planner.settings.world_size,
         "dtype": planner.config.dtype_name,
         "quantize": planner.config.formats.quantization,
-        "kv_cache_dtype": planner.kv_dtype_name,
+        "kv_cache_dtype": planner.kv_dtype_name or None,
         "max_input_tokens": capacity.max_input_tokens,
         "max_total_tokens": capacity.max_total_tokens,
         "max_batch_total_tokens": plan.kv_tokens,

@@ -31,7 +31,8 @@ NOT_FINITE = {"F32": 0x7F800000, "F16": 0x7C00, "BF16": 0x7F80, "F8_E4M3": 0x7F}
 PIECE_BYTES = 1 << 19  # read at once: few enough to be checked or hashed from the cache
 MAX_HASHING_THREADS = 8
 # How a tensor's name starts depends on what saved it: a bare model, one with a head, a multimodal one, or PEFT.
-WRAPPERS = re.compile(r"((model|base_model|language_model|transformer|gpt_neox)\.)*")
+WRAPPERS = re.compile(r"((model|base_model|language_model|transformer|gpt_neox|bert|roberta|mpnet|distilbert)\.)*")
+OLD_NAMES = {"LayerNorm.gamma": "LayerNorm.weight", "LayerNorm.beta": "LayerNorm.bias"}  # from BERT's first release
 TOWERS = (
     *("vision_tower.", "visual.", "vision_embedder.", "audio_tower."),
     *("multi_modal_projector.", "embed_vision.", "embed_audio."),
@@ -114,7 +115,7 @@ class Checkpoint:
             found = [each for each in locate(files) if not unwrapped(each.name).startswith(TOWERS)]
             self._files = files.pop_all()
         self.tensors = {each.name: Stored(**vars(each)) for each in found}
-        self._unwrapped = {unwrapped(name): stored for name, stored in self.tensors.items()}
+        self._unwrapped = {unwrapped(_renamed(name)): stored for name, stored in self.tensors.items()}
         self._opened_as = self._versions()
 
     def __enter__(self) -> Self:
@@ -170,6 +171,10 @@ def stored_dtype(folder: Path) -> torch.dtype:
     with suppress(StartupError), Checkpoint(folder) as checkpoint:  # loading reports what is wrong with them
         wide = [stored for stored in checkpoint.tensors.values() if stored.dtype_name in WIDE_DTYPES]
     return max(wide, key=lambda stored: stored.num_bytes).dtype if wide else torch.bfloat16
+
+
+def _renamed(name: str) -> str:
+    return next((name.removesuffix(old) + new for old, new in OLD_NAMES.items() if name.endswith(old)), name)
 
 
 def unwrapped(name: str) -> str:

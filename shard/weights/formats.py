@@ -30,6 +30,7 @@ class Formats:
     integer: bool = field(default=False, compare=False)  # the arithmetic, which the fingerprint names on its own
     kv_equalizers: bool = field(default=False, compare=False)  # a CPU's KV cache has them
     stored: Mapping[str, Scheme | None] = field(default_factory=dict, compare=False, repr=False)  # by module
+    narrows: bool = field(default=False, compare=False)  # float32 matrices too become 16-bit integers
 
     @property
     def quantization(self) -> str | None:
@@ -42,7 +43,7 @@ class Formats:
     @property
     def head(self) -> WeightFormat:
         """Never under 8 bits, which would cost more accuracy here than in all the layers."""
-        if self.integer and (self.quantize or self.dtype != torch.float32):
+        if self.integer and (self.quantize or self.narrows or self.dtype != torch.float32):
             return WeightFormat(self.dtype, codes=torch.int8 if self.quantize else torch.int16)
         return WeightFormat(FP8 if self.quantize == "fp8" else torch.int8, scaled=True) if self.quantize else self.plain
 
@@ -72,21 +73,26 @@ class Formats:
         return self.stored[found] if found else self.published.find(names[0])
 
 
-def choose_formats(settings: ModelSettings, dtype: torch.dtype, published: Scheme | None, on_cpu: bool) -> Formats:
+def choose_formats(
+    settings: ModelSettings, dtype: torch.dtype, published: Scheme | None, on_cpu: bool, pools: bool = False
+) -> Formats:
+    """Embedders and classifiers are published in float32, which for them means float arithmetic only as a flag."""
     if published and settings.quantize not in (None, *(["fp8"] if published.kinds == ["fp8"] else [])):
         raise StartupError(
             f"the checkpoint is already quantized to {' and '.join(published.kinds)}; leave out --quantize"
         )
     kinds = set(published.kinds if published else [settings.quantize or "float"])
     four_bits = bool(kinds - {"float", "fp8", "int8"})
-    possible = on_cpu and (four_bits or "int8" in kinds or (kinds == {"float"} and dtype != torch.float32))
+    narrows = pools and settings.dtype != "float32"
+    possible = on_cpu and (four_bits or "int8" in kinds or (kinds == {"float"} and (narrows or dtype != torch.float32)))
     if settings.arithmetic == "integer" and not possible:
         what = "a GPU" if not on_cpu else "fp8 weights" if "fp8" in kinds else "--dtype float32"
         raise StartupError(f"there is no integer arithmetic for {what}; leave out --arithmetic")
     if settings.arithmetic == "float" and on_cpu and four_bits:
         raise StartupError("a CPU multiplies 4-bit weights only in integers; leave out --arithmetic")
     stored = stored_schemes(Path(settings.path), published) if published else {}
-    return Formats(dtype, settings.quantize, published, possible and settings.arithmetic != "float", on_cpu, stored)
+    integer = possible and settings.arithmetic != "float"
+    return Formats(dtype, settings.quantize, published, integer, on_cpu, stored, narrows)
 
 
 def quantize_rows(rows: Tensor, out: Tensor, scales: Tensor) -> None:

@@ -25,7 +25,8 @@ from lockstep.shard.weights.sources import KvEqualizerSource, Rows, VectorSource
 class AttentionNames:
     module: str = "self_attn"
     output: str = "o_proj"
-    fused: str | None = None  # one module in place of q_proj, k_proj and v_proj
+    fused: str | None = None  # one module in place of the three projections
+    projections: tuple[str, str, str] = ("q_proj", "k_proj", "v_proj")
     grouped: bool = False  # it has each KV head after its own query heads, and not all queries first
     norms: tuple[str, str] = ("q_norm", "k_norm")
 
@@ -67,10 +68,8 @@ class AttentionSpec:
 
 class Attention:
     def __init__(self, spec: AttentionSpec, b: Builder, residual: Residual) -> None:
-        split = split_heads(spec, b.partition)
-        queries, keys = split.own, groups_of(split.own, spec.group)
-        self.spec, self.eps = spec, b.norm_spec.eps
-        self.heads = Heads(len(queries), len(keys), spec.head_dim, spec.group, queries.start % spec.group)
+        split, keys, self.heads = rank_heads(spec, b.partition)
+        self.spec, self.eps, queries = spec, b.norm_spec.eps, split.own
         self.qkv = (RowNormedQkv if spec.qk_norm == "row" else Qkv)(spec, b, queries, keys)
         self.mixed = b.result(columns := split.times(spec.head_dim))
         self.output = b.linear(spec.names.output, columns.total, residual.update, spec.output_bias)
@@ -151,7 +150,7 @@ class RowNormedQkv:
         dim, self.fused_norm = spec.head_dim, b.parameter(None)
         self.widths = [heads * dim for heads in (spec.num_heads, spec.num_kv_heads, spec.num_kv_heads)]
         columns, rows = b.partition.columns(sum(self.widths)), []
-        for index, (name, width) in enumerate(zip(("q_proj", "k_proj", "v_proj"), self.widths, strict=True)):
+        for index, (name, width) in enumerate(zip(spec.names.projections, self.widths, strict=True)):
             first = sum(self.widths[:index])
             taken = range(max(columns.own.start - first, 0), min(columns.own.stop - first, width))
             rows.append(b.rows(name, width, taken or range(0)))  # every rank names every module
@@ -172,6 +171,13 @@ class RowNormedQkv:
             for part, own, target in zip(parts, self.own, out.split(list(map(len, self.own)), dim=1), strict=True):
                 step.ops.norm(columns_of(part, own), Norm(), target, step.live)  # which only copies
         return out, out[:, :0]
+
+
+def rank_heads(spec: AttentionSpec, partition: Partition) -> tuple[Split, range, Heads]:
+    """The split of the query heads, the KV heads that the rank's read, and both as ops take them."""
+    split = split_heads(spec, partition)
+    keys = groups_of(split.own, spec.group)
+    return split, keys, Heads(len(split.own), len(keys), spec.head_dim, spec.group, split.own.start % spec.group)
 
 
 def split_heads(spec: AttentionSpec, partition: Partition) -> Split:
@@ -200,11 +206,12 @@ def _qkv_rows(spec: AttentionSpec, b: Builder, queries: range, keys: range) -> l
             places = [[head + 2 * (head // group) for head in queries]]
             places += [[head * (group + 2) + group + i for head in keys] for i in (0, 1)]
         return [heads(spec.names.fused, num_heads + 2 * num_kv_heads, each) for each in places]
-    kv = [heads(name, num_kv_heads, keys) for name in ("k_proj", "k_proj" if spec.values_are_keys else "v_proj")]
+    q_proj, k_proj, v_proj = spec.names.projections
+    kv = [heads(name, num_kv_heads, keys) for name in (k_proj, k_proj if spec.values_are_keys else v_proj)]
     if spec.gated:  # each head's gate follows its query
-        q, gates = (heads("q_proj", 2 * num_heads, [2 * head + half for head in queries]) for half in (0, 1))
+        q, gates = (heads(q_proj, 2 * num_heads, [2 * head + half for head in queries]) for half in (0, 1))
         return [q, *kv, gates]
-    return [heads("q_proj", num_heads, queries), *(kv if spec.kv_from is None else [])]
+    return [heads(q_proj, num_heads, queries), *(kv if spec.kv_from is None else [])]
 
 
 def _fused_gains(spec: AttentionSpec, b: Builder) -> VectorSource:

@@ -30,6 +30,12 @@ class Residual:
         step.ops.add_norm(x, self(step), norm.value, self.normed(step), step.live, first)
         return self.normed(step)
 
+    def add_and_renew(self, x: Tensor, norm: Normalization, step: Step, first: bool = False) -> Tensor:
+        """The normed sum becomes the residual, which blocks read directly if their activations are float32."""
+        out = self(step) if self.normed.dtype == torch.float32 else self.normed(step)
+        step.ops.add_norm(x, self(step), norm.value, out, step.live, first, post=True)
+        return out
+
     def norm(self, norm: Normalization, step: Step) -> Tensor:
         step.ops.norm(self(step), norm.value, self.normed(step), step.live)
         return self.normed(step)

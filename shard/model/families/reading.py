@@ -21,10 +21,13 @@ _UNGATED |= dict.fromkeys(("gelu_pytorch_tanh", "gelu_new", "gelu_fast"), Activa
 
 
 class Config(Fields):
-    def __init__(self, values: Mapping[str, Any], formats: Formats, max_total_tokens: int | None) -> None:
+    def __init__(
+        self, values: Mapping[str, Any], formats: Formats, max_total_tokens: int | None, num_labels: int = 0
+    ) -> None:
         super().__init__(values)
         self.family = self.text("model_type").removesuffix("_text")
         self.formats, self.max_total_tokens, self.layer = formats, max_total_tokens, 0
+        self.num_labels = num_labels  # that the checkpoint's own head scores
 
     def at(self, layer: int) -> Self:
         """The config as that layer sees it."""

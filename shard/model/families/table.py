@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from lockstep.shard.model.families import gemma, gpt, granite, lfm, llama, qwen
+from lockstep.shard.model.families import bert, gemma, gpt, granite, lfm, llama, qwen
 from lockstep.shard.model.families.reading import Config
 from lockstep.shard.model.spec import ModelSpec
 
@@ -30,6 +30,10 @@ _READERS: list[Callable[[Config], ModelSpec]] = [
 ]
 FAMILIES = {reader.__name__: reader for reader in _READERS}
 FAMILIES |= {"ministral": llama.mistral, "qwen2_vl": qwen.qwen2, "qwen2_5_vl": qwen.qwen2}
+ENCODERS = {
+    reader.__name__: reader for reader in (bert.bert, bert.roberta, bert.mpnet, bert.distilbert, bert.modernbert)
+}
+ENCODERS |= {"xlm-roberta": bert.roberta, "camembert": bert.roberta}
 
 # These were published with the language model's keys at the top of the config, and are saved with a `text_config`.
 ONCE_FLAT = ("qwen2_vl", "qwen2_5_vl")
@@ -44,6 +48,6 @@ REFUSALS = {
     "kv_lora_rank|deepseek_v[23]": "uses latent attention",
     ".*mamba.*|jamba|bamba|nemotron_h|falcon_h1": "has Mamba layers",
     "llama4.*": "is Llama 4, with chunked attention",
-    "is_encoder_decoder|.*berta?|.*bert_.*|electra|mpnet|m?t5|m?bart|whisper": "has an encoder",
+    "is_encoder_decoder|.*berta?|.*bert_.*|electra|deberta.*|m?t5|m?bart|whisper": "has another kind of encoder",
     "vision_config": "reads images",
 }

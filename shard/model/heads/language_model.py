@@ -21,21 +21,25 @@ class LanguageModelSpec:
     def build(self, model: ModelSpec, b: Builder) -> "LanguageModel":
         return LanguageModel(self, model, b)
 
-
-class LanguageModel:
-    def __init__(self, spec: LanguageModelSpec, model: ModelSpec, b: Builder) -> None:
-        self.spec, vocab = spec, b.partition.columns(model.vocab_size, "tokens in its vocabulary")
-        logits = b.scratch(vocab, dtype=torch.float32, length="logit_rows")
-        self.projection = b.projection(_source(model, b, vocab.own, spec.bias), logits)
-
-    def __call__(self, x: Tensor, step: Step) -> Tensor:
-        logits = self.projection(x, step)
-        if self.spec.scale != 1 or self.spec.cap:
-            step.ops.rescale(logits, self.spec.scale, step.live, self.spec.cap)
+    def adjust(self, logits: Tensor, step: Step) -> Tensor:
+        if self.scale != 1 or self.cap:
+            step.ops.rescale(logits, self.scale, step.live, self.cap)
         return logits
 
 
-def _source(model: ModelSpec, b: Builder, own: range, bias: bool) -> MatrixSource:
+class LanguageModel:
+    reads_every_token = False
+
+    def __init__(self, spec: LanguageModelSpec, model: ModelSpec, b: Builder) -> None:
+        self.spec, vocab = spec, b.partition.columns(model.vocab_size, "tokens in its vocabulary")
+        self.out = b.scratch(vocab, dtype=torch.float32, length="logit_rows")
+        self.projection = b.projection(head_source(model, b, vocab.own, spec.bias), self.out)
+
+    def __call__(self, x: Tensor, step: Step) -> Tensor:
+        return self.spec.adjust(self.projection(x, step), step)
+
+
+def head_source(model: ModelSpec, b: Builder, own: range, bias: bool) -> MatrixSource:
     """A tied head that is unquantized and on one rank equals the embedding's source, so one weight serves both."""
     rows = b.rows(model.names.head, model.vocab_size, own)
     if model.tied:

@@ -9,8 +9,10 @@ from lockstep.kernels.integer import SCHEMES
 from lockstep.shard.model.blocks.residual import Residual
 from lockstep.shard.model.builder import Builder
 from lockstep.shard.model.partition import columns_of, groups_of, scaled
+from lockstep.shard.model.parts import Parameter
 from lockstep.shard.model.spec import ModelSpec
 from lockstep.shard.model.step import Step
+from lockstep.shard.weights.loader import Linear
 from lockstep.shard.weights.sources import MatrixSource, Rows
 
 
@@ -62,7 +64,10 @@ class LearnedPositions(Tokens):
 
     def look_up(self, step: Step) -> None:
         super().look_up(step)
-        step.ops.embed(step.batch.positions, self.positions.value.weight, self.looked_up(step), step.live)
+        self._add(step.batch.positions, self.positions, step)
+
+    def _add(self, ids: Tensor, table: Parameter[Linear], step: Step) -> None:
+        step.ops.embed(ids, table.value.weight, self.looked_up(step), step.live)
         step.ops.add(self.out.own(step), self.looked_up(step), step.live)
 
 
