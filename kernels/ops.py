@@ -136,7 +136,7 @@ class Ops:
         """out = norm(x), over each `group` columns on their own or else over the row. `out` may be `x`."""
 
     @op
-    def add(self, x: Rows, y: Annotated[Tensor, "act[T, N]"], live: Count, scale: float = 1.0) -> None:
+    def add(self, x: Rows, y: Rows, live: Count, scale: float = 1.0) -> None:
         """x = x * scale + y."""
 
     @op
