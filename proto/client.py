@@ -9,14 +9,14 @@ Replies are the messages of lockstep.proto. A failed call raises `grpc.RpcError`
 import json
 from collections.abc import AsyncGenerator, Generator, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NotRequired, Self, TypedDict, Unpack
+from typing import Any, Literal, NotRequired, Self, TypedDict, Unpack
 
 import grpc
 
 from lockstep.proto import lockstep_pb2 as pb
-from lockstep.proto.lockstep_pb2_grpc import TextGenerationStub
+from lockstep.proto.lockstep_pb2_grpc import PoolingStub, TextGenerationStub
 
-__all__ = ["AsyncClient", "Chat", "Client", "Message", "Parameters", "Prompt"]
+__all__ = ["AsyncClient", "Chat", "Client", "Input", "InputOptions", "Message", "Parameters", "Prompt"]
 
 # A long prompt's scores, with their alternatives, outgrow gRPC's default of 4 MB.
 _CHANNEL_OPTIONS = [("grpc.max_receive_message_length", -1)]
@@ -41,6 +41,18 @@ class Chat:
 
 
 Prompt = str | Chat | Sequence[int]
+Input = str | tuple[str, str] | Sequence[int]  # to embed or score: a text, a pair of texts, or token ids
+
+
+class InputOptions(TypedDict, total=False):
+    """The fields of lockstep.proto's `InputOptions`."""
+
+    prompt_name: str
+    instruction: str
+    truncate: bool
+    truncation_side: Literal["left", "right"]
+    model: str
+    cache_salt: str
 
 
 class Parameters(TypedDict, total=False):
@@ -74,7 +86,7 @@ class Client:
 
     def __init__(self, target: str, *, api_key: str | None = None) -> None:
         self._channel = grpc.insecure_channel(target, _CHANNEL_OPTIONS)
-        self._stub = TextGenerationStub(self._channel)
+        self._stub, self._pooling = TextGenerationStub(self._channel), PoolingStub(self._channel)
         self._metadata = _metadata(api_key)
 
     def stream(
@@ -92,6 +104,31 @@ class Client:
     ) -> pb.GenerateResponse:
         """The whole answer in one message."""
         return _join(self.stream(prompt, timeout=timeout, **parameters))
+
+    def embed(
+        self,
+        inputs: str | Iterable[Input],
+        *,
+        dimensions: int | None = None,
+        normalize: bool | None = None,
+        timeout: float | None = None,
+        **options: Unpack[InputOptions],
+    ) -> pb.VectorsResponse:
+        """A vector for each input. A bare string is one input."""
+        request = pb.EmbedRequest(**_pooled(inputs, options), dimensions=dimensions, normalize=normalize)
+        return self._pooling.Embed(request, timeout=timeout, metadata=self._metadata)
+
+    def score(
+        self,
+        inputs: str | Iterable[Input],
+        *,
+        raw_scores: bool = False,
+        timeout: float | None = None,
+        **options: Unpack[InputOptions],
+    ) -> pb.VectorsResponse:
+        """For each input, a score for each label. To rerank, give `(query, document)` for each document."""
+        request = pb.ScoreRequest(**_pooled(inputs, options), raw_scores=raw_scores)
+        return self._pooling.Score(request, timeout=timeout, metadata=self._metadata)
 
     def tokenize(self, prompt: str | Chat, *, timeout: float | None = None) -> pb.TokenizeResponse:
         return self._stub.Tokenize(pb.TokenizeRequest(prompt=_prompt(prompt)), timeout=timeout, metadata=self._metadata)
@@ -114,7 +151,7 @@ class AsyncClient:
 
     def __init__(self, target: str, *, api_key: str | None = None) -> None:
         self._channel = grpc.aio.insecure_channel(target, _CHANNEL_OPTIONS)
-        self._stub = TextGenerationStub(self._channel)
+        self._stub, self._pooling = TextGenerationStub(self._channel), PoolingStub(self._channel)
         self._metadata = _metadata(api_key)
 
     async def stream(
@@ -133,6 +170,31 @@ class AsyncClient:
     ) -> pb.GenerateResponse:
         """The whole answer in one message."""
         return _join([response async for response in self.stream(prompt, timeout=timeout, **parameters)])
+
+    async def embed(
+        self,
+        inputs: str | Iterable[Input],
+        *,
+        dimensions: int | None = None,
+        normalize: bool | None = None,
+        timeout: float | None = None,
+        **options: Unpack[InputOptions],
+    ) -> pb.VectorsResponse:
+        """A vector for each input. A bare string is one input."""
+        request = pb.EmbedRequest(**_pooled(inputs, options), dimensions=dimensions, normalize=normalize)
+        return await self._pooling.Embed(request, timeout=timeout, metadata=self._metadata)
+
+    async def score(
+        self,
+        inputs: str | Iterable[Input],
+        *,
+        raw_scores: bool = False,
+        timeout: float | None = None,
+        **options: Unpack[InputOptions],
+    ) -> pb.VectorsResponse:
+        """For each input, a score for each label. To rerank, give `(query, document)` for each document."""
+        request = pb.ScoreRequest(**_pooled(inputs, options), raw_scores=raw_scores)
+        return await self._pooling.Score(request, timeout=timeout, metadata=self._metadata)
 
     async def tokenize(self, prompt: str | Chat, *, timeout: float | None = None) -> pb.TokenizeResponse:
         request = pb.TokenizeRequest(prompt=_prompt(prompt))
@@ -169,6 +231,22 @@ def _prompt(prompt: Prompt) -> pb.Prompt:
         )
         return pb.Prompt(chat=chat)
     return pb.Prompt(token_ids=pb.TokenIds(ids=prompt))
+
+
+def _pooled(inputs: str | Iterable[Input], options: InputOptions) -> dict[str, Any]:
+    return {
+        "inputs": map(_input, [inputs] if isinstance(inputs, str) else inputs),
+        "options": pb.InputOptions(**options),
+    }
+
+
+def _input(given: Any) -> pb.Input:
+    match given:
+        case str():
+            return pb.Input(text=given)
+        case [str(first), str(second)]:
+            return pb.Input(pair=pb.Pair(first=first, second=second))
+    return pb.Input(token_ids=pb.TokenIds(ids=given))
 
 
 def _generate_request(prompt: Prompt, parameters: Parameters) -> pb.GenerateRequest:

@@ -12,6 +12,7 @@ from pydantic import BaseModel, ConfigDict, Field, StrictInt, ValidationError
 VERSION = 2
 LINE_START = '{"id":"batch_req_'
 PROOF_MEMBER = "lockstep"  # of a reply to a request with `return_proof`
+LIST_MEMBER = "list"  # beside it, a reply to a pooling route that is otherwise a bare list
 
 # What is drawn at random, read from the clock or decided by the prefix cache. `*` is every item of a list.
 VOLATILE = (
@@ -30,7 +31,8 @@ VOLATILE = (
 )
 
 Entry = dict[str, Any]  # a line as plain JSON, with every member that it has
-Url = Literal["/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages", "/generate"]
+PoolingUrl = Literal["/v1/embeddings", "/embed", "/similarity", "/rerank", "/v1/rerank", "/v2/rerank", "/predict"]
+Url = Literal["/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages", "/generate", PoolingUrl]
 TokenId = Annotated[int, Field(ge=0, lt=2**31)]
 Logprob = Annotated[float, Field(ge=-3.4028235e38, le=3.4028235e38)]
 Tokens = list[list[tuple[TokenId | None, Logprob | None, str]]]  # for each choice; in version 1, a prompt's have no id

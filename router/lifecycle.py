@@ -71,7 +71,7 @@ class Router:
         if settings.draft_model and settings.draft_model.model_id not in (MTP, SELF):
             check_same_vocabulary(settings.model, settings.draft_model)
         siblings = Siblings(settings, text, task)
-        table.build_validators()
+        table.build_validators(task)
         if task.kind != "generate":
             import_libraries()
         commit()  # read now, while the checkout is the one that was imported

@@ -1,6 +1,7 @@
 """The shapes in which each HTTP API sends an error."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Literal
 
 from typing_extensions import TypedDict
@@ -52,13 +53,14 @@ def _for_anthropic(error: RequestError) -> AnthropicErrorBody:
     return {"type": "error", "error": {"type": kind, "message": stem + error.body()["error"]}}
 
 
-def _by_client(error: RequestError, headers: Mapping[str, str]) -> object:
-    """TGI's clients call OpenAI's routes too, and need `error` to be a string. OpenAI's show it only if it is not.
+def is_from_openai_sdk(headers: Mapping[str, str]) -> bool:
+    """Libraries built on OpenAI's clients replace the user agent, but leave the headers of the clients' generator."""
+    return "OpenAI/" in headers.get("user-agent", "") or "x-stainless-lang" in headers
 
-    Libraries built on OpenAI's clients replace the user agent, but leave the headers of the clients' generator.
-    """
-    from_sdk = "OpenAI/" in headers.get("user-agent", "") or "x-stainless-lang" in headers
-    return _as_object(error) if from_sdk else error.body()
+
+def _by_client(error: RequestError, headers: Mapping[str, str]) -> object:
+    """TGI's clients call OpenAI's routes too, and need `error` to be a string. OpenAI's show it only if it is not."""
+    return _as_object(error) if is_from_openai_sdk(headers) else error.body()
 
 
 def _as_object(error: RequestError) -> object:
@@ -105,3 +107,12 @@ ANTHROPIC_ERRORS = ErrorShape(
     statuses=_SDK_STATUSES,
     field_names=_FIELD_NAMES,
 )
+
+_POOLING_FIELD_NAMES = {
+    "inputs": ("input", "texts", "documents"),
+    "prompt": ("instruction",),
+    "truncate_to": ("truncate_prompt_tokens",),
+    "truncate_second_to": ("max_tokens_per_doc",),
+}
+POOLING_ERRORS = replace(TGI_ERRORS, field_names=_POOLING_FIELD_NAMES)
+EMBEDDINGS_ERRORS = replace(RESPONSES_ERRORS, field_names=_POOLING_FIELD_NAMES)

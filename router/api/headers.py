@@ -1,10 +1,12 @@
 """TGI's response headers, and ours."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from lockstep.router.http.routes import Exchange
+from lockstep.router.observability.metrics import Summary
 from lockstep.router.requests.generation import Generation, token_counts
+from lockstep.router.requests.pool_request import Pooled
 
 _MOST_NAMED = 32
 
@@ -25,33 +27,48 @@ def served_name(exchange: Exchange) -> str:
 def stream_headers(exchange: Exchange, generations: Sequence[Generation]) -> dict[str, str]:
     """What is known before the first token."""
     prompts = {id(each.request): each.request.prompt for each in generations}.values()
-    # Such as `2-nvidia-h100` or `1-cpu-avx512`.
-    device = "-".join([str(exchange.settings.num_shards), *re.findall(r"[a-z0-9]+", exchange.info.device_name.lower())])
-    headers = {
-        "x-compute-type": exchange.settings.compute_type or device,
-        "x-compute-characters": str(sum(len(prompt) for prompt in prompts if isinstance(prompt, str))),
-        "x-system-fingerprint": generations[0].job.weights.fingerprint,
-    }
+    replicas = {each.replica for each in generations if each.replica is not None}
+    headers = _server_headers(exchange, generations[0].job.weights.fingerprint, replicas)
+    headers["x-compute-characters"] = str(sum(len(prompt) for prompt in prompts if isinstance(prompt, str)))
     if day := exchange.ticket.template_date:
         headers["x-template-date"] = day.isoformat()
-    if replicas := sorted({each.replica for each in generations if each.replica is not None}):
-        headers["x-replica"] = ",".join(map(str, replicas))
     return headers
 
 
 def answer_headers(exchange: Exchange, generations: Sequence[Generation]) -> dict[str, str]:
     """For finished generations. The times are the slowest one's."""
     slowest = max(map(exchange.ticket.summary, generations), key=lambda summary: summary.total_s)
-    seconds = {
-        "x-total-time": slowest.total_s,
-        "x-validation-time": slowest.validation_s,
-        "x-queue-time": slowest.queue_s,
-        "x-inference-time": slowest.inference_s,
-        "x-time-per-token": slowest.inference_s / max(slowest.generated_tokens, 1),
-    }
     return {
         **stream_headers(exchange, generations),
-        "x-compute-time": f"{slowest.total_s:.6f}",
-        **{name: str(int(1000 * value)) for name, value in seconds.items()},
+        **_time_headers(slowest),
+        "x-time-per-token": str(int(1000 * slowest.inference_s / max(slowest.generated_tokens, 1))),
         **{f"x-{name.replace('_', '-')}": str(count) for name, count in token_counts(generations).items()},
     }
+
+
+def pooled_headers(exchange: Exchange, pooled: Pooled) -> dict[str, str]:
+    return {
+        **_server_headers(exchange, pooled.weights.fingerprint, pooled.replicas),
+        **_time_headers(pooled.summary),
+        **dict.fromkeys(("x-prompt-tokens", "x-compute-tokens"), str(sum(pooled.token_counts))),  # the second is TEI's
+    }
+
+
+def _server_headers(exchange: Exchange, fingerprint: str, replicas: Collection[int]) -> dict[str, str]:
+    # Such as `2-nvidia-h100` or `1-cpu-avx512`.
+    device = "-".join([str(exchange.settings.num_shards), *re.findall(r"[a-z0-9]+", exchange.info.device_name.lower())])
+    headers = {"x-compute-type": exchange.settings.compute_type or device, "x-system-fingerprint": fingerprint}
+    if replicas:
+        headers["x-replica"] = ",".join(map(str, sorted(replicas)))
+    return headers
+
+
+def _time_headers(summary: Summary) -> dict[str, str]:
+    seconds = {
+        "x-total-time": summary.total_s,
+        "x-validation-time": summary.validation_s,
+        "x-queue-time": summary.queue_s,
+        "x-inference-time": summary.inference_s,
+    }
+    in_ms = {name: str(int(1000 * value)) for name, value in seconds.items()}
+    return {"x-compute-time": f"{summary.total_s:.6f}", **in_ms}

@@ -21,7 +21,7 @@ _ERRORS_WITH_A_BODY = {
     413: "The body is over --payload-limit",
     415: "The body is not sent as application/json",
     422: "A field is wrong or over a limit, or the chat template or a tool refused the request",
-    424: "Generation failed",
+    424: "The model failed to compute the answer",
     503: "The server is draining, or has no live replica",
 }
 _TEXT = {"type": "string", "minLength": 1}
@@ -46,7 +46,7 @@ def document(routes: Sequence[Route], has_key: bool) -> dict[str, Any]:
         "openapi": "3.1.0",
         "info": {
             "title": "Lockstep",
-            "description": "TGI's, OpenAI's and Anthropic's APIs. The same request gets the same answer.",
+            "description": "The routes of the model that is loaded. The same request gets the same answer.",
             "version": VERSION,
             "license": {"name": "Apache-2.0", "identifier": "Apache-2.0"},
         },

@@ -1,4 +1,4 @@
-"""The routes that go between a text or a conversation and its tokens, in TGI's shapes and vLLM's."""
+"""The routes that go between a text or a conversation and its tokens, in TGI's shapes, TEI's and vLLM's."""
 
 from collections.abc import Iterable
 from typing import Annotated, Any
@@ -9,10 +9,12 @@ from typing_extensions import TypedDict
 
 from lockstep.router.api.common.unions import by_key
 from lockstep.router.api.openai.bodies.chat import ChatRequest
+from lockstep.router.api.tei.tokenize import SimpleToken, TokenizeTexts, tokenize_texts
 from lockstep.router.api.tgi.bodies import GenerateRequest
 from lockstep.router.chat.reply import Chats
 from lockstep.router.http.bodies import Body, Items, optional
 from lockstep.router.http.routes import Exchange, Route
+from lockstep.router.requests.pooler import Pooler
 from lockstep.router.requests.prompts import Prompts
 from lockstep.router.text.tokenizer import Piece, Pieces
 
@@ -36,6 +38,13 @@ class TokenizeRequest(RootModel[Any], defer_build=True):
         | Annotated[TokenizePrompt, Tag("with prompt")]
         | Annotated[TokenizeChat, Tag("with messages")],
         by_key("inputs", "prompt", "messages"),
+    ]
+
+
+class TokenizeInputs(RootModel[Any], defer_build=True):
+    root: Annotated[
+        Annotated[TokenizeTexts, Tag("with inputs")] | Annotated[TokenizePrompt, Tag("with prompt")],
+        by_key("inputs", "prompt"),
     ]
 
 
@@ -67,12 +76,27 @@ async def tokenize(exchange: Exchange, body: TokenizeRequest, chats: Chats, prom
         _, pieces = await _rendered(exchange, given, chats, prompts)
     else:
         pieces = await prompts.tokenize(exchange.ticket, given.prompt, given.add_special_tokens)
+    return await _answer_ids(exchange, pieces, given)
+
+
+async def tokenize_inputs(
+    exchange: Exchange, body: TokenizeInputs, pooler: Pooler, prompts: Prompts
+) -> web.StreamResponse:
+    given = body.root
+    if isinstance(given, TokenizeTexts):
+        return await tokenize_texts(exchange, given, pooler, prompts)
+    text, is_framed = await pooler.text_of(exchange.ticket, given.prompt, None)
+    pieces = await prompts.tokenize(exchange.ticket, text, is_framed and given.add_special_tokens)
+    return await _answer_ids(exchange, pieces, given)
+
+
+async def _answer_ids(exchange: Exchange, pieces: Pieces, given: TokenizeOptions) -> web.StreamResponse:
     return await exchange.answer(
         TokenIds(
             count=len(pieces),
             max_model_len=exchange.info.max_total_tokens,
             tokens=iter(pieces.ids),
-            token_strs=map(prompts.tokenizer.spelling, pieces.ids) if given.return_token_strs else None,
+            token_strs=map(exchange.tokenizer.spelling, pieces.ids) if given.return_token_strs else None,
         )
     )
 
@@ -92,6 +116,15 @@ async def _rendered(exchange: Exchange, body: ChatRequest, chats: Chats, prompts
     return text, await prompts.tokenize(ticket, text, add_special_tokens=bool(body.add_special_tokens))
 
 
+_DETOKENIZE = Route(
+    "POST",
+    "/detokenize",
+    detokenize,
+    "Turn token ids into text, special tokens included",
+    body=DetokenizeRequest,
+    response=DetokenizeResponse,
+    example={"tokens": [72, 105]},
+)
 ROUTES = (
     Route(
         "POST",
@@ -111,13 +144,17 @@ ROUTES = (
         response=ChatTokenizeResponse,
         example={"messages": [{"role": "user", "content": "What is deep learning?"}]},
     ),
+    _DETOKENIZE,
+)
+POOLING_ROUTES = (
     Route(
         "POST",
-        "/detokenize",
-        detokenize,
-        "Turn token ids into text, special tokens included",
-        body=DetokenizeRequest,
-        response=DetokenizeResponse,
-        example={"tokens": [72, 105]},
+        "/tokenize",
+        tokenize_inputs,
+        "The tokens that the model is given for `inputs`, in TEI's shape; or for `prompt`, in vLLM's",
+        body=TokenizeInputs,
+        response=list[list[SimpleToken]] | TokenIds,
+        example={"inputs": "What is deep learning?"},
     ),
+    _DETOKENIZE,
 )

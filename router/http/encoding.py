@@ -15,7 +15,7 @@ _GAP = b"\0"  # JSON has no bare NUL
 def json_parts(payload: Any) -> Iterator[bytes]:
     """Any iterable that is not plain data becomes an array, read as it is needed. NaN and infinities become null.
 
-    No part ends inside a string.
+    No part ends inside a string. A NumPy float32 is written with the fewest digits that give its bits back.
     """
     return _parts(payload, slice(None))
 
@@ -27,7 +27,7 @@ def _parts(payload: Any, kept: slice) -> Iterator[bytes]:
         arrays.append(items)
         return orjson.Fragment(b"[%b]" % _GAP)
 
-    head, *tails = orjson.dumps(payload, default=defer)[kept].split(_GAP)
+    head, *tails = orjson.dumps(payload, default=defer, option=orjson.OPT_SERIALIZE_NUMPY)[kept].split(_GAP)
     yield head
     for items, tail in zip(arrays, tails, strict=True):
         yield from _item_parts(iter(items))

@@ -1,6 +1,7 @@
 """A row of the route table, and what its handler is given. Dispatch and the OpenAPI document both read the table."""
 
 import re
+import time
 from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -24,6 +25,8 @@ from lockstep.router.requests.turns import Turns
 from lockstep.router.text.tokenizer import Tokenizer
 
 PATH_PARAMETER = re.compile(r"\{(\w+)\}")
+
+_TURN_S = 0.001  # of encoding an answer, before other clients have theirs. Waiting for a turn takes as long
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -87,9 +90,12 @@ class Exchange:
             return self.respond(first, "application/json", headers)
         response = web.StreamResponse(headers={**self.headers, **(headers or {}), "content-type": "application/json"})
         await response.prepare(self.request)
+        began = time.monotonic()
         for piece in chain([first], body):
             await response.write(piece)
-            await self.turns.wait()  # a write waits only for a reader that is behind
+            if time.monotonic() - began > _TURN_S:
+                await self.turns.wait()  # a write waits only for a reader that is behind
+                began = time.monotonic()
         return response
 
     def respond(self, body: bytes, content_type: str, headers: Mapping[str, str] | None = None) -> web.Response:

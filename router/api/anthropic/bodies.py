@@ -9,7 +9,8 @@ from lockstep.proto.settings import RouterSettings
 from lockstep.router.api.anthropic.content import TextBlock, Turns, pieces
 from lockstep.router.api.common.content import whole_turns
 from lockstep.router.api.common.formats import schema_grammar
-from lockstep.router.api.common.sampling import AtLeastOne, ChatFields, Count, Ignored, Name
+from lockstep.router.api.common.sampling import AtLeastOne, ChatFields, Count, Name
+from lockstep.router.api.common.screening import Ignored
 from lockstep.router.chat.conversation import Conversation, OfferedTool
 from lockstep.router.http.bodies import Body, Items, JsonObject, optional
 from lockstep.router.limits import MAX_MESSAGES, MAX_TOOLS

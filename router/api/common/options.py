@@ -7,7 +7,8 @@ from pydantic import Field, field_validator
 
 from lockstep.proto.settings import RouterSettings
 from lockstep.router.api.common.formats import FormatFields
-from lockstep.router.api.common.sampling import Count, Ignored, SamplingFields
+from lockstep.router.api.common.sampling import Count, SamplingFields
+from lockstep.router.api.common.screening import Ignored
 from lockstep.router.engine.replica import FleetInfo
 from lockstep.router.http.bodies import Body, Items, optional
 from lockstep.router.limits import MAX_BAD_WORD_CHARS, MAX_BAD_WORDS, MAX_CHOICES, MAX_LOOP_TOKENS

@@ -7,8 +7,9 @@ from pydantic import BeforeValidator, Field, StringConstraints, model_validator
 
 from lockstep.proto.sampling import MAX_LOGIT_BIASES, Sampling
 from lockstep.proto.settings import RouterSettings
+from lockstep.router.api.common.screening import ScreenedBody
 from lockstep.router.errors import InvalidRequest
-from lockstep.router.http.bodies import Body, JsonObject, in_range, optional
+from lockstep.router.http.bodies import JsonObject, in_range, optional
 from lockstep.router.requests.request import Request
 
 Count = Annotated[int, Field(ge=0, lt=2**31)]
@@ -16,10 +17,9 @@ AtLeastOne = Annotated[Count, Field(ge=1)]
 Name = Annotated[str, Field(min_length=1, max_length=256)]
 TokenIdText = Annotated[str, StringConstraints(pattern=r"^[0-9]{1,9}$")]
 Day = Annotated[date, BeforeValidator(lambda day: date.fromisoformat(day) if isinstance(day, str) else day)]
-Ignored = Annotated[Any, Field(description="Has no effect here, which the header `x-ignored-fields` says.")]
 
 
-class SamplingFields(Body):
+class SamplingFields(ScreenedBody):
     # Fields that would change the answer on another server, each with its remedy.
     refused: ClassVar[dict[str, str]] = {
         "chat_template": "a request cannot replace the template; launch with --chat-template",
@@ -56,23 +56,15 @@ class SamplingFields(Body):
 
     @model_validator(mode="before")
     @classmethod
-    def _screen(cls, data: Any) -> Any:
+    def _read_biases(cls, data: Any) -> Any:
         if not isinstance(data, dict):
             return data
-        for name, remedy in cls.refused.items():
-            if data.get(name):
-                raise ValueError(f"`{name}` is not supported: {remedy}")
         biases = data.get("logit_bias")
         if biases == []:  # TGI's schema has a list here
             return {**data, "logit_bias": None}
         if isinstance(biases, list) or (isinstance(biases, dict) and len(biases) > MAX_LOGIT_BIASES):
             raise ValueError(f"`logit_bias` must be an object that maps at most {MAX_LOGIT_BIASES} token ids to biases")
         return data
-
-    def ignored(self) -> list[str]:
-        """The fields that ask for something and get nothing."""
-        fields = type(self).model_fields
-        return sorted(name for name in self.model_fields_set if fields[name].annotation is Any and getattr(self, name))
 
     def _sampled(self, settings: RouterSettings, max_tokens: int | None, top_n: int = 0) -> Request:
         defaults = settings.sampling_defaults if self.takes_model_defaults else {}

@@ -15,8 +15,10 @@ from lockstep.router.api.grpc.batches import ClientBatches
 from lockstep.router.api.grpc.gate import Gate
 from lockstep.router.api.grpc.generate_v3 import TextGenerationService
 from lockstep.router.api.grpc.health import Health
+from lockstep.router.api.grpc.pooling import Pooling
 from lockstep.router.api.grpc.text_generation import TextGeneration
 from lockstep.router.api.grpc.unix_socket import UnixRelay
+from lockstep.router.api.kinds import kind_of
 from lockstep.router.chat.reply import Chats
 from lockstep.router.limits import (
     BATCH_IDLE_SECONDS,
@@ -27,6 +29,7 @@ from lockstep.router.limits import (
 from lockstep.router.requests.parts import Parts
 
 _OURS = lockstep_pb2.DESCRIPTOR.services_by_name["TextGeneration"]
+_POOLING = lockstep_pb2.DESCRIPTOR.services_by_name["Pooling"]
 _TGIS = generate_pb2.DESCRIPTOR.services_by_name["TextGenerationService"]
 _HEALTH = health_pb2.DESCRIPTOR.services_by_name["Health"]
 
@@ -43,7 +46,7 @@ class RpcServer:
         self._batches = ClientBatches(parts.admission.max_sequences, BATCH_IDLE_SECONDS)
         self._relay = UnixRelay(settings.grpc_uds, self._batches.drop_connection) if settings.grpc_uds else None
         is_refused = self._relay.is_bypassed_by if self._relay else lambda peer: False
-        self._gate = Gate(parts.streams, settings.api_keys, is_refused)
+        self._gate = Gate(parts.streams, kind_of(parts.info.task), settings.api_keys, is_refused)
         self._server = grpc.aio.server(
             options=[
                 ("grpc.so_reuseport", 0),  # on by default, which would let two launches share a port and its traffic
@@ -67,10 +70,11 @@ class RpcServer:
         self._server.add_generic_rpc_handlers(
             [
                 self._gate.handler(_OURS, TextGeneration(self._parts, self._chats), generating=["Generate"]),
+                self._gate.handler(_POOLING, Pooling(self._parts), generating=["Embed", "Score"]),
                 self._gate.handler(_TGIS, tgi, generating=["Prefill"]),
             ]
         )
-        names = [_OURS.full_name, _TGIS.full_name]
+        names = [_OURS.full_name, _POOLING.full_name, _TGIS.full_name]
         health_pb2_grpc.add_HealthServicer_to_server(Health(self._parts.admission, names), self._server)
         reflection.enable_server_reflection([*names, _HEALTH.full_name, reflection.SERVICE_NAME], self._server)
         await self._server.start()

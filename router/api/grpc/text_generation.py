@@ -1,16 +1,14 @@
 """lockstep.v1.TextGeneration."""
 
-from collections.abc import Iterator
 from datetime import date
-from itertools import chain, islice
-
-from google.protobuf.message import Message
+from itertools import chain
 
 from lockstep.proto import lockstep_pb2 as pb
 from lockstep.proto.release import VERSION
 from lockstep.proto.sampling import Sampling
 from lockstep.router.api.common.content import as_role
-from lockstep.router.api.grpc.gate import COPIES, TOKENS_PER_TURN, Context
+from lockstep.router.api.grpc.gate import ID_BYTES, TOKENS_PER_TURN, Context, write_in_parts, wrong_kind
+from lockstep.router.api.kinds import dimensions, kind_of
 from lockstep.router.chat.conversation import Conversation
 from lockstep.router.chat.events import Reasoning, Text
 from lockstep.router.chat.messages import Message as ChatMessage
@@ -25,17 +23,16 @@ from lockstep.router.requests.request import DecodedToken, Request
 from lockstep.router.requests.ticket import Ticket
 from lockstep.router.text.grammar import Grammar
 
-_ID_BYTES = 40  # a token id as a Python object
-
 
 class TextGeneration:
     def __init__(self, parts: Parts, chats: Chats) -> None:
         self._settings, self._info, self._turns, self._catalog = parts.settings, parts.info, parts.turns, parts.catalog
         self._prompts, self._starter, self._chats = parts.prompts, parts.starter, chats
+        self._pooler, self._kind = parts.pooler, kind_of(parts.info.task)
 
     async def Generate(self, request: pb.GenerateRequest, context: Context, ticket: Ticket) -> None:
         prompt = request.prompt
-        ticket.hold.reserve(_ID_BYTES * len(prompt.token_ids.ids))
+        ticket.hold.reserve(ID_BYTES * len(prompt.token_ids.ids))
         asked = _request(tuple(prompt.token_ids.ids) or prompt.text, request.parameters)
         replies = []
         if prompt.HasField("chat"):
@@ -56,21 +53,27 @@ class TextGeneration:
                 finish=_finish(generation, replies) if tokens[-1].finish_reason else None,
             )
             count = TOKENS_PER_TURN // (1 + asked.sampling.top_n)
-            await self._write(context, ticket, response, "prompt_tokens", map(_token, scored), count)
+            await write_in_parts(context, ticket, self._turns, response, "prompt_tokens", map(_token, scored), count)
 
     async def Tokenize(self, request: pb.TokenizeRequest, context: Context, ticket: Ticket) -> None:
-        prompt, text = request.prompt, request.prompt.text
+        prompt, text, is_framed = request.prompt, request.prompt.text, request.prompt.HasField("text")
         if prompt.HasField("chat"):
+            if self._kind != "generation":
+                raise wrong_kind(self._kind, "a `chat`")
             conversation = await self._conversation(prompt.chat, ticket)
             text = str((await self._chats.render(ticket, conversation, Request())).prompt)
         elif not prompt.HasField("text"):
             raise InvalidRequest("`prompt` must be `text` or `chat` to be tokenized")
-        pieces = await self._prompts.tokenize(ticket, text, add_special_tokens=prompt.HasField("text"))
+        elif self._kind != "generation":
+            text, is_framed = await self._pooler.text_of(ticket, text, None)
+        pieces = await self._prompts.tokenize(ticket, text, add_special_tokens=is_framed)
         spans = (pb.TokenizeResponse.Span(id=piece.id, start=piece.start, stop=piece.stop) for piece in pieces)
-        await self._write(context, ticket, pb.TokenizeResponse(text=text), "tokens", spans, TOKENS_PER_TURN)
+        await write_in_parts(
+            context, ticket, self._turns, pb.TokenizeResponse(text=text), "tokens", spans, TOKENS_PER_TURN
+        )
 
     async def Info(self, request: pb.InfoRequest, context: Context, ticket: Ticket) -> pb.InfoResponse:
-        settings = self._settings
+        settings, task = self._settings, self._info.task
         return pb.InfoResponse(
             model_id=settings.model.model_id,
             model_sha=settings.model.sha,
@@ -83,6 +86,9 @@ class TextGeneration:
             max_top_n_tokens=settings.max_top_n_tokens,
             num_replicas=settings.num_replicas,
             num_shards=settings.num_shards,
+            model_type=self._kind,
+            dimensions=dimensions(task, self._info.vector_width) if task.kind == "embed" else 0,
+            labels=task.labels,
         )
 
     async def _conversation(self, chat: pb.Chat, ticket: Ticket) -> Conversation:
@@ -110,25 +116,6 @@ class TextGeneration:
             reasoning_budget=chat.reasoning_budget if chat.HasField("reasoning_budget") else None,
             separate_reasoning=chat.separate_reasoning if chat.HasField("separate_reasoning") else None,
         )
-
-    async def _write(
-        self, context: Context, ticket: Ticket, head: Message, field: str, items: Iterator[Message], count: int
-    ) -> None:
-        """Sends `head` with the items in that repeated field, and holds it in the budget until it has left.
-
-        Serialized messages merge when they are joined, so only `count` items are ever objects.
-        """
-        parts, held = [], 0
-        while True:
-            parts.append(head.SerializeToString())
-            ticket.hold.reserve(COPIES * len(parts[-1]))
-            held += COPIES * len(parts[-1])
-            if not (some := list(islice(items, count))):
-                break
-            head = type(head)(**{field: some})
-            await self._turns.wait()
-        await context.write(b"".join(parts))
-        ticket.hold.reserve(-held)
 
 
 def _request(prompt: str | tuple[int, ...], given: pb.Parameters) -> Request:

@@ -8,7 +8,8 @@ from pydantic import Field, model_validator
 from lockstep.proto.settings import RouterSettings
 from lockstep.router.api.common.content import whole_turns
 from lockstep.router.api.common.formats import schema_grammar
-from lockstep.router.api.common.sampling import AtLeastOne, ChatFields, Count, Ignored, Name, checked_top_n
+from lockstep.router.api.common.sampling import AtLeastOne, ChatFields, Count, Name, checked_top_n
+from lockstep.router.api.common.screening import Ignored
 from lockstep.router.api.common.unreadable import NO_NEW_MEDIA
 from lockstep.router.api.responses.custom import CustomTool
 from lockstep.router.api.responses.items import Compaction, InputMessage, Item, SkippedItem, pieces

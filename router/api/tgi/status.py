@@ -1,11 +1,16 @@
 """The routes that describe the server. None needs the API key, since probes and scrapers have none."""
 
+from typing import Any, NotRequired
+
 from aiohttp import web
 from typing_extensions import TypedDict
 
 from lockstep.proto.release import VERSION, commit
+from lockstep.router.api.kinds import Kind, dimensions, kind_of
+from lockstep.router.engine.replica import FleetInfo
 from lockstep.router.errors import Unavailable
 from lockstep.router.http.routes import Exchange, Route
+from lockstep.router.limits import MAX_POOL_INPUTS
 from lockstep.router.observability.metrics import CONTENT_TYPE, Metrics
 from lockstep.router.requests.admission import Admission
 from lockstep.router.requests.catalog import Catalog
@@ -16,8 +21,8 @@ class Info(TypedDict):
     model_sha: str | None
     model_pipeline_tag: str | None
     max_concurrent_requests: int
-    max_best_of: int
-    max_stop_sequences: int
+    max_best_of: NotRequired[int]
+    max_stop_sequences: NotRequired[int]
     max_input_tokens: int
     max_total_tokens: int
     validation_workers: int
@@ -34,10 +39,14 @@ class Info(TypedDict):
     model_device_name: str
     num_shards: int
     num_replicas: int
-    max_top_n_tokens: int
+    max_top_n_tokens: NotRequired[int]
     max_batch_prefill_tokens: int
     max_batch_total_tokens: int
     max_batch_size: int
+    # As in TEI. The last two are only for a model that does not generate.
+    model_type: dict[Kind, dict[str, Any]]
+    max_input_length: NotRequired[int]
+    auto_truncate: NotRequired[bool]
 
 
 async def health(exchange: Exchange, admission: Admission, catalog: Catalog) -> web.Response:
@@ -51,35 +60,56 @@ async def health(exchange: Exchange, admission: Admission, catalog: Catalog) -> 
 
 async def info(exchange: Exchange, catalog: Catalog) -> web.StreamResponse:
     settings, shards = exchange.settings, exchange.info
-    return await exchange.answer(
-        Info(
-            model_id=settings.model.model_id,
-            model_sha=settings.model.sha,
-            model_pipeline_tag=settings.model.pipeline_tag,
-            max_concurrent_requests=settings.limits.max_concurrent_requests,
-            max_best_of=settings.max_best_of,
-            max_stop_sequences=settings.max_stop_sequences,
-            max_input_tokens=shards.max_input_tokens,
-            max_total_tokens=shards.max_total_tokens,
-            validation_workers=settings.validation_workers,
-            max_client_batch_size=settings.max_client_batch_size,
-            router="text-generation-router",
-            version=VERSION,
-            sha=commit(),
-            docker_label=settings.docker_label,
-            system_fingerprint=catalog.fingerprint,
-            identity=catalog.weights().identity.parts(),
-            model_dtype=shards.dtype,
-            model_device_type=shards.device_type,
-            model_device_name=shards.device_name,
-            num_shards=settings.num_shards,
-            num_replicas=settings.num_replicas,
-            max_top_n_tokens=settings.max_top_n_tokens,
-            max_batch_prefill_tokens=shards.max_batch_prefill_tokens,
-            max_batch_total_tokens=shards.max_batch_total_tokens,
-            max_batch_size=shards.max_batch_size,
-        )
+    found = Info(
+        model_id=settings.model.model_id,
+        model_sha=settings.model.sha,
+        model_pipeline_tag=settings.model.pipeline_tag,
+        max_concurrent_requests=settings.limits.max_concurrent_requests,
+        max_input_tokens=shards.max_input_tokens,
+        max_total_tokens=shards.max_total_tokens,
+        validation_workers=settings.validation_workers,
+        max_client_batch_size=settings.max_client_batch_size,
+        router="text-generation-router",
+        version=VERSION,
+        sha=commit(),
+        docker_label=settings.docker_label,
+        system_fingerprint=catalog.fingerprint,
+        identity=catalog.weights().identity.parts(),
+        model_dtype=shards.dtype,
+        model_device_type=shards.device_type,
+        model_device_name=shards.device_name,
+        num_shards=settings.num_shards,
+        num_replicas=settings.num_replicas,
+        max_batch_prefill_tokens=shards.max_batch_prefill_tokens,
+        max_batch_total_tokens=shards.max_batch_total_tokens,
+        max_batch_size=shards.max_batch_size,
+        model_type={kind_of(shards.task): _task_details(shards)},
     )
+    if shards.task.kind == "generate":
+        found["max_best_of"], found["max_stop_sequences"] = settings.max_best_of, settings.max_stop_sequences
+        found["max_top_n_tokens"] = settings.max_top_n_tokens
+    else:
+        found["max_input_length"], found["auto_truncate"] = shards.max_input_tokens, False
+        found["max_client_batch_size"] = MAX_POOL_INPUTS
+    return await exchange.answer(found)
+
+
+def _task_details(shards: FleetInfo) -> dict[str, Any]:
+    task = shards.task
+    prompts = {"prompts": dict(task.prompts), "default_prompt_name": task.default_prompt}
+    match task.kind:
+        case "embed":
+            pooling = "+".join(task.pooling).replace("lasttoken", "last_token")
+            width = dimensions(task, shards.vector_width)
+            return {"pooling": pooling, "dimensions": width, "normalize": task.normalize, **prompts}
+        case "classify":
+            ids = {label: index for index, label in enumerate(task.labels)}
+            return {
+                "id2label": {str(index): label for index, label in enumerate(task.labels)},
+                "label2id": ids,
+                **prompts,
+            }
+    return {}
 
 
 def metrics_route(metrics: Metrics, path: str = "/metrics") -> Route:

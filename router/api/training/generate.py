@@ -12,7 +12,8 @@ from lockstep.proto.settings import RouterSettings
 from lockstep.router.api.common.choices import FINISH_REASONS, ChoiceDetails, Usage, usage
 from lockstep.router.api.common.logprobs import Logprobs, PromptLogprobs
 from lockstep.router.api.common.options import CommonRequest, StreamOptions
-from lockstep.router.api.common.sampling import AtLeastOne, Count, Ignored, checked_top_n
+from lockstep.router.api.common.sampling import AtLeastOne, Count, checked_top_n
+from lockstep.router.api.common.screening import Ignored
 from lockstep.router.api.errors import OPENAI_ERRORS
 from lockstep.router.api.headers import answer_headers, name_ignored, stream_headers
 from lockstep.router.engine.replica import FleetInfo
