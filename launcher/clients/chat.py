@@ -92,8 +92,16 @@ def _messages(interactive: bool) -> Iterator[str]:
 
 
 async def _default_model(client: "HttpClient") -> str:
+    from lockstep.launcher.clients.pooling import POOLING_APIS, pooling_api, pooling_kind
+
     async with client:
-        return await client.default_model()
+        name, info = await client.default_model(), await client.optional("/info")
+    if api := pooling_api(info):
+        raise ServerError(
+            f"{name} at {client.url} does not generate text, so it cannot chat: its type is `{pooling_kind(info)}`. "
+            f"Send texts to {POOLING_APIS[api].path}, or serve a model that generates"
+        )
+    return name
 
 
 def _print_reply(client: "HttpClient", body: dict[str, Any]) -> str:

@@ -15,11 +15,16 @@ class Api(StrEnum):
     tgi = "tgi"
     completions = "completions"
     chat = "chat"
+    embeddings = "embeddings"
+    rerank = "rerank"
+    predict = "predict"
 
 
 def check(
-    url: Annotated[str, typer.Argument(help="Any TGI- or OpenAI-compatible server.")] = DEFAULT_URL,
-    api: Annotated[Api, typer.Option(help="auto: TGI's /generate if the server has it, else completions.")] = Api.auto,
+    url: Annotated[str, typer.Argument(help="Any TGI-, TEI- or OpenAI-compatible server.")] = DEFAULT_URL,
+    api: Annotated[
+        Api, typer.Option(help="auto: the one that the server's /info suggests, else completions.")
+    ] = Api.auto,
     max_tokens: Annotated[int, typer.Option(min=1, help="Length of each answer.")] = 32,
     rounds: Annotated[int, typer.Option(min=1, help="How often each request is sent amid other traffic.")] = 3,
     traffic: Annotated[int, typer.Option(min=1, help="Clients that make the other traffic.")] = 6,
@@ -30,7 +35,8 @@ def check(
 ) -> None:
     """Check that a server answers a seeded request the same way alone, again, on each replica and amid traffic.
 
-    Exits 0 if every token and logprob was equal, 1 if any differed, and 2 if the check could not be made.
+    A text to embed or score is sent in batches too.
+    Exits 0 if every token, logprob or vector was equal, 1 if any differed, and 2 if the check could not be made.
     """
     from lockstep.launcher.clients.determinism import examine, first_differences
     from lockstep.launcher.clients.http import HttpClient
@@ -65,7 +71,9 @@ def check(
     if findings.unreached:
         typer.secho(f"INCOMPLETE: none of {repeats} repeats differed ({setting}).", fg="yellow")
         raise typer.Exit(2)
-    if any(trial.alone.tokens for trial in findings.trials):
+    if any(trial.alone.numbers for trial in findings.trials):
+        typer.secho(f"SAME: every vector and score was equal in {repeats} repeats ({setting}).", fg="green")
+    elif any(trial.alone.tokens for trial in findings.trials):
         typer.secho(f"SAME: every token and logprob was equal in {repeats} repeats ({setting}).", fg="green")
     elif any(trial.alone.text for trial in findings.trials):
         typer.secho(f"SAME TEXT in {repeats} repeats ({setting}).", fg="yellow")

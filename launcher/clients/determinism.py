@@ -7,11 +7,13 @@ from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import dataclass, field, replace
 
 from lockstep.launcher.clients.http import HttpClient
+from lockstep.launcher.clients.pooling import POOLING_APIS, pooling_api
 from lockstep.launcher.clients.probes import Answer, Probe, Token, ask
 from lockstep.launcher.clients.terminal import ServerError
 from lockstep.launcher.clients.words import random_text
 
 _BUSY_WAIT_S = 0.05
+_BATCHES = ((0, 1), (7, 0), (13, 18))  # how many other inputs come before a probe in its request, and after it
 
 Ask = Callable[[Probe], Awaitable[Answer]]
 
@@ -52,7 +54,7 @@ async def examine(
         info = await client.optional("/info")
         replicas = count if isinstance(count := info.get("num_replicas"), int) else 1
         if api == "auto":
-            api = "tgi" if "max_total_tokens" in info else "completions"
+            api = pooling_api(info) or ("tgi" if "max_total_tokens" in info else "completions")
         name = model or await client.default_model()
 
         async def send(probe: Probe) -> Answer:
@@ -67,15 +69,22 @@ async def examine(
                 await asyncio.sleep(_BUSY_WAIT_S)
 
         rng = random.Random(seed)
-        trials = [Trial(probe, await send(probe)) for probe in _probes(rng, max_tokens)]
+        probes = _texts(rng) if api in POOLING_APIS else _probes(rng, max_tokens)
+        trials = [Trial(probe, await send(probe)) for probe in probes]
         for trial in trials:
             trial.repeats.append(("sent again", await send(trial.probe)))
+        if api in POOLING_APIS:
+            await _in_batches(send, trials, rng)
         unreached = await _on_each_replica(send, trials, replicas) if replicas > 1 else {}
         return Findings(api, trials, await _amid_traffic(send, trials, rng, rounds, traffic), replicas, unreached)
 
 
 def first_differences(expected: Answer, actual: Answer) -> Iterator[str]:
     """A logprob usually moves some tokens before the text does, so both places are told."""
+    for index, (was, now) in enumerate(itertools.zip_longest(expected.numbers, actual.numbers)):
+        if repr(was) != repr(now):
+            yield f"component {index}: {was!r} became {now!r}"
+            break
     for number, (ours, theirs) in enumerate(zip(expected.tokens, actual.tokens, strict=False), 1):
         if _identity(ours) != _identity(theirs):
             break
@@ -102,6 +111,18 @@ def _probes(rng: random.Random, max_tokens: int) -> list[Probe]:
         # Long enough to span cache blocks and prefill chunks.
         Probe("sampled, long prompt", story(300), max_tokens, rng.randrange(2**31)),
     ]
+
+
+def _texts(rng: random.Random) -> list[Probe]:
+    return [Probe(f"{words} words", random_text(rng, words), 1, None) for words in (5, 40, 200)]
+
+
+async def _in_batches(send: Ask, trials: list[Trial], rng: random.Random) -> None:
+    """A server that pads a batch to its longest input, or tiles it by its size, shows it here."""
+    for trial, counts in itertools.product(trials, _BATCHES):
+        before, after = (tuple(random_text(rng, rng.randint(1, 120)) for _ in range(count)) for count in counts)
+        answer = await send(replace(trial.probe, before=before, after=after))
+        trial.repeats.append((f"in a batch of {sum(counts) + 1}", answer))
 
 
 async def _on_each_replica(send: Ask, trials: list[Trial], replicas: int) -> dict[int, str]:

@@ -43,7 +43,7 @@ class HttpClient:
         await self._session.close()
 
     async def call(self, path: str, body: dict[str, Any] | None = None, replica: int | None = None) -> dict[str, Any]:
-        """A POST, or a GET where there is no body."""
+        """A POST, or a GET where there is no body. A reply that is a bare list, as TEI's are, comes as `data`."""
         headers = None if replica is None else {"x-replica": str(replica)}
         async with self._open(path, body, headers) as response:
             if headers and response.headers.get("x-replica") != str(replica):
@@ -95,7 +95,9 @@ class HttpClient:
             raise ServerError(f"the call to {self.url}{path} broke off: {error}") from None
 
     def _parse(self, data: bytes) -> dict[str, Any]:
-        if not isinstance(value := _said(data), dict):
+        if isinstance(value := _said(data), list):
+            return {"data": value}
+        if not isinstance(value, dict):
             raise ServerError(f"{self.url} answered with something other than a JSON object; check the URL", 200)
         if value.get("error"):
             raise ServerError(f"{self.url} reported an error: {_reason(value)}", 200)

@@ -1,10 +1,11 @@
-"""Asks one question through whichever API a server has, and reads the answer's tokens and logprobs."""
+"""Asks one question through whichever API a server has, and reads its tokens and logprobs, or its vector."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 from lockstep.launcher.clients.http import HttpClient
+from lockstep.launcher.clients.pooling import POOLING_APIS, Numbers
 from lockstep.launcher.clients.terminal import ServerError
 
 _TEMPERATURE, _TOP_P = 0.8, 0.95
@@ -17,6 +18,8 @@ class Probe:
     max_tokens: int
     seed: int | None  # None: greedy
     replica: int | None = None  # None: whichever the server chooses
+    before: tuple[str, ...] = ()  # the other inputs of its request, where the model does not generate
+    after: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -30,9 +33,13 @@ class Token:
 class Answer:
     text: str
     tokens: tuple[Token, ...]  # empty where the server reports none
+    numbers: Numbers = ()  # an embedding, or scores
 
 
 async def ask(client: HttpClient, api: str, model: str, probe: Probe) -> Answer:
+    if pooling := POOLING_APIS.get(api):
+        batch = await pooling.numbers(client, model, [*probe.before, probe.prompt, *probe.after], probe.replica)
+        return Answer("", (), batch[len(probe.before)])
     path, write, read = _APIS[api]
     reply = await client.call(path, write(probe, model), probe.replica)
     try:

@@ -1,5 +1,6 @@
 """`lockstep bench`: throughput and latency of any OpenAI-compatible server, or of several side by side."""
 
+import asyncio
 import dataclasses
 import math
 import os
@@ -20,24 +21,27 @@ from lockstep.launcher.clients.terminal import (
     exit_on_error,
     printable,
 )
-from lockstep.launcher.tools.workloads import WORKLOADS, Workload
+from lockstep.launcher.tools.workloads import POOLING_WORKLOADS, WORKLOADS, Workload
 
 if TYPE_CHECKING:
     from lockstep.launcher.tools.load import Result
 
 _REQUESTS_A_CLIENT = 3
 _SECONDS_AT_A_RATE = 20
+_NAMED = WORKLOADS | POOLING_WORKLOADS
 
 
 def bench(
     context: typer.Context,
     urls: Annotated[list[str] | None, typer.Argument(help="The servers to compare.", show_default=DEFAULT_URL)] = None,
     workload: Annotated[
-        str | None, typer.Option(help=f"Some of: {', '.join(WORKLOADS)}.", show_default="all, unless lengths are given")
+        str | None,
+        typer.Option(help=f"Some of: {', '.join(_NAMED)}.", show_default="all for the model, unless lengths are given"),
     ] = None,
     input_tokens: Annotated[str | None, typer.Option(help="Prompt length: 200, or a range such as 30-220.")] = None,
     output_tokens: Annotated[str | None, typer.Option(help="Answer length, written likewise.")] = None,
     shared_tokens: Annotated[int | None, typer.Option(min=0, help="Length of a prefix that all prompts share.")] = None,
+    inputs: Annotated[int | None, typer.Option(min=1, help="Texts in each request, to embed or score.")] = None,
     concurrency: Annotated[str | None, typer.Option(help="Clients at once; a list such as 1,4,16 tries each.")] = None,
     rate: Annotated[str | None, typer.Option(help="Requests a second, in place of clients; or a list.")] = None,
     requests: Annotated[int | None, typer.Option(min=1, help="Requests in each measurement.")] = None,
@@ -62,9 +66,14 @@ def bench(
         "input_tokens": _length_range(input_tokens, "--input-tokens"),
         "output_tokens": _length_range(output_tokens, "--output-tokens"),
         "shared_tokens": shared_tokens,
+        "inputs": inputs,
     }
-    shapes = _shapes(workload, {name: value for name, value in lengths.items() if value is not None})
-    workloads = [each for shape in shapes for each in _at_each_load(shape, concurrency, rate, requests)]
+
+    def planned(pooling: bool) -> list[Workload]:
+        shapes = _shapes(workload, {name: value for name, value in lengths.items() if value is not None}, pooling)
+        return [each for shape in shapes for each in _at_each_load(shape, concurrency, rate, requests)]
+
+    workloads = planned(bool(inputs))  # a wrong option is reported before any server is asked
     for path in (json_path, plot):
         if path and not os.access(path if path.exists() else path.parent, os.W_OK):
             raise typer.BadParameter(f"cannot write {path}; check its folder")
@@ -73,6 +82,8 @@ def bench(
     with exit_on_error(1):
         typed = getattr(context.get_parameter_source("api_key"), "name", None) == "COMMANDLINE"
         servers = _with_keys(urls or [DEFAULT_URL], api_key or [], typed)
+        if not workload and asyncio.run(_is_pooling(*servers[0], timeout)):
+            workloads = planned(True)
         groups = _run(servers, workloads, runs, seed, model=model, timeout_s=timeout)
     results = [report.median_run(group) for group in groups]
     console = Console()
@@ -107,6 +118,14 @@ def _with_keys(urls: list[str], keys: list[str], typed: bool) -> list[tuple[str,
     return list(zip(urls, keys, strict=True))
 
 
+async def _is_pooling(url: str, key: str, timeout_s: float) -> bool:
+    from lockstep.launcher.clients.http import HttpClient
+    from lockstep.launcher.clients.pooling import pooling_kind
+
+    async with HttpClient(url, key, timeout_s) as client:
+        return pooling_kind(await client.optional("/info")) is not None
+
+
 def _run(
     servers: list[tuple[str, str]], workloads: list[Workload], runs: int, seed: int, **options: Any
 ) -> list[list["Result"]]:
@@ -133,7 +152,7 @@ def _run(
                     url, workload, api_key=key, seed=f"{seed} {run}", on_reply=lambda: bar.advance(task), **options
                 )
                 console.out(
-                    f"{label}: {result.output_tokens_per_s:.1f} tok/s in {result.seconds:.1f} s", highlight=False
+                    f"{label}: {result.throughput:.1f} {result.unit}/s in {result.seconds:.1f} s", highlight=False
                 )
                 group.append(result)
     return groups
@@ -151,13 +170,24 @@ def _report_trouble(results: list["Result"]) -> None:
         raise typer.Exit(1)
 
 
-def _shapes(names: str | None, lengths: dict[str, Any]) -> list[Workload]:
-    if names is None:
-        return [Workload(**lengths)] if lengths else list(WORKLOADS.values())
-    try:
-        return [dataclasses.replace(WORKLOADS[name.strip()], **lengths) for name in names.split(",")]
-    except KeyError as error:
-        raise typer.BadParameter(f"{error} is not one of {', '.join(WORKLOADS)}", param_hint="--workload") from None
+def _shapes(names: str | None, lengths: dict[str, Any], pooling: bool) -> list[Workload]:
+    if names is not None:
+        try:
+            shapes = [_NAMED[name.strip()] for name in names.split(",")]
+        except KeyError as error:
+            raise typer.BadParameter(f"{error} is not one of {', '.join(_NAMED)}", param_hint="--workload") from None
+    elif lengths:
+        shapes = [Workload(output_tokens=(0, 0), inputs=1, requests=100) if pooling else Workload()]
+    else:
+        shapes = list((POOLING_WORKLOADS if pooling else WORKLOADS).values())
+    kinds = {bool(shape.inputs) for shape in shapes}
+    kinds |= {kind for name, kind in (("inputs", True), ("output_tokens", False)) if name in lengths}
+    if len(kinds) > 1:
+        raise typer.BadParameter(
+            f"a model that embeds or scores takes --inputs and the workloads {', '.join(POOLING_WORKLOADS)}; "
+            "one that generates takes --output-tokens and the others"
+        )
+    return [dataclasses.replace(shape, **lengths) for shape in shapes]
 
 
 def _at_each_load(shape: Workload, concurrency: str | None, rate: str | None, requests: int | None) -> list[Workload]:

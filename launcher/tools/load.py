@@ -4,11 +4,13 @@ import asyncio
 import itertools
 import secrets
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from lockstep.launcher.clients.http import HttpClient
+from lockstep.launcher.clients.pooling import POOLING_APIS, pooling_api
 from lockstep.launcher.clients.terminal import ServerError
 from lockstep.launcher.tools.workloads import Workload
 
@@ -28,11 +30,20 @@ class Result:
     requests_per_s: float
     input_tokens_per_s: float | None
     output_tokens_per_s: float
-    first_token_p50_ms: float | None
+    first_token_p50_ms: float | None  # where the workload has `inputs`, of the whole reply
     first_token_p99_ms: float | None
     per_token_p50_ms: float | None  # over each request's mean time between tokens
     per_token_p99_ms: float | None
     longest_gap_ms: float | None  # between two frames of one stream
+
+    @property
+    def throughput(self) -> float:
+        """In `unit` a second."""
+        return self.requests_per_s * self.workload.inputs or self.output_tokens_per_s
+
+    @property
+    def unit(self) -> str:
+        return "inputs" if self.workload.inputs else "tok"
 
 
 @dataclass(frozen=True)
@@ -43,6 +54,9 @@ class _Reply:
     first_token_s: float
     rest_s: float
     longest_gap_s: float
+
+
+_Timer = Callable[[dict[str, Any], float], Awaitable[_Reply]]  # sends a body, and times it from that moment
 
 
 def measure(
@@ -62,10 +76,11 @@ def measure(
 
     async def run() -> Result:
         async with HttpClient(url, api_key, timeout_s) as client:
-            common = {"model": model or await client.default_model(), "stream_options": {"include_usage": True}}
-            await _time_request(client, _WARM_UP | common, time.perf_counter())
-            bodies = [body | common for body in workload.bodies(secrets.randbits(32) if seed is None else seed)]
-            return await _send_all(client, workload, bodies, on_reply)
+            prepare = _pooling if workload.inputs else _generating
+            name, words = model or await client.default_model(), secrets.randbits(32) if seed is None else seed
+            timer, (warm_up, *bodies) = await prepare(client, workload, name, words)
+            await timer(warm_up, time.perf_counter())
+            return await _send_all(client.url, timer, workload, bodies, on_reply)
 
     return asyncio.run(run())
 
@@ -78,8 +93,30 @@ def percentile(values: Sequence[float], share: float) -> float:
     return below + (above - below) * fraction
 
 
+async def _generating(
+    client: HttpClient, workload: Workload, model: str, seed: int | str
+) -> tuple[_Timer, list[dict[str, Any]]]:
+    """How to time a request, and the bodies, of which the first is the warm-up."""
+    common = {"model": model, "stream_options": {"include_usage": True}}
+    return partial(_time_request, client), [body | common for body in (_WARM_UP, *workload.bodies(seed))]
+
+
+async def _pooling(
+    client: HttpClient, workload: Workload, model: str, seed: int | str
+) -> tuple[_Timer, list[dict[str, Any]]]:
+    name = pooling_api(await client.optional("/info")) or "embeddings"
+    api = POOLING_APIS[name]
+    encoding = {"encoding_format": "base64"} if name == "embeddings" else {}  # as OpenAI's clients ask
+
+    async def timer(body: dict[str, Any], since: float) -> _Reply:
+        usage = (await client.call(api.path, body)).get("usage") or {}
+        return _Reply(usage.get("prompt_tokens"), 0, 0, time.perf_counter() - since, 0, 0)
+
+    return timer, [api.body(texts, model) | encoding for texts in (["Hello"], *workload.batches(seed))]
+
+
 async def _send_all(
-    client: HttpClient, workload: Workload, bodies: list[dict[str, Any]], on_reply: Callable[[], object]
+    url: str, timer: _Timer, workload: Workload, bodies: list[dict[str, Any]], on_reply: Callable[[], object]
 ) -> Result:
     seats = asyncio.Semaphore(len(bodies) if workload.rate else workload.concurrency)
     replies: list[_Reply] = []
@@ -92,13 +129,13 @@ async def _send_all(
             # At a rate, the wait counts from when the request was due, so a late client cannot flatter the server.
             since = start + due_s if workload.rate else time.perf_counter()
             try:
-                replies.append(await _time_request(client, body, since))
+                replies.append(await timer(body, since))
             except ServerError as error:
                 errors.append(str(error))
         on_reply()
 
     await asyncio.gather(*map(send, bodies, workload.arrivals()))
-    return _summarize(client.url, workload, replies, errors, time.perf_counter() - start)
+    return _summarize(url, workload, replies, errors, time.perf_counter() - start)
 
 
 async def _time_request(client: HttpClient, body: dict[str, Any], since: float) -> _Reply:

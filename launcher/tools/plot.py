@@ -8,6 +8,7 @@ from xml.etree.ElementTree import Element, SubElement
 from lockstep.launcher.tools.load import Result
 
 _PANELS = (("first_token_p50_ms", "First token, p50 (ms)"), ("per_token_p50_ms", "Per token, p50 (ms)"))
+_POOLING_PANELS = (("first_token_p50_ms", "Request, p50 (ms)"), ("first_token_p99_ms", "Request, p99 (ms)"))
 _COLORS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000", "#999999")  # colour-blind safe
 _WIDTH, _HEIGHT, _MARGIN, _LINE = 340, 260, 60, 18
 
@@ -18,23 +19,25 @@ def to_svg(results: Sequence[Result]) -> str:
     series: Series = {}
     for result in results:
         series.setdefault(f"{result.url} {result.workload.name}", []).append(result)
-    width = len(_PANELS) * (_WIDTH + 2 * _MARGIN)
+    pooling = any(result.workload.inputs for result in results)
+    panels, unit = (_POOLING_PANELS, "Inputs") if pooling else (_PANELS, "Output tokens")
+    width = len(panels) * (_WIDTH + 2 * _MARGIN)
     legend_top = _HEIGHT + 2 * _MARGIN
     height = legend_top + _LINE * len(series)
     svg = Element("svg", xmlns="http://www.w3.org/2000/svg", viewBox=f"0 0 {width} {height}", width=str(width))
     svg.set("style", "font: 12px sans-serif")
     _add(svg, "rect", width=width, height=height, fill="white")
-    for index, (figure, title) in enumerate(_PANELS):
+    for index, (figure, title) in enumerate(panels):
         panel = _add(svg, "g", transform=f"translate({_MARGIN + index * (_WIDTH + 2 * _MARGIN)} {_MARGIN})")
-        _draw_panel(panel, series, figure, title)
+        _draw_panel(panel, series, figure, title, unit)
     for index, name in enumerate(series):
         _add(svg, "text", f"● {name}", x=_MARGIN, y=legend_top + _LINE * index, fill=_COLORS[index % len(_COLORS)])
     return ElementTree.tostring(svg, encoding="unicode") + "\n"
 
 
-def _draw_panel(panel: Element, series: Series, figure: str, title: str) -> None:
+def _draw_panel(panel: Element, series: Series, figure: str, title: str, unit: str) -> None:
     lines = [
-        [(run.output_tokens_per_s, latency, run.workload.load) for run in runs if (latency := getattr(run, figure))]
+        [(run.throughput, latency, run.workload.load) for run in runs if (latency := getattr(run, figure))]
         for runs in series.values()
     ]
     x_ticks = _ticks(max((x for line in lines for x, _, _ in line), default=0))
@@ -44,7 +47,7 @@ def _draw_panel(panel: Element, series: Series, figure: str, title: str) -> None
         return round(_WIDTH * x / x_ticks[-1], 1), round(_HEIGHT * (1 - y / y_ticks[-1]), 1)
 
     _add(panel, "text", title, y=-20, font_weight="bold")
-    _add(panel, "text", "Output tokens a second", x=_WIDTH / 2, y=_HEIGHT + 36, text_anchor="middle")
+    _add(panel, "text", f"{unit} a second", x=_WIDTH / 2, y=_HEIGHT + 36, text_anchor="middle")
     for tick in x_ticks:
         _add(panel, "text", f"{tick:,g}", x=place(tick, 0)[0], y=_HEIGHT + 18, text_anchor="middle")
     for tick in y_ticks:

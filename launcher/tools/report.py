@@ -13,7 +13,7 @@ from lockstep.launcher.tools.load import Result
 
 def median_run(runs: Sequence[Result]) -> Result:
     """The run of median throughput, so that its figures belong together. Trouble in any run is kept."""
-    middle = sorted(runs, key=lambda run: run.output_tokens_per_s)[(len(runs) - 1) // 2]
+    middle = sorted(runs, key=lambda run: run.throughput)[(len(runs) - 1) // 2]
     return dataclasses.replace(
         middle,
         failed=sum(run.failed for run in runs),
@@ -23,20 +23,19 @@ def median_run(runs: Sequence[Result]) -> Result:
 
 
 def table(results: Sequence[Result]) -> Table:
+    """Of workloads that all generate, or all have `inputs`."""
     several = len({result.url for result in results}) > 1
     grid = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, collapse_padding=True)
     for title in ("Workload", "Server")[: 1 + several]:
         grid.add_column(title, overflow="fold")
-    for title in ("Load", "In\ntok/s", "Out\ntok/s", "First token ms\np50 / p99", "Per token ms\np50 / p99", "Failed"):
+    for title in ("Load", "In\ntok/s", *_figures(results[0]), "Failed"):
         grid.add_column(title, justify="right", no_wrap=True)
     for result in results:
         cells = (
             *(result.workload.name, result.url.partition("://")[2])[: 1 + several],
             result.workload.load,
             _figure(result.input_tokens_per_s),
-            _figure(result.output_tokens_per_s),
-            f"{_figure(result.first_token_p50_ms)} / {_figure(result.first_token_p99_ms)}",
-            f"{_figure(result.per_token_p50_ms)} / {_figure(result.per_token_p99_ms)}",
+            *_figures(result).values(),
             str(result.failed),
         )
         grid.add_row(*map(Text, cells))
@@ -45,6 +44,18 @@ def table(results: Sequence[Result]) -> Table:
 
 def to_json(seed: int, medians: Sequence[Result], runs: Sequence[Result]) -> str:
     return json.dumps({"seed": seed, "results": medians, "runs": runs}, default=dataclasses.asdict, indent=2) + "\n"
+
+
+def _figures(result: Result) -> dict[str, str]:
+    """By their columns' titles."""
+    first = f"{_figure(result.first_token_p50_ms)} / {_figure(result.first_token_p99_ms)}"
+    if result.workload.inputs:
+        return {"Inputs/s": _figure(result.throughput), "Request ms\np50 / p99": first}
+    return {
+        "Out\ntok/s": _figure(result.throughput),
+        "First token ms\np50 / p99": first,
+        "Per token ms\np50 / p99": f"{_figure(result.per_token_p50_ms)} / {_figure(result.per_token_p99_ms)}",
+    }
 
 
 def _figure(value: float | None) -> str:

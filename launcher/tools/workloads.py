@@ -34,6 +34,7 @@ class Workload:
     shared_tokens: int = 0  # a prefix before every request's own input
     sampled: bool = False
     questions: bool = False  # each prompt ends in an ordinary question, and every second one is sampled
+    inputs: int = 0  # texts in each request to a model that embeds or scores them. 0: the requests generate
     requests: int = 3
     concurrency: int = 1
     rate: float | None = None  # requests a second, as a Poisson process
@@ -44,8 +45,7 @@ class Workload:
 
     def bodies(self, seed: int | str) -> list[dict[str, Any]]:
         """The seed chooses the words alone, so every run does the same amount of work."""
-        words, lengths = random.Random(f"{self.name} {self.load} {seed}"), random.Random(self.name)
-        prefix = [random_text(words, self.shared_tokens)] if self.shared_tokens else []
+        words, lengths, prefix = self._sources(seed)
         asked = itertools.cycle(words.sample(QUESTIONS, len(QUESTIONS)) if self.questions else ())
         bodies = []
         for index in range(self.requests):
@@ -57,6 +57,19 @@ class Workload:
             prompt, count = " ".join(filter(None, parts)), lengths.randint(*self.output_tokens)
             bodies.append({"prompt": prompt, "max_tokens": count, "ignore_eos": True, **sampling})
         return bodies
+
+    def batches(self, seed: int | str) -> list[list[str]]:
+        """The texts of each request, where there are `inputs`."""
+        words, lengths, prefix = self._sources(seed)
+        return [
+            [" ".join([*prefix, random_text(words, lengths.randint(*self.input_tokens))]) for _ in range(self.inputs)]
+            for _ in range(self.requests)
+        ]
+
+    def _sources(self, seed: int | str) -> tuple[random.Random, random.Random, list[str]]:
+        """Of the words and of the lengths, and the shared prefix if there is one."""
+        words = random.Random(f"{self.name} {self.load} {seed}")
+        return words, random.Random(self.name), [random_text(words, self.shared_tokens)] if self.shared_tokens else []
 
     def arrivals(self) -> list[float]:
         """Seconds after the start at which each request is due."""
@@ -82,5 +95,14 @@ WORKLOADS = {
             requests=24,
             concurrency=8,
         ),
+    )
+}
+
+POOLING_WORKLOADS = {
+    workload.name: workload
+    for workload in (
+        Workload(name="query", input_tokens=(8, 8), output_tokens=(0, 0), inputs=1, requests=200),
+        Workload(name="queries", input_tokens=(4, 20), output_tokens=(0, 0), inputs=1, requests=400, concurrency=16),
+        Workload(name="documents", input_tokens=(10, 200), output_tokens=(0, 0), inputs=32, requests=16, concurrency=2),
     )
 }

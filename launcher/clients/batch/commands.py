@@ -87,7 +87,7 @@ def verify(
     api_key: ApiKey = None,
     timeout: _Timeout = 120,
 ) -> None:
-    """Replay stored results, and compare every token id, logprob and member of the reply.
+    """Replay stored results, and compare every token id, logprob, vector and member of the reply.
 
     Exits 0 if all are the same, 1 if any differs, and 2 if some could not be checked.
     """
@@ -98,7 +98,7 @@ def verify(
     if sample:
         typer.echo(f"Sampling with --seed {seed}")
     with exit_on_error(2):
-        counts, notes = verify_file(results, Sender(url, api_key, timeout, concurrency), sample, seed)
+        counts, notes, compared = verify_file(results, Sender(url, api_key, timeout, concurrency), sample, seed)
     for note in notes:
         typer.echo(printable(note))
     replayed = counts[SAME] + counts[DIFFERENT]
@@ -109,4 +109,4 @@ def verify(
     if counts[UNCHECKED] or not replayed:
         typer.secho(f"INCOMPLETE: {replayed} results were replayed, and none differs{rest}.", fg="yellow")
         raise typer.Exit(2)
-    typer.secho(f"SAME: every token id and logprob is equal in {replayed} results{rest}.", fg="green")
+    typer.secho(f"SAME: every {compared} is equal in {replayed} results{rest}.", fg="green")

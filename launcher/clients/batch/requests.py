@@ -12,10 +12,11 @@ from typing import Any, cast, get_args
 import orjson
 
 from lockstep.launcher.clients.terminal import CommandError
-from lockstep.proto.results import Url
+from lockstep.proto.results import PoolingUrl, Url
 
 CHAT, COMPLETIONS, GENERATE = "/v1/chat/completions", "/v1/completions", "/generate"
 VERSION_1_URLS = (CHAT, COMPLETIONS)
+POOLING_URLS = get_args(PoolingUrl)  # they generate nothing, so they have no seed, date or tokens
 
 # Bytes that cannot be decoded become a lone surrogate, which no JSON has, and so spoil only their own line.
 SPOIL = "lockstep.spoil"

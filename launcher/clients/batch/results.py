@@ -2,9 +2,10 @@
 
 from typing import Any
 
-from lockstep.launcher.clients.batch.requests import GENERATE, VERSION_1_URLS, BadLine, BatchRequest
+from lockstep.launcher.clients.batch.requests import GENERATE, POOLING_URLS, VERSION_1_URLS, BadLine, BatchRequest
 from lockstep.launcher.clients.terminal import ServerError
 from lockstep.proto.results import (
+    LIST_MEMBER,
     PROOF_MEMBER,
     VERSION,
     Proof,
@@ -32,6 +33,8 @@ def pinned_body(request: BatchRequest, seed: Any, template_date: str | None) -> 
     body["return_proof"] = True
     if template_date and body.get("template_date") is None:
         body["template_date"] = template_date
+    if request.url in POOLING_URLS:
+        return body
     if request.url != GENERATE:
         return body | {"seed": seed}
     parameters = body.get("parameters", {"do_sample": True})  # as in TGI, leaving them out samples
@@ -55,7 +58,7 @@ def success(request: BatchRequest, seed: Any, reply: dict[str, Any]) -> StoredRe
         proof = Proof(
             version=VERSION, line=request.line, request=_stored(request), seed=seed, **reply.pop(PROOF_MEMBER)
         )
-        response = StoredResponse(status_code=200, request_id=reply.get("id"), body=reply)
+        response = StoredResponse(status_code=200, request_id=reply.get("id"), body=reply.get(LIST_MEMBER, reply))
     except (LookupError, TypeError, ValueError):
         raise ServerError(NO_PROOF) from None
     proof.digest = digest(proof.tokens)
@@ -66,6 +69,8 @@ def is_for(result: StoredResult, request: BatchRequest | BadLine) -> bool:
     stored = _stored(request)
     if result.lockstep.version == 1 and stored and stored.url not in VERSION_1_URLS:
         stored = None  # its release could not read that line
+    if result.lockstep.request is None and stored and stored.url in POOLING_URLS:
+        stored = None  # nor could a release that only generated
     return (result.custom_id, result.lockstep.request) == (request.custom_id, stored)
 
 

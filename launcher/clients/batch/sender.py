@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from lockstep.launcher.clients.batch import results
-from lockstep.launcher.clients.batch.requests import BadLine, BatchRequest
+from lockstep.launcher.clients.batch.requests import POOLING_URLS, BadLine, BatchRequest
 from lockstep.launcher.clients.http import HttpClient
 from lockstep.launcher.clients.terminal import ServerError
 from lockstep.proto.results import StoredResponse, StoredResult
@@ -53,7 +53,9 @@ class Sender:
 
     async def answer(self, request: BatchRequest, seed: Any = None, template_date: str | None = None) -> StoredResult:
         """The seed and the date are for a request that has none of its own. Raises as `call` does."""
-        if (own := results.own_seed(request)) is not None:
+        if request.url in POOLING_URLS:
+            seed = None
+        elif (own := results.own_seed(request)) is not None:
             seed = own
         elif seed is None:
             seed = secrets.randbits(_SEED_BITS)

@@ -7,13 +7,14 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import typer
 
 from lockstep.launcher.clients.batch import version1
 from lockstep.launcher.clients.batch.comparing import differences, model_name, sign_of_edit
 from lockstep.launcher.clients.batch.progress import Progress
-from lockstep.launcher.clients.batch.requests import BadLine, BatchRequest, count_lines, numbered_lines
+from lockstep.launcher.clients.batch.requests import POOLING_URLS, BadLine, BatchRequest, count_lines, numbered_lines
 from lockstep.launcher.clients.batch.sender import Outcome, Refused, Sender
 from lockstep.launcher.clients.terminal import printable
 from lockstep.proto.identity import contrast
@@ -29,9 +30,16 @@ class _Replay:
     stored: StoredResult
 
 
-def verify_file(path: Path, sender: Sender, sample: int | None, seed: int) -> tuple[Counter[str], list[str]]:
-    """Prints each result that is not the same. Returns the counts, and how the server differs from the results' own."""
+class Verdict(NamedTuple):
+    counts: Counter[str]
+    notes: list[str]  # how the server differs from the results' own
+    compared: str  # what the replays consist of, which one server's model decides
+
+
+def verify_file(path: Path, sender: Sender, sample: int | None, seed: int) -> Verdict:
+    """Prints each result that is not the same."""
     progress, notes = Progress(None if sample else count_lines(path)), dict[str, None]()
+    compared = "token id and logprob"
 
     def emit(outcome: Outcome) -> None:
         progress.counts[outcome.kind] += 1
@@ -47,11 +55,14 @@ def verify_file(path: Path, sender: Sender, sample: int | None, seed: int) -> tu
                 yield found
 
     async def work(replay: _Replay) -> Outcome:
+        nonlocal compared
         name = _name(replay.request.line, replay.stored)
         try:
             fresh, places = await _compare(sender, replay)
         except Refused as refusal:
             return _outcome(UNCHECKED, f"{name}: not checked: the server did not answer it: {refusal}")
+        if replay.request.url in POOLING_URLS:
+            compared = "vector and score"
         notes.update(dict.fromkeys(_describe_change(replay.stored, fresh)))
         if not places:
             return Outcome(SAME)
@@ -67,7 +78,7 @@ def verify_file(path: Path, sender: Sender, sample: int | None, seed: int) -> tu
         asyncio.run(sender.each(jobs, work, emit, progress.show))
     finally:
         progress.clear()
-    return progress.counts, sorted(notes)
+    return Verdict(progress.counts, sorted(notes), compared)
 
 
 def _read(number: int, text: str) -> _Replay | Outcome:
