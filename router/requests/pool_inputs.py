@@ -130,10 +130,8 @@ class PoolInputs:
             raise InvalidField(f"`inputs`[{index}] cannot be empty: it has no tokens")
         if (highest := max(ids)) >= info.vocab_size:
             raise InvalidField(f"`inputs`[{index}] has the token {highest}, for which the model has no embedding")
-        if info.task.kind == "classify" and not (info.task.encoder or info.task.pooling or info.task.answers):
-            # transformers reads a decoder's score at the last token that is not padding.
-            while len(ids) > 1 and ids[-1] == self._rules.pad_id:
-                ids.pop()
+        while ids[-1] == info.task.pad_id and len(ids) > 1:
+            ids.pop()
         return encoded if info.token_types > 1 else Encoded(ids)
 
 

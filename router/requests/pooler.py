@@ -135,8 +135,6 @@ def _check(request: PoolRequest, info: FleetInfo) -> None:
 
 def _width(request: PoolRequest, info: FleetInfo) -> int:
     """How many leading floats of each vector the reply is made from."""
-    if info.task.kind == "classify":
-        return len(info.task.labels)
     return request.dimensions or min(
         (request.normalize and info.task.dimensions) or info.vector_width, info.vector_width
     )

@@ -87,7 +87,6 @@ class InputRules:
     single: Frame
     pair: Frame
     truncation_side: Side
-    pad_id: int | None
 
 
 def cut(ids: list[int], most: int, side: Side) -> list[int]:

@@ -73,7 +73,6 @@ def load_text(
         single=Frame.of(backend.encode("a")),
         pair=Frame.of(backend.encode("a", "a")),
         truncation_side="left" if config.get("truncation_side", saved_side) == "left" else "right",
-        pad_id=((model.config() if model.has("config") else {}) | dict(config_overrides or {})).get("pad_token_id"),
     )
     identity = Identity(
         tokenizer=short_hash([source, {id: (token.content, token.special) for id, token in tokens.items()}, named]),

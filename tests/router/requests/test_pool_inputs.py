@@ -53,7 +53,7 @@ def wordpiece(tmp_path_factory):
     letters = [*string.ascii_letters, ":"]
     vocabulary = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *letters, *(f"##{each}" for each in letters)]
     (folder / "vocab.txt").write_text("\n".join(vocabulary))
-    (folder / "config.json").write_text(json.dumps({"model_type": "bert", "pad_token_id": 0}))
+    (folder / "config.json").write_text(json.dumps({"model_type": "bert"}))
     (folder / "tokenizer_config.json").write_text(json.dumps({"do_lower_case": False}))
     return SimpleNamespace(folder=folder, text=load_text(folder), theirs=AutoTokenizer.from_pretrained(folder))
 
@@ -143,7 +143,7 @@ def test_bad_input_is_named(wordpiece, inputs, fields, message):
 
 
 def test_a_decoder_is_scored_at_its_last_token_that_is_no_padding(wordpiece):
-    classifier = Task(kind="classify", labels=("a", "b"))
+    classifier = Task(kind="classify", labels=("a", "b"), pad_id=0)
     assert encode(wordpiece.text, [[0, 7, 0, 8, 0, 0], [0, 0]], classifier).ids == [[0, 7, 0, 8], [0]]
 
 
