@@ -80,6 +80,19 @@ class Bidirectional {
     }
   }
 
+  // A head's part of a row is too short for the processor to foresee. So a task asks for its own outputs, and for the
+  // inputs of the next head, which is its thread's next task.
+  INLINE void prefetch_row(Index row, Index head, Index next_kv) const {
+    const Index dim = heads_.dim;
+    const float *query = qkv_[row] + (head + 1) * dim, *key = qkv_[row] + (heads_.query + next_kv) * dim;
+    for (Index d = 0; d < dim; d += 16) {
+      __builtin_prefetch(out_[row] + head * dim + d, 1);
+      __builtin_prefetch(query + d, 0, 2);
+      __builtin_prefetch(key + d, 0, 2);
+      __builtin_prefetch(key + heads_.kv * dim + d, 0, 2);
+    }
+  }
+
   // Queries `first` to `end` of a run, which fill Vecs vectors.
   template <int Vecs>
   void attend(Index run, Index head, Index first, Index end) const {
@@ -100,6 +113,8 @@ class Bidirectional {
       }
     }
 
+    Index fetched = first;
+    const Index next_kv = heads_.kv_head(head + 1);
     const Index last_key = std::min(end + reach_, runs_.length(run));
     for (Index key = std::max<Index>(first - reach_, 0), count; key < last_key; key += count) {
       count = std::min(key / kKeyBlock * kKeyBlock + kKeyBlock, last_key) - key;
@@ -109,6 +124,7 @@ class Bidirectional {
       Vec before[Vecs], decays[Vecs];
       UNROLL for (int v = 0; v < Vecs; v++) before[v] = peaks[v];
       by_tiles(0, count, [&]<int Rows>(Index at) __attribute__((always_inline)) {
+        for (Index i = 0; i < Rows && fetched < end; i++) prefetch_row(start + fetched++, head, next_kv);
         Vec sums[Rows][Vecs] = {};
         accumulate(sums, queries, dim, keys + (key + at) * stride, stride, 1);
         UNROLL for (int row = 0; row < Rows; row++) {

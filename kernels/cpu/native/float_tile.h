@@ -23,7 +23,11 @@ struct FloatTile {
 
   static Index row_bytes(const Weight& weight) { return weight.depth * sizeof(float); }
 
-  static void pack_row(const Weight& weight, Index, const float* x, uint8_t* tile, Index row, Index rows) {
+  static void pack(const Weight& weight, Index, TileRows x, uint8_t* tile) {
+    for (Index row = 0; row < x.count; row++) pack_row(weight, x.starts[row], tile, row, x.count);
+  }
+
+  static void pack_row(const Weight& weight, const float* x, uint8_t* tile, Index row, Index rows) {
     float* to = reinterpret_cast<float*>(tile) + row * kDepthStep;
     for (Index k = 0, depth = weight.depth, inputs = weight.inputs; k < depth; k += kLanes) {
       store(to + k / kDepthStep * rows * kDepthStep + k % kDepthStep, load_up_to(x + k, inputs - k));

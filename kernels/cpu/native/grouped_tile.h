@@ -47,6 +47,10 @@ struct GroupedTile {
 
   static Index row_bytes(const Weight& weight) { return weight.depth / Block * sizeof(Inputs); }
 
+  static void pack(const Weight& weight, Index expert, TileRows x, uint8_t* tile) {
+    for (Index row = 0; row < x.count; row++) pack_row(weight, expert, x.starts[row], tile, row, x.count);
+  }
+
   static void pack_row(const Weight& weight, Index expert, const float* x, uint8_t* tile, Index row, Index rows) {
     Inputs* inputs = reinterpret_cast<Inputs*>(tile) + row;
     for (Index first = 0; first < weight.depth; first += Block, inputs += rows) {

@@ -64,24 +64,33 @@ struct IntegerTile {
     return spans(weight) * span_bytes + (Scheme::kMostOutliers ? sizeof(Outliers) : 0);
   }
 
-  // A tile's rows are packed in order, by one thread.
-  static void pack_row(const Weight& weight, Index expert, const float* x, uint8_t* tile, Index row, Index rows) {
-    Inputs* inputs = reinterpret_cast<Inputs*>(tile) + row;
+  // Each stage of a span takes every row in turn, so that their long chains of dependent steps overlap.
+  static void pack(const Weight& weight, Index expert, TileRows x, uint8_t* tile) {
+    const Index rows = x.count;
+    Inputs* inputs = reinterpret_cast<Inputs*>(tile);
     Outliers* outliers = reinterpret_cast<Outliers*>(tile + spans(weight) * rows * sizeof(Inputs));
-    if (Scheme::kMostOutliers && row == 0) outliers->count = 0;
+    if (Scheme::kMostOutliers) outliers->count = 0;
     const float* equalizers = weight.equalizers_of(expert);
     auto pack_span = [&](Index first, Index size, Index left) __attribute__((always_inline)) {
-      auto equalized = [=](Index i) {
-        __builtin_prefetch(x + first + i + kInputsAhead);
-        return load_up_to(x + first + i, left - i) * load_up_to(equalizers + first + i, left - i);
-      };
-      auto take = [=](Index i, float value) {
-        outliers->entries[outliers->count++] = {uint32_t(row), uint32_t(first + i), value};
-      };
-      auto fit = [=](float* span)
-                     __attribute__((always_inline)) { return scaling_without_outliers<Scheme>(span, size, take); };
-      inputs->scale = quantize_block<Scheme>(size, inputs->codes, equalized, fit);
-      if constexpr (Lanes::kOffset) inputs->start = -Lanes::kOffset * add_codes(inputs->codes, size)[0];
+      alignas(64) float blocks[kRows][Scheme::kSpan];
+      float peaks[kRows];
+      Scaling scalings[kRows];
+      for (Index row = 0; row < rows; row++) {
+        const float* from = x.starts[row] + first;
+        fill_block<Scheme>(blocks[row], size, [=](Index i) {
+          __builtin_prefetch(from + i + x.ahead, 0, 2);
+          return load_up_to(from + i, left - i) * load_up_to(equalizers + first + i, left - i);
+        });
+        peaks[row] = peak_without_outliers<Scheme>(blocks[row], size, [=](Index i, float value) {
+          outliers->entries[outliers->count++] = {uint32_t(row), uint32_t(first + i), value};
+        });
+      }
+      for (Index row = 0; row < rows; row++) scalings[row] = scaling_of<Scheme>(blocks[row], size, peaks[row]);
+      for (Index row = 0; row < rows; row++) {
+        write_codes(blocks[row], size, scalings[row], inputs[row].codes);
+        inputs[row].scale = scalings[row].scale;
+        if constexpr (Lanes::kOffset) inputs[row].start = -Lanes::kOffset * add_codes(inputs[row].codes, size)[0];
+      }
     };
     // Whole spans have a constant size, which unrolls their loops.
     Index first = 0;

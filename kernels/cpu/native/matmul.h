@@ -45,39 +45,49 @@ class Product {
   // Cuts an expert's rows into even blocks that stay in the L2 cache while the panels pass by.
   void add_rows(Index expert, Index first, Index rows) {
     Index limit = std::max<Index>(kBlockBytes / (row_bytes_ * kernels_.rows), 2) * kernels_.rows;
-    for (Index count = ceil_div(rows, limit), i = 0; i < count; i++) {
-      Index begin = rows * i / count, end = rows * (i + 1) / count;
-      blocks_[num_blocks_++] = {int32_t(expert), int32_t(first + begin), int32_t(end - begin),
-                                int32_t(ceil_div(end - begin, kernels_.rows))};
-      most_rows_ = std::max(most_rows_, end - begin);
-    }
+    add_blocks(expert, first, rows, ceil_div(rows, limit));
+  }
+
+  // Many rows of a weight that the outer caches keep go faster in stripes: one task packs a few rows and takes them
+  // through every panel, so that what it packed never leaves its core.
+  bool suits_stripes(Index rows, int threads) const {
+    return weight_.expert_bytes <= kStripedBytes && rows >= kLeastStripes * kStripeRows * threads;
+  }
+
+  Index add_stripes(Index rows, int threads) {
+    add_blocks(0, 0, rows, round_up(ceil_div(rows, kStripeRows), threads));
+    return num_blocks_;
+  }
+
+  void multiply_stripe(Index stripe, int thread) const {
+    const Block& block = blocks_[stripe];
+    uint8_t* packed = packed_ + thread * most_rows_ * row_bytes_;
+    for (Index tile = 0; tile < block.tiles; tile++) pack(block, tile, packed);
+    for (Index panel = 0; panel < weight_.panels; panel++) multiply(block, packed, panel, 1, 0);
   }
 
   Index num_packs() const { return num_blocks_ * ceil_div(most_rows_, kernels_.rows); }
   Index num_tasks() const { return num_blocks_ * tasks_per_block(); }
 
-  // Brings one tile's rows into the form and order in which the tile reads them.
   void pack(Index task) const {
     const Block& block = blocks_[task / ceil_div(most_rows_, kernels_.rows)];
     Index tile = task % ceil_div(most_rows_, kernels_.rows);
-    if (tile >= block.tiles) return;
-    Index first = block.tile_start(tile), rows = block.tile_start(tile + 1) - first;
-    for (Index row = 0; row < rows; row++) {
-      const float* from = x_[out_row(first + row) * x_.per_token / out_.per_token];
-      kernels_.pack_row(weight_, block.expert, from, packed_ + first * row_bytes_, row, rows);
-    }
+    if (tile < block.tiles) pack(block, tile, packed_ + block.first * row_bytes_);
   }
 
   // A task's panels lie far apart, so that the next task's each follow on in memory.
   void multiply(Index task) const {
     Index gap = tasks_per_block(), panel = task % gap;
     const Block& block = blocks_[task / gap];
-    if (streaming() && panel + (kStreams - 1) * gap < weight_.panels) return multiply(block, panel, kStreams, gap);
-    for (; panel < weight_.panels; panel += gap) multiply(block, panel, 1, 0);
+    const uint8_t* packed = packed_ + block.first * row_bytes_;
+    if (streaming() && panel + (kStreams - 1) * gap < weight_.panels)
+      return multiply(block, packed, panel, kStreams, gap);
+    for (; panel < weight_.panels; panel += gap) multiply(block, packed, panel, 1, 0);
   }
 
  private:
   static constexpr Index kPrefetchBytes = 8 << 10;
+  static constexpr Index kStripeRows = 48, kLeastStripes = 4, kStripedBytes = 6 << 20;
   static inline const Index kBlockBytes =
       std::clamp<Index>(sysconf(_SC_LEVEL2_CACHE_SIZE) * 3 / 8, 192 << 10, 480 << 10);
 
@@ -90,7 +100,25 @@ class Product {
   Index tasks_per_block() const { return ceil_div(weight_.panels, streaming() ? kStreams : 1); }
   Index out_row(Index row) const { return order_ ? order_[row] : row; }
 
-  void multiply(const Block& block, Index panel, int panels, Index gap) const {
+  void add_blocks(Index expert, Index first, Index rows, Index count) {
+    for (Index i = 0; i < count; i++) {
+      Index begin = rows * i / count, end = rows * (i + 1) / count;
+      blocks_[num_blocks_++] = {int32_t(expert), int32_t(first + begin), int32_t(end - begin),
+                                int32_t(ceil_div(end - begin, kernels_.rows))};
+      most_rows_ = std::max(most_rows_, end - begin);
+    }
+  }
+
+  // Brings one tile's rows into the form and order in which the tile reads them. `packed` is the block's.
+  void pack(const Block& block, Index tile, uint8_t* packed) const {
+    const Index first = block.tile_start(tile), rows = block.tile_start(tile + 1) - first;
+    const float* starts[kTileRows];
+    for (Index row = 0; row < rows; row++) starts[row] = x_[out_row(first + row) * x_.per_token / out_.per_token];
+    const Index ahead = order_ || block.tiles == 1 ? kInputsAhead : rows * x_.stride;
+    kernels_.pack(weight_, block.expert, {starts, rows, ahead}, packed + (first - block.first) * row_bytes_);
+  }
+
+  void multiply(const Block& block, const uint8_t* packed, Index panel, int panels, Index gap) const {
     alignas(64) float sums[kTileRows * kPanel];
     Index bytes = weight_.panel_bytes(), tiles = block.tiles;
     Tile tile{.x = nullptr,
@@ -108,7 +136,7 @@ class Product {
               .sums = sums};
     for (Index i = 0; i < tiles; i++) {
       Index first = block.tile_start(i), rows = block.tile_start(i + 1) - first;
-      tile.x = packed_ + first * row_bytes_;
+      tile.x = packed + (first - block.first) * row_bytes_;
       // Several tiles share the fetching of the next panel, which keeps memory evenly busy.
       tile.ahead = tile.weights + (tiles == 1 ? kPrefetchBytes / panels : bytes + bytes * i / tiles);
       for (int p = 0; streaming() && p < panels; p++) claim_outputs(panel + p * gap, first, rows);
@@ -126,21 +154,38 @@ class Product {
   }
 
   void finish(const float* sums, Index expert, Index panel, Index first, Index rows) const {
-    const float* scales = weight_.scaled && !weight_.scale_block ? weight_.panel_scales(expert, panel) : nullptr;
     const Activation activation = weight_.activation;
-    const Index outputs[] = {weight_.output_of(panel, 0), weight_.output_of(panel, kLanes)}, end = weight_.outputs;
-    for (Index row = 0; row < rows; row++, sums += kPanel) {
+    const bool whole = weight_.output_of(panel, kPanel - 1) < weight_.outputs;
+    // Constants take the branches out of the loop, which matters where rows are short.
+    if (whole && activation == Activation::None)
+      return finish(Activation::None, true, sums, expert, panel, first, rows);
+    if (whole && activation == Activation::Gelu)
+      return finish(Activation::Gelu, true, sums, expert, panel, first, rows);
+    finish(activation, false, sums, expert, panel, first, rows);
+  }
+
+  INLINE void finish(Activation activation, bool whole, const float* sums, Index expert, Index panel, Index first,
+                     Index rows) const {
+    const float* scales = weight_.scaled && !weight_.scale_block ? weight_.panel_scales(expert, panel) : nullptr;
+    const bool biased = bias_;
+    const Matrix<float> out = out_, addend = addend_;
+    Index outputs[2], left[2];
+    Vec biases[2];
+    UNROLL for (int v = 0; v < 2; v++) {
+      outputs[v] = weight_.output_of(panel, v * kLanes), left[v] = whole ? kLanes : weight_.outputs - outputs[v];
+      biases[v] = biased ? load_up_to(bias_ + weight_.row_of(expert, panel, v * kLanes), left[v]) : Vec{};
+    }
+    for (Index row = first; row < first + rows; row++, sums += kPanel) {
       Vec values[2];
       UNROLL for (int v = 0; v < 2; v++) {
         values[v] = load(sums + v * kLanes);
         if (scales) values[v] *= load(scales + v * kLanes);
-        if (bias_) values[v] += load_up_to(bias_ + weight_.row_of(expert, panel, v * kLanes), end - outputs[v]);
-        if (addend_.data)
-          values[v] += load_up_to(addend_[first + row] + weight_.row_of(0, panel, v * kLanes), end - outputs[v]);
+        if (biased) values[v] += biases[v];
+        if (addend.data) values[v] += load_up_to(addend[row] + weight_.row_of(0, panel, v * kLanes), left[v]);
       }
-      float* out = out_[out_row(first + row)];
-      store_up_to(out + outputs[0], activate(activation, values[0], values[1]), end - outputs[0]);
-      if (!weight_.gated) store_up_to(out + outputs[1], activate(activation, values[1], Vec{}), end - outputs[1]);
+      float* to = out[out_row(row)];
+      store_up_to(to + outputs[0], activate(activation, values[0], values[1]), left[0]);
+      if (!is_gated(activation)) store_up_to(to + outputs[1], activate(activation, values[1], Vec{}), left[1]);
     }
   }
 
@@ -167,6 +212,11 @@ inline Op matmul(Context context, Arguments in) {
   require(x.per_token == 1 && out.per_token == 1, "a dense product takes two-dimensional matrices");
   require(!bias.data || bias.size == weight.rows, "the bias does not fit the weight");
   Product product(context, x, weight, out, rows, nullptr, bias.data, addend);
+  if (product.suits_stripes(rows, context.threads)) {
+    auto multiply = [&](Index stripe, int thread) { product.multiply_stripe(stripe, thread); };
+    co_yield Tasks(product.add_stripes(rows, context.threads), multiply);
+    co_return;
+  }
   product.add_rows(0, 0, rows);
   auto pack = [&](Index task, int) { product.pack(task); };
   auto multiply = [&](Index task, int) { product.multiply(task); };

@@ -92,16 +92,17 @@ INLINE Scaling weight_scaling(const float* block, Index size) {
   return {1 / power, 1, power};
 }
 
-// `values(i)` gives elements i to i + kLanes, of `size`, a multiple of kStep. `fit(block)` gives their scaling, and
-// may change them first. Returns the scale.
-template <class Scheme, class Stored, class Values, class Fit>
-INLINE float quantize_block(Index size, Stored* codes, Values values, Fit fit) {
-  alignas(64) float block[Scheme::kBlock];
+// `values(i)` gives elements i to i + kLanes, of `size`, a multiple of kStep.
+template <class Scheme, class Values>
+INLINE void fill_block(float* block, Index size, Values values) {
   UNROLL for (Index first = 0; first < size; first += Scheme::kStep) {
     UNROLL for (Index i = 0; i < Scheme::kStep; i += kLanes) store(block + first + i, values(first + i));
     Scheme::rotate(block + first);
   }
-  const Scaling scaling = fit(block);
+}
+
+template <class Stored>
+INLINE void write_codes(const float* block, Index size, Scaling scaling, Stored* codes) {
   UNROLL for (Index i = 0; i < size; i += kLanes) {
     // Adding this rounds to a whole number, which is then the float's low bits.
     Words rounded = Words(load(block + i) * scaling.inverse * scaling.largest + 0x1.8p23f);
@@ -109,6 +110,15 @@ INLINE float quantize_block(Index size, Stored* codes, Values values, Fit fit) {
     // By way of int16, or GCC narrows one lane at a time.
     store(codes + i, __builtin_convertvector(__builtin_convertvector(rounded, Shorts), Codes));
   }
+}
+
+// `fit(block)` gives the scaling of the values. Returns the scale.
+template <class Scheme, class Stored, class Values, class Fit>
+INLINE float quantize_block(Index size, Stored* codes, Values values, Fit fit) {
+  alignas(64) float block[Scheme::kBlock];
+  fill_block<Scheme>(block, size, values);
+  const Scaling scaling = fit(block);
+  write_codes(block, size, scaling, codes);
   return scaling.scale;
 }
 
@@ -117,15 +127,15 @@ INLINE float quantize_block(Index size, Stored* codes, Values values) {
   return quantize_block<Scheme>(size, codes, values, [=](float* block) { return finest_scaling<Scheme>(block, size); });
 }
 
-// Zeroes the block's outliers, each after `take(index, value)`, and gives the scaling of what is left.
+// Zeroes the block's outliers, each after `take(index, value)`, and gives the peak of what is left.
 template <class Scheme, class Take>
-INLINE Scaling scaling_without_outliers(float* block, Index size, Take take) {
+INLINE float peak_without_outliers(float* block, Index size, Take take) {
   for (int taken = 0;; taken++) {
     const float peak = peak_of(block, size);
     const bool dominant = taken < Scheme::kMostOutliers && peak > kLeastPeak &&
                           sum_over(size, [&](Index i) { return magnitude(load(block + i)); }) < kDominance * peak;
     if (!dominant) [[likely]]
-      return scaling_of<Scheme>(block, size, peak);
+      return peak;
     Ints first = int32_t(size) + Ints{};
     for (Index i = size - kLanes; i >= 0; i -= kLanes) {
       first = magnitude(load(block + i)) == peak ? indices_from(i) : first;

@@ -9,7 +9,7 @@ constexpr int kTileRows = kRegisters == 32 ? 12 : 6;
 constexpr int kShortTileRows = kRegisters == 32 ? 8 : 6;
 // With few rows, one panel has too few chains to hide a multiplication's latency, and too few reads in flight.
 constexpr int kStreams = 2;
-constexpr int kInputsAhead = 512;  // how far `pack_row` prefetches
+constexpr int kInputsAhead = 512;  // how far to prefetch along a row
 
 // Gives each lane the sum of the codes, or with `Apart`, of those whose index agrees with the lane's in that bit.
 template <int Apart = 0>
@@ -25,8 +25,15 @@ INLINE Ints add_codes(const int8_t* codes, Index size) {
 template <int Rows, int Panels>
 using TileSums = Vec[Panels][Rows][2];
 
+// The inputs of a tile, before they are packed.
+struct TileRows {
+  const float* const* starts;
+  Index count;
+  Index ahead;  // from an input to one that will be packed soon
+};
+
 struct Tile {
-  const uint8_t* x;  // as `pack_row` wrote it
+  const uint8_t* x;  // as `pack` wrote it
   const uint8_t* weights;
   const float* scales;
   Index depth, scale_block, group_size;
@@ -57,7 +64,7 @@ INLINE void prefetch_weights(const uint8_t* line, bool transient) {
 
 struct TileKernels {
   Index (*row_bytes)(const Weight&);
-  void (*pack_row)(const Weight&, Index expert, const float* x, uint8_t* tile, Index row, Index rows);
+  void (*pack)(const Weight&, Index expert, TileRows x, uint8_t* tile);
   int rows;  // of the tallest tile
   // Each at its row count less one.
   std::array<void (*)(const Tile&), kTileRows> one_panel;
@@ -68,7 +75,7 @@ template <class Kind>
 constexpr TileKernels kTileKernels =
     []<int... Row, int... Few>(std::integer_sequence<int, Row...>, std::integer_sequence<int, Few...>) {
       return TileKernels{Kind::row_bytes,
-                         Kind::pack_row,
+                         Kind::pack,
                          Kind::kRows,
                          {Kind::template multiply<Row + 1, 1>...},
                          {Kind::template multiply<Few + 1, kStreams>...}};

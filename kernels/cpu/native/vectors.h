@@ -70,8 +70,13 @@ constexpr int kSumLanes = 16;
 template <class Term>
 INLINE float sum_over(Index count, Term term) {
   Vec sums[kSumLanes / kLanes] = {};
-  for (Index i = 0; i < count; i += kSumLanes) {
+  auto add = [&](Index i) __attribute__((always_inline)) {
     UNROLL for (int part = 0; part < kSumLanes / kLanes; part++) sums[part] += term(i + part * kLanes);
+  };
+  if (__builtin_constant_p(count)) {
+    UNROLL for (Index i = 0; i < count; i += kSumLanes) add(i);
+  } else {
+    for (Index i = 0; i < count; i += kSumLanes) add(i);
   }
   UNROLL for (int half = kSumLanes / kLanes / 2; half > 0; half /= 2) {
     UNROLL for (int part = 0; part < half; part++) sums[part] += sums[part + half];

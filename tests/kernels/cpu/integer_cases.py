@@ -153,6 +153,7 @@ def cases_of(codes):
         standalone(defined, codes, torch.bfloat16, (*range(1, 14), 131), 67, 2112),
         standalone(defined, codes, torch.float16, (1, 19), 131, 333),
         standalone(defined, codes, torch.float32, (3,), 1, 1),
+        standalone(defined, codes, torch.float32, (191, 601), 70, 150),  # the second goes in stripes
         *(standalone(activated, codes, activation) for activation in (Activation.SWIGLU, Activation.RELU)),
         *(standalone(by_expert, codes, rows) for rows in (1, 45)),
         *(standalone(extremes, codes, inputs) for inputs in (2, 256, 257, 700)),
