@@ -272,12 +272,6 @@ class Pooling(enum.IntEnum):
     WEIGHTED_MEAN = 5  # a row weighs its place in the run, counting from 1
 
 
-class Normalization(enum.IntEnum):
-    UNIT_LENGTH = 0  # x / max(|x|, LEAST_LENGTH)
-    SOFTMAX = 1
-    SIGMOID = 2
-
-
 @dataclass(frozen=True)
 class LogitRows:
     """What to do with each row of the logits buffer."""

@@ -38,7 +38,6 @@ from lockstep.kernels.layouts import (
     LogitRows,
     Matrix,
     Norm,
-    Normalization,
     Pooling,
     Runs,
     Scoring,
@@ -152,8 +151,8 @@ class Ops:
         """x *= scale. Then, with a cap, x = cap * tanh(x / cap), or x is clamped to it if it is `hard`."""
 
     @op
-    def normalize(self, x: Annotated[Tensor, "f32[T, N] strided"], kind: Normalization, live: Count) -> None:
-        """In place, each row on its own."""
+    def normalize(self, x: Annotated[Tensor, "f32[T, N] strided"], live: Count) -> None:
+        """Divide each row by its Euclidean length, or by LEAST_LENGTH if that is more."""
 
     @op
     def matmul(

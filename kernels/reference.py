@@ -30,7 +30,6 @@ from lockstep.kernels.layouts import (
     LogitRows,
     Matrix,
     Norm,
-    Normalization,
     NormKind,
     Pooling,
     Runs,
@@ -112,13 +111,9 @@ class ReferenceOps(Ops):
         scaled = x[:n].double() * scale
         x[:n] = scaled.clamp(-cap, cap) if cap and hard else _soft_cap(scaled, cap)
 
-    def normalize(self, x: Tensor, kind: Normalization, live: Tensor) -> None:
+    def normalize(self, x: Tensor, live: Tensor) -> None:
         n = int(live)
-        rows = x[:n].double()
-        if kind == Normalization.UNIT_LENGTH:
-            x[:n] = rows / rows.norm(dim=1, keepdim=True).clamp(min=LEAST_LENGTH)
-        else:
-            x[:n] = rows.softmax(1) if kind == Normalization.SOFTMAX else rows.sigmoid()
+        x[:n] = torch.nn.functional.normalize(x[:n].double(), eps=LEAST_LENGTH)
 
     def matmul(
         self,

@@ -1,4 +1,4 @@
-"""Rope and attention without a cache, pooling, and what finishes a head's rows.
+"""Rope and attention without a cache, pooling, and scaling to unit length.
 
 Tiles of queries and of keys count from their run's start, so a run's bits do not follow its place in the step.
 """
@@ -122,20 +122,14 @@ def pool(x, starts, count, skips, out, x_stride, out_stride, width, KIND: tl.con
 
 # A row's alignment would otherwise choose the order of the sums.
 @triton.jit(do_not_specialize=["x", "x_stride"])
-def normalize(x, live, x_stride, width, KIND: tl.constexpr, BLOCK: tl.constexpr):
+def normalize(x, live, x_stride, width, BLOCK: tl.constexpr):
     wait_for_inputs()
     row = tl.program_id(0).to(tl.int64)
     if row < tl.load(live):
         columns = tl.arange(0, BLOCK)
         places, mask = x + row * x_stride + columns, columns < width
-        values = tl.load(places, mask=mask, other=-float("inf") if KIND == "SOFTMAX" else 0.0)
-        if KIND == "SOFTMAX":
-            values = tl.exp(values - tl.max(values, 0))
-            values /= tl.sum(values, 0)
-        elif KIND == "SIGMOID":
-            values = 1 / (1 + tl.exp(-values))
-        else:
-            length = tl.sqrt(tl.sum(values * values, 0))
-            values /= tl.where(length < LEAST_LENGTH, LEAST_LENGTH, length)
+        values = tl.load(places, mask=mask, other=0.0)
+        length = tl.sqrt(tl.sum(values * values, 0))
+        values /= tl.where(length < LEAST_LENGTH, LEAST_LENGTH, length)
         tl.debug_barrier()  # the threads that store an element need not be those that loaded it
         tl.store(places, values, mask=mask)

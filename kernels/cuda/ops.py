@@ -6,7 +6,6 @@ integer that follows the batch is therefore exempted in its kernel's `do_not_spe
 
 import math
 from collections.abc import Callable
-from enum import Enum
 from typing import Any
 
 import torch
@@ -41,7 +40,6 @@ from lockstep.kernels.layouts import (
     LogitRows,
     Matrix,
     Norm,
-    Normalization,
     Pooling,
     Runs,
     Scoring,
@@ -131,7 +129,7 @@ class CudaOps(Ops):
         self.launch(
             rowwise.add_norm, (len(x),),
             x, residual, norm.weight, norm.bias, out, live, x.stride(0), residual.stride(0), out.stride(0), x.shape[1],
-            float(norm.eps), int(first), POST=post, **_row_options(norm.kind, x.shape[1]),
+            float(norm.eps), int(first), POST=post, KIND=norm.kind.name, **_row_options(x.shape[1]),
         )  # fmt: skip
 
     def norm(self, x: Tensor, norm: Norm, out: Tensor, live: Tensor, group: int | None = None) -> None:
@@ -139,7 +137,7 @@ class CudaOps(Ops):
         self.launch(
             rowwise.norm, (len(x), x.shape[1] // width),
             x, norm.weight, norm.bias, out, live, x.stride(0), out.stride(0), width, float(norm.eps),
-            **_row_options(norm.kind, width),
+            KIND=norm.kind.name, **_row_options(width),
         )  # fmt: skip
 
     def add(self, x: Tensor, y: Tensor, live: Tensor, scale: float = 1.0) -> None:
@@ -151,8 +149,8 @@ class CudaOps(Ops):
     def rescale(self, x: Tensor, scale: float, live: Tensor, cap: float | None = None, hard: bool = False) -> None:
         self._update("SCALE" if cap is None else "CLAMP" if hard else "SOFT_CAP", x, None, live, scale, cap or 0.0)
 
-    def normalize(self, x: Tensor, kind: Normalization, live: Tensor) -> None:
-        self.launch(encoders.normalize, (len(x),), x, live, x.stride(0), x.shape[1], **_row_options(kind, x.shape[1]))
+    def normalize(self, x: Tensor, live: Tensor) -> None:
+        self.launch(encoders.normalize, (len(x),), x, live, x.stride(0), x.shape[1], **_row_options(x.shape[1]))
 
     def matmul(
         self,
@@ -410,9 +408,9 @@ class CudaOps(Ops):
         self.launch(kernel, (len(out), ceil_div(out.shape[1], COLUMN_BLOCK)), *arguments, BLOCK=COLUMN_BLOCK)
 
 
-def _row_options(kind: Enum, width: int) -> dict[str, Any]:
+def _row_options(width: int) -> dict[str, Any]:
     block = power_of_two(width)
-    return {"KIND": kind.name, "BLOCK": block, "num_warps": min(max(block // 512, 1), 16)}
+    return {"BLOCK": block, "num_warps": min(max(block // 512, 1), 16)}
 
 
 def _name(dtype: torch.dtype) -> str:

@@ -7,7 +7,7 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
-from lockstep.kernels.layouts import Heads, Normalization, Pooling, Runs
+from lockstep.kernels.layouts import Heads, Pooling, Runs
 from lockstep.kernels.testing.attention import rotary_table
 from lockstep.kernels.testing.rig import Mismatch, Results, Rig, require_same_bits
 from lockstep.kernels.testing.rows import PADDING, ROWS, together_and_alone
@@ -90,17 +90,12 @@ def pooled(rig: Rig, width: int) -> Results:
 
 def normalized(rig: Rig, width: int) -> Results:
     x = rig.normal(ROWS, width) * 3
-    x[0], x[1], x[2] = 0, x[1] + 200, x[2] - 200  # no length, and an exp that would overflow or vanish
+    x[0] = 0
 
     def run(rows: slice, count: int) -> Results:
-        results = {}
-        for kind in Normalization:
-            matrix = rig.matrix(x[rows], PADDING, torch.float32)
-            rig.ops.normalize(matrix, kind, rig.live(count + 1))
-            if not matrix[count].isnan().all():
-                raise Mismatch(f"{kind.name} hid a NaN")
-            results[kind.name] = matrix[:count]
-        return results
+        matrix = rig.matrix(x[rows], PADDING, torch.float32)
+        rig.ops.normalize(matrix, rig.live(count))
+        return {"normalized": matrix[:count]}
 
     return together_and_alone(run)
 

@@ -43,9 +43,10 @@ def elementwise(rig: Rig, width: int) -> Results:
     def run(rows: slice, count: int) -> Results:
         ops, live = rig.ops, rig.live(count)
         results = {name: rig.matrix(x[rows], PADDING) for name in ("added", "gated", "by row", "scaled", "clamped")}
-        results |= {name: rig.matrix(x[rows], PADDING, torch.float32) for name in ("multiplied", "capped")}
+        results |= {name: rig.matrix(x[rows], PADDING, torch.float32) for name in ("multiplied", "capped", "summed")}
         others = rig.matrix(y[rows], PADDING)
         ops.add(results["added"], others, live, 0.3)
+        ops.add(results["summed"], rig.matrix(y[rows], PADDING, torch.float32), live, -1.0)
         ops.multiply(results["multiplied"], others, live)
         ops.multiply(results["gated"], others, live, sigmoid=True)
         ops.multiply(results["by row"], rig.matrix(column[rows], PADDING, torch.float32), live, sigmoid=True)

@@ -18,7 +18,7 @@ from triton.backends.compiler import GPUTarget
 from lockstep.kernels.cuda import matmul
 from lockstep.kernels.cuda.compile_cache import MovableCache
 from lockstep.kernels.cuda.ops import CudaOps
-from lockstep.kernels.layouts import Heads, Matrix, Norm, Normalization, Pooling, Runs
+from lockstep.kernels.layouts import Heads, Matrix, Norm, Pooling, Runs
 from lockstep.proto.settings import AdapterSettings, BatchLimits, MemorySettings, ModelSettings, ShardSettings
 from lockstep.shard.execution.graphs import step_sizes
 from lockstep.shard.execution.synthetic import build_step, spread_chunks
@@ -94,8 +94,7 @@ def compile_encoder_ops(architecture, cache):
         vectors = ops.empty((inputs, 12 * dim), torch.float32)
         for pooling in Pooling:
             ops.pool(out, runs, pooling, vectors, runs.starts[:-1])
-        for kind in Normalization:
-            ops.normalize(vectors, kind, live)
+        ops.normalize(vectors, live)
         warm = warm or set(compiled)
     return [describe(*found, key in cached, key not in warm) for key, found in compiled.items()]
 

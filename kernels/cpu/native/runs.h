@@ -1,6 +1,5 @@
-// An encoder's inputs, as `layouts.Runs` describes them, and the ops that pool them and finish a head's rows.
+// An encoder's inputs, as `layouts.Runs` describes them, and the ops that turn each into one vector.
 #pragma once
-#include "activations.h"
 #include "op.h"
 
 struct Runs {
@@ -53,31 +52,14 @@ inline Op pool(Context, Arguments in) {
   co_yield Tasks(runs.count, body);
 }
 
-enum class Normalization { UnitLength, Softmax, Sigmoid };
-
 inline Op normalize(Context, Arguments in) {
   constexpr float kLeastLength = 1e-12f;
   Matrix x = in.matrix();
-  Normalization kind = Normalization(in.integer());
   Index rows = in.live({x.tokens}), size = x.columns;
-  require(kind >= Normalization::UnitLength && kind <= Normalization::Sigmoid, "there is no such normalization");
   auto body = [&](Index row, int) {
     auto at = [&](Index i) { return load_up_to(x[row] + i, size - i); };
-    auto at_or_least = [&](Index i) { return indices_from(i) < int32_t(size) ? at(i) : splat(-kInfinity); };
-    auto write = [&](auto value) {
-      for (Index i = 0; i < size; i += kLanes) store_up_to(x[row] + i, value(i), size - i);
-    };
-    if (kind == Normalization::Sigmoid) {
-      write([&](Index i) { return at(i) == at(i) ? sigmoid(at(i)) : at(i); });
-    } else if (kind == Normalization::Softmax) {
-      const float peak = max_over(size, at_or_least);
-      auto weight = [&](Index i) { return softmax_weight(at_or_least(i) - peak); };
-      const float mass = sum_over(size, weight);
-      write([&](Index i) { return weight(i) / mass; });
-    } else {
-      const float length = __builtin_sqrtf(sum_over(size, [&](Index i) { return at(i) * at(i); }));
-      write([&](Index i) { return at(i) / std::max(length, kLeastLength); });
-    }
+    const float length = __builtin_sqrtf(sum_over(size, [&](Index i) { return at(i) * at(i); }));
+    for (Index i = 0; i < size; i += kLanes) store_up_to(x[row] + i, at(i) / std::max(length, kLeastLength), size - i);
   };
   co_yield each_row(rows, size, body);
 }

@@ -6,7 +6,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from lockstep.kernels.layouts import Activation, Norm, Normalization, Pooling
+from lockstep.kernels.layouts import Activation, Norm, Pooling
 from lockstep.kernels.testing import encoders
 from lockstep.kernels.testing.catalogue import accuracy
 from lockstep.shard.model.arena import Buffer
@@ -153,7 +153,7 @@ class UnitLength:
         b.needs.cases.append(accuracy(encoders.normalized, given.row[-1]))
 
     def __call__(self, x: Tensor, step: Step) -> Tensor:
-        step.ops.normalize(x, Normalization.UNIT_LENGTH, step.live)
+        step.ops.normalize(x, step.live)
         return x
 
 
