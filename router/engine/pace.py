@@ -7,7 +7,7 @@ from lockstep.router.scheduling.sequence import Step
 # weights and so slows the prompt.
 _PAUSE_S = {"cpu": 0.5, "cuda": 0.05}
 # An encoder's steps are all about this long, since a query may arrive during any. But each reads all the weights.
-_ENCODER_STEP_S, _ENCODER_STEP_TOKENS = 0.05, 512
+_ENCODER_STEP_S, _ENCODER_STEP_TOKENS = 0.025, 512
 # What the terms of `_work` cost against the first, until steps have shown better: for a small model on a CPU, and for
 # 8B parameters on an H100.
 _FIRST_GUESS = {"cpu": (1, 1 / 4, 1 / 2048, 1 / 256), "cuda": (1, 1 / 16, 1 / 16384, 1 / 512)}

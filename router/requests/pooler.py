@@ -29,7 +29,9 @@ from lockstep.router.scheduling.sequence import Pooling
 from lockstep.router.text.inputs import Encoded
 from lockstep.router.text.loading import ModelText
 
-_SLICE_CHARS = 16 << 10  # are tokenized in one call, for which another request's text may have to wait
+# A slice is tokenized in one call, for which another request's text may have to wait.
+_LEAST_SLICE_CHARS, _MOST_SLICE_CHARS = 2 << 10, 16 << 10
+_INPUT_CHARS = 16  # even an empty input takes as long as that many
 _INPUT_BYTES = 256  # beside its ids and its vector
 
 
@@ -98,7 +100,7 @@ class Pooler:
 
     async def _encode(self, ticket: Ticket, inputs: PoolInputs, count: int) -> list[Encoded]:
         """Slices go to the workers side by side and are taken in order, so the first bad input is the one named."""
-        slices = list(_slices(inputs, count))
+        slices = list(_slices(list(map(inputs.chars, range(count))), self._settings.validation_workers))
         if len(slices) == 1:  # a task would cost a short query a round of the event loop
             return _held(ticket, await inputs.encode(*slices[0]))
         encoded: list[Encoded] = []
@@ -140,12 +142,13 @@ def _width(request: PoolRequest, info: FleetInfo) -> int:
     )
 
 
-def _slices(inputs: PoolInputs, count: int) -> Iterator[tuple[range, int]]:
-    """With the characters of each."""
+def _slices(sizes: list[int], workers: int) -> Iterator[tuple[range, int]]:
+    """Runs of inputs, with the characters of each run."""
+    enough = min(max(sum(sizes) // workers, _LEAST_SLICE_CHARS), _MOST_SLICE_CHARS)
     start = chars = 0
-    for index in range(count):
-        chars += inputs.chars(index) + 1
-        if chars >= _SLICE_CHARS or index + 1 == count:
+    for index, size in enumerate(sizes):
+        chars += size + _INPUT_CHARS
+        if chars >= enough or index + 1 == len(sizes):
             yield range(start, index + 1), chars
             start, chars = index + 1, 0
 

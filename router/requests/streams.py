@@ -88,8 +88,10 @@ class Streams:
         self._admission.free(ticket, ticket.slots)
         ticket.hold.release()
         if ticket.gathering:
+            # After the reply has been written, since this takes a tenth of a short query's time.
             summary = ticket.gathering.summary(ticket.arrived_at)
-            self._reporter.ended(ticket.origin, ticket.id, ticket.error, [summary], summary.input_counts())
+            report = ticket.origin, ticket.id, ticket.error, [summary], summary.input_counts()
+            asyncio.get_running_loop().call_soon(self._reporter.ended, *report)
         elif ticket.checked:
             summaries = [ticket.summary(each) for each in ticket.generations]
             fields = {**token_counts(ticket.generations), "seed": ticket.seed} if summaries else {}

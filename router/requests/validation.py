@@ -20,6 +20,8 @@ def check_request(request: Request, settings: RouterSettings, limits: FleetInfo)
     """All that can be told without tokenizing."""
     if (request.kind == "pool") == (limits.task.kind == "generate"):
         raise InvalidRequest(f"the model cannot serve this request: it is one that can only {limits.task.kind}")
+    if request.kind == "pool":  # it samples nothing
+        return
     _check_sampling(request.sampling, min(settings.max_top_n_tokens, MAX_TOP_N))
     _check_logit_bias(request.sampling.logit_bias, limits.vocab_size)
     _check_stops(request.stop, settings.max_stop_sequences)
