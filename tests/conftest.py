@@ -7,6 +7,7 @@ import pytest
 
 # Otherwise the hub's client contacts the hub to build its User-Agent, even for a server on loopback.
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+os.environ["LANGSMITH_TRACING"] = "false"
 
 # Under nohup, servers would inherit an ignored SIGHUP. A handler is not inherited.
 if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:
@@ -47,3 +48,47 @@ def real(real_model):
 
     with Server(real_model, "--grpc-port", "0") as server:
         yield server
+
+
+def _serve(model):
+    from tests.support.server import Server
+
+    with Server(model, "--grpc-port", "0") as server:
+        yield server
+    assert "Traceback" not in server.log()
+
+
+@pytest.fixture(scope="session")
+def embedder():
+    from tests.support.sentence_models import MINILM, download
+
+    yield from _serve(download(MINILM))
+
+
+@pytest.fixture(scope="session")
+def reranker():
+    from tests.support.sentence_models import RERANKER, download
+
+    yield from _serve(download(RERANKER))
+
+
+@pytest.fixture(scope="session")
+def classifier_model(tmp_path_factory):
+    """A random one-layer BERT with three labels, and MiniLM's tokenizer."""
+    import torch
+    from transformers import AutoTokenizer, BertConfig, BertForSequenceClassification
+
+    from tests.support.sentence_models import MINILM, download
+
+    torch.manual_seed(0)
+    folder, sizes = tmp_path_factory.mktemp("classifier"), {"hidden_size": 64, "intermediate_size": 128}
+    labels = dict(enumerate(("sad", "calm", "glad")))
+    config = BertConfig(**sizes, num_hidden_layers=1, num_attention_heads=2, initializer_range=0.2, id2label=labels)
+    BertForSequenceClassification(config).save_pretrained(folder)
+    AutoTokenizer.from_pretrained(download(MINILM)).save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def classifier(classifier_model):
+    yield from _serve(classifier_model)

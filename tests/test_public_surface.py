@@ -20,9 +20,18 @@ from tests.support.server import LAUNCHER
 STORED = Path(__file__).with_name("public_surface.txt")
 USAGE = Path(__file__).parent.parent / "docs/usage.md"
 IMPORTS = {
-    "lockstep.proto.client": ["AsyncClient", "Chat", "Client", "Message", "Parameters", "Prompt"],
+    "lockstep.proto.client": [
+        "AsyncClient",
+        "Chat",
+        "Client",
+        "Input",
+        "InputOptions",
+        "Message",
+        "Parameters",
+        "Prompt",
+    ],
     "lockstep.launcher.tools.load": ["measure"],
-    "lockstep.launcher.tools.workloads": ["WORKLOADS"],
+    "lockstep.launcher.tools.workloads": ["POOLING_WORKLOADS", "WORKLOADS"],
 }
 
 
@@ -52,7 +61,12 @@ def variables(_):
 
 
 def routes(request):
-    server = request.getfixturevalue("tiny")
+    yield from route_facts(request.getfixturevalue("tiny"))
+    for name in ("embedder", "reranker", "classifier"):
+        yield from (f"{name} {fact}" for fact in route_facts(request.getfixturevalue(name)) if fact.startswith("POST"))
+
+
+def route_facts(server):
     document = server.get("/api-doc/openapi.json").json()
     for path in ("/api-doc/openapi.json", "/docs", "/docs/"):
         if server.get(path).ok:

@@ -65,7 +65,8 @@ def _relabelled(fresh: StoredResult, stored: StoredResult) -> Entry:
             del proof[name]
         if was.fingerprint == now.fingerprint:
             del labels["model"]  # no checksum vouches for the name, and no upgrade explains another
-    body.update({name: label for name, label in labels.items() if name in body})
+    if isinstance(body, dict):  # TEI's replies are bare lists
+        body.update({name: label for name, label in labels.items() if name in body})
     return entry
 
 

@@ -14,6 +14,7 @@ from lockstep.router.http.bodies import optional
 from lockstep.router.http.routes import Exchange, Route
 from lockstep.router.requests.pooler import Pooler
 
+_TIKTOKEN_IDS = 100_277  # in cl100k_base, which LangChain uses for embeddings
 _FOREIGN_IDS = (
     "`input`[{index}] is token ids that may be of another vocabulary: {sign}. LangChain's OpenAIEmbeddings sends "
     "tiktoken's ids, which would give wrong vectors; pass it `check_embedding_ctx_length=False` so that it sends text. "
@@ -81,13 +82,15 @@ def _inputs(exchange: Exchange, body: EmbeddingRequest) -> Sequence[str | list[i
 def _check_vocabulary(exchange: Exchange, inputs: Sequence[str | list[int]]) -> None:
     """Ids do not say whose they are. But LangChain's always come in a list, and never have special tokens."""
     opening, closing = exchange.tokenizer.opening, exchange.tokenizer.closing
+    # One special token with a low id proves nothing: tiktoken's 2 is the `#` of a heading.
+    is_telling = bool(opening and closing) or max(opening + closing, default=0) >= _TIKTOKEN_IDS
     for index, ids in enumerate(inputs):
         if isinstance(ids, str):
             continue
         if ids[: len(opening)] != opening or ids[len(ids) - len(closing) :] != closing:
             raise InvalidRequest(_FOREIGN_IDS.format(index=index, sign="they lack this model's special tokens"))
-        if not opening + closing and is_from_openai_sdk(exchange.request.headers):
-            raise InvalidRequest(_FOREIGN_IDS.format(index=index, sign="this model has no special tokens to tell by"))
+        if not is_telling and is_from_openai_sdk(exchange.request.headers):
+            raise InvalidRequest(_FOREIGN_IDS.format(index=index, sign="this model's special tokens cannot tell"))
 
 
 ROUTES = tuple(

@@ -7,16 +7,17 @@ from pathlib import Path
 
 import pytest
 
-from lockstep.router.api.table import ROUTES
+from lockstep.router.api.table import ROUTES, ROUTES_BY_KIND
 
 CHECKS = "not_a_server_error,status_code_conformance,content_type_conformance,response_schema_conformance,ignored_auth"
 
 
 def fuzz(server, folder, *options):
+    key = getattr(server, "key", "none")
     command = [
         *(Path(sys.executable).with_name("schemathesis"), "run", f"{server.url}/api-doc/openapi.json", *options),
-        *("--header", f"Authorization: Bearer {server.key}", "--checks", CHECKS, "--mode", "all"),
-        *("--header", f"x-api-key: {server.key}"),
+        *("--header", f"Authorization: Bearer {key}", "--checks", CHECKS, "--mode", "all"),
+        *("--header", f"x-api-key: {key}"),
         *("--generation-deterministic", "--suppress-health-check", "all", "--request-timeout", "120", "--no-color"),
     ]
     done = subprocess.run(command, cwd=folder, capture_output=True, text=True)
@@ -49,7 +50,7 @@ def test_every_route_is_described_with_its_success_and_errors(tiny):
 
 
 def test_every_field_of_every_request_is_described():
-    for route in ROUTES:
+    for route in sum(ROUTES_BY_KIND.values(), ()):
         schema = route.body.model_json_schema() if route.body else {}
         for model in (schema, *schema.get("$defs", {}).values()):
             for name, field in model.get("properties", {}).items():

@@ -2,6 +2,7 @@
 
 import itertools
 
+import numpy as np
 import orjson
 from hypothesis import given
 from hypothesis import strategies as st
@@ -31,3 +32,10 @@ def test_the_bytes_are_the_same(value):
 def test_an_endless_array_is_read_only_as_far_as_it_is_sent():
     body = pieces(json_parts({"choices": ({"tokens": itertools.count()} for _ in itertools.count())}))
     assert all(PIECE_BYTES <= len(piece) < 2 * PIECE_BYTES for piece in itertools.islice(body, 20))
+
+
+def test_float32_comes_back_with_its_bits():
+    floats = np.random.default_rng(0).integers(0, 2**32, (300, 384), np.uint32).view(np.float32)
+    floats[~np.isfinite(floats)] = -0.0
+    for payload in (iter(floats), map(iter, floats)):  # as rows, and one at a time
+        assert np.array(orjson.loads(b"".join(json_parts(payload))), np.float32).tobytes() == floats.tobytes()
