@@ -169,7 +169,9 @@ async def _find_model(flags: Flags, layout: Layout, gpus: Gpus, instance: Instan
         found = replace(found, path=str(instance.link_model(files)))
     log.info("Successfully downloaded weights for %s: they are in %s", flags.model_id, found.path)
     model = settings.model_settings(flags, found)
-    checks.check_task(flags, read_task(model))
+    checks.check_task(flags, task := read_task(model))
+    if task.pooling and not open_source(model.path).modules():
+        log.warning("%s has no modules.json to say how it pools, so it gets %s pooling", flags.model_id, *task.pooling)
     return model
 
 

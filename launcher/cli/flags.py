@@ -142,7 +142,9 @@ class Flags:
         GPU_SIZE, None, f"For lockstep plan: one GPU's memory, such as 80GiB, or its name: {GPU_NAMES}."
     )
 
-    max_input_tokens: int | None = _batching(COUNT, None, "The longest prompt. Unset: --max-total-tokens less one.")
+    max_input_tokens: int | None = _batching(
+        COUNT, None, "The longest prompt. Unset: --max-total-tokens less one, or an embedder's own limit."
+    )
     max_input_length: int | None = _batching(COUNT, None, "The old name of --max-input-tokens.")
     max_total_tokens: int | None = _batching(
         COUNT, None, "The longest prompt plus output. Unset: what the model and the memory allow."

@@ -36,7 +36,6 @@ QWEN3_RERANKER_TEMPLATE = (
     "<Instruct>: {{ said.system }}\n<Query>: {{ messages[-2].content }}\n<Document>: {{ messages[-1].content }}"
     "<|im_end|>\n<|im_start|>assistant\n<think>\n\n</think>{{ '\\n\\n' }}"
 )
-_NOT_A_HEAD = re.compile(r".*(Model|ForMaskedLM|ForPreTraining)")
 _SCORE_ACTIVATIONS: dict[str, ScoreActivation] = {"Identity": "identity", "Sigmoid": "sigmoid", "Softmax": "softmax"}
 
 
@@ -110,12 +109,17 @@ def read_task(settings: ModelSettings) -> Task:
         task = _classifying(task, config)
     elif generates and not encoder:
         return Task()
-    elif not architecture or _NOT_A_HEAD.fullmatch(architecture):
+    elif not architecture or _has_no_head(architecture, config):
         task = replace(task, pooling=("mean" if encoder else "lasttoken",))
     else:
         raise StartupError(
             f"the architecture {architecture!r} is not supported yet; choose a model that generates text, embeds it "
             "or classifies whole sequences"
+        )
+    if task.pooling and not encoder and config.child("auto_map").has("AutoModel"):
+        raise StartupError(
+            "the model embeds with code of its own (auto_map), which often attends both ways and is not supported yet; "
+            "to serve it as transformers' own decoder, pass --config-override auto_map=null"
         )
     stated = source.tokenizer_config(None).get("model_max_length")
     # transformers writes 1e30 for a tokenizer with no limit.
@@ -138,6 +142,12 @@ def answer_ids(task: Task, source: ModelSource) -> tuple[int, ...]:
     return tuple(ids[each] for each in task.answers)
 
 
+def _has_no_head(architecture: str, config: Fields) -> bool:
+    """Or only one for pre-training. Classes such as `Qwen2ForRewardModel` are their makers' own."""
+    name, kind = (re.sub(r"[-_]|text", "", each.lower()) for each in (architecture, config.text("model_type")))
+    return name.removeprefix(kind) in ("model", "formaskedlm", "forpretraining")
+
+
 def _is_qwen3_reranker(config: Fields, model_id: str) -> bool:
     """Nothing but their names tells their first releases from models that generate."""
     named = "qwen3-reranker" in model_id.rstrip("/").rpartition("/")[2].lower()
@@ -157,7 +167,7 @@ def _classifying(task: Task, config: Fields) -> Task:
     count = len(names.values) or config.integer("num_labels", 2, maximum=MAX_LABELS)
     labels = tuple(names.text(str(index)) for index in range(len(names.values)))
     task = _scoring(task, config, count)
-    pad_id = config.values.get("pad_token_id")
+    pad_id = (config.child("text_config").values or config.values).get("pad_token_id")
     return replace(
         task, labels=labels or task.labels, pad_id=None if task.encoder or type(pad_id) is not int else pad_id
     )
@@ -169,7 +179,7 @@ def _scoring(task: Task, config: Fields, count: int) -> Task:
     usual: ScoreActivation = "sigmoid" if count == 1 or problem == "multi_label_classification" else "softmax"
     activation = _score_activation(config, "sbert_ce_default_activation_function", count)
     activation = _score_activation(config.child("sentence_transformers"), "activation_fn", count) or activation
-    activation = activation or ("identity" if problem == "regression" else usual)
+    activation = activation or ("identity" if problem == "regression" and count > 1 else usual)
     return replace(task, kind="classify", labels=tuple(f"LABEL_{i}" for i in range(count)), activation=activation)
 
 
@@ -189,7 +199,7 @@ def _torch_class(config: Fields, key: str, default: str | None = None) -> str:
 
 def _from_modules(task: Task, modules: list[Module], config: Fields, pipeline: Fields) -> Task:
     """sentence-transformers' modules: the transformer, and what follows it."""
-    first, *rest = (each for each in modules if each.kind != "Dropout")
+    first, rest = modules[0], [each for each in modules[1:] if each.kind != "Dropout"]
     _require(pipeline, "model_type", "SentenceTransformer", "CrossEncoder")
     if first.kind != "Transformer" or first.path:
         raise _unsupported(first, "as the first module" if first.kind != "Transformer" else "in a folder of its own")
@@ -214,11 +224,14 @@ def _from_modules(task: Task, modules: list[Module], config: Fields, pipeline: F
 def _with_text_settings(task: Task, own: Fields, pipeline: Fields) -> Task:
     for key in ("query_length", "document_length", "query_expansion", "tokenizer_name_or_path"):
         _require(own, key, None)
-    for key in ("model_args", "model_kwargs", "config_args", "config_kwargs", "tokenizer_args", "processor_kwargs"):
-        _allow_only(own.child(key), "trust_remote_code", "attn_implementation", "dtype", "torch_dtype", "padding_side")
+    for key in ("model_args", "model_kwargs", "config_args", "config_kwargs"):
+        _allow_only(own.child(key), "trust_remote_code", "attn_implementation", "dtype", "torch_dtype")
     processing, modalities = own.child("processing_kwargs"), own.child("modality_config")
     _allow_only(processing, "chat_template", "text", "common", "image", "audio", "video")
     limit = own.integer("max_seq_length") if own.has("max_seq_length") else None
+    for options in map(own.child, ("tokenizer_args", "processor_kwargs")):
+        _allow_only(options, "trust_remote_code", "padding_side", "model_max_length")
+        limit = options.integer("model_max_length") if options.has("model_max_length") else limit
     for options in map(processing.child, ("common", "text")):
         _allow_only(options, "max_length", "padding", "truncation", "return_tensors", "pad_to_multiple_of")
         limit = options.integer("max_length") if options.has("max_length") else limit

@@ -47,7 +47,7 @@ def overflows(card):
 
 def wrong_norm(card):
     ops = CpuOps()
-    ops.add_norm = lambda x, residual, norm, out, live, first: out.fill_(0)
+    ops.add_norm = lambda x, residual, norm, out, *options: out.fill_(0)
     return ops
 
 

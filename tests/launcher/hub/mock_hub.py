@@ -39,7 +39,9 @@ class MockHub(ThreadingHTTPServer):
         return f"http://127.0.0.1:{self.server_port}"
 
     def publish(self, model_id, folder):
-        self.models[model_id] = {path.name: path.read_bytes() for path in folder.iterdir()}
+        self.models[model_id] = {
+            str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()
+        }
 
     def commit(self, model_id):
         return hashlib.sha1(b"".join(self.models[model_id].values())).hexdigest()

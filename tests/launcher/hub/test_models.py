@@ -23,6 +23,7 @@ from tests.launcher.helpers import (
 )
 from tests.launcher.hub.mock_hub import MockHub
 from tests.support.checkpoints import write_checkpoint
+from tests.support.poolers import POOLERS, write_pooler
 from tests.support.server import TIMEOUT_S, Server, wait_until
 
 WEIGHTS = "model.safetensors"
@@ -241,3 +242,13 @@ def test_ids_and_revisions_stay_inside_the_cache(tmp_path, small_model):
         cached(tmp_path, "models/llama.Q8_0.gguf")
     with pytest.raises(StartupError, match="is a file"):
         cached(tmp_path, str(small_model / WEIGHTS))
+
+
+def test_an_embedders_modules_are_fetched_and_a_cache_without_one_is_not_whole(hub, env, tmp_path):
+    hub.publish("acme/embedder", write_pooler(tmp_path / "embedder", POOLERS["roberta-layers"]))
+    wanted = set(hub.models["acme/embedder"])
+    hub.models["acme/embedder"] |= {"2_Dense/pytorch_model.bin": b"a pickle", "onnx/config.json": b"{}"}
+    assert download(env, "acme/embedder").returncode == 0
+    assert set(hub.transfers) == wanted > {"modules.json", "1_Pooling/config.json", "2_Dense/model.safetensors"}
+    Path(cached(tmp_path, "acme/embedder").path, "5_Dense/model.safetensors").unlink()
+    assert cached(tmp_path, "acme/embedder") is None and cached(tmp_path, "acme/embedder", Need.CONFIG)

@@ -9,11 +9,11 @@ from tests.shard import harness
 LIMITS = BatchLimits(max_total_tokens=32, max_batch_total_tokens=96, max_batch_prefill_tokens=12, max_batch_size=2)
 
 
-def serve(model, steps, device, world_size=1):
+def serve(model, steps, device, world_size=1, limits=LIMITS, **changes):
     module = "tests.support.interpreter" if device == "interpreter" else "lockstep.shard"
     with ExitStack() as stack:
         run_dir = stack.enter_context(harness.short_folder())
-        settings = harness.settings_for(model, run_dir, LIMITS, device=device, world_size=world_size)
+        settings = harness.settings_for(model, run_dir, limits, device=device, world_size=world_size, **changes)
         stubs = []
         for process in stack.enter_context(harness.processes(settings, module)):
             message = process.channel.receive()

@@ -7,12 +7,13 @@ import numpy as np
 import pytest
 
 from lockstep.proto.sampling import Sampling
-from lockstep.proto.settings import ModelSettings
+from lockstep.proto.settings import BatchLimits, ModelSettings
 from lockstep.shard.execution.synthetic import SyntheticChunk, build_step
 from tests.shard import harness
 from tests.shard.devices.cuda.ranks import serve
 from tests.support.checkpoints import write_checkpoint
 from tests.support.families import write_family
+from tests.support.poolers import POOLERS, fitted, inputs, vectors, write_pooler
 from tests.support.quantized import publish
 
 pytestmark = pytest.mark.triton
@@ -68,3 +69,24 @@ def test_matches_the_cpu_and_gives_the_same_bits_on_two_ranks(tmp_path, monkeypa
         assert harness.ids(actual) == harness.ids(expected)
         logprobs = (np.frombuffer(result.logprobs, np.float32) for result in (actual, expected))
         np.testing.assert_allclose(*logprobs, atol=0.05)
+
+
+@pytest.mark.parametrize(
+    ("name", "quantize", "shards"),
+    [
+        ("mpnet-mean", "int8", 2),
+        ("modernbert-labels", None, 1),
+        ("roberta-layers", None, 1),
+        ("gemma2-answers", None, 1),
+    ],
+)
+def test_a_model_that_pools_matches_the_cpu_in_any_batch(tmp_path, monkeypatch, name, quantize, shards):
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[4]), prepend=":")
+    folder, chunks = write_pooler(tmp_path, POOLERS[name]), fitted(POOLERS[name], inputs((9, 1, 5)))
+    model = ModelSettings(model_id="tiny", path=str(folder), dtype="float16", quantize=quantize)
+    limits = BatchLimits(max_input_tokens=9, max_batch_prefill_tokens=16, max_batch_size=3)
+    steps = harness.numbered([build_step(chunks), build_step(chunks[2:])])
+    actual = vectors(serve(model, steps, "interpreter", shards, limits), 4)
+    on_cpu = harness.Loaded(harness.settings_for(replace(model, arithmetic="float"), limits=limits)).runner()
+    assert actual[2].tobytes() == actual[3].tobytes()
+    np.testing.assert_allclose(actual, vectors(map(on_cpu.run, steps), 4), atol=0.02)

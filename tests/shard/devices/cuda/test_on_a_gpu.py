@@ -11,13 +11,14 @@ import torch
 from tokenizers import Tokenizer
 
 from benchmarks.launch import Launch
-from lockstep.proto.settings import ModelSettings
+from lockstep.proto.settings import BatchLimits, ModelSettings
 from lockstep.shard.execution.synthetic import SyntheticChunk, build_step
 from tests.shard import harness
 from tests.shard.devices.cuda.ranks import serve
 from tests.support.checkpoints import FAMILIES, write_checkpoint
 from tests.support.families import MODELS, write_family
 from tests.support.local_model import random_ids, their_logits
+from tests.support.poolers import LONGEST, POOLERS, fitted, inputs, pieces, vectors, write_pooler
 from tests.support.quantized import CONFIGS, publish
 
 pytestmark = pytest.mark.gpu
@@ -63,6 +64,28 @@ def test_a_family_matches_the_cpu_with_the_same_bits_in_any_chunks(tmp_path, nam
 def test_a_quantized_form_matches_its_values_on_the_cpu(tmp_path, form):
     folder = write_checkpoint(tmp_path / "model", vocab_size=300, hidden_size=128, intermediate_size=256)
     check(folder, publish(folder, form))
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype", "quantize", "margin"),
+    [
+        *((name, "float16", None, 0.02) for name in POOLERS),
+        *((name, None, None, 1e-3) for name in ("bert-mean", "mpnet-mean", "modernbert-labels", "qwen3-answers")),
+        ("bert-reranker", "bfloat16", None, 0.1),
+        ("mpnet-mean", None, "int8", 1e-3),
+    ],
+)
+def test_a_model_that_pools_matches_the_cpu_with_the_same_bits_in_any_batch(tmp_path, name, dtype, quantize, margin):
+    pooler, limits = POOLERS[name], BatchLimits(max_input_tokens=LONGEST, max_batch_prefill_tokens=256)
+    model = ModelSettings(model_id="tiny", path=str(write_pooler(tmp_path, pooler)), dtype=dtype, quantize=quantize)
+    chunks = fitted(pooler, inputs())
+    alone = [step for chunk in chunks for step in pieces(chunk, LONGEST if pooler.is_encoder else 23)]
+    steps = harness.numbered([build_step(chunks), *alone])
+    together, apart = np.split(vectors(serve(model, steps, "cuda:0", limits=limits), 2 * len(chunks)), 2)
+    assert together.tobytes() == apart.tobytes()
+    on_cpu = harness.Loaded(harness.settings_for(replace(model, arithmetic="float"), limits=limits)).runner()
+    expected = vectors([on_cpu.run(steps[0])], len(chunks))
+    np.testing.assert_allclose(together, expected, atol=margin * max(np.abs(expected).max(), 1))
 
 
 @pytest.mark.parametrize(("dtype", "margin"), [("float16", 0.05), ("bfloat16", 0.4)])
