@@ -31,6 +31,7 @@ class PoolInputs:
         self._truncates = request.truncate or request.truncate_to is not None
         self._side = request.truncation_side or self._rules.truncation_side
         self._query: tuple[str, Clip] | None = None  # a query is read once, however many documents it has
+        self._valid: set[str] = set()  # and checked once
 
     def chars(self, index: int) -> int:
         """About what it costs to encode that input."""
@@ -57,7 +58,7 @@ class PoolInputs:
     def _encode(self, indices: range) -> list[Encoded]:
         inputs = self._request.inputs[indices.start : indices.stop]
         for index, given in zip(indices, inputs, strict=True):
-            _check_text(index, given)
+            self._check_text(index, given)
         singles = iter(self._clip([self._prompt + each for each in inputs if isinstance(each, str)]))
         firsts = {each.first: self._first(each.first) for each in inputs if isinstance(each, Pair)}
         count_all = any(first.count > self._limit for first in firsts.values())
@@ -72,6 +73,12 @@ class PoolInputs:
                 each = self._from_ids(index, given)
             encoded.append(self._checked(index, each))
         return encoded
+
+    def _check_text(self, index: int, given: Input) -> None:
+        for text in () if isinstance(given, list) else (given,) if isinstance(given, str) else given:
+            if not text.isascii() and text not in self._valid:
+                validation.check_text(text, f"`inputs`[{index}]")
+                self._valid.add(text)
 
     def _clip(self, texts: Sequence[str], count_all: bool = False) -> list[Clip]:
         """Whole counts tell truncation which of two overlong texts is the longer."""
@@ -150,9 +157,11 @@ class TemplatedInputs(PoolInputs):
 
     async def _encode_one(self, index: int) -> Encoded:
         given, most = self._request.inputs[index], self._request.truncate_second_to
-        _check_text(index, given)
+        self._check_text(index, given)
         if isinstance(given, list):
             return self._from_ids(index, given)
+        if isinstance(given, str) and self._info.task.answers:
+            raise InvalidField(f"`inputs`[{index}] must be a pair: the model scores a document against a query")
         texts = [given] if isinstance(given, str) else list(given)
         if most is not None and len(texts) == 2:
             texts[1] = await self._shortened(texts[1], most)
@@ -201,9 +210,3 @@ def _prompt(request: PoolRequest, info: FleetInfo) -> str:
         known = f"must be one of {', '.join(prompts)}" if prompts else "is given, but the model has no named prompts"
         raise InvalidField(f"`prompt_name` {known}")
     return prompts.get(name or info.task.default_prompt or "", "")
-
-
-def _check_text(index: int, given: Input) -> None:
-    for text in () if isinstance(given, list) else (given,) if isinstance(given, str) else given:
-        if not text.isascii():
-            validation.check_text(text, f"`inputs`[{index}]")

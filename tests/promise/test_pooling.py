@@ -14,13 +14,14 @@ import torch
 import transformers
 
 from lockstep.router.limits import MAX_POOL_INPUTS
-from tests.promise.answers import STEPS, random_ids, stopped, wait_for_metric, write_small_model
+from tests.promise.answers import STEPS, random_ids, stopped, wait_for_metric
 from tests.support.checkpoints import edit_config
+from tests.support.families import write_family
 from tests.support.server import Server, wait_until
 
 LENGTH = 256
 POOLED = "lockstep_pooled_inputs_total"
-MEMORY_LIMIT_MIB = 800
+MEMORY_LIMIT_MIB = 720  # a little more than the plan needs
 SMALL_STEPS = ("--max-batch-prefill-tokens", LENGTH)
 
 
@@ -180,6 +181,7 @@ def test_the_largest_requests_stay_within_the_memory_limit(single):
         {"inputs": "a" * 7_900_000},
         {"inputs": [[]] * 90_000},
         {"inputs": [[300] * 1_500_000]},
+        {"inputs": ["ab"] * 1_300_000},
     ]
     peak = single.summed_pss()
     with ThreadPoolExecutor(len(bodies)) as pool:
@@ -202,9 +204,11 @@ def test_a_reranker_on_any_shard_count(tmp_path, flags):
         check_batches(two, TEXTS, scores, rerank)
 
 
-def test_a_decoder_under_chunking_and_the_prefix_cache(tmp_path):
-    model = write_small_model(tmp_path)
-    edit_config(model, architectures=["LlamaModel"])
+@pytest.mark.parametrize("family", ["gemma3_text", "qwen3_5_text"])
+def test_a_decoder_under_chunking_and_the_prefix_cache(tmp_path, family):
+    """Beside full attention, one has windowed layers and the other recurrent ones."""
+    model = write_family(tmp_path, family, max_position_embeddings=2048)
+    edit_config(model, architectures=["TextModel"])
     prefix = random_ids(100, 0)
     inputs = [prefix[:shared] + random_ids(own, own) for shared in (0, 48, 100) for own in (1, 16, 28, 150)]
     with Server(model, "--threads", 1, env={"PREFIX_CACHING": "0"}) as plain:

@@ -10,7 +10,8 @@ import pytest
 import requests
 from prometheus_client.parser import text_string_to_metric_families
 
-from tests.support.server import wait_until
+from tests.support.checkpoints import edit_config, write_checkpoint
+from tests.support.server import Server, wait_until
 
 TGI_METRICS = {
     "counter": "request_count request_success request_failure batch_inference_count batch_inference_success "
@@ -188,3 +189,18 @@ def test_a_refusal_counts_as_a_failure_wherever_it_is_made_and_only_on_routes_th
     assert post(guarded, "/chat_tokenize", {"messages": []}).status_code == 422
     assert guarded.post("/v1/completions", {"prompt": "a"}).status_code == 401
     assert counts() == (count + 7, failures + 7)
+
+
+def test_a_request_to_embed_has_one_log_line_and_one_trace_for_all_its_inputs(tmp_path, collector):
+    edit_config(model := write_checkpoint(tmp_path, vocab_size=300), architectures=["LlamaModel"])
+    trace_id = secrets.token_hex(16)
+    with Server(model, "--threads", 1, "--json-output", "--otlp-endpoint", collector.endpoint) as server:
+        parent = {"traceparent": f"00-{trace_id}-{secrets.token_hex(8)}-01"}
+        assert server.post("/embed", {"inputs": [[5] * 20, [6], [7, 8]]}, headers=parent).ok
+        fields = logged(server, trace_id)
+        assert (fields["message"], fields["inputs"], fields["prompt_tokens"]) == ("Success", 3, 23)
+        names = ["tgi_request_success", "tgi_request_duration_count", "tgi_request_input_length_count"]
+        names += ["lockstep_pooled_inputs_total", "lockstep_prompt_tokens_total", "lockstep_generated_tokens_total"]
+        assert [server.metric(name) for name in names] == [1, 1, 3, 3, 23, 0]
+    spans = [span.name for _, span in collector.spans if span.trace_id.hex() == trace_id]
+    assert spans == ["validate", "queue", "pool", "/embed"]
