@@ -81,17 +81,17 @@ def config_files(model: str, names: Collection[str], remedy: str) -> list[str]:
 
 def list_modules(path: Path) -> list[tuple[str, str]]:
     """The class and the folder of each module in a modules.json."""
-    match read_any_json(path):
-        case [_, *_] as entries if all(map(_is_module, entries)):
-            return [(re.sub(r"^sentence_transformers\.(\w+\.)*", "", each["type"]), each["path"]) for each in entries]
-    raise StartupError(f"{path} must list modules, each with a type and the name of a folder beside it; mend it")
+    modules = list(map(_module, entries)) if isinstance(entries := read_any_json(path), list) else []
+    if not modules or None in modules:
+        raise StartupError(f"{path} must list modules, each with a type and the name of a folder beside it; mend it")
+    return list(filter(None, modules))
 
 
-def _is_module(entry: object) -> bool:
+def _module(entry: object) -> tuple[str, str] | None:
     match entry:
-        case {"type": str(), "path": str(folder)}:
-            return bool(re.fullmatch(r"(\w[\w.-]*)?", folder))
-    return False
+        case {"type": str(kind), "path": str(folder)} if re.fullmatch(r"(\w[\w.-]*)?", folder):
+            return re.sub(r"^sentence_transformers\.(\w+\.)*", "", kind), folder
+    return None
 
 
 def module_files(model: str, names: Collection[str], locate: Locate, weights: bool) -> list[str]:

@@ -46,10 +46,8 @@ class Blueprint:
         )
         residual, names, parameters = Residual(b), config.names, self.needs.parameters
         self.input = config.input.build(config, b.within(), residual)
-        before_head = len(parameters)
         self.head = config.head.build(config, b)
         first = len(parameters)
-        self.head_projections = [each.source for each in parameters[before_head:] if isinstance(each, Projection)]
         stack = replace(b, stack=names.layers, transposed=names.transposed)
         self.decoder = config.decoder(config.layers, names.norm, stack, residual)
         self.layer_projections = [each.source for each in parameters[first:] if isinstance(each, Projection)]

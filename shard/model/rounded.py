@@ -8,6 +8,7 @@ from torch import Tensor
 from lockstep.kernels.layouts import WeightFormat
 from lockstep.proto.runtime.errors import StartupError
 from lockstep.proto.settings import SELF
+from lockstep.shard.model.heads.language_model import LanguageModel
 from lockstep.shard.model.model import Blueprint
 from lockstep.shard.model.parts import Parameter, Projection
 from lockstep.shard.model.spec import ModelSpec
@@ -35,6 +36,7 @@ def copy_config(target: ModelSpec, on_cpu: bool) -> ModelSpec:
 
 def rounded_copy(model: Blueprint, activation_dtype: torch.dtype, kv_dtype: torch.dtype) -> Blueprint:
     copy = Blueprint(model.config, model.partition, activation_dtype, kv_dtype, model)
+    assert isinstance(copy.head, LanguageModel)
     head, parameters = copy.head.projection, copy.needs.parameters
     for each in parameters:
         if isinstance(each, Projection) and not each.source.format.groups and each.source.stored_width % 32 == 0:

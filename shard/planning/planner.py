@@ -24,6 +24,7 @@ from lockstep.shard.execution.inputs import StepShape
 from lockstep.shard.execution.kv_pool import CacheShape
 from lockstep.shard.model.config import load_config
 from lockstep.shard.model.drafts import blueprints, load_draft_config
+from lockstep.shard.model.heads.language_model import LanguageModel
 from lockstep.shard.model.inputs.segments import SegmentsSpec
 from lockstep.shard.model.lora import lora_shape
 from lockstep.shard.model.model import Blueprint, widest
@@ -85,8 +86,8 @@ class Planner:
         self._step_sequences = min(sequences, self._step_tokens)
         self.ranks = [self.blueprints(rank) for rank in range(settings.world_size)]
         self.loras = [
-            lora_shape(model.layer_projections, model.head_projections[0], config.dtype, settings.adapters)
-            if self.generates
+            lora_shape(model.layer_projections, model.head.projection.source, config.dtype, settings.adapters)
+            if isinstance(model.head, LanguageModel)
             else None
             for model, *_ in self.ranks
         ]

@@ -26,6 +26,7 @@ from lockstep.shard.weights.loader import Linear
 from lockstep.shard.weights.sources import MatrixSource, NormSource
 from tests.support.families import MODELS, tiny_config
 from tests.support.local_model import read_config
+from tests.support.poolers import POOLERS, write_pooler
 
 TOKENS, LOGIT_ROWS = 8, 4
 
@@ -63,7 +64,7 @@ def lifetimes(blueprint, extent, weights):
     for buffer in buffers:
         buffer.tensor = buffer.tensor.clone()
     batch = Batch(**{field.name: ids for field in dataclasses.fields(Batch)})
-    extras = Extras(state_slots=StateSlots(ids, ids), slots=(ids, ids))
+    extras = Extras(state_slots=StateSlots(ids, ids), slots=(ids, ids), token_types=ids)
     model.forward(batch, extras)
     trunk = len(ops.touched)
     ops.call("sample", model.logits(batch, extras, ids[:LOGIT_ROWS], ids[:1]))
@@ -87,7 +88,10 @@ def nested_pairs(scope, outer=()):
 
 
 def clashes(folder, name, shards):
-    (folder / "config.json").write_text(json.dumps(tiny_config(name).to_dict()))
+    if name in POOLERS:
+        write_pooler(folder, POOLERS[name])
+    else:
+        (folder / "config.json").write_text(json.dumps(tiny_config(name).to_dict()))
     config, found = read_config(folder), []
     for draft in {None, config.mtp_layer and mtp_model(config, config.mtp_layer)}:
         rank = blueprints(config, draft, Partition(shards - 1, shards), torch.float32, torch.int16)
@@ -105,7 +109,7 @@ def clashes(folder, name, shards):
     return found
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", [*MODELS, *POOLERS])
 def test_no_two_live_buffers_overlap(tmp_path, name):
     assert not clashes(tmp_path, name, shards=1) and not clashes(tmp_path, name, shards=3)
 
