@@ -100,6 +100,8 @@ def _product_cases() -> list[Case]:
         accuracy(matmul.product, replace(FLOATS[0], activation=Activation.GELU), 19, 77, 33, True),
         accuracy(matmul.product, FLOATS[0], 3, 1, 1, True),
         accuracy(matmul.product, FLOATS[0], 1160, 200, 96),
+        accuracy(matmul.product_plus_addend, replace(FLOATS[0], activation=Activation.GELU), 601, 77, 40),
+        standalone(matmul.product_by_rows, replace(NIBBLES[1], activation=Activation.SWIGLU), (7, 601), 24, 160),
         accuracy(matmul.product, Storage(torch.int8, 32), 4, 40, 100),
         accuracy(matmul.expert_product, FLOATS[0], 3, 60, 8, 32, 48),
         accuracy(matmul.expert_product, FLOATS[0], 300, 3, 2, 32, 2080),

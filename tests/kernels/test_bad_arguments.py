@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from lockstep.kernels.cpu.ops import CpuOps
-from lockstep.kernels.layouts import Matrix
+from lockstep.kernels.layouts import Heads, Matrix, Pooling, Runs
 from lockstep.kernels.reference import ReferenceOps
 from lockstep.kernels.testing.attention import AttentionShape
 from lockstep.kernels.testing.catalogue import EXTENT, GROUPED
@@ -81,6 +81,19 @@ def test_an_index_out_of_range_is_refused_and_leaves_the_backend_usable(field, v
     step.load(STEPS[0])
     replay()
     assert step.choices.logprobs[0].isfinite()
+
+
+@pytest.mark.parametrize(
+    ("starts", "count"), [([0, 2, 5], 2), ([0, 3, 2], 2), ([-1, 2, 4], 2), ([0, 2, 4], 3), ([0, 2, 4], -1)]
+)
+def test_runs_that_leave_their_rows_are_refused(starts, count):
+    rig = Rig(ops := CpuOps(), torch.float32)
+    ops.reserve(EXTENT)
+    x, runs = rig.normal(4, 6), Runs(rig.indices(starts), rig.live(count))
+    with pytest.raises(ValueError, match=r"live rows|out of order"):
+        ops.bidirectional_attention(x, Heads(query=1, kv=1, dim=2, group=1), runs, rig.blank(4, 2))
+    with pytest.raises(ValueError, match=r"live rows|out of order"):
+        ops.pool(x, runs, Pooling.MEAN, rig.blank(2, 6))
 
 
 def test_an_expert_that_does_not_exist_is_refused():

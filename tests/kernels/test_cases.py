@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 
+from lockstep.kernels.layouts import Runs
 from lockstep.kernels.reference import ReferenceOps
 from lockstep.kernels.testing.catalogue import all_cases
 from lockstep.kernels.testing.rig import Mismatch
@@ -32,6 +33,17 @@ class IgnoresTheHeadOffset(ReferenceOps):
         super().attention(q, replace(heads, offset=0), batch, cache, out, window)
 
 
+class AttendsAcrossRuns(ReferenceOps):
+    def bidirectional_attention(self, qkv, heads, runs, *rest):
+        joined = Runs(runs.starts[[0, int(runs.count)]], runs.count.clamp(max=1))
+        super().bidirectional_attention(qkv, heads, joined, *rest)
+
+
+class PoolsSkippedRows(ReferenceOps):
+    def pool(self, x, runs, pooling, out, skips):
+        super().pool(x, runs, pooling, out)
+
+
 class IgnoresGrammars(ReferenceOps):
     def sample(self, logits, rows, *rest):
         super().sample(logits, replace(rows, masked=rows.masked * 0), *rest)
@@ -50,6 +62,8 @@ class ReplaysNothing(ReferenceOps):
         (WritesPastItsColumns, "selection"),
         (WindowTooWide, "window21"),
         (IgnoresTheHeadOffset, "by_heads(6q2kv64-int16, 2, 5)"),
+        (AttendsAcrossRuns, "attended_in_any_company"),
+        (PoolsSkippedRows, "pooled"),
         (IgnoresGrammars, "every_rule"),
         (ReplaysNothing, "replayed"),
     ],

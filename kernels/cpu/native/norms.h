@@ -14,20 +14,29 @@ struct Norm {
 
   // Over `size` values, which have the weights from `first` on. `out` may be `x`.
   void apply(const float* x, float* out, Index size, Index first = 0) const {
-    auto at = [=](Index i) { return load_up_to(x + i, size - i); };
+    size % kSumLanes ? apply<false>(x, out, size, first) : apply<true>(x, out, size, first);
+  }
+
+  // `Whole` rows end at a vector's end, which spares every load and store a check.
+  template <bool Whole>
+  INLINE void apply(const float* x, float* out, Index size, Index first) const {
+    const float *gains = weight.data, *shifts = bias.data;
+    auto left = [=](Index i) { return Whole ? kLanes : size - i; };
+    auto at = [=](Index i) { return load_up_to(x + i, left(i)); };
     float mean = kind == Kind::Layer ? sum_over(size, at) / float(size) : 0, scale = 1;
     if (kind != Kind::None) {
       float squares = sum_over(size, [&](Index i) {
-        Vec value = indices_from(i) < int32_t(size) ? at(i) - mean : Vec{};
+        Vec value = at(i) - mean;
+        if (!Whole) value = indices_from(i) < int32_t(size) ? value : Vec{};
         return value * value;
       });
       scale = 1.0f / __builtin_sqrtf(squares / float(size) + eps);
     }
     for (Index i = 0; i < size; i += kLanes) {
       Vec value = (at(i) - mean) * scale;
-      if (weight.data) value *= load_up_to(&weight[first + i], size - i);
-      if (bias.data) value += load_up_to(&bias[first + i], size - i);
-      store_up_to(out + i, value, size - i);
+      if (gains) value *= load_up_to(gains + first + i, left(i));
+      if (shifts) value += load_up_to(shifts + first + i, left(i));
+      store_up_to(out + i, value, left(i));
     }
   }
 

@@ -3,12 +3,15 @@
 #include "float_tile.h"
 #include "integer_tile.h"
 
+// bfloat16 columns alternate between a panel's two vectors, so that a shift and a mask widen them.
+inline int place_of(const Weight& weight, int column) {
+  return weight.type == Type::Bf16 ? column % kLanes * 2 + column / kLanes : column;
+}
+
 template <class T>
 void copy_column(const Weight& weight, const void* row, uint8_t* panel, int column, Index first, Index count) {
   const T* from = static_cast<const T*>(row) + first;
-  // bfloat16 columns alternate between a panel's two vectors, so that a shift and a mask widen them.
-  int place = weight.type == Type::Bf16 ? column % kLanes * 2 + column / kLanes : column;
-  T* to = reinterpret_cast<T*>(panel) + first * kPanel + place;
+  T* to = reinterpret_cast<T*>(panel) + first * kPanel + place_of(weight, column);
   __builtin_prefetch(from + 2 * count), __builtin_prefetch(from + 2 * count + count / 2);
   UNROLL for (Index k = 0; k < count; k++) to[k * kPanel] = from[k];
 }
@@ -137,11 +140,15 @@ inline Op quantize(Context, Arguments in) {
 
 template <class Format>
 void unpack_row(const Weight& table, Index row, float* out) {
-  auto* panel = reinterpret_cast<const typename Format::Stored*>(table.panel(0, row / kPanel));
-  for (Index k = 0; k < table.inputs; k++) {
-    float columns[kPanel];
-    store(columns, widen_panel<Format>(panel + k * kPanel));
-    out[k] = columns[row % kPanel];
+  using Stored = typename Format::Stored;
+  constexpr Index kRun = 512;
+  const Stored* column = reinterpret_cast<const Stored*>(table.panel(0, row / kPanel)) + place_of(table, row % kPanel);
+  for (Index first = 0; first < table.inputs; first += kRun) {
+    const Index count = std::min(kRun, table.inputs - first);
+    Stored run[kRun];
+    UNROLL for (Index k = 0; k < count; k++) run[k] = column[(first + k) * kPanel];
+    for (Index k = 0; k < count; k += kLanes)
+      store_up_to(out + first + k, widen_up_to<Format>(run + k, count - k), count - k);
   }
 }
 

@@ -73,7 +73,7 @@ INLINE float sum_over(Index count, Term term) {
   auto add = [&](Index i) __attribute__((always_inline)) {
     UNROLL for (int part = 0; part < kSumLanes / kLanes; part++) sums[part] += term(i + part * kLanes);
   };
-  if (__builtin_constant_p(count)) {
+  if (__builtin_constant_p(count)) {  // unrolling any other would only bloat it
     UNROLL for (Index i = 0; i < count; i += kSumLanes) add(i);
   } else {
     for (Index i = 0; i < count; i += kSumLanes) add(i);
