@@ -7,7 +7,7 @@ from aiohttp import web
 from pydantic import ConfigDict, Field
 from typing_extensions import TypedDict
 
-from lockstep.router.api.common.pooling import RerankFields, ranking
+from lockstep.router.api.common.pooling import Batch, RerankFields, ranking
 from lockstep.router.api.common.screening import Ignored, ScreenedBody
 from lockstep.router.api.errors import POOLING_ERRORS
 from lockstep.router.http.bodies import Items, JsonObject, optional
@@ -29,7 +29,7 @@ class CohereRerankRequest(RerankFields):
         **dict.fromkeys(("relevant_spans", "return_embeddings"), "each document gets one score"),
     }
 
-    documents: Items[str | RerankDocument] = Field(description="Texts, or objects with a `text`.")
+    documents: Batch[str | RerankDocument] = Field(description="Texts, or objects with a `text`.")
     return_documents: bool | None = optional("Put its document into each result. If unset, only /v1/rerank does.")
     rank_fields: Annotated[Items[Literal["text"]], Field(max_length=1)] | None = optional("Only `text` is scored.")
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, TypeVar
 
 from aiohttp import web
 from pydantic import AliasChoices, Discriminator, Field, Tag
@@ -13,12 +13,17 @@ from lockstep.router.api.common.screening import Ignored, ScreenedBody
 from lockstep.router.api.headers import name_ignored, pooled_headers
 from lockstep.router.http.bodies import Items, optional
 from lockstep.router.http.routes import Exchange
+from lockstep.router.limits import MAX_POOL_INPUTS
 from lockstep.router.requests.pool_request import Input, Pair, Pooled, PoolRequest
 from lockstep.router.requests.proof import provenance
 
 if TYPE_CHECKING:
     import numpy as np
     from numpy.typing import NDArray
+
+T = TypeVar("T")
+# A million inputs are refused before each is looked at.
+Batch = Annotated[Items[T], Field(max_length=MAX_POOL_INPUTS)]
 
 
 def is_one(given: Any) -> bool:
@@ -33,7 +38,7 @@ def _choose(given: Any) -> str:
 Texts = Annotated[
     Annotated[str, Tag("a text")]
     | Annotated[Items[Count], Tag("ids")]
-    | Annotated[Items[str | Items[Count]], Tag("a batch")],
+    | Annotated[Batch[str | Items[Count]], Tag("a batch")],
     Discriminator(_choose),
     Field(description="A text, its token ids, or a list of those."),
 ]

@@ -7,12 +7,12 @@ from typing import Annotated, Any, Literal, cast
 from aiohttp import web
 from pydantic import Discriminator, Field, RootModel, Tag
 
-from lockstep.router.api.common.pooling import EmbedFields, Texts, is_one
+from lockstep.router.api.common.pooling import Batch, EmbedFields, Texts, is_one
 from lockstep.router.api.errors import POOLING_ERRORS
 from lockstep.router.api.kinds import Served, dimensions
 from lockstep.router.api.tei.parameters import WithParameters
 from lockstep.router.errors import InvalidField
-from lockstep.router.http.bodies import Body, Items, optional
+from lockstep.router.http.bodies import Body, optional
 from lockstep.router.http.routes import Exchange, Route
 from lockstep.router.requests.pool_request import Input, PoolRequest
 from lockstep.router.requests.pooler import Pooler
@@ -25,7 +25,7 @@ class EmbedRequest(EmbedFields, WithParameters):
 
 class Sentences(Body):
     source_sentence: str = Field(description="The text to compare with.")
-    sentences: Annotated[Items[str], Field(min_length=1, description="Each gets its cosine with that text.")]
+    sentences: Annotated[Batch[str], Field(min_length=1, description="Each gets its cosine with that text.")]
 
 
 class SimilarityRequest(EmbedFields, WithParameters):

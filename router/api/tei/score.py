@@ -8,7 +8,7 @@ from aiohttp import web
 from pydantic import Field, RootModel, Tag
 from typing_extensions import TypedDict
 
-from lockstep.router.api.common.pooling import PoolFields, RerankFields, ranking
+from lockstep.router.api.common.pooling import Batch, PoolFields, RerankFields, ranking
 from lockstep.router.api.common.sampling import AtLeastOne
 from lockstep.router.api.common.unions import by_key
 from lockstep.router.api.errors import POOLING_ERRORS
@@ -24,7 +24,7 @@ TextOrPair = Annotated[Items[str], Field(min_length=1, max_length=2)]
 
 
 class PredictRequest(PoolFields, WithParameters):
-    inputs: str | Items[str] | Items[TextOrPair] = Field(
+    inputs: str | Batch[str] | Batch[TextOrPair] = Field(
         description="A text, a pair `[a, b]`, or a batch such as `[[a], [b, c]]`. With `parameters`, as Hugging "
         "Face's clients send, a list of texts is a batch, and the reply always has a list for each input."
     )
@@ -47,7 +47,7 @@ class PredictRequest(PoolFields, WithParameters):
 
 
 class RerankRequest(RerankFields):
-    texts: Items[str] = Field(description="The texts to rank.")
+    texts: Batch[str] = Field(description="The texts to rank.")
     return_text: bool | None = optional("Put its text into each result.")
 
 

@@ -1,22 +1,21 @@
 """The tokens that a model which embeds or scores is given for a text, in TEI's shape."""
 
 from collections.abc import Iterable
-from typing import Annotated
 
 from aiohttp import web
 from pydantic import Field
 from typing_extensions import TypedDict
 
-from lockstep.router.http.bodies import Body, Items, optional
+from lockstep.router.api.common.pooling import Batch
+from lockstep.router.http.bodies import Body, optional
 from lockstep.router.http.routes import Exchange
-from lockstep.router.limits import MAX_POOL_INPUTS
 from lockstep.router.requests.pooler import Pooler
 from lockstep.router.requests.prompts import Prompts
 from lockstep.router.text.tokenizer import Piece
 
 
 class TokenizeTexts(Body):
-    inputs: str | Annotated[Items[str], Field(max_length=MAX_POOL_INPUTS)] = Field(description="A text, or several.")
+    inputs: str | Batch[str] = Field(description="A text, or several.")
     add_special_tokens: bool = Field(default=True, description="Add those that the model is given around a text.")
     prompt_name: str | None = optional("One of the model's prompts, to go before each text. If unset, its default.")
 
