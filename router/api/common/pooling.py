@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, TypeVar
 
 from aiohttp import web
 from pydantic import AliasChoices, Discriminator, Field, Tag
+from typing_extensions import TypedDict
 
 from lockstep.proto.results import LIST_MEMBER, PROOF_MEMBER
 from lockstep.router.api.common.sampling import AtLeastOne, Count
@@ -15,7 +16,7 @@ from lockstep.router.http.bodies import Items, optional
 from lockstep.router.http.routes import Exchange
 from lockstep.router.limits import MAX_POOL_INPUTS
 from lockstep.router.requests.pool_request import Input, Pair, Pooled, PoolRequest
-from lockstep.router.requests.proof import provenance
+from lockstep.router.requests.proof import Provenance, provenance
 
 if TYPE_CHECKING:
     import numpy as np
@@ -24,6 +25,13 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 # A million inputs are refused before each is looked at.
 Batch = Annotated[Items[T], Field(max_length=MAX_POOL_INPUTS)]
+
+
+class ProvenList(TypedDict):
+    """With `return_proof`, in place of a bare list."""
+
+    list: Sequence[Any]
+    lockstep: Provenance
 
 
 def is_one(given: Any) -> bool:

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, cast
 from aiohttp import web
 from pydantic import Discriminator, Field, RootModel, Tag
 
-from lockstep.router.api.common.pooling import Batch, EmbedFields, Texts, is_one
+from lockstep.router.api.common.pooling import Batch, EmbedFields, ProvenList, Texts, is_one
 from lockstep.router.api.errors import POOLING_ERRORS
 from lockstep.router.api.kinds import Served, dimensions
 from lockstep.router.api.tei.parameters import WithParameters
@@ -86,7 +86,7 @@ _EMBED = Route(
     embed,
     "Embed texts",
     body=EmbedRequest,
-    response=list[list[float]],
+    response=list[list[float]] | ProvenList,
     example={"inputs": ["What is deep learning?"]},
     error_shape=POOLING_ERRORS,
     generates=True,
@@ -99,7 +99,7 @@ ROUTES = (
         handler=similarity,
         summary="The cosine of one text's embedding with each of several",
         body=SimilarityRequest,
-        response=list[float],
+        response=list[float] | ProvenList,
         example={"inputs": {"source_sentence": "A cat", "sentences": ["A kitten", "A car"]}},
     ),
     *(
@@ -109,7 +109,7 @@ ROUTES = (
             handler=embed_or_compare,
             summary="A body of /embed or /similarity: what InferenceClient and SageMaker call",
             body=EmbedOrSimilarity,
-            response=list[list[float]] | list[float],
+            response=list[list[float]] | list[float] | ProvenList,
         )
         for path in ("/", "/invocations")
     ),

@@ -5,10 +5,10 @@ from dataclasses import replace
 from typing import Annotated, Any, Literal, NotRequired
 
 from aiohttp import web
-from pydantic import Field, RootModel, Tag
+from pydantic import Discriminator, Field, RootModel, Tag
 from typing_extensions import TypedDict
 
-from lockstep.router.api.common.pooling import Batch, PoolFields, RerankFields, ranking
+from lockstep.router.api.common.pooling import Batch, PoolFields, ProvenList, RerankFields, ranking
 from lockstep.router.api.common.sampling import AtLeastOne
 from lockstep.router.api.common.unions import by_key
 from lockstep.router.api.errors import POOLING_ERRORS
@@ -23,8 +23,20 @@ from lockstep.router.requests.pooler import Pooler
 TextOrPair = Annotated[Items[str], Field(min_length=1, max_length=2)]
 
 
+def _shape(inputs: Any) -> str:
+    if not isinstance(inputs, list):
+        return "a text"
+    return "texts" if inputs and isinstance(inputs[0], str) else "lists"
+
+
+Sequences = Annotated[
+    Annotated[str, Tag("a text")] | Annotated[Batch[str], Tag("texts")] | Annotated[Batch[TextOrPair], Tag("lists")],
+    Discriminator(_shape),
+]
+
+
 class PredictRequest(PoolFields, WithParameters):
-    inputs: str | Batch[str] | Batch[TextOrPair] = Field(
+    inputs: Sequences = Field(
         description="A text, a pair `[a, b]`, or a batch such as `[[a], [b, c]]`. With `parameters`, as Hugging "
         "Face's clients send, a list of texts is a batch, and the reply always has a list for each input."
     )
@@ -34,8 +46,7 @@ class PredictRequest(PoolFields, WithParameters):
 
     @property
     def is_batch(self) -> bool:
-        nested = isinstance(self.inputs, list) and not any(isinstance(each, str) for each in self.inputs[:1])
-        return nested or self.parameters is not None
+        return _shape(self.inputs) == "lists" or self.parameters is not None
 
     def sequences(self) -> list[Input]:
         if isinstance(self.inputs, str):
@@ -111,7 +122,7 @@ _PREDICT = Route(
     predict,
     "Score each label for a text or a pair of texts, best first",
     body=PredictRequest,
-    response=list[Prediction] | list[list[Prediction]],
+    response=list[Prediction] | list[list[Prediction]] | ProvenList,
     example={"inputs": [["What is deep learning?", "A kind of machine learning."]]},
     error_shape=POOLING_ERRORS,
     generates=True,
@@ -122,7 +133,7 @@ _RERANK = replace(
     handler=rerank,
     summary="Rank texts by a query, best first",
     body=RerankRequest,
-    response=list[Rank],
+    response=list[Rank] | ProvenList,
     example={"query": "What is deep learning?", "texts": ["A cheese.", "A kind of machine learning."]},
 )
 _EITHER = replace(
