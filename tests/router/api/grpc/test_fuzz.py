@@ -1,5 +1,7 @@
 """Whatever a client sends, it gets an answer or a status that blames the request, and the server is unharmed."""
 
+from contextlib import ExitStack
+
 import grpc
 import pytest
 from google.protobuf.descriptor import FieldDescriptor as Field
@@ -49,11 +51,16 @@ def messages(descriptor):
 
 
 @pytest.fixture(scope="module")
-def call(tiny):
+def call(tiny, embedder, reranker):
     target = f"127.0.0.1:{tiny.grpc_port}"
-    with grpc.insecure_channel(target) as channel, Client(target) as client:
+    with ExitStack() as channels, Client(target) as client:
+        generating, embedding, scoring = (
+            channels.enter_context(grpc.insecure_channel(f"127.0.0.1:{server.grpc_port}"))
+            for server in (tiny, embedder, reranker)
+        )
 
         def call(method, raw):
+            channel = {"Embed": embedding, "Score": scoring}.get(method.name, generating)
             try:
                 list(
                     channel.unary_stream(f"/{method.containing_service.full_name}/{method.name}")(
