@@ -29,7 +29,7 @@ from lockstep.proto.settings import LogSettings
 log = logging.getLogger(__name__)
 
 _SERVE = "Serve a model over HTTP and gRPC, with the same answer under any load."
-_PLAN = "Print the memory plan of a launch with these flags, from config.json alone."
+_PLAN = "Print the memory plan of a launch with these flags, without the weights."
 _VARIABLES = "Each flag is also read from the environment: --max-best-of from MAX_BEST_OF. The command line wins."
 _AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 _SyntaxError: Any = typer.BadParameter.__base__  # typer does not export its parser's own usage error

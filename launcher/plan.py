@@ -1,4 +1,4 @@
-"""The memory plan of a launch, from config.json alone: for `lockstep plan`, and before weights are downloaded."""
+"""The memory plan of a launch, from its configs alone: for `lockstep plan`, and before weights are downloaded."""
 
 import logging
 import os

@@ -48,12 +48,13 @@ def load_config(
         values = _complete(stored, overrides, resolve)
         task = read_task(replace(settings, config_overrides=overrides))
         formats = _read_formats(Fields(values), settings, on_cpu, task)
-        config = Config(values, formats, max_total_tokens, 0 if task.pooling else len(task.labels))
+        longest = max_total_tokens if task.kind == "generate" else max_input_tokens or max_total_tokens
+        config = Config(values, formats, longest or task.max_tokens, 0 if task.pooling else len(task.labels))
         if task.kind != "generate":
             config.require("is_causal", not task.encoder)
         spec = with_task((FAMILIES | ENCODERS)[config.family](config), task, source)
         stated = values.get("max_position_embeddings")
-        longest_asked = max_total_tokens or (max_input_tokens or 0) + 1
+        longest_asked = longest or (max_input_tokens or 0) + 1
         if isinstance(stated, int) and longest_asked <= stated and not _surely_stretched(stored, overrides):
             spec = replace(spec, max_positions=min(spec.max_positions, stated))
         return spec, config.asked

@@ -1,4 +1,4 @@
-"""What `lockstep plan` starts. It reads config.json and nothing else."""
+"""What `lockstep plan` starts. It needs only the model's configs."""
 
 import sys
 

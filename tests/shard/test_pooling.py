@@ -4,7 +4,9 @@ import json
 from dataclasses import replace
 
 import pytest
+import torch
 from safetensors.torch import load_file, save_file
+from tokenizers import Tokenizer
 
 from lockstep.kernels.cpu.ops import CpuOps
 from lockstep.proto.runtime.errors import StartupError
@@ -16,8 +18,24 @@ from lockstep.shard.planning.planner import make_planner
 from lockstep.shard.planning.report import as_json, render
 from lockstep.shard.startup import describe
 from tests.shard.harness import Loaded, settings_for
-from tests.support.checkpoints import edit_config, read_tensors, write_tensors
-from tests.support.poolers import HIDDEN, NO, POOLERS, YES, dense, fitted, inputs, pooling, write_modules, write_pooler
+from tests.support.checkpoints import edit_config, read_tensors, write_checkpoint, write_tensors
+from tests.support.local_model import their_logits
+from tests.support.poolers import (
+    HIDDEN,
+    NO,
+    POOLERS,
+    YES,
+    Pooler,
+    dense,
+    fitted,
+    inputs,
+    pooling,
+    their_vectors,
+    vectors,
+    write_modules,
+    write_pooler,
+)
+from tests.support.server import Server
 
 
 def load(folder, limits=BatchLimits(), **settings):  # noqa: B008 (it is frozen)
@@ -64,6 +82,30 @@ def test_answers_may_be_named_by_their_tokens(tmp_path):
     )
     with pytest.raises(StartupError, match="no token 'perhaps'"):
         load(folder, config_overrides={"classifier_from_token": ["perhaps"]})
+
+
+def test_a_qwen3_reranker_scores_the_prompt_that_it_was_trained_on(tmp_path):
+    folder = write_checkpoint(tmp_path / "Qwen3-Reranker-tiny", "qwen3", vocab_size=300, special_tokens=("yes", "no"))
+    prompt = (
+        "<|im_start|>system\nJudge whether the Document meets the requirements based on the Query and the Instruct "
+        'provided. Note that the answer can only be "yes" or "no".<|im_end|>\n<|im_start|>user\n<Instruct>: Given a '
+        "web search query, retrieve relevant passages that answer the query\n<Query>: Why?\n<Document>: Because."
+        "<|im_end|>\n<|im_start|>assistant\n<think>\n\n</think>\n\n"
+    )
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    logits = their_logits(folder, torch.tensor(tokenizer.encode(prompt).ids))[-1]
+    yes, no = (float(logits[tokenizer.token_to_id(each)]) for each in ("yes", "no"))
+    with Server(folder, "--threads", 1) as server:
+        (ranked,) = server.call("/rerank", {"query": "Why?", "texts": ["Because."], "raw_scores": True})
+    assert ranked["score"] == pytest.approx(yes - no, abs=2e-3)
+
+
+def test_inputs_within_longropes_original_length_get_its_short_factors(tmp_path):
+    pooler, chunks = Pooler("phi3", modules=(pooling("lasttoken"),)), fitted(POOLERS["qwen3-bare"], inputs([64]))
+    runner = load(write_pooler(tmp_path, pooler), BatchLimits(max_input_tokens=64), dtype="float32").runner()
+    assert vectors([runner.run(build_step(chunks))], 1) == pytest.approx(
+        their_vectors(tmp_path, pooler, chunks), abs=1e-4
+    )
 
 
 def test_an_encoder_has_no_cache_and_one_length(bert):

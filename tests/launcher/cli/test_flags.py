@@ -2,6 +2,7 @@
 
 import logging
 import re
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -79,7 +80,7 @@ def test_a_gpu_by_its_size_or_name(text):
     assert read(DEVICE_MEMORY=text).device_memory == 80 << 30
 
 
-def test_flags_become_settings():
+def test_flags_become_settings(small_model):
     flags = read(
         QUANTIZE="eetq",
         KV_CACHE_DTYPE="fp8",
@@ -91,7 +92,7 @@ def test_flags_become_settings():
         CORS_ALLOW_ORIGIN="http://a, http://b",
         DISABLE_GRAMMAR_SUPPORT="TRUE",
     )
-    model = settings.model_settings(flags, MODEL)
+    model = settings.model_settings(flags, replace(MODEL, path=str(small_model)))
     assert (model.quantize, model.kv_cache_dtype, flags.cuda_graphs) == ("int8", "fp8_e4m3fn", ())
     assert model.config_overrides == {
         "rope_scaling": {"rope_type": "linear", "factor": 2.0},

@@ -208,7 +208,7 @@ def test_a_disk_that_fills_up(env, tmp_path):
 def test_a_model_that_cannot_be_served_is_refused_before_its_weights_are_fetched(hub, env):
     hub.models["acme/small"]["config.json"] = b'{"model_type": "llama4"}'
     assert "llama4" in failure(light_server("acme/small", env=env))
-    assert set(hub.transfers) == {"config.json"}
+    assert set(hub.transfers) == {"config.json", "tokenizer_config.json"}
 
 
 def test_a_read_only_folder_with_spaces_links_and_windows_text(small_model, other_model, tmp_path, expected):
