@@ -106,7 +106,7 @@ def dequantize_nibbles(words, groups, CODES: tl.constexpr, DTYPE: tl.constexpr):
     DEPTH: tl.constexpr = 4 * words.shape[1]
     scales, offsets = stretch(groups.to(tl.uint16), DEPTH), stretch((groups >> 16).to(tl.uint16), DEPTH)
     if tl.float32 != DTYPE and cuda_capability_geq(8, 0):
-        parts = ()
+        parts = ()  # type: tuple
         for place in tl.static_range(4):
             parts = parts + (_by_pairs(_nibble_assembly(place, FP4, BFLOAT16), "=r,r", (words,)),)  # noqa: RUF005
         values = _by_pairs(_scaling_assembly(FP4, BFLOAT16), "=r,r,r,r", (in_order(parts), offsets, scales))

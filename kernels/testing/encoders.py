@@ -76,8 +76,10 @@ def pooled(rig: Rig, width: int) -> Results:
 
     def run(rows: slice, count: int) -> Results:
         results, runs, x = {}, _runs(rig, inputs[rows]), torch.cat(inputs[rows])
-        forms = {"whole": (rig.matrix(x, PADDING), None)}
-        forms["in part"] = rig.matrix(x, PADDING, torch.float32), rig.indices(skips[rows], PADDING)
+        forms = {
+            "whole": (rig.matrix(x, PADDING), None),
+            "in part": (rig.matrix(x, PADDING, torch.float32), rig.indices(skips[rows], PADDING)),
+        }
         for pooling in Pooling:
             for name, (matrix, skipped) in forms.items():
                 out = rig.blank(count + PADDING, width, dtype=torch.float32)
@@ -110,8 +112,8 @@ def _runs(rig: Rig, inputs: Sequence[Tensor]) -> Runs:
     return Runs(rig.indices([0, *accumulate(map(len, inputs))], PADDING), rig.live(len(inputs)))
 
 
-def _attend(rig: Rig, layer: EncoderShape, inputs: list[Tensor], bias: Tensor | None) -> Sequence[Tensor]:
+def _attend(rig: Rig, layer: EncoderShape, inputs: list[Tensor], bias: Tensor | None) -> list[Tensor]:
     qkv, heads = rig.matrix(torch.cat(inputs).flatten(1), PADDING), layer.heads
     out, table = rig.blank(len(qkv), heads.query * heads.dim), None if bias is None else rig.put(bias)
     rig.ops.bidirectional_attention(qkv, heads, _runs(rig, inputs), out, layer.scale, layer.reach, table)
-    return out[:-PADDING].split([len(each) for each in inputs])
+    return list(out[:-PADDING].split([len(each) for each in inputs]))
