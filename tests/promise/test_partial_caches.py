@@ -81,7 +81,8 @@ def test_an_mtp_head_drafts_by_default_if_the_checkpoint_has_its_tensors(tmp_pat
     with Server(model, *SMALL_FLAGS) as server:
         assert "the MTP head" not in server.log()
         alone = ask_all(server, REQUESTS[:3], 1)
-    with Server(add_mtp_head(model), *SMALL_FLAGS) as server:
+    # A launch whose cache must shrink beside other tests' gives up its drafter first.
+    with Server(add_mtp_head(model), *SMALL_FLAGS, "--max-batch-total-tokens", 8192) as server:
         assert "the MTP head" in server.log()
         wait_for_drafts(server, "mtp", temperature=20)
         assert ask_all(server, REQUESTS[:3], 1) == alone

@@ -298,7 +298,7 @@ if "lockstep.shard" in sys.orig_argv:
     write = _StagedWeights.write
 
     def meddle_and_write(self):
-        for path in self._files.folder.glob("*.next"):
+        for path in self.files.folder.glob("*.next"):
             shutil.copyfile(path, path.with_suffix(".safetensors"))
         write(self)
 
