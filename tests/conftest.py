@@ -51,6 +51,7 @@ def real(real_model):
 
 
 def _serve(model):
+    """For one module at a time: each launch that lasts claims memory, and leaves later ones less."""
     from tests.support.server import Server
 
     with Server(model, "--grpc-port", "0") as server:
@@ -58,14 +59,14 @@ def _serve(model):
     assert "Traceback" not in server.log()
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def embedder():
     from tests.support.sentence_models import MINILM, download
 
     yield from _serve(download(MINILM))
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def reranker():
     from tests.support.sentence_models import RERANKER, download
 
@@ -89,6 +90,6 @@ def classifier_model(tmp_path_factory):
     return folder
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def classifier(classifier_model):
     yield from _serve(classifier_model)
