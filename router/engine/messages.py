@@ -10,6 +10,7 @@ from lockstep.proto.sampling import Sampling
 from lockstep.router.errors import RequestError
 from lockstep.router.scheduling.sequence import Pooling
 from lockstep.router.scheduling.sequence import Row as Row
+from lockstep.router.scheduling.units import Placement
 
 # A score job computes its prompt and samples nothing. So does a pool job, which ends in a vector.
 Kind = Literal["generate", "score", "pool"]
@@ -50,6 +51,7 @@ class Job:
 
     kind: Kind = "generate"
     prompt: Sequence[int]
+    pictures: tuple[Placement, ...] = ()  # in order, each whole within the prompt
     sampling: Sampling = _NO_SAMPLING  # with its seed and prompt length
     max_new_tokens: int = 0  # 0 unless it generates
     pooling: Pooling | None = None  # of a pool job
