@@ -7,6 +7,9 @@ from typing import Any, Literal
 CPU_HELPER_BYTES = 160 << 20
 GPU_HELPER_BYTES = 1 << 30
 
+MAX_IMAGE_PATCHES = 4096  # of an image, where the tower takes any size
+IMAGE_PAYLOAD_BYTES = 40_000_000  # a phone's largest JPEG in base64
+
 MTP = "mtp"  # as a draft model's id: the checkpoint's own multi-token prediction head
 SELF = "self"  # likewise, for a 4-bit copy of its own weights
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
@@ -42,6 +45,8 @@ class ModelSettings:
     arithmetic: Literal["integer", "float"] | None = None  # None: integer wherever it can serve
     kv_cache_dtype: Literal["fp8_e4m3fn", "fp8_e5m2", "int16", "float32"] | None = None
     config_overrides: dict[str, Any] = field(default_factory=dict)
+    images: bool = True  # False: a vision tower is left out
+    max_image_patches: int = MAX_IMAGE_PATCHES
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,6 +69,13 @@ class BatchLimits:
     max_concurrent_requests: int = 128
     speculate: int = 0
     self_draft_if_room: bool = False  # the memory plan decides whether the model's MTP head or 4-bit copy drafts
+
+
+@dataclass(frozen=True, kw_only=True)
+class ImageLimits:
+    max_pixels: int = 52_000_000  # of one image as it is sent; a "50-megapixel" photo has a few more than 50
+    max_images: int = 32  # of one request
+    hosts: tuple[str, ...] = ()  # from which URLs are fetched
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -134,6 +146,7 @@ class RouterSettings:
     api_keys: tuple[str, ...] = field(default=(), repr=False)
     cors_allow_origin: tuple[str, ...] = ()
     payload_limit: int = 2_000_000
+    image_limits: ImageLimits = ImageLimits()
     compute_type: str | None = None
     docker_label: str | None = None
     otlp_endpoint: str | None = None

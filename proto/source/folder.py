@@ -52,6 +52,14 @@ class ModelFolder:
     def pipeline_config(self) -> Json:
         return self._optional(names.PIPELINE_CONFIG)
 
+    def processor_configs(self) -> tuple[Fields, Fields]:
+        """transformers once saved the image processor in a file of its own. As there, the newer place wins."""
+        whole, own = (
+            Fields(self._optional(name), source=str(self.path / name))
+            for name in (names.PROCESSOR_CONFIG, names.IMAGE_PROCESSOR_CONFIG)
+        )
+        return whole.child("image_processor") if whole.has("image_processor") else own, whole
+
     def tokenizer(self) -> str:
         if self.has("tokenizer"):
             return read_text(self.path / names.TOKENIZER)

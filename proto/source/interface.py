@@ -50,6 +50,9 @@ class ModelSource(Protocol):
     def pipeline_config(self) -> Json:
         """sentence-transformers' settings for the whole of its modules."""
 
+    def processor_configs(self) -> tuple[Fields, Fields]:
+        """The image processor's settings, and those of the processor that holds it."""
+
     def tokenizer(self) -> str:
         """As the `tokenizers` library serializes it."""
 

@@ -12,6 +12,7 @@ from lockstep.proto.settings import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 CONFIG, GENERATION_CONFIG, MODELOPT_CONFIG = "config.json", "generation_config.json", "hf_quant_config.json"
 TOKENIZER, TOKENIZER_CONFIG, SPECIAL_TOKENS = "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"
 TEMPLATE, TEMPLATE_JSON, PROCESSOR_CONFIG = "chat_template.jinja", "chat_template.json", "processor_config.json"
+IMAGE_PROCESSOR_CONFIG = "preprocessor_config.json"
 NAMED_TEMPLATES = "additional_chat_templates"
 TEKKEN = "tekken.json"  # Mistral's own tokenizer
 OLDER_TOKENIZER = (
@@ -70,7 +71,7 @@ def adapter_files(model: str, names: Collection[str]) -> list[str]:
 
 def config_files(model: str, names: Collection[str], remedy: str) -> list[str]:
     if CONFIG in names:
-        return [name for name in (CONFIG, MODELOPT_CONFIG) if name in names]
+        return [name for name in (CONFIG, MODELOPT_CONFIG, PROCESSOR_CONFIG, IMAGE_PROCESSOR_CONFIG) if name in names]
     if ADAPTER_CONFIG in names:
         raise StartupError(
             f"{model} is a LoRA adapter, not a model; serve its base model, and list it in --lora-adapters"

@@ -6,8 +6,10 @@ They are named tuples, which are frozen, quick to make, and open to the walks th
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple, NewType
 
+from lockstep.router.images.sent import Image
+
 TextPart = NewType("TextPart", str)  # a wrapper would slow the reading of a long conversation by a quarter
-Part = TextPart
+Part = TextPart | Image
 Content = tuple[Part, ...]  # no part is empty
 
 
@@ -30,7 +32,7 @@ class Message(NamedTuple):
 
     @property
     def text(self) -> str:
-        return "".join(self.content)
+        return "".join([part for part in self.content if isinstance(part, str)])
 
     def framed(self, before: str = "", after: str = "") -> "Message":
         return self._replace(content=plain(before) + self.content + plain(after))

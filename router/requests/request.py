@@ -6,6 +6,7 @@ from typing import Literal
 
 from lockstep.proto.sampling import Sampling
 from lockstep.router.engine.messages import Kind
+from lockstep.router.images.sent import Placed
 from lockstep.router.text.grammar import Grammar
 from lockstep.router.text.stops import StopMatcher, Stops
 
@@ -26,6 +27,7 @@ class Request:
 
     kind: Kind = "generate"
     prompt: str | tuple[int, ...] = ""
+    images: Placed = ()  # in a text. A chat's prompt has the template's marker at each offset
     model: str | None = None  # the model's name or an adapter's
     adapter_id: str | None = None  # only an adapter's
     cache_salt: str | None = None

@@ -1,0 +1,29 @@
+"""Whether a model reads images, and how. The launcher, the router and the shards all read it here."""
+
+from collections.abc import Callable
+
+from lockstep.proto.settings import ModelSettings
+from lockstep.proto.source import open_source
+from lockstep.proto.source.fields import Fields, with_overrides
+from lockstep.proto.source.images.idefics3 import idefics3
+from lockstep.proto.source.images.processor import ImageFiles, ImageProcessor
+from lockstep.proto.source.task import read_task
+
+# By the `model_type` of the whole model.
+PROCESSORS: dict[str, Callable[[ImageFiles], ImageProcessor]] = {
+    "idefics3": idefics3,
+    "smolvlm": idefics3,
+}
+
+
+def read_image_processor(settings: ModelSettings) -> ImageProcessor | None:
+    """None if the launch serves only text."""
+    source = open_source(settings.path)
+    config = Fields(with_overrides(source.config(), settings.config_overrides))
+    read = PROCESSORS.get(config.text("model_type", ""))
+    if not (settings.images and read and config.has("vision_config")) or read_task(settings).kind != "generate":
+        return None
+    image_processor, processor = source.processor_configs()
+    if not image_processor.values:
+        return None
+    return read(ImageFiles(config, image_processor, processor, settings.max_image_patches))
