@@ -9,6 +9,7 @@ class Image:
     source: bytes | str = field(repr=False)  # a file's bytes, or a URL, which may be a data URL
     name: str  # of the client's field, for errors, such as "messages[0].content[1]"
     base64: bool = False  # the string is no URL, but the file in base64
+    low_detail: bool = False  # OpenAI's `detail`
 
 
 Placed = tuple[tuple[int, Image], ...]  # each with its offset in a prompt's text, in order

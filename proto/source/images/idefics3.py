@@ -1,7 +1,7 @@
 """Idefics3 and SmolVLM: square tiles, row by row, and then the whole image at a tile's size."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from lockstep.proto.source.images.processor import LANCZOS, Cut, ImageFiles, ImageProcessor, Layout, Pixels, Size
 
@@ -31,6 +31,9 @@ class Idefics3(ImageProcessor):
                 units.append(whole._replace(box=(column * tile, row * tile, (column + 1) * tile, (row + 1) * tile)))
             tokens.append("\n")
         return Layout((*tokens, "\n", *ending), (*units, whole), (scaled, Size(down * tile, across * tile)))
+
+    def low_detail_layout(self, size: Size) -> Layout:
+        return replace(self, splits=False, resizes=False).layout(size)
 
 
 def idefics3(files: ImageFiles) -> Idefics3:

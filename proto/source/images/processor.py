@@ -11,6 +11,7 @@ import numpy.typing as npt
 from lockstep.proto.source.fields import Fields
 
 BILINEAR, BICUBIC, LANCZOS = 2, 3, 1  # Pillow's numbers, which the processors' files use
+_LOW_DETAIL_EDGE = 512  # as at OpenAI
 Channels = tuple[float, float, float]
 
 
@@ -101,6 +102,13 @@ class ImageProcessor(ABC):
     @abstractmethod
     def layout(self, size: Size) -> Layout:
         """`size` is the upright image's. Raises ValueError, with words for the client, if it cannot be read."""
+
+    def low_detail_layout(self, size: Size) -> Layout:
+        """That of the image once it is scaled down to fit a small square."""
+        scale = min(_LOW_DETAIL_EDGE / max(size), 1)
+        small = Size(*(max(round(side * scale), 1) for side in size))
+        layout = self.layout(small)
+        return layout._replace(resizes=(small, *layout.resizes))
 
     @property
     def settings(self) -> str:
