@@ -93,6 +93,7 @@ class ImageProcessor(ABC):
     max_patches: int  # of the largest unit
     max_rows: int  # of the largest unit
     max_units: int = 1  # of one image
+    bidirectional: bool = False  # in the decoder, the rows of a unit see each other
     placeholder_id: int  # the token whose embedding a row replaces
     marker_id: int  # the token that a chat template writes for an image, and that `Layout.tokens` replaces
     # What a template writes on either side of the marker. We write it where no template does, as in a raw prompt.
