@@ -1,13 +1,13 @@
 """How a block declares its parts. The loader, the planner, the pools and LoRA know a model only by what is declared."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
 
-from lockstep.kernels.layouts import Activation, Heads, NormKind
+from lockstep.kernels.layouts import Activation, Extent, Heads, NormKind
 from lockstep.kernels.testing.rig import Case
 from lockstep.shard.model.arena import Arena, Buffer, Length
 from lockstep.shard.model.partition import Partition, Split
@@ -41,6 +41,24 @@ class Needs:
     heads: set[Heads] = field(default_factory=set)
     features: set[int] = field(default_factory=set)
     experts_per_token: set[int] = field(default_factory=set)
+
+    def sources(self) -> list[Source]:
+        return list(dict.fromkeys(each.source for each in self.parameters if each.source))
+
+    def extent(self, tokens: int, sequences: int, logit_rows: int, positions: int, vocab_size: int = 1) -> Extent:
+        matrices = [each.source for each in self.parameters if isinstance(each.source, MatrixSource)]
+        num_experts = max(each.num_experts or 0 for each in matrices)
+        return Extent(
+            tokens=tokens,
+            sequences=sequences,
+            logit_rows=logit_rows,
+            positions=positions,
+            heads=covering(self.heads or [Heads(1, 1, 2, 1)]),  # an encoder's attention takes no scratch
+            features=max(num_experts, *self.features, *(each.stored_width for each in matrices)),
+            vocab_size=vocab_size,
+            num_experts=num_experts,
+            experts_per_token=max(self.experts_per_token, default=0),
+        )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -148,3 +166,9 @@ class Builder:
     def norm(self, name: str | None, scale: float = 1.0) -> Normalization:
         """Of the hidden row. Without a name, only the factor is left."""
         return self.declare(Normalization(self.norm_source(name) if name else None, scale=scale))
+
+
+def covering(every: Collection[Heads]) -> Heads:
+    """Heads that need as much scratch memory as any of these."""
+    query = max(heads.query for heads in every)
+    return Heads(query, query, max(heads.dim for heads in every), group=1) if len(every) > 1 else next(iter(every))

@@ -14,13 +14,16 @@ from lockstep.proto.runtime.pretrained import Resolver, resolve_config
 from lockstep.proto.settings import ModelSettings
 from lockstep.proto.source import open_source
 from lockstep.proto.source.fields import Fields, with_overrides
+from lockstep.proto.source.images import read_image_processor
 from lockstep.proto.source.task import Task, read_task
-from lockstep.shard.model.families.reading import FULL, SLIDING, Config
+from lockstep.shard.model.families.reading import FULL, SLIDING, Config, Vision
 from lockstep.shard.model.families.table import ENCODERS, FAMILIES, MULTIMODAL, ONCE_FLAT, REFUSALS
+from lockstep.shard.model.families.towers import TOWERS
 from lockstep.shard.model.rope import ORIGINAL
 from lockstep.shard.model.spec import ModelSpec
 from lockstep.shard.model.tasks import with_task
 from lockstep.shard.model.tying import with_stored_head
+from lockstep.shard.model.vision.tower import TowerSpec
 from lockstep.shard.weights.checkpoint import WIDE_DTYPES, stored_dtype
 from lockstep.shard.weights.formats import Formats, choose_formats
 from lockstep.shard.weights.published import find_scheme
@@ -65,13 +68,32 @@ def load_config(
     if not all(type(token) is int and 0 <= token < spec.vocab_size for token in eos_ids):
         raise Fields(overrides).invalid("eos_token_id", f"a token id below {spec.vocab_size}, or a list of them")
     # A key that no family reads may still act through transformers, and the router reads the end token.
-    for key in sorted(set(map(_head, overrides)) - asked - {"eos_token_id", "dtype", "quantization_config"}):
+    for key in sorted(
+        set(map(_head, overrides)) - asked - {"eos_token_id", "dtype", "quantization_config", "vision_config"}
+    ):
         with suppress(StartupError):
             without, _ = read({other: value for other, value in overrides.items() if _head(other) != key})
             if (without, without.task) == (spec, spec.task):
                 given = next(each for each in settings.config_overrides if _head(_one_spelling(each)) == key)
                 log.warning("--config-override %s has no effect on this %s model", given, spec.family)
-    return with_stored_head(spec, Path(settings.path))
+    return replace(with_stored_head(spec, Path(settings.path)), tower=_read_tower(settings, stored, spec, resolve))
+
+
+def _read_tower(
+    settings: ModelSettings, stored: dict[str, Any], text: ModelSpec, resolve: Resolver
+) -> TowerSpec | None:
+    if not (processor := read_image_processor(settings)):
+        return None
+    values = with_overrides(stored, _tower_overrides(settings))
+    for key in ("num_hidden_layers", "depth"):
+        Fields(values).child("vision_config").integer(key, 1, minimum=0, maximum=MAX_LAYERS)
+    whole = Fields(resolve({key: value for key, value in values.items() if key not in (*OWN_KEYS, "text_config")}))
+    config = Config(whole.child("vision_config").values, text.formats, None, prefix="vision_config.")
+    return TOWERS[stored["model_type"]](Vision(config, whole, processor, text.hidden_size))
+
+
+def _tower_overrides(settings: ModelSettings) -> dict[str, Any]:
+    return {key: value for key, value in settings.config_overrides.items() if _head(key) == "vision_config"}
 
 
 def _surely_stretched(stored: dict[str, Any], overrides: dict[str, Any]) -> bool:

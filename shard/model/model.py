@@ -1,15 +1,15 @@
 """A rank's part of a model: its input, decoder and head, first as declarations and then with their tensors."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
-from lockstep.kernels.layouts import Batch, Extent, Heads
+from lockstep.kernels.layouts import Batch, Extent
 from lockstep.kernels.ops import Ops
 from lockstep.shard.model.blocks.residual import Residual
-from lockstep.shard.model.builder import Builder, Needs
+from lockstep.shard.model.builder import Builder, Needs, covering
 from lockstep.shard.model.lora import Lora
 from lockstep.shard.model.partition import Gather, Partition
 from lockstep.shard.model.parts import Projection
@@ -17,7 +17,7 @@ from lockstep.shard.model.spec import ModelSpec
 from lockstep.shard.model.step import Extras, Step
 from lockstep.shard.model.weights import ModelWeights
 from lockstep.shard.weights.checkpoint import Checkpoint
-from lockstep.shard.weights.sources import MatrixSource, Source
+from lockstep.shard.weights.sources import Source
 
 
 class Blueprint:
@@ -53,24 +53,11 @@ class Blueprint:
         self.layer_projections = [each.source for each in parameters[first:] if isinstance(each, Projection)]
 
         known = set(target.sources if target else ())
-        self.sources: list[Source] = [
-            each for each in dict.fromkeys(each.source for each in parameters) if each and each not in known
-        ]
+        self.sources: list[Source] = [each for each in self.needs.sources() if each not in known]
 
     def extent(self, tokens: int, sequences: int, logit_rows: int, positions: int) -> Extent:
-        matrices = [each.source for each in self.needs.parameters if isinstance(each.source, MatrixSource)]
-        num_experts = max(each.num_experts or 0 for each in matrices)
-        return Extent(
-            tokens=tokens,
-            sequences=sequences,
-            logit_rows=logit_rows,
-            positions=positions,
-            heads=covering(self.needs.heads or [Heads(1, 1, 2, 1)]),  # an encoder's attention takes no scratch
-            features=max(num_experts, *self.needs.features, *(each.stored_width for each in matrices)),
-            vocab_size=self.config.vocab_size if self.config.task.kind == "generate" else 1,
-            num_experts=num_experts,
-            experts_per_token=max(self.needs.experts_per_token, default=0),
-        )
+        vocab_size = self.config.vocab_size if self.config.task.kind == "generate" else 1
+        return self.needs.extent(tokens, sequences, logit_rows, positions, vocab_size)
 
 
 @dataclass
@@ -87,10 +74,7 @@ class Model:
 
     def __post_init__(self) -> None:
         self.config = self.blueprint.config
-        self.blueprint.needs.arena.allocate(self.extent, self.ops)
-        for parameter in self.blueprint.needs.parameters:
-            if parameter.source:
-                parameter.value = self.weights.by_source[parameter.source]
+        provide(self.blueprint.needs, self.weights, self.extent, self.ops)
 
     def forward(self, batch: Batch, extras: Extras) -> None:
         step = self._step(batch, extras)
@@ -107,13 +91,15 @@ class Model:
         return Step(self.ops, gather, self.lora, batch, extras, batch.num_tokens)
 
 
+def provide(needs: Needs, weights: ModelWeights, extent: Extent, ops: Ops) -> None:
+    """Gives blocks the scratch and the weights that they declared."""
+    needs.arena.allocate(extent, ops)
+    for parameter in needs.parameters:
+        if parameter.source:
+            parameter.value = weights.by_source[parameter.source]
+
+
 def widest(*extents: Extent) -> Extent:
     """One whose scratch memory serves them all."""
     sizes = {name: max(vars(each)[name] for each in extents) for name in vars(extents[0]) if name != "heads"}
     return Extent(heads=covering({each.heads for each in extents}), **sizes)
-
-
-def covering(every: Collection[Heads]) -> Heads:
-    """Heads that need as much scratch memory as any of these."""
-    query = max(heads.query for heads in every)
-    return Heads(query, query, max(heads.dim for heads in every), group=1) if len(every) > 1 else next(iter(every))

@@ -51,7 +51,7 @@ def rounded_copy(model: Blueprint, activation_dtype: torch.dtype, kv_dtype: torc
         copy.head.projection = split = _SplitHead(_with_rows(head.source, own[common:]), head.out, Parameter(finer))
         parameters += [split.common, split]
     known = set(model.sources)
-    copy.sources = [each for each in dict.fromkeys(each.source for each in parameters) if each and each not in known]
+    copy.sources = [each for each in copy.needs.sources() if each not in known]
     return copy
 
 

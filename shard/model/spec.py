@@ -15,6 +15,7 @@ from lockstep.shard.model.blocks.residual import Residual
 from lockstep.shard.model.builder import Builder, NormSpec
 from lockstep.shard.model.decoder import Decoder, LayerSpec
 from lockstep.shard.model.step import Step
+from lockstep.shard.model.vision.tower import TowerSpec
 from lockstep.shard.weights.formats import Formats
 
 
@@ -63,6 +64,7 @@ class ModelSpec:
     names: ModelNames = field(compare=False)
     task: Task = field(default_factory=Task, compare=False)  # the fingerprint names it on its own
     mtp_layer: LayerSpec | None = field(default=None, compare=False)  # that the checkpoint has beside the model
+    tower: TowerSpec | None = field(default=None, compare=False)  # the fingerprint names it on its own
     extends_target: bool = False  # a drafter in its target's checkpoint, which shares the weights and caches it can
     rounds_target: bool = field(default=False, compare=False)  # a drafter that is its target's 4-bit copy
 
@@ -77,8 +79,12 @@ class ModelSpec:
     @property
     def digest(self) -> str:
         """Names all in the config that decides the bits. Key spellings and the position limit do not."""
-        described = json.dumps(_described(replace(self, max_positions=0)), sort_keys=True, default=str)
-        return hashlib.sha256(described.encode()).hexdigest()[:16]
+        return _digest(replace(self, max_positions=0))
+
+    @property
+    def tower_digest(self) -> str:
+        """Likewise for images, with all that turns them into patches. Empty without a tower."""
+        return _digest((self.tower, self.tower.processor.settings)) if self.tower else ""
 
     @property
     def usual_length(self) -> int:
@@ -99,6 +105,10 @@ class ModelSpec:
             f"{flag} is {max_total_tokens}, but the model has {self.max_positions} positions; "
             f"lower it{stretch if self.positions == 'relative' else ''}"
         )
+
+
+def _digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(_described(value), sort_keys=True, default=str).encode()).hexdigest()[:16]
 
 
 def _described(value: Any) -> Any:

@@ -20,6 +20,11 @@ class Extras:
     slots: tuple[Tensor, Tensor] | None = None  # of each token in the main pool, and of the token before it
     token_types: Tensor | None = None
     skipped_rows: Tensor | None = None  # of each input, that its pooling leaves out
+    # Of a model that reads images.
+    store: Tensor | None = None  # [rows, 1 + taps, hidden]: what the tower gave
+    stored_rows: Tensor | None = None  # the one that each token takes, counting from 1; or 0
+    lookaheads: Tensor | None = None  # how many of the tokens after it each one also sees
+    shifts: Tensor | None = None  # [tokens, 3]: its rope's position in time, height and width, less its own
 
 
 @dataclass(frozen=True)
@@ -41,6 +46,12 @@ class Step:
     @property
     def runs(self) -> Runs:
         return Runs(self.batch.query_starts, self.batch.num_sequences)
+
+    def place_stored(self, x: Tensor, tap: int = 0) -> Tensor:
+        """Puts the images' rows in `x`, which has one for each token. Those of a tap, from 1 on, are added instead."""
+        if (store := self.extras.store) is not None and (rows := self.extras.stored_rows) is not None:
+            self.ops.place_rows(store[:, tap], rows, x, self.live, add=tap > 0)
+        return x
 
     def pick(self, token_rows: Tensor, count: Tensor) -> "Step":
         extras = self.extras

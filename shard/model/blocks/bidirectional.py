@@ -5,6 +5,7 @@ from functools import partial
 
 from torch import Tensor
 
+from lockstep.kernels.layouts import Runs
 from lockstep.kernels.testing import encoders
 from lockstep.kernels.testing.catalogue import accuracy
 from lockstep.shard.model.blocks.attention import AttentionSpec, Qkv, rank_heads
@@ -58,9 +59,16 @@ class Bidirectional:
     def __call__(self, x: Tensor, step: Step) -> Tensor:
         ops, attention, heads = step.ops, self.spec.attention, self.heads
         qkv, _ = self.qkv(x, step)
-        if attention.rope:
-            rotated = qkv[:, : (heads.query + heads.kv) * heads.dim]
-            ops.rope(rotated, heads.dim, self.rotary.tensor, step.batch.positions, step.live, attention.interleaved)
+        self.rotate(qkv[:, : (heads.query + heads.kv) * heads.dim], step)
         bias = self.bias.value[self.own] if self.spec.bias else None
-        ops.bidirectional_attention(qkv, heads, step.runs, self.mixed.own(step), attention.scale, self.spec.reach, bias)
+        out = self.mixed.own(step)
+        ops.bidirectional_attention(qkv, heads, self.runs(step), out, attention.scale, self.spec.reach, bias)
         return self.mixed.gather(step)
+
+    def rotate(self, x: Tensor, step: Step) -> None:
+        """The queries and the keys."""
+        if (attention := self.spec.attention).rope:
+            step.ops.rope(x, self.heads.dim, self.rotary.tensor, step.batch.positions, step.live, attention.interleaved)
+
+    def runs(self, step: Step) -> Runs:
+        return step.runs

@@ -3,13 +3,14 @@
 import json
 from collections.abc import Mapping
 from copy import copy
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import reduce
 from typing import Any, Self, cast
 
 from lockstep.kernels.layouts import Activation
 from lockstep.proto.runtime.errors import StartupError
 from lockstep.proto.source.fields import Fields
+from lockstep.proto.source.images.processor import ImageProcessor
 from lockstep.shard.model.rope import Rope, read_rope
 from lockstep.shard.weights.formats import Formats
 
@@ -22,10 +23,15 @@ _UNGATED |= dict.fromkeys(("gelu_pytorch_tanh", "gelu_new", "gelu_fast"), Activa
 
 class Config(Fields):
     def __init__(
-        self, values: Mapping[str, Any], formats: Formats, max_total_tokens: int | None, num_labels: int = 0
+        self,
+        values: Mapping[str, Any],
+        formats: Formats,
+        max_total_tokens: int | None,
+        num_labels: int = 0,
+        prefix: str = "",
     ) -> None:
-        super().__init__(values)
-        self.family = self.text("model_type").removesuffix("_text")
+        super().__init__(values, prefix)
+        self.family = self.text("model_type", "").removesuffix("_text")
         self.formats, self.max_total_tokens, self.layer = formats, max_total_tokens, 0
         self.num_labels = num_labels  # that the checkpoint's own head scores
 
@@ -94,6 +100,16 @@ class Config(Fields):
     def _rope_parameters(self) -> Fields:
         parameters = self.child("rope_scaling")
         return parameters.child(self.layer_type) if parameters.has(FULL) else parameters
+
+
+@dataclass(frozen=True)
+class Vision:
+    """What a tower is read from."""
+
+    config: Config  # the `vision_config`
+    whole: Fields  # the config that holds it
+    processor: ImageProcessor
+    output_size: int  # the decoder's hidden size
 
 
 def optional(config: Fields, key: str) -> float | None:

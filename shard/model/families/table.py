@@ -38,7 +38,7 @@ ENCODERS |= {"xlm-roberta": bert.roberta, "camembert": bert.roberta}
 # These were published with the language model's keys at the top of the config, and are saved with a `text_config`.
 ONCE_FLAT = ("qwen2_vl", "qwen2_5_vl")
 # The types that wrap a language model, and the type of their `text_config` if it names none.
-MULTIMODAL = {"mistral3": "mistral"} | {
+MULTIMODAL = {"mistral3": "mistral", "idefics3": "llama", "smolvlm": "llama"} | {
     name: f"{name}_text"
     for name in ("gemma3", "gemma4", "gemma4_unified", "qwen3_5", "qwen3_5_moe", "qwen3_vl", "qwen3_vl_moe", *ONCE_FLAT)
 }

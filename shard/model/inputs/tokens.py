@@ -38,7 +38,7 @@ class Tokens:
 
     def __call__(self, step: Step) -> Tensor:
         self.look_up(step)
-        return self.norm(self.out.gather(step), step)
+        return step.place_stored(self.norm(self.out.gather(step), step))
 
     def look_up(self, step: Step) -> None:
         step.ops.embed(step.batch.token_ids, self.table.value.weight, columns_of(self.out(step), self.held), step.live)
