@@ -28,10 +28,11 @@ class Activation(enum.IntEnum):
     RELU = 1
     GELU = 2
     GELU_TANH = 3
-    SWIGLU = 4  # silu(gate) * up
-    GEGLU = 5
-    GEGLU_TANH = 6
-    CLAMPED_SWIGLU = 7  # g * sigmoid(SWIGLU_ALPHA * g) * (u + 1): g is at most SWIGLU_LIMIT, and u within it
+    QUICK_GELU = 4  # x * sigmoid(SWIGLU_ALPHA * x)
+    SWIGLU = 5  # silu(gate) * up
+    GEGLU = 6
+    GEGLU_TANH = 7
+    CLAMPED_SWIGLU = 8  # g * sigmoid(SWIGLU_ALPHA * g) * (u + 1): g is at most SWIGLU_LIMIT, and u within it
 
     @property
     def gated(self) -> bool:
@@ -190,6 +191,21 @@ class Scoring:
 
 
 PLAIN_SCORING = Scoring()
+
+
+@dataclass(frozen=True)
+class Axes:
+    """Rope on several axes: a token has a position on each, and each pair of a head's dimensions turns by one of them.
+
+    Pair i of token t takes its cosine and sine from the rotary table's row `position + shifts[t, of_pairs[i]]`. Shifts
+    of zero give the bits of plain rope.
+    """
+
+    shifts: Annotated[Tensor | None, "i32[T, A]", "of_pairs is not None"] = None
+    of_pairs: Annotated[Tensor | None, "i32[R // 2]", "shifts is not None"] = None  # each below A
+
+
+ONE_AXIS = Axes()
 
 
 @dataclass(frozen=True)

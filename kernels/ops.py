@@ -26,8 +26,10 @@ import torch
 from torch import Tensor
 
 from lockstep.kernels.layouts import (
+    ONE_AXIS,
     PLAIN_SCORING,
     Activation,
+    Axes,
     Batch,
     Choices,
     Count,
@@ -151,6 +153,26 @@ class Ops:
         """x *= scale. Then, with a cap, x = cap * tanh(x / cap), or x is clamped to it if it is `hard`."""
 
     @op
+    def clamp(
+        self,
+        x: Annotated[Tensor, "act[T, N]"],
+        bounds: Annotated[Tensor, "f32[2, N]"],
+        out: Annotated[Tensor, "act[T, N]"],
+        live: Count,
+    ) -> None:
+        """out = x, each column kept from bounds[0] to bounds[1]. A NaN stays one, and `out` may be `x`."""
+
+    @op
+    def activate(
+        self,
+        x: Annotated[Tensor, "act[T, N]"],
+        activation: Annotated[Activation, "activation.gated == (up is not None)"],
+        live: Count,
+        up: Annotated[Tensor | None, "act[T, N]"] = None,
+    ) -> None:
+        """x = activation(x), for where something comes between it and the matmul. Beside `up`, x is the gate."""
+
+    @op
     def normalize(self, x: Annotated[Tensor, "f32[T, N] strided"], live: Count) -> None:
         """Divide each row by its Euclidean length, or by LEAST_LENGTH if that is more."""
 
@@ -182,6 +204,7 @@ class Ops:
         eps: float = 0.0,
         interleaved: bool = False,
         store: bool = True,
+        axes: Annotated[Axes, "rotary is not None or axes.shifts is None"] = ONE_AXIS,
     ) -> None:
         """Rotate the queries in place, and write the rotated keys and the values to their slots.
 
@@ -205,8 +228,12 @@ class Ops:
         out: Annotated[Tensor, "act[T, heads.query * heads.dim]"],
         window: Annotated[int | None, "window > 0"] = None,
         scoring: Scoring = PLAIN_SCORING,
+        ahead: Annotated[Tensor | None, "i32[T]", "scoring.slopes is None"] = None,
     ) -> None:
         """Causal attention through the cache, over at most the last `window` positions.
+
+        Token t also sees the `ahead[t]` positions after its own, whatever the window. They lie in the batch, and no
+        token of a sequence sees further than a later one. Zeros give the bits of causal attention.
 
         Slots that a row does not attend to may hold NaN.
         """
@@ -217,11 +244,17 @@ class Ops:
         x: Annotated[Tensor, "act[T, N]"],
         dim: Annotated[int, "0 < dim <= MAX_HEAD_DIM and N % dim == 0"],
         rotary: Annotated[Tensor, "f32[_, R]", "R % 2 == 0 and 0 < R <= dim"],
-        positions: Annotated[Tensor, "i32[T]"],
+        positions: Annotated[Tensor | None, "i32[T]"],
         live: Count,
         interleaved: bool = False,
+        axes: Axes = ONE_AXIS,
+        parts: Annotated[int, "parts > 0 and R % (2 * parts) == 0"] = 1,
     ) -> None:
-        """Rotate each head of x[t] in place by rotary[positions[t]], as `rope_and_store` does its queries."""
+        """Rotate each head of x[t] in place by rotary[positions[t]], as `rope_and_store` does its queries.
+
+        Absent positions are zeros, so that the shifts of `axes` are the positions. The R dimensions are `parts` equal
+        stretches, each of which holds both halves of its share of the pairs.
+        """
 
     @op
     def bidirectional_attention(
@@ -346,6 +379,47 @@ class Ops:
         live: Count,
     ) -> None:
         """out[rows[i]] = x[i]."""
+
+    @op
+    def place_rows(
+        self,
+        store: Annotated[Tensor, "act[_, N] | f32[_, N] strided"],
+        rows: Annotated[Tensor, "i32[T]"],
+        out: Rows,
+        live: Count,
+        add: bool = False,
+    ) -> None:
+        """out[t] becomes store[rows[t] - 1], or with `add` gains it. Where rows[t] is 0, out[t] keeps its bits."""
+
+    @op
+    def mix_rows(
+        self,
+        x: Annotated[Tensor, "act[_, N] | f32[_, N] strided"],
+        rows: Annotated[Tensor, "i32[T, K]"],
+        weights: Annotated[Tensor, "f32[T, K]"],
+        out: Rows,
+        live: Count,
+        add: bool = False,
+    ) -> None:
+        """out[t] becomes the sum of x[rows[t, j]] * weights[t, j] in the order of j, or with `add` gains it."""
+
+    @op
+    def patchify(
+        self,
+        pixels: Annotated[Tensor, "u8[H, W, 3]"],
+        size: Annotated[int, "0 < size <= min(H, W)"],
+        levels: Annotated[Tensor, "f32[3, 256]"],
+        patches: Annotated[Tensor, "i32[T]"],
+        out: Annotated[Tensor, "act[T, 3 * frames * size * size]"],
+        live: Count,
+        frames: Annotated[int, "frames > 0"] = 1,
+        channels_last: bool = False,
+    ) -> None:
+        """out[t] = square number patches[t] of the picture, with byte b of channel c turned into levels[c, b].
+
+        Squares are numbered by rows, W // size to a row, and repeated for each of a video's `frames`. A row of `out` is
+        [channel, frame, y, x], as a convolution's weight is, or [frame, y, x, channel] if `channels_last`.
+        """
 
     @op
     def sample(

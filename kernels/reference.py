@@ -17,10 +17,12 @@ from lockstep.kernels.layouts import (
     FP4_VALUES,
     KV_CODES,
     LEAST_LENGTH,
+    ONE_AXIS,
     PLAIN_SCORING,
     SWIGLU_ALPHA,
     SWIGLU_LIMIT,
     Activation,
+    Axes,
     Batch,
     Choices,
     DeltaHeads,
@@ -111,6 +113,14 @@ class ReferenceOps(Ops):
         scaled = x[:n].double() * scale
         x[:n] = scaled.clamp(-cap, cap) if cap and hard else _soft_cap(scaled, cap)
 
+    def clamp(self, x: Tensor, bounds: Tensor, out: Tensor, live: Tensor) -> None:
+        n = int(live)
+        out[:n] = x[:n].clamp(bounds[0], bounds[1])
+
+    def activate(self, x: Tensor, activation: Activation, live: Tensor, up: Tensor | None = None) -> None:
+        n = int(live)
+        x[:n] = _activate((x if up is None else torch.cat([x, up], 1))[:n].double(), activation)
+
     def normalize(self, x: Tensor, live: Tensor) -> None:
         n = int(live)
         x[:n] = torch.nn.functional.normalize(x[:n].double(), eps=LEAST_LENGTH)
@@ -126,7 +136,7 @@ class ReferenceOps(Ops):
     ) -> None:
         n = int(live)
         product = x[:n].double() @ weight.data.T + (0 if bias is None else bias)
-        out[:n] = _activate(product if addend is None else product + addend[:n], weight)
+        out[:n] = _activate(product if addend is None else product + addend[:n], weight.activation)
 
     def rope_and_store(
         self,
@@ -139,6 +149,7 @@ class ReferenceOps(Ops):
         eps: float = 0.0,
         interleaved: bool = False,
         store: bool = True,
+        axes: Axes = ONE_AXIS,
     ) -> None:
         n = int(batch.num_tokens)
         sizes = [heads.query, heads.kv * store, heads.kv * store]
@@ -146,7 +157,7 @@ class ReferenceOps(Ops):
         if qk_norm is not None:
             q, k = _rms_norm(q, eps) * qk_norm[0], _rms_norm(k, eps) * qk_norm[1]
         if rotary is not None:
-            q, k = (_rotate(x, rotary[batch.positions[:n], None], interleaved) for x in (q, k))
+            q, k = (_rotate(x, _angles(rotary, batch.positions[:n], axes), interleaved) for x in (q, k))
         equalizers = _equalizers(cache, heads)
         qkv[:n, : heads.query * heads.dim] = (q / equalizers[_kv_heads(heads), 0]).flatten(1)
         if not store:
@@ -178,6 +189,7 @@ class ReferenceOps(Ops):
         out: Tensor,
         window: int | None = None,
         scoring: Scoring = PLAIN_SCORING,
+        ahead: Tensor | None = None,
     ) -> None:
         kv_heads = _kv_heads(heads)
         for sequence in range(int(batch.num_sequences)):
@@ -199,17 +211,27 @@ class ReferenceOps(Ops):
             scores, age = _soft_cap(scores, scoring.cap), positions[:, None] - context
             if scoring.slopes is not None:
                 scores = scores - scoring.slopes[:, None, None] * age
-            scores = scores.masked_fill((age < 0) | (age >= reach), -math.inf)
+            youngest = 0 if ahead is None else -ahead[rows, None]
+            scores = scores.masked_fill((age < youngest) | (age >= reach), -math.inf)
             log_mass = scores.logsumexp(-1, keepdim=True)
             if scoring.sinks is not None:
                 log_mass = log_mass.logaddexp(scoring.sinks[:, None, None])
             out[rows] = torch.einsum("htc,chd->thd", (scores - log_mass).exp(), values).flatten(1)
 
     def rope(
-        self, x: Tensor, dim: int, rotary: Tensor, positions: Tensor, live: Tensor, interleaved: bool = False
+        self,
+        x: Tensor,
+        dim: int,
+        rotary: Tensor,
+        positions: Tensor | None,
+        live: Tensor,
+        interleaved: bool = False,
+        axes: Axes = ONE_AXIS,
+        parts: int = 1,
     ) -> None:
         n = int(live)
-        x[:n] = _rotate(x[:n].double().unflatten(1, (-1, dim)), rotary[positions[:n], None], interleaved).flatten(1)
+        angles = _angles(rotary, torch.zeros(n, dtype=torch.int32) if positions is None else positions[:n], axes)
+        x[:n] = _rotate(x[:n].double().unflatten(1, (-1, dim)), angles, interleaved, parts).flatten(1)
 
     def bidirectional_attention(
         self,
@@ -306,7 +328,7 @@ class ReferenceOps(Ops):
             tokens, choices = (expert_ids[: int(live)] == expert).nonzero(as_tuple=True)
             inputs = x[tokens, choices] if x.dim() == 3 else x[tokens]
             product = inputs.double() @ matrix.T + (0 if bias is None else bias[expert])
-            out[tokens, choices] = _activate(product, weight).to(out.dtype)
+            out[tokens, choices] = _activate(product, weight.activation).to(out.dtype)
 
     def combine_experts(self, x: Tensor, shares: Tensor, out: Tensor, live: Tensor) -> None:
         n = int(live)
@@ -319,6 +341,31 @@ class ReferenceOps(Ops):
     def put_rows(self, x: Tensor, rows: Tensor, out: Tensor, live: Tensor) -> None:
         n = int(live)
         out[rows[:n]] = x[:n]
+
+    def place_rows(self, store: Tensor, rows: Tensor, out: Tensor, live: Tensor, add: bool = False) -> None:
+        (named,) = rows[: int(live)].nonzero(as_tuple=True)
+        out[named] = store[rows[named] - 1] + out[named] if add else store[rows[named] - 1]
+
+    def mix_rows(self, x: Tensor, rows: Tensor, weights: Tensor, out: Tensor, live: Tensor, add: bool = False) -> None:
+        n = int(live)
+        out[:n] = (x[rows[:n]].double() * weights[:n, :, None]).sum(1) + (out[:n] if add else 0)
+
+    def patchify(
+        self,
+        pixels: Tensor,
+        size: int,
+        levels: Tensor,
+        patches: Tensor,
+        out: Tensor,
+        live: Tensor,
+        frames: int = 1,
+        channels_last: bool = False,
+    ) -> None:
+        n = int(live)
+        values = levels[torch.arange(3), pixels.long()]
+        squares = values.unfold(0, size, size).unfold(1, size, size).flatten(0, 1)[patches[:n]]
+        squares = squares[:, :, None].expand(n, 3, frames, size, size)
+        out[:n] = (squares.movedim(1, -1) if channels_last else squares).flatten(1)
 
     def sample(
         self, logits: Tensor, rows: LogitRows, batch: Batch, slot_tokens: Tensor, last_sampled: Tensor, out: Choices
@@ -375,15 +422,17 @@ def dequantize(matrix: Matrix) -> Tensor:
     return values if matrix.order is None else values.take_along_dim(matrix.order.argsort()[..., None, :], -1)
 
 
-def _activate(product: Tensor, weight: Weight) -> Tensor:
-    x, up = product.tensor_split(2, dim=-1) if weight.gated else (product, torch.ones(()))
-    match weight.activation:
+def _activate(product: Tensor, activation: Activation) -> Tensor:
+    x, up = product.tensor_split(2, dim=-1) if activation.gated else (product, torch.ones(()))
+    match activation:
         case Activation.RELU:
             return x.relu()
         case Activation.GELU | Activation.GEGLU:
             return gelu(x) * up
         case Activation.GELU_TANH | Activation.GEGLU_TANH:
             return gelu(x, approximate="tanh") * up
+        case Activation.QUICK_GELU:
+            return x * (SWIGLU_ALPHA * x).sigmoid()
         case Activation.SWIGLU:
             return x * x.sigmoid() * up
         case Activation.CLAMPED_SWIGLU:
@@ -400,9 +449,17 @@ def _soft_cap(x: Tensor, cap: float | None) -> Tensor:
     return cap * (x / cap).tanh() if cap else x
 
 
-def _rotate(x: Tensor, angles: Tensor, interleaved: bool) -> Tensor:
+def _angles(rotary: Tensor, positions: Tensor, axes: Axes) -> Tensor:
+    """[tokens, 1, R]"""
+    if axes.shifts is None or axes.of_pairs is None:
+        return rotary[positions, None]
+    rows = positions[:, None] + axes.shifts[: len(positions), axes.of_pairs.repeat(2)]
+    return rotary.gather(0, rows.long())[:, None]
+
+
+def _rotate(x: Tensor, angles: Tensor, interleaved: bool, parts: int = 1) -> Tensor:
     dims, (cos, sin) = torch.arange(angles.shape[-1]), angles.tensor_split(2, dim=-1)
-    lows, highs = (dims[::2], dims[1::2]) if interleaved else dims.tensor_split(2)
+    lows, highs = dims.view(len(dims) // 2 if interleaved else parts, 2, -1).transpose(0, 1).flatten(1)
     low, high, x = x[..., lows], x[..., highs], x.clone()
     x[..., lows], x[..., highs] = low * cos - high * sin, high * cos + low * sin
     return x

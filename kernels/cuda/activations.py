@@ -21,6 +21,8 @@ def activate(x, NAME: tl.constexpr):
         x = 0.5 * x * (1 + tl.erf(x * 0.7071067811865476))
     elif NAME == "GELU_TANH" or NAME == "GEGLU_TANH":
         x = x / (1 + tl.exp(-1.5957691216057308 * (x + 0.044715 * x * x * x)))
+    elif NAME == "QUICK_GELU":
+        x = x / (1 + tl.exp(-x * SWIGLU_ALPHA))
     elif NAME == "SWIGLU":
         x = x / (1 + tl.exp(-x))
     return x

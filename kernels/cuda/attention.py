@@ -36,11 +36,20 @@ def _slots(blocks, positions, kv_head, kv_heads, is_value):
     return blocks * (kv_heads * 2 * BLOCK_TOKENS) + ((kv_head * 2 + is_value) * BLOCK_TOKENS + positions % BLOCK_TOKENS)
 
 
+@triton.jit
+def find_angles(rotary, position, shifts, of_pairs, tokens, pairs, mask, TURNED: tl.constexpr, AXES: tl.constexpr):
+    """Where each token's cosine for each pair is. Its sine is TURNED further on."""
+    if shifts is not None:
+        axes = tl.load(of_pairs + pairs, mask=pairs < TURNED, other=0)
+        position = position + tl.load(shifts + tokens * AXES + axes, mask=mask, other=0)
+    return rotary + (position.to(tl.int64) * (2 * TURNED) + pairs)
+
+
 # A row's alignment follows the shard count, and would otherwise choose the order of the norm's sum.
-@triton.jit(do_not_specialize=["qkv", "qkv_stride", "query_heads", "kv_heads"])
+@triton.jit(do_not_specialize=["qkv", "qkv_stride", "query_heads", "kv_heads", "shifts"])
 def rope_and_store(
     qkv, rotary, qk_norm, cache, cache_scales, positions, sequences, block_tables, table_starts, live,
-    qkv_stride, query_heads, kv_heads, eps,
+    qkv_stride, query_heads, kv_heads, eps, shifts, of_pairs, AXES: tl.constexpr,
     DIM: tl.constexpr, HALF_BLOCK: tl.constexpr, VECTORS: tl.constexpr, LIMIT: tl.constexpr, FP8_MANTISSA: tl.constexpr,
     TURNED: tl.constexpr, INTERLEAVED: tl.constexpr, STORE: tl.constexpr, RANGE: tl.constexpr,
 ):  # fmt: skip
@@ -78,7 +87,7 @@ def rope_and_store(
         low = tl.where(is_value, low, low * scale * tl.load(qk_norm, mask=mask, other=0.0))
         high = tl.where(is_value, high, high * scale * tl.load(qk_norm + gap, mask=mask, other=0.0))
     if rotary is not None:
-        rotary += position.to(tl.int64) * (2 * TURNED) + columns
+        rotary = find_angles(rotary, position, shifts, of_pairs, tokens, columns, mask, TURNED, AXES)
         turns = mask & ~is_value
         if TURNED < HALF:
             turns &= columns < TURNED
@@ -161,7 +170,7 @@ def _tile_rows(rows, tokens, first_head, query_heads, GROUP: tl.constexpr):
 @triton.jit
 def _sum_split(
     queries, row_positions, cache, cache_scales, table, kv_head, kv_heads, split, first_position, stop, window, scale,
-    slopes, CAP: tl.constexpr, DIM: tl.constexpr, TILE_KEYS: tl.constexpr,
+    slopes, ahead, CAP: tl.constexpr, DIM: tl.constexpr, TILE_KEYS: tl.constexpr,
 ):  # fmt: skip
     """Online softmax from nothing: the best score, the mass beside it, and the weighted values."""
     ROWS: tl.constexpr = queries.shape[0]
@@ -186,7 +195,10 @@ def _sum_split(
             scores -= slopes[:, None] * (row_positions[:, None] - key_positions[None, :]).to(tl.float32)
         if (first_key + TILE_KEYS - 1 > first_position) | (first_key < stop - window):
             age = row_positions[:, None] - key_positions[None, :]
-            scores = tl.where(age.to(tl.uint32) < window.to(tl.uint32), scores, -float("inf"))
+            seen = age.to(tl.uint32) < window.to(tl.uint32)
+            if ahead is not None:
+                seen = (age >= -ahead[:, None]) & (age < window)
+            scores = tl.where(seen, scores, -float("inf"))
         new_best = tl.maximum(best, tl.max(scores, 1) * scale)
         decay, weights = tl.exp2(best - new_best), tl.exp2(tl.fma(scores, scale, -new_best[:, None]))
         best, mass = new_best, mass * decay + tl.sum(weights, 1)
@@ -223,10 +235,10 @@ def _merge_splits(
         tl.store(out + (places * out_stride + heads * DIM)[:, None] + columns, total / mass[:, None], mask=mask)
 
 
-@triton.jit(do_not_specialize=["query_heads", "kv_heads", "offset", "window", "capacity"])
+@triton.jit(do_not_specialize=["query_heads", "kv_heads", "offset", "window", "capacity", "ahead"])
 def attend(
     q, cache, cache_scales, out, sums, stats, tickets, positions, query_starts, block_tables, table_starts,
-    num_sequences, q_stride, out_stride, query_heads, kv_heads, offset, window, scale, capacity, slopes, sinks,
+    num_sequences, q_stride, out_stride, query_heads, kv_heads, offset, window, scale, capacity, slopes, sinks, ahead,
     CAP: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, DIM_BLOCK: tl.constexpr, SEQUENCES: tl.constexpr,
     TILE_ROWS: tl.constexpr, TILE_KEYS: tl.constexpr,
 ):  # fmt: skip
@@ -258,7 +270,10 @@ def attend(
             tokens, part, first_head = tl.minimum(run - skipped, TILE_TOKENS), item % parts, kv_head * GROUP - offset
             first_position += skipped
             first_partial += skipped * splits
-            own_first, own_splits = _count_splits(first_position, tokens, window)
+            seen = tokens  # positions from the tile's first on
+            if ahead is not None:
+                seen += tl.load(ahead + first_token + skipped + tokens - 1)
+            own_first, own_splits = _count_splits(first_position, seen, window)
             first_split, own_splits = tl.where(spread, first_split + part, own_first), tl.where(spread, 1, own_splits)
             tile_q = q + (first_token + skipped).to(tl.int64) * q_stride
             tile_out = out + (first_token + skipped).to(tl.int64) * out_stride
@@ -269,7 +284,9 @@ def attend(
             table = block_tables + tl.load(table_starts + sequence)
             wait_for_predecessor()
             queries = tl.load(tile_q + (places * q_stride + heads * DIM)[:, None] + columns, mask=mask, other=0.0)
-            row_slopes = None
+            row_slopes, row_ahead = None, None
+            if ahead is not None:
+                row_ahead = tl.load(ahead + first_token + skipped + places, mask=row_mask, other=0)
             if slopes is not None:
                 row_slopes = tl.load(slopes + heads, mask=row_mask, other=0.0) * LOG2_E / scale
             best, mass = tl.full((TILE_ROWS,), NO_SCORE, tl.float32), tl.zeros((TILE_ROWS,), tl.float32)
@@ -277,8 +294,8 @@ def attend(
             for split in range(first_split, first_split + own_splits):
                 split_best, split_mass, split_total = _sum_split(
                     queries, first_position + places, cache, cache_scales, table,
-                    kv_head, kv_heads, split, first_position, first_position + tokens, window, scale,
-                    row_slopes, CAP, DIM, TILE_KEYS,
+                    kv_head, kv_heads, split, first_position, first_position + seen, window, scale,
+                    row_slopes, row_ahead, CAP, DIM, TILE_KEYS,
                 )  # fmt: skip
                 # Folding into nothing is exact, so a spread item's sums stay its split's.
                 best, mass, total = _fold(best, mass, total, split_best, split_mass, split_total)

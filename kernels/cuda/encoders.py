@@ -11,27 +11,33 @@ import triton
 import triton.language as tl
 
 from lockstep.kernels import layouts
-from lockstep.kernels.cuda.attention import LOG2_E, NO_SCORE
+from lockstep.kernels.cuda.attention import LOG2_E, NO_SCORE, find_angles
 from lockstep.kernels.cuda.overlap import wait_for_inputs
 
 LEAST_LENGTH = tl.constexpr(layouts.LEAST_LENGTH)
 
 
-@triton.jit(do_not_specialize=["heads"])
+@triton.jit(do_not_specialize=["heads", "shifts"])
 def rope(
-    x, rotary, positions, live, x_stride, heads,
-    DIM: tl.constexpr, TURNED: tl.constexpr, INTERLEAVED: tl.constexpr, VECTORS: tl.constexpr, BLOCK: tl.constexpr,
+    x, rotary, positions, live, x_stride, heads, shifts, of_pairs, AXES: tl.constexpr,
+    DIM: tl.constexpr, TURNED: tl.constexpr, GAP: tl.constexpr, VECTORS: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
-    """A program takes VECTORS heads in a row, of whichever tokens, and turns the first TURNED pairs of each."""
+    """A program takes VECTORS heads in a row, of whichever tokens, and turns the first TURNED pairs of each.
+
+    A pair's dimensions are GAP apart.
+    """
     wait_for_inputs()
     vectors, pairs = tl.program_id(0) * VECTORS + tl.arange(0, VECTORS)[:, None], tl.arange(0, BLOCK)[None, :]
     tokens = vectors // heads
     is_live = tokens < tl.load(live)
     mask = is_live & (pairs < TURNED)
-    rotary += tl.load(positions + tokens, mask=is_live, other=0).to(tl.int64) * (2 * TURNED) + pairs
+    position = tl.zeros_like(tokens)
+    if positions is not None:
+        position = tl.load(positions + tokens, mask=is_live, other=0)
+    rotary = find_angles(rotary, position, shifts, of_pairs, tokens, pairs, mask, TURNED, AXES)
     cos, sin = tl.load(rotary, mask=mask, other=1.0), tl.load(rotary + TURNED, mask=mask, other=0.0)
-    lows = x + tokens.to(tl.int64) * x_stride + vectors % heads * DIM + pairs * (2 if INTERLEAVED else 1)
-    highs = lows + (1 if INTERLEAVED else TURNED)
+    lows = x + tokens.to(tl.int64) * x_stride + vectors % heads * DIM + (pairs + pairs // GAP * GAP)
+    highs = lows + GAP
     low, high = tl.load(lows, mask=mask, other=0.0).to(tl.float32), tl.load(highs, mask=mask, other=0.0).to(tl.float32)
     tl.debug_barrier()  # the threads that store an element need not be those that loaded it
     tl.store(lows, low * cos - high * sin, mask=mask)

@@ -16,6 +16,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from lockstep.kernels.cuda import (
     attention,
     encoders,
+    images,
     matmul,
     packing,
     processors,
@@ -29,8 +30,10 @@ from lockstep.kernels.cuda.driver import can_overlap
 from lockstep.kernels.cuda.sizes import ceil_div, power_of_two
 from lockstep.kernels.layouts import (
     MAX_TAPS,
+    ONE_AXIS,
     PLAIN_SCORING,
     Activation,
+    Axes,
     Batch,
     Choices,
     DeltaHeads,
@@ -149,6 +152,12 @@ class CudaOps(Ops):
     def rescale(self, x: Tensor, scale: float, live: Tensor, cap: float | None = None, hard: bool = False) -> None:
         self._update("SCALE" if cap is None else "CLAMP" if hard else "SOFT_CAP", x, None, live, scale, cap or 0.0)
 
+    def clamp(self, x: Tensor, bounds: Tensor, out: Tensor, live: Tensor) -> None:
+        self._by_column_blocks(rowwise.clamp, x, x, bounds, out, live, x.stride(0), out.stride(0), x.shape[1])
+
+    def activate(self, x: Tensor, activation: Activation, live: Tensor, up: Tensor | None = None) -> None:
+        self._update("ACTIVATE" if up is None else "ACTIVATE_GATED", x, up, live, activation=activation)
+
     def normalize(self, x: Tensor, live: Tensor) -> None:
         self.launch(encoders.normalize, (len(x),), x, live, x.stride(0), x.shape[1], **_row_options(x.shape[1]))
 
@@ -174,6 +183,7 @@ class CudaOps(Ops):
         eps: float = 0.0,
         interleaved: bool = False,
         store: bool = True,
+        axes: Axes = ONE_AXIS,
     ) -> None:
         dtype, kv_heads = cache.data.dtype, heads.kv * store
         readable = min(torch.finfo(each).max for each in (qkv.dtype, dtype) if each not in FP8_MANTISSAS)
@@ -181,7 +191,7 @@ class CudaOps(Ops):
             attention.rope_and_store, (ceil_div(len(qkv) * (heads.query + 2 * kv_heads), ROPE_VECTORS),),
             qkv, rotary, qk_norm, cache.data.view(torch.uint8) if dtype in FP8_MANTISSAS else cache.data, cache.scales,
             batch.positions, batch.sequences, batch.block_tables, batch.table_starts, batch.num_tokens,
-            qkv.stride(0), heads.query, kv_heads, float(eps),
+            qkv.stride(0), heads.query, kv_heads, float(eps), **_axes(axes),
             DIM=heads.dim, HALF_BLOCK=power_of_two(heads.dim // 2), VECTORS=ROPE_VECTORS, LIMIT=torch.finfo(dtype).max,
             FP8_MANTISSA=FP8_MANTISSAS.get(dtype), TURNED=0 if rotary is None else rotary.shape[1] // 2,
             INTERLEAVED=interleaved, STORE=store, RANGE=readable, num_warps=8,
@@ -196,6 +206,7 @@ class CudaOps(Ops):
         out: Tensor,
         window: int | None = None,
         scoring: Scoring = PLAIN_SCORING,
+        ahead: Tensor | None = None,
     ) -> None:
         tile, scratch = tiles.attention_tile(q.dtype, cache.data.dtype, heads.dim), self._scratch
         tile_rows, partials = max(tile.rows, power_of_two(heads.group)), len(scratch["attention_sums"])
@@ -210,19 +221,29 @@ class CudaOps(Ops):
             scratch["attention_sums"], scratch["attention_stats"], scratch["tickets"],
             batch.positions, batch.query_starts, batch.block_tables, batch.table_starts, batch.num_sequences,
             q.stride(0), out.stride(0), heads.query, heads.kv, heads.offset, min(window or NO_WINDOW, NO_WINDOW),
-            scale * math.log2(math.e), partials, scoring.slopes, scoring.sinks, CAP=scoring.cap and scoring.cap / scale,
+            scale * math.log2(math.e), partials, scoring.slopes, scoring.sinks, ahead,
+            CAP=scoring.cap and scoring.cap / scale,
             GROUP=heads.group, DIM=heads.dim, DIM_BLOCK=tile.dim, TILE_ROWS=tile_rows, TILE_KEYS=tile.keys,
             SEQUENCES=power_of_two(max(self._extent.sequences, 128)), num_warps=tile.warps, num_stages=tile.stages,
         )  # fmt: skip
 
     def rope(
-        self, x: Tensor, dim: int, rotary: Tensor, positions: Tensor, live: Tensor, interleaved: bool = False
+        self,
+        x: Tensor,
+        dim: int,
+        rotary: Tensor,
+        positions: Tensor | None,
+        live: Tensor,
+        interleaved: bool = False,
+        axes: Axes = ONE_AXIS,
+        parts: int = 1,
     ) -> None:
         heads, turned = x.shape[1] // dim, rotary.shape[1] // 2
         self.launch(
             encoders.rope, (ceil_div(len(x) * heads, ROPE_VECTORS),),
-            x, rotary, positions, live, x.stride(0), heads,
-            DIM=dim, TURNED=turned, INTERLEAVED=interleaved, VECTORS=ROPE_VECTORS, BLOCK=power_of_two(turned),
+            x, rotary, positions, live, x.stride(0), heads, **_axes(axes),
+            DIM=dim, TURNED=turned, GAP=1 if interleaved else turned // parts, VECTORS=ROPE_VECTORS,
+            BLOCK=power_of_two(turned),
         )  # fmt: skip
 
     def bidirectional_attention(
@@ -326,6 +347,28 @@ class CudaOps(Ops):
     def put_rows(self, x: Tensor, rows: Tensor, out: Tensor, live: Tensor) -> None:
         self._by_column_blocks(rowwise.put_rows, x, x, rows, out, live, x.stride(0), out.stride(0), x.shape[1])
 
+    def place_rows(self, store: Tensor, rows: Tensor, out: Tensor, live: Tensor, add: bool = False) -> None:
+        sizes = store.stride(0), out.stride(0), out.shape[1]
+        self._by_column_blocks(images.place_rows, out, store, rows, out, live, *sizes, add)
+
+    def mix_rows(self, x: Tensor, rows: Tensor, weights: Tensor, out: Tensor, live: Tensor, add: bool = False) -> None:
+        sizes = x.stride(0), out.stride(0), out.shape[1], rows.shape[1]
+        self._by_column_blocks(images.mix_rows, out, x, rows, weights, out, live, *sizes, add)
+
+    def patchify(
+        self,
+        pixels: Tensor,
+        size: int,
+        levels: Tensor,
+        patches: Tensor,
+        out: Tensor,
+        live: Tensor,
+        frames: int = 1,
+        channels_last: bool = False,
+    ) -> None:
+        form = pixels.shape[1], out.stride(0), size, frames, channels_last
+        self._by_column_blocks(images.patchify, out, pixels, levels, patches, out, live, *form)
+
     def sample(
         self, logits: Tensor, rows: LogitRows, batch: Batch, slot_tokens: Tensor, last_sampled: Tensor, out: Choices
     ) -> None:
@@ -390,12 +433,19 @@ class CudaOps(Ops):
         )  # fmt: skip
 
     def _update(
-        self, kind: str, x: Tensor, y: Tensor | None, live: Tensor, scale: float = 1.0, cap: float = 0.0
+        self,
+        kind: str,
+        x: Tensor,
+        y: Tensor | None,
+        live: Tensor,
+        scale: float = 1.0,
+        cap: float = 0.0,
+        activation: Activation = Activation.NONE,
     ) -> None:
         self.launch(
             rowwise.update, (len(x), ceil_div(x.shape[1], COLUMN_BLOCK)),
             x, y, live, x.stride(0), 0 if y is None else y.stride(0), x.shape[1], float(scale), float(cap),
-            KIND=kind, BY_ROW=y is not None and y.shape[1] == 1, BLOCK=COLUMN_BLOCK,
+            KIND=kind, ACTIVATION=activation.name, BY_ROW=y is not None and y.shape[1] == 1, BLOCK=COLUMN_BLOCK,
         )  # fmt: skip
 
     def _tiled(self, matrix: Tensor, rows: int, columns: int) -> Tensor | TensorDescriptor:
@@ -411,6 +461,14 @@ class CudaOps(Ops):
 def _row_options(width: int) -> dict[str, Any]:
     block = power_of_two(width)
     return {"BLOCK": block, "num_warps": min(max(block // 512, 1), 16)}
+
+
+def _axes(axes: Axes) -> dict[str, Any]:
+    return {
+        "shifts": axes.shifts,
+        "of_pairs": axes.of_pairs,
+        "AXES": 0 if axes.shifts is None else axes.shifts.shape[1],
+    }
 
 
 def _name(dtype: torch.dtype) -> str:

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from lockstep.kernels import layouts
-from lockstep.kernels.cuda.activations import soft_cap
+from lockstep.kernels.cuda.activations import activate, activate_gated, soft_cap
 from lockstep.kernels.cuda.overlap import wait_for_inputs
 
 BLOCK_TOKENS = tl.constexpr(layouts.BLOCK_TOKENS)
@@ -93,8 +93,9 @@ def norm(x, weight, bias, out, live, x_stride, out_stride, width, eps, KIND: tl.
 
 @triton.jit
 def update(
-    x, y, live, x_stride, y_stride, width, scale, cap, KIND: tl.constexpr, BY_ROW: tl.constexpr, BLOCK: tl.constexpr
-):
+    x, y, live, x_stride, y_stride, width, scale, cap,
+    KIND: tl.constexpr, ACTIVATION: tl.constexpr, BY_ROW: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
     """The ops that change each element of `x` on its own."""
     wait_for_inputs()
     row = tl.program_id(0).to(tl.int64)
@@ -114,7 +115,24 @@ def update(
             values = tl.clamp(values, -cap, cap)
         elif KIND == "SOFT_CAP":
             values = soft_cap(values, cap)
+        elif KIND == "ACTIVATE":
+            values = activate(values, ACTIVATION)
+        elif KIND == "ACTIVATE_GATED":
+            values = activate_gated(values, others, ACTIVATION)
         tl.store(x + row * x_stride + columns, values, mask=mask)
+
+
+@triton.jit
+def clamp(x, bounds, out, live, x_stride, out_stride, width, BLOCK: tl.constexpr):
+    wait_for_inputs()
+    row = tl.program_id(0).to(tl.int64)
+    if row < tl.load(live):
+        columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+        mask = columns < width
+        values = tl.load(x + row * x_stride + columns, mask=mask).to(tl.float32)
+        low, high = tl.load(bounds + columns, mask=mask), tl.load(bounds + width + columns, mask=mask)
+        values = tl.where(values < low, low, values)
+        tl.store(out + row * out_stride + columns, tl.where(values > high, high, values), mask=mask)
 
 
 @triton.jit(do_not_specialize=["logits_stride", "num_experts", "choices", "normalize"])

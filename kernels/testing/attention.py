@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from itertools import cycle
+from itertools import cycle, pairwise
 
 import torch
 from torch import Tensor
 
-from lockstep.kernels.layouts import BLOCK_TOKENS, Heads, Scoring
+from lockstep.kernels.layouts import BLOCK_TOKENS, ONE_AXIS, Axes, Heads, Scoring
 from lockstep.kernels.testing.pages import Pages, Run
 from lockstep.kernels.testing.rig import Mismatch, Results, Rig, require_same_bits
 
@@ -34,12 +34,15 @@ class AttentionShape:
     cap: float | None = None
     alibi: bool = False
     sinks: bool = False
+    axes: int = 0  # of rope, if there are several
+    pictures: bool = False  # a token sees to the end of the one that it is in
 
     def __str__(self) -> str:
         heads = self.heads
         shape = f"{heads.query}q{heads.kv}kv{heads.dim}" + (f"+{heads.offset}" if heads.offset else "")
         extras = [f"window{self.window}"] * bool(self.window) + ["normed"] * self.qk_norm
         extras += [name for name in ("interleaved", "scale", "cap", "alibi", "sinks") if getattr(self, name)]
+        extras += [f"axes{self.axes}"] * bool(self.axes) + ["pictures"] * self.pictures
         extras += [f"rotary{self.rotary_dim}"] * (self.rotary_dim is not None)
         return "-".join([shape, str(self.cache_dtype).removeprefix("torch."), *extras])
 
@@ -58,6 +61,10 @@ class Scene:
             layer.scale, layer.cap, slopes, rig.put(rig.normal(heads.query) * 4) if layer.sinks else None
         )
         self.qk_norm = rig.put(1 + rig.normal(2, heads.dim) / 4) if layer.qk_norm else None
+        self.ahead = [torch.zeros(length, dtype=torch.int32) for length in lengths]
+        if layer.axes:
+            self.of_pairs = rig.put(rig.integers(layer.axes, rotary_dim // 2))
+            self.shifts = [rig.integers(n, n, layer.axes) - torch.arange(n)[:, None] for n in lengths]
         self.reset()
 
     def reset(self) -> None:
@@ -65,12 +72,28 @@ class Scene:
         self.pages = Pages(self.rig, self.lengths)
         self.cache = self.pages.cache(self.layer.heads, self.layer.cache_dtype)
 
+    def add_picture(self, sequence: int, start: int, stop: int) -> None:
+        self.ahead[sequence][start:stop] = torch.arange(stop - start).flip(0)
+
+    def axes(self, runs: Sequence[Run], padding: int = 0) -> Axes:
+        return (
+            Axes(self.rig.indices(_of_runs(self.shifts, runs), padding), self.of_pairs) if self.layer.axes else ONE_AXIS
+        )
+
     def store(self, runs: Sequence[Run], padding: int = 0) -> Tensor:
         """Returns the rotated queries."""
         heads, batch = self.layer.heads, self.pages.batch(runs, padding)
-        qkv = self.rig.matrix(torch.cat([self.qkv[s][start:stop] for s, start, stop in runs]).flatten(1), padding)
+        qkv = self.rig.matrix(_of_runs(self.qkv, runs).flatten(1), padding)
         self.rig.ops.rope_and_store(
-            qkv, self.rotary, heads, batch, self.cache, self.qk_norm, 1e-6, self.layer.interleaved
+            qkv,
+            self.rotary,
+            heads,
+            batch,
+            self.cache,
+            self.qk_norm,
+            1e-6,
+            self.layer.interleaved,
+            axes=self.axes(runs, padding),
         )
         if not bool((self.cache.data[self.pages.spare].view(torch.uint8) == 0xFF).all()):
             raise Mismatch("a block that no sequence owns was written")
@@ -79,8 +102,13 @@ class Scene:
     def step(self, runs: Sequence[Run], padding: int = 0) -> Tensor:
         q = self.store(runs, padding)
         out, batch = self.rig.blank(*q.shape), self.pages.batch(runs, padding)
-        self.rig.ops.attention(q, self.layer.heads, batch, self.cache, out, self.layer.window, self.scoring)
+        ahead = self.rig.indices(_of_runs(self.ahead, runs), padding) if self.layer.pictures else None
+        self.rig.ops.attention(q, self.layer.heads, batch, self.cache, out, self.layer.window, self.scoring, ahead)
         return out[: len(out) - padding]
+
+
+def _of_runs(by_sequence: Sequence[Tensor], runs: Sequence[Run]) -> Tensor:
+    return torch.cat([by_sequence[sequence][start:stop] for sequence, start, stop in runs])
 
 
 def rotary_table(rig: Rig, positions: int, dim: int) -> Tensor:
@@ -92,6 +120,8 @@ def mixed_step(rig: Rig, layer: AttentionShape, context: int) -> Results:
     """A decode at a long context, a first token, a fresh prompt, drafts across a block's end, and a later chunk."""
     runs = [Run(0, context - 1, context), Run(1, 0, 1), Run(2, 0, 19), Run(3, 14, 18), Run(4, 16, 49)]
     scene = Scene(rig, layer, [run.stop for run in runs])
+    scene.add_picture(2, 0, 19)
+    scene.add_picture(4, 18, 45)
     queries = scene.store([Run(run.sequence, 0, run.start) for run in runs if run.start])
     return {"queries": queries, "attended": scene.step(runs, padding=3)}
 
@@ -175,6 +205,36 @@ def by_chunks(rig: Rig, layer: AttentionShape, context: int, tail: int) -> Resul
         beside = scene.step([neighbour, Run(0, first, context)], padding=1)
         require_same_bits("a neighbour in the batch", beside[-tail:], whole)
     return {"attended": whole}
+
+
+def pictures_by_chunks(rig: Rig, layer: AttentionShape, edge: int) -> Results:
+    """Three pictures, of which a short one lies across `edge`, give the same bits whichever share a chunk."""
+    first, context = edge - 9, edge + 90
+    scene, pictures = Scene(rig, layer, [context]), [(edge - 2, edge + 2), (edge + 2, edge + 72), (edge + 75, context)]
+    for picture in pictures:
+        scene.add_picture(0, *picture)
+
+    def attend(*cuts: int) -> Tensor:
+        scene.reset()
+        scene.store([Run(0, 0, first)])
+        return torch.cat([scene.step([Run(0, *chunk)], padding=1) for chunk in pairwise((first, *cuts, context))])
+
+    whole = attend()
+    require_same_bits("chunking", attend(edge - 2, edge + 2, edge + 73, edge + 74), whole)
+    return {"attended": whole}
+
+
+def text_beside_a_tower(rig: Rig, layer: AttentionShape, context: int) -> Results:
+    """Shifts of zero, and seeing nothing ahead, give the bits of a model that has neither."""
+    scene, runs = Scene(rig, layer, [context]), [Run(0, context - 20, context)]
+    scene.shifts[0].zero_()
+    results = []
+    for scene.layer in (layer, replace(layer, axes=0, pictures=False)):
+        scene.reset()
+        scene.store([Run(0, 0, context - 20)])
+        results.append(scene.step(runs))
+    require_same_bits("having a tower", *results)
+    return {"attended": results[0]}
 
 
 def shared_prefixes(rig: Rig, layer: AttentionShape) -> Results:

@@ -9,7 +9,7 @@ from lockstep.kernels.cpu.gather import SharedGather, region_bytes
 from lockstep.kernels.cpu.ops import CpuOps
 from lockstep.kernels.integer import SCHEMES, equalizers_of
 from lockstep.kernels.layouts import KV_CODES, Activation, DeltaHeads, Extent, Heads, Matrix, WeightFormat
-from lockstep.kernels.testing import attention, encoders, recurrent, rows, sampling
+from lockstep.kernels.testing import attention, encoders, images, recurrent, rows, sampling
 from lockstep.kernels.testing.catalogue import FLOATS, NIBBLES, QUANTIZED, standalone
 from lockstep.kernels.testing.matmul import RandomWeight, Storage, biased_experts
 from lockstep.kernels.testing.pages import Run
@@ -54,6 +54,12 @@ def build_cases() -> Iterator[Case]:
     yield standalone(encoders.rotated, 80, 40)
     yield standalone(encoders.pooled, 37)
     yield standalone(encoders.normalized, 37)
+    yield standalone(images.patches, 4, 2)
+    yield standalone(images.mixed, 3, 37)
+    yield standalone(images.placed, 37)
+    yield standalone(images.clamped, 37)
+    yield standalone(images.activated, "GEGLU_TANH", 37)
+    yield standalone(images.rotated_on_axes, 72, 2)
     yield standalone(rows.norm, 77)
     yield standalone(rows.group_norm, 3, 22, "LAYER")
     yield standalone(rows.elementwise, 37)

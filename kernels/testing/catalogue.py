@@ -8,7 +8,7 @@ import torch
 
 from lockstep.kernels.cuda.sizes import ATTENTION_SPLIT
 from lockstep.kernels.layouts import FP8_DTYPES, Activation, DeltaHeads, Extent, Grouping, Heads
-from lockstep.kernels.testing import attention, encoders, matmul, recurrent, replay, rows, sampling
+from lockstep.kernels.testing import attention, encoders, images, matmul, recurrent, replay, rows, sampling
 from lockstep.kernels.testing.attention import CACHE_TOLERANCES, AttentionShape
 from lockstep.kernels.testing.encoders import EncoderShape
 from lockstep.kernels.testing.matmul import Storage
@@ -60,6 +60,7 @@ def all_cases(half: torch.dtype = torch.int16) -> list[Case]:
         *_row_cases(),
         *_attention_cases(half),
         *_encoder_cases(),
+        *_image_cases(half),
         *_recurrent_cases(),
         *_sampling_cases(),
         whole_step,
@@ -180,6 +181,21 @@ def _encoder_cases() -> list[Case]:
         *(accuracy(encoders.pooled, width) for width in (5, 300)),
         *(accuracy(encoders.normalized, width) for width in (1, 3, 1100)),
         *(accuracy(rows.norm, 384, first, "LAYER", True) for first in (False, True)),
+    ]
+
+
+def _image_cases(half: torch.dtype) -> list[Case]:
+    seeing = AttentionShape(GROUPED, half, axes=3, pictures=True)
+    near = replace(seeing, window=21, qk_norm=True, rotary_dim=20, interleaved=True)
+    return [
+        *(accuracy(images.patches, *form) for form in ((1,), (16,), (14, 2), (20, 1, True), (3, 2, True))),
+        *(accuracy(images.mixed, *shape) for shape in ((1, 5), (9, 1100))),
+        *(accuracy(body, width) for body in (images.placed, images.clamped) for width in (5, 1100)),
+        *(accuracy(images.rotated_on_axes, *shape) for shape in ((80,), (72, 2))),
+        *(accuracy(images.activated, name, 37) for name in ("GELU_TANH", "QUICK_GELU", "GEGLU_TANH")),
+        *(accuracy(attention.mixed_step, layer, 150) for layer in (seeing, near)),
+        *(accuracy(attention.pictures_by_chunks, layer, ATTENTION_SPLIT) for layer in (seeing, near)),
+        standalone(attention.text_beside_a_tower, near, 270),
     ]
 
 

@@ -18,7 +18,7 @@ from lockstep.kernels.ops import Ops
 
 FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 QUANTIZED = (torch.float8_e4m3fn, torch.int8, torch.uint8)
-DTYPES = {"i32": (torch.int32,), "f32": (torch.float32,), "kv": (*FLOATS, *KV_CODES)}
+DTYPES = {"i32": (torch.int32,), "u8": (torch.uint8,), "f32": (torch.float32,), "kv": (*FLOATS, *KV_CODES)}
 SHAPE = re.compile(r"(\w+)\[(.*?)\]( strided)?")
 CONSTANTS = vars(layouts) | vars(sampling)
 

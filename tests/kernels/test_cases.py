@@ -24,12 +24,12 @@ class WritesPastItsColumns(ReferenceOps):
 
 
 class WindowTooWide(ReferenceOps):
-    def attention(self, q, heads, batch, cache, out, window, scoring):
+    def attention(self, q, heads, batch, cache, out, window, *rest):
         super().attention(q, heads, batch, cache, out, window and window + 1)
 
 
 class IgnoresTheHeadOffset(ReferenceOps):
-    def attention(self, q, heads, batch, cache, out, window, scoring):
+    def attention(self, q, heads, batch, cache, out, window, *rest):
         super().attention(q, replace(heads, offset=0), batch, cache, out, window)
 
 

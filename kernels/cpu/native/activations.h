@@ -2,7 +2,7 @@
 #pragma once
 #include "vectors.h"
 
-enum class Activation { None, Relu, Gelu, GeluTanh, SwiGlu, GeGlu, GeGluTanh, ClampedSwiGlu };
+enum class Activation { None, Relu, Gelu, GeluTanh, QuickGelu, SwiGlu, GeGlu, GeGluTanh, ClampedSwiGlu };
 
 constexpr bool is_gated(Activation activation) { return activation >= Activation::SwiGlu; }
 
@@ -29,10 +29,12 @@ INLINE Vec gelu(Vec x) {
 
 INLINE Vec gelu_tanh(Vec x) { return times_sigmoid(x, x * fused(x * x, splat(0.0713548163f), splat(1.5957691216f))); }
 
+INLINE Vec quick_gelu(Vec x) { return times_sigmoid(x, x * 1.702f); }
+
 INLINE Vec clamped_swiglu(Vec gate, Vec up) {
-  constexpr float kAlpha = 1.702f, kLimit = 7;
+  constexpr float kLimit = 7;
   gate = smaller(splat(kLimit), gate);  // in this order, a NaN stays one
-  return times_sigmoid(gate, gate * kAlpha) * (clamped(up, kLimit) + 1.0f);
+  return quick_gelu(gate) * (clamped(up, kLimit) + 1.0f);
 }
 
 // Only a gated activation reads `up`.
@@ -46,6 +48,8 @@ INLINE Vec activate(Activation activation, Vec x, Vec up) {
       return gelu(x);
     case Activation::GeluTanh:
       return gelu_tanh(x);
+    case Activation::QuickGelu:
+      return quick_gelu(x);
     case Activation::SwiGlu:
       return times_sigmoid(x, x) * up;
     case Activation::GeGlu:

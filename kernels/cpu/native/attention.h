@@ -16,7 +16,8 @@ class Attention {
         cache_(in, heads_),
         out_(in.matrix()),
         window_(in.integer_or(1L << 31)),
-        scoring_(in) {
+        scoring_(in),
+        ahead_(in.array<int32_t>()) {
     batch_.check(cache_.num_blocks);
     require(q_.columns == heads_.query * heads_.dim && out_.columns == q_.columns, "the matrices do not fit the heads");
     require(std::min(q_.tokens, out_.tokens) >= batch_.num_tokens, "more live rows than a tensor has");
@@ -24,6 +25,7 @@ class Attention {
     for (Array<float> each : {scoring_.slopes, scoring_.sinks}) {
       require(!each.data || each.size == heads_.query, "the slopes and the sinks need a value for each head");
     }
+    if (ahead_.data) check_ahead();
     make_bundles(context);
     Index longest = 0;
     for (Index s = 0; s < batch_.num_sequences; s++) longest = std::max(longest, length(s));
@@ -48,12 +50,13 @@ class Attention {
       Index count = std::min(kTaskRows, rows - first), dim = heads_.dim, begin = 1L << 31, end = 0;
       for (Index i = 0; i < count; i++) {
         Index token = tokens_[bundle.first + (first + i) / width];
-        Index query = heads_.first_query(head) + (first + i) % width, stop = batch_.positions[token] + 1;
+        Index query = heads_.first_query(head) + (first + i) % width, stop = stop_of(token);
         Partial* state = partials_ ? partial(token * heads_.query + query, task % parts_)
                                    : reinterpret_cast<Partial*>(states + i * Partial::floats(dim));
         state->clear(dim);
         float slope = scoring_.slopes.data ? scoring_.slopes[query] : 0;
-        queries[i] = {q_[token] + query * dim, table_of(token), std::max<Index>(stop - window_, 0), stop, slope, state};
+        const Index start = std::max<Index>(batch_.positions[token] + 1 - window_, 0);
+        queries[i] = {q_[token] + query * dim, table_of(token), start, stop, slope, state};
         out_rows[i] = token * heads_.query + query;
         begin = std::min(begin, queries[i].begin / kSplitTokens), end = std::max(end, ceil_div(stop, kSplitTokens));
       }
@@ -82,6 +85,17 @@ class Attention {
 
   Index length(Index sequence) const { return batch_.positions[batch_.query_starts[sequence + 1] - 1] + 1; }
   const int32_t* table_of(Index token) const { return batch_.table(batch_.sequences[token]); }
+  Index stop_of(Index token) const { return batch_.positions[token] + 1 + (ahead_.data ? ahead_[token] : 0); }
+
+  void check_ahead() const {
+    require(ahead_.size >= batch_.num_tokens, "more live rows than a tensor has");
+    require(!scoring_.slopes.data, "ALiBi cannot look ahead");
+    for (Index token = 0; token < batch_.num_tokens; token++) {
+      const bool last = token + 1 == batch_.query_starts[batch_.sequences[token] + 1];
+      require_index(ahead_[token], last ? 1 : Index(ahead_[token + 1]) + 2,
+                    "a token sees past its chunk, or further than the next");
+    }
+  }
 
   void make_bundles(Context& context) {
     bundles_ = context.take<Bundle>(batch_.num_tokens), tokens_ = context.take<int32_t>(batch_.num_tokens);
@@ -168,6 +182,7 @@ class Attention {
   Matrix<float> out_;
   Index window_;
   Scoring scoring_;
+  Array<int32_t> ahead_;
   Bundle* bundles_;
   int32_t* tokens_;  // the step's, with sequences that share a prefix side by side
   Index num_bundles_ = 0, parts_ = 1;

@@ -178,18 +178,3 @@ inline Op bidirectional_attention(Context context, Arguments in) {
   auto body = [&](Index task, int) { attention.attend(task); };
   co_yield Tasks(attention.num_tasks(), body);
 }
-
-inline Op rope(Context, Arguments in) {
-  Matrix x = in.matrix();
-  Index dim = in.integer();
-  Matrix rotary = in.matrix();
-  Array<int32_t> positions = in.array<int32_t>();
-  Index rows = in.live({x.tokens, positions.size});
-  auto turn = in.integer() ? rotate_interleaved : rotate;
-  require(dim > 0 && x.columns % dim == 0 && rotary.columns <= dim, "the matrices do not fit the heads");
-  for (Index t = 0; t < rows; t++) require_index(positions[t], rotary.tokens, "a position is beyond the rotary table");
-  auto body = [&](Index row, int) {
-    for (Index first = 0; first < x.columns; first += dim) turn(x[row] + first, rotary[positions[row]], rotary.columns);
-  };
-  co_yield each_row(rows, x.columns, body);
-}

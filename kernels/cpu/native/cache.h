@@ -6,8 +6,7 @@
 #include "batch.h"
 #include "formats.h"
 #include "norms.h"
-
-constexpr int kMaxHeadDim = 512;
+#include "rope.h"
 
 template <class Format>
 constexpr bool kScaled = !std::is_same_v<Format, F32>;
@@ -78,22 +77,6 @@ struct Cache {
   Array<float> scales, equalizers;
 };
 
-inline void rotate(float* head, const float* angles, Index dim) {
-  for (Index i = 0, half = dim / 2; i < half; i += kLanes) {
-    Vec a = load_up_to(head + i, half - i), b = load_up_to(head + half + i, half - i);
-    Vec cos = load_up_to(angles + i, half - i), sin = load_up_to(angles + half + i, half - i);
-    store_up_to(head + i, a * cos - b * sin, half - i);
-    store_up_to(head + half + i, b * cos + a * sin, half - i);
-  }
-}
-
-inline void rotate_interleaved(float* head, const float* angles, Index dim) {
-  for (Index i = 0, half = dim / 2; i < half; i++) {
-    float a = head[2 * i], b = head[2 * i + 1], cos = angles[i], sin = angles[half + i];
-    head[2 * i] = a * cos - b * sin, head[2 * i + 1] = b * cos + a * sin;
-  }
-}
-
 // The largest magnitude, with infinity for a NaN.
 INLINE float head_peak(const float* head, Index dim) {
   return max_over(dim, [&](Index i) { return smaller(magnitude(load_up_to(head + i, dim - i)), splat(kInfinity)); });
@@ -161,15 +144,14 @@ inline Op rope_and_store(Context, Arguments in) {
   require(qkv.tokens >= batch.num_tokens && qkv.columns == (heads.query + 2 * keys) * dim && rotary.columns <= dim,
           "the matrices do not fit the heads");
   require(!norm.weight.data || norm.weight.size == 2 * dim, "the norm weights do not fit the heads");
-  for (Index t = 0; rotary.data && t < batch.num_tokens; t++) {
-    require_index(batch.positions[t], rotary.tokens, "a position is beyond the rotary table");
-  }
-  auto body = [&](Index token, int) {
+  const Angles angles(in, rotary, batch.positions, batch.num_tokens);
+  auto body = [&, pairs = rotary.columns / 2](Index token, int) {
+    float room[kMaxHeadDim];
+    const float* own = rotary.data ? angles.of(token, room) : nullptr;
     for (Index h = 0; h < heads.query + keys; h++) {
       float* head = qkv[token] + h * dim;
       if (norm.weight.data) norm.apply(head, head, dim, h < heads.query ? 0 : dim);
-      if (rotary.data)
-        (interleaved ? rotate_interleaved : rotate)(head, rotary[batch.positions[token]], rotary.columns);
+      if (own) (interleaved ? rotate_interleaved : rotate)(head, own, own + pairs, pairs);
       if (h < heads.query) cache.equalize(head, heads.kv_head(h), 0, true);
     }
     cache.with_format([&]<class Format>(Format) {

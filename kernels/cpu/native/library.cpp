@@ -7,6 +7,7 @@
 #include "attention.h"
 #include "bidirectional.h"
 #include "gather.h"
+#include "images.h"
 #include "matmul.h"
 #include "packing.h"
 #include "pool.h"
@@ -46,7 +47,12 @@ constexpr std::pair<const char*, Op (*)(Context, Arguments)> kOps[] = {OP(pack),
                                                                        OP(rope),
                                                                        OP(bidirectional_attention),
                                                                        OP(pool),
-                                                                       OP(normalize)};
+                                                                       OP(normalize),
+                                                                       OP(clamp),
+                                                                       OP(activate),
+                                                                       OP(patchify),
+                                                                       OP(mix_rows),
+                                                                       OP(place_rows)};
 
 struct Runtime {
   Pool pool;

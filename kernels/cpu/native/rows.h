@@ -49,6 +49,32 @@ inline Op rescale(Context, Arguments in) {
   co_yield each_row(rows, x.columns, body);
 }
 
+inline Op clamp(Context, Arguments in) {
+  Matrix x = in.matrix(), bounds = in.matrix(), out = in.matrix();
+  Index rows = in.live({x.tokens, out.tokens}), size = x.columns;
+  require(out.columns == size && bounds.columns == size && bounds.tokens == 2, "the matrices differ in width");
+  auto body = updater(out, [=](Vec, Index row, Index i) {
+    auto at = [=](const float* from) { return load_up_to(from + i, size - i); };
+    return smaller(at(bounds[1]), larger(at(bounds[0]), at(x[row])));
+  });
+  co_yield each_row(rows, size, body);
+}
+
+inline Op activate(Context, Arguments in) {
+  Matrix x = in.matrix();
+  Activation activation = Activation(in.integer());
+  Array<int32_t> live = in.array<int32_t>();
+  const bool gated = !in.skip_none();
+  Matrix up = gated ? in.matrix() : x;
+  Index rows = in.live(live, {x.tokens, up.tokens});
+  require(activation >= Activation::None && activation <= Activation::ClampedSwiGlu, "there is no such activation");
+  require(gated == is_gated(activation) && up.columns == x.columns, "the matrices do not fit the activation");
+  auto body = updater(x, [=](Vec value, Index row, Index i) {
+    return activate(activation, value, load_up_to(up[row] + i, up.columns - i));
+  });
+  co_yield each_row(rows, x.columns, body);
+}
+
 inline Op take_rows(Context, Arguments in) {
   Matrix x = in.matrix();
   Array<int32_t> chosen = in.array<int32_t>();
