@@ -28,6 +28,8 @@ class Rope:
     kind: str
     base: float
     dim: int | None = field(default=None, kw_only=True)  # the dimensions that it turns, if not the model's `head_dim`
+    # Where an image's rows have a position on several axes, the axis that each pair turns by. Text is the same on all.
+    axes: tuple[int, ...] = field(default=(), kw_only=True, compare=False)
 
     def frequencies(self, dim: int) -> np.ndarray:
         """Radians a position, for each pair of a head's dimensions."""
@@ -121,6 +123,16 @@ class LongRope(Rope):
         for key in ("short_factor", "long_factor"):
             if len(scaling.numbers(key)) != dim // 2:
                 raise scaling.invalid(key, f"a list of {dim // 2} numbers")
+
+
+def read_axes(scaling: Fields, dim: int, usual: tuple[int, int, int], interleaved: bool) -> tuple[int, ...]:
+    """Deals the pairs to time, height and width: a stretch to each, or in turn while the last two have any left."""
+    sections, pairs = scaling.items("mrope_section", int) or usual, range(dim // 2)
+    if len(sections) != len(usual) or min(sections) < 0 or not (interleaved or sum(sections) == len(pairs)):
+        raise scaling.invalid("mrope_section", f"three whole numbers that add up to {len(pairs)}")
+    if interleaved:
+        return tuple(pair % 3 if pair // 3 < sections[pair % 3] else 0 for pair in pairs)
+    return tuple(axis for axis, count in enumerate(sections) for _ in range(count))
 
 
 def read_rope(scaling: Fields, positions: int, max_total_tokens: int | None) -> tuple[Rope, int]:
@@ -217,6 +229,11 @@ def fill_rotary_table(rope: Rope, table: Tensor) -> None:
     for start, start_cos, start_sin in zip(starts, *_cos_sin(starts[:, None] * turns_per_position), strict=True):
         chunk = np.hstack([cos * start_cos - sin * start_sin, sin * start_cos + cos * start_sin]).astype(np.float32)
         table[start : start + rows] = torch.from_numpy(chunk[: positions - start])
+
+
+def fill_axes(axes: tuple[int, ...], table: Tensor) -> None:
+    """As int32, which is how the table must be viewed."""
+    table.view(torch.int32).copy_(torch.tensor(axes))
 
 
 def fill_query_scales(beta: float, period: int, table: Tensor) -> None:
