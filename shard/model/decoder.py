@@ -78,8 +78,11 @@ class Decoder:
 
     def start(self, x: Tensor, step: Step) -> None:
         """Fills every cache from the embeddings, [tokens, hidden]."""
-        for layer in self.layers:
+        num_taps = 0 if step.extras.store is None else step.extras.store.shape[1] - 1
+        for tap, layer in enumerate(self.layers, start=1):
             x = layer.finish(layer.mix(x, step), step)
+            if tap <= num_taps:  # what a tower saw part of the way up joins the first layers' output
+                step.place_stored(self.residual(step), tap)
         self.last.mix(x, step)
 
     def finish(self, step: Step) -> Tensor:

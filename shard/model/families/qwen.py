@@ -13,7 +13,11 @@ from lockstep.shard.model.builder import NormSpec
 from lockstep.shard.model.decoder import LayerSpec
 from lockstep.shard.model.families.common import attention, experts, mlp, model
 from lockstep.shard.model.families.reading import Config
+from lockstep.shard.model.rope import read_axes
 from lockstep.shard.model.spec import ModelSpec
+
+# How many pairs of a head turn by time, by height and by width, where a config does not say.
+_QWEN2_VL_SECTIONS, _QWEN3_VL_SECTIONS, _QWEN3_5_SECTIONS = (16, 24, 24), (24, 20, 20), (11, 11, 10)
 
 
 def qwen2(c: Config, feed_forward: Callable[[Config], FeedForwardSpec] = mlp, qkv_bias: bool = True) -> ModelSpec:
@@ -27,6 +31,10 @@ def qwen2_moe(c: Config) -> ModelSpec:
     return qwen2(c, _shared_or_dense, c.flag("qkv_bias"))
 
 
+def qwen2_vl(c: Config) -> ModelSpec:
+    return _on_axes(c, qwen2(c), _QWEN2_VL_SECTIONS, interleaved=False)
+
+
 def qwen3(c: Config) -> ModelSpec:
     return model(c, lambda c: LayerSpec(_normed(c, c.window_by_type()), mlp(c)))
 
@@ -38,9 +46,8 @@ def qwen3_moe(c: Config) -> ModelSpec:
     return model(c, layer)
 
 
-def qwen3_vl(c: Config) -> ModelSpec:
-    """A text token has the same position on all three axes of its rope, which is then the usual one."""
-    return model(c, lambda c: LayerSpec(_normed(c, window=None), mlp(c)))
+def qwen3_vl(c: Config, feed_forward: Callable[[Config], FeedForwardSpec] = mlp) -> ModelSpec:
+    return _on_axes(c, model(c, lambda c: LayerSpec(_normed(c, window=None), feed_forward(c))), _QWEN3_VL_SECTIONS)
 
 
 def qwen3_vl_moe(c: Config) -> ModelSpec:
@@ -48,7 +55,7 @@ def qwen3_vl_moe(c: Config) -> ModelSpec:
         spec = _routed(c, normalize=True)
         return replace(spec, names=replace(spec.names, either_way=True))
 
-    return model(c, lambda c: LayerSpec(_normed(c, window=None), routed(c) if _is_sparse(c) else mlp(c)))
+    return qwen3_vl(c, lambda c: routed(c) if _is_sparse(c) else mlp(c))
 
 
 def qwen3_5(c: Config, feed_forward: Callable[[Config], FeedForwardSpec] = mlp, by_key_head: bool = False) -> ModelSpec:
@@ -58,7 +65,7 @@ def qwen3_5(c: Config, feed_forward: Callable[[Config], FeedForwardSpec] = mlp, 
         return LayerSpec(replace(_normed(c, c.window_by_type(), partial_rope=True), gated=True), feed_forward(c))
 
     c.require("hidden_act", "silu")
-    spec = model(c, layer, NormSpec(c.number("rms_norm_eps"), zero_centred=True))
+    spec = _on_axes(c, model(c, layer, NormSpec(c.number("rms_norm_eps"), zero_centred=True)), _QWEN3_5_SECTIONS)
     last = next(each for each in reversed(spec.layers) if isinstance(each.mixer, AttentionSpec))
     return replace(spec, mtp_layer=last if c.integer("mtp_num_hidden_layers", 1, minimum=0) else None)
 
@@ -85,6 +92,18 @@ def glm4_moe(c: Config) -> ModelSpec:
     mixer = replace(attention(c, partial_rope=True), qkv_bias=c.flag("attention_bias"))
     mixer = replace(mixer, qk_norm="shared" if c.flag("use_qk_norm") else None)
     return model(c, layer)
+
+
+def _on_axes(c: Config, spec: ModelSpec, sections: tuple[int, int, int], interleaved: bool = True) -> ModelSpec:
+    """A text token has the same position on all three axes of its rope, which is then the usual one."""
+
+    def layer(each: LayerSpec) -> LayerSpec:
+        if not (isinstance(mixer := each.mixer, AttentionSpec) and mixer.rope):
+            return each
+        axes = read_axes(c.child("rope_scaling"), mixer.rotary_dim, sections, interleaved)
+        return replace(each, mixer=replace(mixer, rope=replace(mixer.rope, axes=axes)))
+
+    return replace(spec, layers=tuple(map(layer, spec.layers)))
 
 
 def _normed(c: Config, window: int | None, partial_rope: bool = False) -> AttentionSpec:
