@@ -4,6 +4,8 @@ from array import array
 from collections import OrderedDict
 from collections.abc import Mapping, Sequence
 
+from lockstep.router.scheduling.pictures import NO_PICTURES, Pictures
+
 _SPAN = 32  # tokens between the prefixes that are remembered
 _SLACK = 8  # requests; about as many as share a step for nothing
 
@@ -26,10 +28,12 @@ class Balancer:
         self._capacities[replica] = cache_tokens // _SPAN
         self._turns = [replica, *(other for other in self._turns if other != replica)]
 
-    def choose(self, prompt: Sequence[int], loads: Mapping[int, int], root: str = "") -> int:
+    def choose(
+        self, prompt: Sequence[int], loads: Mapping[int, int], root: str = "", pictures: Pictures = NO_PICTURES
+    ) -> int:
         """`loads` has the number of requests on each live replica. Prompts with different roots share no prefix."""
         least = min(loads.values())
-        hashes = _prefix_hashes(prompt, root)
+        hashes = _prefix_hashes(prompt, root, pictures)
         bearable = min(least + least // 2 + _SLACK, max(least, self._max_load - 1))
         matches = {replica: self._match(replica, hashes) for replica, load in loads.items() if load <= bearable}
 
@@ -62,10 +66,10 @@ class Balancer:
             known.popitem(last=False)
 
 
-def _prefix_hashes(prompt: Sequence[int], root: str) -> list[int]:
+def _prefix_hashes(prompt: Sequence[int], root: str, pictures: Pictures) -> list[int]:
     tokens = array("i", prompt)
     hashes, last = [], hash(root)
     for stop in range(_SPAN, len(tokens) + 1, _SPAN):
-        last = hash((last, tokens[stop - _SPAN : stop].tobytes()))
+        last = hash((last, tokens[stop - _SPAN : stop].tobytes(), pictures.mark(stop - _SPAN, stop)))
         hashes.append(last)
     return hashes

@@ -18,13 +18,13 @@ from lockstep.router.engine.messages import (
     PromptScores,
     Row,
     Started,
-    Vector,
 )
 from lockstep.router.engine.pace import Pace
 from lockstep.router.engine.shards import ShardError, Shards
 from lockstep.router.engine.wire import ResultRows, encode_step
 from lockstep.router.errors import as_request_error
 from lockstep.router.observability.metrics import Method, Metrics, ReplicaStats
+from lockstep.router.scheduling.pictures import NO_PICTURES, Pictures
 from lockstep.router.scheduling.scheduler import Scheduler
 from lockstep.router.scheduling.sequence import Sequence, Step
 from lockstep.router.scheduling.speculator import Report
@@ -82,19 +82,22 @@ class Driver:
             total_blocks=pool.total,
             used_blocks=pool.total - pool.available,
             cached_blocks=pool.evictable,
+            total_image_rows=scheduler.tower.store.total,
+            cached_image_rows=scheduler.tower.store.evictable,
         )
 
     def add(self, progress: Progress) -> None:
         job = progress.job
         sequence = Sequence(
             progress.tokens,
-            len(job.prompt) + job.max_new_tokens + (job.kind == "pool"),
+            self._max_length(job),
             job.sampling,
             unscored=range(progress.scored, len(job.prompt) - 1 if job.prompt_logprobs else 0),
             constrained=job.kind == "generate" and job.constraint is not None,
             adapter=job.weights.adapter,
             root=job.cache_root.encode(),
             pooling=job.pooling,
+            pictures=Pictures(job.pictures) if job.pictures else NO_PICTURES,
         )
         if sequence.max_length == 1:  # nothing scores a first token, so no step would name it
             self._outbox.put_nowait([NewTokens(job, [], "length")])
@@ -120,7 +123,7 @@ class Driver:
             self._metrics.step_failed(method)
         unfinished = dict(self._progress)
         for sequence, progress in unfinished.items():
-            if sequence.last_step >= 0:
+            if sequence.served:
                 progress.deaths += 1
                 progress.tokens = sequence.tokens[:]  # a late result may still lengthen the original
             self.release(progress.job)
@@ -148,10 +151,13 @@ class Driver:
             if not self._shards.has_result():
                 await asyncio.sleep(0)
 
+    def _max_length(self, job: Job) -> int:
+        return len(job.prompt) + job.max_new_tokens
+
     def _look_ahead(self, running: Step) -> asyncio.TimerHandle | None:
         # Requests come in bursts, and a client that has its answer asks again. Planning late lets them in sooner,
         # and the sequences whose masks are on their way.
-        delay_s = self._pace.look_ahead_after(running, bool(running.prompts or self._masks_due) or self._job_ended)
+        delay_s = self._pace.look_ahead_after(running, running.prefills or bool(self._masks_due) or self._job_ended)
         self._job_ended = False
         if delay_s:
             return asyncio.get_running_loop().call_later(delay_s, self._start_step)
@@ -164,21 +170,28 @@ class Driver:
         step = self._scheduler.plan(self._pace.budget)
         if step is None:
             return
-        method: Method = "prefill" if step.prompts else "decode"
+        method: Method = "prefill" if step.prefills else "decode"
         message = encode_step(step)
         now = time.monotonic()
         self._shards.send(method, message)
         self._in_flight.append((step, method, now))
-        started: list[JobEvent] = []
-        for chunk in step.prompts:
-            if not (progress := self._progress[chunk.sequence]).started:
-                progress.started = True
-                started.append(Started(progress.job, began, chunk.start))
-        if started:
-            self._outbox.put_nowait(started)
+        if step.prefills:
+            self._announce(step, began)
         self._metrics.step_planned(method, now - began, 0 < len(step.prompts) < len(step.chunks))
         if step.preempted:
             self._metrics.preempted(step.preempted)
+
+    def _announce(self, step: Step, at: float) -> None:
+        """The jobs that no earlier step has served."""
+        cached = {each.sequence: each.sequence.planned for each in step.encodes}
+        cached |= {chunk.sequence: chunk.start for chunk in step.prompts}
+        started: list[JobEvent] = []
+        for sequence, tokens in cached.items():
+            if not (progress := self._progress[sequence]).started:
+                progress.started = True
+                started.append(Started(progress.job, at, tokens))
+        if started:
+            self._outbox.put_nowait(started)
 
     def _finish_step(self, result: shard_pb2.StepResult) -> None:
         received_at = time.monotonic()
@@ -186,8 +199,10 @@ class Driver:
         forward_s = result.forward_ns / 1e9
         self._take_result(step, result)
         self._in_flight.popleft()
-        if step.prompts and not step.draft_passes:
+        if step.prefills and not step.draft_passes:
             self._pace.observe(step, forward_s)
+        if step.encodes:
+            self._metrics.units_encoded(sum(bool(each.rows) for each in step.encodes))
         if step.drafts:
             for chunk in step.chunks:
                 if chunk.sampled > 1:
@@ -207,7 +222,7 @@ class Driver:
         self._deliver(step, rows)
 
     def _deliver(self, step: Step, rows: ResultRows) -> None:
-        for chunk in () if step.chunks else step.draft_passes[0].chunks:
+        for chunk in step.draft_passes[0].chunks if step.only_drafts else ():
             if chunk.sequence.constrained and (drafted := self._progress.get(chunk.sequence)):
                 drafted.masking = None
                 self._ask_for_masks(drafted, chunk.sequence)
@@ -275,26 +290,3 @@ class Driver:
         await self._wake.wait()
         timer.cancel()
         self._masks_due.clear()
-
-
-class PoolDriver(Driver):
-    """For a model that embeds or classifies: a chunk that would be sampled gives a vector, which ends its job."""
-
-    def __init__(
-        self, shards: Shards, scheduler: Scheduler, pace: Pace, outbox: Outbox, metrics: Metrics, vector_width: int
-    ) -> None:
-        super().__init__(shards, scheduler, pace, outbox, metrics)
-        self._row_bytes = 4 * vector_width
-
-    def _take_result(self, step: Step, result: shard_pb2.StepResult) -> None:
-        vectors, size = memoryview(result.vectors), self._row_bytes
-        pooled = [chunk.sequence for chunk in step.chunks if chunk.sampled]
-        if len(vectors) != len(pooled) * size:
-            raise ShardError(f"rank 0 gave {len(vectors) / size:g} vectors for step {step.number}, not {len(pooled)}")
-        self._scheduler.commit([0] * len(pooled))  # a token that nothing reads takes each to its full length
-        events: list[JobEvent] = []
-        for row, sequence in enumerate(pooled):
-            if progress := self._progress.get(sequence):
-                events.append(Vector(progress.job, vectors[row * size : (row + 1) * size]))
-                self.release(progress.job)
-        self._outbox.put_nowait(events)

@@ -18,6 +18,7 @@ from lockstep.router.engine.replica import FleetInfo, build_driver, describe, se
 from lockstep.router.engine.shards import ShardError, Shards
 from lockstep.router.errors import GenerationError, Unavailable
 from lockstep.router.observability.metrics import Metrics, ReplicaStats
+from lockstep.router.scheduling.pictures import Pictures
 
 logger = logging.getLogger(__name__)
 
@@ -125,7 +126,7 @@ class Fleet:
             replica = job.wanted_replica
         elif len(able) > 1:
             loads = {replica: self._drivers[replica].load for replica in able}
-            replica = self._balancer.choose(job.prompt, loads, job.cache_root)
+            replica = self._balancer.choose(job.prompt, loads, job.cache_root, Pictures(job.pictures))
         else:
             replica = next(iter(able), None)
         if replica is not None:

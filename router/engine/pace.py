@@ -10,7 +10,7 @@ _PAUSE_S = {"cpu": 0.5, "cuda": 0.05}
 _ENCODER_STEP_S, _ENCODER_STEP_TOKENS = 0.025, 512
 # What the terms of `_work` cost against the first, until steps have shown better: for a small model on a CPU, and for
 # 8B parameters on an H100.
-_FIRST_GUESS = {"cpu": (1, 1 / 4, 1 / 2048, 1 / 256), "cuda": (1, 1 / 16, 1 / 16384, 1 / 512)}
+_FIRST_GUESS = {"cpu": (1, 1 / 4, 1 / 2048, 1 / 256, 1), "cuda": (1, 1 / 16, 1 / 16384, 1 / 512, 1)}
 # With no stream running, a step costs up to this many full steps with no context. Whoever arrives waits that long.
 _FULL_STEPS_ALONE = 2
 # The prices hold only near what has been seen, so a step costs at most twice the largest so far, or twice this.
@@ -30,7 +30,11 @@ class Pace:
         step_tokens: int,
         step_timeout_s: float,
         encoder: bool = False,
+        stage_seconds: tuple[float, float] = (0.0, 0.0),
     ) -> None:
+        """`stage_seconds` is what a stage of the tower took at warm-up, for each pixel and for each pair of them."""
+        per_pixel, per_pair = (seconds * tokens_per_second for seconds in stage_seconds)
+        self._at_warm_up = PromptBudget(alone=0, beside_streams=0, most=0, per_pixel=per_pixel, per_pixel_pair=per_pair)
         self._pause_s = _ENCODER_STEP_S if encoder else _PAUSE_S[device_type]
         self._least_pause = _ENCODER_STEP_TOKENS if encoder else 0
         self._guess = _FIRST_GUESS[device_type]
@@ -42,7 +46,7 @@ class Pace:
         self._set_prices([share / tokens_per_second for share in self._guess])
 
     def observe(self, step: Step, seconds: float) -> None:
-        """Corrects the prices by a step that carried prompts, each by as much as its term weighs in that step."""
+        """Corrects the prices by a step that prefilled, each by as much as its term weighs in that step."""
         work, prices = self._work(step), self._prices
         expected_s = _dot(work, prices)
         if expected_s < 0.75 * self._least * prices[0]:  # a step of the least size must count, or it would stay so
@@ -60,7 +64,7 @@ class Pace:
 
     def look_ahead_after(self, step: Step, arrivals_likely: bool) -> float | None:
         """How many seconds into that step to plan the next, or None to wait for its result."""
-        if step.prompts:
+        if step.prefills:
             seconds = _dot(self._work(step), self._prices)
         else:
             seconds = max(len(step.token_ids), self._free_rows) * self._prices[0]
@@ -69,17 +73,18 @@ class Pace:
         return seconds * _LATE if arrivals_likely and seconds > _SHORT_STEP_S else 0
 
     def _work(self, step: Step) -> list[float]:
-        """Rows; rows that get logits; keys that prompt tokens attend to; keys that running sequences read."""
+        """Rows; rows that get logits; keys that prompt tokens attend to; keys that streams read; the tower's stages."""
         running = step.chunks[: len(step.chunks) - len(step.prompts)]
         return [
-            max(len(step.token_ids), self._free_rows),
+            max(len(step.token_ids), self._free_rows) if step.chunks else 0,
             step.result_rows,
             sum(keys_attended(chunk.start, chunk.length) for chunk in step.prompts),
             sum(chunk.start for chunk in running),
+            sum(len(each.stages) * self._at_warm_up.stage_cost(each.unit) for each in step.encodes),
         ]
 
     def _set_prices(self, prices: list[float]) -> None:
-        self._prices = row_s, score_s, key_s, _ = prices
+        self._prices = row_s, score_s, key_s, _, tower_s = prices
         most = max(self._least, self._longest_s / row_s)
         alone = min(most, max(self._least, min(_FULL_STEPS_ALONE * self._step_tokens, 2 * self._largest_cost)))
         self.budget = PromptBudget(
@@ -88,6 +93,8 @@ class Pace:
             most=most,
             per_key=key_s / row_s,
             per_score=score_s / row_s,
+            per_pixel=self._at_warm_up.per_pixel * tower_s / row_s,
+            per_pixel_pair=self._at_warm_up.per_pixel_pair * tower_s / row_s,
         )
 
 

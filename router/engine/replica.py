@@ -8,9 +8,10 @@ from lockstep.proto.identity import Identity
 from lockstep.proto.sampling import BLOCK_TOKENS
 from lockstep.proto.settings import MTP, RouterSettings
 from lockstep.proto.source.task import Task
-from lockstep.router.engine.driver import Driver, PoolDriver
+from lockstep.router.engine.driver import Driver
 from lockstep.router.engine.messages import Outbox
 from lockstep.router.engine.pace import Pace
+from lockstep.router.engine.pool_driver import PoolDriver
 from lockstep.router.engine.shards import Shards
 from lockstep.router.engine.watchdog import watch
 from lockstep.router.observability.metrics import Metrics
@@ -20,9 +21,11 @@ from lockstep.router.scheduling.encoder import EncoderScheduler
 from lockstep.router.scheduling.groups import Group, StateGroup, WindowGroup
 from lockstep.router.scheduling.ngrams import Ngrams
 from lockstep.router.scheduling.pool import BlockPool
+from lockstep.router.scheduling.row_store import RowStore
 from lockstep.router.scheduling.scheduler import Policy, Scheduler
 from lockstep.router.scheduling.self_draft import SelfDraft
 from lockstep.router.scheduling.speculator import DraftSource, Speculator
+from lockstep.router.scheduling.tower import Tower
 
 _ROUND_TRIP_S = 0.002  # from one step's result to the next step's start, with a mask to compute
 
@@ -95,6 +98,7 @@ def build_driver(
         policy.max_step_tokens,
         settings.step_timeout_s,
         info.task.encoder,
+        (speed.stage_seconds_linear, speed.stage_seconds_quadratic),
     )
     if info.task.encoder:
         return PoolDriver(shards, EncoderScheduler(policy), pace, outbox, metrics, info.vector_width)
@@ -112,7 +116,8 @@ def build_driver(
             sources.append(DraftModel(name, cache.pool, speed.draft_cost, policy.free_rows, pass_tokens, stride))
         else:
             sources.append(SelfDraft(policy.free_rows, stride))
-    scheduler = Scheduler(cache, policy, Speculator(cache, sources, speculate))
+    tower = Tower(RowStore(capacity.stored_rows, settings.prefix_caching), capacity.tower_stages)
+    scheduler = Scheduler(cache, policy, Speculator(cache, sources, speculate), tower)
     if info.task.kind != "generate":
         return PoolDriver(shards, scheduler, pace, outbox, metrics, info.vector_width)
     return Driver(shards, scheduler, pace, outbox, metrics)

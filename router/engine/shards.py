@@ -113,6 +113,8 @@ class Shards:
             prefill_tokens_per_second=min(speed.prefill_tokens_per_second for speed in speeds),
             free_rows=min(speed.free_rows for speed in speeds),
             draft_cost=min(speed.draft_cost for speed in speeds),
+            stage_seconds_linear=max(speed.stage_seconds_linear for speed in speeds),
+            stage_seconds_quadratic=max(speed.stage_seconds_quadratic for speed in speeds),
         )
 
     async def stage(self, change: shard_pb2.Change) -> shard_pb2.Staged:

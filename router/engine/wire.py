@@ -1,11 +1,12 @@
 """Steps and their results as `shard.proto` packs them."""
 
 from array import array
+from itertools import chain
 
 from lockstep.proto import shard_pb2
 from lockstep.proto.sampling import blocks_for
 from lockstep.proto.steps import Column, pack_step
-from lockstep.router.scheduling.sequence import Row, Step, Top
+from lockstep.router.scheduling.sequence import Chunk, Encode, Row, Step, Top
 
 
 def encode_step(step: Step) -> bytes:
@@ -16,7 +17,12 @@ def encode_step(step: Step) -> bytes:
         columns["targets"] = _targets(step)
     if chunks and chunks[0].sequence.pooling:
         columns |= _pooling_inputs(step)
+    if step.prompts and any(chunk.sequence.pictures.whole_tokens for chunk in step.prompts):
+        spans = [chunk.sequence.pictures.lookaheads(chunk.start, chunk.start + chunk.length) for chunk in chunks]
+        columns["lookaheads"] = list(chain(*spans))
     message = _pack(step, [chunk.sequence.blocks for chunk in chunks], columns)
+    if step.encodes:
+        message.encodes.extend(map(_pack_encode, step.encodes))
     for each in step.draft_passes:
         tables = [chunk.sequence.blocks[: blocks_for(chunk.start + chunk.length)] for chunk in each.chunks]
         message.draft_passes.append(_pack(each, tables, {**each.cache_inputs}))
@@ -34,7 +40,26 @@ def _pack(step: Step, tables: "list[array[int]]", columns: dict[str, Column]) ->
     if step.constrained:
         columns["masked"] = [chunk.sequence.constrained and chunk.sampled > 0 for chunk in chunks]
         columns["masks"] = b"".join([mask for chunk in chunks for mask in chunk.sequence.masks[: chunk.sampled]])
+    if [chunk for chunk in chunks if chunk.sequence.pictures.has_axes]:
+        columns |= _rope_shifts(chunks)
     return pack_step(step.number, [chunk.sequence.sampling for chunk in chunks], columns)
+
+
+def _pack_encode(encode: Encode) -> shard_pb2.Encode:
+    return shard_pb2.Encode(
+        first_stage=encode.stages.start,
+        stop_stage=encode.stages.stop,
+        height=encode.unit.height,
+        width=encode.unit.width,
+        pixels=encode.pixels,
+        rows=encode.rows,
+    )
+
+
+def _rope_shifts(chunks: list[Chunk]) -> dict[str, Column]:
+    shifts = chain(*[chunk.sequence.pictures.shifts(chunk.start, chunk.start + chunk.length) for chunk in chunks])
+    time, height, width = map(list, zip(*shifts, strict=True))
+    return {"time_shifts": time, "height_shifts": height, "width_shifts": width}
 
 
 def _pooling_inputs(step: Step) -> dict[str, Column]:

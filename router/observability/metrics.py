@@ -34,6 +34,8 @@ class ReplicaStats:
     total_blocks: int = 0
     used_blocks: int = 0  # held by sequences
     cached_blocks: int = 0  # held by the prefix cache alone, so evictable
+    total_image_rows: int = 0
+    cached_image_rows: int = 0
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -77,6 +79,7 @@ class Metrics:
         self._accepted = self._counter("lockstep_accepted_draft_tokens", "Draft tokens that equalled the sample")
         self._accepted_from = self._counter("lockstep_draft_source_tokens", "Accepted draft tokens", "source")
         self._preemptions = self._counter("lockstep_preemptions", "Sequences that gave up their KV blocks")
+        self._encoded = self._counter("lockstep_encoded_image_units", "Tiles or whole images that the tower encoded")
         self._resumed = self._counter("lockstep_resumed_requests", "Requests that outlived their replica")
         self._losses = self._counter("lockstep_replica_losses", "Times a replica died or stuck", "replica")
         self._responses = self._counter("lockstep_http_responses", "HTTP responses", "route", "status")
@@ -143,6 +146,9 @@ class Metrics:
         for source in set(sources):
             self._accepted_from.labels(source).inc(sources[:accepted].count(source))
         self._skipped.observe(accepted)
+
+    def units_encoded(self, units: int) -> None:
+        self._encoded.inc(units)
 
     def preempted(self, sequences: int = 1) -> None:
         self._preemptions.inc(sequences)
@@ -258,6 +264,8 @@ class _Gauges(Collector):
         ("lockstep_kv_blocks", "Blocks in the KV pool", "total_blocks"),
         ("lockstep_kv_used_blocks", "Blocks that sequences hold", "used_blocks"),
         ("lockstep_kv_cached_blocks", "Blocks that only the prefix cache holds", "cached_blocks"),
+        ("lockstep_image_rows", "Rows in the store of encoded images", "total_image_rows"),
+        ("lockstep_image_cached_rows", "Rows of it that are kept for later prompts", "cached_image_rows"),
     )
 
     def __init__(self, stats: Callable[[], Sequence[ReplicaStats]], held: Callable[[], int]) -> None:

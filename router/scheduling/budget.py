@@ -3,6 +3,8 @@
 from bisect import bisect_right
 from dataclasses import dataclass
 
+from lockstep.router.scheduling.units import Unit
+
 # However long the context, a smaller chunk would spend its step reading the weights and the KV cache.
 MIN_CHUNK_TOKENS = 32
 
@@ -16,9 +18,17 @@ class PromptBudget:
     most: float  # what no step may pass, even for the sake of a whole prompt or a chunk of the least size
     per_key: float = 0.0  # for each earlier token that a token attends to
     per_score: float = 0.0  # for a token's logprob
+    # For a stage of the tower: for each of a unit's pixels, and for each pair of them.
+    per_pixel: float = 0.0
+    per_pixel_pair: float = 0.0
 
     def cost(self, start: int, length: int, scored: bool) -> float:
         return length * (1 + self.per_score * scored) + self.per_key * keys_attended(start, length)
+
+    def stage_cost(self, unit: Unit) -> float:
+        """At least a token's, since a stage of any size launches a layer's ops."""
+        pixels = unit.height * unit.width
+        return max(1.0, pixels * (self.per_pixel + self.per_pixel_pair * pixels))
 
     def tokens_within(self, cost: float, start: int, length: int, scored: bool) -> int:
         """How many of those tokens that pays for."""

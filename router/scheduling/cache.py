@@ -31,7 +31,9 @@ class Cache:
             self.free(sequence)
             return False
         for group in self.groups:
-            sequence.checkpoints.add((len(sequence.tokens) - _TEMPLATE_TAIL) // BLOCK_TOKENS * BLOCK_TOKENS)
+            # Another question about the same pictures parts from this one just after them.
+            ends = len(sequence.tokens) - _TEMPLATE_TAIL, *(each.stop for each in sequence.pictures.placements[-1:])
+            sequence.checkpoints.update(end - end % BLOCK_TOKENS for end in ends)
             group.admit(sequence)
         return True
 

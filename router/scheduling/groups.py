@@ -85,9 +85,13 @@ class WindowGroup(Group):
 
     def has_room(self, sequence: Sequence, prefilling: Collection[Sequence], running: int) -> bool:
         # What a prompt holds is not taken off: blocks that it shares are not freed as its window moves on.
-        most = window_blocks_for(self._window)
-        promised = sum(min(blocks_for(len(each.tokens)), most) for each in (sequence, *prefilling))
-        return promised + running <= self.pool.available
+        most, prompts = window_blocks_for(self._window), (sequence, *prefilling)
+        promised = sum(min(blocks_for(len(each.tokens)), most) for each in prompts)
+        # A picture that cannot be cut needs blocks beyond the window, but only for a step, so prompts can take turns.
+        beyond = max(
+            min(blocks_for(len(each.tokens)) - most, blocks_for(each.pictures.whole_tokens)) for each in prompts
+        )
+        return promised + max(beyond, 0) + running <= self.pool.available
 
     def can_resume(self, sequence: Sequence, names: list[bytes]) -> Iterator[bool]:
         missing = -1

@@ -10,8 +10,8 @@ ROOT = bytes(8)  # the name of the empty prefix, for a sequence that is given no
 class BlockPool:
     """A block is free, held by sequences, or cached and evictable. Every operation takes constant time a block.
 
-    A cached block's key is the name of the prefix before it, then its own tokens. Names are serial numbers that are
-    never given out twice, so equal keys mean equal tokens from position 0: there is no hash to collide.
+    A cached block's key is the name of the prefix before it, then its own tokens and the SHA-256 of any pictures among
+    them. Names are serial numbers that are never given out twice, so equal keys mean equal tokens from position 0.
     """
 
     def __init__(self, num_blocks: int) -> None:

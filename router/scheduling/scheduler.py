@@ -9,6 +9,7 @@ from lockstep.router.scheduling.budget import MIN_CHUNK_TOKENS, PromptBudget, Ro
 from lockstep.router.scheduling.cache import Cache
 from lockstep.router.scheduling.sequence import Chunk, Row, Sequence, Step
 from lockstep.router.scheduling.speculator import Speculator
+from lockstep.router.scheduling.tower import Tower
 
 ReadRows = Callable[[int, int, int], list[Row]]  # a result's rows from one to another, with that many top logprobs
 
@@ -33,8 +34,8 @@ class Scheduler:
     placeholder.
     """
 
-    def __init__(self, cache: Cache, policy: Policy, speculator: Speculator) -> None:
-        self.pool, self.speculator = cache.pool, speculator
+    def __init__(self, cache: Cache, policy: Policy, speculator: Speculator, tower: Tower | None = None) -> None:
+        self.pool, self.speculator, self.tower = cache.pool, speculator, tower or Tower()
         self._cache, self._policy = cache, policy
         self._waiting: OrderedDict[Sequence, None] = OrderedDict()
         self._running: dict[Sequence, None] = {}  # admitted, oldest first
@@ -48,11 +49,11 @@ class Scheduler:
     @property
     def waiting(self) -> Collection[Sequence]:
         """Those that no step has served yet, or that were preempted."""
-        return [*(sequence for sequence in self._prefilling if sequence.last_step < 0), *self._waiting]
+        return [*(sequence for sequence in self._prefilling if not sequence.served), *self._waiting]
 
     @property
     def running(self) -> Collection[Sequence]:
-        return [sequence for sequence in self._running if sequence.last_step >= 0]
+        return [sequence for sequence in self._running if sequence.served]
 
     def add(self, sequence: Sequence, *, first: bool = False) -> None:
         self._may_admit |= first or not self._waiting
@@ -65,6 +66,7 @@ class Scheduler:
         sequence.released = True
         for queue in (self._waiting, self._running, self._prefilling):
             queue.pop(sequence, None)
+        self.tower.forget(sequence)
         self._may_admit = True
         if sequence.last_step < self._committed_steps:
             self._free(sequence)
@@ -78,7 +80,9 @@ class Scheduler:
 
     def reads(self, slot: int) -> bool:
         """Whether a step in flight computes with the adapter in that slot, or for 0 with the model's weights."""
-        return any(slot in (0, chunk.sequence.adapter) for step in self._in_flight for chunk in step.chunks)
+        work = [each.sequence for step in self._in_flight for each in step.chunks]
+        work += [each.sequence for step in self._in_flight for each in step.encodes]
+        return any(slot in (0, sequence.adapter) for sequence in work)
 
     def plan(self, budget: PromptBudget) -> Step | None:
         """The next step, or None if there is nothing to do until a commit, an arrival or a mask."""
@@ -88,12 +92,10 @@ class Scheduler:
         step = Step(self._planned_steps)
         if self._plan_drafts(step):
             self._look_ahead = False
-        else:
-            self._advance_decoding(step)
-            if self._prefilling or (self._waiting and self._may_admit):
-                self._advance_prompts(step, budget)
-            if not step.chunks:
-                return None
+        elif not self._plan_tokens(step, budget):
+            return None
+        if step.prompts:
+            step.cache_inputs |= self.tower.inputs(step.chunks)
         for group in self._cache.groups:
             step.cache_inputs |= group.inputs(step.chunks)
             for each in step.draft_passes:
@@ -115,7 +117,7 @@ class Scheduler:
         cache, speculator = self._cache, self.speculator
         if step.draft_passes:
             speculator.read(step, drafts)
-        if not step.chunks:
+        if step.only_drafts:
             self._commit_drafts(step)
         for chunk in step.prompts:
             chunk.recalled = cache.scores.take_recalled(chunk.sequence)
@@ -145,6 +147,17 @@ class Scheduler:
         if speculator.sources:
             speculator.propose(step, self._spare_rows(), len(self._running))
         return step
+
+    def _plan_tokens(self, step: Step, budget: PromptBudget) -> bool:
+        """Whether there are any, or work for the tower. Streams sit the step out if it owes a picture their rows."""
+        if self.tower.owed_tokens > self._policy.max_step_tokens - len(self._running) + len(self._prefilling):
+            self._advance_prompts(step, budget)
+            if step.prefills:
+                return True
+        self._advance_decoding(step)
+        if self._prefilling or (self._waiting and self._may_admit):
+            self._advance_prompts(step, budget)
+        return bool(step.chunks or step.encodes)
 
     def _plan_drafts(self, step: Step) -> bool:
         """Whether the step only drafts. No other is in flight beside such a step, and no prompt waits for it."""
@@ -195,9 +208,10 @@ class Scheduler:
                 return False
             victim, _ = self._running.popitem()
             self._prefilling.pop(victim, None)
+            self.tower.forget(victim)
             self._free(victim)
             self.add(victim, first=True)
-            step.preempted += victim.last_step >= 0
+            step.preempted += victim.served
             if victim is sequence:
                 return False
         self._cache.grow(sequence, sequence.planned + 1)
@@ -205,6 +219,8 @@ class Scheduler:
 
     def _advance_prompts(self, step: Step, budget: PromptBudget) -> None:
         self._admit_waiting()
+        short_prompts = [] if self.tower.owed_tokens else self._short_prompts(budget)
+        self.tower.begin()
         streams = len(self._running) > len(self._prefilling)
         cost = budget.most if not self._policy.chunking else budget.beside_streams if streams else budget.alone
         tokens = self._policy.max_step_tokens - len(step.token_ids)
@@ -213,7 +229,7 @@ class Scheduler:
         underway.update(sequence.next_key() for sequence in self._prefilling if sequence.is_past_its_prefix())
 
         room = Room(budget, tokens // 2, cost / 2)
-        for sequence in self._short_prompts(budget):
+        for sequence in short_prompts:
             self._advance_prompt(sequence, step, room, underway)
         # The other half, and what is left of that one, in order of age. So no prompt starves.
         room = Room(budget, room.tokens + tokens - tokens // 2, room.cost + cost / 2, least=MIN_CHUNK_TOKENS)
@@ -242,18 +258,22 @@ class Scheduler:
             return []
         left = {
             each: budget.cost(each.planned, len(each.tokens) - each.planned, bool(each.unscored))
+            + self.tower.cost(each, budget)
             for each in self._prefilling
         }
         oldest = next(iter(left.values()))
         return sorted((each for each, cost in left.items() if cost < oldest / 2), key=left.__getitem__)
 
     def _advance_prompt(self, sequence: Sequence, step: Step, room: Room, underway: set[bytes]) -> None:
-        if room.is_full or self._cache.awaits(sequence, underway):
+        if room.is_full:
+            return
+        if self._cache.awaits(sequence, underway):
+            self.tower.forget(sequence)  # the one that it waits for may need its rows
             return
         start, known, end = sequence.planned, len(sequence.tokens), sequence.prompt_stop()
         wanted = known - 1 if sequence.constrained and not sequence.masks else end
         backed = min(wanted, self._cache.reach(sequence))
-        stop = start + room.fit(start, backed - start, bool(sequence.unscored))
+        stop = self.tower.advance(sequence, step, room, backed)
         if stop == start or (not self._policy.chunking and step.prompts and stop < wanted):
             return
         room.take(start, stop - start, bool(sequence.unscored))

@@ -45,7 +45,7 @@ class SelfDraft(DraftSource):
 
     def observe(self, step: Step, report: Report) -> None:
         self._ready = report.can_draft
-        if self._pass_s and step.chunks and not step.prompts:
+        if self._pass_s and step.chunks and not step.prefills:
             plain_s = report.seconds / (1 + step.drafts * self._row_cost)
             self._costs[len(step.chunks)].append(self._pass_s / plain_s)
         self._pass_s = report.seconds / len(report.chances) if report.chances else 0.0

@@ -7,7 +7,9 @@ from typing import NamedTuple
 
 from lockstep.proto.sampling import BLOCK_TOKENS, Sampling, blocks_for
 from lockstep.proto.steps import Column
+from lockstep.router.scheduling.pictures import NO_PICTURES, Pictures
 from lockstep.router.scheduling.pool import ROOT
+from lockstep.router.scheduling.units import Unit
 
 Top = Collection[tuple[int, float]]  # ids and logprobs, best first; an id of -1 fills up a list that was cut short
 Row = tuple[int, float, Top]  # a token's id, its logprob and the top logprobs at its position
@@ -32,6 +34,7 @@ class Sequence:
     adapter: int = 0  # its slot, or 0
     root: bytes = ROOT  # the cache's name for its empty prefix, which differs between weights
     pooling: Pooling | None = None
+    pictures: Pictures = NO_PICTURES
 
     def __post_init__(self, given: Iterable[int]) -> None:
         self.tokens = array("i", given)  # the prompt and all committed output
@@ -46,7 +49,12 @@ class Sequence:
         self.decoding = False  # every known token is planned, bar the last one sampled
         self.placeholder = 0  # what stands for its next token while the step that samples it is in flight
         self.last_step = -1
+        self.encoded = False  # a step has run the tower for it
         self.released = False
+
+    @property
+    def served(self) -> bool:
+        return self.last_step >= 0 or self.encoded
 
     def prompt_stop(self) -> int:
         """Where its prompt chunks end. Nothing follows a token at `max_length`, so that one is not computed."""
@@ -57,7 +65,9 @@ class Sequence:
 
     def key(self, index: int, name: bytes) -> bytes:
         """The cache key of a block, given the name of the prefix before it."""
-        return name + self.tokens[index * BLOCK_TOKENS : (index + 1) * BLOCK_TOKENS].tobytes()
+        start, stop = index * BLOCK_TOKENS, (index + 1) * BLOCK_TOKENS
+        key = name + self.tokens[start:stop].tobytes()
+        return key + self.pictures.mark(start, stop) if self.pictures.placements else key
 
     def next_key(self) -> bytes:
         """That of the block after its cached prefix."""
@@ -86,24 +96,49 @@ class Chunk:
     recalled: Collection[Iterable[Row]] = ()  # and the prompt logprobs from the cache, which come before its own
 
 
+class Encode(NamedTuple):
+    """Consecutive stages of the tower on one unit."""
+
+    sequence: Sequence  # the first that asked for it
+    unit: Unit
+    stages: range
+    rows: bytes  # with the last stage: where the unit's rows are stored, as int32
+
+    @property
+    def pixels(self) -> bytes:
+        """Only the first stage reads them."""
+        return b"" if self.stages.start else self.unit.pixels
+
+
 @dataclass(slots=True)
 class Step:
     """Encode it before the scheduler is called again: the block tables and masks are the sequences' own.
 
-    One without chunks only runs its draft passes.
+    One without chunks only runs the tower, or only its draft passes.
     """
 
     number: int
     chunks: list[Chunk] = field(default_factory=list)  # running sequences first, then `prompts`
     prompts: list[Chunk] = field(default_factory=list)
     token_ids: list[int] = field(default_factory=list)
+    encodes: list[Encode] = field(default_factory=list)  # they run before the chunks
     drafts: int = 0
     draft_passes: list["Step"] = field(default_factory=list)
     least_chance: float = 0.0  # of a draft pass: see `shard.proto`
     draft_sources: dict[Sequence, list[str]] = field(default_factory=dict)  # one for each draft
-    cache_inputs: dict[str, Column] = field(default_factory=dict)  # what the cache groups add to its message
+    cache_inputs: dict[str, Column] = field(
+        default_factory=dict
+    )  # what the cache groups and the tower add to its message
     constrained: bool = False  # some sampled row has a mask
     preempted: int = 0  # sequences that gave way to it
+
+    @property
+    def prefills(self) -> bool:
+        return bool(self.prompts or self.encodes)
+
+    @property
+    def only_drafts(self) -> bool:
+        return not (self.chunks or self.encodes)
 
     @property
     def result_rows(self) -> int:

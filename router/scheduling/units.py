@@ -14,13 +14,13 @@ class Unit:
     digest: bytes  # SHA-256 of its pixels, its shape and the processor's settings
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, eq=False, slots=True)
 class Placement:
     """One appearance of a unit in a prompt."""
 
     unit: Unit
     runs: tuple[range, ...]  # the positions that take its rows, in order. Text tokens may lie between two runs
-    bidirectional: bool = False  # each token from `start` to `stop` attends to all the others
+    bidirectional: bool = False  # each token from `start` to `stop` attends to all the others; text follows it
     # Where rope has three axes: its rows form a grid this wide, in one run, and the token in line y and column x is at
     # (p, p + y, p + x). The next token is at p plus the grid's longer side.
     grid_width: int = 0
