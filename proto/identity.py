@@ -19,6 +19,7 @@ class Identity:
     adapter: str = ""
     config: str = ""  # with the overrides, the dtype and the quantization
     pooling: str = ""  # of a model that embeds or classifies: its `Task`, with the prompts
+    tower: str = ""  # of a model that reads images: its config, with the processor's settings
     dtype: str = ""
     quantization: str = ""
     arithmetic: str = ""

@@ -49,7 +49,8 @@ def start(
 def load_models(planner: Planner, device: Device) -> tuple[ModelWeights, ModelWeights | None]:
     """The model's weights, and the draft model's."""
     settings, (model, *drafts) = planner.settings, planner.ranks[planner.settings.rank]
-    weights = load_weights(model.sources, model.config.formats, settings.model.path, device.ops)
+    tower = planner.towers[settings.rank].sources if planner.towers else []
+    weights = load_weights(model.sources, model.config.formats, settings.model.path, device.ops, tower)
     if not drafts or planner.self_drafts:
         return weights, None
     path = (settings.draft_model or settings.model).path
@@ -64,6 +65,7 @@ def describe(planner: Planner, device: Device, weights: ModelWeights, capacity: 
         weights=weights.digest,
         config=config.digest,
         pooling="" if planner.generates else short_hash(pooling),
+        tower=config.tower_digest,
         dtype=config.dtype_name,
         quantization=config.formats.quantization or "",
         arithmetic="integer" if config.formats.integer else "float",

@@ -56,7 +56,7 @@ class _StagedWeights:
     """Too large to hold twice, so they are read again to be written. Their files stay open, and may be deleted."""
 
     def __init__(self, folder: Path, model: Model, held: ExitStack) -> None:
-        self._model, self.files = model, held.enter_context(_WatchedCheckpoint(folder))
+        self._model, self.files = model, held.enter_context(_WatchedCheckpoint(folder, vision=bool(model.config.tower)))
         with self.files.hashing() as digest:
             self._load(None)
             self.digest = digest()

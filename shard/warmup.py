@@ -16,17 +16,21 @@ from lockstep.shard.devices.device import Device
 from lockstep.shard.execution.graphs import graph_sizes
 from lockstep.shard.execution.pooling import runner_for
 from lockstep.shard.execution.runner import Runner
-from lockstep.shard.execution.synthetic import SyntheticChunk, build_step, common_blocks, spread_chunks
+from lockstep.shard.execution.synthetic import SyntheticChunk, build_step, common_blocks, spread_chunks, square_unit
+from lockstep.shard.execution.tower import TowerRunner
 from lockstep.shard.model.lora import Lora
 from lockstep.shard.model.model import Blueprint, Model
 from lockstep.shard.model.partition import Gather
+from lockstep.shard.model.vision.tower import Tower
 from lockstep.shard.model.weights import ModelWeights
 from lockstep.shard.planning.planner import Planner
+from lockstep.shard.weights.sources import MatrixSource
 
 log = logging.getLogger(__name__)
 
 # The fewest tokens at which a step is well bound by arithmetic. The measurement is part of every launch's time.
 MEASURED_TOKENS = {"cpu": 48, "cuda": 2048}
+MEASURED_PATCHES = 144  # likewise, for a tower on a CPU
 
 
 def warm_up(
@@ -37,7 +41,7 @@ def warm_up(
     if planner.draft and not capacity.max_draft_tokens:  # another node had no room for the drafter
         planner, draft = Planner(settings, planner.config, planner.footprint), None
     ops.reserve(planner.scratch_extent(settings.rank, capacity))
-    link = join_ranks(settings, device, planner.ranks[0][0].needs.arena, planner.extents(0, capacity)[0])
+    link = join_ranks(settings, device, planner.gathered(capacity))
     runner = build_runner(planner, device, weights, draft, capacity, link.gather)
 
     for each in filter(None, (runner, runner.drafter)):
@@ -51,6 +55,8 @@ def warm_up(
             each.prepare(graphs)
             log.info("Captured graphs for steps of %s tokens", ", ".join(map(str, sorted(graphs))) or "no")
     response = _measure(runner, MEASURED_TOKENS[planner.footprint.device_type])
+    if runner.tower:
+        response.MergeFrom(_measure_tower(runner, runner.tower.tower, planner.footprint.device_type))
     device.self_test(partial(self_test.run, planner, runner, link.gather))
 
     def attach(blueprint: Blueprint, rounded: ModelWeights) -> None:
@@ -77,7 +83,8 @@ def build_runner(
     pool, lora_shape = planner.cache_shape(blueprints).allocate(ops, capacity), planner.loras[rank]
     lora = Lora(lora_shape, weights, extents[0], ops) if lora_shape else None
     model = Model(blueprints[0], weights, extents[0], ops, gather, lora)
-    runner = runner_for(shapes[0])(model, device, pool, shapes[0], capacity)
+    tower = TowerRunner(blocks, model, capacity.stored_rows) if (blocks := planner.tower(rank)) else None
+    runner = runner_for(shapes[0])(model, device, pool, shapes[0], capacity, tower=tower)
     if draft:
         _add_drafter(planner, device, runner, blueprints[1], draft)
     return runner
@@ -129,6 +136,27 @@ def _measure(runner: Runner, tokens: int) -> WarmupResponse:
     return WarmupResponse(
         prefill_tokens_per_second=rate, free_rows=max(1, round(step_s * rate)), draft_cost=draft_s / step_s
     )
+
+
+def _measure_tower(runner: Runner, tower: Tower, device_type: str) -> WarmupResponse:
+    """A CPU times one layer. A GPU runs the largest unit whole, which also compiles its kernels.
+
+    Attention's share of the time is taken to be its share of the arithmetic.
+    """
+    spec, count = tower.spec, len(tower.stages)
+    stages = range(1, 3) if device_type == "cpu" and spec.layers else range(count)
+    patches = MEASURED_PATCHES if device_type == "cpu" else spec.processor.max_patches
+    unit = square_unit(spec, patches, stages)
+    seconds = []
+    for _ in range(2):
+        runner.run(build_step([], encodes=[square_unit(spec, patches, range(1))]))
+        seconds.append(_time(runner, build_step([], encodes=[unit])) / len(stages))
+    matrices = (each for each in tower.sources if isinstance(each, MatrixSource))
+    weights = sum(each.height * each.stored_width for each in matrices) * tower.partition.world_size
+    attention = 2 * spec.hidden_size * len(spec.layers) / weights / spec.processor.patch**2
+    pixels = unit.height * unit.width
+    linear = min(seconds) / (pixels + attention * pixels**2)
+    return WarmupResponse(stage_seconds_linear=linear, stage_seconds_quadratic=linear * attention)
 
 
 def _time_a_draft(runner: Runner, drafter: Runner, step_s: float) -> float:

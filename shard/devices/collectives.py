@@ -5,6 +5,7 @@
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import timedelta
 from itertools import pairwise
@@ -24,6 +25,8 @@ from lockstep.shard.devices.shared_memory import share_memory
 from lockstep.shard.model.arena import Arena
 from lockstep.shard.model.partition import Gather, Split, columns_of
 
+Arenas = Sequence[tuple[Arena, Extent]]
+
 
 @dataclass(frozen=True)
 class Link:
@@ -31,26 +34,26 @@ class Link:
     capturable: bool
 
 
-def link_bytes(settings: ShardSettings, arena: Arena, extent: Extent) -> int:
+def link_bytes(settings: ShardSettings, arenas: Arenas) -> int:
     """What a rank's gathers take beside the workspace."""
     if settings.world_size == 1:
         return 0
     if _shares_memory(settings):
-        return -(-_region_bytes(arena, extent) // settings.world_size)
-    return (1 + settings.world_size) * _part_bytes(arena, extent)
+        return -(-_region_bytes(arenas) // settings.world_size)
+    return (1 + settings.world_size) * _part_bytes(arenas)
 
 
-def join_ranks(settings: ShardSettings, device: Device, arena: Arena, extent: Extent) -> Link:
-    """Every rank calls this at about the same time, with the same buffers and extent."""
+def join_ranks(settings: ShardSettings, device: Device, arenas: Arenas) -> Link:
+    """Every rank calls this at about the same time, with the same buffers and extents."""
     if settings.world_size == 1:
         return Link(None, capturable=True)
     if _shares_memory(settings):
-        region = share_memory(settings, _region_bytes(arena, extent))
+        region = share_memory(settings, _region_bytes(arenas))
         shared = SharedGather(device.ops, region, settings.rank, settings.world_size)  # type: ignore[arg-type]
         return Link(lambda buffer, split, live: shared(buffer, split.own.start, split.own.stop, live), capturable=True)
     store = _open_store(settings)
     own_transport = device.connect(store)
-    part_bytes = _part_bytes(arena, extent)
+    part_bytes = _part_bytes(arenas)
     gather = PaddedGather(own_transport or _gloo(settings, store), device.ops, settings.world_size, part_bytes)
     return Link(gather, capturable=own_transport is not None)
 
@@ -87,18 +90,18 @@ def _shares_memory(settings: ShardSettings) -> bool:
     return settings.device == "cpu" and settings.rendezvous is None
 
 
-def _gathered(arena: Arena, extent: Extent) -> list[tuple[int, Split, torch.dtype]]:
+def _gathered(arenas: Arenas) -> list[tuple[int, Split, torch.dtype]]:
     """The rows, columns and type of each buffer that is gathered."""
-    buffers = (buffer for buffer, _ in arena.layout(extent))
-    return [(math.prod(each.shape(extent)[:-1]), each.split, each.dtype) for each in buffers if each.split]
+    buffers = ((buffer, extent) for arena, extent in arenas for buffer, _ in arena.layout(extent))
+    return [(math.prod(each.shape(extent)[:-1]), each.split, each.dtype) for each, extent in buffers if each.split]
 
 
-def _region_bytes(arena: Arena, extent: Extent) -> int:
-    return max(region_bytes(rows, split.total) for rows, split, _ in _gathered(arena, extent))
+def _region_bytes(arenas: Arenas) -> int:
+    return max(region_bytes(rows, split.total) for rows, split, _ in _gathered(arenas))
 
 
-def _part_bytes(arena: Arena, extent: Extent) -> int:
-    return max(rows * split.widest * dtype.itemsize for rows, split, dtype in _gathered(arena, extent))
+def _part_bytes(arenas: Arenas) -> int:
+    return max(rows * split.widest * dtype.itemsize for rows, split, dtype in _gathered(arenas))
 
 
 def _open_store(settings: ShardSettings) -> Store:

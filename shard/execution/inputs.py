@@ -21,6 +21,7 @@ TOP_N_WORD = list(RECORD_FIELDS).index("top_n") + 1  # the seed takes two words
 FIRST_LARGE = Input.BLOCK  # inputs of this kind and the later ones are mostly empty space
 ENCODER_INPUTS = ("token_ids", "lengths", "token_types", "skipped_rows")
 SAMPLER_INPUTS = ("sampling", "masked", "masks", "bias_counts", "bias_ids", "bias_values")
+SHIFTS = ("time_shifts", "height_shifts", "width_shifts")
 
 
 class MalformedStep(ValueError):
@@ -42,6 +43,10 @@ class StepShape:
     adapter_slots: int = 0
     final_states: bool = False  # are kept, for an MTP head
     draft_passes: int = 0  # the most that a draft model runs before a step
+    # Of a model that reads images: which of the `Extras` for them it has.
+    stored_rows: bool = False
+    lookaheads: bool = False
+    shifts: bool = False
     # Of a model that embeds or classifies. Its head has one pass, with a row for each sequence.
     vector_width: int = 0
     encoder: bool = False
@@ -68,7 +73,8 @@ class StepShape:
             return {name: FIELDS[name] for name in ENCODER_INPUTS if self.token_types or name != "token_types"}
         has_pool = {"window_blocks": self.windowed, "state_slots": self.recurrent}
         has_pool |= {"token_types": False, "pooled_tokens": False}
-        unread = SAMPLER_INPUTS if self.vector_width else ()
+        unread = [*SAMPLER_INPUTS * bool(self.vector_width), *SHIFTS * (not self.shifts)]
+        unread += [name for name in ("stored_rows", "lookaheads") if not getattr(self, name)]
         return {name: field for name, field in FIELDS.items() if has_pool.get(field.below, True) and name not in unread}
 
     def words(self, tokens: int, sequences: int, blocks: int, biases: int, masks: int) -> tuple[int, ...]:
@@ -86,6 +92,9 @@ class StepShape:
             **dict.fromkeys(("positions", "sequences", "row_tokens", "row_targets", "row_masks"), self.tokens),
             "token_adapters": self.tokens * bool(self.adapter_slots),
             **dict.fromkeys(("slots", "earlier_slots"), self.tokens * self.final_states),
+            "stored_rows": self.tokens * self.stored_rows,
+            "lookaheads": self.tokens * self.lookaheads,
+            "shifts": self.tokens * len(SHIFTS) * self.shifts,
             **dict.fromkeys(["blocks"] * self.encoder, 0),
         }
         blocks, biases = self.sequences * blocks_for(self.positions), self.sequences * MAX_LOGIT_BIASES
@@ -123,7 +132,7 @@ class Inputs:
             table_starts=views["table_starts"][:sequences],
         )
 
-    def extras(self, tokens: int, sequences: int, adapted: bool) -> Extras:
+    def extras(self, tokens: int, sequences: int, adapted: bool, store: Tensor | None) -> Extras:
         shape, views = self._shape, self._views
         return Extras(
             views["window_blocks"] if shape.windowed else None,
@@ -134,6 +143,10 @@ class Inputs:
             (views["slots"][:tokens], views["earlier_slots"][:tokens]) if shape.final_states else None,
             views["token_types"][:tokens] if shape.token_types else None,
             views["skipped_rows"][:sequences] if shape.encoder else None,
+            store,
+            views["stored_rows"][:tokens] if shape.stored_rows else None,
+            views["lookaheads"][:tokens] if shape.lookaheads else None,
+            views["shifts"].view(-1, len(SHIFTS))[:tokens] if shape.shifts else None,
         )
 
     def picked_rows(self, rows: slice) -> tuple[Tensor, Tensor]:
@@ -185,6 +198,8 @@ class Packer:
         self._zeros = np.zeros(shape.tokens + 1, np.int32).data
         self._unscored = np.full(shape.tokens, -1, np.int32).data
         self._ones = np.ones(shape.sequences, np.int32).tobytes()
+        self._reads_images = shape.stored_rows or shape.shifts
+        self._had_images = False  # their inputs are zeros until a step has any
 
     def pack(self, step: Step) -> Packed:
         shape, views = self._shape, self._views
@@ -218,6 +233,8 @@ class Packer:
             self._arrays["token_adapters"][:tokens] = _array(step.adapters).repeat(_array(step.lengths))
         if shape.final_states:
             self._pack_slots(tokens)
+        if self._reads_images:
+            self._pack_images(step, tokens)
         return Packed(tokens, sequences, rows, top_width, bool(step.adapters), parts)
 
     def _check_size(self, tokens: int, sequences: int) -> None:
@@ -300,6 +317,30 @@ class Packer:
             arrays[name][:tokens] = (
                 arrays["blocks"][tables + places // BLOCK_TOKENS] * BLOCK_TOKENS + places % BLOCK_TOKENS
             )
+
+    def _pack_images(self, step: Step, tokens: int) -> None:
+        shape, arrays = self._shape, self._arrays
+        if self._had_images:
+            for name in ("stored_rows", "lookaheads", "shifts"):
+                arrays[name].fill(0)
+        self._had_images = bool(
+            step.stored_rows or step.lookaheads or step.time_shifts or step.height_shifts or step.width_shifts
+        )
+        if not self._had_images:
+            return
+        if shape.stored_rows and step.stored_rows:
+            arrays["stored_rows"][:tokens] = _array(step.stored_rows)
+        if shape.lookaheads and step.lookaheads:
+            arrays["lookaheads"][:tokens] = lookaheads = _array(step.lookaheads)
+            last_seen, ends = np.arange(tokens) + lookaheads, arrays["query_starts"][arrays["sequences"][:tokens] + 1]
+            if lookaheads.min() < 0 or (last_seen >= ends).any() or (np.diff(last_seen) < 0).any():
+                raise MalformedStep("a token looks beyond its chunk, or further than a later one")
+        if shape.shifts:
+            shifts = arrays["shifts"].reshape(-1, len(SHIFTS))[:tokens]
+            for axis, name in enumerate(SHIFTS):
+                shifts[:, axis] = _array(packed) if (packed := getattr(step, name)) else 0
+            if (shifts + arrays["positions"][:tokens, None]).view(np.uint32).max() >= shape.positions:
+                raise MalformedStep(f"a shifted position is outside the {shape.positions} that a sequence has")
 
     def _pack_bias_starts(self, step: Step, sequences: int) -> int:
         if not step.bias_counts:

@@ -21,6 +21,7 @@ from lockstep.shard.execution.inputs import Inputs, MalformedStep, Packed, Packe
 from lockstep.shard.execution.kv_pool import KvPool
 from lockstep.shard.execution.outputs import HostOutputs, Outputs, Readable, Written, output_words
 from lockstep.shard.execution.synthetic import SyntheticChunk, build_step
+from lockstep.shard.execution.tower import TowerRunner
 from lockstep.shard.model.model import Model
 from lockstep.shard.model.step import Extras
 
@@ -69,6 +70,7 @@ class Runner:
         shape: StepShape,
         capacity: Capacity,
         target: "Runner | None" = None,
+        tower: TowerRunner | None = None,
     ) -> None:
         """With a `target`, this one runs its drafts."""
         self.capacity = capacity
@@ -76,7 +78,7 @@ class Runner:
         self.shape = shape
         self.drafter: Runner | None = None
         self.chores: list[Callable[[], None]] = []  # any thread may add one, and `run` does it before its next step
-        self.model, self._device, self.cache = model, device, cache
+        self.model, self._device, self.cache, self.tower = model, device, cache, tower
         self._ops = ops = device.ops
         self._inputs = Inputs(shape, ops.empty((shape.input_words,), torch.int32).zero_())
         own = ops.empty((shape.known_tokens,), torch.int32).zero_()
@@ -129,6 +131,19 @@ class Runner:
             return self.launch(step, replay)()
         while self.chores:
             self.chores.pop()()
+        if not step.encodes:
+            return self._run_chunks(step, replay)
+        started_ns = perf_counter_ns()
+        self._loaded_until_ns = math.inf
+        self._encode(step)
+        tower_ns = perf_counter_ns() - started_ns
+        self._loaded_until_ns = started_ns + tower_ns + LOAD_LASTS_NS
+        result = self._run_chunks(step, replay) if step.token_ids or step.draft_passes else self._no_rows(step)
+        result.tower_ns = tower_ns
+        return result
+
+    def _run_chunks(self, step: Step, replay: bool) -> StepResult:
+        assert self._direct
         if step.draft_passes and not step.token_ids:
             return draft_while_sure(step, self._draft(step, Runner.run), self.shape.sequences)
         started_ns = perf_counter_ns()
@@ -151,6 +166,22 @@ class Runner:
 
     def launch(self, step: Step, replay: bool = True) -> Callable[[], StepResult]:
         """Queue a step on a device that is not synchronous. The result must be asked for exactly once."""
+        if not step.encodes:
+            return self._launch_chunks(step, replay)
+        started_ns = perf_counter_ns()
+        self._encode(step)
+        wait = self._device.fence()
+        chunks = self._launch_chunks(step, replay) if step.token_ids else partial(self._no_rows, step)
+
+        def result() -> StepResult:
+            wait()
+            tower_ns, answer = self._busy_ns(started_ns), chunks()
+            answer.tower_ns = tower_ns
+            return answer
+
+        return result
+
+    def _launch_chunks(self, step: Step, replay: bool) -> Callable[[], StepResult]:
         staging = self._free.get()
         started_ns = perf_counter_ns()
         try:
@@ -168,15 +199,26 @@ class Runner:
 
         def result() -> StepResult:
             wait()
-            # Time spent behind the step before is not this step's.
-            begun_ns = max(started_ns, self._idle_since_ns)
-            self._idle_since_ns = now_ns = perf_counter_ns()
-            answer = staging.outputs.read(packed, step.number, now_ns - begun_ns)
+            answer = staging.outputs.read(packed, step.number, self._busy_ns(started_ns))
             answer.drafts.extend(each().token_ids for each in drafts)
             self._free.put(staging)
             return answer
 
         return result
+
+    def _busy_ns(self, started_ns: int) -> int:
+        """Of work that has just ended. Time spent behind earlier work is not its own."""
+        begun_ns = max(started_ns, self._idle_since_ns)
+        self._idle_since_ns = perf_counter_ns()
+        return self._idle_since_ns - begun_ns
+
+    def _encode(self, step: Step) -> None:
+        if self.tower is None:
+            raise MalformedStep("this model has no tower")
+        self.tower.run(step.encodes)
+
+    def _no_rows(self, step: Step) -> StepResult:
+        return StepResult(number=step.number, can_draft=self.drafter is not None)
 
     def _output_words(self) -> Tensor:
         words = self._ops.empty((output_words(self.shape),), torch.int32).zero_()
@@ -212,7 +254,8 @@ class Runner:
         return {first: partial(self._choose, *largest, first, shape.tokens) for first in firsts}
 
     def _views(self, tokens: int, sequences: int, adapted: bool) -> tuple[Batch, Extras]:
-        return self._inputs.batch(tokens, sequences), self._inputs.extras(tokens, sequences, adapted)
+        store = self.tower.store if self.tower else None
+        return self._inputs.batch(tokens, sequences), self._inputs.extras(tokens, sequences, adapted, store)
 
     def _forward(self, tokens: int, sequences: int, rows: int, adapted: bool) -> None:
         """The trunk and the first pass of the head, which is the only one unless many tokens are scored."""

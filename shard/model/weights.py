@@ -18,9 +18,11 @@ class ModelWeights:
     digest: str = ""  # of the checkpoint that they were first loaded from, so equal on every rank
 
 
-def load_weights(sources: Sequence[Source], formats: Formats, path: str | Path, ops: Ops) -> ModelWeights:
-    with Checkpoint(Path(path)) as checkpoint, checkpoint.hashing() as digest:
-        return ModelWeights(_load(sources, formats, checkpoint, ops), digest())
+def load_weights(
+    sources: Sequence[Source], formats: Formats, path: str | Path, ops: Ops, tower: Sequence[Source] = ()
+) -> ModelWeights:
+    with Checkpoint(Path(path), vision=bool(tower)) as checkpoint, checkpoint.hashing() as digest:
+        return ModelWeights(_load([*sources, *tower], formats, checkpoint, ops), digest())
 
 
 def load_draft_weights(

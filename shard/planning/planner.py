@@ -30,6 +30,15 @@ from lockstep.shard.model.lora import lora_shape
 from lockstep.shard.model.model import Blueprint, widest
 from lockstep.shard.model.partition import Partition
 from lockstep.shard.model.spec import ModelSpec
+from lockstep.shard.model.vision.tower import Tower
+from lockstep.shard.planning.images import (
+    STORE_ROW,
+    TOWER_ROW,
+    TOWER_WORKSPACE_ROW,
+    step_tokens,
+    tower_capacity,
+    tower_rows,
+)
 from lockstep.shard.planning.pooling import pooling_limits
 from lockstep.shard.planning.pools import KV_ROW, NoPools, Pools
 from lockstep.shard.units import show_bytes
@@ -81,10 +90,13 @@ class Planner:
                 f"--kv-cache-dtype {self.kv_dtype_name} is for CPUs; on a GPU the cache has the type of --dtype"
             )
         limits = settings.limits
-        self._step_tokens = limits.max_batch_prefill_tokens or DEFAULT_STEP_TOKENS[footprint.device_type]
+        self._step_tokens = step_tokens(
+            config.tower, limits.max_batch_prefill_tokens, DEFAULT_STEP_TOKENS[footprint.device_type]
+        )
         sequences = limits.max_batch_size or min(limits.max_concurrent_requests, MAX_DERIVED_SEQUENCES)
         self._step_sequences = min(sequences, self._step_tokens)
         self.ranks = [self.blueprints(rank) for rank in range(settings.world_size)]
+        self.towers = [tower for rank in range(settings.world_size) if (tower := self.tower(rank))]
         self.loras = [
             lora_shape(model.layer_projections, model.head.projection.source, config.dtype, settings.adapters)
             if isinstance(model.head, LanguageModel)
@@ -104,13 +116,14 @@ class Planner:
         self._fixed_rows["adapters"] = max(
             (each.slots + self.on_cpu) * each.slot_bytes(footprint.packed_bytes) if each else 0 for each in self.loras
         )
+        self._fixed_rows |= tower_rows(self.towers, footprint) if self.towers else {}
         self.self_drafts = bool(draft and draft.rounds_target)
         staging = [
             max(staging_bytes(each.sources) for each in by_rank) * self.on_cpu
             for by_rank in zip(*self.ranks, strict=True)
         ]
         self._late_staging_bytes = staging.pop() if self.self_drafts else 0  # the copy is built beside the cache
-        self._staging_bytes = max(staging)
+        self._staging_bytes = max([*staging, *(staging_bytes(each.sources) * self.on_cpu for each in self.towers)])
 
     @property
     def budget_bytes(self) -> int:
@@ -149,6 +162,11 @@ class Planner:
         partition = Partition(rank, self.settings.world_size)
         return blueprints(self.config, self.draft, partition, self.footprint.activation_dtype, self.kv_dtype)
 
+    def tower(self, rank: int) -> Tower | None:
+        """A new one."""
+        spec, partition = self.config.tower, Partition(rank, self.settings.world_size)
+        return Tower(spec, partition, self.footprint.activation_dtype) if spec else None
+
     def cache_shape(self, rank: list[Blueprint]) -> CacheShape:
         return CacheShape(rank, self.settings.limits.max_total_tokens or self.config.usual_length)
 
@@ -168,6 +186,8 @@ class Planner:
             final_states=bool(self.draft and self.draft.extends_target),
             draft_passes=self.settings.limits.speculate if self.draft else 0,
         )
+        if tower := self.config.tower:
+            return replace(shape, stored_rows=True, lookaheads=tower.processor.bidirectional, shifts=tower.rope_axes)
         return shape if self.generates else self._pooling_shape(shape)
 
     def _pooling_shape(self, shape: StepShape) -> StepShape:
@@ -182,7 +202,10 @@ class Planner:
         sampled = max(rows, capacity.max_step_sequences * self.self_drafts)  # only the copy's passes have masks
         sizes = {"tokens": capacity.max_draft_tokens, "logit_rows": rows, "sampled_rows": sampled, "adapter_slots": 0}
         windowed = self.self_drafts and capacity.window_blocks > 0
-        return replace(self.step_shape(capacity), windowed=windowed, recurrent=False, **sizes)  # type: ignore[arg-type]
+        shape = replace(self.step_shape(capacity), windowed=windowed, recurrent=False, **sizes)  # type: ignore[arg-type]
+        # No drafter sees images, but one that is made of the model has its rope.
+        shifts = shape.shifts and (shape.final_states or self.self_drafts)
+        return replace(shape, stored_rows=False, lookaheads=False, shifts=shifts)
 
     def shapes(self, capacity: Capacity) -> list[StepShape]:
         """One for each of a rank's blueprints."""
@@ -197,7 +220,13 @@ class Planner:
     def scratch_extent(self, rank: int, capacity: Capacity) -> Extent:
         """What the rank's ops must be ready for."""
         extents, lora = self.extents(rank, capacity), self.loras[rank]
-        return widest(*extents, *([lora.extent(extents[0])] if lora else []))
+        towers = [self.towers[rank].extent] if self.towers else []
+        return widest(*extents, *([lora.extent(extents[0])] if lora else []), *towers)
+
+    def gathered(self, capacity: Capacity) -> collectives.Arenas:
+        """Those whose buffers ranks exchange."""
+        own = self.ranks[0][0].needs.arena, self.extents(0, capacity)[0]
+        return [own, *((each.needs.arena, each.extent) for each in self.towers[:1])]
 
     def _arena_bytes(self, rank: int, capacity: Capacity) -> int:
         extents, lora = self.extents(rank, capacity), self.loras[rank]
@@ -278,6 +307,8 @@ class Planner:
             * bool(self.draft),
         )
         capacity.MergeFrom(self.pools.sizes(length, scale))
+        if self.towers:
+            capacity.MergeFrom(tower_capacity(self.towers[0], footprint))
         arena_bytes = max(self._arena_bytes(rank, capacity) for rank in range(len(self.ranks)))
         cache_rows = self.pools.rows(capacity)
         # Unless weights may change, loading is over before the cache and the workspace exist, and borrows their room.
@@ -288,9 +319,7 @@ class Planner:
             **self._fixed_rows,
             **cache_rows,
             "workspace": arena_bytes,
-            "gathers": collectives.link_bytes(
-                self.settings, self.ranks[0][0].needs.arena, self.extents(0, capacity)[0]
-            ),
+            "gathers": collectives.link_bytes(self.settings, self.gathered(capacity)),
             "loading": max(self._staging_bytes - borrowed, 0) + self._late_staging_bytes,
             "graphs": footprint.graph_bytes
             * sum(count_graphs(self.settings.cuda_graphs, limits.speculate, each) for each in self.shapes(capacity)),
@@ -318,6 +347,8 @@ class Planner:
             remedies.append(f"lower --max-{'total' if self.settings.limits.max_total_tokens else 'input'}-tokens")
         if least.rows["workspace"] > missing:
             remedies.append("lower --max-batch-prefill-tokens")
+        if sum(least.rows.get(name, 0) for name in (TOWER_ROW, TOWER_WORKSPACE_ROW, STORE_ROW)) > missing:
+            remedies.append("pass --no-images")
         if self.config.formats.quantization is None and least.rows["weights"] // 2 > missing:
             remedies.append("pass --quantize fp8, int8 or int4")
         return f"{need}, but {self.describe_budget()}; {', or '.join(remedies or ['choose a smaller model'])}"

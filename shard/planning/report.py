@@ -3,6 +3,7 @@
 import json
 
 from lockstep.proto.sampling import BLOCK_TOKENS
+from lockstep.shard.planning.images import STORE_ROW, TOWER_WORKSPACE_ROW
 from lockstep.shard.planning.planner import MemoryPlan, Planner
 from lockstep.shard.planning.pools import KV_ROW, STATE_ROW, WINDOW_ROW
 from lockstep.shard.units import show_bytes
@@ -21,6 +22,9 @@ def render(planner: Planner, plan: MemoryPlan) -> str:
         STATE_ROW: f"{capacity.state_slots - 1:,} sequences or snapshots",
         "workspace": f"{capacity.max_step_tokens:,} tokens of {capacity.max_step_sequences:,} sequences a step",
     }
+    if tower := planner.config.tower:
+        notes[TOWER_WORKSPACE_ROW] = f"{tower.processor.max_patches:,} patches at once"
+        notes[STORE_ROW] = f"{capacity.stored_rows - 1:,} tokens"
     rows = [(name, size, notes.get(name, "")) for name, size in plan.rows.items()]
     if planner.on_cpu:
         rows += [

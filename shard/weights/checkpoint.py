@@ -31,12 +31,16 @@ NOT_FINITE = {"F32": 0x7F800000, "F16": 0x7C00, "BF16": 0x7F80, "F8_E4M3": 0x7F}
 PIECE_BYTES = 1 << 19  # read at once: few enough to be checked or hashed from the cache
 MAX_HASHING_THREADS = 8
 # How a tensor's name starts depends on what saved it: a bare model, one with a head, a multimodal one, or PEFT.
-WRAPPERS = re.compile(r"((model|base_model|language_model|transformer|gpt_neox|bert|roberta|mpnet|distilbert)\.)*")
-OLD_NAMES = {"LayerNorm.gamma": "LayerNorm.weight", "LayerNorm.beta": "LayerNorm.bias"}  # from BERT's first release
-TOWERS = (
-    *("vision_tower.", "visual.", "vision_embedder.", "audio_tower."),
-    *("multi_modal_projector.", "embed_vision.", "embed_audio."),
+WRAPPERS = re.compile(
+    r"^((model|base_model|language_model|text_model|transformer|gpt_neox|bert|roberta|mpnet|distilbert)\.)+"
+    r"|(?<=vision_tower\.)vision_model\."
 )
+OLD_NAMES = {"LayerNorm.gamma": "LayerNorm.weight", "LayerNorm.beta": "LayerNorm.bias"}  # from BERT's first release
+VISION = (
+    *("vision_tower.", "vision_model.", "visual.", "vision_embedder."),
+    *("multi_modal_projector.", "connector.", "embed_vision."),
+)
+AUDIO = ("audio_tower.", "embed_audio.")
 
 
 @dataclass(frozen=True)
@@ -108,11 +112,14 @@ class Stored(TensorLocation):
 
 
 class Checkpoint:
-    def __init__(self, folder: Path, locate: Callable[[ExitStack], list[TensorLocation]] | None = None) -> None:
-        """`locate` is for tensors that are not a model's."""
+    def __init__(
+        self, folder: Path, locate: Callable[[ExitStack], list[TensorLocation]] | None = None, vision: bool = False
+    ) -> None:
+        """`locate` is for tensors that are not a model's. Those of a vision tower are left out unless asked for."""
+        left_out = AUDIO if vision else AUDIO + VISION
         self.folder, locate = folder, locate or open_source(folder).tensors
         with ExitStack() as files:
-            found = [each for each in locate(files) if not unwrapped(each.name).startswith(TOWERS)]
+            found = [each for each in locate(files) if not unwrapped(each.name).startswith(left_out)]
             self._files = files.pop_all()
         self.tensors = {each.name: Stored(**vars(each)) for each in found}
         self._unwrapped = {unwrapped(_renamed(name)): stored for name, stored in self.tensors.items()}
@@ -178,4 +185,4 @@ def _renamed(name: str) -> str:
 
 
 def unwrapped(name: str) -> str:
-    return WRAPPERS.sub("", name, count=1)
+    return WRAPPERS.sub("", name)

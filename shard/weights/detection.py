@@ -25,7 +25,7 @@ def stored_scheme(checkpoint: Checkpoint, published: Scheme, module: str) -> Sch
 
 def stored_schemes(folder: Path, published: Scheme) -> dict[str, Scheme | None]:
     """For each module, without its wrappers. It is empty for a plan that is made before the weights are there."""
-    with suppress(StartupError), Checkpoint(folder) as checkpoint:  # loading reports what is wrong with them
+    with suppress(StartupError), Checkpoint(folder, vision=True) as checkpoint:  # loading reports their faults
         modules = {
             name.removesuffix(end)
             for name in checkpoint.tensors

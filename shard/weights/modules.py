@@ -1,5 +1,6 @@
 """Finds the modules that sources name in a checkpoint, however it stores them, and reads their rows."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -126,6 +127,9 @@ class ModuleReader:
     def _slice(self, matrix: MatrixSource, part: Rows, expert: int, name: str, shape: tuple[int, ...]) -> Stored:
         if matrix.num_experts and _is_stacked(matrix, part):
             return self._checkpoint.find(name, (matrix.num_experts, *shape)).of_expert(expert)
+        stored = self._checkpoint.find(name, None)
+        if len(stored.shape) > 3 and (stored.shape[0], math.prod(stored.shape[1:])) == shape:  # a convolution's
+            return replace(stored, shape=shape)
         return self._checkpoint.find(name, shape)
 
     def _spread(self, scales: Tensor, width: int) -> Tensor:

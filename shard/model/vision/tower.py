@@ -68,7 +68,7 @@ class Tower:
     """One rank's blocks. Like a `Blueprint`, it follows from the config alone, and takes no memory."""
 
     def __init__(self, spec: TowerSpec, partition: Partition, activation_dtype: torch.dtype) -> None:
-        self.spec, self.needs = spec, Needs()
+        self.spec, self.partition, self.needs = spec, partition, Needs()
         b = Builder(
             needs=self.needs,
             partition=partition,
