@@ -138,8 +138,8 @@ class Runner:
         self._encode(step)
         tower_ns = perf_counter_ns() - started_ns
         self._loaded_until_ns = started_ns + tower_ns + LOAD_LASTS_NS
-        result = self._run_chunks(step, replay) if step.token_ids or step.draft_passes else self._no_rows(step)
-        result.tower_ns = tower_ns
+        result = self._run_chunks(step, replay) if step.token_ids else self._no_rows(step)
+        result.forward_ns += tower_ns
         return result
 
     def _run_chunks(self, step: Step, replay: bool) -> StepResult:
@@ -176,7 +176,7 @@ class Runner:
         def result() -> StepResult:
             wait()
             tower_ns, answer = self._busy_ns(started_ns), chunks()
-            answer.tower_ns = tower_ns
+            answer.forward_ns += tower_ns
             return answer
 
         return result

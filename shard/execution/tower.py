@@ -93,10 +93,16 @@ class TowerRunner:
         )
 
     def _step(self, rows: int, bounds: Tensor, counts: Tensor) -> Step:
-        """Of one run."""
+        """Of one run, with no cache."""
         numbers = self.tower.numbers.value[:rows]
         bounds, live = bounds[:2].copy_(torch.tensor([0, rows])), counts[:1].fill_(rows)
-        batch = Batch(numbers, numbers, numbers, numbers[:0], numbers[:1], bounds, live, self._one[:1])
+        batch = Batch(
+            **dict.fromkeys(("token_ids", "positions", "sequences"), numbers),
+            **dict.fromkeys(("block_tables", "table_starts"), numbers[:0]),
+            query_starts=bounds,
+            num_tokens=live,
+            num_sequences=self._one[:1],
+        )
         return Step(self._ops, self._gather, None, batch, Extras(), live)
 
     def _keep(self, encode: Encode, unit: Unit) -> None:

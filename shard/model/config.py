@@ -89,7 +89,7 @@ def _read_tower(
         Fields(values).child("vision_config").integer(key, 1, minimum=0, maximum=MAX_LAYERS)
     whole = Fields(resolve({key: value for key, value in values.items() if key not in (*OWN_KEYS, "text_config")}))
     config = Config(whole.child("vision_config").values, text.formats, None, prefix="vision_config.")
-    return TOWERS[stored["model_type"]](Vision(config, whole, processor, text.hidden_size))
+    return TOWERS[stored["model_type"]](Vision(config, whole, processor, text))
 
 
 def _tower_overrides(settings: ModelSettings) -> dict[str, Any]:

@@ -187,7 +187,8 @@ class Planner:
             draft_passes=self.settings.limits.speculate if self.draft else 0,
         )
         if tower := self.config.tower:
-            return replace(shape, stored_rows=True, lookaheads=tower.processor.bidirectional, shifts=tower.rope_axes)
+            lookaheads, shifts = tower.processor.bidirectional, bool(tower.rope_axes)
+            return replace(shape, stored_rows=True, lookaheads=lookaheads, shifts=shifts)
         return shape if self.generates else self._pooling_shape(shape)
 
     def _pooling_shape(self, shape: StepShape) -> StepShape:

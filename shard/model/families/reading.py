@@ -12,12 +12,13 @@ from lockstep.proto.runtime.errors import StartupError
 from lockstep.proto.source.fields import Fields
 from lockstep.proto.source.images.processor import ImageProcessor
 from lockstep.shard.model.rope import Rope, read_rope
+from lockstep.shard.model.spec import ModelSpec
 from lockstep.shard.weights.formats import Formats
 
 FULL, SLIDING = "full_attention", "sliding_attention"
 _GATED = {"silu": Activation.SWIGLU, "swish": Activation.SWIGLU, "gelu": Activation.GEGLU}
 _GATED |= dict.fromkeys(("gelu_pytorch_tanh", "gelu_new", "gelu_fast"), Activation.GEGLU_TANH)
-_UNGATED = {"relu": Activation.RELU, "gelu": Activation.GELU}
+_UNGATED = {"relu": Activation.RELU, "gelu": Activation.GELU, "quick_gelu": Activation.QUICK_GELU}
 _UNGATED |= dict.fromkeys(("gelu_pytorch_tanh", "gelu_new", "gelu_fast"), Activation.GELU_TANH)
 
 
@@ -109,7 +110,11 @@ class Vision:
     config: Config  # the `vision_config`
     whole: Fields  # the config that holds it
     processor: ImageProcessor
-    output_size: int  # the decoder's hidden size
+    text: ModelSpec
+
+    @property
+    def output_size(self) -> int:
+        return self.text.hidden_size
 
 
 def optional(config: Fields, key: str) -> float | None:

@@ -29,7 +29,7 @@ _READERS: list[Callable[[Config], ModelSpec]] = [
     ),
 ]
 FAMILIES = {reader.__name__: reader for reader in _READERS}
-FAMILIES |= {"ministral": llama.mistral, "qwen2_vl": qwen.qwen2, "qwen2_5_vl": qwen.qwen2}
+FAMILIES |= {"ministral": llama.mistral, "qwen2_vl": qwen.qwen2_vl, "qwen2_5_vl": qwen.qwen2_vl}
 ENCODERS = {
     reader.__name__: reader for reader in (bert.bert, bert.roberta, bert.mpnet, bert.distilbert, bert.modernbert)
 }

@@ -6,6 +6,8 @@ import torch
 from torch import Tensor
 
 from lockstep.kernels.layouts import Axes, Runs
+from lockstep.kernels.testing import images
+from lockstep.kernels.testing.catalogue import accuracy
 from lockstep.shard.model.blocks.bidirectional import Bidirectional, BidirectionalSpec
 from lockstep.shard.model.blocks.residual import Residual
 from lockstep.shard.model.builder import Builder
@@ -49,6 +51,7 @@ class GridAttention(Bidirectional):
         axes = torch.tensor([axis for axis, _ in spec.rope.pairs])
         self.axes = b.table((spec.rope, "axes"), 1, len(axes), lambda table: table.view(torch.int32).copy_(axes))
         self.places = grid_table(b, "places", Grid.places, 2)
+        b.needs.cases.append(accuracy(images.rotated_on_axes, self.heads.dim, spec.rope.parts))
         if spec.windowed:
             self.starts = grid_table(b, "window starts", _window_starts)
             self.count = grid_table(b, "windows", lambda grid: grid.windows().max()[None] + 1)

@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from lockstep.kernels.layouts import Norm
+from lockstep.kernels.testing import images
+from lockstep.kernels.testing.catalogue import accuracy
 from lockstep.shard.model.blocks.residual import Residual
 from lockstep.shard.model.builder import Builder, Name
 from lockstep.shard.model.vision.tower import TowerSpec
@@ -22,17 +23,13 @@ class Patches:
         levels = torch.from_numpy(tower.processor.pixels.table())
         self.levels = b.table("levels", *levels.shape, lambda table: table.copy_(levels))
         self.width = 3 * frames * self.size**2
-        self.frame = b.scratch(3 * self.size**2)
-        self.out = b.scratch(self.width) if frames > 1 else self.frame
+        self.out = b.scratch(self.width)
+        b.needs.cases.append(accuracy(images.patches, self.size, frames, channels_last))
 
     def __call__(self, unit: Unit) -> Tensor:
-        step, frame, out = unit.patches, self.frame(unit.patches), self.out(unit.patches)
+        step, out, levels = unit.patches, self.out(unit.patches), self.levels.tensor
         numbers = step.batch.token_ids
-        step.ops.patchify(unit.pixels, self.size, self.levels.tensor, numbers, frame, step.live, self.channels_last)
-        if self.frames > 1:
-            channels = frame.tensor_split(3, dim=1)
-            for index, target in enumerate(out.tensor_split(3 * self.frames, dim=1)):
-                step.ops.norm(channels[index // self.frames], Norm(), target, step.live)  # which only copies
+        step.ops.patchify(unit.pixels, self.size, levels, numbers, out, step.live, self.frames, self.channels_last)
         return out
 
 

@@ -53,7 +53,7 @@ class TowerSpec:
     layers: tuple[LayerSpec, ...] = ()
     projector: ProjectorSpec
     taps: tuple[tuple[int, ProjectorSpec], ...] = ()  # each after some layer. They fill further columns of a stored row
-    rope_axes: bool = False  # the decoder's rope has three, and so reads `Extras.shifts`
+    rope_axes: tuple[int, ...] = ()  # of each pair of the decoder's rope, if that reads `Extras.shifts`
 
     @property
     def stored_width(self) -> int:

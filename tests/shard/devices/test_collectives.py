@@ -34,7 +34,7 @@ def test_the_padded_gather_takes_even_uneven_and_empty_ranges(small_model, run_d
         shard = Loaded(settings_for(small_model, run_dir, rank=rank, world_size=3), Card())
         planner = shard.planner
         arena, extent = planner.ranks[rank][0].needs.arena, planner.extents(rank, shard.capacity)[0]
-        link = join_ranks(replace(shard.settings, device="card"), shard.device, arena, extent)
+        link = join_ranks(replace(shard.settings, device="card"), shard.device, [(arena, extent)])
         assert not link.capturable
         buffers = [torch.full_like(whole, torch.nan) for _ in tilings]
         for rows in (2, 5):
