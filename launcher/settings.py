@@ -3,15 +3,18 @@
 from dataclasses import replace
 from typing import Any
 
-from lockstep.launcher.cli.checks import chat_template
 from lockstep.launcher.cli.flags import STAND_INS, Flags
 from lockstep.launcher.host.placement import Layout, Seat
 from lockstep.launcher.hub.companions import Companions
 from lockstep.launcher.hub.generation_config import sampling_defaults
 from lockstep.proto.settings import (
+    BUDGET_PAYLOADS,
+    CPU_BUDGET_BYTES,
     CPU_HELPER_BYTES,
     GPU_HELPER_BYTES,
+    IMAGE_CACHE_BYTES,
     BatchLimits,
+    ImageSettings,
     LogSettings,
     MemorySettings,
     ModelSettings,
@@ -19,6 +22,7 @@ from lockstep.proto.settings import (
     ShardSettings,
 )
 from lockstep.proto.source import open_source
+from lockstep.proto.source.images import read_image_processor
 from lockstep.proto.source.task import read_task
 
 # The other schemes are read from the config.
@@ -27,6 +31,9 @@ _KV_SPELLINGS: dict[str | None, Any] = {"fp8": "fp8_e4m3fn"}
 
 _DEFAULT_DRAFTS = 8
 _POOLING_PAYLOAD = 8_000_000  # LangChain sends 1,000 texts at once
+_IMAGE_PAYLOAD = 40_000_000  # a phone's largest JPEG, in base64
+_GPU_IMAGE_HELPERS = 4  # a GPU encodes an image sooner than a core decodes it
+_IMAGE_HELPER_BYTES = 32 << 20  # Python and Pillow, before any image
 _LAUNCHER_BYTES = 48 << 20
 _ROUTER_BYTES = (160 << 20) + CPU_HELPER_BYTES  # five Python processes, what requests hold, and the helpers' caps
 _BYTES_A_TOKEN = 1280  # of the vocabulary, in the tokenizer's and the two grammar helpers' tables
@@ -48,6 +55,8 @@ def model_settings(flags: Flags, found: ModelSettings) -> ModelSettings:
         arithmetic=flags.arithmetic,
         kv_cache_dtype=_KV_SPELLINGS.get(flags.kv_cache_dtype, flags.kv_cache_dtype),
         config_overrides=overrides | dict(flags.config_override),
+        images=not flags.no_images,
+        max_image_patches=flags.max_image_patches,
     )
 
 
@@ -69,12 +78,40 @@ def batch_limits(flags: Flags, model: ModelSettings, device: str) -> BatchLimits
     )
 
 
+def _payload_limit(flags: Flags, model: ModelSettings) -> int:
+    if "payload_limit" in flags.sources:
+        return flags.payload_limit
+    if read_image_processor(model):
+        return _IMAGE_PAYLOAD
+    return flags.payload_limit if _generates(model) else _POOLING_PAYLOAD
+
+
+def _image_settings(flags: Flags, device: str) -> ImageSettings:
+    return ImageSettings(
+        max_pixels=flags.max_image_pixels,
+        max_images=flags.max_images,
+        hosts=flags.allowed_image_host,
+        helpers=1 if device == "cpu" else _GPU_IMAGE_HELPERS,
+    )
+
+
+def _image_bytes(flags: Flags, model: ModelSettings) -> int:
+    """The helper, the cache of what it made, and the router's copies of one file going in and its units coming out."""
+    if not (processor := read_image_processor(model)):
+        return 0
+    file_bytes, unit_bytes = _payload_limit(flags, model), processor.max_units * processor.max_unit_bytes
+    helper = _IMAGE_HELPER_BYTES + _image_settings(flags, "cpu").helper_bytes(file_bytes, unit_bytes)
+    return helper + IMAGE_CACHE_BYTES * flags.prefix_caching + file_bytes + 2 * unit_bytes
+
+
 def _reserved_bytes(flags: Flags, model: ModelSettings) -> int:
     if flags.node_rank:
         return _LAUNCHER_BYTES
     config = open_source(model.path).config()
     vocab_size = (text if isinstance(text := config.get("text_config"), dict) else config).get("vocab_size")
-    return _LAUNCHER_BYTES + _ROUTER_BYTES + _BYTES_A_TOKEN * (vocab_size if isinstance(vocab_size, int) else 0)
+    tables = _BYTES_A_TOKEN * (vocab_size if isinstance(vocab_size, int) else 0)
+    larger_budget = max(BUDGET_PAYLOADS * _payload_limit(flags, model) - CPU_BUDGET_BYTES, 0)
+    return _LAUNCHER_BYTES + _ROUTER_BYTES + tables + larger_budget + _image_bytes(flags, model)
 
 
 def shard_settings(
@@ -130,9 +167,8 @@ def router_settings(
         host_name=flags.hostname,
         api_keys=flags.api_key,
         cors_allow_origin=flags.cors_allow_origin,
-        payload_limit=flags.payload_limit
-        if "payload_limit" in flags.sources or _generates(model)
-        else _POOLING_PAYLOAD,
+        payload_limit=_payload_limit(flags, model),
+        images=_image_settings(flags, layout.device) if read_image_processor(model) else None,
         compute_type=flags.compute_type,
         docker_label=flags.docker_label,
         otlp_endpoint=flags.otlp_endpoint,
@@ -140,7 +176,7 @@ def router_settings(
         validation_workers=flags.validation_workers,
         helper_bytes=CPU_HELPER_BYTES if layout.device == "cpu" else GPU_HELPER_BYTES,
         tokenizer_config_path=flags.tokenizer_config_path,
-        chat_template=chat_template(flags),
+        chat_template=flags.chat_template_source,
         logprobs_mode=flags.logprobs_mode,
         max_best_of=flags.max_best_of,
         max_stop_sequences=flags.max_stop_sequences,

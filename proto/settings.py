@@ -6,9 +6,12 @@ from typing import Any, Literal
 # What the router's helper processes may allocate together, for templates and grammars.
 CPU_HELPER_BYTES = 160 << 20
 GPU_HELPER_BYTES = 1 << 30
+# The router's memory budget on a CPU launch is the larger of these bytes and this many payload limits.
+CPU_BUDGET_BYTES, BUDGET_PAYLOADS = 64 << 20, 8
 
 MAX_IMAGE_PATCHES = 4096  # of an image, where the tower takes any size
-IMAGE_PAYLOAD_BYTES = 40_000_000  # a phone's largest JPEG in base64
+IMAGE_BYTES_PER_PIXEL = 8  # while an image is decoded: two copies, in Pillow's four bytes
+IMAGE_CACHE_BYTES = 128 << 20  # of the router's decoded images
 
 MTP = "mtp"  # as a draft model's id: the checkpoint's own multi-token prediction head
 SELF = "self"  # likewise, for a 4-bit copy of its own weights
@@ -72,10 +75,15 @@ class BatchLimits:
 
 
 @dataclass(frozen=True, kw_only=True)
-class ImageLimits:
+class ImageSettings:
     max_pixels: int = 52_000_000  # of one image as it is sent; a "50-megapixel" photo has a few more than 50
     max_images: int = 32  # of one request
     hosts: tuple[str, ...] = ()  # from which URLs are fetched
+    helpers: int = 1  # processes that decode
+
+    def helper_bytes(self, file_bytes: int, unit_bytes: int) -> int:
+        """What one may allocate: for a file as it was sent and decoded, for its pixels, and for one image's units."""
+        return 3 * file_bytes + IMAGE_BYTES_PER_PIXEL * self.max_pixels + 4 * unit_bytes + (16 << 20)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -146,7 +154,7 @@ class RouterSettings:
     api_keys: tuple[str, ...] = field(default=(), repr=False)
     cors_allow_origin: tuple[str, ...] = ()
     payload_limit: int = 2_000_000
-    image_limits: ImageLimits = ImageLimits()
+    images: ImageSettings | None = None  # None unless the model reads them
     compute_type: str | None = None
     docker_label: str | None = None
     otlp_endpoint: str | None = None

@@ -1,5 +1,7 @@
 """Every stated limit that no flag sets. Each lies well above what real requests bring."""
 
+from lockstep.proto.settings import CPU_BUDGET_BYTES
+
 MAX_STOP_CHARS = 1024  # in one stop string
 MAX_BAD_WORDS = 1024
 MAX_BAD_WORD_CHARS = 128
@@ -25,8 +27,15 @@ MAX_GRAMMAR_CHARS = 512 << 10  # of a regex, schema or Lark grammar
 MAX_LEXED_CHARS = 4096  # a larger bound on the length of a string is checked once the reply has finished
 MAX_JSON_WHITESPACE = 40  # between two tokens of constrained JSON; unbounded, a model may never stop
 
+# Images are decoded in such helpers too.
+IMAGE_SECONDS = 5.0
+IMAGE_SECONDS_PER_PIXEL = 0.3e-6  # on top, for each pixel of --max-image-pixels
+IMAGE_FETCH_SECONDS = 20.0  # by the clock, redirects included
+MAX_IMAGE_REDIRECTS = 5
+MAX_IMAGE_URL_CHARS = 8192  # of one that is fetched
+
 # The memory budget, for all that requests hold in the router. A GPU launch's host memory is plentiful, and not planned.
-BUDGET_BYTES = {"cpu": 64 << 20, "cuda": 1 << 30}
+BUDGET_BYTES = {"cpu": CPU_BUDGET_BYTES, "cuda": 1 << 30}
 BUDGET_BYTES_PER_KV_TOKEN = 256  # on top, so that a sequence of any allowed length fits with its top logprobs
 SMALL_REQUEST_BYTES = 32 << 10  # one that holds no more is never refused for memory; the connections bound their number
 

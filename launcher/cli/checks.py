@@ -8,7 +8,6 @@ from typing import Any
 from lockstep.launcher.cli.flags import PUBLISHED_QUANTIZERS, STAND_INS, Flags
 from lockstep.launcher.cli.options import UsageError, declarations
 from lockstep.proto.runtime.errors import StartupError
-from lockstep.proto.runtime.files import read_text
 from lockstep.proto.source.task import Task
 
 log = logging.getLogger(__name__)
@@ -42,7 +41,7 @@ def check_flags(flags: Flags) -> None:
         raise StartupError(f"--tokenizer-config-path {flags.tokenizer_config_path} is not a file; check the path")
     if flags.node_rank >= flags.nnodes:
         raise StartupError(f"--node-rank {flags.node_rank} must be below --nnodes, which is {flags.nnodes}")
-    chat_template(flags)
+    _ = flags.chat_template_source  # read before any download
     _check_token_limits(flags)
     _check_ports(flags)
     if flags.quantize in STAND_INS:
@@ -50,16 +49,6 @@ def check_flags(flags: Flags) -> None:
     for source, declared in given:
         if declared.ignored:
             log.warning("%s is ignored: %s", source, declared.help)
-
-
-def chat_template(flags: Flags) -> str | None:
-    """The source that --chat-template gives. As in vLLM, a value with Jinja's braces is the template itself."""
-    given = flags.chat_template
-    if given is None or "{{" in given or "{%" in given:
-        return given
-    if not (source := read_text(given)).strip():
-        raise StartupError(f"--chat-template {given} is empty; give a Jinja template, or leave the flag out")
-    return source
 
 
 def _check_token_limits(flags: Flags) -> None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, Literal
 
 from lockstep.launcher.cli import options
@@ -15,6 +15,7 @@ from lockstep.launcher.cli.values import (
     GPU_NAMES,
     GPU_SIZE,
     HOST,
+    IMAGE_HOST,
     KEY,
     PATH,
     PORT,
@@ -26,8 +27,10 @@ from lockstep.launcher.cli.values import (
     number,
     text,
 )
+from lockstep.proto.runtime.errors import StartupError
+from lockstep.proto.runtime.files import read_text
 from lockstep.proto.sampling import MAX_TOP_N
-from lockstep.proto.settings import MTP, SELF, TOOL_CALL_FORMATS
+from lockstep.proto.settings import MAX_IMAGE_PATCHES, MTP, SELF, TOOL_CALL_FORMATS, ImageSettings
 
 PUBLISHED_QUANTIZERS = ("awq", "gptq", "marlin", "compressed-tensors")  # they only name what a checkpoint is
 STAND_INS = {"bitsandbytes": "int8", "bitsandbytes-nf4": "int4", "bitsandbytes-fp4": "int4"}
@@ -36,6 +39,7 @@ _model = partial(options.flag, "Model")
 _devices = partial(options.flag, "Devices and memory")
 _batching = partial(options.flag, "Token limits and batching")
 _requests = partial(options.flag, "Requests")
+_images = partial(options.flag, "Images")
 _network = partial(options.flag, "Network")
 _nodes = partial(options.flag, "Several nodes")
 _lifetime = partial(options.flag, "Start and stop")
@@ -181,7 +185,8 @@ class Flags:
     payload_limit: int = _requests(
         SIZE,
         2_000_000,
-        "The largest request body, in bytes. For a model that embeds or classifies, the default is 8,000,000.",
+        "The largest request body, in bytes. For a model that embeds or classifies, the default is 8,000,000, and for "
+        "one that reads images 40,000,000.",
     )
     validation_workers: int = _requests(integer(1, 1024), 2, "Threads that tokenize.")
     disable_grammar_support: bool = _requests(SWITCH, False, "Refuse requests that need a grammar.")
@@ -203,6 +208,25 @@ class Flags:
     watermark_delta: float = _requests(number(), 2.0, "What a watermark adds to those logits.")
     enable_prefill_logprobs: bool = _requests(
         SWITCH, False, "Prompt logprobs, which are always on.", env=("ENABLE_PREFILL_LOGPROBS", "REQUEST_LOGPROBS")
+    )
+
+    no_images: bool = _images(SWITCH, False, "Leave a model's vision tower out, and serve only its text.")
+    max_images: int = _images(COUNT, ImageSettings.max_images, "The most images in a request.")
+    max_image_pixels: int = _images(
+        COUNT,
+        ImageSettings.max_pixels,
+        "The largest image that is decoded. The memory plan has 8 bytes for each pixel.",
+    )
+    max_image_patches: int = _images(
+        integer(16, 1 << 20),
+        MAX_IMAGE_PATCHES,
+        "Where the vision tower takes any size, an image is scaled down to at most this many patches.",
+    )
+    allowed_image_host: tuple[str, ...] = _images(
+        IMAGE_HOST,
+        (),
+        "A host whose image URLs are fetched, such as example.com, *.example.com or 10.0.0.5:9000. Repeatable.",
+        env_separator=r"[,\s]+",
     )
 
     hostname: str = _network(
@@ -281,3 +305,13 @@ class Flags:
     def read(cls, typed: Mapping[str, Any], environ: Mapping[str, str]) -> "Flags":
         given, sources = options.read(cls, typed, environ)
         return cls(**given, sources=sources)
+
+    @cached_property
+    def chat_template_source(self) -> str | None:
+        """As in vLLM, a value with Jinja's braces is the template itself. A file is read once, so it may be a pipe."""
+        given = self.chat_template
+        if given is None or "{{" in given or "{%" in given:
+            return given
+        if not (source := read_text(given)).strip():
+            raise StartupError(f"--chat-template {given} is empty; give a Jinja template, or leave the flag out")
+        return source

@@ -107,6 +107,13 @@ def _is_machine_name(text: str) -> bool:
     return False
 
 
+def _image_host(text: str) -> str:
+    found = re.fullmatch(r"(?:(?:\*\.)?[\w-]+(?:\.[\w-]+)*|\[[0-9a-f:.]+\])(?::([0-9]{1,5}))?", text.strip().lower())
+    if not found or not 0 < int(found[1] or 1) <= 65535:
+        raise ValueError("a host with no scheme or path, such as example.com, *.example.com or 10.0.0.5:9000")
+    return found[0]
+
+
 def _batch_sizes(text: str) -> tuple[int, ...]:
     try:
         return tuple(sorted({integer(0, 65536).parse(size) for size in text.split(",")} - {0}))
@@ -132,6 +139,7 @@ COUNT = integer(1)
 # Kubernetes sets PROMETHEUS_PORT=tcp://... in every pod of a namespace that has a service of that name.
 PORT = replace(integer(0, 65535, "PORT"), is_ambient=lambda text: text.startswith(("tcp://", "udp://")))
 HOST = Kind("HOST", str, _is_machine_name)
+IMAGE_HOST = Kind("HOST", _image_host)
 KEY = Kind("KEY", _key)
 PATH = text("PATH")
 SIZE = Kind("SIZE", _size)

@@ -41,6 +41,7 @@ class Dialect:
 
     @classmethod
     async def probe(cls, templates: ChatTemplates, tokenizer: Tokenizer, call_format: str | None = None) -> Self:
+        await templates.find_content_form()
         lacks = {with_tools: await Prober(templates, with_tools).lacks() for with_tools in (False, True)}
         return cls(templates, tokenizer, call_format, lacks, await Prober(templates, with_tools=False).efforts())
 

@@ -99,7 +99,7 @@ def _with_raw_thoughts(history: Sequence[Message], dialect: Dialect) -> Iterator
     opening, closing = dialect.mark(tags.opening), dialect.mark(tags.closing)
     syntax = re.compile("|".join(map(re.escape, (tags.opening, tags.closing, *dialect.format.before_text))))
     for message in history:
-        if message.role != "assistant" or message.thought or not syntax.search(message.text):
+        if message.role != "assistant" or message.thought or not syntax.search(message.text) or message.images:
             yield message
         elif tags.then:
             yield _with_thought_apart(message, tags, dialect.format)
@@ -161,7 +161,10 @@ def _last_user(messages: list[Message]) -> int | None:
 def _without_empty_text(messages: list[Message]) -> list[Message]:
     """A final message of the assistant's stays empty, since the reply continues it."""
     count = len(messages) - any(message.role == "assistant" for message in messages[-1:])
-    filled = [each if each.calls or each.text.strip() else each._replace(content=_NOTHING) for each in messages[:count]]
+    filled = [
+        each if each.calls or each.text.strip() or each.images else each._replace(content=_NOTHING)
+        for each in messages[:count]
+    ]
     return filled + messages[count:]
 
 
@@ -186,7 +189,8 @@ def _without_text_beside_calls(messages: list[Message], as_thought: bool) -> Ite
 
 
 def _with_text_as_thought(message: Message) -> Message:
-    return message._replace(content=(), thought="\n\n".join(filter(None, (message.thought, message.text))))
+    thought = "\n\n".join(filter(None, (message.thought, message.text)))
+    return message._replace(content=message.images, thought=thought)
 
 
 def _one_call_at_a_time(messages: list[Message], form: CallFormat) -> Iterator[Message]:

@@ -34,6 +34,10 @@ class Message(NamedTuple):
     def text(self) -> str:
         return "".join([part for part in self.content if isinstance(part, str)])
 
+    @property
+    def images(self) -> tuple[Image, ...]:
+        return tuple([part for part in self.content if isinstance(part, Image)])
+
     def framed(self, before: str = "", after: str = "") -> "Message":
         return self._replace(content=plain(before) + self.content + plain(after))
 

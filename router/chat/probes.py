@@ -62,6 +62,13 @@ _PROBES: list[tuple[Ability, list[Message], str]] = [
     ("stray result", [_QUESTION, _assistant(2), _RESULT, _assistant(4), _user(5)], "12345"),
     ("result ids", [_QUESTION, _CALLING, _RESULT._replace(call_id="PROBE_444")], "4"),
 ]  # fmt: skip
+# Each with the index of the message that gets an image.
+_IMAGE_PROBES = [
+    ([_QUESTION], 0),
+    ([_SYSTEM, _QUESTION], 0),
+    ([_QUESTION, _assistant(2), _user(3)], 1),
+    (_ROUND_TRIP, 2),
+]
 
 
 @dataclass(frozen=True)
@@ -89,6 +96,18 @@ class Prober:
             return EFFORTS
         return tuple([each for each in EFFORTS if await self._render([_QUESTION], **effort_variables(each))])
 
+    async def shows_images(self, marker: str) -> set[str]:
+        """The roles whose image parts it writes as that token, with the texts beside them."""
+        parts = [{"type": "text", "text": "PROBE_5"}, {"type": "image"}, {"type": "text", "text": "PROBE_6"}]
+        roles = set()
+        for messages, index in _IMAGE_PROBES:
+            entries = [message.for_template() for message in messages]
+            entries[index]["content"] = parts
+            prompt = await self._render_entries(entries, _FULL_TOOL, {})
+            if prompt.count(marker) == prompt.count("PROBE_5") == prompt.count("PROBE_6") == 1:
+                roles.add(messages[index].role)
+        return roles
+
     async def _misframed(self) -> set[Ability]:
         """Where a template refuses nothing, but frames a turn wrongly or leaves none open."""
         closed, opened = [await self._render([_QUESTION], add_generation_prompt=each) for each in (False, True)]
@@ -114,7 +133,9 @@ class Prober:
 
     async def _render(self, messages: Sequence[Message], tool: OfferedTool = _FULL_TOOL, **variables: Any) -> str:
         """Empty if the template refuses."""
-        entries = [message.for_template() for message in messages]
+        return await self._render_entries([message.for_template() for message in messages], tool, variables)
+
+    async def _render_entries(self, entries: list[dict[str, Any]], tool: OfferedTool, variables: dict[str, Any]) -> str:
         try:
             return await self.templates.render(entries, [tool.for_template()] * self.with_tools, variables)
         except TemplateError:

@@ -8,17 +8,19 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from lockstep.router.chat.conversation import Conversation, OfferedTool
 from lockstep.router.chat.dialect import Dialect
 from lockstep.router.chat.formats import THOUGHT_TAGS, ThoughtTags
 from lockstep.router.chat.history import explain_tools, fit_history, fit_tools
+from lockstep.router.chat.image_parts import ImageParts
 from lockstep.router.chat.plain_schemas import with_plain_schema
 from lockstep.router.chat.probes import effort_variables
 from lockstep.router.chat.reply_grammar import reply_grammar
 from lockstep.router.chat.shape import ReplyShape, Stage
 from lockstep.router.errors import TemplateError, ToolError
+from lockstep.router.images.sent import Placed
 from lockstep.router.requests.request import Request
 from lockstep.router.requests.ticket import Ticket
 from lockstep.router.requests.turns import Turns
@@ -28,12 +30,19 @@ from lockstep.router.text.control import Prompt, check_unmarked
 _MANY_ITEMS = 500  # messages and tools that are a millisecond's work
 
 
+class _Rendered(NamedTuple):
+    prompt: Prompt
+    images: Placed
+    continued: str | None  # the text of the final message, if the reply continues that
+
+
 @dataclass(frozen=True)
 class Prompter:
     templates: ChatTemplates
     dialect: Dialect
     turns: Turns
     raw_reasoning: bool = False  # for a conversation that does not say
+    images: ImageParts | None = None  # None unless the model reads them
 
     async def prepare(self, ticket: Ticket, conversation: Conversation, request: Request) -> tuple[Request, ReplyShape]:
         """`request` has all but the prompt. Admit it first."""
@@ -41,7 +50,7 @@ class Prompter:
             await self.turns.wait()
         dialect, callable_tools = self.dialect, _callable_tools(conversation)
         ticket.template_date = conversation.date or today()
-        prompt, continued = await self._render(conversation, ticket.template_date)
+        prompt, images, continued = await self._render(conversation, ticket.template_date)
         ticket.hold.reserve(sys.getsizeof(prompt))
 
         stage, thought = _find_stage(prompt, continued, dialect)
@@ -64,13 +73,13 @@ class Prompter:
         return replace(
             request,
             prompt=prompt,
+            images=images,
             add_special_tokens=conversation.add_special_tokens,
             grammar=grammar,
             marker_ids=dialect.tags.ids_in(shape.syntax),
         ), shape
 
-    async def _render(self, conversation: Conversation, day: datetime.date) -> tuple[Prompt, str | None]:
-        """With the text of the final message, if the reply continues that."""
+    async def _render(self, conversation: Conversation, day: datetime.date) -> _Rendered:
         tools = fit_tools(conversation.tools, self.dialect)
         try:
             return await self._render_with(tools, conversation, day)
@@ -84,7 +93,7 @@ class Prompter:
 
     async def _render_with(
         self, tools: Sequence[OfferedTool], conversation: Conversation, day: datetime.date
-    ) -> tuple[Prompt, str | None]:
+    ) -> _Rendered:
         variables = _template_variables(conversation, self.dialect)
         offered = [tool.for_template() for tool in tools]
         check_unmarked([conversation.messages, offered, conversation.tool_prompt, variables])
@@ -96,8 +105,13 @@ class Prompter:
             if conversation.tool_prompt:
                 messages[-1] = messages[-1].framed(after=f"\n---\n{conversation.tool_prompt}")
         entries = [message.for_template() for message in messages]
+        continued = bool(entries) and is_continued(entries[-1], variables)
+        images = self.images if self.images and any(message.images for message in messages) else None
+        if images:
+            images.fill(entries, messages, bool(tools), continued)
         prompt = await self.templates.render(entries, offered, variables, day)
-        return prompt, messages[-1].text if is_continued(entries[-1], variables) else None
+        placed = images.place(prompt, messages) if images else ()
+        return _Rendered(prompt, placed, messages[-1].text if continued else None)
 
 
 def _callable_tools(conversation: Conversation) -> tuple[OfferedTool, ...]:

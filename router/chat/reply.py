@@ -10,6 +10,7 @@ from lockstep.router.chat.answer_stops import AnswerStops
 from lockstep.router.chat.conversation import Conversation
 from lockstep.router.chat.dialect import Dialect
 from lockstep.router.chat.events import Event, Finish, Text
+from lockstep.router.chat.image_parts import ImageParts
 from lockstep.router.chat.prompter import Prompter
 from lockstep.router.chat.reply_parser import ReplyParser
 from lockstep.router.chat.shape import ReplyShape
@@ -71,7 +72,7 @@ async def read_replies(
 class Chats:
     def __init__(self, parts: Parts) -> None:
         self._settings, self._text, self._turns = parts.settings, parts.text, parts.turns
-        self._admission, self._starter = parts.admission, parts.starter
+        self._admission, self._starter, self._images = parts.admission, parts.starter, parts.prompts.images
         self._prompter: Prompter | None = None
         self._probing = asyncio.Lock()
 
@@ -81,7 +82,8 @@ class Chats:
             if not self._prompter:
                 templates, settings = self._text.templates, self._settings
                 dialect = await Dialect.probe(templates, self._text.tokenizer, settings.tool_call_format)
-                self._prompter = Prompter(templates, dialect, self._turns, raw_reasoning=settings.raw_reasoning)
+                images = await ImageParts.probe(templates, self._images.expander) if self._images else None
+                self._prompter = Prompter(templates, dialect, self._turns, settings.raw_reasoning, images)
         return self._prompter
 
     async def render(self, ticket: Ticket, conversation: Conversation, request: Request) -> Request:

@@ -11,6 +11,12 @@ class Image:
     base64: bool = False  # the string is no URL, but the file in base64
     low_detail: bool = False  # OpenAI's `detail`
 
+    @property
+    def remote_url(self) -> str | None:
+        """Unless the image itself is at hand."""
+        source = self.source
+        return None if isinstance(source, bytes) or self.base64 or source[:5].lower() == "data:" else source
+
 
 Placed = tuple[tuple[int, Image], ...]  # each with its offset in a prompt's text, in order
 

@@ -1,6 +1,6 @@
 """Builds the parts that every API shares. Only wiring takes them all: a handler is handed those that it names."""
 
-from lockstep.proto.settings import RouterSettings
+from lockstep.proto.settings import BUDGET_PAYLOADS, RouterSettings
 from lockstep.router import limits
 from lockstep.router.engine.fleet import Fleet
 from lockstep.router.engine.replica import FleetInfo
@@ -8,6 +8,7 @@ from lockstep.router.observability.reporter import Reporter
 from lockstep.router.requests.admission import Admission
 from lockstep.router.requests.catalog import Catalog
 from lockstep.router.requests.format_check import FormatCheck
+from lockstep.router.requests.images import Images
 from lockstep.router.requests.memory_budget import MemoryBudget
 from lockstep.router.requests.pooler import Pooler
 from lockstep.router.requests.prompts import Prompts
@@ -25,10 +26,10 @@ class Parts:
         self.settings, self.info, self.text = settings, info, text
         self.catalog = Catalog(settings, fleet.loaded, info.identity | text.identity)
         kv_tokens = info.max_batch_total_tokens * settings.num_replicas
-        base_bytes = max(limits.BUDGET_BYTES[info.device_type], 8 * settings.payload_limit)
+        base_bytes = max(limits.BUDGET_BYTES[info.device_type], BUDGET_PAYLOADS * settings.payload_limit)
         self.budget = MemoryBudget(base_bytes + limits.BUDGET_BYTES_PER_KV_TOKEN * kv_tokens)
         self.turns = Turns()
-        self.prompts = Prompts(text.tokenizer, info, settings.validation_workers)
+        self.prompts = Prompts(text.tokenizer, info, settings.validation_workers, Images.of(settings, text))
         self._grammars = GrammarCompiler(text.tokenizer, info.vocab_size, settings.helper_bytes)
         self.admission = Admission(settings, info, fleet, self.catalog)
         format_check = FormatCheck(self._grammars, text.tokenizer.eos_ids)

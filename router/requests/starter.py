@@ -11,7 +11,7 @@ from lockstep.router.requests import validation
 from lockstep.router.requests.admission import Admission
 from lockstep.router.requests.catalog import Catalog
 from lockstep.router.requests.generation import Generation
-from lockstep.router.requests.prompts import Prompts
+from lockstep.router.requests.prompts import Encoded, Prompts
 from lockstep.router.requests.request import Request
 from lockstep.router.requests.seeds import choice_seed, draw_seed
 from lockstep.router.requests.streams import Streams
@@ -45,16 +45,16 @@ class Starter:
         grammars = Counter(request.grammar for request in requests for _ in range(request.choices) if request.grammar)
         for grammar in grammars:  # a chat's is written after admission
             validation.check_grammar(grammar, self._settings)
-        prompts = [await self._prompts.encode(request) for request in requests]
+        prompts = [await self._prompts.encode(ticket, request) for request in requests]
         ticket.hold.reserve(
-            sum(_held_bytes(request, len(ids)) for request, (ids, _) in zip(requests, prompts, strict=True))
+            sum(_held_bytes(request, len(prompt.ids)) for request, prompt in zip(requests, prompts, strict=True))
             + sum(grammar.chars * GRAMMAR_BYTES_PER_CHAR for grammar in grammars)
         )
         rules = [await self._prompts.token_rules(ticket, request) for request in requests]
         states = {grammar: await self._grammars.compile(grammar, count) for grammar, count in grammars.items()}
         try:
             await self._catalog.wait_for(requests)
-            jobs = [self._job(ticket, request, *prompt) for request, prompt in zip(requests, prompts, strict=True)]
+            jobs = [self._job(ticket, request, prompt) for request, prompt in zip(requests, prompts, strict=True)]
         except BaseException:
             for state in itertools.chain(*states.values()):
                 state.close()
@@ -65,15 +65,16 @@ class Starter:
             self._submit(ticket, request, job, filtered, any(each and each.relaxed for each in constraints))
         return ticket.generations
 
-    def _job(self, ticket: Ticket, request: Request, ids: Sequence[int], max_new_tokens: int) -> Job:
+    def _job(self, ticket: Ticket, request: Request, prompt: Encoded) -> Job:
         """What the request's choices have in common."""
         eos_ids, vocab_size = self._prompts.tokenizer.eos_ids, self._prompts.info.vocab_size
         seed = draw_seed() if request.seed is None else request.seed
         return Job(
             kind=request.kind,
-            prompt=ids,
-            sampling=validation.sampling_record(request, self._settings, vocab_size, seed, len(ids), eos_ids),
-            max_new_tokens=max_new_tokens,
+            prompt=prompt.ids,
+            pictures=prompt.pictures,
+            sampling=validation.sampling_record(request, self._settings, vocab_size, seed, len(prompt.ids), eos_ids),
+            max_new_tokens=prompt.max_new_tokens,
             weights=self._catalog.weights(self._catalog.slot_of(request)),
             cache_scope=ticket.caller.cache_scope(request.cache_salt),
             # A grammar allows an EOS only where nothing need follow, and nothing can after one.

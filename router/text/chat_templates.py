@@ -3,6 +3,7 @@
 import re
 from bisect import bisect_right
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from datetime import UTC, date, datetime
 from typing import Any
 
@@ -32,11 +33,21 @@ class ChatTemplates:
         self._sources = sources
         self._special_tokens = {name: self.control.mark(token) for name, token in special_tokens.items()}
         self._renderers = Renderers(helper_bytes, self.control)
+        self._takes_only_parts = False
         self.uses_tools = _reads_tools(self.source(with_tools=True) or "")
 
     def source(self, with_tools: bool = False) -> str | None:
         """The template that such a conversation gets, if the model has one."""
         return (with_tools and self._sources.get("tool_use")) or self._sources.get("default")
+
+    async def find_content_form(self) -> None:
+        """Some templates for images loop over a message's parts, and would silently drop a content that is a string."""
+        shown = []
+        for content in ("PROBE", _as_parts("PROBE")):
+            with suppress(TemplateError):
+                if "PROBE" in await self.render([{"role": "user", "content": content}]):
+                    shown.append(content)
+        self._takes_only_parts |= bool(shown) and "PROBE" not in shown
 
     async def render(
         self,
@@ -64,6 +75,8 @@ class ChatTemplates:
         options.pop("continue_final_message", None)
         if continued:
             conversation[-1] = {**last, "content": f"{last['content']}{_END_MARK} "}
+        if self._takes_only_parts:
+            conversation = [{**each, "content": _as_parts(each["content"])} for each in conversation]
         variables = {**self._special_tokens, "documents": None, "add_generation_prompt": not continued, **options}
         variables |= {"messages": conversation, "tools": list(tools) if tools else None}
         try:
@@ -87,6 +100,10 @@ def today() -> date:
 def is_continued(last: Mapping[str, Any], options: Mapping[str, Any]) -> bool:
     unfinished = last.get("role") == "assistant" and not last.get("tool_calls")
     return bool(options.get("continue_final_message", unfinished and not options.get("add_generation_prompt")))
+
+
+def _as_parts(content: Any) -> Any:
+    return [{"type": "text", "text": content}] if isinstance(content, str) else content
 
 
 def _check(messages: Sequence[Mapping[str, Any]], tools: Sequence[Any] | None, options: Mapping[str, Any]) -> None:

@@ -89,7 +89,7 @@ def find_control_tokens(added: Mapping[str, bool], templates: Collection[str]) -
 def check_unmarked(sent: Any) -> None:
     """For all that a client sent, before any text of ours joins it. JSON's escapes can spell a lone surrogate."""
     try:
-        text = json.dumps(sent, ensure_ascii=False, check_circular=False)
+        text = json.dumps(sent, ensure_ascii=False, check_circular=False, default=repr)
     except RecursionError:
         raise InvalidRequest("the conversation is nested too deeply") from None
     if MARK in text or NAME_MARK in text:

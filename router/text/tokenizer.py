@@ -55,6 +55,10 @@ class Pieces:
             yield Piece(token_id, self._utf8[start:stop].decode(), start, stop)
 
     @property
+    def text(self) -> str:
+        return self._utf8.decode()
+
+    @property
     def held_bytes(self) -> int:
         return len(self._utf8) + 12 * len(self)
 
@@ -143,6 +147,10 @@ class Tokenizer:
             return slice(next((start for start, _ in islice(spans, most, None)), None))
         last = deque(spans, most + 1)
         return slice(last[1][0] if len(last) > most else 0, None)
+
+    def spans(self, text: str) -> Iterator[tuple[int, Span]]:
+        """Each token's id and characters, without special tokens."""
+        return chain.from_iterable(zip(*run, strict=True) for run in self._runs(text))
 
     def pieces(self, text: str, add_special_tokens: bool) -> Iterator[Piece]:
         if add_special_tokens:
