@@ -11,6 +11,7 @@ import numpy.typing as npt
 from lockstep.proto.source.fields import Fields
 
 BILINEAR, BICUBIC, LANCZOS = 2, 3, 1  # Pillow's numbers, which the processors' files use
+CLIP_MEAN, CLIP_STD = (0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711)
 _LOW_DETAIL_EDGE = 512  # as at OpenAI
 Channels = tuple[float, float, float]
 
@@ -118,6 +119,11 @@ class ImageProcessor(ABC):
     @property
     def max_unit_bytes(self) -> int:
         return 3 * self.patch**2 * self.max_patches
+
+
+def token_id(config: Fields, name: str, default: int) -> int:
+    """Older configs call it an index."""
+    return config.integer(f"{name}_token_id", config.integer(f"{name}_token_index", default, minimum=0), minimum=0)
 
 
 def _channels(processor: Fields, key: str, default: Channels) -> Channels:

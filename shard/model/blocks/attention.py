@@ -9,14 +9,14 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from lockstep.kernels.layouts import BLOCK_TOKENS, KV_CODES, Heads, KvCache, Norm, NormKind, Scoring
+from lockstep.kernels.layouts import BLOCK_TOKENS, KV_CODES, ONE_AXIS, Axes, Heads, KvCache, Norm, NormKind, Scoring
 from lockstep.kernels.testing.attention import AttentionShape, mixed_step
 from lockstep.kernels.testing.catalogue import LONG_CONTEXT, accuracy
 from lockstep.shard.model.blocks.residual import Residual
 from lockstep.shard.model.builder import Builder
 from lockstep.shard.model.partition import Partition, Split, columns_of, even_cuts, groups_of, scaled
 from lockstep.shard.model.parts import Cache, Normalization, Parameter
-from lockstep.shard.model.rope import Rope, fill_query_scales, fill_rotary_table
+from lockstep.shard.model.rope import Rope, fill_axes, fill_query_scales, fill_rotary_table
 from lockstep.shard.model.step import Step
 from lockstep.shard.weights.sources import KvEqualizerSource, Rows, VectorSource
 
@@ -52,6 +52,7 @@ class AttentionSpec:
     slopes: tuple[float, ...] | None = None  # ALiBi's, by head
     sinks: bool = False
     gated: bool = False  # the sigmoid of a projection multiplies the output
+    sees_ahead: bool = field(default=False, compare=False)  # the rows of an image see each other. Text is unchanged
     names: AttentionNames = field(default=AttentionNames(), compare=False)
 
     @property
@@ -70,7 +71,7 @@ class Attention:
     def __init__(self, spec: AttentionSpec, b: Builder, residual: Residual) -> None:
         split, keys, self.heads = rank_heads(spec, b.partition)
         self.spec, self.eps, queries = spec, b.norm_spec.eps, split.own
-        self.qkv = (RowNormedQkv if spec.qk_norm == "row" else Qkv)(spec, b, queries, keys)
+        self.qkv = (RowNormedQkv if spec.qk_norm == "row" else partial(Qkv, stored=True))(spec, b, queries, keys)
         self.mixed = b.result(columns := split.times(spec.head_dim))
         self.output = b.linear(spec.names.output, columns.total, residual.update, spec.output_bias)
         self.sinks = b.parameter(b.vector("sinks", (spec.num_heads,), [queries]) if spec.sinks else None)
@@ -79,6 +80,8 @@ class Attention:
         self.cache, self.equalizers = b.shared(("kv", b.stack, writer), lambda: _declare_cache(spec, b, keys))
         if spec.rope:
             self.rotary = b.table(spec.rope, "positions", spec.rotary_dim, partial(fill_rotary_table, spec.rope))
+        axes = spec.rope.axes if spec.rope else None
+        self.of_pairs = b.table(("axes", axes), 1, len(axes), partial(fill_axes, axes)) if axes else None
         if spec.slopes:
             slopes = torch.tensor([spec.slopes[head] for head in queries])
             self.slopes = b.table(spec.slopes, 1, len(queries), lambda table: table.copy_(slopes))
@@ -88,9 +91,8 @@ class Attention:
 
         b.needs.heads.add(self.heads)
         options = (spec.window, bool(spec.qk_norm), spec.rotary_dim, spec.interleaved)
-        shape = AttentionShape(
-            self.heads, b.kv_dtype, *options, cap=spec.cap, alibi=bool(spec.slopes), sinks=spec.sinks
-        )
+        shape = AttentionShape(self.heads, b.kv_dtype, *options, cap=spec.cap, alibi=bool(spec.slopes))
+        shape = replace(shape, sinks=spec.sinks, axes=3 if axes else 0, pictures=spec.sees_ahead)
         b.needs.cases.append(accuracy(mixed_step, shape, LONG_CONTEXT))
 
     def __call__(self, x: Tensor, step: Step) -> Tensor:
@@ -100,14 +102,18 @@ class Attention:
         cache = replace(KvCache(*self.cache.tensors), equalizers=self.equalizers.value)
         rotary, qk_norm = self.rotary.tensor if spec.rope else None, self.qkv.fused_norm.value
         scoring = Scoring(spec.scale, spec.cap, self.slopes.tensor[0] if spec.slopes else None, self.sinks.value)
+        axes, store = ONE_AXIS, spec.kv_from is None
+        if self.of_pairs and step.extras.shifts is not None:
+            axes = Axes(step.extras.shifts, self.of_pairs.tensor.view(torch.int32)[0])
 
         qkv, gate = self.qkv(x, step)
-        ops.rope_and_store(qkv, rotary, heads, batch, cache, qk_norm, self.eps, spec.interleaved, spec.kv_from is None)
+        ops.rope_and_store(qkv, rotary, heads, batch, cache, qk_norm, self.eps, spec.interleaved, store, axes)
         q = qkv[:, : heads.query * heads.dim]
         if spec.query_growth:
             ops.take_rows(self.growths.tensor, batch.positions, self.growth(step), step.live)
             ops.multiply(q, self.growth(step), step.live)
-        ops.attention(q, heads, batch, cache, out, spec.window, scoring)
+        ahead = step.extras.lookaheads if spec.sees_ahead else None
+        ops.attention(q, heads, batch, cache, out, spec.window, scoring, ahead)
         if spec.gated:
             ops.multiply(out, gate, step.live, sigmoid=True)
         return self.mixed.gather(step)
@@ -116,14 +122,15 @@ class Attention:
 class Qkv:
     """One matmul for the rank's queries, keys, values and output gates, as far as the layer has them."""
 
-    def __init__(self, spec: AttentionSpec, b: Builder, queries: range, keys: range) -> None:
+    def __init__(self, spec: AttentionSpec, b: Builder, queries: range, keys: range, stored: bool = False) -> None:
+        """`stored` says that the result goes to `rope_and_store`."""
         rows, dim = _qkv_rows(spec, b, queries, keys), spec.head_dim
         source = b.matrix([part for parts in rows for part in parts], b.hidden_size, spec.qkv_bias)
         self.spec, self.projection = spec, b.projection(source, b.scratch(source.height))
         self.ends = [(len(queries) + i * len(keys)) * dim for i in range(3)]
 
         # `rope_and_store` applies the usual norm of queries and keys. Any other kind is an op of its own.
-        fused = spec.qk_norm == "shared" and b.norm_spec.kind == NormKind.RMS
+        fused = stored and spec.qk_norm == "shared" and b.norm_spec.kind == NormKind.RMS
         self.fused_norm = b.parameter(_fused_gains(spec, b) if fused else None)
         self.norms = [Normalization(), Normalization(), Normalization()]
         if spec.qk_norm and not fused:
