@@ -7,12 +7,14 @@ from lockstep.proto.source import open_source
 from lockstep.proto.source.fields import Fields, with_overrides
 from lockstep.proto.source.images.idefics3 import idefics3
 from lockstep.proto.source.images.processor import ImageFiles, ImageProcessor
+from lockstep.proto.source.images.qwen import qwen
 from lockstep.proto.source.task import read_task
 
 # By the `model_type` of the whole model.
 PROCESSORS: dict[str, Callable[[ImageFiles], ImageProcessor]] = {
     "idefics3": idefics3,
     "smolvlm": idefics3,
+    **dict.fromkeys(("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe"), qwen),
 }
 
 

@@ -3,9 +3,17 @@
 import math
 from dataclasses import dataclass
 
-from lockstep.proto.source.images.processor import Cut, ImageFiles, ImageProcessor, Layout, Pixels, Size
+from lockstep.proto.source.images.processor import (
+    CLIP_MEAN,
+    CLIP_STD,
+    Cut,
+    ImageFiles,
+    ImageProcessor,
+    Layout,
+    Pixels,
+    Size,
+)
 
-_CLIP_MEAN, _CLIP_STD = (0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711)
 _OLDER_IDS, _NEWER_IDS = (151655, 151652, 151653), (248056, 248053, 248054)  # where a config names none
 _MAX_ASPECT = 200
 
@@ -66,7 +74,7 @@ def qwen(files: ImageFiles) -> Qwen:
         for name, usual in zip(("image", "vision_start", "vision_end"), usual_ids, strict=True)
     )
     return Qwen(
-        pixels=Pixels.read(processor, mean=_CLIP_MEAN, std=_CLIP_STD),
+        pixels=Pixels.read(processor, mean=CLIP_MEAN, std=CLIP_STD),
         patch=patch,
         max_patches=max_rows * merge**2,
         max_rows=max_rows,

@@ -2,11 +2,15 @@
 
 from collections.abc import Callable
 
-from lockstep.shard.model.families import siglip
+from lockstep.shard.model.families import qwen_vision, siglip
 from lockstep.shard.model.families.reading import Vision
 from lockstep.shard.model.vision.tower import TowerSpec
 
 TOWERS: dict[str, Callable[[Vision], TowerSpec]] = {
     "idefics3": siglip.idefics3,
     "smolvlm": siglip.idefics3,
+    "qwen2_vl": qwen_vision.qwen2_vl,
+    "qwen2_5_vl": qwen_vision.qwen2_5_vl,
+    **dict.fromkeys(("qwen3_vl", "qwen3_vl_moe"), qwen_vision.qwen3_vl),
+    **dict.fromkeys(("qwen3_5", "qwen3_5_moe"), qwen_vision.qwen3_5),
 }
