@@ -108,7 +108,7 @@ class Tower:
                 # What is left would only let younger prompts start, and slow this one.
                 room.cost, room.least = reserved, 0
                 return False
-            room.cost = max(room.cost - cost * count, reserved)
+            room.cost, room.least = max(room.cost - cost * count, reserved), 0
             self._encode(step, count)
         return True
 

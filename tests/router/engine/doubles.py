@@ -5,13 +5,12 @@ import zlib
 from array import array
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
-from itertools import accumulate
 
 import grpc
 
 from lockstep.proto import shard_pb2, shard_pb2_grpc
 from lockstep.proto.sampling import BLOCK_TOKENS, RECORD, RECORD_FIELDS
+from tests.router.engine.towers import STAGES, PagedTower, lone_extras
 
 VOCAB_SIZE = 4  # so that prompts share prefixes and n-grams recur
 INSTANCE = "test-instance"
@@ -52,23 +51,28 @@ def masks_after(token, drafts):
     return masks
 
 
-def context_of(tokens, weights=0):
-    return zlib.crc32(array("I", accumulate(tokens, partial(kv_of, weights=weights), initial=0))[1:])
+def context_of(tokens, weights=0, extras=None):
+    history = array("I", [0])
+    for token, extra in zip(tokens, extras or [0] * len(tokens), strict=False):
+        history.append(kv_of(history[-1], token, weights ^ extra))
+    return zlib.crc32(history[1:])
 
 
-def lone_answer(prompt, count, seed, constrained=False, weights=0):
+def lone_answer(prompt, count, seed, constrained=False, weights=0, pictures=()):
     """The (id, logprob) pairs that the model gives with no paging at all."""
     tokens, answer = list(prompt), []
+    extras = lone_extras(len(prompt) + count, pictures, weights)
     for _ in range(count):
-        context = context_of(tokens, weights)
+        context = context_of(tokens, weights, extras)
         token = choose(context, tokens[-1], seed, allowed_after(tokens[-1]) if constrained else range(VOCAB_SIZE))
         answer.append((token, logprob_of(context, token)))
         tokens.append(token)
     return answer
 
 
-def lone_scores(prompt, weights=0):
-    return [logprob_of(context_of(prompt[:position], weights), prompt[position]) for position in range(1, len(prompt))]
+def lone_scores(prompt, weights=0, pictures=()):
+    extras = lone_extras(len(prompt), pictures, weights)
+    return [logprob_of(context_of(prompt[:index], weights, extras), prompt[index]) for index in range(1, len(prompt))]
 
 
 def ints(data):
@@ -84,6 +88,7 @@ class PagedModel:
         self.window, self.window_kv = window, {}
         self.recurrent, self.states = recurrent, {0: 0}
         self.loaded = Counter()  # the weights, by slot
+        self.tower = PagedTower()
         self.steps = 0
         self._samples = []
 
@@ -93,7 +98,8 @@ class PagedModel:
     def run(self, step):
         assert step.number == self.steps
         self.steps += 1
-        if not step.token_ids:
+        extras = self.tower.run(step, self.loaded[0])
+        if step.draft_passes and not step.token_ids:
             return self._draft_apart(step)
         known = dict(enumerate(self._samples))
         drafts = [self._draft(each, known, number) for number, each in enumerate(step.draft_passes, start=1)]
@@ -117,7 +123,7 @@ class PagedModel:
                 assert self.states[sources[index]] == (history[-1] if history else 0), "another prefix's state"
             for position in range(start, stop):
                 token, target = tokens.pop(0), targets.pop(0)
-                history.append(kv_of(history[-1] if history else 0, token, weights))
+                history.append(kv_of(history[-1] if history else 0, token, weights ^ extras.pop(0)))
                 self.kv[table[position // BLOCK_TOKENS]][position % BLOCK_TOKENS] = history[-1]
                 if self.recurrent and (slot := saves.pop(0)):
                     self.states[slot] = history[-1]
@@ -132,7 +138,7 @@ class PagedModel:
                 self._slide(window_table, history, start)
             self._samples.append(rows[-1][0] if sampled else None)
         assert not (tokens or blocks or masks)
-        width = max(record["top_n"] for record in records)
+        width = max(record["top_n"] for record in records) if records else 0
         return shard_pb2.StepResult(
             number=step.number,
             token_ids=array("i", [token for token, _ in rows]).tobytes(),
@@ -203,6 +209,8 @@ class ShardDouble(shard_pb2_grpc.ShardServicer):
             "max_total_tokens": 1024,
             "max_step_tokens": 64,
             "max_step_sequences": 32,
+            "stored_rows": 65,
+            "tower_stages": STAGES,
             **capacity,
         }
         self.address = f"unix:{path}"
@@ -251,7 +259,7 @@ class ShardDouble(shard_pb2_grpc.ShardServicer):
         self._admit(context)
         self.warmed_with = request.capacity
         self._model = PagedModel(request.capacity.num_blocks)
-        return shard_pb2.WarmupResponse(prefill_tokens_per_second=self._speed, free_rows=16)
+        return shard_pb2.WarmupResponse(prefill_tokens_per_second=self._speed, free_rows=16, stage_seconds_linear=1.0)
 
     def Stage(self, request, context):
         return shard_pb2.Staged(digest=request.folder)

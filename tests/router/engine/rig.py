@@ -32,7 +32,7 @@ class Client:
 
     def __init__(self, fleet, length, count, seed, *, stop_at=None, constrained=False, scored=False, top_n=0, **job):
         self.prompt = random.Random(seed).choices(range(VOCAB_SIZE), k=length)
-        self.expected = lone_answer(self.prompt, stop_at or count, seed, constrained)
+        self.expected = lone_answer(self.prompt, stop_at or count, seed, constrained, 0, job.get("pictures", ()))
         self.answer, self.tops, self.scores, self.errors, self.finish_reason = [], [], [], [], None
         self._stop_at, self._last_token = stop_at, self.prompt[-1]
         self.job = Job(

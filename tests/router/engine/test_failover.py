@@ -7,6 +7,7 @@ from lockstep.proto.control import ReplicaLost
 from lockstep.proto.settings import BatchLimits
 from lockstep.router.errors import GenerationError, Unavailable
 from tests.router.engine.rig import Client, mixed_clients, until, with_rig
+from tests.router.engine.towers import lay_out, unit_of
 
 
 @pytest.mark.parametrize("speculate", [0, 4])
@@ -48,6 +49,41 @@ async def test_a_job_fails_at_its_second_death_and_one_that_only_queued_does_not
     rig.start(0)
     await queued.check()
     assert fleet.healthy
+
+
+def showing(fleet, colour):
+    """Its first steps only run the tower, a stage in each."""
+    return Client(fleet, 70, 5, seed=0, pictures=lay_out([unit_of(colour, 8, 8)], "grid")[1])
+
+
+@with_rig
+async def test_pictures_of_one_size_go_to_different_replicas_and_return_to_them(rig):
+    fleet = await rig.launch(replicas=2)
+    clients = [showing(fleet, colour) for colour in (0, 1, 1, 0)]
+    for client in clients:
+        await client.check()
+    assert [client.replicas for client in clients] in ([[0], [1], [1], [0]], [[1], [0], [0], [1]])
+    assert [client.cached_tokens for client in clients] == [0, 0, 64, 64]
+
+
+@pytest.mark.parametrize("deaths", [1, 2])
+@with_rig
+async def test_a_unit_under_way_starts_again_elsewhere_and_counts_the_death(rig, deaths):
+    fleet = await rig.launch(replicas=2)
+    for double in rig.doubles:
+        double.stop_at(2)
+    client = showing(fleet, 0)
+    first, second = rig.doubles[client.replicas[0]], rig.doubles[1 - client.replicas[0]]
+    await until(lambda: first.held)
+    assert [(method, step.token_ids) for method, step in first.steps] == [("prefill", b"")] * 2
+    first.kill()
+    await until(lambda: second.held)
+    if deaths == 1:
+        second.stop_at(None)
+        await client.check()
+    else:
+        second.kill()
+        assert "second" in str(await client.error())
 
 
 @with_rig

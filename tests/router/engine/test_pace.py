@@ -1,17 +1,21 @@
 """The pace and a scheduler against devices whose true costs are known here, and to neither of them."""
 
 import random
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import pytest
 
 from lockstep.proto.sampling import Sampling
 from lockstep.router.engine.pace import Pace
 from lockstep.router.scheduling.cache import Cache
+from lockstep.router.scheduling.pictures import Pictures
 from lockstep.router.scheduling.pool import BlockPool
+from lockstep.router.scheduling.row_store import RowStore
 from lockstep.router.scheduling.scheduler import Policy, Scheduler
 from lockstep.router.scheduling.sequence import Chunk, Sequence, Step
 from lockstep.router.scheduling.speculator import Speculator
+from lockstep.router.scheduling.tower import Tower
+from tests.router.engine.towers import lay_out, unit_of
 
 
 @dataclass(frozen=True)
@@ -23,12 +27,14 @@ class Device:
     logits: float  # against a token
     step_timeout_s: float
     step_tokens: int = 512
+    stage_s: float = 0.0  # of its tower, for any unit
 
     def seconds(self, step):
         keys = sum(max(chunk.length, 8) * (chunk.start + chunk.length / 2) for chunk in step.chunks)
         rows = max(len(step.token_ids), self.free_rows) + self.logits * step.result_rows
+        tower_s = self.stage_s * sum(len(each.stages) for each in step.encodes)
         launches_s = 0.022 if self.kind == "cuda" and len(step.token_ids) > 512 else 0  # past the largest graph
-        return max(launches_s, (rows + keys / self.doubling_context) / self.rate)
+        return max(launches_s, (rows + keys / self.doubling_context) / self.rate) + tower_s
 
 
 DEVICES = {
@@ -42,12 +48,17 @@ DEVICES = {
 
 
 class Replica:
-    def __init__(self, device):
+    def __init__(self, device, **options):
         self.device, self.random = device, random.Random(0)
-        self.pace = Pace(device.kind, device.rate, device.free_rows, device.step_tokens, device.step_timeout_s)
+        self.pace = Pace(
+            device.kind, device.rate, device.free_rows, device.step_tokens, device.step_timeout_s, **options
+        )
         cache = Cache(BlockPool(20_000))
         self.scheduler = Scheduler(
-            cache, Policy(max_step_tokens=device.step_tokens, max_sequences=64), Speculator(cache)
+            cache,
+            Policy(max_step_tokens=device.step_tokens, max_sequences=64),
+            Speculator(cache),
+            Tower(RowStore(200), 14),
         )
 
     def tokens(self, count):
@@ -65,7 +76,7 @@ class Replica:
             step = self.scheduler.plan(self.pace.budget)
             self.scheduler.commit([0] * step.result_rows)
             times.append(self.device.seconds(step))
-            if step.prompts:
+            if step.prefills:
                 self.pace.observe(step, times[-1] * self.random.uniform(0.85, 1.15))
         self.scheduler.release(sequence)
         return times
@@ -98,6 +109,15 @@ def test_streams_pause_about_as_long_at_any_context(name, pause_s):
     replica.add(replica.tokens(10), 10_000)
     *times, _ = replica.serve(replica.tokens(8000 if replica.device.kind == "cpu" else 100_000))[1:]
     assert pause_s * 0.7 < min(times) <= max(times) < pause_s * 1.4
+
+
+@pytest.mark.parametrize("error", [1 / 3, 1, 3])
+def test_streams_pause_as_long_for_the_tower_though_warm_up_misjudged_it(error):
+    replica = Replica(replace(DEVICES["135M on a CPU"], stage_s=0.06), stage_seconds=(error * 0.06 / 64, 0))
+    replica.add(replica.tokens(10), 10_000)
+    prompt, pictures = lay_out([unit_of(colour, 8, 8) for colour in range(30)])
+    times = replica.serve(prompt, pictures=Pictures(pictures))[10:-1]
+    assert 0.5 * 0.6 < min(times) <= max(times) < 0.5 * 1.4
 
 
 def step_of(tokens, prompt):

@@ -13,12 +13,16 @@ from lockstep.router.scheduling.cache import Cache
 from lockstep.router.scheduling.draft_model import DraftModel
 from lockstep.router.scheduling.groups import StateGroup, WindowGroup
 from lockstep.router.scheduling.ngrams import Ngrams
+from lockstep.router.scheduling.pictures import Pictures
 from lockstep.router.scheduling.pool import ROOT, BlockPool
+from lockstep.router.scheduling.row_store import RowStore
 from lockstep.router.scheduling.scheduler import Policy, Scheduler
 from lockstep.router.scheduling.self_draft import SelfDraft
 from lockstep.router.scheduling.sequence import Sequence
 from lockstep.router.scheduling.speculator import Report, Speculator
+from lockstep.router.scheduling.tower import Tower
 from tests.router.engine.doubles import PagedModel, ints, kv_of, lone_answer, lone_scores, masks_after
+from tests.router.engine.towers import STAGES, lone_shifts
 
 UNBOUNDED = PromptBudget(alone=2**30, beside_streams=2**30, most=2**30)
 
@@ -37,10 +41,21 @@ class Client:
     cancelled: bool = False
 
 
+def check_shifts(step, message):
+    expected = []
+    for chunk in step.chunks:
+        stop, pictures = chunk.start + chunk.length, chunk.sequence.pictures.placements
+        expected += (
+            [x for _, _, x in lone_shifts(stop, pictures)[chunk.start : stop]] if pictures else [0] * chunk.length
+        )
+    assert (ints(message.width_shifts) or [0] * len(expected)) == expected
+
+
 class Simulation:
     def __init__(self, blocks=64, budget=UNBOUNDED, window=None, window_blocks=0, slots=0, draft_tokens=0, **policy):
         caching, speculate = policy.pop("prefix_caching", True), policy.pop("speculate", 0)
         copy = policy.pop("copy", False)
+        self.tower = Tower(RowStore(policy.pop("stored_rows", 0) + 1, caching), STAGES)
         self.policy = Policy(**{"max_step_tokens": 64, "max_sequences": 16, **policy})
         self.pool = BlockPool(blocks + 1)
         self.window_pool, self.state_pool = BlockPool(window_blocks + 1), BlockPool(slots + 1)
@@ -51,7 +66,7 @@ class Simulation:
         self.copy = SelfDraft(16, self.policy.max_sequences)
         sources = [self.ngrams] * bool(speculate) + [self.draft_model] * bool(draft_tokens) + [self.copy] * copy
         self.speculator = Speculator(cache, sources, speculate)
-        self.scheduler = Scheduler(cache, self.policy, self.speculator)
+        self.scheduler = Scheduler(cache, self.policy, self.speculator, self.tower)
         self.model = PagedModel(blocks + 1, window, recurrent=slots > 0, stride=self.policy.max_sequences)
         self.budget = budget
         self.clients = {}
@@ -62,15 +77,14 @@ class Simulation:
         self.roots = {ROOT: 0}  # the weights that each names
         self.delayed_changes = 0  # times that only the steps of clients who had left held one up
 
-    def add(self, prompt, count, *, slack=0, constrained=False, scored=False, adapter=0):
+    def add(self, prompt, count, *, slack=0, constrained=False, scored=False, adapter=0, pictures=()):
         seed = len(self.clients)
         unscored = range(len(prompt) - 1 if scored else 0)
         length = len(prompt) + count + slack
         weights = self.model.weights_with(adapter)
         self.roots[root := (weights << 32).to_bytes(len(ROOT))] = weights
-        sequence = Sequence(
-            prompt, length, Sampling(seed=seed), unscored=unscored, constrained=constrained, adapter=adapter, root=root
-        )
+        options = {"unscored": unscored, "constrained": constrained, "adapter": adapter, "root": root}
+        sequence = Sequence(prompt, length, Sampling(seed=seed), pictures=Pictures(pictures), **options)
         client = self.clients[sequence] = Client(prompt, count, seed, constrained, scored, sequence, weights)
         self.scheduler.add(sequence)
         return client
@@ -113,7 +127,10 @@ class Simulation:
             for chunk in [chunk for each in step.draft_passes for chunk in each.chunks if not step.chunks]:
                 named.update(chunk.sequence.blocks)
                 written.add(chunk.sequence.blocks[chunk.start // BLOCK_TOKENS])
-            self.in_flight.append((step, shard_pb2.Step.FromString(encode_step(step)), named, written))
+            message = shard_pb2.Step.FromString(encode_step(step))
+            for each, packed in zip(step.draft_passes, message.draft_passes, strict=True):
+                check_shifts(each, packed)
+            self.in_flight.append((step, message, named, written))
             self.steps.append(step)
         self.check_books()
         return step
@@ -152,19 +169,29 @@ class Simulation:
         assert not (self.windows.held or self.states.held), "a group still has a sequence that ended"
         assert not (self.speculator.proposals or self.ngrams.states or self.draft_model.states or self.copy.states)
         assert not (self.scheduler._cache.scores._recalled or self.scheduler._cache.scores._computed)
+        assert not (self.tower._held or self.tower._queue or self.tower._short_of_rows)
         self.check_cache()
         for client in self.clients.values():
             count = len(client.answer) if client.cancelled else client.count
-            assert client.answer == lone_answer(client.prompt, count, client.seed, client.constrained, client.weights)
+            given = client.weights, client.sequence.pictures.placements
+            assert client.answer == lone_answer(client.prompt, count, client.seed, client.constrained, *given)
             if client.answer or not client.cancelled:
-                assert client.scores == (lone_scores(client.prompt, client.weights) if client.scored else [])
+                assert client.scores == (lone_scores(client.prompt, *given) if client.scored else [])
         return self
 
     @property
     def prompt_rows(self):
         return sum(chunk.length for step in self.steps for chunk in step.prompts)
 
+    @property
+    def encoded_units(self):
+        return sum(each.stages.stop == STAGES for step in self.steps for each in step.encodes)
+
     def check_books(self):
+        if (store := self.tower.store).total:
+            entries = store._entries.values()
+            assert sorted(chain(store._free, *(each.rows for each in entries))) == list(range(1, store.total + 1))
+            assert store.available == store.total - sum(len(each.rows) for each in entries if each.holders)
         pool = self.pool
         holders = self.check_holders(pool, [sequence.blocks for sequence in self.clients])
         if self.model.window:
@@ -192,7 +219,7 @@ class Simulation:
         # A name is given out after those before it.
         for key in sorted(self.pool._blocks, key=lambda key: (key[: len(ROOT)] not in self.roots, key)):
             name, tokens, block = key[: len(ROOT)], ints(key[len(ROOT) :]), self.pool._blocks[key]
-            if name in known:
+            if name in known and len(tokens) == BLOCK_TOKENS:  # the answers check those with pictures
                 last, weights = known[name]
                 expected = list(accumulate(tokens, partial(kv_of, weights=weights), initial=last))[1:]
                 assert self.model.kv[block].tolist() == expected, "the cache is poisoned"

@@ -8,6 +8,8 @@ from lockstep.router.scheduling.scores import Scores
 from tests.router.engine.doubles import VOCAB_SIZE
 from tests.router.scheduling.simulation import Simulation
 
+STEP_SIZES = (1, 3, 16, 17, 50, 256)
+
 
 def tokens(count, seed=0):
     return random.Random(seed).choices(range(VOCAB_SIZE), k=count)
@@ -25,9 +27,10 @@ def swap_weights(simulation, rng):
         simulation.try_change()
 
 
-def random_traffic(seed, moves, **groups):
+def random_traffic(seed, moves, illustrate=lambda prompt, rng: (prompt, ()), step_sizes=STEP_SIZES, **groups):
+    """`illustrate` puts pictures into a prompt, which grows no longer."""
     rng = random.Random(seed)
-    step_tokens = rng.choice([1, 3, 16, 17, 50, 256])
+    step_tokens = rng.choice(step_sizes)
     simulation = Simulation(
         blocks=rng.choice([8, 9, 14, 30, 100]),
         budget=PromptBudget(
@@ -36,6 +39,7 @@ def random_traffic(seed, moves, **groups):
             most=rng.choice([40, 999]),
             per_key=rng.choice([0, 0.02, 1]),
             per_score=rng.choice([0, 2]),
+            per_pixel=[0.1, 1, 10][seed // 4 % 3],
         ),
         max_step_tokens=step_tokens,
         max_sequences=min(step_tokens, rng.choice([1, 3, 8, 32])),
@@ -57,8 +61,9 @@ def random_traffic(seed, moves, **groups):
             # Some go on from an earlier answer, as a chat does.
             stem = rng.choice([*stems, *(list(client.sequence.tokens) for client in clients[-2:])])
             prompt = stem[: rng.choice([1, 15, 16, 17, 32, 33, 80])] + tokens(rng.choice([0, 0, 5]), rng.random())
+            prompt, pictures = illustrate(prompt, rng)
             count, slack = rng.randint(1, 40), rng.choice([0, 3])
-            options = {"constrained": rng.random() < 0.15, "scored": rng.random() < 0.15}
+            options = {"constrained": rng.random() < 0.15, "scored": rng.random() < 0.15, "pictures": pictures}
             if options["scored"] and len(prompt) > 1 and count % 2:
                 count = slack = 0
             adapter = rng.choice([0, 1, 1, 2]) if swapping else 0
