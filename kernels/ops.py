@@ -266,11 +266,15 @@ class Ops:
         scale: Annotated[float | None, "scale > 0"] = None,
         reach: Annotated[int | None, "reach >= 0"] = None,
         bias: Annotated[Tensor | None, "f32[heads.query, D]", "D % 2 == 1"] = None,
+        integer: bool = False,
     ) -> None:
         """Each row attends to the rows of its run, or to those at most `reach` away. There is no cache.
 
         A row of `qkv` is the query heads, the key heads, then the value heads. The default scale is dim ** -0.5.
         A scaled score gains bias[head, D // 2 + key's row - query's row], with that index clamped to the table.
+
+        `integer` lets the CPU multiply int16 codes, which is faster and about as exact as float16. It does so for
+        heads of up to 128, without a reach or a bias.
         """
 
     @op

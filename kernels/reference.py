@@ -242,6 +242,7 @@ class ReferenceOps(Ops):
         scale: float | None = None,
         reach: int | None = None,
         bias: Tensor | None = None,
+        integer: bool = False,
     ) -> None:
         kv_heads = _kv_heads(heads)
         for start, stop in _bounds(runs):

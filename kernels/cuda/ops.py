@@ -255,6 +255,7 @@ class CudaOps(Ops):
         scale: float | None = None,
         reach: int | None = None,
         bias: Tensor | None = None,
+        integer: bool = False,
     ) -> None:
         tile = tiles.attention_tile(qkv.dtype, qkv.dtype, heads.dim)
         self.launch(

@@ -51,6 +51,7 @@ def build_cases() -> Iterator[Case]:
     yield standalone(attended, odd)
     yield standalone(recurrent.mixed_recurrence, DeltaHeads(value=1, key=1, key_dim=32, value_dim=72, group=1))
     yield standalone(encoders.attended, encoders.EncoderShape(HEADS, reach=40, biased=True), (3, 31, 79))
+    yield standalone(encoders.attended, encoders.EncoderShape(HEADS, integer=True), (3, 79))
     yield standalone(encoders.rotated, 80, 40)
     yield standalone(encoders.pooled, 37)
     yield standalone(encoders.normalized, 37)

@@ -43,6 +43,8 @@ def accuracy(body: Callable[..., Results], *arguments: Any) -> Case:
     tolerance = max((CACHE_TOLERANCES[layer.cache_dtype] for layer in layers), default=0.0)
     if any(isinstance(argument, Storage) and argument.groups for argument in arguments):
         tolerance = matmul.GROUPED_TOLERANCE
+    if any(isinstance(argument, EncoderShape) and argument.integer for argument in arguments):
+        tolerance = encoders.INTEGER_TOLERANCE
     return Case(_name(body, arguments), lambda rig: body(rig, *arguments), tolerance=tolerance)
 
 
@@ -187,7 +189,17 @@ def _encoder_cases() -> list[Case]:
 def _image_cases(half: torch.dtype) -> list[Case]:
     seeing = AttentionShape(GROUPED, half, axes=3, pictures=True)
     near = replace(seeing, window=21, qk_norm=True, rotary_dim=20, interleaved=True)
+    tower, grouped = (
+        EncoderShape(Heads(query=1, kv=1, dim=72, group=1), integer=True),
+        EncoderShape(GROUPED, integer=True),
+    )
+    widths = [replace(tower, heads=replace(tower.heads, dim=dim)) for dim in (6, 128, 130)]
     return [
+        *(accuracy(encoders.attended, layer) for layer in (tower, *widths, replace(tower, reach=17))),
+        *(accuracy(encoders.attended_at_the_limits, layer) for layer in (tower, widths[1])),
+        standalone(encoders.attended_in_any_company, tower),
+        standalone(encoders.attended_with_a_fault, tower),
+        standalone(encoders.attended_by_heads, grouped, 2, 5),
         *(accuracy(images.patches, *form) for form in ((1,), (16,), (14, 2), (20, 1, True), (3, 2, True))),
         *(accuracy(images.mixed, *shape) for shape in ((1, 5), (9, 1100))),
         *(accuracy(body, width) for body in (images.placed, images.clamped) for width in (5, 1100)),

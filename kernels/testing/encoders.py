@@ -14,6 +14,7 @@ from lockstep.kernels.testing.rows import PADDING, ROWS, together_and_alone
 
 LENGTHS = (3, 0, 150, 1, 64, 21)  # one is over two blocks of keys
 BIAS_REACH = 20
+INTEGER_TOLERANCE = 1e-3  # that of float16
 
 
 @dataclass(frozen=True)
@@ -22,10 +23,13 @@ class EncoderShape:
     reach: int | None = None
     biased: bool = False
     scale: float | None = None
+    integer: bool = False
 
     def __str__(self) -> str:
         heads = self.heads
-        extras = [f"reach{self.reach}"] * (self.reach is not None) + ["biased"] * self.biased
+        extras = (
+            [f"reach{self.reach}"] * (self.reach is not None) + ["biased"] * self.biased + ["integer"] * self.integer
+        )
         return "-".join([f"{heads.query}q{heads.kv}kv{heads.dim}", *extras, *["scaled"] * bool(self.scale)])
 
 
@@ -45,6 +49,29 @@ def attended_in_any_company(rig: Rig, layer: EncoderShape) -> Results:
         require_same_bits("attending alone", _attend(rig, layer, [qkv], bias)[0], expected)
         require_same_bits("attending in another order", moved, expected)
     return {"attention": torch.cat(together)}
+
+
+def attended_at_the_limits(rig: Rig, layer: EncoderShape) -> Results:
+    """Equal rows make the largest sums of codes. One faint key after another must add up, and zeros have no scale."""
+    heads, ((equal, faint, zeros, wide), _) = layer.heads, _inputs(rig, layer, (130, 600, 3, 70))
+    equal[:], zeros[:] = 3, 0
+    faint[:, : heads.query + heads.kv] = 0
+    faint[:, : heads.query, 0], faint[0, heads.query : -heads.kv, 0] = 1, round(6 * heads.dim**0.5)
+    wide[:, -heads.kv :, 0] *= 2**10
+    equal, faint, zeros, wide = _attend(rig, layer, [equal, faint, zeros, wide], None)
+    narrow = wide.unflatten(1, (heads.query, heads.dim))[..., 1:]
+    return {"equal": equal, "faint": faint, "zeros": zeros, "wide": wide, "beside a wide channel": narrow}
+
+
+def attended_with_a_fault(rig: Rig, layer: EncoderShape) -> Results:
+    """One number that is not finite, in a query, a key or a value, shows in the last row."""
+    heads, ((qkv,), _) = layer.heads, _inputs(rig, layer, (70,))
+    for row, head, number in ((69, 0, torch.nan), (3, heads.query, torch.nan), (66, -heads.kv, torch.inf)):
+        spoiled = qkv.clone()
+        spoiled[row, head, 1] = number
+        if _attend(rig, layer, [spoiled], None)[0][-1, 1].isfinite():
+            raise Mismatch(f"attention hid {number} in head {head}")
+    return {}
 
 
 def attended_by_heads(rig: Rig, layer: EncoderShape, first: int, stop: int) -> Results:
@@ -115,5 +142,5 @@ def _runs(rig: Rig, inputs: Sequence[Tensor]) -> Runs:
 def _attend(rig: Rig, layer: EncoderShape, inputs: list[Tensor], bias: Tensor | None) -> list[Tensor]:
     qkv, heads = rig.matrix(torch.cat(inputs).flatten(1), PADDING), layer.heads
     out, table = rig.blank(len(qkv), heads.query * heads.dim), None if bias is None else rig.put(bias)
-    rig.ops.bidirectional_attention(qkv, heads, _runs(rig, inputs), out, layer.scale, layer.reach, table)
+    rig.ops.bidirectional_attention(qkv, heads, _runs(rig, inputs), out, layer.scale, layer.reach, table, layer.integer)
     return list(out[:-PADDING].split([len(each) for each in inputs]))
