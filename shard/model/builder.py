@@ -77,6 +77,7 @@ class Builder:
     stack: str = ""  # the module that holds the layers
     layer: int = 0
     transposed: bool = False  # matrices are stored as [in, out]
+    integer_attention: bool = False  # of the kind without a cache, which gains by it only on long runs
 
     def within(self, module: str = "") -> "Builder":
         """For a block that is called from this one, and never while another such is running."""

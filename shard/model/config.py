@@ -88,7 +88,9 @@ def _read_tower(
     for key in ("num_hidden_layers", "depth"):
         Fields(values).child("vision_config").integer(key, 1, minimum=0, maximum=MAX_LAYERS)
     whole = Fields(resolve({key: value for key, value in values.items() if key not in (*OWN_KEYS, "text_config")}))
-    config = Config(whole.child("vision_config").values, text.formats, None, prefix="vision_config.")
+    # In 4 bits, SmolVLM's tower gives rows that are a quarter off. In 8, they are 3% off.
+    formats = replace(text.formats, quantize="int8") if text.formats.quantize == "int4" else text.formats
+    config = Config(whole.child("vision_config").values, formats, None, prefix="vision_config.")
     return TOWERS[stored["model_type"]](Vision(config, whole, processor, text))
 
 

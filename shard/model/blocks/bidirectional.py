@@ -41,7 +41,7 @@ class BidirectionalSpec:
 
 class Bidirectional:
     def __init__(self, spec: BidirectionalSpec, b: Builder, residual: Residual) -> None:
-        self.spec, attention = spec, spec.attention
+        self.spec, self.integer, attention = spec, b.integer_attention, spec.attention
         split, keys, self.heads = rank_heads(attention, b.partition)
         self.qkv = Qkv(attention, b, split.own, keys)
         self.mixed = b.result(columns := split.times(attention.head_dim))
@@ -49,7 +49,7 @@ class Bidirectional:
         self.own = slice(split.own.start, split.own.stop)
         self.bias = b.parameter(spec.bias.source(attention.num_heads) if spec.bias else None)
 
-        shape = encoders.EncoderShape(self.heads, reach=spec.reach, biased=bool(spec.bias))
+        shape = encoders.EncoderShape(self.heads, reach=spec.reach, biased=bool(spec.bias), integer=self.integer)
         b.needs.cases.append(accuracy(encoders.attended, shape))
         if rope := attention.rope:
             self.rotary = b.table(rope, "positions", attention.rotary_dim, partial(fill_rotary_table, rope))
@@ -61,8 +61,8 @@ class Bidirectional:
         qkv, _ = self.qkv(x, step)
         self.rotate(qkv[:, : (heads.query + heads.kv) * heads.dim], step)
         bias = self.bias.value[self.own] if self.spec.bias else None
-        out = self.mixed.own(step)
-        ops.bidirectional_attention(qkv, heads, self.runs(step), out, attention.scale, self.spec.reach, bias)
+        runs, out = self.runs(step), self.mixed.own(step)
+        ops.bidirectional_attention(qkv, heads, runs, out, attention.scale, self.spec.reach, bias, self.integer)
         return self.mixed.gather(step)
 
     def rotate(self, x: Tensor, step: Step) -> None:

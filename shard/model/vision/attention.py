@@ -1,6 +1,6 @@
 """A tower's attention, with rope on both axes of the grid, over the whole unit or within its windows."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -40,6 +40,7 @@ class GridAttentionSpec(BidirectionalSpec):
     windowed: bool = False
 
     def build(self, b: Builder, residual: Residual) -> Bidirectional:
+        b = replace(b, integer_attention=False) if self.windowed else b
         return GridAttention(self, b.within(self.attention.names.module), residual)
 
 

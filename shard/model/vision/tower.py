@@ -79,6 +79,7 @@ class Tower:
             norm_spec=spec.norm,
             scopes=(self.needs.arena,),
             stack=spec.stack,
+            integer_attention=spec.formats.integer,
         )
         self.numbers = grid_table(b, "numbers", Grid.numbers)
         self.residual = residual = Residual(b)
