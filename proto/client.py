@@ -7,9 +7,10 @@ Replies are the messages of lockstep.proto. A failed call raises `grpc.RpcError`
 """
 
 import json
-from collections.abc import AsyncGenerator, Generator, Iterable, Mapping, Sequence
+from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine, Generator, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, NotRequired, Self, TypedDict, Unpack
+from functools import wraps
+from typing import Any, Concatenate, Literal, NotRequired, ParamSpec, Self, TypedDict, TypeVar, Unpack, cast
 
 import grpc
 
@@ -20,6 +21,9 @@ __all__ = ["AsyncClient", "Chat", "Client", "Input", "InputOptions", "Message", 
 
 # A long prompt's scores, with their alternatives, outgrow gRPC's default of 4 MB.
 _CHANNEL_OPTIONS = [("grpc.max_receive_message_length", -1)]
+
+_Arguments = ParamSpec("_Arguments")
+_Reply = TypeVar("_Reply")
 
 
 class Message(TypedDict):
@@ -146,6 +150,18 @@ class Client:
         self.close()
 
 
+def _awaited(
+    method: Callable[Concatenate[Client, _Arguments], _Reply],
+) -> Callable[Concatenate["AsyncClient", _Arguments], Coroutine[Any, Any, _Reply]]:
+    """A method that only calls a stub. On an asyncio channel, the stub gives an awaitable of the same reply."""
+
+    @wraps(method)
+    async def call(self: Any, /, *arguments: _Arguments.args, **options: _Arguments.kwargs) -> _Reply:
+        return await cast(Awaitable[_Reply], method(self, *arguments, **options))
+
+    return call
+
+
 class AsyncClient:
     """`Client` for asyncio. Make it on the event loop that will use it."""
 
@@ -171,37 +187,10 @@ class AsyncClient:
         """The whole answer in one message."""
         return _join([response async for response in self.stream(prompt, timeout=timeout, **parameters)])
 
-    async def embed(
-        self,
-        inputs: str | Iterable[Input],
-        *,
-        dimensions: int | None = None,
-        normalize: bool | None = None,
-        timeout: float | None = None,
-        **options: Unpack[InputOptions],
-    ) -> pb.VectorsResponse:
-        """A vector for each input. A bare string is one input."""
-        request = pb.EmbedRequest(**_pooled(inputs, options), dimensions=dimensions, normalize=normalize)
-        return await self._pooling.Embed(request, timeout=timeout, metadata=self._metadata)
-
-    async def score(
-        self,
-        inputs: str | Iterable[Input],
-        *,
-        raw_scores: bool = False,
-        timeout: float | None = None,
-        **options: Unpack[InputOptions],
-    ) -> pb.VectorsResponse:
-        """For each input, a score for each label. To rerank, give `(query, document)` for each document."""
-        request = pb.ScoreRequest(**_pooled(inputs, options), raw_scores=raw_scores)
-        return await self._pooling.Score(request, timeout=timeout, metadata=self._metadata)
-
-    async def tokenize(self, prompt: str | Chat, *, timeout: float | None = None) -> pb.TokenizeResponse:
-        request = pb.TokenizeRequest(prompt=_prompt(prompt))
-        return await self._stub.Tokenize(request, timeout=timeout, metadata=self._metadata)
-
-    async def info(self, *, timeout: float | None = None) -> pb.InfoResponse:
-        return await self._stub.Info(pb.InfoRequest(), timeout=timeout, metadata=self._metadata)
+    embed = _awaited(Client.embed)
+    score = _awaited(Client.score)
+    tokenize = _awaited(Client.tokenize)
+    info = _awaited(Client.info)
 
     async def close(self) -> None:
         await self._channel.close()

@@ -8,12 +8,12 @@ from aiohttp import web
 from pydantic import Discriminator, Field, RootModel, Tag
 
 from lockstep.router.api.common.pooling import Batch, EmbedFields, ProvenList, Texts, is_one
-from lockstep.router.api.errors import POOLING_ERRORS
 from lockstep.router.api.kinds import Served, dimensions
 from lockstep.router.api.tei.parameters import WithParameters
+from lockstep.router.api.tei.routes import pooling_route, with_roots
 from lockstep.router.errors import InvalidField
 from lockstep.router.http.bodies import Body, optional
-from lockstep.router.http.routes import Exchange, Route
+from lockstep.router.http.routes import Exchange
 from lockstep.router.requests.pool_request import Input, PoolRequest
 from lockstep.router.requests.pooler import Pooler
 
@@ -62,14 +62,6 @@ async def similarity(exchange: Exchange, body: SimilarityRequest, pooler: Pooler
     return await body.answer(exchange, pooled, cosines)
 
 
-async def embed_or_compare(
-    exchange: Exchange, body: EmbedOrSimilarity, pooler: Pooler, served: Served
-) -> web.StreamResponse:
-    if isinstance(body.root, SimilarityRequest):
-        return await similarity(exchange, body.root, pooler)
-    return await embed(exchange, body.root, pooler, served)
-
-
 def _request(exchange: Exchange, body: EmbedFields, inputs: list[Input]) -> PoolRequest:
     """TEI's vectors have unit length by default, so a model's own `dimensions` are cut before the scaling."""
     width = body.dimensions or dimensions(exchange.info.task, exchange.info.vector_width)
@@ -80,37 +72,22 @@ def _sentence_name(place: re.Match[str]) -> str:
     return f"`sentences`[{int(place[1]) - 1}]" if int(place[1]) else "`source_sentence`"
 
 
-_EMBED = Route(
-    "POST",
-    "/embed",
-    embed,
-    "Embed texts",
-    body=EmbedRequest,
-    response=list[list[float]] | ProvenList,
-    example={"inputs": ["What is deep learning?"]},
-    error_shape=POOLING_ERRORS,
-    generates=True,
-)
-ROUTES = (
-    _EMBED,
-    replace(
-        _EMBED,
-        path="/similarity",
-        handler=similarity,
-        summary="The cosine of one text's embedding with each of several",
+ROUTES = with_roots(
+    pooling_route(
+        "/embed",
+        embed,
+        "Embed texts",
+        body=EmbedRequest,
+        response=list[list[float]] | ProvenList,
+        example={"inputs": ["What is deep learning?"]},
+    ),
+    pooling_route(
+        "/similarity",
+        similarity,
+        "The cosine of one text's embedding with each of several",
         body=SimilarityRequest,
         response=list[float] | ProvenList,
         example={"inputs": {"source_sentence": "A cat", "sentences": ["A kitten", "A car"]}},
     ),
-    *(
-        replace(
-            _EMBED,
-            path=path,
-            handler=embed_or_compare,
-            summary="A body of /embed or /similarity: what InferenceClient and SageMaker call",
-            body=EmbedOrSimilarity,
-            response=list[list[float]] | list[float] | ProvenList,
-        )
-        for path in ("/", "/invocations")
-    ),
+    either=EmbedOrSimilarity,
 )

@@ -11,12 +11,12 @@ from typing_extensions import TypedDict
 from lockstep.router.api.common.pooling import Batch, PoolFields, ProvenList, RerankFields, ranking
 from lockstep.router.api.common.sampling import AtLeastOne
 from lockstep.router.api.common.unions import by_key
-from lockstep.router.api.errors import POOLING_ERRORS
 from lockstep.router.api.kinds import Served
 from lockstep.router.api.tei.parameters import WithParameters
+from lockstep.router.api.tei.routes import pooling_route, with_roots
 from lockstep.router.errors import InvalidRequest
 from lockstep.router.http.bodies import Items, optional
-from lockstep.router.http.routes import Exchange, Route
+from lockstep.router.http.routes import Exchange
 from lockstep.router.requests.pool_request import Input, Pair
 from lockstep.router.requests.pooler import Pooler
 
@@ -108,41 +108,22 @@ async def rerank(exchange: Exchange, body: RerankRequest, pooler: Pooler) -> web
     return await body.answer(exchange, pooled, map(rank, ranking(scores, body.top_n)))
 
 
-async def rerank_or_predict(
-    exchange: Exchange, body: RerankOrPredict, pooler: Pooler, served: Served
-) -> web.StreamResponse:
-    if isinstance(body.root, RerankRequest):
-        return await rerank(exchange, body.root, pooler)
-    return await predict(exchange, body.root, pooler, served)
-
-
-_PREDICT = Route(
-    "POST",
+_PREDICT = pooling_route(
     "/predict",
     predict,
     "Score each label for a text or a pair of texts, best first",
     body=PredictRequest,
     response=list[Prediction] | list[list[Prediction]] | ProvenList,
     example={"inputs": [["What is deep learning?", "A kind of machine learning."]]},
-    error_shape=POOLING_ERRORS,
-    generates=True,
 )
-_RERANK = replace(
-    _PREDICT,
-    path="/rerank",
-    handler=rerank,
-    summary="Rank texts by a query, best first",
+CLASSIFIER_ROUTES = with_roots(_PREDICT)
+
+_RERANK = pooling_route(
+    "/rerank",
+    rerank,
+    "Rank texts by a query, best first",
     body=RerankRequest,
     response=list[Rank] | ProvenList,
     example={"query": "What is deep learning?", "texts": ["A cheese.", "A kind of machine learning."]},
 )
-_EITHER = replace(
-    _RERANK,
-    handler=rerank_or_predict,
-    summary="A body of /rerank or /predict: what InferenceClient and SageMaker call",
-    body=RerankOrPredict,
-    response=_RERANK.response | _PREDICT.response,
-)
-
-CLASSIFIER_ROUTES = (_PREDICT, *(replace(_PREDICT, path=path) for path in ("/", "/invocations")))
-RERANKER_ROUTES = (_RERANK, _PREDICT, *(replace(_EITHER, path=path) for path in ("/", "/invocations")))
+RERANKER_ROUTES = with_roots(_RERANK, _PREDICT, either=RerankOrPredict)
