@@ -3,15 +3,19 @@
 import asyncio
 import contextlib
 import importlib
+import re
+import shlex
 import sys
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from lockstep.launcher.clients.images import image_url, user_message
 from lockstep.launcher.clients.terminal import (
     DEFAULT_URL,
     ApiKey,
+    CommandError,
     Model,
     ServerError,
     Timeout,
@@ -23,12 +27,18 @@ from lockstep.launcher.clients.terminal import (
 if TYPE_CHECKING:
     from lockstep.launcher.clients.http import HttpClient
 
-_HELP = "End a line with \\ to continue it. Ctrl-C stops a reply, /clear starts over, /exit or Ctrl-D leaves."
+_HELP = (
+    "End a line with \\ to continue it. /image FILE adds a picture to your next message.\n"
+    "Ctrl-C stops a reply, /clear starts over, /exit or Ctrl-D leaves."
+)
 
 
 def chat(
     url: Annotated[str, typer.Argument(help="Any OpenAI-compatible server.")] = DEFAULT_URL,
     system: Annotated[str | None, typer.Option(help="A system message.")] = None,
+    image: Annotated[
+        list[str] | None, typer.Option(metavar="FILE", help="A picture, or its URL, for the first message. Repeatable.")
+    ] = None,
     temperature: Annotated[float | None, typer.Option(min=0, help="0 is greedy.", show_default="the server's")] = None,
     max_tokens: Annotated[int | None, typer.Option(min=1, help="The longest reply.", show_default="what fits")] = None,
     seed: Annotated[int | None, typer.Option(help="Makes a conversation repeatable.")] = None,
@@ -41,6 +51,7 @@ def chat(
 
     interactive = sys.stdin.isatty()
     with exit_on_error(1):
+        images = list(map(image_url, image or ()))
         client = HttpClient(url, api_key, timeout)
         listed = asyncio.run(_default_model(client))  # also finds a wrong address before anything is typed
     options = {"model": model or listed, "temperature": temperature, "max_tokens": max_tokens, "seed": seed}
@@ -56,15 +67,25 @@ def chat(
         if text.strip() in ("/exit", "/quit"):
             break
         if text.strip() == "/clear":
-            history = list(opening)
+            history, images = list(opening), []
             continue
-        asked = [*history, {"role": "user", "content": text}]
         try:
+            if command := re.fullmatch(r"\s*/image(?:\s+(.*?))?\s*", text):
+                images.append(image_url(_unquoted(command[1] or "")))
+                continue
+            asked, images = [*history, user_message(text, images)], []
             history = [*asked, {"role": "assistant", "content": _print_reply(client, body | {"messages": asked})}]
-        except ServerError as error:
+        except CommandError as error:
             complain(error)
             if not interactive:
                 raise typer.Exit(1) from None
+
+
+def _unquoted(name: str) -> str:
+    """A terminal quotes the name of a file that is dropped on it, as for a shell."""
+    with contextlib.suppress(ValueError):
+        [name] = shlex.split(name)
+    return name
 
 
 def _messages(interactive: bool) -> Iterator[str]:

@@ -35,7 +35,7 @@ def check(
 ) -> None:
     """Check that a server answers a seeded request the same way alone, again, on each replica and amid traffic.
 
-    A text to embed or score is sent in batches too.
+    A text to embed or score is sent in batches too, and a model that reads pictures is shown one.
     Exits 0 if every token, logprob or vector was equal, 1 if any differed, and 2 if the check could not be made.
     """
     from lockstep.launcher.clients.determinism import examine, first_differences

@@ -3,10 +3,12 @@
 import asyncio
 import itertools
 import random
+import secrets
 from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import dataclass, field, replace
 
 from lockstep.launcher.clients.http import HttpClient
+from lockstep.launcher.clients.images import random_image
 from lockstep.launcher.clients.pooling import POOLING_APIS, pooling_api
 from lockstep.launcher.clients.probes import Answer, Probe, Token, ask
 from lockstep.launcher.clients.terminal import ServerError
@@ -70,6 +72,8 @@ async def examine(
 
         rng = random.Random(seed)
         probes = _texts(rng) if api in POOLING_APIS else _probes(rng, max_tokens)
+        if info.get("images"):
+            probes.append(Probe("greedy, with a picture", "This shows", max_tokens, None, images=(random_image(rng),)))
         trials = [Trial(probe, await send(probe)) for probe in probes]
         for trial in trials:
             trial.repeats.append(("sent again", await send(trial.probe)))
@@ -152,6 +156,9 @@ async def _amid_traffic(send: Ask, trials: list[Trial], rng: random.Random, roun
             await send(Probe("other", random_text(rng, rng.randint(4, 100)), length, rng.choice([None, sent])))
 
     async def repeat(trial: Trial) -> None:
+        if trial.probe.images:  # a repeat would otherwise find the picture in the cache, and never encode it again
+            unseen = replace(trial.probe, cache_salt=secrets.token_hex(8))
+            trial.repeats.append(("encoded again amid traffic", await send(unseen)))
         for _ in range(rounds):
             trial.repeats.append(("amid traffic", await send(trial.probe)))
 

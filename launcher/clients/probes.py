@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from lockstep.launcher.clients.http import HttpClient
+from lockstep.launcher.clients.images import user_message
 from lockstep.launcher.clients.pooling import POOLING_APIS, Numbers
 from lockstep.launcher.clients.terminal import ServerError
 
@@ -20,6 +21,12 @@ class Probe:
     replica: int | None = None  # None: whichever the server chooses
     before: tuple[str, ...] = ()  # the other inputs of its request, where the model does not generate
     after: tuple[str, ...] = ()
+    images: tuple[str, ...] = ()  # data URLs, which come before the prompt
+    cache_salt: str | None = None
+
+    @property
+    def markdown(self) -> str:
+        return "".join(f"![]({url})" for url in self.images) + self.prompt
 
 
 @dataclass(frozen=True)
@@ -41,7 +48,8 @@ async def ask(client: HttpClient, api: str, model: str, probe: Probe) -> Answer:
         batch = await pooling.numbers(client, model, [*probe.before, probe.prompt, *probe.after], probe.replica)
         return Answer("", (), batch[len(probe.before)])
     path, write, read = _APIS[api]
-    reply = await client.call(path, write(probe, model), probe.replica)
+    salt = {"cache_salt": probe.cache_salt} if probe.cache_salt else {}
+    reply = await client.call(path, write(probe, model) | salt, probe.replica)
     try:
         return read(reply)
     except (AttributeError, LookupError, TypeError, ValueError):
@@ -52,7 +60,7 @@ def _tgi_body(probe: Probe, _model: str) -> dict[str, Any]:
     parameters: dict[str, Any] = {"max_new_tokens": probe.max_tokens, "details": True}
     if probe.seed is not None:
         parameters |= {"do_sample": True, "seed": probe.seed, "temperature": _TEMPERATURE, "top_p": _TOP_P}
-    return {"inputs": probe.prompt, "parameters": parameters}
+    return {"inputs": probe.markdown, "parameters": parameters}
 
 
 def _openai_body(probe: Probe, model: str) -> dict[str, Any]:
@@ -63,11 +71,11 @@ def _openai_body(probe: Probe, model: str) -> dict[str, Any]:
 
 
 def _completions_body(probe: Probe, model: str) -> dict[str, Any]:
-    return _openai_body(probe, model) | {"prompt": probe.prompt, "logprobs": 1}
+    return _openai_body(probe, model) | {"prompt": probe.markdown, "logprobs": 1}
 
 
 def _chat_body(probe: Probe, model: str) -> dict[str, Any]:
-    return _openai_body(probe, model) | {"messages": [{"role": "user", "content": probe.prompt}], "logprobs": True}
+    return _openai_body(probe, model) | {"messages": [user_message(probe.prompt, probe.images)], "logprobs": True}
 
 
 def _tgi_answer(reply: dict[str, Any]) -> Answer:

@@ -29,6 +29,7 @@ class BatchRequest:
     custom_id: str | int
     url: str
     body: dict[str, Any]
+    chars: int = 0  # of its line
 
 
 @dataclass(frozen=True)
@@ -80,4 +81,4 @@ def _parse(line: int, text: str) -> BatchRequest | BadLine:
         return BadLine(line, f"`url` must be one of {', '.join(get_args(Url))}", custom_id)
     if not isinstance(body, dict):
         return BadLine(line, "`body` must be an object that holds the request", custom_id)
-    return BatchRequest(line, custom_id, url, body)
+    return BatchRequest(line, custom_id, url, body, len(text))

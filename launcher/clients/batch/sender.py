@@ -18,6 +18,7 @@ from lockstep.launcher.clients.terminal import ServerError
 from lockstep.proto.results import StoredResponse, StoredResult
 
 _MAX_WAITING_BYTES = 32 << 20  # of outcomes that are ready before an earlier one
+_MAX_SENT_CHARS = 64 << 20  # of the requests in flight, which pictures make large
 _OUTCOME_BYTES = 256  # besides its text
 _DEFAULT_CONCURRENCY = 64  # for a server that does not tell its limit
 _FIRST_WAIT_S, _LONGEST_WAIT_S = 0.02, 1.0
@@ -93,7 +94,8 @@ class Sender:
             async with self._client, asyncio.TaskGroup() as tasks:
                 capacity = await self._capacity()
                 watching = tasks.create_task(self._watch(tick))
-                await _in_order(((_choices(request), job) for request, job in jobs), capacity, work, emit, tasks)
+                weighed = ((_weight(request, capacity), job) for request, job in jobs)
+                await _in_order(weighed, capacity, work, emit, tasks)
                 watching.cancel()
         except ExceptionGroup as failures:
             raise failures.exceptions[0] from None
@@ -167,6 +169,12 @@ async def _in_order(
     while places:
         changed.clear()
         await changed.wait()
+
+
+def _weight(request: BatchRequest | BadLine, capacity: int) -> int:
+    """Its share of the server's concurrent requests, or of the characters in flight if that is larger."""
+    chars = request.chars if isinstance(request, BatchRequest) else 0
+    return max(_choices(request), capacity * chars // _MAX_SENT_CHARS)
 
 
 def _choices(request: BatchRequest | BadLine) -> int:

@@ -94,7 +94,7 @@ def _read(number: int, text: str) -> _Replay | Outcome:
         return Outcome(SKIPPED)
     if (request := stored.lockstep.request) is None or stored.custom_id is None:
         return _outcome(UNCHECKED, f"line {number}: not checked: it has no request")
-    return _Replay(BatchRequest(number, stored.custom_id, request.url, request.body), entry, stored)
+    return _Replay(BatchRequest(number, stored.custom_id, request.url, request.body, len(text)), entry, stored)
 
 
 async def _compare(sender: Sender, replay: _Replay) -> tuple[StoredResult, list[str]]:

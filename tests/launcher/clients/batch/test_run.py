@@ -42,6 +42,29 @@ def test_a_file_as_editors_save_it(run_on, files, scripted, encoding, newline):
     assert texts(files[1]) == [result["custom_id"] for result in read(files[1])] == prompts
 
 
+def test_large_requests_are_sent_a_few_at_a_time(run_on, files, scripted, monkeypatch):
+    monkeypatch.setattr(sender, "_MAX_SENT_CHARS", 4 * 10_000)
+    write(files[0], [request(index, "x" * 10_000) for index in range(12)])
+    open_calls = []
+    monkeypatch.setattr(sender.Sender, "call", _counted(sender.Sender.call, open_calls))
+    assert run_on(scripted.url).exit_code == 0
+    assert max(open_calls) == 4
+
+
+def _counted(call, counts):
+    running = set()
+
+    async def counted(self, url, body):
+        running.add(id(body))
+        counts.append(len(running))
+        try:
+            return await call(self, url, body)
+        finally:
+            running.remove(id(body))
+
+    return counted
+
+
 def test_a_bad_line_gets_its_number_and_cause_and_the_rest_go_on(run_on, files, tiny):
     def line(**changes):
         return json.dumps(request("x") | changes).encode()
