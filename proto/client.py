@@ -28,7 +28,7 @@ _Reply = TypeVar("_Reply")
 
 class Message(TypedDict):
     role: str
-    content: str
+    content: str | Sequence[str | bytes]  # bytes are an image's file
     reasoning: NotRequired[str]
 
 
@@ -211,7 +211,7 @@ def _prompt(prompt: Prompt) -> pb.Prompt:
         return pb.Prompt(text=prompt)
     if isinstance(prompt, Chat):
         chat = pb.Chat(
-            messages=[pb.Message(**message) for message in prompt.messages],
+            messages=map(_message, prompt.messages),
             template_kwargs_json=json.dumps(dict(prompt.template_kwargs)),
             reasoning_effort=prompt.reasoning_effort,
             reasoning_budget=prompt.reasoning_budget,
@@ -220,6 +220,14 @@ def _prompt(prompt: Prompt) -> pb.Prompt:
         )
         return pb.Prompt(chat=chat)
     return pb.Prompt(token_ids=pb.TokenIds(ids=prompt))
+
+
+def _message(message: Message) -> pb.Message:
+    fields: dict[str, Any] = {**message}
+    if not isinstance(fields.get("content"), str | None):
+        parts = fields.pop("content")
+        fields["parts"] = [pb.Part(text=part) if isinstance(part, str) else pb.Part(image=part) for part in parts]
+    return pb.Message(**fields)
 
 
 def _pooled(inputs: str | Iterable[Input], options: InputOptions) -> dict[str, Any]:

@@ -7,6 +7,7 @@ from aiohttp import web
 from pydantic import Field, RootModel, Tag
 from typing_extensions import TypedDict
 
+from lockstep.router.api.common.images import read_markdown
 from lockstep.router.api.common.unions import by_key
 from lockstep.router.api.openai.bodies.chat import ChatRequest
 from lockstep.router.api.tei.tokenize import SimpleToken, TokenizeTexts, tokenize_texts
@@ -16,6 +17,7 @@ from lockstep.router.http.bodies import Body, Items, optional
 from lockstep.router.http.routes import Exchange, Route
 from lockstep.router.requests.pooler import Pooler
 from lockstep.router.requests.prompts import Prompts
+from lockstep.router.requests.request import Request
 from lockstep.router.text.tokenizer import Piece, Pieces
 
 
@@ -71,11 +73,12 @@ class DetokenizeResponse(TypedDict):
 async def tokenize(exchange: Exchange, body: TokenizeRequest, chats: Chats, prompts: Prompts) -> web.StreamResponse:
     given = body.root
     if isinstance(given, GenerateRequest):
-        return await exchange.answer(await prompts.tokenize(exchange.ticket, given.inputs, add_special_tokens=True))
+        return await exchange.answer(await prompts.pieces(exchange.ticket, given.with_inputs(exchange, Request())))
     if isinstance(given, TokenizeChat):
-        _, pieces = await _rendered(exchange, given, chats, prompts)
+        pieces = await _rendered(exchange, given, chats, prompts)
     else:
-        pieces = await prompts.tokenize(exchange.ticket, given.prompt, given.add_special_tokens)
+        ticket, request = exchange.ticket, Request(prompt=given.prompt, add_special_tokens=given.add_special_tokens)
+        pieces = await prompts.pieces(ticket, read_markdown(request, "prompt", exchange.settings.images, ticket.hold))
     return await _answer_ids(exchange, pieces, given)
 
 
@@ -102,18 +105,17 @@ async def _answer_ids(exchange: Exchange, pieces: Pieces, given: TokenizeOptions
 
 
 async def chat_tokenize(exchange: Exchange, body: ChatRequest, chats: Chats, prompts: Prompts) -> web.StreamResponse:
-    text, pieces = await _rendered(exchange, body, chats, prompts)
-    return await exchange.answer(ChatTokenizeResponse(tokenize_response=pieces, templated_text=text))
+    pieces = await _rendered(exchange, body, chats, prompts)
+    return await exchange.answer(ChatTokenizeResponse(tokenize_response=pieces, templated_text=pieces.text))
 
 
 async def detokenize(exchange: Exchange, body: DetokenizeRequest, prompts: Prompts) -> web.StreamResponse:
     return await exchange.answer(DetokenizeResponse(prompt=await prompts.detokenize(exchange.ticket, body.tokens)))
 
 
-async def _rendered(exchange: Exchange, body: ChatRequest, chats: Chats, prompts: Prompts) -> tuple[str, Pieces]:
+async def _rendered(exchange: Exchange, body: ChatRequest, chats: Chats, prompts: Prompts) -> Pieces:
     ticket, request = exchange.ticket, body.to_request(exchange.settings, exchange.info)
-    text = str((await chats.render(ticket, body.to_conversation(), request)).prompt)
-    return text, await prompts.tokenize(ticket, text, add_special_tokens=bool(body.add_special_tokens))
+    return await prompts.pieces(ticket, await chats.render(ticket, body.to_conversation(), request))
 
 
 _DETOKENIZE = Route(

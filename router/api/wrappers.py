@@ -60,7 +60,7 @@ async def vertex(
     ticket, limit = exchange.ticket, exchange.settings.limits.max_concurrent_requests
     if len(body.instances) > limit:
         raise InvalidRequest(f"`instances` must have at most {limit} items. Given: {len(body.instances)}")
-    requests = [_instance_request(instance, exchange) for instance in body.instances]
+    requests = [_instance_request(index, instance, exchange) for index, instance in enumerate(body.instances)]
     admission.admit(ticket, requests)
     for index, instance in enumerate(body.instances):
         if isinstance(instance, ChatRequest):
@@ -73,9 +73,9 @@ async def vertex(
     return await exchange.answer(VertexResponse(predictions=predictions), answer_headers(exchange, generations))
 
 
-def _instance_request(instance: GenerateRequest | ChatRequest, exchange: Exchange) -> Request:
+def _instance_request(index: int, instance: GenerateRequest | ChatRequest, exchange: Exchange) -> Request:
     if isinstance(instance, GenerateRequest):
-        return instance.to_request(exchange.settings.max_best_of)
+        return instance.to_request(exchange, field=f"instances[{index}].inputs")
     if (instance.n or 1) > 1 or instance.stream:
         raise InvalidRequest("an instance has one whole prediction, so `n` and `stream` are not supported here")
     return instance.to_request(exchange.settings, exchange.info)

@@ -12,9 +12,11 @@ from aiohttp.http import HttpProcessingError
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from lockstep.proto.sampling import RANGES
+from lockstep.proto.settings import RouterSettings
 from lockstep.router.errors import HttpError, InvalidRequest
 from lockstep.router.http.connections import Connection, Phase
 from lockstep.router.http.field_errors import describe
+from lockstep.router.images.sent import Image
 from lockstep.router.limits import MAX_JSON_CONTAINERS, MAX_JSON_DEPTH
 from lockstep.router.requests.memory_budget import Hold
 from lockstep.router.requests.turns import Turns
@@ -26,10 +28,14 @@ ModelT = TypeVar("ModelT", bound=BaseModel)
 Items = Annotated[list[T], Field(fail_fast=True)]
 JsonObject = dict[str, Any]
 
-_NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
+READS_IMAGES = "the model reads images"  # the context of a body's validators, where it does
+
+_NOT_PUNCTUATION = bytes(set(range(256)) - set(b'"[]{},'))
+_NEITHER_THAT_NOR_ESCAPE = _NOT_PUNCTUATION.translate(None, b"\\/bfnrtu")
 _DEPTH_CHANGE = dict(zip(b"[{]}", (1, 1, -1, -1), strict=True))
 _SCALARS = frozenset({str, int, float, bool, type(None)})
 _SLOW_TO_PARSE_BYTES = 64 << 10
+_LARGE_BYTES = 2_000_000
 
 
 class Body(BaseModel):
@@ -49,37 +55,42 @@ def in_range(parameter: str) -> Any:
     return Field(**bounds)
 
 
-async def read_body(request: web.BaseRequest, model: type[ModelT], limit: int, turns: Turns, hold: Hold) -> ModelT:
+async def read_body(
+    request: web.BaseRequest, model: type[ModelT], settings: RouterSettings, turns: Turns, hold: Hold
+) -> ModelT:
     """The hold gets the bytes as they come, so a header alone reserves nothing, and then the parsed body instead."""
-    raw = await _receive(request, limit, hold)
+    raw = await _receive(request, settings.payload_limit, hold)
     cast(Connection, request.protocol).enter(Phase.SERVING)  # any wait from here on is not the client's fault
     if len(raw) >= _SLOW_TO_PARSE_BYTES:
-        await turns.wait()  # parsing holds the GIL, for up to a quarter of a second per megabyte
-    body = validate(model, parse_json(raw))
-    hold.reserve(held_bytes(body) - len(raw))
+        await turns.wait()  # parsing holds the GIL, for up to a quarter of a second per megabyte that is not an image
+    copies = 2 * len(raw) if len(raw) > _LARGE_BYTES else 0  # the parser's, and the strings
+    hold.reserve(copies)
+    # A limit that admits a photo must not admit as many bytes of numbers.
+    body = validate(model, parse_json(raw, _LARGE_BYTES if settings.images else None), bool(settings.images))
+    hold.reserve(held_bytes(body) - len(raw) - copies)
     return body
 
 
-def parse_json(raw: bytes) -> Any:
+def parse_json(raw: bytes | bytearray, max_punctuation: int | None = None) -> Any:
     try:
         encoding = json.detect_encoding(raw)
         utf8 = raw if encoding == "utf-8" else raw.decode(encoding).encode()
-        _check_structure(utf8)
+        _check_structure(utf8, max_punctuation)
         return orjson.loads(utf8)
     except ValueError as error:
         raise HttpError(400, f"The body is not valid JSON: {error}") from None
 
 
-def validate(model: type[ModelT], data: Any) -> ModelT:
+def validate(model: type[ModelT], data: Any, reads_images: bool = False) -> ModelT:
     if not isinstance(data, dict):
         raise InvalidRequest("the body must be a JSON object")
     try:
-        return model.model_validate(data)
+        return model.model_validate(data, context=READS_IMAGES if reads_images else None)
     except ValidationError as error:
         raise InvalidRequest(describe(error, data)) from None
 
 
-async def _receive(request: web.BaseRequest, limit: int, hold: Hold) -> bytes:
+async def _receive(request: web.BaseRequest, limit: int, hold: Hold) -> bytearray:
     # A browser sends other types from any page without asking first, which would get round the allowed origins.
     if not re.fullmatch(r"application/(.*\+)?json", request.content_type):
         raise HttpError(415, "The request needs the header `Content-Type: application/json`")
@@ -97,7 +108,7 @@ async def _receive(request: web.BaseRequest, limit: int, hold: Hold) -> bytes:
             body += chunk
     except (web.RequestPayloadError, HttpProcessingError):
         raise HttpError(400, "The body's chunked encoding is not valid") from None
-    return bytes(body)
+    return body
 
 
 def _check_size(size: int, limit: int) -> None:
@@ -120,18 +131,23 @@ def held_bytes(body: object) -> int:
                 level += (*each, *each.values())
             elif isinstance(each, list):
                 level += each
+            elif isinstance(each, Image):
+                level += (each.source, each.name)
             elif isinstance(each, BaseModel):  # its fields' names are shared
                 total += sys.getsizeof(vars(each)) + sys.getsizeof(each.model_fields_set)
                 level += filter(None, (*vars(each).values(), each.model_extra))
     return total
 
 
-def _check_structure(utf8: bytes) -> None:
+def _check_structure(utf8: bytes | bytearray, max_punctuation: int | None) -> None:
     """Before parsing, since two bytes of brackets become a hundred bytes of Python, and depth becomes recursion."""
-    if utf8.count(b"[") + utf8.count(b"{") <= MAX_JSON_DEPTH:
+    marks = bytes(utf8.translate(None, _NEITHER_THAT_NOR_ESCAPE))  # the only pass over all of an image's base64
+    marks = marks.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, _NOT_PUNCTUATION)
+    if max_punctuation and len(marks) > max_punctuation:
+        raise InvalidRequest(f"the body must have at most {max_punctuation} commas, quotes and brackets")
+    if marks.count(b"[") + marks.count(b"{") <= MAX_JSON_DEPTH:
         return
-    quotes_and_brackets = utf8.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, _NOT_STRUCTURE)
-    brackets = b"".join(quotes_and_brackets.replace(b'""', b"").split(b'"')[::2])
+    brackets = b"".join(marks.replace(b",", b"").replace(b'""', b"").split(b'"')[::2])
     if max(accumulate(map(_DEPTH_CHANGE.__getitem__, brackets[: 2 * MAX_JSON_CONTAINERS])), default=0) > MAX_JSON_DEPTH:
         raise InvalidRequest(f"the body must not be nested more than {MAX_JSON_DEPTH} deep")
     if len(brackets) > 2 * MAX_JSON_CONTAINERS:

@@ -1,14 +1,17 @@
 """The blocks of a request's messages, and the conversation that they make."""
 
 from collections.abc import Iterable, Iterator
-from typing import Annotated, Literal
+from itertools import chain, groupby
+from typing import Annotated, Any, Literal
 
 from pydantic import Discriminator, Field
 
+from lockstep.router.api.common.images import ImagePart
 from lockstep.router.api.common.sampling import Name
-from lockstep.router.api.common.unreadable import BY_READABILITY, NO_NEW_MEDIA, READABLE, Unreadable, UnreadablePart
-from lockstep.router.chat.messages import Call, Message, plain, said
+from lockstep.router.api.common.unreadable import BY_MEDIUM, SCREENED, TEXT, Media, UnreadablePart
+from lockstep.router.chat.messages import Call, Content, Message, Part, plain, said
 from lockstep.router.http.bodies import Body, Items, JsonObject, optional
+from lockstep.router.images.sent import Image
 
 # Claude Code opens its system prompt with this line. It changes on every request, so all after it would miss the cache.
 _BILLING_HEADER = "x-anthropic-billing-header"
@@ -19,21 +22,17 @@ class TextBlock(Body):
     text: str = Field(description="The text.")
 
 
-Texts = Items[Annotated[Annotated[TextBlock, READABLE] | Unreadable, BY_READABILITY]]
+Texts = Items[Annotated[Annotated[TextBlock, TEXT] | Media, BY_MEDIUM]]
 
 
 class PlainText(Body):
     type: Literal["text"] = Field(description="No file is read, and no URL fetched.")
-    text: str = Field(alias="data", description="The text.")
+    content: str = Field(alias="data", description="The text.")
 
 
 class BlockSource(Body):
     type: Literal["content"] = Field(description="A document in blocks.")
-    content: str | Texts = Field(description="Read as text.")
-
-    @property
-    def text(self) -> str:
-        return _text_of(self.content)
+    content: str | Texts = Field(description="Text and images.")
 
 
 class DocumentBlock(Body):
@@ -43,8 +42,8 @@ class DocumentBlock(Body):
     context: str | None = optional("Put before it.")
 
     @property
-    def text(self) -> str:
-        return "\n".join(filter(None, (self.title, self.context, self.source.text)))
+    def parts(self) -> Content:
+        return _join(filter(None, (self.title, self.context, *_content_of(self.source.content))), "\n")
 
 
 class SearchResult(Body):
@@ -54,8 +53,8 @@ class SearchResult(Body):
     content: Texts = Field(description="What was found.")
 
     @property
-    def text(self) -> str:
-        return "\n".join(filter(None, (self.title, self.source, _text_of(self.content))))
+    def parts(self) -> Content:
+        return _join(filter(None, (self.title, self.source, *_content_of(self.content))), "\n")
 
 
 class ToolReference(Body):
@@ -64,7 +63,8 @@ class ToolReference(Body):
 
 
 _Text = TextBlock | DocumentBlock | SearchResult | ToolReference
-ResultPart = Annotated[Annotated[_Text, Discriminator("type"), READABLE] | Unreadable, BY_READABILITY]
+_Said = _Text | ImagePart | UnreadablePart
+ResultPart = Annotated[Annotated[_Text, Discriminator("type"), TEXT] | Media, BY_MEDIUM]
 
 
 class ThinkingBlock(Body):
@@ -82,12 +82,12 @@ class ToolUseBlock(Body):
 class ToolResultBlock(Body):
     type: Literal["tool_result"] = Field(description="The result of a call.")
     tool_use_id: str = Field(description="Of that call.")
-    content: str | Items[ResultPart] | None = optional("Text.")
+    content: str | Items[ResultPart] | None = optional("Text and images.")
     is_error: bool | None = optional("The model sees `Error: ` before the text.")
 
 
-_Block = Annotated[_Text | ThinkingBlock | ToolUseBlock | ToolResultBlock, Discriminator("type"), READABLE]
-AnyBlock = Annotated[_Block | Unreadable, BY_READABILITY]
+_Block = Annotated[_Text | ThinkingBlock | ToolUseBlock | ToolResultBlock, Discriminator("type"), TEXT]
+AnyBlock = Annotated[_Block | Media, BY_MEDIUM]
 
 
 class Turn(Body):
@@ -95,7 +95,7 @@ class Turn(Body):
     content: str | Items[AnyBlock] = Field(description="A text, or blocks.")
 
 
-Turns = Annotated[Items[Turn], NO_NEW_MEDIA]
+Turns = Annotated[Items[Turn], SCREENED]
 
 
 def pieces(system: str | list[TextBlock] | None, turns: Iterable[Turn]) -> Iterator[Message]:
@@ -108,19 +108,47 @@ def pieces(system: str | list[TextBlock] | None, turns: Iterable[Turn]) -> Itera
             yield said(turn.role, turn.content)
             continue
         # Templates want each result right after its call, whatever text the client put between them.
-        for block in sorted(turn.content, key=lambda block: not isinstance(block, ToolResultBlock)):
-            if isinstance(block, UnreadablePart) and block.type == "redacted_thinking":
-                yield Message("assistant", thought=block.text)
-            elif isinstance(block, _Text | UnreadablePart):
-                yield said(turn.role, block.text)
-            elif isinstance(block, ThinkingBlock) and block.thinking:
-                yield Message("assistant", thought=block.thinking)
-            elif isinstance(block, ToolUseBlock):
-                yield Message("assistant", calls=(Call(block.id, block.name, block.input),))
-            elif isinstance(block, ToolResultBlock):
-                text = _text_of(block.content or "")
-                yield Message("tool", plain(f"Error: {text}" if block.is_error else text), call_id=block.tool_use_id)
+        blocks = sorted(turn.content, key=lambda block: not isinstance(block, ToolResultBlock))
+        for is_said, run in groupby(blocks, _is_said):
+            if is_said:
+                parts = chain.from_iterable(_parts(block) for block in run if isinstance(block, _Said))
+                yield Message(turn.role, _join(filter(None, parts), "\n\n"))
+            else:
+                yield from filter(None, map(_message, run))
 
 
-def _text_of(parts: str | Iterable[_Text | UnreadablePart]) -> str:
-    return parts if isinstance(parts, str) else "\n\n".join(part.text for part in parts)
+def _is_said(block: AnyBlock) -> bool:
+    return isinstance(block, _Said) and block.type != "redacted_thinking"
+
+
+def _message(block: AnyBlock) -> Message | None:
+    """Of a thought, a call or a result."""
+    if isinstance(block, UnreadablePart):
+        return Message("assistant", thought=block.text)
+    if isinstance(block, ThinkingBlock) and block.thinking:
+        return Message("assistant", thought=block.thinking)
+    if isinstance(block, ToolUseBlock):
+        return Message("assistant", calls=(Call(block.id, block.name, block.input),))
+    if isinstance(block, ToolResultBlock):
+        result = Message("tool", _content_of(block.content or ""), call_id=block.tool_use_id)
+        return result.framed(before="Error: ") if block.is_error else result
+    return None
+
+
+def _content_of(blocks: str | Iterable[_Said]) -> Content:
+    return plain(blocks) if isinstance(blocks, str) else _join(chain.from_iterable(map(_parts, blocks)), "\n\n")
+
+
+def _parts(block: _Said) -> Iterable[str | Image]:
+    if isinstance(block, ImagePart):
+        return [block.image]
+    return block.parts or [""] if isinstance(block, DocumentBlock | SearchResult) else [block.text]
+
+
+def _join(parts: Iterable[str | Image], separator: str) -> Content:
+    """Only texts are set apart. What goes around an image is the template's to say, as on the other APIs."""
+    content: list[Part] = []
+    for is_text, run in groupby(parts, lambda part: isinstance(part, str)):
+        some: list[Any] = list(run)
+        content += plain(separator.join(some)) if is_text else some
+    return tuple(content)

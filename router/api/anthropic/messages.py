@@ -70,7 +70,7 @@ async def create_message(exchange: Exchange, body: MessagesRequest, chats: Chats
 async def count_tokens(exchange: Exchange, body: MessagesRequest, chats: Chats, prompts: Prompts) -> web.StreamResponse:
     ticket = exchange.ticket
     rendered = await chats.render(ticket, body.to_conversation(), body.to_request(exchange.settings))
-    pieces = await prompts.tokenize(ticket, str(rendered.prompt), rendered.add_special_tokens)
+    pieces = await prompts.pieces(ticket, rendered)
     return await exchange.answer(replies.TokenCount(input_tokens=len(pieces)))
 
 

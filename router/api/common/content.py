@@ -6,6 +6,7 @@ from typing import Self
 
 from pydantic import AliasChoices, Field, model_validator
 
+from lockstep.router.api.common.images import ImagePart
 from lockstep.router.api.common.sampling import Name
 from lockstep.router.api.common.unreadable import UnreadablePart
 from lockstep.router.chat.conversation import OfferedTool
@@ -37,12 +38,16 @@ class Function(Body):
         )
 
 
-def as_content(sent: str | Sequence[TextOrRefusal | UnreadablePart] | None) -> Content:
+def as_content(sent: str | Sequence[TextOrRefusal | ImagePart | UnreadablePart] | None) -> Content:
     if sent is None or isinstance(sent, str):
         return plain(sent)
-    return joined(
-        [plain(part.text if isinstance(part, UnreadablePart) else part.text or part.refusal) for part in sent], ""
-    )
+    return joined(map(_content, sent), "")
+
+
+def _content(part: TextOrRefusal | ImagePart | UnreadablePart) -> Content:
+    if isinstance(part, TextOrRefusal):
+        return plain(part.text or part.refusal)
+    return plain(part.text) if isinstance(part, UnreadablePart) else (part.image,)
 
 
 def as_role(sent: str) -> str:

@@ -1,4 +1,4 @@
-"""Parts of a message that a text model cannot read: media, and the kinds that only another server knows.
+"""Parts of a message that the model cannot read: media, and the kinds that only another server knows.
 
 A client sends its whole history on every turn, so refusing one such part would end the conversation for good. The model
 is told that it was left out. Only a user's newest message is refused, since its answer would ignore what was asked.
@@ -8,24 +8,26 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Discriminator, Field, Tag, ValidationInfo
 
+from lockstep.router.api.common.images import IMAGE_KINDS, AnyImage, FoundImage, find_images, names_a_file
 from lockstep.router.errors import InvalidRequest
-from lockstep.router.http.bodies import Body
+from lockstep.router.http.bodies import READS_IMAGES, Body
 
 # Those of every API, so that a text with another API's name is an error, and is not left out.
 _TEXT_KINDS = {"text", "refusal", "input_text", "output_text", "reasoning_text", "summary_text", "thinking"}
 _TEXT_KINDS |= {"document", "search_result", "tool_use", "tool_result", "tool_reference"}
 _MEDIA = {
-    **dict.fromkeys(("image", "image_url", "input_image", "computer_screenshot"), "an image"),
+    **dict.fromkeys(IMAGE_KINDS, "an image"),
     **dict.fromkeys(("audio", "audio_url", "input_audio", "output_audio"), "an audio clip"),
     **dict.fromkeys(("video", "video_url", "input_video"), "a video"),
     **dict.fromkeys(("file", "input_file", "document", "container_upload"), "a file"),
 }
+TEXT_ONLY = "send only text, since this model, as it was launched, reads no images, audio, video or files"
 
 
 class UnreadablePart(Body):
     type: str = Field(
-        description="An image, audio, a file or an unknown kind. The model is told that it was left out, and no URL is "
-        "fetched. Refused in the user's newest message."
+        description="Audio, video, a file, an unknown kind, or an image for a model that reads none. The model is told "
+        "that it was left out, and no URL is fetched. Refused in the user's newest message."
     )
 
     @property
@@ -39,15 +41,17 @@ def _described(kind: str) -> str:
 
 def _is_unreadable(part: Any) -> bool:
     """A malformed part is not, so that its error names what it lacks."""
-    if not isinstance(part, dict) or not isinstance(kind := part.get("type"), str):
+    if isinstance(part, FoundImage) or not isinstance(part, dict) or not isinstance(kind := part.get("type"), str):
         return False
     if kind == "document" and isinstance(source := part.get("source"), dict):
         return source.get("type") not in ("text", "content")
     return kind not in _TEXT_KINDS
 
 
-def _refuse_new_media(messages: Any, info: ValidationInfo) -> Any:
+def _screen_media(messages: Any, info: ValidationInfo) -> Any:
     """Reads the client's JSON, in which every API's messages have a `role` and a `content`."""
+    if reads_images := info.context == READS_IMAGES:
+        find_images(messages, str(info.field_name))
     for index in reversed(range(len(messages) if isinstance(messages, list) else 0)):
         message = messages[index] if isinstance(messages[index], dict) else {}
         role, parts = message.get("role"), message.get("content")
@@ -60,16 +64,28 @@ def _refuse_new_media(messages: Any, info: ValidationInfo) -> Any:
             break  # an agent puts a file that a tool has read beside the result
         for number, part in enumerate(parts):
             if _is_unreadable(part):
-                raise InvalidRequest(
-                    f"`{info.field_name}[{index}].content[{number}]` is {_described(part['type'])}; send only text, "
-                    "since images, audio and files are not served yet"
-                )
+                name = f"{info.field_name}[{index}].content[{number}]"
+                raise InvalidRequest(f"`{name}` is {_described(part['type'])}; {_remedy(part, reads_images)}")
         break
     return messages
 
 
-# A part is `Annotated[Annotated[TextKinds, READABLE] | Unreadable, BY_READABILITY]`.
-READABLE = Tag("a readable part")
-Unreadable = Annotated[UnreadablePart, Tag("an unreadable part")]
-BY_READABILITY = Discriminator(lambda part: "an unreadable part" if _is_unreadable(part) else "a readable part")
-NO_NEW_MEDIA = BeforeValidator(_refuse_new_media)  # annotates the list of messages
+def _remedy(part: dict[str, Any], reads_images: bool) -> str:
+    if not reads_images:
+        return TEXT_ONLY
+    if part["type"] in IMAGE_KINDS and names_a_file(part):
+        return "no file is stored here, so send the image itself in place of its id"
+    return "send only text and images, since audio, video and files are not served"
+
+
+def _branch(part: Any) -> str:
+    if isinstance(part, FoundImage):
+        return "an image"
+    return "an unreadable part" if _is_unreadable(part) else "a text part"
+
+
+# A part is `Annotated[Annotated[TextKinds, TEXT] | Media, BY_MEDIUM]`.
+TEXT = Tag("a text part")
+Media = Annotated[AnyImage, Tag("an image")] | Annotated[UnreadablePart, Tag("an unreadable part")]
+BY_MEDIUM = Discriminator(_branch)
+SCREENED = BeforeValidator(_screen_media)  # annotates the list of messages

@@ -3,14 +3,18 @@
 import math
 import time
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import islice
 from typing import TypeVar
 
 from lockstep.proto import generate_pb2 as pb
 from lockstep.proto.sampling import BLOCK_TOKENS, Sampling
+from lockstep.router.api.common.images import read_markdown
 from lockstep.router.api.grpc.batches import ClientBatch, ClientBatches, Key, Member, check_distinct
 from lockstep.router.api.grpc.gate import COPIES, TOKENS_PER_TURN, Context
+from lockstep.router.api.grpc.parts import check_count, read_parts
 from lockstep.router.errors import InvalidRequest, Unavailable
+from lockstep.router.images.sent import place
 from lockstep.router.requests.generation import Generation
 from lockstep.router.requests.parts import Parts
 from lockstep.router.requests.request import DecodedToken, Request
@@ -25,6 +29,7 @@ class TextGenerationService:
     def __init__(self, parts: Parts, batches: ClientBatches, unix_url: str | None, tcp_url: str | None) -> None:
         self._info, self._turns = parts.info, parts.turns
         self._admission, self._starter, self._streams = parts.admission, parts.starter, parts.streams
+        self._images = parts.settings.images
         self._batches = batches
         self._unix_url = unix_url
         self._tcp_url = tcp_url
@@ -95,7 +100,8 @@ class TextGenerationService:
         self._batches.check_room(len(request.batch.requests))
         request_ids = [each.id for each in request.batch.requests]
         check_distinct([*request_ids, *(each for old in joined for each in self._batches.find(old).members)])
-        asked = [_request(each, self._info.max_input_tokens) for each in request.batch.requests]
+        check_count(sum(len(each.input_chunks.chunks) for each in request.batch.requests))
+        asked = [self._read(each, f"batch.requests[{at}]", ticket) for at, each in enumerate(request.batch.requests)]
         members = [Member(self._streams, ticket, each) for each in await self._starter.start(ticket, asked)]
         self._batches.add(key, dict(zip(request_ids, members, strict=True)))
         try:
@@ -109,6 +115,13 @@ class TextGenerationService:
             raise InvalidRequest("`batches` must have at least one batch")
         keys = [(context.peer(), batch.id) for batch in request.batches]
         return await self._step(ticket, keys, pb.DecodeResponse(), time.monotonic_ns())
+
+    def _read(self, given: pb.Request, field: str, ticket: Ticket) -> Request:
+        request = _request(given, self._info.max_input_tokens)
+        if not (chunks := given.input_chunks.chunks):
+            return read_markdown(replace(request, prompt=given.inputs), f"{field}.inputs", self._images, ticket.hold)
+        prompt, images = place(read_parts(chunks, f"{field}.input_chunks.chunks", bool(self._images)))
+        return replace(request, prompt=prompt, images=images)
 
     async def _step(self, ticket: Ticket, keys: Sequence[Key], response: StepResponse, started_ns: int) -> StepResponse:
         batch = self._batches.merge(keys)
@@ -147,9 +160,8 @@ class TextGenerationService:
 
 
 def _request(request: pb.Request, max_input_tokens: int) -> Request:
-    chunks, given, stopping = request.input_chunks.chunks, request.parameters, request.stopping_parameters
-    if any(chunk.HasField("image") for chunk in chunks):
-        raise InvalidRequest("images are not served yet; send only text chunks")
+    """All but the prompt."""
+    given, stopping = request.parameters, request.stopping_parameters
     if given.grammar_type not in pb.GrammarType.values():
         raise InvalidRequest(f"`grammar_type` {given.grammar_type} is unknown")
     grammar = None
@@ -167,7 +179,6 @@ def _request(request: pb.Request, max_input_tokens: int) -> Request:
         top_n=request.top_n_tokens,
     )
     return Request(
-        prompt="".join(chunk.text for chunk in chunks) if chunks else request.inputs,
         adapter_id=request.adapter_id or None,
         add_special_tokens=request.add_special_tokens,
         truncate=min(request.truncate, max_input_tokens) or None,

@@ -8,11 +8,12 @@ from lockstep.proto.release import VERSION
 from lockstep.proto.sampling import Sampling
 from lockstep.router.api.common.content import as_role
 from lockstep.router.api.grpc.gate import ID_BYTES, TOKENS_PER_TURN, Context, write_in_parts, wrong_kind
+from lockstep.router.api.grpc.parts import check_count, read_parts
 from lockstep.router.api.kinds import dimensions, kind_of
 from lockstep.router.chat.conversation import Conversation
 from lockstep.router.chat.events import Reasoning, Text
 from lockstep.router.chat.messages import Message as ChatMessage
-from lockstep.router.chat.messages import plain
+from lockstep.router.chat.messages import joined, plain
 from lockstep.router.chat.reply import Chats, Reply, read_replies
 from lockstep.router.errors import InvalidRequest, RequestError
 from lockstep.router.http.bodies import held_bytes, parse_json
@@ -56,20 +57,22 @@ class TextGeneration:
             await write_in_parts(context, ticket, self._turns, response, "prompt_tokens", map(_token, scored), count)
 
     async def Tokenize(self, request: pb.TokenizeRequest, context: Context, ticket: Ticket) -> None:
-        prompt, text, is_framed = request.prompt, request.prompt.text, request.prompt.HasField("text")
+        prompt = request.prompt
         if prompt.HasField("chat"):
             if self._kind != "generation":
                 raise wrong_kind(self._kind, "a `chat`")
-            conversation = await self._conversation(prompt.chat, ticket)
-            text = str((await self._chats.render(ticket, conversation, Request())).prompt)
+            asked = await self._chats.render(ticket, await self._conversation(prompt.chat, ticket), Request())
         elif not prompt.HasField("text"):
             raise InvalidRequest("`prompt` must be `text` or `chat` to be tokenized")
         elif self._kind != "generation":
-            text, is_framed = await self._pooler.text_of(ticket, text, None)
-        pieces = await self._prompts.tokenize(ticket, text, add_special_tokens=is_framed)
+            text, is_framed = await self._pooler.text_of(ticket, prompt.text, None)
+            asked = Request(prompt=text, add_special_tokens=is_framed)
+        else:
+            asked = Request(prompt=prompt.text)
+        pieces = await self._prompts.pieces(ticket, asked)
         spans = (pb.TokenizeResponse.Span(id=piece.id, start=piece.start, stop=piece.stop) for piece in pieces)
         await write_in_parts(
-            context, ticket, self._turns, pb.TokenizeResponse(text=text), "tokens", spans, TOKENS_PER_TURN
+            context, ticket, self._turns, pb.TokenizeResponse(text=pieces.text), "tokens", spans, TOKENS_PER_TURN
         )
 
     async def Info(self, request: pb.InfoRequest, context: Context, ticket: Ticket) -> pb.InfoResponse:
@@ -89,6 +92,7 @@ class TextGeneration:
             model_type=self._kind,
             dimensions=dimensions(task, self._info.vector_width) if task.kind == "embed" else 0,
             labels=task.labels,
+            max_images=settings.images.max_images if settings.images else 0,
         )
 
     async def _conversation(self, chat: pb.Chat, ticket: Ticket) -> Conversation:
@@ -103,10 +107,9 @@ class TextGeneration:
             day = date.fromisoformat(chat.template_date) if chat.template_date else None
         except ValueError:
             raise InvalidRequest("`template_date` must be a day, as YYYY-MM-DD") from None
-        messages = [
-            ChatMessage(as_role(each.role), plain(each.content), each.reasoning or None)
-            for each in chat.messages[: MAX_MESSAGES + 1]  # one too many is enough to be refused
-        ]
+        sent = chat.messages[: MAX_MESSAGES + 1]  # one too many is enough to be refused
+        check_count(sum(len(each.parts) for each in sent))
+        messages = [self._message(each, f"messages[{index}]") for index, each in enumerate(sent)]
         ticket.hold.reserve(held_bytes([messages, variables]))
         return Conversation(
             messages=messages,
@@ -116,6 +119,11 @@ class TextGeneration:
             reasoning_budget=chat.reasoning_budget if chat.HasField("reasoning_budget") else None,
             separate_reasoning=chat.separate_reasoning if chat.HasField("separate_reasoning") else None,
         )
+
+    def _message(self, given: pb.Message, field: str) -> ChatMessage:
+        parts = (given.content, *read_parts(given.parts, f"{field}.parts", bool(self._settings.images)))
+        content = joined((plain(part) if isinstance(part, str) else (part,) for part in parts), "")
+        return ChatMessage(as_role(given.role), content, given.reasoning or None)
 
 
 def _request(prompt: str | tuple[int, ...], given: pb.Parameters) -> Request:

@@ -7,6 +7,7 @@ from itertools import chain
 from aiohttp import web
 
 from lockstep.router.api.common.choices import FINISH_REASONS, usage
+from lockstep.router.api.common.images import read_markdown
 from lockstep.router.api.common.logprobs import Logprobs
 from lockstep.router.api.errors import OPENAI_ERRORS
 from lockstep.router.api.headers import answer_headers, name_ignored, stream_headers
@@ -26,7 +27,15 @@ Reading = Callable[[bool], Iterable[DecodedToken]]  # the same tokens at each ca
 async def completions(exchange: Exchange, body: CompletionRequest, starter: Starter) -> web.StreamResponse:
     ticket = exchange.ticket
     ticket.id = f"cmpl-{ticket.id}"
-    requests = body.to_requests(exchange.settings, exchange.info)
+    requests = [
+        read_markdown(
+            request,
+            f"prompt[{index}]" if isinstance(body.prompt, list) else "prompt",
+            exchange.settings.images,
+            ticket.hold,
+        )
+        for index, request in enumerate(body.to_requests(exchange.settings, exchange.info))
+    ]
     name_ignored(exchange, body.ignored())
     generations = await starter.start(ticket, requests)
     head = replies.envelope(exchange, "text_completion")

@@ -10,7 +10,7 @@ from lockstep.router.api.common.content import whole_turns
 from lockstep.router.api.common.formats import schema_grammar
 from lockstep.router.api.common.sampling import AtLeastOne, ChatFields, Count, Name, checked_top_n
 from lockstep.router.api.common.screening import Ignored
-from lockstep.router.api.common.unreadable import NO_NEW_MEDIA
+from lockstep.router.api.common.unreadable import SCREENED
 from lockstep.router.api.responses.custom import CustomTool
 from lockstep.router.api.responses.items import Compaction, InputMessage, Item, SkippedItem, pieces
 from lockstep.router.api.responses.options import ReasoningOptions, TextOptions
@@ -48,7 +48,7 @@ class ResponseRequest(ChatFields):
         "background": "wait for the response, or stream it",
     }
 
-    input: Annotated[str | Annotated[Items[Item], Field(max_length=MAX_MESSAGES)], NO_NEW_MEDIA] = Field(
+    input: Annotated[str | Annotated[Items[Item], Field(max_length=MAX_MESSAGES)], SCREENED] = Field(
         description="A question, or items."
     )
     instructions: str | None = optional("A system message, before `input`.")

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Discriminator, Field, Tag
 
 from lockstep.router.api.common.content import TextOrRefusal, as_content, as_role, earlier_call
-from lockstep.router.api.common.unreadable import BY_READABILITY, READABLE, Unreadable
+from lockstep.router.api.common.unreadable import BY_MEDIUM, TEXT, Media
 from lockstep.router.api.responses.custom import ARGUMENT
 from lockstep.router.api.responses.tools import full_name
 from lockstep.router.api.responses.updates import AddedTools, ConfigurationUpdate
@@ -23,13 +23,13 @@ class InputPart(TextOrRefusal):
     )
 
 
-Parts = Items[Annotated[Annotated[InputPart, READABLE] | Unreadable, BY_READABILITY]]
+Parts = Items[Annotated[Annotated[InputPart, TEXT] | Media, BY_MEDIUM]]
 
 
 class InputMessage(Body):
     type: Literal["message"] | None = optional("May be left out.")
     role: Literal["system", "developer", "user", "assistant"] = Field(description="`developer` is read as `system`.")
-    content: str | Parts = Field(description="Text.")
+    content: str | Parts = Field(description="Text and images.")
     status: str | None = optional("A final assistant message is continued if it is `incomplete` or `in_progress`.")
 
 
@@ -58,7 +58,7 @@ class InputCustomCall(_EarlierCall):
 class InputCallOutput(Body):
     type: Literal["function_call_output", "custom_tool_call_output"] = Field(description="The result of a call.")
     call_id: str | None = optional("Of that call.")
-    output: str | Parts | None = optional("Text.")
+    output: str | Parts | None = optional("Text and images.")
 
 
 def _as_written(parts: Any) -> Any:
@@ -126,14 +126,18 @@ Item = Annotated[
 ]
 
 
+def _thought(item: InputReasoning) -> str:
+    return Message("assistant", as_content(item.content or item.summary)).text
+
+
 def pieces(instructions: str | None, items: Iterable[Item]) -> Iterator[Message]:
     if instructions:
         yield said("system", instructions)
     for item in items:
         if isinstance(item, InputMessage):
             yield Message(as_role(item.role), as_content(item.content))
-        elif isinstance(item, InputReasoning) and (thought := as_content(item.content or item.summary)):
-            yield Message("assistant", thought="".join(thought))
+        elif isinstance(item, InputReasoning) and (thought := _thought(item)):
+            yield Message("assistant", thought=thought)
         elif isinstance(item, InputCall):
             call = earlier_call(item.call_id, full_name(item.namespace, item.name), item.arguments)
             yield Message("assistant", calls=(call,))

@@ -1,13 +1,16 @@
 """TGI's request bodies, and how they translate. Limits that depend on flags or the model are admission's to check."""
 
+from dataclasses import replace
 from typing import Annotated
 
 from pydantic import Field
 
 from lockstep.proto.sampling import Sampling
 from lockstep.router.api.common.formats import ResponseFormat
+from lockstep.router.api.common.images import read_markdown
 from lockstep.router.errors import InvalidRequest
 from lockstep.router.http.bodies import Body, Items, in_range, optional
+from lockstep.router.http.routes import Exchange
 from lockstep.router.requests.request import Request
 
 AtLeastOne = Annotated[int, Field(ge=1)]
@@ -47,7 +50,9 @@ class Parameters(Body):
 
 
 class GenerateRequest(Body):
-    inputs: Annotated[str, Field(min_length=1, description="The prompt.")]
+    inputs: Annotated[
+        str, Field(min_length=1, description="The prompt. An image is `![](URL)`, for a model that reads them.")
+    ]
     parameters: Parameters = Field(
         default_factory=lambda: Parameters(do_sample=True),
         description="As in TGI, leaving this out samples, and `{}` is greedy.",
@@ -60,7 +65,12 @@ class GenerateRequest(Body):
         """What `generated_text` starts with."""
         return self.inputs if self.parameters.return_full_text else ""
 
-    def to_request(self, max_best_of: int, streamed: bool = False) -> Request:
+    def with_inputs(self, exchange: Exchange, request: Request, field: str = "inputs") -> Request:
+        return read_markdown(
+            replace(request, prompt=self.inputs), field, exchange.settings.images, exchange.ticket.hold
+        )
+
+    def to_request(self, exchange: Exchange, streamed: bool = False, field: str = "inputs") -> Request:
         given = self.parameters
         if streamed and given.decoder_input_details:
             raise InvalidRequest("`decoder_input_details` == true is not supported when streaming tokens")
@@ -75,11 +85,10 @@ class GenerateRequest(Body):
             min_tokens=given.min_tokens or 0,
             top_n=given.top_n_tokens or 0,
         )
-        return Request(
-            prompt=self.inputs,
+        request = Request(
             adapter_id=given.adapter_id,
             cache_salt=given.cache_salt or self.cache_salt,
-            choices=self._candidates(max_best_of, streamed),
+            choices=self._candidates(exchange.settings.max_best_of, streamed),
             truncate=given.truncate,
             max_new_tokens=given.max_new_tokens,
             sampling=sampling,
@@ -90,6 +99,7 @@ class GenerateRequest(Body):
             grammar=given.grammar.grammar() if given.grammar else None,
             prompt_logprobs=given.decoder_input_details,
         )
+        return self.with_inputs(exchange, request, field)
 
     def _candidates(self, max_best_of: int, streamed: bool) -> int:
         best_of = self.parameters.best_of or 1

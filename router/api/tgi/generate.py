@@ -19,7 +19,7 @@ async def generate(exchange: Exchange, body: GenerateRequest, starter: Starter) 
 
 async def generate_stream(exchange: Exchange, body: GenerateRequest, starter: Starter) -> web.StreamResponse:
     ticket = exchange.ticket
-    (generation,) = await starter.start(ticket, [body.to_request(exchange.settings.max_best_of, streamed=True)])
+    (generation,) = await starter.start(ticket, [body.to_request(exchange, streamed=True)])
 
     async def rounds() -> AsyncGenerator[Iterable[bytes], None]:
         async for [(_, tokens)] in ticket.stream():
@@ -40,7 +40,7 @@ async def compat_generate(exchange: Exchange, body: CompatGenerateRequest, start
 async def _answer(
     exchange: Exchange, body: GenerateRequest, starter: Starter
 ) -> tuple[GenerateResponse, dict[str, str]]:
-    await starter.start(exchange.ticket, [body.to_request(exchange.settings.max_best_of)])
+    await starter.start(exchange.ticket, [body.to_request(exchange)])
     candidates = ranked(await exchange.ticket.finished())
     return replies.whole(candidates, body.parameters, body.prefix), answer_headers(exchange, candidates[:1])
 

@@ -16,6 +16,12 @@ from lockstep.router.requests.admission import Admission
 from lockstep.router.requests.catalog import Catalog
 
 
+class ImageInfo(TypedDict):
+    max_images: int  # of one request
+    max_pixels: int  # of one image
+    payload_limit: int
+
+
 class Info(TypedDict):
     model_id: str
     model_sha: str | None
@@ -43,6 +49,7 @@ class Info(TypedDict):
     max_batch_prefill_tokens: int
     max_batch_total_tokens: int
     max_batch_size: int
+    images: NotRequired[ImageInfo]  # only where the model reads them
     # As in TEI. The last two are only for a model that does not generate.
     model_type: dict[Kind, dict[str, Any]]
     max_input_length: NotRequired[int]
@@ -91,6 +98,10 @@ async def info(exchange: Exchange, catalog: Catalog) -> web.StreamResponse:
     else:
         found["max_input_length"], found["auto_truncate"] = shards.max_input_tokens, False
         found["max_client_batch_size"] = MAX_POOL_INPUTS
+    if images := exchange.settings.images:
+        found["images"] = ImageInfo(
+            max_images=images.max_images, max_pixels=images.max_pixels, payload_limit=settings.payload_limit
+        )
     return await exchange.answer(found)
 
 

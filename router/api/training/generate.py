@@ -41,7 +41,7 @@ class TokensRequest(Body):
     request_id: str | None = Field(default=None, max_length=256, description="Repeated in the answer.")
     stream: bool | None = optional("Answer with server-sent events.")
     stream_options: StreamOptions | None = optional("For `stream`.")
-    features: None = Field(default=None, description="Refused: images are not served.")
+    features: None = Field(default=None, description="Refused: send images to a route that takes text.")
     cache_salt: str | None = optional("As in a completion.")
     priority: Ignored = None
 

@@ -8,7 +8,7 @@ from lockstep.proto.settings import RouterSettings
 from lockstep.router.api.common.content import Function, TextOrRefusal, as_content, as_role, earlier_call
 from lockstep.router.api.common.options import CommonRequest, CountOrAll
 from lockstep.router.api.common.sampling import AtLeastOne, ChatFields, Count, Name, checked_top_n
-from lockstep.router.api.common.unreadable import BY_READABILITY, NO_NEW_MEDIA, READABLE, Unreadable
+from lockstep.router.api.common.unreadable import BY_MEDIUM, SCREENED, TEXT, Media
 from lockstep.router.chat.conversation import Conversation
 from lockstep.router.chat.messages import Message as ChatMessage
 from lockstep.router.engine.replica import FleetInfo
@@ -21,7 +21,7 @@ class ContentPart(TextOrRefusal):
     type: Literal["text", "refusal"] = Field(description="Both are read as text.")
 
 
-Parts = Items[Annotated[Annotated[ContentPart, READABLE] | Unreadable, BY_READABILITY]]
+Parts = Items[Annotated[Annotated[ContentPart, TEXT] | Media, BY_MEDIUM]]
 
 
 class FunctionCall(Body):
@@ -83,7 +83,7 @@ class AllowedToolsChoice(Body):
 
 class ChatRequest(CommonRequest, ChatFields):
     # Each is translated as it is validated, so that a long conversation is in memory once.
-    messages: Annotated[Items[Annotated[Message, AfterValidator(Message.to_message)]], NO_NEW_MEDIA] = Field(
+    messages: Annotated[Items[Annotated[Message, AfterValidator(Message.to_message)]], SCREENED] = Field(
         min_length=1, max_length=MAX_MESSAGES, description="The conversation. A final assistant message is continued."
     )
     max_tokens: AtLeastOne | None = optional("Reasoning included. All that fits if unset.")
