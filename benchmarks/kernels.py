@@ -124,12 +124,13 @@ def attention(ops: CpuOps, sequences: int, new_tokens: int, length: int, shared:
     return Trial(name + f", {shared} shared" * bool(shared), ops.capture(step), LAYERS * read, LAYERS * flops)
 
 
-def bidirectional(ops: CpuOps, inputs: int, length: int) -> Trial:
+def bidirectional(ops: CpuOps, inputs: int, length: int, integer: bool = False) -> Trial:
     rows, width = inputs * length, HEADS.query * HEADS.dim
     qkv, out = activations(ops, rows, width + 2 * HEADS.kv * HEADS.dim), activations(ops, rows, width)
     runs = Runs(integers(*range(0, rows + 1, length)), integers(inputs))
-    run = ops.capture(lambda: ops.bidirectional_attention(qkv, HEADS, runs, out))
-    return Trial(f"bidirectional attention, {inputs} x {length} rows", run, flops=4 * width * rows * length)
+    run = ops.capture(lambda: ops.bidirectional_attention(qkv, HEADS, runs, out, integer=integer))
+    name = f"bidirectional attention, {inputs} x {length} rows" + ", int16" * integer
+    return Trial(name, run, flops=4 * width * rows * length)
 
 
 def sampling(ops: CpuOps, name: str, settings: Sampling, rows: int = 8) -> Trial:
@@ -152,6 +153,7 @@ def trials(ops: CpuOps) -> Iterator[Trial]:
     for shape in ((1, 1, 7000), (1, 4, 2000), (16, 1, 700), (8, 1, 4100, 4000), (1, 512, 512), (1, 128, 4000)):
         yield attention(ops, *shape)
     yield from (bidirectional(ops, *shape) for shape in ((8, 60), (1, 512)))
+    yield from (bidirectional(ops, 1, length, integer) for length in (1024, 4096) for integer in (False, True))
     yield sampling(ops, "greedy", Sampling())
     yield sampling(ops, "top-p", Sampling(temperature=0.8, top_p=0.95))
 

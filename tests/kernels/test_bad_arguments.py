@@ -6,12 +6,13 @@ import pytest
 import torch
 
 from lockstep.kernels.cpu.ops import CpuOps
-from lockstep.kernels.layouts import Heads, Matrix, Pooling, Runs
+from lockstep.kernels.layouts import Axes, Heads, Matrix, Pooling, Runs
 from lockstep.kernels.reference import ReferenceOps
-from lockstep.kernels.testing.attention import AttentionShape
+from lockstep.kernels.testing.attention import AttentionShape, Scene
 from lockstep.kernels.testing.catalogue import EXTENT, GROUPED
 from lockstep.kernels.testing.checked import CheckedOps
 from lockstep.kernels.testing.matmul import Storage
+from lockstep.kernels.testing.pages import Run
 from lockstep.kernels.testing.replay import STEPS, ReplayedStep
 from lockstep.kernels.testing.rig import Rig
 
@@ -94,6 +95,32 @@ def test_runs_that_leave_their_rows_are_refused(starts, count):
         ops.bidirectional_attention(x, Heads(query=1, kv=1, dim=2, group=1), runs, rig.blank(4, 2))
     with pytest.raises(ValueError, match=r"live rows|out of order"):
         ops.pool(x, runs, Pooling.MEAN, rig.blank(2, 6))
+
+
+@pytest.mark.parametrize("index", [-1, 5])
+def test_an_image_op_refuses_an_index_out_of_range(index):
+    rig = Rig(ops := CpuOps(), torch.float32)
+    x, out, live, wrong = rig.normal(4, 12), rig.blank(1, 12), rig.live(1), rig.indices([index])
+    pixels, axes = torch.zeros(4, 5, 3, dtype=torch.uint8), rig.indices([0] * 6)
+    for problem, call in [
+        ("no such patch", lambda: ops.patchify(pixels, 2, rig.normal(3, 256), wrong, out, live)),
+        ("out of range", lambda: ops.mix_rows(x, wrong[None], rig.normal(1, 1), out, live)),
+        ("out of range", lambda: ops.place_rows(x, wrong, out, live)),
+        ("beyond the rotary", lambda: ops.rope(out, 12, x, None, live, axes=Axes(wrong[None], axes))),
+        ("no such axis", lambda: ops.rope(out, 12, x, None, live, axes=Axes(live[None], axes + index))),
+    ]:
+        with pytest.raises(ValueError, match=problem):
+            call()
+
+
+@pytest.mark.parametrize("ahead", [[0, 0, 1], [3, 2, 0], [2, 0, 0], [-1, 0, 0]])
+def test_a_token_may_not_see_past_its_chunk_or_its_successor(ahead):
+    rig = Rig(ops := CpuOps(), torch.float32)
+    ops.reserve(EXTENT)
+    scene = Scene(rig, AttentionShape(GROUPED, torch.int16, pictures=True), [3])
+    scene.ahead[0][:] = torch.tensor(ahead)
+    with pytest.raises(ValueError, match="past its chunk"):
+        scene.step([Run(0, 0, 3)])
 
 
 def test_an_expert_that_does_not_exist_is_refused():

@@ -33,6 +33,16 @@ class IgnoresTheHeadOffset(ReferenceOps):
         super().attention(q, replace(heads, offset=0), batch, cache, out, window)
 
 
+class StaysCausal(ReferenceOps):
+    def attention(self, q, heads, batch, cache, out, window, scoring, ahead):
+        super().attention(q, heads, batch, cache, out, window, scoring)
+
+
+class TurnsByOneAxis(ReferenceOps):
+    def rope_and_store(self, *arguments):
+        super().rope_and_store(*arguments[:-1])
+
+
 class AttendsAcrossRuns(ReferenceOps):
     def bidirectional_attention(self, qkv, heads, runs, *rest):
         joined = Runs(runs.starts[[0, int(runs.count)]], runs.count.clamp(max=1))
@@ -62,6 +72,8 @@ class ReplaysNothing(ReferenceOps):
         (WritesPastItsColumns, "selection"),
         (WindowTooWide, "window21"),
         (IgnoresTheHeadOffset, "by_heads(6q2kv64-int16, 2, 5)"),
+        (StaysCausal, "pictures_by_chunks"),
+        (TurnsByOneAxis, "axes3"),
         (AttendsAcrossRuns, "attended_in_any_company"),
         (PoolsSkippedRows, "pooled"),
         (IgnoresGrammars, "every_rule"),

@@ -7,7 +7,7 @@ import json
 import re
 import subprocess
 import tempfile
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -18,7 +18,19 @@ from triton.backends.compiler import GPUTarget
 from lockstep.kernels.cuda import matmul
 from lockstep.kernels.cuda.compile_cache import MovableCache
 from lockstep.kernels.cuda.ops import CudaOps
-from lockstep.kernels.layouts import Heads, Matrix, Norm, Pooling, Runs
+from lockstep.kernels.layouts import (
+    BLOCK_TOKENS,
+    Activation,
+    Axes,
+    Batch,
+    Extent,
+    Heads,
+    KvCache,
+    Matrix,
+    Norm,
+    Pooling,
+    Runs,
+)
 from lockstep.proto.settings import AdapterSettings, BatchLimits, MemorySettings, ModelSettings, ShardSettings
 from lockstep.shard.execution.graphs import step_sizes
 from lockstep.shard.execution.synthetic import build_step, spread_chunks
@@ -95,6 +107,33 @@ def compile_encoder_ops(architecture, cache):
         for pooling in Pooling:
             ops.pool(out, runs, pooling, vectors, runs.starts[:-1])
         ops.normalize(vectors, live)
+        warm = warm or set(compiled)
+    return [describe(*found, key in cached, key not in warm) for key, found in compiled.items()]
+
+
+def compile_image_ops(architecture, cache):
+    """For a large picture and then for smaller ones, with a decoder's attention after each."""
+    compiled, cached = compile_launches(architecture, cache)
+    ops, warm, heads = CudaOps("meta", torch.bfloat16, divmod(architecture, 10)), None, Heads(8, 4, 256, 2)
+    ops.reserve(Extent(1024, 8, 8, 4096, heads, 4096, 1000))
+    floats, integers, rows = (
+        lambda *shape, dtype=dtype: ops.empty(shape, dtype) for dtype in (torch.float32, torch.int32, torch.bfloat16)
+    )
+    live, cache = integers(1), KvCache(rows(9, heads.kv, 2, BLOCK_TOKENS * heads.dim))
+    for height, width in [(448, 448), (14, 14), (42, 70)]:
+        tokens = height * width // 14**2
+        x, ids = rows(tokens, 1152), integers(tokens)
+        ops.patchify(ops.empty((height, width, 3), torch.uint8), 14, floats(3, 256), ids, rows(tokens, 1176), live, 2)
+        ops.rope(x, 72, floats(64, 72), None, live, axes=Axes(integers(tokens, 2), integers(36)), parts=2)
+        ops.clamp(x, floats(2, 1152), x, live)
+        ops.activate(x, Activation.GEGLU_TANH, live, x)
+        for add in (False, True):
+            ops.mix_rows(floats(2304, 1152), integers(tokens, 4), floats(tokens, 4), x, live, add)
+            ops.place_rows(rows(256, 1152), ids, x, live, add)
+        batch = Batch(**{field.name: live if field.name.startswith("num_") else ids for field in fields(Batch)})
+        qkv, out = rows(tokens, 16 * heads.dim), rows(tokens, 8 * heads.dim)
+        ops.rope_and_store(qkv, floats(4096, 64), heads, batch, cache, axes=Axes(integers(tokens, 3), integers(32)))
+        ops.attention(qkv[:, : out.shape[1]], heads, batch, cache, out, 1024, ahead=ids)
         warm = warm or set(compiled)
     return [describe(*found, key in cached, key not in warm) for key, found in compiled.items()]
 

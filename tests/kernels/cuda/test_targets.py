@@ -50,13 +50,14 @@ def test_every_kernel_waits_for_its_predecessor_where_it_may_start_early(target,
 
 
 @pytest.mark.parametrize("architecture", [89, 90] if version("triton").startswith("3.6.") else [89, 90, 100])
-def test_an_encoders_ops_compile_once_and_fit(architecture, compile_cache):
-    binaries = compiled("compile_encoder_ops", architecture, compile_cache)
+@pytest.mark.parametrize(("kind", "attention", "count"), [("encoder", "attend_both_ways", 3), ("image", "attend", 1)])
+def test_the_ops_of_encoders_and_images_compile_once_and_fit(kind, attention, count, architecture, compile_cache):
+    binaries = compiled(f"compile_{kind}_ops", architecture, compile_cache)
     assert not [binary for binary in binaries if binary.after_warm_up or binary.hazards]
     assert max(binary.shared_bytes for binary in binaries) <= 1024 * SHARED_KIB[architecture]
     assert {binary.waits for binary in binaries} == {architecture >= 90}
-    attentions = [binary for binary in binaries if binary.kernel == "attend_both_ways"]
-    assert len(attentions) == 3
+    attentions = [binary for binary in binaries if binary.kernel == attention]
+    assert len(attentions) == count
     assert all(binary.matrix_instructions for binary in attentions)
 
 
