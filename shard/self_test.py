@@ -16,7 +16,8 @@ from lockstep.kernels.testing.rig import Case, Mismatch, require_same_bits
 from lockstep.proto.runtime.errors import StartupError
 from lockstep.proto.sampling import BLOCK_TOKENS, Sampling
 from lockstep.shard.execution.runner import Runner
-from lockstep.shard.execution.synthetic import SyntheticChunk, blocks_for, build_step, common_blocks
+from lockstep.shard.execution.synthetic import SyntheticChunk, blocks_for, build_step, common_blocks, square_unit
+from lockstep.shard.execution.tower import TowerRunner
 from lockstep.shard.model.model import Blueprint
 from lockstep.shard.model.partition import Gather, Split
 from lockstep.shard.planning.planner import Planner
@@ -25,6 +26,7 @@ log = logging.getLogger(__name__)
 
 PROMPT_TOKENS = 20
 NEIGHBOUR_TOKENS = 272  # enough for a prompt's matmul tiles
+TOWER_PATCHES = 256
 SAMPLING = Sampling(seed=1, temperature=1.0, top_n=4, raw_logprobs=True)
 
 
@@ -39,7 +41,10 @@ def run(planner: Planner, runner: Runner, gather: Gather | None, ops: Ops) -> No
             check_gather(gather, ops, settings.rank, settings.world_size)
         doing = "the model"
         (check_vectors if runner.shape.vector_width else check_model)(runner)
-        for case in kernel_cases(runner.model.blueprint):
+        if runner.tower:
+            doing = "the vision tower"
+            check_tower(runner, runner.tower)
+        for case in kernel_cases(runner.model.blueprint, *(runner.tower.tower.needs.cases if runner.tower else ())):
             doing = case.name
             case.check(ops)
     except Mismatch as error:
@@ -49,7 +54,7 @@ def run(planner: Planner, runner: Runner, gather: Gather | None, ops: Ops) -> No
     log.info("The GPU passed its self-test")
 
 
-def kernel_cases(model: Blueprint) -> list[Case]:
+def kernel_cases(model: Blueprint, *others: Case) -> list[Case]:
     """Those of the ops that every model calls, and then its blocks' own."""
     config = model.config
     cases = [
@@ -58,7 +63,7 @@ def kernel_cases(model: Blueprint) -> list[Case]:
     ]
     if config.task.kind == "generate":
         cases.append(standalone(sampling.every_rule, config.vocab_size, ("greedy", "everything")))
-    return list({case.name: case for case in (*cases, *model.needs.cases)}.values())
+    return list({case.name: case for case in (*cases, *model.needs.cases, *others)}.values())
 
 
 def check_gather(gather: Gather, ops: Ops, rank: int, world_size: int) -> None:
@@ -97,6 +102,22 @@ def check_vectors(runner: Runner) -> None:
     require_same_bits("replaying a graph", last_vector([prompt], replay=True), alone)
     for neighbour in neighbours:
         require_same_bits("a neighbour in the batch", last_vector([neighbour, prompt], replay=True), alone)
+
+
+def check_tower(runner: Runner, tower: TowerRunner) -> None:
+    """One unit's rows: in one step, and a stage at a time between the decoder's steps."""
+    spec, stages = tower.tower.spec, range(len(tower.tower.stages))
+    whole = square_unit(spec, TOWER_PATCHES, stages)
+    runner.run(build_step([], encodes=[whole]))
+    stored = tower.store[: len(whole.rows) // 4]
+    at_once = stored.clone()
+    if not at_once.isfinite().all():
+        raise Mismatch("its rows are not finite; if its type is float16, try --dtype bfloat16")
+    stored.zero_()
+    for stage in stages:
+        part = square_unit(spec, TOWER_PATCHES, stages[stage : stage + 1])
+        runner.run(build_step([SyntheticChunk([0], [1])], encodes=[part]))
+    require_same_bits("cutting it into steps", stored, at_once)
 
 
 def _prompt_and_neighbours(runner: Runner) -> tuple[SyntheticChunk, list[SyntheticChunk]]:

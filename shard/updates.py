@@ -27,7 +27,7 @@ class _StagedAdapter:
     def __init__(self, folder: Path, slot: int, model: Model, bases: list[Path]) -> None:
         assert model.lora
         self._slot, self._ops = slot, model.ops
-        with Adapter(folder) as files, files.hashing() as digest:
+        with Adapter(folder, vision=bool(model.config.tower)) as files, files.hashing() as digest:
             self._matrices, names = list(model.lora.read(files)), model.config.names
             check_copies(files, bases, (names.embedding, *names.head) if model.config.tied else ())
             self.digest = files.identity(digest())
@@ -150,13 +150,18 @@ class Updater:
             return
         planner, settings = self._planner, self._planner.settings
         with Helper() as transformers:
-            model, length = replace(settings.model, path=str(folder)), settings.limits.max_total_tokens
-            config = load_config(model, length, transformers.resolve_config, planner.on_cpu)
+            model = replace(settings.model, path=str(folder), images=bool(planner.config.tower))
+            config = load_config(model, settings.limits.max_total_tokens, transformers.resolve_config, planner.on_cpu)
         if (config.digest, config.max_positions) != (planner.config.digest, planner.config.max_positions):
             differing = (name for name, value in vars(config).items() if value != vars(planner.config)[name])
             raise StartupError(
                 f"the config in {folder} differs from the launch's in its {next(differing)}; only weights can change "
                 "while serving, so restart, or fix their type with --dtype"
+            )
+        if config.tower and config.tower_digest != planner.config.tower_digest:
+            raise StartupError(
+                f"the vision_config or the image processor in {folder} differs from the launch's; only weights can "
+                "change while serving, so restart"
             )
         self._known_configs[1:] = [stored]
 

@@ -83,7 +83,7 @@ def build_runner(
     pool, lora_shape = planner.cache_shape(blueprints).allocate(ops, capacity), planner.loras[rank]
     lora = Lora(lora_shape, weights, extents[0], ops) if lora_shape else None
     model = Model(blueprints[0], weights, extents[0], ops, gather, lora)
-    tower = TowerRunner(blocks, model, capacity.stored_rows) if (blocks := planner.tower(rank)) else None
+    tower = TowerRunner(blocks, model, device, capacity.stored_rows) if (blocks := planner.tower(rank)) else None
     runner = runner_for(shapes[0])(model, device, pool, shapes[0], capacity, tower=tower)
     if draft:
         _add_drafter(planner, device, runner, blueprints[1], draft)

@@ -9,18 +9,21 @@ from torch import Tensor
 
 from lockstep.kernels.layouts import Batch
 from lockstep.proto.shard_pb2 import Encode
+from lockstep.shard.devices.device import Device
 from lockstep.shard.execution.inputs import ALIGN_WORDS, MalformedStep, largest
+from lockstep.shard.execution.uploads import Uploader
 from lockstep.shard.model.model import Model, provide
 from lockstep.shard.model.step import Extras, Step
 from lockstep.shard.model.vision.tower import Tower, TowerSpec
 from lockstep.shard.model.vision.unit import Grid, Unit
 
-_COUNTS = 5  # a 1, and for the patches and for the rows, their bounds and their number
+_COUNTS = 5  # a 1, and then for the patches and for the rows, the bounds of their run and their number
 
 
 def buffer_bytes(spec: TowerSpec) -> int:
     """What a runner allocates beside the tower's arena and the store."""
-    return spec.processor.max_unit_bytes + 4 * (spec.processor.max_rows + _COUNTS * ALIGN_WORDS)
+    most = spec.processor
+    return most.max_unit_bytes + 4 * (most.max_rows + most.max_patches + _COUNTS * ALIGN_WORDS)
 
 
 @dataclass(frozen=True)
@@ -30,15 +33,19 @@ class _Progress:
 
 
 class TowerRunner:
-    def __init__(self, tower: Tower, model: Model, stored_rows: int) -> None:
+    def __init__(self, tower: Tower, model: Model, device: Device, stored_rows: int) -> None:
         spec, ops = tower.spec, model.ops
         provide(tower.needs, model.weights, tower.extent, ops)
-        self.tower, self._ops, self._gather = tower, ops, model.gather
+        self.tower, self._model = tower, model
         self._store = ops.empty((stored_rows, len(tower.outputs), spec.output_size), ops.activation_dtype)
         self.store = self._store[1:]  # as `Extras` has it
         self._pixels = ops.empty((spec.processor.max_unit_bytes,), torch.uint8)
         self._targets = ops.empty((spec.processor.max_rows,), torch.int32)
-        self._one, *self._counts = ops.empty((_COUNTS, ALIGN_WORDS), torch.int32).fill_(1)
+        self._adapters = ops.empty((spec.processor.max_patches, 1), torch.int32)
+        self._counts = ops.empty((_COUNTS, ALIGN_WORDS), torch.int32)
+        tables = (table.buffer.tensor for table in tower.tables)
+        self._unit_uploads = Uploader(device, [self._pixels, self._counts, self._adapters, *tables])
+        self._row_uploads = Uploader(device, [self._targets])
         self._progress: _Progress | None = None
         self._unit: Unit
 
@@ -59,6 +66,8 @@ class TowerRunner:
         first, stop, stages = encode.first_stage, encode.stop_stage, len(self.tower.stages)
         if not first < stop <= stages:
             raise MalformedStep(f"stages {first} to {stop} are not among the tower's {stages}")
+        if encode.adapter >= (slots := self._model.lora.slots if self._model.lora else 1):
+            raise MalformedStep(f"the adapter is outside the pool of {slots}")
         if first == 0:
             grid = self._checked_grid(encode)
         elif before and before.next_stage == first:
@@ -85,28 +94,31 @@ class TowerRunner:
         given = np.frombuffer(encode.pixels, np.uint8).reshape(encode.height, encode.width, 3)
         # As a convolution does, it leaves out what is less than a patch at the edges.
         whole = torch.tensor(given[: grid.height * patch, : grid.width * patch])
-        pixels = self._pixels[: whole.numel()].view_as(whole).copy_(whole)
-        for table in self.tower.tables:
-            table.load(grid)
-        return Unit(
-            grid, pixels, self._step(grid.num_patches, *self._counts[:2]), self._step(grid.num_rows, *self._counts[2:])
-        )
+        pixels, sizes = self._pixels[: whole.numel()].view_as(whole), (grid.num_patches, grid.num_rows)
+        counts = torch.zeros(self._counts.shape, dtype=torch.int32)
+        counts[0, 0] = 1
+        counts[1::2, 1] = counts[2::2, 0] = torch.tensor(sizes, dtype=torch.int32)
+        adapters = torch.full(self._adapters.shape, encode.adapter), self._adapters
+        tables = (table.prepare(grid) for table in self.tower.tables)
+        self._unit_uploads.send([(whole, pixels), (counts, self._counts), adapters, *tables])
+        passes = zip(sizes, self._counts[1::2, :2], self._counts[2::2, :1], strict=True)
+        return Unit(grid, pixels, *(self._step(*each, adapted=encode.adapter > 0) for each in passes))
 
-    def _step(self, rows: int, bounds: Tensor, counts: Tensor) -> Step:
+    def _step(self, rows: int, bounds: Tensor, live: Tensor, adapted: bool) -> Step:
         """Of one run, with no cache."""
-        numbers = self.tower.numbers.value[:rows]
-        bounds, live = bounds[:2].copy_(torch.tensor([0, rows])), counts[:1].fill_(rows)
+        model, numbers = self._model, self.tower.numbers.value[:rows]
         batch = Batch(
             **dict.fromkeys(("token_ids", "positions", "sequences"), numbers),
             **dict.fromkeys(("block_tables", "table_starts"), numbers[:0]),
             query_starts=bounds,
             num_tokens=live,
-            num_sequences=self._one[:1],
+            num_sequences=self._counts[0, :1],
         )
-        return Step(self._ops, self._gather, None, batch, Extras(), live)
+        extras = Extras(adapters=self._adapters[:rows] if adapted else None)
+        return Step(model.ops, model.gather, model.lora, batch, extras, live)
 
     def _keep(self, encode: Encode, unit: Unit) -> None:
-        targets = torch.tensor(np.frombuffer(encode.rows, np.int32))[unit.grid.rows()]
-        targets = self._targets[: len(targets)].copy_(targets)
+        targets = self._targets[: unit.grid.num_rows]
+        self._row_uploads.send([(torch.tensor(np.frombuffer(encode.rows, np.int32))[unit.grid.rows()], targets)])
         for tap, out in enumerate(self.tower.outputs):
-            self._ops.put_rows(out(unit.rows), targets, self._store[:, tap], unit.rows.live)
+            unit.rows.ops.put_rows(out(unit.rows), targets, self._store[:, tap], unit.rows.live)

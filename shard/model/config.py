@@ -67,16 +67,16 @@ def load_config(
     eos_ids = eos_ids if isinstance(eos_ids, list) else [eos_ids]
     if not all(type(token) is int and 0 <= token < spec.vocab_size for token in eos_ids):
         raise Fields(overrides).invalid("eos_token_id", f"a token id below {spec.vocab_size}, or a list of them")
+    if tower := _read_tower(settings, stored, spec, resolve):
+        asked |= {"vision_config"}
     # A key that no family reads may still act through transformers, and the router reads the end token.
-    for key in sorted(
-        set(map(_head, overrides)) - asked - {"eos_token_id", "dtype", "quantization_config", "vision_config"}
-    ):
+    for key in sorted(set(map(_head, overrides)) - asked - {"eos_token_id", "dtype", "quantization_config"}):
         with suppress(StartupError):
             without, _ = read({other: value for other, value in overrides.items() if _head(other) != key})
             if (without, without.task) == (spec, spec.task):
                 given = next(each for each in settings.config_overrides if _head(_one_spelling(each)) == key)
                 log.warning("--config-override %s has no effect on this %s model", given, spec.family)
-    return replace(with_stored_head(spec, Path(settings.path)), tower=_read_tower(settings, stored, spec, resolve))
+    return replace(with_stored_head(spec, Path(settings.path)), tower=tower)
 
 
 def _read_tower(

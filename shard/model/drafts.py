@@ -26,7 +26,8 @@ def load_draft_config(settings: ModelSettings, target: ModelSpec, resolve: Resol
         return copy_config(target, on_cpu)
 
     # Drafts decide no answer, so they get the fastest weights that still guess well.
-    draft = load_config(replace(settings, dtype=target.dtype_name), None, resolve, on_cpu)  # type: ignore[arg-type]
+    settings = replace(settings, dtype=target.dtype_name, images=False)  # type: ignore[arg-type]
+    draft = load_config(settings, None, resolve, on_cpu)
     if draft.task.kind != "generate":
         raise StartupError(f"{name} does not generate text; choose a small ForCausalLM model")
     if not draft.formats.published:

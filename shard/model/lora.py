@@ -12,7 +12,7 @@ from lockstep.kernels.ops import Ops
 from lockstep.proto.runtime.errors import StartupError
 from lockstep.proto.settings import AdapterSettings
 from lockstep.shard.model.weights import ModelWeights
-from lockstep.shard.weights.checkpoint import unwrapped
+from lockstep.shard.weights.checkpoint import VISION, unwrapped
 from lockstep.shard.weights.loader import Linear
 from lockstep.shard.weights.peft import Adapter
 from lockstep.shard.weights.sources import MatrixSource, PackedBytes, Rows
@@ -29,6 +29,7 @@ class LoraShape:
     dtype: torch.dtype
     targets: dict[MatrixSource, list[str]]  # the modules of each matrix that may be adapted
     head: MatrixSource
+    tower: dict[MatrixSource, int]  # the most rows of each matrix of a vision tower, if one is loaded
 
     def sizes(self, source: MatrixSource) -> tuple[tuple[int, int], tuple[int, int]]:
         """Of the two matrices. The second has a block for each module, and zeros elsewhere."""
@@ -41,8 +42,10 @@ class LoraShape:
         )
 
     def buffer_sizes(self, extent: Extent) -> tuple[int, int]:
-        rows = {source: extent.logit_rows if source == self.head else extent.tokens for source in self.targets}
-        return extent.tokens * self._widest, max(count * source.height for source, count in rows.items())
+        others = {self.head: extent.logit_rows, **self.tower}
+        rows = {source: others.get(source, extent.tokens) for source in self.targets}
+        inner = max(extent.tokens, *rows.values()) * self._widest
+        return inner, max(count * source.height for source, count in rows.items())
 
     def extent(self, model: Extent) -> Extent:
         return replace(model, features=self._widest, num_experts=self.slots, experts_per_token=1)
@@ -53,27 +56,32 @@ class LoraShape:
 
 
 def lora_shape(
-    layers: Sequence[MatrixSource], head: MatrixSource, dtype: torch.dtype, settings: AdapterSettings
+    layers: Sequence[MatrixSource],
+    head: MatrixSource,
+    tower: dict[MatrixSource, int],
+    dtype: torch.dtype,
+    settings: AdapterSettings,
 ) -> LoraShape | None:
-    """For the launch's adapters. If others may come, every dense projection of the layers has room too."""
+    """For the launch's adapters. If others may come, each dense projection of the layers and the tower has room."""
     if not settings.slots:
         return None
+    layers = [*layers, *tower]
     modules = {source: list(dict.fromkeys(map(_module, source.parts))) for source in (*layers, head)}
     wanted = {module for source in layers for module in modules[source]} if settings.update_dir else set()
     rank = settings.max_rank or (RANK_STEP if settings.update_dir else 0)
     for path in settings.paths.values():
-        with Adapter(Path(path)) as adapter:
+        with Adapter(Path(path), vision=bool(tower)) as adapter:
             _check_modules(adapter, {module for names in modules.values() for module in names})
             wanted, rank = wanted | adapter.ranks.keys(), max(rank, *adapter.ranks.values())
     targets = {
         source: found for source, names in modules.items() if (found := [each for each in names if each in wanted])
     }
-    return LoraShape(settings.slots + 1, rank + -rank % RANK_STEP, dtype, targets, head)
+    return LoraShape(settings.slots + 1, rank + -rank % RANK_STEP, dtype, targets, head, tower)
 
 
 class Lora:
     def __init__(self, shape: LoraShape, weights: ModelWeights, extent: Extent, ops: Ops) -> None:
-        self._shape, self._ops = shape, ops
+        self._shape, self._ops, self.slots = shape, ops, shape.slots
         self._linears: dict[MatrixSource, Linear] = {source: weights.by_source[source] for source in shape.targets}
         self._pairs: dict[Linear, list[Weight]] = {}
         for source, linear in self._linears.items():
@@ -145,4 +153,6 @@ def _check_modules(adapter: Adapter, served: Collection[str]) -> None:
         raise StartupError(
             f"the adapter in {adapter.folder} targets {min(unserved)}, which cannot be adapted here; it must be a "
             "linear layer of this model, not a routed expert, and the head only if one of --lora-adapters targets it"
+            + ". Or pass --no-images, which leaves out the tower"
+            * min(unserved).startswith(VISION)
         )

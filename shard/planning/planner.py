@@ -26,7 +26,7 @@ from lockstep.shard.model.config import load_config
 from lockstep.shard.model.drafts import blueprints, load_draft_config
 from lockstep.shard.model.heads.language_model import LanguageModel
 from lockstep.shard.model.inputs.segments import SegmentsSpec
-from lockstep.shard.model.lora import lora_shape
+from lockstep.shard.model.lora import LoraShape, lora_shape
 from lockstep.shard.model.model import Blueprint, widest
 from lockstep.shard.model.partition import Partition
 from lockstep.shard.model.spec import ModelSpec
@@ -97,12 +97,7 @@ class Planner:
         self._step_sequences = min(sequences, self._step_tokens)
         self.ranks = [self.blueprints(rank) for rank in range(settings.world_size)]
         self.towers = [tower for rank in range(settings.world_size) if (tower := self.tower(rank))]
-        self.loras = [
-            lora_shape(model.layer_projections, model.head.projection.source, config.dtype, settings.adapters)
-            if isinstance(model.head, LanguageModel)
-            else None
-            for model, *_ in self.ranks
-        ]
+        self.loras = list(map(self._lora_shape, range(settings.world_size)))
         caches = list(map(self.cache_shape, self.ranks))
         self.pools = (
             NoPools() if config.task.encoder else Pools(caches, limits, self._step_tokens, self._step_sequences)
@@ -166,6 +161,14 @@ class Planner:
         """A new one."""
         spec, partition = self.config.tower, Partition(rank, self.settings.world_size)
         return Tower(spec, partition, self.footprint.activation_dtype) if spec else None
+
+    def _lora_shape(self, rank: int) -> LoraShape | None:
+        model, towers = self.ranks[rank][0], self.towers[rank : rank + 1]
+        if not isinstance(model.head, LanguageModel):
+            return None
+        tower = {source: each.spec.processor.max_patches for each in towers for source in each.projections}
+        head = model.head.projection.source
+        return lora_shape(model.layer_projections, head, tower, self.config.dtype, self.settings.adapters)
 
     def cache_shape(self, rank: list[Blueprint]) -> CacheShape:
         return CacheShape(rank, self.settings.limits.max_total_tokens or self.config.usual_length)

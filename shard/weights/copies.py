@@ -24,7 +24,7 @@ def check_copies(adapter: Adapter, folders: Sequence[Path], tied: Collection[str
         bases = []
         for folder in folders:
             with suppress(StartupError):  # a trainer deletes its older checkpoints
-                bases.append(files.enter_context(Checkpoint(folder)))
+                bases.append(files.enter_context(Checkpoint(folder, vision=True)))
         for copy in adapter.copies:
             if not any(_holds(base, copy, {unwrapped(name) for name in tied}) for base in bases):
                 raise StartupError(

@@ -25,10 +25,10 @@ CHANGE_THE_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga")
 
 
 class Adapter(Checkpoint):
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, vision: bool = False) -> None:
         config = Fields(read_json(folder / ADAPTER_CONFIG), source=str(folder / ADAPTER_CONFIG))
         _check_served(config, folder)
-        super().__init__(folder, partial(read_safetensors, folder / ADAPTER_WEIGHTS))
+        super().__init__(folder, partial(read_safetensors, folder / ADAPTER_WEIGHTS), vision)
         try:
             self.copies = [  # of the model's own tensors: see `copies.py`
                 stored.require(WIDE_DTYPES)

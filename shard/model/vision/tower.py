@@ -9,13 +9,15 @@ import torch
 from torch import Tensor
 
 from lockstep.kernels.layouts import Extent
+from lockstep.kernels.testing import images
+from lockstep.kernels.testing.catalogue import accuracy
 from lockstep.proto.source.images.processor import ImageProcessor
 from lockstep.shard.model.arena import Buffer
 from lockstep.shard.model.blocks.residual import Residual
 from lockstep.shard.model.builder import Builder, Needs, NormSpec
 from lockstep.shard.model.decoder import Layer, LayerSpec
 from lockstep.shard.model.partition import Partition
-from lockstep.shard.model.parts import Normalization
+from lockstep.shard.model.parts import Normalization, Projection
 from lockstep.shard.model.vision.unit import Grid, GridTable, Unit, grid_table
 from lockstep.shard.weights.formats import Formats
 
@@ -95,8 +97,10 @@ class Tower:
                     self.stages.append(partial(self._project, tap.build(spec, b.within(), out)))
         self.stages.append(partial(self._project, spec.projector.build(spec, b.within(), self.outputs[0])))
 
+        self.needs.cases.append(accuracy(images.placed, spec.output_size))
         self.tables = [each for each in self.needs.shared.values() if isinstance(each, GridTable)]
         self.sources = self.needs.sources()
+        self.projections = [each.source for each in self.needs.parameters if isinstance(each, Projection)]
 
     @property
     def extent(self) -> Extent:

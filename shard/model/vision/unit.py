@@ -67,9 +67,11 @@ class GridTable:
     compute: Callable[[Grid], Tensor]
     value: Tensor = field(init=False)  # on the device
 
-    def load(self, grid: Grid) -> None:
+    def prepare(self, grid: Grid) -> tuple[Tensor, Tensor]:
+        """The values, and `value` for them to be copied to."""
         values = self.compute(grid)
-        self.value = self.buffer.tensor[: len(values)].copy_(values)
+        self.value = self.buffer.tensor[: len(values)]
+        return values, self.value
 
 
 def grid_table(
