@@ -6,6 +6,8 @@ from typing import Any
 from lockstep.proto.sampling import Sampling
 from lockstep.proto.shard_pb2 import Input, Step
 
+STEP_PIXEL_BYTES = 2 << 20  # the most pixels in one step, unless they are those of one unit
+
 Column = list[int] | bytes  # the entries of one input for all chunks, packed already or not
 FIELDS: dict[str, Input] = {
     field.name: row for field in Step.DESCRIPTOR.fields for _, row in field.GetOptions().ListFields()

@@ -3,6 +3,7 @@
 import os
 from contextlib import AbstractContextManager, ExitStack, suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import BinaryIO
 
@@ -12,10 +13,11 @@ from lockstep.proto.runtime.errors import StartupError
 from lockstep.proto.runtime.pretrained import Helper
 from lockstep.proto.shard_pb2 import Change
 from lockstep.proto.source import open_source
+from lockstep.proto.source.interface import TensorLocation
 from lockstep.shard.model.config import load_config
 from lockstep.shard.model.model import Model
 from lockstep.shard.planning.planner import Planner
-from lockstep.shard.weights.checkpoint import Checkpoint
+from lockstep.shard.weights.checkpoint import Checkpoint, is_vision
 from lockstep.shard.weights.copies import check_copies
 from lockstep.shard.weights.loader import Loader
 from lockstep.shard.weights.peft import Adapter
@@ -55,8 +57,10 @@ class _WatchedCheckpoint(Checkpoint):
 class _StagedWeights:
     """Too large to hold twice, so they are read again to be written. Their files stay open, and may be deleted."""
 
-    def __init__(self, folder: Path, model: Model, held: ExitStack) -> None:
-        self._model, self.files = model, held.enter_context(_WatchedCheckpoint(folder, vision=bool(model.config.tower)))
+    def __init__(self, folder: Path, first: Path, model: Model, held: ExitStack) -> None:
+        """`first` has the launch's weights."""
+        locate = partial(_with_tower, folder, first) if model.config.tower else None
+        self._model, self.files = model, held.enter_context(_WatchedCheckpoint(folder, locate, vision=bool(locate)))
         with self.files.hashing() as digest:
             self._load(None)
             self.digest = digest()
@@ -137,7 +141,7 @@ class Updater:
         staged = (
             _StagedAdapter(folder, change.slot, model, self._bases)
             if change.slot
-            else _StagedWeights(folder, model, self._held)
+            else _StagedWeights(folder, self._bases[0], model, self._held)
         )
         if (change.digest if change.folder else model.weights.digest) not in ("", staged.digest):
             raise _changed(folder)
@@ -168,6 +172,14 @@ class Updater:
     def _drop(self) -> None:
         self._held.close()
         self._staged = None
+
+
+def _with_tower(folder: Path, first: Path, files: ExitStack) -> list[TensorLocation]:
+    """A trainer of the language model alone saves no tower. The launch's then serves."""
+    own = open_source(folder).tensors(files)
+    if any(is_vision(each.name) for each in own):
+        return own
+    return own + [each for each in open_source(first).tensors(files) if is_vision(each.name)]
 
 
 def _changed(folder: Path) -> StartupError:

@@ -12,7 +12,7 @@ from lockstep.kernels.ops import Ops
 from lockstep.proto.runtime.errors import StartupError
 from lockstep.proto.settings import AdapterSettings
 from lockstep.shard.model.weights import ModelWeights
-from lockstep.shard.weights.checkpoint import VISION, unwrapped
+from lockstep.shard.weights.checkpoint import is_vision, unwrapped
 from lockstep.shard.weights.loader import Linear
 from lockstep.shard.weights.peft import Adapter
 from lockstep.shard.weights.sources import MatrixSource, PackedBytes, Rows
@@ -154,5 +154,5 @@ def _check_modules(adapter: Adapter, served: Collection[str]) -> None:
             f"the adapter in {adapter.folder} targets {min(unserved)}, which cannot be adapted here; it must be a "
             "linear layer of this model, not a routed expert, and the head only if one of --lora-adapters targets it"
             + ". Or pass --no-images, which leaves out the tower"
-            * min(unserved).startswith(VISION)
+            * is_vision(min(unserved))
         )

@@ -3,6 +3,7 @@
 from lockstep.proto.runtime.errors import StartupError
 from lockstep.proto.sampling import BLOCK_TOKENS, blocks_for
 from lockstep.proto.shard_pb2 import Capacity
+from lockstep.proto.steps import STEP_PIXEL_BYTES
 from lockstep.shard.devices.device import Footprint
 from lockstep.shard.execution.tower import buffer_bytes
 from lockstep.shard.model.vision.tower import Tower, TowerSpec
@@ -10,7 +11,7 @@ from lockstep.shard.model.vision.tower import Tower, TowerSpec
 TOWER_ROW, TOWER_WORKSPACE_ROW, STORE_ROW = "vision tower", "vision workspace", "image rows"
 STORED_IMAGES = 16  # of the largest size, unless they take more than the next
 STORE_BYTES = {"cpu": 64 << 20, "cuda": 512 << 20}
-PIXEL_COPIES = 8  # of a unit, in the messages of the steps that are under way
+PIXEL_COPIES = 8  # of a step's pixels: in the messages that are under way, and on their way to the tower
 
 
 def tower_capacity(tower: Tower, footprint: Footprint) -> Capacity:
@@ -24,7 +25,7 @@ def tower_capacity(tower: Tower, footprint: Footprint) -> Capacity:
 
 def tower_rows(ranks: list[Tower], footprint: Footprint) -> dict[str, int]:
     spec = ranks[0].spec
-    messages = PIXEL_COPIES * spec.processor.max_unit_bytes * (footprint.device_type == "cpu")
+    messages = PIXEL_COPIES * max(spec.processor.max_unit_bytes, STEP_PIXEL_BYTES) * (footprint.device_type == "cpu")
     arena_bytes = max(each.needs.arena.num_bytes(each.extent) for each in ranks)
     return {
         TOWER_ROW: max(sum(source.num_bytes(footprint.packed_bytes) for source in each.sources) for each in ranks),

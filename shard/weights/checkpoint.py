@@ -184,5 +184,9 @@ def _renamed(name: str) -> str:
     return next((name.removesuffix(old) + new for old, new in OLD_NAMES.items() if name.endswith(old)), name)
 
 
+def is_vision(name: str) -> bool:
+    return unwrapped(name).startswith(VISION)
+
+
 def unwrapped(name: str) -> str:
     return WRAPPERS.sub("", name)
