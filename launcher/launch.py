@@ -170,6 +170,7 @@ async def _find_model(flags: Flags, layout: Layout, gpus: Gpus, instance: Instan
     log.info("Successfully downloaded weights for %s: they are in %s", flags.model_id, found.path)
     model = settings.model_settings(flags, found)
     checks.check_task(flags, task := read_task(model))
+    checks.warn_of_no_images(flags, model)
     if task.pooling and not open_source(model.path).modules():
         log.warning("%s has no modules.json to say how it pools, so it gets %s pooling", flags.model_id, *task.pooling)
     return model
@@ -191,6 +192,8 @@ def _facts(parts: _Launch) -> dict[str, str]:
         "max_loras": parts.companions.adapters.slots or None,
         "kv_cache_dtype": model.kv_cache_dtype,
         "config_override": sorted(model.config_overrides.items()) or None,
+        "no_images": not model.images,
+        "max_image_patches": model.max_image_patches,
         "cuda_graphs": parts.flags.cuda_graphs,
         **asdict(settings.batch_limits(parts.flags, parts.model, layout.device)),
         "speculate": parts.flags.speculate,

@@ -8,6 +8,10 @@ from typing import Any
 from lockstep.launcher.cli.flags import PUBLISHED_QUANTIZERS, STAND_INS, Flags
 from lockstep.launcher.cli.options import UsageError, declarations
 from lockstep.proto.runtime.errors import StartupError
+from lockstep.proto.settings import ModelSettings
+from lockstep.proto.source import open_source
+from lockstep.proto.source.images import PROCESSORS, read_image_processor
+from lockstep.proto.source.names import IMAGE_PROCESSOR_CONFIG
 from lockstep.proto.source.task import Task
 
 log = logging.getLogger(__name__)
@@ -16,6 +20,7 @@ _FOR_GENERATING = (
     *("max_best_of", "max_stop_sequences", "max_top_n_tokens", "logprobs_mode", "generation_config"),
     *("tool_call_format", "raw_reasoning", "watermark_gamma", "watermark_delta"),
 )
+_FOR_IMAGES = ("max_images", "max_image_pixels", "max_image_patches", "allowed_image_host")
 
 
 def check_flags(flags: Flags) -> None:
@@ -128,6 +133,17 @@ def check_task(flags: Flags, task: Task) -> None:
     for name, reason in unused.items():
         if name in flags.sources:
             log.warning("%s is ignored: %s, and %s", flags.sources[name], does, reason)
+
+
+def warn_of_no_images(flags: Flags, model: ModelSettings) -> None:
+    if read_image_processor(model):
+        return
+    if model.images and (config := open_source(model.path).config()).get("vision_config"):
+        lacks = f"has no {IMAGE_PROCESSOR_CONFIG}" if config.get("model_type") in PROCESSORS else "is not supported yet"
+        log.warning("Serving text only: the vision tower of %s %s; --no-images hides this", flags.model_id, lacks)
+    for name in _FOR_IMAGES:
+        if name in flags.sources:
+            log.warning("%s is ignored: this launch reads no images", flags.sources[name])
 
 
 def warn_of_unused(flags: Flags, device: str) -> None:

@@ -1,5 +1,9 @@
 """The images of a request: prepared within its limits and its share of the memory budget, and put into its prompt."""
 
+from dataclasses import replace
+from importlib.metadata import version
+
+from lockstep.proto.identity import Identity
 from lockstep.proto.settings import RouterSettings
 from lockstep.proto.source.images import read_image_processor
 from lockstep.proto.source.images.processor import ImageProcessor
@@ -23,6 +27,11 @@ class Images:
     def of(cls, settings: RouterSettings, text: ModelText) -> "Images | None":
         processor = read_image_processor(settings.model) if settings.images else None
         return cls(processor, settings, text) if processor else None
+
+    @staticmethod
+    def identity(text: Identity) -> Identity:
+        """Another version of Pillow may decode or resize to other pixels."""
+        return replace(text, libraries=f"{text.libraries}, pillow {version('pillow')}")
 
     def close(self) -> None:
         self._preparer.close()

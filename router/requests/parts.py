@@ -24,12 +24,13 @@ class Parts:
         self, settings: RouterSettings, text: ModelText, fleet: Fleet, info: FleetInfo, reporter: Reporter
     ) -> None:
         self.settings, self.info, self.text = settings, info, text
-        self.catalog = Catalog(settings, fleet.loaded, info.identity | text.identity)
+        images, identity = Images.of(settings, text), info.identity | text.identity
+        self.catalog = Catalog(settings, fleet.loaded, images.identity(identity) if images else identity)
         kv_tokens = info.max_batch_total_tokens * settings.num_replicas
         base_bytes = max(limits.BUDGET_BYTES[info.device_type], BUDGET_PAYLOADS * settings.payload_limit)
         self.budget = MemoryBudget(base_bytes + limits.BUDGET_BYTES_PER_KV_TOKEN * kv_tokens)
         self.turns = Turns()
-        self.prompts = Prompts(text.tokenizer, info, settings.validation_workers, Images.of(settings, text))
+        self.prompts = Prompts(text.tokenizer, info, settings.validation_workers, images)
         self._grammars = GrammarCompiler(text.tokenizer, info.vocab_size, settings.helper_bytes)
         self.admission = Admission(settings, info, fleet, self.catalog)
         format_check = FormatCheck(self._grammars, text.tokenizer.eos_ids)

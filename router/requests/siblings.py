@@ -5,6 +5,7 @@ import os
 import re
 import tempfile
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -17,10 +18,14 @@ from lockstep.proto.runtime.files import read_json, read_text
 from lockstep.proto.sampling import RANGES
 from lockstep.proto.settings import RouterSettings
 from lockstep.proto.source import names
+from lockstep.proto.source.images import read_image_processor
 from lockstep.proto.source.task import Task
 from lockstep.router.text.loading import ModelText, load_text, parse_tokenizer
 
-_NAMES = (names.CONFIG, names.TOKENIZER, *names.OPTIONAL, *names.OLDER_TOKENIZER, "tekken.json")
+_NAMES = (
+    *(names.CONFIG, names.IMAGE_PROCESSOR_CONFIG, names.TOKENIZER, names.TEKKEN),
+    *(*names.OPTIONAL, *names.OLDER_TOKENIZER),
+)
 _SUFFIXES = {Path(name).suffix for name in _NAMES}
 _REMEDY = "only weights can change while serving, so save them alone or with the launch's files, or restart"
 
@@ -31,6 +36,7 @@ class Siblings:
     def __init__(self, settings: RouterSettings, text: ModelText, task: Task) -> None:
         self._settings, self._text, self._task = settings, text, task
         self._sampling = _sampling(self._launch_files()) if settings.adapters.update_dir else {}
+        self._processor = read_image_processor(settings.model) if settings.images else None
         self._accepted: dict[str, str] = {}  # a trainer saves the same files at every step
 
     def check(self, folder: Path) -> None:
@@ -64,6 +70,11 @@ class Siblings:
             for name, path in files.items():
                 Path(links, name).symlink_to(path.absolute())
             try:
+                if settings.images and read_image_processor(replace(settings.model, path=links)) not in (
+                    None,
+                    self._processor,
+                ):
+                    raise StartupError(f"{folder} has another image processor than the launch's; {_REMEDY}")
                 text = load_text(
                     links,
                     settings.tokenizer_config_path,
