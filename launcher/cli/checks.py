@@ -139,8 +139,9 @@ def warn_of_no_images(flags: Flags, model: ModelSettings) -> None:
     if read_image_processor(model):
         return
     if model.images and (config := open_source(model.path).config()).get("vision_config"):
-        lacks = f"has no {IMAGE_PROCESSOR_CONFIG}" if config.get("model_type") in PROCESSORS else "is not supported yet"
-        log.warning("Serving text only: the vision tower of %s %s; --no-images hides this", flags.model_id, lacks)
+        lacks = f"lacks its weights or its {IMAGE_PROCESSOR_CONFIG}"
+        why = lacks if config.get("model_type") in PROCESSORS else "is not supported yet"
+        log.warning("Serving text only: the vision tower of %s %s; --no-images hides this", flags.model_id, why)
     for name in _FOR_IMAGES:
         if name in flags.sources:
             log.warning("%s is ignored: this launch reads no images", flags.sources[name])

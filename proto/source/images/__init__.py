@@ -1,13 +1,16 @@
 """Whether a model reads images, and how. The launcher, the router and the shards all read it here."""
 
 from collections.abc import Callable
+from contextlib import ExitStack, suppress
 
+from lockstep.proto.runtime.errors import StartupError
 from lockstep.proto.settings import ModelSettings
 from lockstep.proto.source import open_source
 from lockstep.proto.source.fields import Fields, with_overrides
 from lockstep.proto.source.images.idefics3 import idefics3
 from lockstep.proto.source.images.processor import ImageFiles, ImageProcessor
 from lockstep.proto.source.images.qwen import qwen
+from lockstep.proto.source.interface import ModelSource
 from lockstep.proto.source.task import read_task
 
 # By the `model_type` of the whole model.
@@ -26,6 +29,13 @@ def read_image_processor(settings: ModelSettings) -> ImageProcessor | None:
     if not (settings.images and read and config.has("vision_config")) or read_task(settings).kind != "generate":
         return None
     image_processor, processor = source.processor_configs()
-    if not image_processor.values:
+    if not image_processor.values or _lacks_tower(source):
         return None
     return read(ImageFiles(config, image_processor, processor, settings.max_image_patches))
+
+
+def _lacks_tower(source: ModelSource) -> bool:
+    """A fine-tune for text often keeps the tower's config and drops its weights. A plan may have no weights at all."""
+    with suppress(StartupError), ExitStack() as files:
+        return not any("vision" in each.name or "visual" in each.name for each in source.tensors(files))
+    return False

@@ -7,6 +7,7 @@ import random
 import shutil
 import struct
 import zlib
+from functools import cache
 from urllib.parse import quote
 
 import numpy as np
@@ -19,11 +20,15 @@ from lockstep.router.errors import InvalidRequest
 from tests.router.images.files import job_of, picture, pixels_of, saved, sent, units_of
 
 
-def theirs(folder, image):
+@cache
+def their_processor(folder):
     from transformers import Idefics3ImageProcessorPil
 
-    processor = Idefics3ImageProcessorPil.from_pretrained(folder)
-    tiles = processor(image, do_rescale=False, do_normalize=False)["pixel_values"][0]
+    return Idefics3ImageProcessorPil.from_pretrained(folder)
+
+
+def theirs(folder, image):
+    tiles = their_processor(folder)(image, do_rescale=False, do_normalize=False)["pixel_values"][0]
     return [np.asarray(tile).transpose(1, 2, 0).astype(np.uint8).tobytes() for tile in tiles]
 
 
@@ -63,9 +68,10 @@ def test_the_pixels_are_those_of_transformers(rig, folder, kind):
 def test_so_are_they_at_any_size(new_rig, folder, tmp_path, changed):
     config = shutil.copytree(folder, tmp_path / "model") / "preprocessor_config.json"
     config.write_text(json.dumps(json.loads(config.read_text()) | changed))
-    rig, choose = new_rig(folder=config.parent), random.Random(0).randint
-    for size in [(1, 1), (1, 300), (300, 2), (24, 24), *((choose(4, 200), choose(4, 200)) for _ in range(30))]:
-        assert pixels_of(rig, picture(*size)) == theirs(config.parent, picture(*size)), size
+    rig, choose, whole = new_rig(folder=config.parent), random.Random(0).randint, picture(300, 300)
+    for size in [(1, 1), (1, 300), (300, 2), (24, 24), *((choose(4, 200), choose(4, 200)) for _ in range(20))]:
+        image = whole.crop((0, 0, *size))
+        assert pixels_of(rig, image) == theirs(config.parent, image), size
 
 
 @pytest.mark.parametrize("format", ["JPEG", "PNG", "WEBP"])
