@@ -11,8 +11,8 @@ from tests.golden.test_families import digest
 from tests.golden.test_golden import assert_golden
 from tests.support.checkpoints import read_tensors
 from tests.support.layouts import expanded, under
-from tests.support.local_model import read_config, their_model
-from tests.support.qwen_vision import CELL, END, KINDS, PAD, START, their_pixels, token_types, write_qwen
+from tests.support.local_model import read_config
+from tests.support.qwen_vision import CELL, END, KINDS, PAD, START, their_inputs, their_shifts, write_qwen
 from tests.support.vision import chosen, draw, our_logprobs, their_logprobs
 
 # Each is finer than the position table one way and coarser the other, and ends in parts of windows.
@@ -46,10 +46,8 @@ def test_matches_transformers_with_the_stored_bits_however_the_work_is_cut(tmp_p
     stored = {re.sub(r"\.\d+\.", ".N.", name) for name in read_tensors(folder) if "visual" in name}
     assert stored == set(expanded(under(prefix, dict.fromkeys(names))))
 
-    inputs = their_pixels(folder, UNITS) | {"mm_token_type_ids": token_types(IDS)}
-    expected = chosen(their_logprobs(folder, IDS, **inputs), IDS)
-    positions, _ = their_model(folder).model.get_rope_index(torch.tensor([IDS]), **inputs)
-    shifts = (positions[:, 0] - torch.arange(len(IDS))).T.tolist()
+    inputs = their_inputs(folder, IDS, UNITS)
+    expected, shifts = chosen(their_logprobs(folder, IDS, **inputs), IDS), their_shifts(folder, IDS, inputs)
     hashes = {}
     for arithmetic, kv_cache_dtype, tolerance in (("float", "float32", 1e-3), ("integer", None, 2e-2)):
         settings = {"arithmetic": arithmetic, "kv_cache_dtype": kv_cache_dtype, "shifts": shifts}

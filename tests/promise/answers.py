@@ -41,16 +41,16 @@ def write_small_model(folder, family="llama", seed=0):
     return folder
 
 
-def add_mtp_head(folder):
+def add_mtp_head(folder, stack="model"):
     """Random, but it passes on mostly the embedding, so some of its guesses are right."""
     tensors = read_tensors(folder)
     last = {
-        name.replace("model.layers.1.", "mtp.layers.0."): each.clone()
+        name.replace(f"{stack}.layers.1.", "mtp.layers.0."): each.clone()
         for name, each in tensors.items()
         if ".layers.1." in name
     }
     norms = {
-        f"mtp.{name}.weight": tensors["model.norm.weight"].clone()
+        f"mtp.{name}.weight": tensors[f"{stack}.norm.weight"].clone()
         for name in ("norm", "pre_fc_norm_embedding", "pre_fc_norm_hidden")
     }
     write_tensors(

@@ -5,9 +5,8 @@ import json
 import torch
 from PIL import Image
 
-from tests.golden.models import integers
-from tests.support.checkpoints import read_tensors, write_tensors
 from tests.support.families import FULL, LINEAR, MODELS, SIZES
+from tests.support.local_model import their_model
 from tests.support.vision import FIRST_SPECIAL_ID, write_vision_model
 
 TOKENS = ("<|vision_start|>", "<|image_pad|>", "<|vision_end|>", "<|video_pad|>")
@@ -23,14 +22,15 @@ TAPPED = TABLE | {"depth": 4, "deepstack_visual_indexes": [0, 1, 3]}
 SECTIONS = MODELS["qwen2_5_vl_text"] | {"rope_scaling": SLOW | {"mrope_section": [2, 3, 3]}}
 INTERLEAVED = {"num_hidden_layers": 4, "rope_scaling": SLOW | {"mrope_section": [5, 4, 3]}}
 PARTIAL = {"rope_scaling": SLOW | {"mrope_section": [3, 3, 2], "partial_rotary_factor": 0.5}}
-PARTIAL |= {"num_hidden_layers": 3, "layer_types": [FULL, LINEAR, FULL], "partial_rotary_factor": 0.5}
+PARTIAL |= {"num_hidden_layers": 3, "layer_types": [LINEAR, FULL, FULL], "partial_rotary_factor": 0.5}
 KINDS = {
     "qwen2_vl": (SECTIONS, TOWER | {"embed_dim": 48, "hidden_size": SIZES["hidden_size"], "mlp_ratio": 2}),
     "qwen2_5_vl": (SECTIONS, TOWER | WIDTHS | {"window_size": 2 * CELL, "fullatt_block_indexes": [1]}),
     "qwen3_vl": (MODELS["qwen3_vl_text"] | INTERLEAVED, TAPPED),
     "qwen3_vl_moe": (MODELS["qwen3_vl_moe_text"] | INTERLEAVED, TAPPED),
     "qwen3_5": (MODELS["qwen3_5_text"] | PARTIAL, TABLE),
-    "qwen3_5_moe": (MODELS["qwen3_5_moe_text"] | PARTIAL, TABLE),
+    # At a width of 40, two experts' logits for one golden token are 4e-5 apart, and rounding picks between them.
+    "qwen3_5_moe": (MODELS["qwen3_5_moe_text"] | PARTIAL | {"moe_intermediate_size": 56}, TABLE),
 }
 
 
@@ -50,22 +50,14 @@ def write_qwen(folder, kind):
     return write_vision_model(folder, config, TOKENS, "".join(TOKENS[:3]), image_processor)
 
 
-def add_mtp_head(folder):
-    """transformers has none to save. Its layer is a copy of the model's first."""
-    tensors, hidden, first = read_tensors(folder), SIZES["hidden_size"], "model.language_model.layers.0."
-    head = {f"layers.0.{name.removeprefix(first)}": tensors[name] for name in tensors if name.startswith(first)}
-    head |= {f"{name}.weight": torch.zeros(hidden) for name in ("norm", "pre_fc_norm_embedding", "pre_fc_norm_hidden")}
-    head["fc.weight"] = (integers("mtp.fc", hidden, 2 * hidden) - 128) / 512
-    write_tensors(folder, tensors | {f"mtp.{name}": each.bfloat16().clone() for name, each in head.items()})
-
-
-def their_pixels(folder, pictures):
-    """`pixel_values` and `image_grid_thw`."""
+def their_inputs(folder, ids, pictures):
     from transformers import Qwen2VLImageProcessorPil
 
-    processor = Qwen2VLImageProcessorPil.from_pretrained(folder)
-    return dict(processor(list(map(Image.fromarray, pictures)), return_tensors="pt"))
+    pixels = Qwen2VLImageProcessorPil.from_pretrained(folder)(list(map(Image.fromarray, pictures)), return_tensors="pt")
+    return {**pixels, "mm_token_type_ids": (torch.tensor([ids]) == PAD).int()}
 
 
-def token_types(ids):
-    return (torch.tensor([ids]) == PAD).int()
+def their_shifts(folder, ids, inputs):
+    """Each token's position on the three axes, less its index."""
+    positions, _ = their_model(folder).model.get_rope_index(torch.tensor([ids]), **inputs)
+    return (positions[:, 0] - torch.arange(len(ids))).T.tolist()
