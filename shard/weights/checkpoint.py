@@ -91,6 +91,11 @@ class Stored(TensorLocation):
         """The whole of a small tensor, as float32."""
         return self.require(FLOAT_DTYPES).read().float()
 
+    def read_scalar(self) -> float:
+        """Unlike other values, it need not be finite."""
+        data = self._read(np.empty(self.num_bytes, np.uint8), self.offset)
+        return float(torch.from_numpy(data).view(self.require(WIDE_DTYPES).dtype))
+
     def digest(self) -> bytes:
         digest = xxhash.xxh3_128(f"{self.name} {self.dtype_name} {self.shape}".encode())
         buffer = np.empty(PIECE_BYTES, np.uint8)

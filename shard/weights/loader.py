@@ -21,7 +21,15 @@ from lockstep.shard.weights.formats import quantize_rows, quantize_scales
 from lockstep.shard.weights.kv_equalizers import find_kv_equalizers
 from lockstep.shard.weights.modules import ROUNDED_VALUES, ModuleReader, working_bytes
 from lockstep.shard.weights.published import Scheme
-from lockstep.shard.weights.sources import KvEqualizerSource, MatrixSource, NormSource, Rows, Source, VectorSource
+from lockstep.shard.weights.sources import (
+    BoundsSource,
+    KvEqualizerSource,
+    MatrixSource,
+    NormSource,
+    Rows,
+    Source,
+    VectorSource,
+)
 from lockstep.shard.weights.tying import stored_apart
 
 ROUNDING_THREADS = 4
@@ -80,7 +88,7 @@ class Loader:
             return (ops.empty(tuple(values.shape), torch.float32) if earlier is None else earlier).copy_(values)
 
         weight, bias = self.read(source)
-        if isinstance(source, VectorSource | KvEqualizerSource):
+        if isinstance(source, VectorSource | BoundsSource | KvEqualizerSource):
             return placed(weight, into)
         if isinstance(source, NormSource):
             return Norm(source.kind, source.eps, placed(weight, into and into.weight), placed(bias, into and into.bias))
@@ -91,6 +99,8 @@ class Loader:
         modules = self._modules
         if isinstance(source, VectorSource):
             return modules.vector(source), None
+        if isinstance(source, BoundsSource):
+            return modules.bounds(source), None
         if isinstance(source, KvEqualizerSource):
             return find_kv_equalizers(modules, source), None
         if isinstance(source, NormSource):

@@ -12,7 +12,7 @@ from lockstep.shard.weights.checkpoint import FLOAT_DTYPES, Checkpoint, Stored
 from lockstep.shard.weights.detection import WEIGHT_SUFFIXES, stored_scheme
 from lockstep.shard.weights.published import Scheme
 from lockstep.shard.weights.readers import PACKED_SUFFIXES, READERS, Groups, PackedModule, read_scales
-from lockstep.shard.weights.sources import MatrixSource, Rows, VectorSource
+from lockstep.shard.weights.sources import BoundsSource, MatrixSource, Rows, VectorSource
 
 CHUNK_VALUES = 1 << 17  # converted at once: few enough to stay in the cache
 ROUNDED_VALUES = 1 << 20  # rounded to 4 bits at once: enough to share among threads
@@ -116,6 +116,15 @@ class ModuleReader:
             values = (values + source.offset) * source.scale
         return values[0].flatten(1).T if source.transposed else values.flatten(1).squeeze(0)
 
+    def bounds(self, source: BoundsSource) -> Tensor:
+        low, high = (self._checkpoint.find(f"{source.name}_{end}", ()).read_scalar() for end in ("min", "max"))
+        if not low <= high:
+            raise StartupError(
+                f"the tensor {source.name}_min is {low}, and {source.name}_max is {high}, so nothing lies between "
+                "them; download the checkpoint again, or choose another"
+            )
+        return torch.tensor([[low], [high]]).expand(2, source.width)
+
     @property
     def _block(self) -> tuple[int, int] | None:
         schemes = (self._scheme, *self._scheme.others) if self._scheme else ()
@@ -128,7 +137,8 @@ class ModuleReader:
         if matrix.num_experts and _is_stacked(matrix, part):
             return self._checkpoint.find(name, (matrix.num_experts, *shape)).of_expert(expert)
         stored = self._checkpoint.find(name, None)
-        if len(stored.shape) > 3 and (stored.shape[0], math.prod(stored.shape[1:])) == shape:  # a convolution's
+        folds = ((math.prod(stored.shape[:cut]), math.prod(stored.shape[cut:])) for cut in range(1, len(stored.shape)))
+        if any(fold == shape for fold in folds):  # a convolution's weight, or a table for each of two axes
             return replace(stored, shape=shape)
         return self._checkpoint.find(name, shape)
 

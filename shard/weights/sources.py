@@ -72,6 +72,17 @@ class NormSource:
 
 
 @dataclass(frozen=True)
+class BoundsSource:
+    """The scalars `{name}_min` and `{name}_max`, as `Ops.clamp` takes them."""
+
+    name: str
+    width: int
+
+    def num_bytes(self, packed_bytes: PackedBytes) -> int:
+        return 4 * 2 * self.width
+
+
+@dataclass(frozen=True)
 class MatrixSource:
     """Rows of several modules, end to end. With experts, each has these parts."""
 
@@ -132,4 +143,4 @@ class KvEqualizerSource:
         return 4 * len(self.heads) * 2 * self.dim
 
 
-Source = VectorSource | NormSource | MatrixSource | KvEqualizerSource
+Source = VectorSource | NormSource | BoundsSource | MatrixSource | KvEqualizerSource

@@ -7,7 +7,9 @@ from lockstep.proto.runtime.errors import StartupError
 from lockstep.proto.settings import ModelSettings
 from lockstep.proto.source import open_source
 from lockstep.proto.source.fields import Fields, with_overrides
+from lockstep.proto.source.images.gemma import gemma3, gemma4
 from lockstep.proto.source.images.idefics3 import idefics3
+from lockstep.proto.source.images.pixtral import pixtral
 from lockstep.proto.source.images.processor import ImageFiles, ImageProcessor
 from lockstep.proto.source.images.qwen import qwen
 from lockstep.proto.source.interface import ModelSource
@@ -17,6 +19,10 @@ from lockstep.proto.source.task import read_task
 PROCESSORS: dict[str, Callable[[ImageFiles], ImageProcessor]] = {
     "idefics3": idefics3,
     "smolvlm": idefics3,
+    "gemma3": gemma3,
+    "gemma4": gemma4,
+    "gemma4_unified": gemma4,
+    "mistral3": pixtral,
     **dict.fromkeys(("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe"), qwen),
 }
 

@@ -33,7 +33,10 @@ def gemma2(c: Config) -> ModelSpec:
 
 
 def gemma3(c: Config) -> ModelSpec:
-    return _capped(c, lambda c: LayerSpec(replace(_attention(c), qk_norm="shared"), _mlp(c), NAMES, norms="both"))
+    def layer(c: Config) -> LayerSpec:
+        return LayerSpec(replace(_attention(c), qk_norm="shared", sees_ahead=True), _mlp(c), NAMES, norms="both")
+
+    return _capped(c, layer)
 
 
 def gemma4(c: Config) -> ModelSpec:
@@ -58,7 +61,8 @@ def _gemma4(c: Config, width: int, has_experts: bool) -> ModelSpec:
     if not width:
         return spec
     vocab_size = c.integer("vocab_size_per_layer_input", minimum=spec.vocab_size)
-    return replace(spec, input=PerLayerSpec(width, vocab_size, scale=math.sqrt(spec.hidden_size)))
+    pad_id = c.integer("pad_token_id", 0, minimum=0, maximum=vocab_size - 1)
+    return replace(spec, input=PerLayerSpec(width, vocab_size, pad_id, scale=math.sqrt(spec.hidden_size)))
 
 
 def _model(c: Config, layer: Callable[[Config], LayerSpec]) -> ModelSpec:
@@ -93,6 +97,7 @@ def _gemma4_attention(c: Config) -> AttentionSpec:
         value_norm=True,
         values_are_keys=keys_serve and c.layer_type == FULL,
         kv_from=_kv_from(c),
+        sees_ahead=c.layer_type != FULL,  # if the config says so: the step has no lookaheads otherwise
     )
 
 

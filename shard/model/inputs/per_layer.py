@@ -1,8 +1,9 @@
 """Gemma 4's per-layer embeddings: each layer ends by gating in a few values that follow from the token alone."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+import torch
 from torch import Tensor
 
 from lockstep.kernels.layouts import Activation
@@ -24,13 +25,17 @@ INPUTS = "per-layer inputs"
 class PerLayerSpec(TokensSpec):
     width: int  # for each layer
     vocab_size: int
+    pad_id: int = field(compare=False)  # an image's tokens take its row of the table
 
     def build(self, model: ModelSpec, b: Builder, residual: Residual) -> Tokens:
         return PerLayer(self, model, b, residual)
 
 
 class PerLayer(Tokens):
-    """A layer's input is a blend of a projection of the embedding and a row of a table."""
+    """A layer's input is a blend of a projection of the embedding and a row of a table.
+
+    The projection reads the embedding before its scale, so a tower's rows are stored without that too.
+    """
 
     def __init__(self, spec: PerLayerSpec, model: ModelSpec, b: Builder, residual: Residual) -> None:
         super().__init__(spec, model, b, residual)
@@ -41,17 +46,26 @@ class PerLayer(Tokens):
         self.inputs_norm = b.declare(Normalization(norm))
         rows = b.rows("model.embed_tokens_per_layer", spec.vocab_size)
         self.inputs_table = b.parameter(MatrixSource((rows,), columns.total, columns.own, b.formats.plain))
-        self.looked_up = b.scratch(len(columns.own))
+        self.looked_up, self.pad_row = b.scratch(len(columns.own)), b.scratch(len(columns.own), length=1)
+        lookup = torch.tensor([spec.pad_id, 1])  # the ids and their count
+        self.pad_lookup = b.table("pad token", 1, 2, lambda table: table.view(torch.int32).copy_(lookup))
 
     def __call__(self, step: Step) -> Tensor:
         self.look_up(step)
-        ops, x, looked_up = step.ops, self.out.gather(step), self.looked_up(step)
+        ops, x, looked_up = step.ops, step.place_stored(self.out.gather(step)), self.looked_up(step)
         self.inputs_norm(self.projection(x, step), step, self.width)
         ops.embed(step.batch.token_ids, self.inputs_table.value.weight, looked_up, step.live)
+        self._pad_images(looked_up, step)
         ops.rescale(looked_up, math.sqrt(self.width / 2), step.live)
         ops.add(self.inputs.own(step), looked_up, step.live, math.sqrt(1 / 2))
         self.inputs.gather(step)
         return self.norm(x, step)
+
+    def _pad_images(self, looked_up: Tensor, step: Step) -> None:
+        if (store := step.extras.store) is not None and (rows := step.extras.stored_rows) is not None:
+            ids, count = self.pad_lookup.tensor.view(torch.int32)[0].split(1)
+            step.ops.embed(ids, self.inputs_table.value.weight, self.pad_row.tensor, count)
+            step.ops.place_rows(self.pad_row.tensor.expand(len(store), -1), rows, looked_up, step.live)
 
 
 @dataclass(frozen=True, kw_only=True)
