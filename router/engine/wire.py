@@ -53,6 +53,7 @@ def _pack_encode(encode: Encode) -> shard_pb2.Encode:
         width=encode.unit.width,
         pixels=encode.pixels,
         rows=encode.rows,
+        adapter=encode.sequence.adapter,
     )
 
 

@@ -6,12 +6,15 @@ from dataclasses import dataclass, field
 
 from lockstep.router.scheduling.sequence import Sequence
 
+# The cache root, the adapter's slot and the unit's digest. With the slot, it cannot be rewritten under a held entry.
+_Key = tuple[bytes, int, bytes]
+
 
 @dataclass(eq=False, slots=True)
 class Entry:
     """The rows of one unit. It keeps no pixels, which go with the requests that are charged for them."""
 
-    key: tuple[bytes, bytes]  # the cache root and the unit's digest
+    key: _Key
     rows: "array[int]"
     holders: list[Sequence] = field(default_factory=list)  # the earliest first
     complete: bool = False  # the step that writes its rows has been planned
@@ -29,7 +32,7 @@ class RowStore:
         self.total = self.available = max(num_rows - 1, 0)
         self._caching = caching
         self._free = array("i", range(self.total, 0, -1))  # a stack, which keeps light traffic on few pages
-        self._entries: dict[tuple[bytes, bytes], Entry] = {}
+        self._entries: dict[_Key, Entry] = {}
         self._evictable: OrderedDict[Entry, None] = OrderedDict()  # least recently used first
 
     @property
@@ -37,7 +40,7 @@ class RowStore:
         return self.available - len(self._free)
 
     def find(self, sequence: Sequence, digest: bytes) -> Entry | None:
-        return self._entries.get((sequence.root, digest))
+        return self._entries.get((sequence.root, sequence.adapter, digest))
 
     def hold(self, sequence: Sequence, digest: bytes, num_rows: int) -> Entry | None:
         """The unit's entry, which is new if it has none. None if too many rows are held."""
@@ -48,7 +51,7 @@ class RowStore:
         elif num_rows <= self.available:
             while len(self._free) < num_rows:
                 self._drop(self._evictable.popitem(last=False)[0])
-            key = sequence.root, digest
+            key = sequence.root, sequence.adapter, digest
             entry = self._entries[key] = Entry(key, self._free[: -num_rows - 1 : -1])
             del self._free[-num_rows:]
             self.available -= num_rows

@@ -150,7 +150,8 @@ class Scheduler:
 
     def _plan_tokens(self, step: Step, budget: PromptBudget) -> bool:
         """Whether there are any, or work for the tower. Streams sit the step out if it owes a picture their rows."""
-        if self.tower.owed_tokens > self._policy.max_step_tokens - len(self._running) + len(self._prefilling):
+        owed = self.tower.owed
+        if owed and owed.tokens + len(self._running) - len(self._prefilling) > self._policy.max_step_tokens:
             self._advance_prompts(step, budget)
             if step.prefills:
                 return True
@@ -219,7 +220,7 @@ class Scheduler:
 
     def _advance_prompts(self, step: Step, budget: PromptBudget) -> None:
         self._admit_waiting()
-        short_prompts = [] if self.tower.owed_tokens else self._short_prompts(budget)
+        owed = self.tower.owed
         self.tower.begin()
         streams = len(self._running) > len(self._prefilling)
         cost = budget.most if not self._policy.chunking else budget.beside_streams if streams else budget.alone
@@ -228,11 +229,12 @@ class Scheduler:
         underway = {chunk.sequence.next_key() for earlier in self._in_flight for chunk in earlier.prompts}
         underway.update(sequence.next_key() for sequence in self._prefilling if sequence.is_past_its_prefix())
 
-        room = Room(budget, tokens // 2, cost / 2)
-        for sequence in short_prompts:
+        half = owed.tokens if owed else tokens // 2
+        room = Room(budget, half, cost / 2, least=half if owed else 0)
+        for sequence in [owed.sequence] if owed else self._short_prompts(budget):
             self._advance_prompt(sequence, step, room, underway)
         # The other half, and what is left of that one, in order of age. So no prompt starves.
-        room = Room(budget, room.tokens + tokens - tokens // 2, room.cost + cost / 2, least=MIN_CHUNK_TOKENS)
+        room = Room(budget, room.tokens + tokens - half, room.cost + cost / 2, least=MIN_CHUNK_TOKENS)
         for sequence in [each for each in self._prefilling if each.last_step != step.number]:
             self._advance_prompt(sequence, step, room, underway)
 

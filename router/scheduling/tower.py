@@ -3,14 +3,20 @@
 from array import array
 from collections import OrderedDict
 from collections.abc import Iterable
+from typing import NamedTuple
 
-from lockstep.proto.steps import Column
+from lockstep.proto.steps import STEP_PIXEL_BYTES, Column
 from lockstep.router.scheduling.budget import PromptBudget, Room
 from lockstep.router.scheduling.row_store import Entry, RowStore
 from lockstep.router.scheduling.sequence import Chunk, Encode, Sequence, Step
 from lockstep.router.scheduling.units import Placement, Unit
 
-_STEP_PIXEL_BYTES = 4 << 20  # a step starts no further unit once its message has this many
+
+class Owed(NamedTuple):
+    """The next step begins with this chunk, which cannot be cut and which others have crowded out of the last."""
+
+    sequence: Sequence
+    tokens: int
 
 
 class Tower:
@@ -27,8 +33,7 @@ class Tower:
         self._queue: OrderedDict[Entry, Unit] = OrderedDict()  # those to encode; the first may be under way
         self._stage = 0  # the next one of that first
         self._short_of_rows: dict[Sequence, Placement] = {}  # the earliest first
-        # Of the next step, for a unit that cannot be cut and that others have crowded out of the last.
-        self.owed_tokens = 0
+        self.owed: Owed | None = None
 
     def cost(self, sequence: Sequence, budget: PromptBudget) -> float:
         """Of the units that the rest of its prompt needs encoded."""
@@ -39,7 +44,7 @@ class Tower:
 
     def begin(self) -> None:
         """Before a step's prompts: lets go of the units that sequences have passed, or skipped with the cache."""
-        self.owed_tokens = 0
+        self.owed = None
         for sequence, held in list(self._held.items()):
             self._release(sequence, [each for each in held if each.stop <= sequence.planned])
         for sequence, placement in list(self._short_of_rows.items()):
@@ -52,10 +57,8 @@ class Tower:
         # Only the units that this chunk reaches, so a prompt never holds rows that it is far from reading.
         for placement in pictures.within(start, limit):
             before = max(placement.start - start, 0)
-            reached = room.fit(start, before + 1, scored) > before
-            if not (
-                reached and self._prepare(sequence, placement, step, room, room.budget.cost(start, before, scored))
-            ):
+            reached, reserved = room.fit(start, before + 1, scored) > before, room.budget.cost(start, before, scored)
+            if not (reached and self._prepare(sequence, placement, step, room, reserved)):
                 limit = start + before
                 break
         stop = start + room.fit(start, limit - start, scored)
@@ -66,8 +69,8 @@ class Tower:
             return max(whole.start, start)
         if whole.stop - start <= room.tokens:  # whatever it costs
             return whole.stop
-        if room.least:  # it is the oldest that can go on
-            self.owed_tokens = whole.stop - start
+        if room.least or not self.owed:  # the former marks the oldest that can go on
+            self.owed = Owed(sequence, whole.stop - start)
         return start
 
     def inputs(self, chunks: list[Chunk]) -> dict[str, Column]:
@@ -90,6 +93,8 @@ class Tower:
     def forget(self, sequence: Sequence) -> None:
         """It has ended, was preempted, or waits for another's blocks. A unit that nobody else wants is abandoned."""
         self._short_of_rows.pop(sequence, None)
+        if self.owed and self.owed.sequence is sequence:
+            self.owed = None
         if sequence in self._held:
             self._release(sequence, list(self._held[sequence]))
 
@@ -104,7 +109,8 @@ class Tower:
             count = self._stages - self._stage
             if cost * count > room.cost - reserved:
                 count = max(int((room.cost - reserved) / cost), 0 if step.encodes else 1)
-            if not count or sum(len(each.pixels) for each in step.encodes) >= _STEP_PIXEL_BYTES:
+            sent = 0 if self._stage else sum(len(each.pixels) for each in step.encodes)
+            if not count or (sent and sent + len(unit.pixels) > STEP_PIXEL_BYTES):
                 # What is left would only let younger prompts start, and slow this one.
                 room.cost, room.least = reserved, 0
                 return False

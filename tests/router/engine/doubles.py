@@ -98,7 +98,7 @@ class PagedModel:
     def run(self, step):
         assert step.number == self.steps
         self.steps += 1
-        extras = self.tower.run(step, self.loaded[0])
+        extras = self.tower.run(step, self.weights_with)
         if step.draft_passes and not step.token_ids:
             return self._draft_apart(step)
         known = dict(enumerate(self._samples))

@@ -34,8 +34,7 @@ def lay_out(parts, layout="plain"):
 
 
 def stage(residual, number, weights):
-    """Weights below 4 stand for adapters, which leave the tower alone."""
-    return zlib.crc32(bytes([number]), residual ^ weights // 4)
+    return zlib.crc32(bytes([number]), residual ^ weights)
 
 
 def embedded(pixels, height, width):
@@ -75,18 +74,18 @@ def lone_extras(length, pictures, weights):
 class PagedTower:
     def __init__(self):
         self.rows = {0: 0}
-        self._stage = self._residual = self._num_rows = 0
+        self._stage = self._residual = self._num_rows = self._adapter = 0
 
-    def run(self, step, weights):
+    def run(self, step, weights_with):
         """Runs the step's stages, and gives each of its tokens' `extra_of`."""
         for encode in step.encodes:
             assert encode.first_stage in (0, self._stage) and encode.first_stage < encode.stop_stage <= STAGES
             assert bool(encode.pixels) == (encode.first_stage == 0)
             if encode.pixels:
                 self._residual = embedded(encode.pixels, encode.height, encode.width)
-                self._num_rows = encode.height * encode.width
+                self._num_rows, self._adapter = encode.height * encode.width, encode.adapter
             for number in range(encode.first_stage, encode.stop_stage):
-                self._residual = stage(self._residual, number, weights)
+                self._residual = stage(self._residual, number, weights_with(self._adapter))
             self._stage, ids = encode.stop_stage, array("i", encode.rows)
             assert len(set(ids) - {0}) == self._num_rows * (encode.stop_stage == STAGES)
             self.rows.update((each, self._residual ^ row) for row, each in enumerate(ids))

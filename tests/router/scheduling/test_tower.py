@@ -199,8 +199,16 @@ def test_text_and_a_small_picture_do_not_wait_for_many_tiles():
     simulation.finish()
 
 
+def test_a_picture_that_needs_most_of_a_step_does_not_wait_for_a_long_prompt():
+    simulation = replica()
+    simulation.add(tokens(3000), 1)
+    simulation.turn()
+    assert steps_to_first_token(simulation, show(simulation, unit_of(0, 6, 8), layout="bidirectional")) <= 6
+    simulation.finish()
+
+
 def test_a_step_s_message_holds_a_bounded_number_of_pixels(monkeypatch):
-    monkeypatch.setattr("lockstep.router.scheduling.tower._STEP_PIXEL_BYTES", 2 * 48)
+    monkeypatch.setattr("lockstep.router.scheduling.tower.STEP_PIXEL_BYTES", 2 * 48)
     simulation = replica()
     show(simulation, *(unit_of(colour, 4, 4) for colour in range(5)))
     assert [len(step.encodes) for step in simulation.finish().steps] == [2, 2, 1]
