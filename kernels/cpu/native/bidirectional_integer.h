@@ -78,7 +78,12 @@ class IntegerBidirectional : public BidirectionalTasks {
 
   // Up to kLanes heads, a row apart. Each stage takes every head in turn, so that their long chains overlap.
   void quantize(const float* heads, Index count, int16_t* codes, float* scales) const {
-    const Index dim = heads_.dim, size = padded_dim();
+    // The commonest size is a constant, which unrolls its loops.
+    heads_.dim == 64 ? quantize(heads, count, 64, codes, scales) : quantize(heads, count, heads_.dim, codes, scales);
+  }
+
+  INLINE void quantize(const float* heads, Index count, Index dim, int16_t* codes, float* scales) const {
+    const Index size = round_up(dim, Int16::kStep);
     alignas(64) float spans[kLanes][kMaxIntegerDim];
     float peaks[kLanes];
     Scaling scalings[kLanes];
@@ -138,14 +143,22 @@ class IntegerBidirectional : public BidirectionalTasks {
     }
   }
 
-  // 2^x within 3e-6 of itself, for x up to kWeightBits. What would round to zero may be anything else that does.
-  static INLINE Vec power_of_two(Vec x) {
-    x = larger(x, splat(-2.0f));
-    const Vec shifted = Vec(rounded(x)), rest = x - (shifted - 0x1.8p23f);
-    Vec series = splat(0.00958285345f);
-    UNROLL for (float term : {0.0559064276f, 0.240240986f, 0.693124193f, 1.0f}) series =
-        fused(series, rest, splat(term));
-    return Vec(Words(series) + (Words(shifted) << 23));
+  // 2^x within 3e-6 of itself, for x up to kWeightBits. What would round to zero may be anything else that does. Each
+  // stage takes every vector in turn, since the processor does not look far enough ahead to overlap whole chains.
+  template <int Count>
+  static INLINE void powers_of_two(Vec (&x)[Count]) {
+    Words wholes[Count];
+    Vec rests[Count];
+    // Of two negative floats, the one further from zero has the larger word, and a positive one has less than either.
+    const Words least = Words(splat(-2.0f));
+    UNROLL for (int i = 0; i < Count; i++) x[i] = Vec(Words(x[i]) < least ? Words(x[i]) : least);
+    UNROLL for (int i = 0; i < Count; i++) wholes[i] = rounded(x[i]);
+    UNROLL for (int i = 0; i < Count; i++) rests[i] = Vec(wholes[i]) - 0x1.8p23f;
+    UNROLL for (int i = 0; i < Count; i++) rests[i] = x[i] - rests[i], x[i] = splat(0.00958285345f);
+    UNROLL for (float term : {0.0559064276f, 0.240240986f, 0.693124193f, 1.0f}) {
+      UNROLL for (int i = 0; i < Count; i++) x[i] = fused(x[i], rests[i], splat(term));
+    }
+    UNROLL for (int i = 0; i < Count; i++) x[i] = Vec(Words(x[i]) + (wholes[i] << 23));
   }
 
   // sums[row][v] += lanes(v)[i] . scalars[row * row_gap + i * step], for `count` groups.
@@ -187,12 +200,15 @@ class IntegerBidirectional : public BidirectionalTasks {
     Vec rates[Vecs], decays[Vecs], shares[Vecs];
     UNROLL for (int v = 0; v < Vecs; v++) rates[v] = queries[v].scale * 1.44269504f;
     for (Index group = 0; group < groups; group++) {
+      Vec powers[kShortGroup * Vecs];
+      UNROLL for (int i = 0; i < kShortGroup * Vecs; i++) {
+        const Vec gap = scores[group * kShortGroup + i / Vecs][i % Vecs] - best[i % Vecs];
+        powers[i] = fused(gap, rates[i % Vecs], splat(kWeightBits));
+      }
+      powers_of_two(powers);
       UNROLL for (int v = 0; v < Vecs; v++) {
         Words codes[kShortGroup];
-        UNROLL for (int j = 0; j < kShortGroup; j++) {
-          const Vec gap = scores[group * kShortGroup + j][v] - best[v];
-          masses[v] += codes[j] = rounded(power_of_two(fused(gap, rates[v], splat(kWeightBits))));
-        }
+        UNROLL for (int j = 0; j < kShortGroup; j++) masses[v] += codes[j] = rounded(powers[j * Vecs + v]);
         store(&weights[v][group], grouped(codes));
       }
     }

@@ -161,6 +161,8 @@ class Product {
       return finish(Activation::None, true, sums, expert, panel, first, rows);
     if (whole && activation == Activation::Gelu)
       return finish(Activation::Gelu, true, sums, expert, panel, first, rows);
+    if (whole && activation == Activation::GeluTanh)
+      return finish(Activation::GeluTanh, true, sums, expert, panel, first, rows);
     finish(activation, false, sums, expert, panel, first, rows);
   }
 
