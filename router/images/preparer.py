@@ -14,7 +14,7 @@ from lockstep.router.images.prepared import Prepared, PreparedCache
 from lockstep.router.images.sent import Image
 from lockstep.router.limits import IMAGE_SECONDS, IMAGE_SECONDS_PER_PIXEL
 from lockstep.router.scheduling.units import Unit
-from lockstep.router.text.sandbox import Refused, Sandbox
+from lockstep.router.text.sandbox import OutOfMemory, Refused, Sandbox
 
 _HASHED_AT_ONCE = 1 << 18
 
@@ -68,6 +68,9 @@ class Preparer:
         helper = self._free.get()
         try:
             return helper.prepare(source, image.low_detail)
+        except OutOfMemory:
+            most = helper.sandbox.memory_bytes >> 20
+            raise InvalidRequest(f"`{image.name}` takes more than {most} MiB to read; scale it down") from None
         except Refused as refusal:
             raise InvalidRequest(f"`{image.name}` cannot be read: {refusal}") from None
         finally:

@@ -134,6 +134,7 @@ def claiming(width, height):
             lambda: saved(Pillow.new("RGB", (1000, 900)), "JPEG", progressive=True, subsampling=0),
             "this progressive JPEG may have 800,000",
         ),
+        (lambda: saved(Pillow.new("RGB", (1_000_000, 1))), "takes more than 29 MiB to read"),
         (lambda: "", "neither an HTTP URL nor a data URL"),
         (lambda: "photo.jpg", "neither an HTTP URL nor a data URL"),
     ],
