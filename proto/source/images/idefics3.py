@@ -19,7 +19,8 @@ class Idefics3(ImageProcessor):
     def layout(self, size: Size) -> Layout:
         tile, rows = self.tile, (self.placeholder_id,) * self.max_rows
         scaled = _with_edge(size, self.longest_edge) if self.resizes or max(size) > self.longest_edge else size
-        whole, ending = Cut(Size(tile, tile), self.max_rows), (_AROUND, _WHOLE, *rows, _AROUND)
+        whole = Cut(Size(tile, tile), self.max_rows)
+        ending: tuple[int | str, ...] = (_AROUND, _WHOLE, *rows, _AROUND)
         down, across = _tiles(scaled, tile) if self.splits else (1, 1)
         if down * across == 1:
             return Layout(ending, (whole,), (scaled,))
