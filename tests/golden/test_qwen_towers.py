@@ -12,6 +12,7 @@ from tests.golden.test_golden import assert_golden
 from tests.support.checkpoints import read_tensors
 from tests.support.layouts import expanded, under
 from tests.support.local_model import read_config
+from tests.support.quantized import publish
 from tests.support.qwen_vision import CELL, END, KINDS, PAD, START, their_inputs, their_shifts, write_qwen
 from tests.support.vision import chosen, draw, our_logprobs, their_logprobs
 
@@ -57,6 +58,15 @@ def test_matches_transformers_with_the_stored_bits_however_the_work_is_cut(tmp_p
         hashes[arithmetic] = digest(found)
     assert (our_logprobs(folder, IDS, UNITS) - expected).abs().max() > 0.1, "too dull a rope to show a fault"
     assert_golden(kind, hashes)
+
+
+def test_a_quantized_checkpoint_may_leave_its_tower_as_it_was(tmp_path):
+    """As Qwen's GPTQ repositories do, without a word of it in their configs."""
+    folder = write_qwen(tmp_path / "model", "qwen2_5_vl", intermediate_size=128)
+    plain = publish(folder, "gptq-act-order")
+    inputs = their_inputs(plain, IDS, UNITS)
+    found = our_logprobs(folder, IDS, UNITS, shifts=their_shifts(plain, IDS, inputs))
+    torch.testing.assert_close(found, chosen(their_logprobs(plain, IDS, **inputs), IDS), atol=0.1, rtol=0)
 
 
 @pytest.fixture(scope="module")

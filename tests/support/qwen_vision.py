@@ -34,13 +34,13 @@ KINDS = {
 }
 
 
-def write_qwen(folder, kind):
+def write_qwen(folder, kind, **changes):
     """An image gives from 4 to about 40 rows."""
     from transformers import AutoConfig
 
     text, tower = json.loads(json.dumps(KINDS[kind]))
     ids = {"vision_start_token_id": START, "image_token_id": PAD, "vision_end_token_id": END, "video_token_id": VIDEO}
-    config = AutoConfig.for_model(kind, text_config=SIZES | text, vision_config=tower, **ids)
+    config = AutoConfig.for_model(kind, text_config=SIZES | text | changes, vision_config=tower, **ids)
     image_processor = {
         "image_processor_type": "Qwen2VLImageProcessor",
         "size": {"shortest_edge": 4 * CELL**2, "longest_edge": 40 * CELL**2},
