@@ -15,6 +15,7 @@ from tests.support.checkpoints import write_checkpoint
 from tests.support.families import write_family
 from tests.support.poolers import POOLERS, fitted, inputs, vectors, write_pooler
 from tests.support.quantized import publish
+from tests.support.vision import FIRST_SPECIAL_ID, TILE, draw, encode, write_idefics3
 
 pytestmark = pytest.mark.triton
 
@@ -90,3 +91,18 @@ def test_a_model_that_pools_matches_the_cpu_in_any_batch(tmp_path, monkeypatch, 
     on_cpu = harness.Loaded(harness.settings_for(replace(model, arithmetic="float"), limits=limits)).runner()
     assert actual[2].tobytes() == actual[3].tobytes()
     np.testing.assert_allclose(actual, vectors(map(on_cpu.run, steps), 4), atol=0.02)
+
+
+def test_a_tower_matches_the_cpu_and_gives_the_same_bits_on_two_ranks(tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[4]), prepend=":")
+    model = ModelSettings(model_id="tiny", path=str(write_idefics3(tmp_path, num_hidden_layers=1)), dtype="float16")
+    pixels, rows, ids = draw(TILE, TILE), range(9, 0, -1), [*[FIRST_SPECIAL_ID] * 9, 50, 60]
+    chunk = SyntheticChunk(ids, [1], sampled_rows=0, targets=[*ids[1:], 70], stored_rows=[*rows, 0, 0])
+    first, rest = encode(pixels, rows, 0, 2), encode(pixels, rows, 2, 6)
+    steps = harness.numbered([build_step([], encodes=[first]), build_step([chunk], encodes=[rest])])
+    one_rank, two_ranks, on_cpu = (
+        np.frombuffer(serve(model, steps, *place)[1].logprobs, np.float32)
+        for place in (("interpreter", 1), ("interpreter", 2), ("cpu", 1))
+    )
+    assert two_ranks.tolist() == one_rank.tolist()
+    np.testing.assert_allclose(one_rank, on_cpu, atol=0.03)
