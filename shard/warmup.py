@@ -56,6 +56,8 @@ def warm_up(
             log.info("Captured graphs for steps of %s tokens", ", ".join(map(str, sorted(graphs))) or "no")
     response = _measure(runner, MEASURED_TOKENS[planner.footprint.device_type])
     if runner.tower:
+        if not planner.on_cpu:
+            _compile_tower(runner, runner.tower.tower)
         response.MergeFrom(_measure_tower(runner, runner.tower.tower, planner.footprint.device_type))
     device.self_test(partial(self_test.run, planner, runner, link.gather))
 
@@ -138,8 +140,15 @@ def _measure(runner: Runner, tokens: int) -> WarmupResponse:
     )
 
 
+def _compile_tower(runner: Runner, tower: Tower) -> None:
+    """A tower runs at each unit's own size, and the size chooses a matmul's tiles."""
+    for halvings in range(tower.spec.processor.max_rows.bit_length()):
+        unit = square_unit(tower.spec, tower.spec.processor.max_patches >> halvings, range(len(tower.stages)))
+        runner.run(build_step([], encodes=[unit]))
+
+
 def _measure_tower(runner: Runner, tower: Tower, device_type: str) -> WarmupResponse:
-    """A CPU times one layer. A GPU runs the largest unit whole, which also compiles its kernels.
+    """A CPU times one layer of a small unit, and a GPU the largest unit.
 
     Attention's share of the time is taken to be its share of the arithmetic.
     """

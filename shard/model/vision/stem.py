@@ -21,7 +21,7 @@ class Patches:
         """A tower that also reads video takes a still image as several equal frames."""
         self.size, self.channels_last, self.frames = tower.processor.patch, channels_last, frames
         levels = torch.from_numpy(tower.processor.pixels.table())
-        self.levels = b.table("levels", *levels.shape, lambda table: table.copy_(levels))
+        self.levels = b.table("levels", 3, 256, lambda table: table.copy_(levels))
         self.width = 3 * frames * self.size**2
         self.out = b.scratch(self.width)
         b.needs.cases.append(accuracy(images.patches, self.size, frames, channels_last))

@@ -6,6 +6,7 @@ A step is traced with every buffer in memory of its own, which shows the ops tha
 import dataclasses
 import itertools
 import json
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -13,7 +14,11 @@ import torch
 from lockstep.kernels.layouts import Batch, Norm, NormKind, StateSlots
 from lockstep.kernels.ops import Ops
 from lockstep.proto.shard_pb2 import Capacity
+from lockstep.shard.devices.cpu import HostDevice
 from lockstep.shard.execution.kv_pool import CacheShape
+from lockstep.shard.execution.synthetic import square_unit
+from lockstep.shard.execution.tower import TowerRunner
+from lockstep.shard.model.blocks.residual import Residual
 from lockstep.shard.model.builder import Builder
 from lockstep.shard.model.drafts import blueprints
 from lockstep.shard.model.heads.language_model import LanguageModel, LanguageModelSpec
@@ -21,17 +26,25 @@ from lockstep.shard.model.heads.mtp import mtp_model
 from lockstep.shard.model.model import Model
 from lockstep.shard.model.partition import Partition
 from lockstep.shard.model.step import Extras
+from lockstep.shard.model.vision.tower import Tower
 from lockstep.shard.model.weights import ModelWeights
 from lockstep.shard.weights.loader import Linear
 from lockstep.shard.weights.sources import MatrixSource, NormSource
+from tests.support import gemma_and_pixtral
 from tests.support.families import MODELS, tiny_config
 from tests.support.local_model import read_config
 from tests.support.poolers import POOLERS, write_pooler
+from tests.support.qwen_vision import write_qwen
+from tests.support.vision import write_idefics3
 
 TOKENS, LOGIT_ROWS = 8, 4
+TOWERS = {"idefics3": write_idefics3, "qwen2_5_vl": write_qwen, "qwen3_vl": write_qwen}
+TOWERS |= dict.fromkeys(gemma_and_pixtral.MODELS, gemma_and_pixtral.write_model)
 
 
 class Trace(Ops):
+    activation_dtype = torch.float32
+
     def __init__(self):
         self.touched = []  # for each op, the addresses of its tensors' storages
 
@@ -53,7 +66,7 @@ def tensors_in(values):
 def stand_in(source):
     if isinstance(source, MatrixSource):
         return Linear(None, None)
-    return Norm(NormKind.RMS) if isinstance(source, NormSource) else torch.zeros(1)
+    return Norm(NormKind.RMS) if isinstance(source, NormSource) else torch.zeros(getattr(source, "size", 1))
 
 
 def lifetimes(blueprint, extent, weights):
@@ -68,7 +81,10 @@ def lifetimes(blueprint, extent, weights):
     model.forward(batch, extras)
     trunk = len(ops.touched)
     ops.call("sample", model.logits(batch, extras, ids[:LOGIT_ROWS], ids[:1]))
+    return spans_of(buffers, ops, trunk)
 
+
+def spans_of(buffers, ops, trunk=0):
     spans = {}
     for buffer in buffers:
         address = buffer.tensor.untyped_storage().data_ptr()
@@ -87,6 +103,15 @@ def nested_pairs(scope, outer=()):
         yield from nested_pairs(inner, held)
 
 
+def overlaps(arena, extent, spans):
+    places, kept_apart = dict(arena.layout(extent)), set(nested_pairs(arena))
+    for one, other in itertools.combinations(spans, 2):
+        together = max(spans[one][0], spans[other][0]) <= min(spans[one][1], spans[other][1])
+        # Luck may part the buffers of sibling scopes at these sizes, so only nesting counts.
+        if together and not ((one, other) in kept_apart and places[one].stop <= places[other].start):
+            yield one, other
+
+
 def clashes(folder, name, shards):
     if name in POOLERS:
         write_pooler(folder, POOLERS[name])
@@ -99,13 +124,7 @@ def clashes(folder, name, shards):
         weights = ModelWeights({source: stand_in(source) for each in rank for source in each.sources})
         for blueprint in rank:
             extent = blueprint.extent(TOKENS, 1, LOGIT_ROWS, TOKENS)
-            places, spans = dict(blueprint.needs.arena.layout(extent)), lifetimes(blueprint, extent, weights)
-            kept_apart = set(nested_pairs(blueprint.needs.arena))
-            for one, other in itertools.combinations(spans, 2):
-                if max(spans[one][0], spans[other][0]) <= min(spans[one][1], spans[other][1]):
-                    # Luck may part the buffers of sibling scopes at these sizes, so only nesting counts.
-                    apart = (one, other) in kept_apart and places[one].stop <= places[other].start
-                    found += [] if apart else [(one, other)]
+            found += overlaps(blueprint.needs.arena, extent, lifetimes(blueprint, extent, weights))
     return found
 
 
@@ -114,9 +133,33 @@ def test_no_two_live_buffers_overlap(tmp_path, name):
     assert not clashes(tmp_path, name, shards=1) and not clashes(tmp_path, name, shards=3)
 
 
+def tower_clashes(folder):
+    spec, ops = read_config(folder).tower, Trace()
+    tower = Tower(spec, Partition(2, 3), torch.float32)
+    weights = ModelWeights({source: stand_in(source) for source in tower.sources})
+    model = SimpleNamespace(ops=ops, weights=weights, lora=None, gather=lambda *each: ops.call("gather", *each))
+    runner = TowerRunner(tower, model, HostDevice(ops, "cpu"), spec.processor.max_rows + 1)
+    buffers = [buffer for buffer, _ in tower.needs.arena.layout(tower.extent)]
+    for buffer in buffers:
+        buffer.tensor = buffer.tensor.clone()
+    ops.call("upload", *(table.buffer.tensor for table in tower.tables))
+    runner.run([square_unit(spec, 16, range(len(tower.stages)))])
+    return list(overlaps(tower.needs.arena, tower.extent, spans_of(buffers, ops)))
+
+
+@pytest.mark.parametrize("kind", TOWERS)
+def test_no_two_live_buffers_of_a_tower_overlap(tmp_path, kind):
+    assert not tower_clashes(TOWERS[kind](tmp_path, kind))
+
+
 def test_a_result_that_is_declared_as_scratch_is_caught(tmp_path, monkeypatch):
     monkeypatch.setattr(Builder, "result", Builder.scratch)
     assert clashes(tmp_path, "gemma", shards=1)
+
+
+def test_a_residual_that_would_not_outlive_a_stage_is_caught(tmp_path, monkeypatch):
+    monkeypatch.setattr("lockstep.shard.model.vision.tower.Residual", lambda b: Residual(b.within()))
+    assert tower_clashes(write_idefics3(tmp_path))
 
 
 def test_logits_that_overwrite_what_the_next_pass_reads_are_caught(tmp_path, monkeypatch):
