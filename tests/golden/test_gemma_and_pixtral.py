@@ -4,8 +4,10 @@ import pytest
 import torch
 from tokenizers import Tokenizer
 
+from lockstep.proto.runtime.errors import StartupError
 from tests.golden.test_families import digest
 from tests.golden.test_golden import assert_golden
+from tests.support.checkpoints import read_tensors, write_tensors
 from tests.support.gemma_and_pixtral import IMAGE, MODELS, their_inputs, their_scores, write_model
 from tests.support.vision import chosen, draw, our_logprobs
 
@@ -40,3 +42,10 @@ def test_matches_transformers_with_the_stored_bits_however_the_work_is_cut(tmp_p
         hashes[arithmetic] = digest(found)
     assert torch.equal(our_logprobs(folder, ids, units, 3, between[::4], stages_at_once=1, **settings), found)
     assert_golden(f"{name} with images", hashes)
+
+
+def test_bounds_with_nothing_between_them_are_refused(tmp_path):
+    tensors, name = read_tensors(write_model(tmp_path, "gemma4-clipped")), "encoder.layers.1.mlp.up_proj.output_min"
+    write_tensors(tmp_path, tensors | {f"model.vision_tower.{name}": torch.tensor(9.0)})
+    with pytest.raises(StartupError, match=f"{name} is 9.0, and .* nothing lies between"):
+        our_logprobs(tmp_path, [5, 6], [])
