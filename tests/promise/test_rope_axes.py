@@ -40,11 +40,12 @@ def test_a_served_answer_is_that_of_one_plain_pass_and_close_to_transformers(tmp
         add_mtp_head(folder, "model.language_model")
     flags = ("--num-shard", shards, "--speculate", 3, "--draft-model", drafter, "--max-batch-prefill-tokens", 32)
     with Server(folder, *SMALL_FLAGS, *FLAGS, *flags) as server:
-        ids, logprobs, _ = chat(server, QUESTION)
+        text, (ids, logprobs, _) = chat(server, "text"), chat(server, QUESTION)
         wait_until(lambda: chat(server, QUESTION, temperature=20, seed=1) and kept_drafts(server, drafter), "a draft")
         with ThreadPoolExecutor(4) as pool:
             crowd = list(pool.map(lambda content: chat(server, content), ["text", QUESTION, QUESTION[::-1], QUESTION]))
         assert crowd[1][:2] == crowd[3][:2] == (ids, logprobs) and crowd[1][2]["cached_tokens"]
+        assert crowd[0][:2] == text[:2]
 
     assert PAD not in ids[-NEW_TOKENS:], "transformers would take it for a row"
     inputs = their_inputs(folder, ids, PICTURES)
