@@ -19,7 +19,7 @@ from tests.promise.answers import (
     wait_for_metric,
 )
 from tests.promise.test_combinations import choose, words
-from tests.support import gemma_and_pixtral, qwen_vision
+from tests.support import gemma_and_pixtral, qwen_vision, raw_http
 from tests.support.server import Server, wait_until
 from tests.support.vision import draw, image_part, write_idefics3
 
@@ -40,14 +40,12 @@ def picture(name, height=40, width=56):
     return image_part(draw(height, width, str(name)))
 
 
-def chat(server, parts, new_tokens=8, options=GREEDY, key="none", replica=None):
+def chat(server, parts, new_tokens=8, options=GREEDY, key=None, replica=None):
     """An answer for each choice."""
     content = [{"type": "text", "text": part} if isinstance(part, str) else part for part in parts]
     fixed = {"ignore_eos": True, "logprobs": True, "top_logprobs": 2, "return_token_ids": True}
     body = {"messages": [{"role": "user", "content": content}], "max_tokens": new_tokens, **fixed, **options}
-    response = server.post(
-        "/v1/chat/completions", body, headers={"Authorization": f"Bearer {key}", "x-replica": replica}
-    )
+    response = server.post("/v1/chat/completions", body, headers={"x-api-key": key, "x-replica": replica})
     assert response.status_code == 200, response.text
     cached = response.json()["usage"]["prompt_tokens_details"]["cached_tokens"]
     return [
@@ -145,11 +143,26 @@ def test_no_cache_entry_is_shared(plain, pair, other):
     changed = pixels.reshape(56, 40, 3) if other == "shape" else pixels.copy()
     changed[-1, -1, -1] ^= other == "pixel"
     _, first = encoded_for(pair, image_part(pixels), QUESTIONS[1])
-    parts, key = (image_part(changed), QUESTIONS[1]), "another" if other == "credential" else "none"
+    parts, key = (image_part(changed), QUESTIONS[1]), "another" if other == "credential" else None
     encoded, second = encoded_for(pair, *parts, key=key, replica=first.replica)
     assert (encoded, second.cached_tokens, second.replica) == (1, 0, first.replica)
     assert second == encoded_for(plain, *parts)[1]
     assert (second == first) == (other == "credential")
+
+
+def test_clients_that_leave_spoil_nothing_and_leave_nothing_held(plain, pair):
+    """The shards stand still, so each leaves while its first steps are in flight."""
+    parts = [picture(f"left {index}") for index in range(3)]
+    for count in (1, 2, 3):
+        body = {"messages": [{"role": "user", "content": parts[count - 1 :]}], "n": 2}
+        with stopped(*pair.shard_pids()):
+            with raw_http.connect(pair.url) as connection:
+                connection.sendall(raw_http.post("/v1/chat/completions", body))
+                wait_until(lambda: pair.metric("tgi_batch_current_size"), "its first step")
+            wait_for_metric(pair, "tgi_batch_current_size", 0)
+        assert chat(pair, parts[count - 1 :]) == chat(plain, parts[count - 1 :])
+    wait_for_metric(pair, "lockstep_held_bytes", 0)
+    wait_for_metric(pair, "lockstep_kv_used_blocks", 0)
 
 
 def test_requests_outlive_their_replica(plain, pair):
