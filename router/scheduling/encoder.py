@@ -47,7 +47,7 @@ class EncoderScheduler(Scheduler):
             self._turns.move_to_end(request)
             self._dequeue(sequence)
             self._running[sequence] = None
-            sequence.last_step = step.number
+            sequence.last_step, sequence.served = step.number, True
             step.chunks.append(chunk := Chunk(sequence, 0, length, 1))
             step.prompts.append(chunk)
             step.token_ids += sequence.tokens

@@ -286,7 +286,7 @@ class Scheduler:
             sequence.placeholder = -1 - len(step.chunks)
             step.constrained |= sequence.constrained
         sequence.planned = stop
-        sequence.last_step = step.number
+        sequence.last_step, sequence.served = step.number, True
         scored = range(max(start, sequence.unscored.start), min(stop, sequence.unscored.stop))
         chunk = Chunk(sequence, start, stop - start, int(stop == known), scored)
         step.chunks.append(chunk)

@@ -49,12 +49,8 @@ class Sequence:
         self.decoding = False  # every known token is planned, bar the last one sampled
         self.placeholder = 0  # what stands for its next token while the step that samples it is in flight
         self.last_step = -1
-        self.encoded = False  # a step has run the tower for it
+        self.served = False  # a step has had a chunk of it, or run the tower for it
         self.released = False
-
-    @property
-    def served(self) -> bool:
-        return self.last_step >= 0 or self.encoded
 
     def prompt_stop(self) -> int:
         """Where its prompt chunks end. Nothing follows a token at `max_length`, so that one is not computed."""

@@ -135,7 +135,7 @@ class Tower:
         stages = range(self._stage, self._stage + count)
         entry.complete = stages.stop == self._stages
         step.encodes.append(Encode(entry.holders[0], unit, stages, entry.rows.tobytes() if entry.complete else b""))
-        entry.holders[0].encoded = True
+        entry.holders[0].served = True
         self._stage = stages.stop % self._stages
         if entry.complete:
             del self._queue[entry]
