@@ -33,10 +33,13 @@ class Projection(Parameter[Linear]):
     out: Buffer
 
     def __call__(self, x: Tensor, step: Step) -> Tensor:
+        self.multiply(x, self.out.own(step), step)
+        return self.out.gather(step)
+
+    def multiply(self, x: Tensor, out: Tensor, step: Step) -> None:
         linear, adapters = self.value, step.extras.adapters
         addend = step.lora.addend(x, linear, adapters, step.live) if step.lora and adapters is not None else None
-        step.ops.matmul(x, linear.weight, self.out.own(step), step.live, linear.bias, addend)
-        return self.out.gather(step)
+        step.ops.matmul(x, linear.weight, out, step.live, linear.bias, addend)
 
 
 @dataclass(eq=False)

@@ -97,6 +97,7 @@ class Planner:
         self._step_sequences = min(sequences, self._step_tokens)
         self.ranks = [self.blueprints(rank) for rank in range(settings.world_size)]
         self.towers = [tower for rank in range(settings.world_size) if (tower := self.tower(rank))]
+        self._tower_extents = [each.scratch_extents() for each in self.towers]
         self.loras = list(map(self._lora_shape, range(settings.world_size)))
         caches = list(map(self.cache_shape, self.ranks))
         self.pools = (
@@ -163,10 +164,9 @@ class Planner:
         return Tower(spec, partition, self.footprint.activation_dtype) if spec else None
 
     def _lora_shape(self, rank: int) -> LoraShape | None:
-        model, towers = self.ranks[rank][0], self.towers[rank : rank + 1]
+        model, tower = self.ranks[rank][0], self.towers[rank].projections if self.towers else {}
         if not isinstance(model.head, LanguageModel):
             return None
-        tower = {source: each.spec.processor.max_patches for each in towers for source in each.projections}
         head = model.head.projection.source
         return lora_shape(model.layer_projections, head, tower, self.config.dtype, self.settings.adapters)
 
@@ -224,8 +224,11 @@ class Planner:
     def scratch_extent(self, rank: int, capacity: Capacity) -> Extent:
         """What the rank's ops must be ready for."""
         extents, lora = self.extents(rank, capacity), self.loras[rank]
-        towers = [self.towers[rank].extent] if self.towers else []
-        return widest(*extents, *([lora.extent(extents[0])] if lora else []), *towers)
+        own = widest(*extents, *([lora.extent(extents[0])] if lora else []))
+        tower = self._tower_extents[rank] if self.towers else []
+        tower = [*tower, *(map(lora.extent, tower) if lora else ())]
+        # A CPU's ops share one buffer, so the tower's many rows need not be as wide as the decoder's.
+        return max([own, *tower], key=self.footprint.scratch_bytes) if self.on_cpu else widest(own, *tower)
 
     def gathered(self, capacity: Capacity) -> collectives.Arenas:
         """Those whose buffers ranks exchange."""

@@ -31,7 +31,7 @@ class ClippedProjection(Projection):
 
     def __init__(self, source: MatrixSource, out: Buffer, b: Builder) -> None:
         super().__init__(source, out)
-        self.modules = [ClippedModule(source, rows, b) for rows in source.parts]
+        self.modules = [ClippedModule(source, rows, out, b) for rows in source.parts]
         self.widths, self.clamped = [len(rows.taken) for rows in source.parts], b.scratch(source.stored_width)
         self.up = b.scratch(self.widths[1]) if source.activation.gated else None
         b.needs.cases.append(accuracy(images.clamped, source.stored_width))
@@ -48,13 +48,13 @@ class ClippedProjection(Projection):
 
 
 class ClippedModule:
-    def __init__(self, source: MatrixSource, rows: Rows, b: Builder) -> None:
+    def __init__(self, source: MatrixSource, rows: Rows, out: Buffer, b: Builder) -> None:
         parent = rows.module.rpartition(".")[0]
-        self.linear = b.parameter(replace(source, parts=(rows,), activation=Activation.NONE))
+        self.linear = b.declare(Projection(replace(source, parts=(rows,), activation=Activation.NONE), out))
         self.inputs = b.parameter(BoundsSource(f"{parent}.input", source.stored_width))
         self.outputs = b.parameter(BoundsSource(f"{parent}.output", len(rows.taken)))
 
     def __call__(self, x: Tensor, clamped: Tensor, out: Tensor, step: Step) -> None:
         step.ops.clamp(x, self.inputs.value, clamped, step.live)
-        step.ops.matmul(clamped, self.linear.value.weight, out, step.live, self.linear.value.bias)
+        self.linear.multiply(clamped, out, step)
         step.ops.clamp(out, self.outputs.value, out, step.live)

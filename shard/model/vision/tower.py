@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Protocol
 
 import torch
@@ -100,13 +100,20 @@ class Tower:
         self.needs.cases.append(accuracy(images.placed, spec.output_size))
         self.tables = [each for each in self.needs.shared.values() if isinstance(each, GridTable)]
         self.sources = self.needs.sources()
-        self.projections = [each.source for each in self.needs.parameters if isinstance(each, Projection)]
+        # The most rows of each matmul.
+        projections = (each for each in self.needs.parameters if isinstance(each, Projection))
+        self.projections = {each.source: each.out.shape(self.extent)[0] for each in projections}
 
-    @property
+    @cached_property
     def extent(self) -> Extent:
         """Of the largest unit."""
         patches = self.spec.processor.max_patches
         return self.needs.extent(patches, patches, self.spec.processor.max_rows, patches + 1)
+
+    def scratch_extents(self) -> list[Extent]:
+        """Of its ops, only matmuls take scratch memory. The widest of them has few rows."""
+        sizes = {(rows, source.stored_width) for source, rows in self.projections.items()}
+        return [replace(self.needs.extent(rows, 1, 1, 1), features=width) for rows, width in sorted(sizes)]
 
     def _mix(self, layer: Layer, unit: Unit) -> None:
         layer.mix(self.residual.update(unit.patches), unit.patches)

@@ -129,6 +129,16 @@ def test_the_tower_is_in_the_plan_and_the_identity_unless_it_is_left_out(model):
     assert {name for name in one if one[name] != other.get(name)} == {"weights", "tower"}
 
 
+def test_the_towers_rows_are_not_planned_at_the_decoders_width(tmp_path):
+    folder, wide = write_idefics3(tmp_path), {"intermediate_size": 1 << 16, "vision_config.image_size": 256}
+    (folder / "preprocessor_config.json").write_text('{"max_image_size": {"longest_edge": 256}}')
+    models = (
+        ModelSettings(model_id="", path=str(folder), config_overrides=wide, images=each) for each in (True, False)
+    )
+    seeing, blind = (make_planner(harness.settings_for(each)).plan().rows["workspace"] for each in models)
+    assert seeing < 1.01 * blind
+
+
 def test_four_bits_leave_the_tower_eight(model):
     formats = {
         quantize: {each.format for each in load(model, quantize=quantize).planner.towers[0].projections}

@@ -142,6 +142,8 @@ def tower_clashes(folder):
     buffers = [buffer for buffer, _ in tower.needs.arena.layout(tower.extent)]
     for buffer in buffers:
         buffer.tensor = buffer.tensor.clone()
+    ops.matmul = lambda x, *others: (planned.remove(x.shape[1]), Ops.matmul(ops, x, *others))
+    planned = [source.stored_width for source in tower.projections]  # which size the ops' scratch
     ops.call("upload", *(table.buffer.tensor for table in tower.tables))
     runner.run([square_unit(spec, 16, range(len(tower.stages)))])
     return list(overlaps(tower.needs.arena, tower.extent, spans_of(buffers, ops)))
