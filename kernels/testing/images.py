@@ -28,12 +28,13 @@ def mixed(rig: Rig, terms: int, width: int) -> Results:
     chosen, weights = rig.integers(len(table), ROWS, terms), rig.normal(ROWS + PADDING, terms)
 
     def run(rows: slice, count: int) -> Results:
-        results, live = {}, rig.live(count)
-        terms = rig.indices(chosen[rows], PADDING), rig.put(torch.cat([weights[:ROWS][rows], weights[ROWS:]]))
+        results: Results = {}
+        live = rig.live(count)
+        recipe = rig.indices(chosen[rows], PADDING), rig.put(torch.cat([weights[:ROWS][rows], weights[ROWS:]]))
         for name, dtype in _KINDS.items():
             written, summed = rig.blank(count + PADDING, width), rig.matrix(before[rows], PADDING, dtype)
-            rig.ops.mix_rows(rig.matrix(table, dtype=dtype), *terms, written, live)
-            rig.ops.mix_rows(rig.matrix(table, dtype=torch.float32), *terms, summed, live, add=True)
+            rig.ops.mix_rows(rig.matrix(table, dtype=dtype), *recipe, written, live)
+            rig.ops.mix_rows(rig.matrix(table, dtype=torch.float32), *recipe, summed, live, add=True)
             results |= {f"from {name}": written[:count], f"added to {name}": summed[:count]}
         return results
 
