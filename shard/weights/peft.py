@@ -13,7 +13,7 @@ from lockstep.proto.runtime.files import read_json
 from lockstep.proto.settings import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from lockstep.proto.source.fields import Fields
 from lockstep.proto.source.folder import read_safetensors
-from lockstep.shard.weights.checkpoint import WIDE_DTYPES, Checkpoint, unwrapped
+from lockstep.shard.weights.checkpoint import WIDE_DTYPES, Checkpoint, is_vision, unwrapped
 
 DOWN, UP = ".lora_A.weight", ".lora_B.weight"
 FROZEN = ".base_layer."  # in the names of an adapted module's own tensors
@@ -71,6 +71,11 @@ class Adapter(Checkpoint):
             raise StartupError(f"the adapter in {self.folder} has no weights for the language model; save it again")
         for module in modules:
             down, up = (self.find(module + end, None).require(WIDE_DTYPES).shape for end in (DOWN, UP))
+            if len(down) > 2:
+                raise StartupError(
+                    f"the adapter in {self.folder} targets the convolution {module}, which is not supported; "
+                    "merge it into the weights" + ", or pass --no-images" * is_vision(module)
+                )
             if not (len(down) == len(up) == 2 and down[0] == up[1] > 0):
                 raise StartupError(
                     f"the two matrices of {module} in {self.folder} differ in rank; save the adapter again"

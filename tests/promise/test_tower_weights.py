@@ -59,6 +59,12 @@ def test_an_adapter_of_the_tower_matches_peft(served, folder, model, name, targe
     assert answer(served) == plain
 
 
+def test_an_adapter_of_the_patches_convolution_is_refused_by_name(served, folder, model):
+    write_adapter(folder / "patches", model, target_modules=["patch_embedding"])
+    response = served.post("/v1/load_lora_adapter", {"lora_name": "patches", "lora_path": "patches"})
+    assert response.status_code == 422 and "convolution" in response.text and "--no-images" in response.text
+
+
 def test_new_weights_replace_the_tower_and_those_without_one_get_the_launchs(served, folder, model):
     before, tensors = answer(served), read_tensors(model)
     changed = write_idefics3(folder / "changed")
