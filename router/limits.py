@@ -48,6 +48,7 @@ IDLE_SECONDS = 650.0  # longer than load balancers keep theirs, so that it is th
 STALLED_READER_SECONDS = 60.0
 MAX_JSON_DEPTH = 64
 MAX_JSON_CONTAINERS = 100_000
+LARGE_BODY_BYTES = 2_000_000  # a larger body or gRPC message is for images, and is checked before it is parsed
 
 # How long a generate.v3 batch is kept after the last call that used it.
 BATCH_IDLE_SECONDS = 60.0

@@ -17,7 +17,7 @@ from lockstep.router.errors import HttpError, InvalidRequest
 from lockstep.router.http.connections import Connection, Phase
 from lockstep.router.http.field_errors import describe
 from lockstep.router.images.sent import Image
-from lockstep.router.limits import MAX_JSON_CONTAINERS, MAX_JSON_DEPTH
+from lockstep.router.limits import LARGE_BODY_BYTES, MAX_JSON_CONTAINERS, MAX_JSON_DEPTH
 from lockstep.router.requests.memory_budget import Hold
 from lockstep.router.requests.turns import Turns
 
@@ -35,7 +35,6 @@ _NEITHER_THAT_NOR_ESCAPE = _NOT_PUNCTUATION.translate(None, b"\\/bfnrtu")
 _DEPTH_CHANGE = dict(zip(b"[{]}", (1, 1, -1, -1), strict=True))
 _SCALARS = frozenset({str, int, float, bool, type(None)})
 _SLOW_TO_PARSE_BYTES = 64 << 10
-_LARGE_BYTES = 2_000_000
 
 
 class Body(BaseModel):
@@ -63,10 +62,10 @@ async def read_body(
     cast(Connection, request.protocol).enter(Phase.SERVING)  # any wait from here on is not the client's fault
     if len(raw) >= _SLOW_TO_PARSE_BYTES:
         await turns.wait()  # parsing holds the GIL, for up to a quarter of a second per megabyte that is not an image
-    copies = 2 * len(raw) if len(raw) > _LARGE_BYTES else 0  # the parser's, and the strings
+    copies = 2 * len(raw) if len(raw) > LARGE_BODY_BYTES else 0  # the parser's, and the strings
     hold.reserve(copies)
     # A limit that admits a photo must not admit as many bytes of numbers.
-    body = validate(model, parse_json(raw, _LARGE_BYTES if settings.images else None), bool(settings.images))
+    body = validate(model, parse_json(raw, LARGE_BODY_BYTES if settings.images else None), bool(settings.images))
     hold.reserve(held_bytes(body) - len(raw) - copies)
     return body
 

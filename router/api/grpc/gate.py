@@ -9,6 +9,7 @@ from google.protobuf.descriptor import MethodDescriptor, ServiceDescriptor
 from google.protobuf.message import DecodeError, Message
 from google.protobuf.message_factory import GetMessageClass
 
+from lockstep.router.api.grpc.structure import array_bytes
 from lockstep.router.api.kinds import Kind, Served, WrongKind
 from lockstep.router.errors import InvalidRequest, RequestError
 from lockstep.router.observability.reporter import Origin
@@ -94,6 +95,8 @@ class Gate:
                 ticket.hold.reserve(COPIES * len(raw))
                 # Parsed here, since gRPC would answer a malformed message with UNKNOWN and log a traceback.
                 try:
+                    if self._kind == "generation":  # the other kinds' payload limit is meant for ids
+                        ticket.hold.reserve(array_bytes(raw, method.input_type))
                     request = request_type.FromString(raw)
                 except DecodeError:
                     raise InvalidRequest(f"the message is not a valid {request_type.__name__}") from None

@@ -5,8 +5,10 @@ import io
 import random
 
 import anthropic
+import grpc
 import openai
 import pytest
+from google.protobuf.wrappers_pb2 import BytesValue
 from huggingface_hub import InferenceClient
 from PIL import Image
 
@@ -297,6 +299,25 @@ def test_the_body_limit_admits_a_photo_but_not_as_many_numbers(server, sdk):
     assert tokens(sdk("chat", user("chat", photo, "Well?")))
     response = server.post("/v1/completions", {"prompt": [1] * 2_100_000})
     assert response.status_code == 422 and "commas" in response.text
+
+
+def test_grpcs_limit_admits_a_photo_but_not_as_many_fields(server, rpc):
+    photo = noise(4, (1500, 1000))
+    assert len(photo) > 4_000_000
+    assert rpc.tokenize(Chat([{"role": "user", "content": [photo, "Well?"]}])).tokens
+    with grpc.insecure_channel(f"127.0.0.1:{server.grpc_port}") as channel:
+        generate = channel.unary_unary("/lockstep.v1.TextGeneration/Generate")
+        # A prompt of 2 ** 24 empty messages, and one of 2 ** 25 ids.
+        for kind, items, cause in [
+            (b"\x12", b"\x0a\x00" * 2**24, "fields"),
+            (b"\x1a", sized(b"\x0a", bytes(2**25)), "MiB"),
+        ]:
+            with pytest.raises(grpc.RpcError, match=cause):
+                generate(sized(b"\x0a", sized(kind, items)))
+
+
+def sized(tag, body):
+    return tag + BytesValue(value=body).SerializeToString()[1:]
 
 
 def test_a_batch_runs_and_verifies(server, tmp_path):
