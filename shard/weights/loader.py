@@ -2,16 +2,13 @@
 
 import math
 import mmap
-import os
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from lockstep.kernels.cpu.ops import CpuOps
 from lockstep.kernels.layouts import Matrix, Norm, Weight
 from lockstep.kernels.ops import Ops
 from lockstep.proto.runtime.errors import StartupError
@@ -19,8 +16,9 @@ from lockstep.shard.weights.checkpoint import Checkpoint
 from lockstep.shard.weights.equalizers import find_equalizers, measuring_bytes
 from lockstep.shard.weights.formats import quantize_rows, quantize_scales
 from lockstep.shard.weights.kv_equalizers import find_kv_equalizers
-from lockstep.shard.weights.modules import ROUNDED_VALUES, ModuleReader, working_bytes
+from lockstep.shard.weights.modules import ModuleReader, working_bytes
 from lockstep.shard.weights.published import Scheme
+from lockstep.shard.weights.rounding import Rounder
 from lockstep.shard.weights.sources import (
     BoundsSource,
     KvEqualizerSource,
@@ -32,7 +30,6 @@ from lockstep.shard.weights.sources import (
 )
 from lockstep.shard.weights.tying import stored_apart
 
-ROUNDING_THREADS = 4
 Staged = dict[str, Tensor]  # rows of the tensors of `MatrixSource.host_layout`
 
 
@@ -64,6 +61,7 @@ def _aligned(size: int) -> int:
 class Loader:
     def __init__(self, checkpoint: Checkpoint, sources: Sequence[Source], scheme: Scheme | None) -> None:
         self._modules = ModuleReader(checkpoint, scheme)
+        self._rounder = Rounder(self._modules)
         matrices = [source for source in sources if isinstance(source, MatrixSource)]
         # Mapped memory goes back to the system when dropped. malloc may keep what it is given back.
         memory = mmap.mmap(-1, max(map(_host_bytes, matrices)), flags=mmap.MAP_PRIVATE)
@@ -153,7 +151,7 @@ class Loader:
             if matrix.published:
                 out["scales"].copy_(self._modules.scales(stored, found))
         elif matrix.format.groups:
-            self._round(matrix, part, expert, out)
+            self._rounder.fill(matrix, part, expert, out)
         else:
             self._convert(matrix, part, expert, out)
         return None
@@ -171,18 +169,6 @@ class Loader:
                     raise StartupError(
                         f"the tensor {part.of_expert(expert)}.weight overflows float16; pass --dtype bfloat16"
                     )
-
-    def _round(self, matrix: MatrixSource, part: Rows, expert: int, whole: Staged) -> None:
-        done = 0
-        for chunk in self._modules.rows(matrix, part, expert, ROUNDED_VALUES):
-            out = _rows(whole, done, done := done + len(chunk))
-            scales = torch.empty(out["zeros"].shape)
-            self._rounder.call("round_to_groups", chunk, out["values"], scales, out["zeros"])
-            quantize_scales(scales, out["group_scales"], out["scales"])
-
-    @cached_property
-    def _rounder(self) -> CpuOps:
-        return CpuOps(min(len(os.sched_getaffinity(0)), ROUNDING_THREADS))
 
 
 def _rows(staged: Staged, start: int, stop: int) -> Staged:
