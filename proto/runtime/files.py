@@ -13,7 +13,7 @@ def read_text(path: str | os.PathLike[str]) -> str:
     try:
         data = Path(path).read_bytes()
     except OSError as error:
-        raise StartupError(f"cannot read {path}: {_why_unreadable(Path(path), error)}") from None
+        raise StartupError(f"cannot read {path}: {why_unreadable(Path(path), error)}") from None
     try:
         text = data.decode(json.detect_encoding(data))
     except UnicodeDecodeError as error:
@@ -37,7 +37,7 @@ def read_any_json(path: str | os.PathLike[str]) -> object:
         raise StartupError(f"{path} is not valid JSON ({error}); mend it or download it again") from None
 
 
-def _why_unreadable(path: Path, error: OSError) -> str:
+def why_unreadable(path: Path, error: OSError) -> str:
     if isinstance(error, FileNotFoundError) and path.is_symlink():
         return f"it links to {os.readlink(path)}, which is missing; copy or mount the link's target too"
     return f"{error.strerror}; check the path and its permissions"

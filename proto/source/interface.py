@@ -14,8 +14,8 @@ Part = Literal["config", "generation_config", "tokenizer", "tokenizer_config", "
 @dataclass(frozen=True)
 class TensorLocation:
     name: str
-    dtype_name: str
-    shape: tuple[int, ...]
+    dtype_name: str  # safetensors' name, or that of one of GGUF's BLOCK_TYPES
+    shape: tuple[int, ...]  # in values, whatever holds them
     file: BinaryIO
     offset: int
     num_bytes: int

@@ -1,0 +1,1 @@
+"""A model as llama.cpp saves it: one file, or numbered parts, with the config and the tokenizer in the header."""
