@@ -7,13 +7,14 @@ from typing import Annotated, Any
 import torch
 from torch import Tensor
 
+from lockstep.kernels.blocks import FP4_VALUES as FP4_VALUES
+from lockstep.kernels.blocks import BlockType
 from lockstep.proto.sampling import BLOCK_TOKENS as BLOCK_TOKENS
 
 MAX_HEAD_DIM = 512
 SWIGLU_ALPHA, SWIGLU_LIMIT = 1.702, 7.0
 LEAST_LENGTH = 1e-12
 MAX_KEY_DIM, MAX_TAPS = 256, 8  # of a recurrent layer
-FP4_VALUES = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)  # twice those of e2m1
 FP8_DTYPES = (torch.float8_e4m3fn, torch.float8_e5m2)
 # The types of KV cache that hold codes, and the largest code of each.
 KV_CODES = {torch.int16: 32767.0, **{dtype: torch.finfo(dtype).max for dtype in FP8_DTYPES}}
@@ -49,16 +50,31 @@ class Grouping:
 
 
 @dataclass(frozen=True)
-class WeightFormat:
-    """How a matrix is kept: as floats, or as codes that float32 scales multiply."""
+class Blocking:
+    """Rows of GGML's blocks, byte for byte as a GGUF file has them. `blocks.py` says what they mean."""
 
-    dtype: torch.dtype  # uint8 holds two 4-bit codes, the earlier one in its low half
+    type: BlockType
+    reordered: bool = False  # the inputs are permuted first
+
+
+@dataclass(frozen=True)
+class WeightFormat:
+    """How a matrix is kept: as floats, as codes that float32 scales multiply, or as blocks with their own scales."""
+
+    dtype: torch.dtype  # uint8 holds blocks, or two 4-bit codes, the earlier one in its low half
     scaled: bool = False
     scale_block: int | None = None  # the inputs that share a scale; None is a whole row
     codes: torch.dtype | None = None  # the integers that the CPU turns the floats into: see `integer.py`
     groups: Grouping | None = None
+    blocks: Blocking | None = None
+
+    @classmethod
+    def of_blocks(cls, type: BlockType, reordered: bool = False) -> "WeightFormat":
+        return cls(torch.uint8, blocks=Blocking(type, reordered))
 
     def row_length(self, in_features: int) -> int:
+        if self.blocks:
+            return in_features // self.blocks.type.form.size * self.blocks.type.form.bytes
         return in_features // 2 if self.groups else in_features
 
     def scales_per_row(self, in_features: int) -> int:
@@ -72,7 +88,7 @@ class WeightFormat:
 
     def bytes_per_input(self) -> int:
         """For an equalizer or a place in the order."""
-        return 4 * bool(self.codes or (self.groups and self.groups.reordered))
+        return 4 * bool(self.codes or any(each and each.reordered for each in (self.groups, self.blocks)))
 
 
 @dataclass(frozen=True)
@@ -101,6 +117,8 @@ class Matrix:
 
     @property
     def in_features(self) -> int:
+        if blocks := self.format.blocks:
+            return self.values.shape[-1] // blocks.type.form.bytes * blocks.type.form.size
         return self.values.shape[-1] * (2 if self.format.groups else 1)
 
     def nibbles(self) -> Tensor:
@@ -124,6 +142,7 @@ class Weight:
     fp4: bool = False
     order: Tensor | None = None
     groups: Tensor | None = None  # their scales and zero points, unless the backend keeps those among the codes
+    block_type: BlockType | None = None
 
     @classmethod
     def holding(cls, matrix: Matrix, activation: Activation, data: Tensor, **tensors: Any) -> "Weight":
@@ -137,6 +156,7 @@ class Weight:
             activation=activation,
             group_size=groups.size if groups else None,
             fp4=bool(groups and groups.fp4),
+            block_type=matrix.format.blocks.type if matrix.format.blocks else None,
             **{"scales": None} | tensors,
         )
 

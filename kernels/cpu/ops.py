@@ -32,6 +32,11 @@ def _packed_sizes(rows: int, in_features: int, format: WeightFormat) -> tuple[in
     columns = _round_up(rows, _PANEL)
     if scheme := SCHEMES.get(format.codes):
         return columns * _round_up(in_features, scheme.step), columns * -(-in_features // scheme.block)
+    if format.blocks:
+        form = format.blocks.type.form
+        factors = form.two_level * form.size // form.group * (1 + form.offsets)  # a byte each
+        block_bytes = form.size * form.bits // 8 + 2 * (1 + form.offsets) + factors if factors else form.bytes
+        return columns * in_features // form.size * block_bytes, 0
     length = format.row_length(_round_up(in_features, _DEPTH_STEP)) + format.group_bytes_per_row(in_features)
     return columns * length, columns * format.scales_per_row(in_features)
 

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import gelu
 
+from lockstep.kernels.blocks import split_blocks
 from lockstep.kernels.layouts import FP4_VALUES, SWIGLU_ALPHA, SWIGLU_LIMIT, Activation, Matrix, Weight
 from lockstep.kernels.ops import Ops
 
@@ -52,6 +53,8 @@ def dequantize(matrix: Matrix) -> Tensor:
         codes, groups = matrix.nibbles().long(), inputs // format.groups.size
         levels = torch.tensor(FP4_VALUES)[codes] if matrix.zeros is None else codes - matrix.zeros[..., groups]
         values = levels.double() * matrix.group_scales[..., groups]
+    elif format.blocks:
+        values = split_blocks(matrix.values, format.blocks.type).weights().double()
     else:
         values = matrix.values.double()
     if matrix.scales is not None:

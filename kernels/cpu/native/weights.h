@@ -39,7 +39,7 @@ struct Weight {
     activation = Activation(in.integer()), gated = is_gated(activation), rows = outputs << gated;
     equalizers = in.array<float>(), integer = equalizers.data;
     group_size = in.integer_or(0), fp4 = in.integer(), order = in.array<int32_t>();
-    in.split(1);  // the groups' scales and zero points are in `data`
+    in.split(2);  // the groups' scales and zero points are in `data`
     require(activation >= Activation::None && activation <= Activation::ClampedSwiGlu, "there is no such activation");
     require(outputs >= 0 && inputs > 0 && experts > 0 && scale_block >= 0, "a weight's sizes must be positive");
     require(scale_block % kDepthStep == 0, "a scale block must be a multiple of 16");
