@@ -1,9 +1,12 @@
 """A model's config, tokenizer, templates and tensors, as transformers spells them, whatever format holds them."""
 
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO, Literal, Protocol
+
+import numpy as np
 
 from lockstep.proto.source.fields import Fields
 
@@ -19,6 +22,10 @@ class TensorLocation:
     file: BinaryIO
     offset: int
     num_bytes: int
+    # What a converter did to it. Row i, along the first dimension, is stored as row `row_order[i]`; columns likewise.
+    row_order: tuple[int, ...] | None = None
+    column_order: tuple[int, ...] | None = None
+    undo: Callable[[np.ndarray], np.ndarray] | None = None  # on each stored value of a small tensor, in float32
 
 
 @dataclass(frozen=True)
