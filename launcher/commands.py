@@ -165,9 +165,9 @@ def server_app() -> typer.Typer:
 
 
 def download_weights(
-    model_id: Annotated[str, typer.Argument(help="A hub id, or a folder to check.")],
+    model_id: Annotated[str, typer.Argument(help="A hub id or org/repo:Q4_K_M, or a folder or file to check.")],
     revision: Annotated[str | None, typer.Option(help="A branch, tag or commit.")] = None,
-    extension: Annotated[str, typer.Option(help="Only .safetensors.")] = ".safetensors",
+    extension: Annotated[str, typer.Option(help=".safetensors or .gguf. The model's id decides.")] = ".safetensors",
     auto_convert: Annotated[bool | None, typer.Option(help="Ignored: pickled weights are never loaded.")] = None,
     logger_level: Annotated[str | None, typer.Option(help="debug, info, warning or error.")] = None,
     json_output: Annotated[bool, typer.Option("--json-output", help="Log one JSON object per line.")] = False,
@@ -180,8 +180,8 @@ def download_weights(
     )
     if merge_lora:
         raise StartupError("--merge-lora is refused: serve a LoRA adapter with --lora-adapters, or merge it with peft")
-    if extension != ".safetensors":
-        raise StartupError(f"--extension {extension} is refused: only .safetensors weights are ever loaded")
+    if extension not in (".safetensors", ".gguf"):
+        raise StartupError(f"--extension {extension} is refused: only .safetensors and .gguf weights are ever loaded")
     for name, given in (("--auto-convert", auto_convert), ("--trust-remote-code", trust_remote_code)):
         if given:
             log.warning("%s is ignored: neither pickled weights nor remote code are ever loaded", name)

@@ -3,6 +3,7 @@
 import logging
 import os
 import subprocess
+import tempfile
 from dataclasses import replace
 
 from lockstep.launcher import settings
@@ -17,6 +18,7 @@ from lockstep.launcher.supervise.child import Child
 from lockstep.launcher.supervise.process import Process
 from lockstep.proto.runtime import logs
 from lockstep.proto.runtime.errors import StartupError
+from lockstep.proto.settings import ShardSettings
 from lockstep.proto.source import open_source
 from lockstep.proto.source.task import read_task
 
@@ -42,7 +44,19 @@ async def run_planner(
     flags: Flags, layout: Layout, device_bytes: int | None, output: int = subprocess.DEVNULL, *, as_json: bool = False
 ) -> None:
     """Raises what a shard would, for a config that cannot be served or limits that cannot fit."""
-    found = models.find(flags, Need.CONFIG) or await models.fetch(flags, Need.CONFIG, None)
+    with tempfile.TemporaryDirectory(prefix="lockstep-plan-") as scratch:
+        try:
+            shard = await _first_shard(flags, layout, scratch)
+            logs.flush()  # warnings come before the plan
+            planner = Child(Process("lockstep.shard.planning", *["--json"] * as_json, stdout=output))
+            planner.send(replace(shard, memory=replace(shard.memory, device_bytes=device_bytes)))
+            await planner.result("the planner", flags.startup_timeout)
+        except StartupError as error:
+            raise StartupError(str(error).replace(f"{scratch}/", "")) from None
+
+
+async def _first_shard(flags: Flags, layout: Layout, scratch: str) -> ShardSettings:
+    found = models.find(flags, Need.CONFIG) or await models.fetch(flags, Need.CONFIG, None, scratch=scratch)
     config = open_source(found.path).config()
     checks.check_config(flags, config, layout.shards)
     places = layout.ranks_on(flags.node_rank)
@@ -50,10 +64,5 @@ async def run_planner(
     seat = Seat("cuda:0") if layout.device == "cuda" else Seat(threads=threads)
     model = settings.model_settings(flags, found)
     checks.check_task(flags, read_task(model))
-    shard = settings.shard_settings(
-        flags, model, await find_companions(flags, model, Need.CONFIG), layout, seat, places[0]
-    )
-    logs.flush()  # warnings come before the plan
-    planner = Child(Process("lockstep.shard.planning", *["--json"] * as_json, stdout=output))
-    planner.send(replace(shard, memory=replace(shard.memory, device_bytes=device_bytes)))
-    await planner.result("the planner", flags.startup_timeout)
+    companions = await find_companions(flags, model, Need.CONFIG, scratch)
+    return settings.shard_settings(flags, model, companions, layout, seat, places[0])

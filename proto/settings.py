@@ -40,7 +40,7 @@ class LogSettings:
 @dataclass(frozen=True, kw_only=True)
 class ModelSettings:
     model_id: str
-    path: str  # a local folder with the config, tokenizer and weights
+    path: str  # a local folder with the config, tokenizer and weights, or a GGUF file
     sha: str | None = None
     pipeline_tag: str | None = None
     dtype: Literal["float32", "float16", "bfloat16"] | None = None  # None: the checkpoint's

@@ -25,7 +25,7 @@ _FOR_IMAGES = ("max_images", "max_image_pixels", "max_image_patches", "allowed_i
 
 def check_flags(flags: Flags) -> None:
     if not flags.model_id:
-        raise UsageError("no model was named; give a hub id or a folder with --model-id or MODEL_ID")
+        raise UsageError("no model was named; give a hub id, a folder or a GGUF file with --model-id or MODEL_ID")
     given = [
         (flags.sources[name], declared)
         for name, declared, _ in declarations(Flags)

@@ -50,7 +50,12 @@ _refused = partial(options.flag, "Left over from TGI", refused=True)
 
 @dataclass(frozen=True, kw_only=True)
 class Flags:
-    model_id: str = _model(text("ID"), "", "A hub id or a folder. Required.", env=("MODEL_ID", "HF_MODEL_ID"))
+    model_id: str = _model(
+        text("ID"),
+        "",
+        "A hub id, a folder, a GGUF file, or org/repo:Q4_K_M for one on the hub. Required.",
+        env=("MODEL_ID", "HF_MODEL_ID"),
+    )
     revision: str | None = _model(
         text("REF"), None, "A branch, tag or commit on the hub.", env=("REVISION", "HF_MODEL_REVISION")
     )
@@ -168,7 +173,7 @@ class Flags:
     draft_model: str | None = _batching(
         text("ID"),
         None,
-        f"A small model that drafts: a hub id, id@revision, a folder, {MTP} for the model's own head, or {SELF} for a "
+        f"A small model that drafts: a hub id, id@revision, a folder, a GGUF, {MTP} for the model's own head, or {SELF} for a "
         "4-bit copy of its weights.",
     )
     prefix_caching: bool = _batching(BOOLEAN, True, "Reuse the KV cache of prompts that share a prefix.", option=False)

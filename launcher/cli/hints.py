@@ -1,7 +1,7 @@
 """What to tell someone who brings a flag of vLLM, SGLang or llama.cpp."""
 
 _OURS = {
-    "--model-id": "--model --model-path",
+    "--model-id": "--model --model-path --hf-repo --hf-file",
     "--hostname": "--host",
     "--num-shard": "--tensor-parallel-size --tp-size --tp",
     "--num-replicas": "--data-parallel-size --dp-size --dp",
@@ -12,6 +12,8 @@ _OURS = {
     "--cuda-memory-fraction": "--gpu-memory-utilization --mem-fraction-static",
     "--cuda-graphs 0": "--enforce-eager",
     "--quantize": "--quantization",
+    "--draft-model": "--model-draft --hf-repo-draft",
+    "--device": "--n-gpu-layers --gpu-layers",
     "--speculate": "--speculative-config --num-speculative-tokens",
     "--huggingface-hub-cache": "--download-dir",
     "--lora-adapters": "--enable-lora --lora-modules",

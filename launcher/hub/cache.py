@@ -10,10 +10,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from lockstep.launcher.hub.contents import Need, needed_files
+from lockstep.launcher.hub.contents import Need, gguf_parts, held_files, needed_files
 from lockstep.proto.runtime.errors import StartupError
 from lockstep.proto.runtime.files import read_json, read_text
 from lockstep.proto.settings import ModelSettings
+from lockstep.proto.source.gguf.choice import USUAL_TAGS
 
 
 @dataclass(frozen=True)
@@ -21,13 +22,15 @@ class Repository:
     cache: Path
     model_id: str
     revision: str
+    tag: str | None = None  # which of its GGUF models
 
     def __post_init__(self) -> None:
         if not re.fullmatch(r"(?!.*\.\.)[^\s/-][^\s]*", self.revision):
             raise StartupError(f"--revision {self.revision!r} is not a branch, tag or commit; check it")
 
     def __str__(self) -> str:
-        return self.model_id if self.revision == "main" else f"{self.model_id} at {self.revision}"
+        name = f"{self.model_id}:{self.tag}" if self.tag else self.model_id
+        return name if self.revision == "main" else f"{name} at {self.revision}"
 
     @property
     def folder(self) -> Path:
@@ -49,20 +52,28 @@ class Repository:
         except StartupError:
             return {}
 
-    def model(self, sha: str) -> ModelSettings:
-        path, tag = self.folder / "snapshots" / sha, self.listing(sha).get("pipeline_tag")
+    def gguf_parts(self, names: list[str], need: Need) -> list[str]:
+        return gguf_parts(self.model_id, names, need, self.tag, USUAL_TAGS)
+
+    def snapshot(self, sha: str) -> Path:
+        return self.folder / "snapshots" / sha
+
+    def model(self, sha: str, parts: list[str]) -> ModelSettings:
+        path, tag = self.snapshot(sha).joinpath(*parts[:1]), self.listing(sha).get("pipeline_tag")
         return ModelSettings(model_id=self.model_id, path=str(path), sha=sha, pipeline_tag=tag)
 
     def find(self, need: Need) -> ModelSettings | None:
         """The cached revision, unless something that is needed of it is known to be missing."""
         if not (sha := self.cached_commit()):
             return None
-        snapshot = Path((model := self.model(sha)).path)
+        snapshot = self.snapshot(sha)
         try:
             # Mistral's `consolidated` files hold the weights again, under names that only its own code reads.
-            held = (str(path.relative_to(snapshot)) for pattern in ("*", "*/*") for path in snapshot.glob(pattern))
-            names = self.listing(sha).get("files") or [name for name in held if "consolidated" not in name]
-            needed = needed_files(self.model_id, names, need, snapshot.joinpath)
-            return model if all((snapshot / name).exists() for name in needed) else None
+            names = self.listing(sha).get("files") or [
+                name for name in held_files(snapshot) if "consolidated" not in name
+            ]
+            parts = self.gguf_parts(names, need)
+            needed = parts or needed_files(self.model_id, names, need, snapshot.joinpath)
+            return self.model(sha, parts) if all((snapshot / name).exists() for name in needed) else None
         except (OSError, StartupError):
             return None

@@ -19,14 +19,14 @@ class Companions:
     adapters: AdapterSettings
 
 
-async def find_companions(flags: Flags, model: ModelSettings, need: Need) -> Companions:
+async def find_companions(flags: Flags, model: ModelSettings, need: Need, scratch: str = "") -> Companions:
     """`need` is how much of the draft model. Adapters are small, and the memory plan reads them whole."""
     draft = None
     if flags.draft_model:
         draft = (
             replace(model, model_id=flags.draft_model)
             if flags.draft_model in (MTP, SELF)
-            else await _get(flags, "--draft-model", flags.draft_model, need)
+            else await _get(flags, "--draft-model", flags.draft_model, need, scratch)
         )
     paths = {
         name: (await _get(flags, "--lora-adapters", source, Need.ADAPTER)).path
@@ -53,14 +53,14 @@ def _listed(flags: Flags) -> dict[str, str]:
 
 
 def _split_revision(source: str) -> tuple[str, str | None]:
-    model_id, _, revision = (source, "", "") if os.path.isdir(os.path.expanduser(source)) else source.partition("@")
+    model_id, _, revision = (source, "", "") if os.path.exists(os.path.expanduser(source)) else source.partition("@")
     return model_id, revision or None
 
 
-async def _get(flags: Flags, flag: str, source: str, need: Need) -> ModelSettings:
+async def _get(flags: Flags, flag: str, source: str, need: Need, scratch: str = "") -> ModelSettings:
     model_id, revision = _split_revision(source)
     own = replace(flags, model_id=model_id, revision=revision)
     try:
-        return await models.fetch(own, need, models.find(own, need))
+        return await models.fetch(own, need, models.find(own, need), scratch=scratch)
     except StartupError as error:
         raise StartupError(f"{flag}: {str(error).replace('--model-id', flag)}") from None

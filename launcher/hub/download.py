@@ -1,5 +1,6 @@
-"""The download's process: `CACHE MODEL_ID REVISION SOURCE NEED`, where SOURCE is the revision or its cached commit.
+"""The download's process: `CACHE MODEL_ID REVISION TAG SOURCE NEED SCRATCH`.
 
+SOURCE is the revision or its cached commit. SCRATCH is a folder for a GGUF's headers, if the config is all the need.
 It sends Working while files arrive, and then the model's settings or Failed.
 """
 
@@ -12,6 +13,7 @@ import shutil
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor, wait
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +22,7 @@ from huggingface_hub.utils import tqdm
 
 from lockstep.launcher.hub.cache import Repository
 from lockstep.launcher.hub.contents import Need, needed_files
+from lockstep.launcher.hub.headers import fetch_header
 from lockstep.proto.control import Channel, Failed, Working
 from lockstep.proto.runtime import logs
 from lockstep.proto.runtime.errors import StartupError
@@ -47,7 +50,7 @@ class _Meter(tqdm):
         _Meter.most_bytes = max(_Meter.most_bytes, self._count)
 
 
-def _download(repository: Repository, source: str, need: Need, channel: Channel) -> ModelSettings:
+def _download(repository: Repository, source: str, need: Need, scratch: Path, channel: Channel) -> ModelSettings:
     info = model_info(repository.model_id, revision=source, timeout=_LISTING_TIMEOUT_S)
     sha, names = str(info.sha), [file.rfilename for file in info.siblings or ()]
 
@@ -55,9 +58,16 @@ def _download(repository: Repository, source: str, need: Need, channel: Channel)
         options |= {"allow_patterns": list(map(glob.escape, files)), "tqdm_class": _Meter}
         return snapshot_download(repository.model_id, revision=revision, cache_dir=repository.cache, **options)
 
-    needed = needed_files(str(repository), names, need, lambda name: Path(fetch([name]), name))
-    fetch(needed[:1])  # with it comes the client's own listing, which has no timeout but the launcher's
-    repository.listing_path(sha).parent.mkdir(exist_ok=True)
+    parts = repository.gguf_parts(names, need)
+    if parts and need is Need.CONFIG:
+        for name in parts:
+            fetch_header(repository.model_id, sha, name, scratch / repository.model_id)
+            channel.send(Working())
+        return replace(repository.model(sha, parts), path=str(scratch / repository.model_id / parts[0]))
+    needed = parts or needed_files(str(repository), names, need, lambda name: Path(fetch([name]), name))
+    if not parts:
+        fetch(needed[:1])  # with it comes the client's own listing, which has no timeout but the launcher's
+    repository.listing_path(sha).parent.mkdir(parents=True, exist_ok=True)
     repository.listing_path(sha).write_text(json.dumps({"files": names, "pipeline_tag": info.pipeline_tag}))
     total = sum(file.file_size or 0 for file in fetch(needed, dry_run=True) if file.will_download)
     if total > (free := shutil.disk_usage(repository.folder).free):
@@ -73,7 +83,7 @@ def _download(repository: Repository, source: str, need: Need, channel: Channel)
     if source != sha:
         # Fetching by name points the name at the commit. It comes last, so an update cut short leaves the old one.
         fetch(needed[:1], source)
-    return repository.model(sha)
+    return repository.model(sha, parts)
 
 
 def _show(size: float) -> str:
@@ -106,12 +116,12 @@ def main() -> int:
     channel = Channel.to_launcher()
     logs.configure(channel.receive(), "download")
     logging.getLogger("huggingface_hub").handlers.clear()  # it would repeat each record, and not as JSON
-    cache, model_id, revision, source, need = sys.argv[1:]
-    repository = Repository(Path(cache), model_id, revision)
+    cache, model_id, revision, tag, source, need, scratch = sys.argv[1:]
+    repository = Repository(Path(cache), model_id, revision, tag or None)
     waits_s = [] if repository.find(Need[need]) else list(_RETRY_WAITS_S)  # a cached model is served without delay
     while True:
         try:
-            channel.send(_download(repository, source, Need[need], channel))
+            channel.send(_download(repository, source, Need[need], Path(scratch), channel))
             return 0
         except Exception as error:  # the client's errors, its HTTP library's and the disk's share no narrower base
             log.debug("The download failed", exc_info=True)

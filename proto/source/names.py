@@ -33,7 +33,6 @@ OPTIONAL = (
     *(GENERATION_CONFIG, TOKENIZER_CONFIG, SPECIAL_TOKENS, "added_tokens.json"),
     *(TEMPLATE, TEMPLATE_JSON, PROCESSOR_CONFIG),
 )
-GGUF_REFUSAL = "is in GGUF format, which is not supported yet; serve the safetensors model that it was made from"
 _SINGLE_FILE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 _NUMBERED = re.compile(r".*-\d+-of-(\d+)\.safetensors")
 _NAMED_TEMPLATE = re.compile(rf"{NAMED_TEMPLATES}/[\w-][\w.-]*\.jinja")
@@ -76,8 +75,7 @@ def config_files(model: str, names: Collection[str], remedy: str) -> list[str]:
         raise StartupError(
             f"{model} is a LoRA adapter, not a model; serve its base model, and list it in --lora-adapters"
         )
-    _refuse_gguf(model, names)
-    raise StartupError(f"{model} has no {CONFIG}; {remedy}")
+    raise StartupError(f"{model} has no {CONFIG} and no .gguf file; {remedy}")
 
 
 def list_modules(path: Path) -> list[tuple[str, str]]:
@@ -136,7 +134,6 @@ def weight_files(model: str, names: Collection[str], locate: Locate) -> list[str
             f"{model} has only pickled weights (.bin), which can run code and are never loaded; "
             "convert them to safetensors, or choose a --revision that has those"
         )
-    _refuse_gguf(model, names)
     raise StartupError(f"{model} has no .safetensors file; choose a model that is published in that format")
 
 
@@ -144,8 +141,3 @@ def weights_to_fetch(model: str, names: Collection[str], locate: Locate) -> list
     """With no index, numbered parts are taken to be one whole set."""
     files = weight_files(model, names, locate)
     return files if _INDEX in names else list(filter(_NUMBERED.fullmatch, files)) or files
-
-
-def _refuse_gguf(model: str, names: Collection[str]) -> None:
-    if any(name.lower().endswith(".gguf") for name in names):
-        raise StartupError(f"{model} {GGUF_REFUSAL}")

@@ -1,7 +1,6 @@
 """A model's files on disk, and their headers as one. `llama-gguf-split` keeps the metadata in the first."""
 
 import os
-import re
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import lru_cache
@@ -10,20 +9,21 @@ from typing import BinaryIO
 
 from lockstep.proto.runtime.errors import StartupError
 from lockstep.proto.runtime.files import why_unreadable
+from lockstep.proto.source.gguf.choice import part_names
 from lockstep.proto.source.gguf.header import Header, parse_header
 from lockstep.proto.source.interface import TensorLocation
 
-NUMBERED = re.compile(r"(?P<stem>.*)-(?P<number>\d{5})-of-(?P<count>\d{5})(?P<suffix>\.gguf)", re.IGNORECASE)
-
-
-def part_names(name: str) -> list[str]:
-    """Of all the parts, from any one."""
-    if not (part := NUMBERED.fullmatch(name)) or not 1 <= int(part["number"]) <= int(part["count"]):
-        return [name]
-    return [f"{part['stem']}-{i + 1:05}-of-{part['count']}{part['suffix']}" for i in range(int(part["count"]))]
+# What is a GGUF but no model, by its general.type or its architecture.
+_NOT_MODELS = {
+    "adapter": "is a LoRA adapter, not a model; serve its base model, with the PEFT original in --lora-adapters",
+    "imatrix": "is an importance matrix, not a model; give the model that was quantized with it",
+    **dict.fromkeys(("mmproj", "clip"), "is a vision tower (mmproj), not a model; give the file that it came with"),
+}
 
 
 def part_paths(path: Path) -> list[Path]:
+    """A link may lead to a part. In the hub's cache, it is the links that have the parts' names."""
+    path = max(path, Path(os.path.realpath(path)), key=lambda each: len(part_names(each.name)))
     paths = list(map(path.with_name, part_names(path.name)))
     if missing := next((each for each in paths if each != path and not os.path.lexists(each)), None):
         raise StartupError(f"{path} is one of {len(paths)} parts, and {missing.name} is not beside it; download it too")
@@ -44,7 +44,7 @@ def open_model(path: Path, files: ExitStack) -> tuple[Header, list[TensorLocatio
             headers.append(_parse_once(_Version(opened[-1]), part))
         except OSError as error:
             raise StartupError(f"cannot read {each}: {why_unreadable(each, error)}") from None
-    header = _joined(headers)
+    _check_is_model(header := _joined(headers))
     return header, [
         TensorLocation(each.name, each.dtype_name, each.shape, opened[each.part], each.offset, each.num_bytes)
         for each in header.tensors.values()
@@ -70,6 +70,14 @@ class _Version:
 def _parse_once(version: _Version, part: int) -> Header:
     """A launch asks for the config dozens of times."""
     return parse_header(version.file, version.num_bytes, version.file.name, part)
+
+
+def _check_is_model(header: Header) -> None:
+    for kind in (header.fields().text("general.type", ""), header.fields().text("general.architecture", "")):
+        if kind in _NOT_MODELS:
+            raise StartupError(f"{header.where} {_NOT_MODELS[kind]}")
+    if not header.tensors:
+        raise StartupError(f"{header.where} has no tensors, so it is at most a vocabulary; give a whole model")
 
 
 def _joined(headers: list[Header]) -> Header:
