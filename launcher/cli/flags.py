@@ -173,8 +173,8 @@ class Flags:
     draft_model: str | None = _batching(
         text("ID"),
         None,
-        f"A small model that drafts: a hub id, id@revision, a folder, a GGUF, {MTP} for the model's own head, or {SELF} for a "
-        "4-bit copy of its weights.",
+        f"A small model that drafts: a hub id, id@revision, a folder, a GGUF, {MTP} for the model's own head, "
+        f"or {SELF} for a 4-bit copy of its weights.",
     )
     prefix_caching: bool = _batching(BOOLEAN, True, "Reuse the KV cache of prompts that share a prefix.", option=False)
     prefill_chunking: bool = _batching(

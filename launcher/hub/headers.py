@@ -11,7 +11,8 @@ from huggingface_hub.utils import build_hf_headers, hf_raise_for_status
 from lockstep.proto.runtime.errors import StartupError
 from lockstep.proto.source.gguf.header import parse_header
 
-_ROPE_TENSORS, _MAX_ROPE_BYTES = "rope_", 1 << 16  # they are part of the config
+_ROPE_TENSORS = "rope_"  # they are part of the config
+_PIECE_BYTES = 1 << 16
 
 
 class _Copying:
@@ -35,7 +36,7 @@ def fetch_header(repository: str, sha: str, name: str, folder: Path) -> None:
         with _transfer(url, 0) as pieces:
             header = parse_header(_Copying(pieces, copy), size, where)
         for tensor in header.tensors.values():
-            if tensor.name.startswith(_ROPE_TENSORS) and tensor.num_bytes <= _MAX_ROPE_BYTES:
+            if tensor.name.startswith(_ROPE_TENSORS) and tensor.num_bytes <= _PIECE_BYTES:
                 with _transfer(url, tensor.offset) as pieces:
                     copy.seek(tensor.offset)
                     copy.write(next(pieces))
@@ -51,4 +52,4 @@ def _transfer(url: str, start: int) -> Iterator[Iterator[bytes]]:
         hf_raise_for_status(response)
         if start and response.status_code != 206:
             raise StartupError(f"{constants.ENDPOINT} serves no part of a file; run download-weights first")
-        yield response.iter_bytes(_MAX_ROPE_BYTES)
+        yield response.iter_bytes(_PIECE_BYTES)

@@ -10,6 +10,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 from tests.support.server import TIMEOUT_S
 
+_WEIGHTS = (".safetensors", ".gguf")
+
 
 class MockHub(ThreadingHTTPServer):
     def __init__(self):
@@ -24,6 +26,7 @@ class MockHub(ThreadingHTTPServer):
         self.flowing.set()
         self.requests = []
         self.transfers = Counter()
+        self.ranged = Counter()  # those of the transfers that asked for a range
 
     def __enter__(self):
         threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
@@ -100,17 +103,18 @@ class _Handler(BaseHTTPRequestHandler):
         data = hub.models[model_id][name]
         start = int(re.match(r"bytes=(\d+)", self.headers["Range"] or "bytes=0")[1])
         etag = f'"{hashlib.sha256(data).hexdigest()}"'
-        size = (name.endswith(".safetensors") and hub.claimed_size) or len(data) - start
+        size = (name.endswith(_WEIGHTS) and hub.claimed_size) or len(data) - start
         self._begin(206 if start else 200, size, ETag=etag, X_Repo_Commit=hub.commit(model_id))
         if self.command == "HEAD":
             return
         hub.transfers[name] += 1
+        hub.ranged[name] += "Range" in self.headers
         half = (start + len(data)) // 2
         with contextlib.suppress(ConnectionError):
             self.wfile.write(data[start:half])
             if name in hub.cut_once:
                 hub.cut_once.remove(name)
                 return
-            if name.endswith(".safetensors"):
+            if name.endswith(_WEIGHTS):
                 hub.flowing.wait(TIMEOUT_S)
             self.wfile.write(data[half:])

@@ -21,8 +21,9 @@ WEIGHTS = "model.safetensors"
     [
         ({}, "has no config.json"),
         ({"adapter_config.json": "{}"}, "LoRA adapter"),
-        ({"model-Q4_K_M.gguf": ""}, "GGUF format.*safetensors"),
-        ({"config.json": "{}", "model.gguf": ""}, "GGUF format"),
+        ({"model-Q4_K_M.gguf": ""}, "model-Q4_K_M.gguf is truncated"),
+        ({"config.json": "{}", "model.gguf": ""}, "model.gguf is truncated"),
+        ({"model.gguf.part": ""}, "no .gguf file"),
         ({"config.json": "{}", "model-00002-of-00002.safetensors": ""}, "has 1 of its 2 weight files"),
         ({"config.json": "{}"}, "no .safetensors"),
         ({"config.json": "{}", "pytorch_model.bin": ""}, "only pickled weights"),

@@ -238,8 +238,6 @@ def test_ids_and_revisions_stay_inside_the_cache(tmp_path, small_model):
     for revision in ("../../x", "/etc/passwd", "a b"):
         with pytest.raises(StartupError, match="--revision"):
             cached(tmp_path, revision=revision)
-    with pytest.raises(StartupError, match="GGUF format"):
-        cached(tmp_path, "models/llama.Q8_0.gguf")
     with pytest.raises(StartupError, match="is a file"):
         cached(tmp_path, str(small_model / WEIGHTS))
 
