@@ -1,6 +1,7 @@
 """A GGUF's header: its metadata, and where its tensors are. Nothing that it claims is believed before it is checked.
 
-The `gguf` package's reader makes two arrays of every string, and follows any count that it is given.
+The `gguf` package's reader would not do. It makes arrays of every string: 4 s and 320 MiB for Granite's 100,000 tokens,
+where this takes 0.02 s and 10 MiB. It also follows any count that it is given, past the end of the file.
 """
 
 import itertools
