@@ -87,8 +87,11 @@ def load_text(
 def check_same_vocabulary(model: ModelSettings, draft: ModelSettings) -> None:
     """Tokens that were added to one of them may differ: a draft of those is merely rejected."""
     sources = (open_source(each.path) for each in (model, draft))
-    ours, theirs = (parse_tokenizer(each.tokenizer(), each.where("tokenizer")).get_vocab(False) for each in sources)
-    if differing := ours.items() ^ theirs.items():
+    ours, theirs = (parse_tokenizer(each.tokenizer(), each.where("tokenizer")) for each in sources)
+    added = ours.get_added_tokens_decoder().keys() | theirs.get_added_tokens_decoder().keys()
+    # A GGUF keeps its added tokens in the vocabulary, and a tokenizer.json may or may not.
+    unshared = ours.get_vocab(False).items() ^ theirs.get_vocab(False).items()
+    if differing := [(token, number) for token, number in unshared if number not in added]:
         token, number = min(differing, key=lambda item: item[1])
         raise StartupError(
             f"--draft-model {draft.model_id} has another vocabulary than {model.model_id}, first at id {number} "

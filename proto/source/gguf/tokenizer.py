@@ -27,9 +27,10 @@ def tokenizer(header: Header) -> str:
     vocabulary = Vocabulary(header)
     parts = (tokenizer_byte_level if _is_byte_level(vocabulary) else tokenizer_sentencepiece).parts(vocabulary)
     spellings = {token_id: token for token, token_id in parts["model"]["vocab"].items() if token_id in vocabulary.added}
+    left, right = _stripping(vocabulary)
     added = [
         {"id": token_id, "content": spellings[token_id], "special": special, "single_word": False, "normalized": False}
-        | {"lstrip": False, "rstrip": _strips_spaces_after(vocabulary, spellings[token_id])}
+        | {"lstrip": token_id in left, "rstrip": token_id in right}
         for token_id, special in vocabulary.added.items()
     ]
     whole = {"version": "1.0", "added_tokens": added, "post_processor": _framing(vocabulary), **parts}
@@ -44,7 +45,7 @@ def tokenizer_config(header: Header) -> Json:
 def chat_templates(header: Header) -> dict[str, str]:
     """llama.cpp starts a chat with BOS whether or not the template does, so some exporters take it out of theirs."""
     vocabulary = Vocabulary(header)
-    if not (bos := _framing_token(vocabulary, "bos")):
+    if _framing_id(vocabulary, "bos") is None or not (bos := vocabulary.named("bos")):
         return vocabulary.templates
     # The line break after a comment is dropped, so the template's first line still starts a line.
     return {
@@ -70,22 +71,27 @@ def _is_byte_level(vocabulary: Vocabulary) -> bool:
     return vocabulary.kind == "gpt2" and vocabulary.fields.text("pre", "") != "gemma4"
 
 
-def _strips_spaces_after(vocabulary: Vocabulary, token: str) -> bool:
-    """Phi-3's added tokens do, and a GGUF has no place to say so."""
-    is_phi3 = vocabulary.header.architecture == "phi3" and vocabulary.kind == "llama"
-    return is_phi3 and token not in ("<unk>", "<s>", "<|endoftext|>")
+def _stripping(vocabulary: Vocabulary) -> tuple[set[int], set[int]]:
+    """The added tokens that take the spaces before them, and those after. A GGUF has no place to say that Phi's do."""
+    ids = {vocabulary.tokens[token_id]: token_id for token_id in vocabulary.added}
+    if "<|im_sep|>" in ids and vocabulary.fields.text("pre", "") == "dbrx":  # Phi-4
+        special = {token_id for token_id, is_special in vocabulary.added.items() if is_special}
+        return special, special
+    if "<|end|>" in ids and vocabulary.header.architecture == "phi3":  # Phi-3 and Phi-4-mini
+        return set(), {ids[token] for token in ids.keys() - {"<unk>", "<s>", "<|endoftext|>", "<|endofprompt|>"}}
+    return set(), set()
 
 
-def _framing_token(vocabulary: Vocabulary, name: str) -> str | None:
+def _framing_id(vocabulary: Vocabulary, name: str) -> int | None:
     """BOS or EOS, if every text gets it."""
     usual = name == "bos" and (not _is_byte_level(vocabulary) or tokenizer_byte_level.splitting(vocabulary).adds_bos)
     # Gemma 4 needs its BOS, and its first files say otherwise.
     is_added = vocabulary.fields.flag(f"add_{name}_token", usual) or (usual and vocabulary.kind == "gemma4")
-    return vocabulary.named(name) if is_added else None
+    return vocabulary.named_id(name) if is_added else None
 
 
 def _framing(vocabulary: Vocabulary) -> Json:
-    framing = {name: token for name in ("bos", "eos") if (token := _framing_token(vocabulary, name))}
+    framing = {name: found for name in ("bos", "eos") if (found := _framing_id(vocabulary, name)) is not None}
 
     def framed(sequence: str, type_id: int) -> list[Json]:
         names = (name for name in ("bos", sequence, "eos") if name == sequence or name in framing)
@@ -96,7 +102,7 @@ def _framing(vocabulary: Vocabulary) -> Json:
         "single": framed("A", 0),
         "pair": framed("A", 0) + framed("B", 1),
         "special_tokens": {
-            name: {"id": name, "ids": [vocabulary.named_id(name)], "tokens": [token]} for name, token in framing.items()
+            name: {"id": name, "ids": [found], "tokens": [vocabulary.tokens[found]]} for name, found in framing.items()
         },
     }
 

@@ -83,7 +83,7 @@ def parts(vocabulary: Vocabulary) -> Json:
     rules = splitting(vocabulary)
     to_bytes = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": rules.gpt2_words}
     return {
-        "normalizer": {"type": "NFC"} if vocabulary.fields.flag("normalizer.nfc", rules.nfc) else None,
+        "normalizer": {"type": "Sequence", "normalizers": vocabulary.normalizers(rules.nfc)},
         "pre_tokenizer": {"type": "Sequence", "pretokenizers": [*rules.steps, to_bytes]},
         "model": {
             "type": "BPE",

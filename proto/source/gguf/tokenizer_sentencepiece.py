@@ -11,7 +11,7 @@ _LONGEST_PIECE = 512  # that SentencePiece can be set to learn. Splitting a piec
 
 def parts(vocabulary: Vocabulary) -> Json:
     ids, scheme = vocabulary.ids(SPACE), _prepend_scheme(vocabulary)
-    normalizers = [{"type": "Replace", "pattern": {"String": " "}, "content": SPACE}]
+    normalizers = [*vocabulary.normalizers(), {"type": "Replace", "pattern": {"String": " "}, "content": SPACE}]
     decoders: list[Json] = [
         {"type": "Replace", "pattern": {"String": SPACE}, "content": " "},
         {"type": "ByteFallback"},

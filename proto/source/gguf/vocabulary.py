@@ -8,6 +8,7 @@ from typing import Any
 
 from lockstep.proto.runtime.errors import StartupError
 from lockstep.proto.source.gguf.header import Header
+from lockstep.proto.source.interface import Json
 
 SPACE = "▁"  # as SentencePiece spells it
 _PREFIX = "tokenizer.ggml."
@@ -15,6 +16,7 @@ _TEMPLATE = "tokenizer.chat_template"
 _ID_KEYS = {"unk": "unknown", "pad": "padding", "sep": "seperator"}  # sic
 NAMED_TOKENS = ("bos", "eos", "unk", "sep", "pad", "mask")
 _SENTENCEPIECE_IDS = {"unk": 0, "bos": 1, "eos": 2}
+_TAG = re.compile(r"<.+>|\[.+\]")
 _PADDING = re.compile(r"\[PAD\d+\]|<dummy\d{5}>")
 # The converter marks Gemma's spare tokens as control tokens, and Gemma 4's tags for calls and thoughts as plain ones.
 _SPARE = re.compile(r"<unused\d+>")
@@ -63,7 +65,17 @@ class Vocabulary:
         return token_id if 0 <= token_id < len(self.tokens) else None
 
     def named(self, name: str) -> str | None:
-        return None if (token_id := self.named_id(name)) is None else self.tokens[token_id]
+        """None for ordinary text too: the converter copies stale ids from config.json, such as a 0 that is "!"."""
+        if (token_id := self.named_id(name)) is None:
+            return None
+        token = self.tokens[token_id]
+        return token if token.strip() and (self.types[token_id] != TokenType.NORMAL or _TAG.fullmatch(token)) else None
+
+    def normalizers(self, nfc: bool = False) -> list[Json]:
+        """`nfc` is for files that are older than its key."""
+        steps = {"nfc": "NFC", "lowercase": "Lowercase", "strip_accents": "StripAccents"}
+        chosen = (step for key, step in steps.items() if self.fields.flag(f"normalizer.{key}", nfc and key == "nfc"))
+        return [{"type": step} for step in chosen]
 
     @cached_property
     def templates(self) -> dict[str, str]:
@@ -82,7 +94,7 @@ class Vocabulary:
         mistyped = (
             token_id for token_id, token in enumerate(self.tokens) if token in written and token_id not in added
         )
-        named = (token_id for name in NAMED_TOKENS if (token_id := self.named_id(name)) is not None)
+        named = (self.named_id(name) or 0 for name in NAMED_TOKENS if self.named(name))
         return dict(sorted((added | dict.fromkeys([*mistyped, *named], True)).items()))
 
     def ids(self, space: str = " ") -> dict[str, int]:
