@@ -2,16 +2,19 @@
 
 from collections.abc import Callable, Collection, Hashable, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import groupby
 from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
 
-from lockstep.kernels.layouts import Activation, Extent, Heads, NormKind
+from lockstep.kernels.integer import SCHEMES
+from lockstep.kernels.layouts import Activation, Extent, Heads, NormKind, WeightFormat
 from lockstep.kernels.testing.rig import Case
 from lockstep.shard.model.arena import Arena, Buffer, Length
-from lockstep.shard.model.partition import Partition, Split
-from lockstep.shard.model.parts import Cache, Normalization, Parameter, Projection
+from lockstep.shard.model.partition import Partition, Split, groups_of, scaled
+from lockstep.shard.model.parts import Cache, Normalization, Parameter, Projection, SplitGate, SplitProjection
+from lockstep.shard.model.step import Step
 from lockstep.shard.weights.formats import Formats
 from lockstep.shard.weights.sources import MatrixSource, NormSource, Rows, Source, VectorSource
 
@@ -135,9 +138,22 @@ class Builder:
         format, published = self.formats.of_projection(modules, width)
         return MatrixSource(tuple(parts), width, range(width), format, published, bias, activation, experts)
 
+    def runs(self, parts: Sequence[Rows]) -> list[list[Rows]]:
+        """Cut where the format changes. A GGUF often has a layer's values in more bits than its keys."""
+        return [list(run) for _, run in groupby(parts, self._own_format)]
+
+    def lookup_table(self, rows: Rows, width: int, wanted: range, tied: bool = False) -> MatrixSource:
+        """It holds all the blocks that the wanted columns touch. Where it can, it has a tied head's format."""
+        format = self._own_format(rows) or self.formats.head
+        if not format.blocks and not (tied and format.codes == torch.int16):
+            format = WeightFormat(format.dtype) if self.formats.types else self.formats.plain
+        block = format.blocks.type.form.size if format.blocks else SCHEMES[format.codes].block if format.codes else 1
+        blocks = scaled(groups_of(wanted, block), block)
+        return MatrixSource((rows,), width, range(blocks.start, min(blocks.stop, width)), format, bool(format.blocks))
+
     def exact(self, parts: Sequence[Rows], bias: bool = False) -> MatrixSource:
         """Of the hidden row, and never quantized: a small error in a router or a gate has large effects."""
-        return MatrixSource(tuple(parts), self.hidden_size, range(self.hidden_size), self.formats.plain, bias=bias)
+        return MatrixSource(tuple(parts), self.hidden_size, range(self.hidden_size), self.formats.exact, bias=bias)
 
     def vector(self, name: str, shape: tuple[int, ...], taken: Sequence[range] = ()) -> VectorSource:
         return VectorSource((self.prefix + name,), shape, tuple(taken) or None)
@@ -157,6 +173,18 @@ class Builder:
     def projection(self, source: MatrixSource, out: Buffer) -> Projection:
         return self.declare(Projection(source, out))
 
+    def fused(
+        self, parts: Sequence[Rows], out: Buffer, bias: bool = False, activation: Activation = Activation.NONE
+    ) -> Callable[[Tensor, Step], Tensor]:
+        """Several modules of the hidden row. They are one matmul, unless their formats differ."""
+        if len(runs := self.runs(parts)) == 1:
+            return self.projection(self.matrix(parts, self.hidden_size, bias, activation), out)
+        sources = [self.matrix(run, self.hidden_size, bias) for run in runs]
+        if activation.gated:
+            gate, up = sources
+            return SplitGate(self.projection(gate, out), self.projection(up, self.scratch(up.height)), activation)
+        return SplitProjection([self.projection(replace(each, activation=activation), out) for each in sources], out)
+
     def linear(
         self, name: Name, width: int, out: Buffer, bias: bool = False, activation: Activation = Activation.NONE
     ) -> Projection:
@@ -167,6 +195,9 @@ class Builder:
     def norm(self, name: str | None, scale: float = 1.0) -> Normalization:
         """Of the hidden row. Without a name, only the factor is left."""
         return self.declare(Normalization(self.norm_source(name) if name else None, scale=scale))
+
+    def _own_format(self, rows: Rows) -> WeightFormat | None:
+        return self.formats.own_format(each.of_expert(0) for each in rows.choices)
 
 
 def covering(every: Collection[Heads]) -> Heads:

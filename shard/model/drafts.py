@@ -30,7 +30,7 @@ def load_draft_config(settings: ModelSettings, target: ModelSpec, resolve: Resol
     draft = load_config(settings, None, resolve, on_cpu)
     if draft.task.kind != "generate":
         raise StartupError(f"{name} does not generate text; choose a small ForCausalLM model")
-    if not draft.formats.published:
+    if not (draft.formats.published or draft.formats.types):
         draft = replace(draft, formats=replace(draft.formats, quantize="int8", integer=on_cpu))
     if any(cache.pool == "states" for cache in Blueprint(draft).needs.caches):
         raise StartupError(

@@ -1,13 +1,14 @@
 """What blocks are made of. A part is declared from the config alone, and gets its tensors once the plan is made."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Generic, Literal, TypeVar, cast
 
 import torch
 from torch import Tensor
 
-from lockstep.kernels.layouts import Norm
+from lockstep.kernels.layouts import Activation, Norm
 from lockstep.shard.model.arena import Buffer
 from lockstep.shard.model.step import Step
 from lockstep.shard.weights.loader import Linear
@@ -40,6 +41,34 @@ class Projection(Parameter[Linear]):
         linear, adapters = self.value, step.extras.adapters
         addend = step.lora.addend(x, linear, adapters, step.live) if step.lora and adapters is not None else None
         step.ops.matmul(x, linear.weight, out, step.live, linear.bias, addend)
+
+
+@dataclass(eq=False)
+class SplitProjection:
+    """One whose modules differ in format: a matmul for each run of them, into its own columns."""
+
+    runs: Sequence[Projection]
+    out: Buffer
+
+    def __call__(self, x: Tensor, step: Step) -> Tensor:
+        pieces = self.out.own(step).split([run.source.height for run in self.runs], dim=1)
+        for run, piece in zip(self.runs, pieces, strict=True):
+            run.multiply(x, piece, step)
+        return self.out.gather(step)
+
+
+@dataclass(eq=False)
+class SplitGate:
+    """Likewise, for a gated activation."""
+
+    gate: Projection
+    up: Projection
+    activation: Activation
+
+    def __call__(self, x: Tensor, step: Step) -> Tensor:
+        self.gate.multiply(x, gate := self.gate.out.own(step), step)
+        step.ops.activate(gate, self.activation, step.live, self.up(x, step))
+        return self.gate.out.gather(step)
 
 
 @dataclass(eq=False)

@@ -22,6 +22,7 @@ from torch import Tensor
 from lockstep.proto.runtime.errors import StartupError
 from lockstep.proto.source import open_source
 from lockstep.proto.source.interface import TensorLocation
+from lockstep.shard.weights import blocks
 
 WIDE_DTYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 FLOAT_DTYPES = WIDE_DTYPES | {"F8_E4M3": torch.float8_e4m3fn}
@@ -29,6 +30,7 @@ DTYPES = FLOAT_DTYPES | {"I8": torch.int8, "U8": torch.uint8, "I32": torch.int32
 # The least bit pattern of each type, without its sign, that is an infinity or a NaN.
 NOT_FINITE = {"F32": 0x7F800000, "F16": 0x7C00, "BF16": 0x7F80, "F8_E4M3": 0x7F}
 PIECE_BYTES = 1 << 19  # read at once: few enough to be checked or hashed from the cache
+PIECE_VALUES = 1 << 17  # dequantized at once
 MAX_HASHING_THREADS = 8
 # How a tensor's name starts depends on what saved it: a bare model, one with a head, a multimodal one, or PEFT.
 WRAPPERS = re.compile(
@@ -48,11 +50,16 @@ class Stored(TensorLocation):
     expert: int | None = None  # if it is one slice of the tensor of that name
 
     @property
+    def has_blocks(self) -> bool:
+        """If so, it reads as float32."""
+        return blocks.is_block_type(self.dtype_name)
+
+    @property
     def dtype(self) -> torch.dtype:
-        return DTYPES[self.require(DTYPES).dtype_name]
+        return torch.float32 if self.has_blocks else DTYPES[self.require(DTYPES).dtype_name]
 
     def require(self, dtype_names: Collection[str]) -> Self:
-        if self.dtype_name not in dtype_names:
+        if ("F32" if self.has_blocks else self.dtype_name) not in dtype_names:
             raise StartupError(
                 f"the tensor {self.name} is stored as {self.dtype_name}, not {' or '.join(dtype_names)}; "
                 "check that the config's quantization_config describes these weights"
@@ -66,19 +73,41 @@ class Stored(TensorLocation):
         return replace(self, shape=self.shape[1:], offset=self.offset + expert * size, num_bytes=size, expert=expert)
 
     def read_rows(self, first: int, out: Tensor) -> Tensor:
-        """Fill `out`, a contiguous tensor of the stored type, with the rows from `first` on."""
-        offset = self.offset + first * math.prod(self.shape[1:]) * self.dtype.itemsize
-        data, width = out.view(-1).view(torch.uint8).numpy(), self.dtype.itemsize
-        limit, sign = NOT_FINITE.get(self.dtype_name), 1 << 8 * width - 1
-        for start in range(0, len(data), PIECE_BYTES):
-            piece = self._read(data[start : start + PIECE_BYTES], offset + start)
-            # As integers, which is several times as fast: first the positive values, then the negative ones.
-            if limit and (piece.view(f"i{width}").max() >= limit or piece.view(f"u{width}").max() >= sign + limit):
-                raise StartupError(
-                    f"the tensor {self.name} holds values that are not finite; "
-                    "download the checkpoint again, or choose another"
-                )
+        """Fill `out`, a contiguous tensor of its `dtype`, with the rows from `first` on."""
+        if not out.numel():
+            return out
+        rows = out.view(-1, math.prod(self.shape[1:]))
+        step = max(PIECE_VALUES // rows.shape[1], 1)
+        if self.has_blocks:
+            for index, piece in enumerate(rows.split(step)):
+                piece.copy_(self._dequantized(self._read_bytes(first + index * step, len(piece))))
+        else:
+            self._read_into(first, rows.view(torch.uint8).numpy())
+        if self.column_order is not None:
+            order = torch.tensor(self.column_order)
+            for piece in rows.split(step):
+                piece.copy_(piece[:, order])
         return out
+
+    def read_blocks(self, first: int, out: Tensor, skipped_bytes: int = 0) -> None:
+        """Fill `out` with rows in the type that they are served in, from that far into each, in the stored columns."""
+        if blocks.is_native(self.dtype_name) and out.shape[1] == self._row_bytes:
+            return self._read_into(first, out.numpy())
+        served, step = blocks.served_type(self.dtype_name), max(PIECE_VALUES // self.shape[1], 1)
+        for index, piece in enumerate(out.split(step) if len(out) else ()):
+            rows = self._read_bytes(first + index * step, len(piece))
+            if self.dtype_name == "Q3_K":
+                rows = blocks.widen_q3_k(rows)
+            elif self.dtype_name != served.name:
+                rows = blocks.requantize(self._dequantized(rows), served)
+            self._require_finite(bool(blocks.scale_peaks(rows, served).isfinite().all()))
+            piece.copy_(rows[:, skipped_bytes : skipped_bytes + out.shape[1]])
+
+    def scale_peaks(self, rows: range) -> Tensor:
+        """Of blocks that are served as they are."""
+        step, served = max(PIECE_BYTES // self._row_bytes, 1), blocks.served_type(self.dtype_name)
+        pieces = (self._read_bytes(first, min(step, rows.stop - first)) for first in rows[::step])
+        return torch.cat([blocks.scale_peaks(piece, served) for piece in pieces])
 
     def chunks(self, rows: range, step: int) -> Iterator[Tensor]:
         for first in rows[::step]:
@@ -89,7 +118,12 @@ class Stored(TensorLocation):
 
     def read_floats(self) -> Tensor:
         """The whole of a small tensor, as float32."""
-        return self.require(FLOAT_DTYPES).read().float()
+        values = self.require(FLOAT_DTYPES).read().float()
+        if self.undo:
+            with np.errstate(all="ignore"):
+                values = torch.from_numpy(self.undo(values.numpy())).float()
+            self._require_finite(bool(values.isfinite().all()))
+        return values
 
     def read_scalar(self) -> float:
         """Unlike other values, it need not be finite."""
@@ -102,6 +136,52 @@ class Stored(TensorLocation):
         for start in range(0, self.num_bytes, PIECE_BYTES):
             digest.update(self._read(buffer[: self.num_bytes - start], self.offset + start).data)
         return digest.digest()
+
+    @property
+    def _row_bytes(self) -> int:
+        return self.num_bytes // self.shape[0]
+
+    def _dequantized(self, rows: Tensor) -> Tensor:
+        values = blocks.dequantize(rows, self.dtype_name)
+        self._require_finite(blocks.is_native(self.dtype_name) or bool(values.isfinite().all()))
+        return values
+
+    def _read_bytes(self, first: int, count: int) -> Tensor:
+        rows = torch.empty(count, self._row_bytes, dtype=torch.uint8)
+        self._read_into(first, rows.numpy())
+        return rows
+
+    def _read_into(self, first: int, out: np.ndarray) -> None:
+        """`out` has the bytes of each row."""
+        step = max(PIECE_BYTES // out.shape[1], 1)
+        if self.row_order is None:
+            for start in range(0, len(out), step):
+                self._read_checked(first + start, out[start : start + step])
+            return
+        places = np.array(self.row_order[first : first + len(out)], np.int64)
+        for piece in np.unique(pieces := places // step):
+            wanted = places[own := np.flatnonzero(pieces == piece)]
+            low, high = int(wanted.min()), int(wanted.max())
+            out[own] = self._read_checked(low, np.empty((high + 1 - low, out.shape[1]), np.uint8))[wanted - low]
+
+    def _read_checked(self, first: int, out: np.ndarray) -> np.ndarray:
+        data = self._read(out.reshape(-1), self.offset + first * out.shape[1])
+        if blocks.is_native(self.dtype_name):
+            peaks = blocks.scale_peaks(torch.from_numpy(out), blocks.served_type(self.dtype_name))
+            self._require_finite(bool(peaks.isfinite().all()))
+        elif limit := NOT_FINITE.get(self.dtype_name):
+            # As integers, which is several times as fast: first the positive values, then the negative ones.
+            width = self.dtype.itemsize
+            negative_limit = limit + (1 << 8 * width - 1)
+            self._require_finite(data.view(f"i{width}").max() < limit and data.view(f"u{width}").max() < negative_limit)
+        return out
+
+    def _require_finite(self, finite: bool) -> None:
+        if not finite:
+            raise StartupError(
+                f"the tensor {self.name} holds values that are not finite; "
+                "download the checkpoint again, or choose another"
+            )
 
     def _read(self, out: np.ndarray, offset: int) -> np.ndarray:
         rest = out.data
@@ -181,7 +261,10 @@ def stored_dtype(folder: Path) -> torch.dtype:
     """The type of the weights, for a config that names none. A plan made without them assumes the commonest."""
     wide = []
     with suppress(StartupError), Checkpoint(folder) as checkpoint:  # loading reports what is wrong with them
-        wide = [stored for stored in checkpoint.tensors.values() if stored.dtype_name in WIDE_DTYPES]
+        # Beside blocks, float32 is the type of norms and routers, and says nothing about the model.
+        quantized = any(stored.has_blocks for stored in checkpoint.tensors.values())
+        names = WIDE_DTYPES.keys() - {"F32"} if quantized else WIDE_DTYPES
+        wide = [stored for stored in checkpoint.tensors.values() if stored.dtype_name in names]
     return max(wide, key=lambda stored: stored.num_bytes).dtype if wide else torch.bfloat16
 
 

@@ -3,16 +3,50 @@
 The config adds what the tensors cannot show, such as the order of the codes in a word.
 """
 
-from contextlib import suppress
+from collections.abc import Collection
+from contextlib import ExitStack, suppress
 from pathlib import Path
+from typing import NamedTuple
 
+from lockstep.kernels.layouts import WeightFormat
 from lockstep.proto.runtime.errors import StartupError
+from lockstep.proto.source import open_source
+from lockstep.proto.source.interface import TensorLocation
+from lockstep.shard.weights.blocks import is_block_type, served_type
 from lockstep.shard.weights.checkpoint import Checkpoint, unwrapped
 from lockstep.shard.weights.published import Kind, Scheme
 from lockstep.shard.weights.readers import PACKED_SUFFIXES
 
 WEIGHT_SUFFIXES = (*PACKED_SUFFIXES, ".weight", "")  # a tensor of all experts may be bare
 _BYTE_KINDS: dict[str, Kind] = {"F8_E4M3": "fp8", "I8": "int8"}
+
+
+class MatrixType(NamedTuple):
+    """Of a matrix in a quantized GGUF file."""
+
+    name: str
+    reordered: bool = False
+
+    @classmethod
+    def of(cls, tensor: TensorLocation) -> "MatrixType":
+        return cls(tensor.dtype_name, tensor.column_order is not None)
+
+    @property
+    def blocks(self) -> WeightFormat | None:
+        return WeightFormat.of_blocks(served_type(self.name), self.reordered) if is_block_type(self.name) else None
+
+
+def matrix_types(tensors: Collection[TensorLocation]) -> dict[str, MatrixType]:
+    """For each module, without its wrappers. It is empty unless some tensor has blocks."""
+    if not any(is_block_type(each.dtype_name) for each in tensors):
+        return {}
+    return {unwrapped(each.name).removesuffix(".weight"): MatrixType.of(each) for each in tensors if each.shape[1:]}
+
+
+def stored_types(path: Path) -> dict[str, MatrixType]:
+    with suppress(StartupError), ExitStack() as files:  # loading reports their faults
+        return matrix_types(open_source(path).tensors(files))
+    return {}
 
 
 def stored_scheme(checkpoint: Checkpoint, published: Scheme, module: str) -> Scheme | None:

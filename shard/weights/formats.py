@@ -11,8 +11,9 @@ from torch import Tensor
 from lockstep.kernels.layouts import Grouping, WeightFormat
 from lockstep.proto.runtime.errors import StartupError
 from lockstep.proto.settings import ModelSettings
-from lockstep.shard.weights.checkpoint import unwrapped
-from lockstep.shard.weights.detection import stored_schemes
+from lockstep.shard.weights.blocks import is_native, require_readable, served_type
+from lockstep.shard.weights.checkpoint import WIDE_DTYPES, unwrapped
+from lockstep.shard.weights.detection import MatrixType, stored_schemes, stored_types
 from lockstep.shard.weights.published import Scheme
 
 FP8 = torch.float8_e4m3fn
@@ -31,14 +32,28 @@ class Formats:
     kv_equalizers: bool = field(default=False, compare=False)  # a CPU's KV cache has them
     stored: Mapping[str, Scheme | None] = field(default_factory=dict, compare=False, repr=False)  # by module
     narrows: bool = field(default=False, compare=False)  # float32 matrices too become 16-bit integers
+    types: Mapping[str, MatrixType] = field(default_factory=dict, compare=False, repr=False)  # of a quantized GGUF
+    own_floats: bool = field(default=False, compare=False)  # each of its other matrices keeps its type too
 
     @property
     def quantization(self) -> str | None:
+        if self.types:
+            names = self.block_types
+            return ", ".join(each if is_native(each) else f"{each} as {served_type(each).name}" for each in names)
         return " and ".join(self.published.kinds) if self.published else self.quantize
+
+    @property
+    def block_types(self) -> list[str]:
+        return sorted({each.name for each in self.types.values() if each.blocks})
 
     @property
     def plain(self) -> WeightFormat:
         return WeightFormat(self.dtype)
+
+    @property
+    def exact(self) -> WeightFormat:
+        """Of a router or a gate, which a GGUF has in float32."""
+        return WeightFormat(torch.float32) if self.own_floats else self.plain
 
     @property
     def head(self) -> WeightFormat:
@@ -53,11 +68,21 @@ class Formats:
             return any(each.has_groups for each in (self.published, *self.published.others))
         return bool((scheme := self.stored.get(unwrapped(module))) and scheme.has_groups)
 
+    def own_format(self, names: Iterable[str]) -> WeightFormat | None:
+        """That of a module in a quantized GGUF, under the first of these names, unless it takes `dtype`."""
+        found = next((self.types[name] for name in map(unwrapped, names) if name in self.types), None)
+        if found and self.own_floats and (dtype := WIDE_DTYPES.get(found.name)):
+            return WeightFormat(dtype, codes=None if dtype == torch.float32 else torch.int16)
+        return found.blocks if found else None
+
     def of_projection(self, modules: Iterable[Sequence[str]], width: int) -> tuple[WeightFormat, bool]:
         """Of the one matrix that these modules make, and whether the checkpoint holds them all in it.
 
         Each module comes with all the names that it may have.
         """
+        if self.types:
+            own, *others = {self.own_format(names) for names in modules}
+            return (own, bool(own.blocks)) if own and not others else (self.head, False)
         schemes = {names[0]: self._scheme_of(names) for names in modules}
         (module, scheme), *_ = schemes.items()
         if not scheme or any(other is not scheme for other in schemes.values()):
@@ -77,6 +102,8 @@ def choose_formats(
     settings: ModelSettings, dtype: torch.dtype, published: Scheme | None, on_cpu: bool, pools: bool = False
 ) -> Formats:
     """Embedders and classifiers are published in float32, which for them means float arithmetic only as a flag."""
+    if types := stored_types(Path(settings.path)):
+        return _block_formats(settings, dtype, types, on_cpu)
     if published and settings.quantize not in (None, *(["fp8"] if published.kinds == ["fp8"] else [])):
         raise StartupError(
             f"the checkpoint is already quantized to {' and '.join(published.kinds)}; leave out --quantize"
@@ -93,6 +120,18 @@ def choose_formats(
     stored = stored_schemes(Path(settings.path), published) if published else {}
     integer = possible and settings.arithmetic != "float"
     return Formats(dtype, settings.quantize, published, integer, on_cpu, stored, narrows)
+
+
+def _block_formats(settings: ModelSettings, dtype: torch.dtype, types: dict[str, MatrixType], on_cpu: bool) -> Formats:
+    formats = Formats(dtype, None, None, on_cpu, on_cpu, types=types, own_floats=on_cpu and not settings.dtype)
+    for name in formats.block_types:
+        require_readable(name)
+    if settings.quantize:
+        raise StartupError(f"the file is already quantized to {formats.quantization}; leave out --quantize")
+    if settings.arithmetic == ("float" if on_cpu else "integer"):
+        how = "a CPU multiplies GGUF's blocks only in integers" if on_cpu else "a GPU has no integer arithmetic"
+        raise StartupError(f"{how}; leave out --arithmetic")
+    return formats
 
 
 def quantize_rows(rows: Tensor, out: Tensor, scales: Tensor) -> None:

@@ -28,7 +28,7 @@ def find_kv_equalizers(modules: ModuleReader, source: KvEqualizerSource) -> Tens
         return (chunk.abs_() for part in matrix.parts for chunk in modules.float_rows(matrix, part))
 
     def outputs(matrix: MatrixSource) -> Tensor:
-        return torch.cat([chunk.amax(1) for chunk in chunks(matrix)]).view(-1, source.dim)
+        return torch.cat([modules.row_sizes(matrix, part) for part in matrix.parts]).view(-1, source.dim)
 
     def own(by_head: Tensor, count: int) -> Tensor:
         """The `count` rows that go with the rank's KV heads, or the one row that all heads share."""

@@ -123,7 +123,7 @@ class Loader:
         tensors = {name: _by_expert(matrix, tensor) for name, tensor in staged.items()}
         if matrix.format.codes:
             tensors["equalizers"] = find_equalizers(self._modules, matrix)
-        if matrix.format.groups and matrix.format.groups.reordered:
+        if any(each and each.reordered for each in (matrix.format.groups, matrix.format.blocks)):
             plain = torch.arange(matrix.stored_width, dtype=torch.int32)
             tensors["order"] = _by_expert(
                 matrix, torch.cat([plain if each is None else each for each in orders.values()])
@@ -137,6 +137,9 @@ class Loader:
     def _fill(self, matrix: MatrixSource, part: Rows, expert: int, out: Staged) -> Tensor | None:
         """Gives the order of its inputs, if they have one."""
         found, stored = self._modules.find(matrix, part, expert)
+        if stored and matrix.published and matrix.format.blocks:
+            stored.read_blocks(found.taken.start, out["values"], matrix.format.row_length(matrix.columns.start))
+            return None if stored.column_order is None else torch.tensor(stored.column_order).argsort().int()
         as_stored = len(matrix.columns) == matrix.stored_width and not found.transposed and not matrix.format.scaled
         if stored is None and matrix.published:
             groups, _ = self._modules.groups(matrix, found, expert)

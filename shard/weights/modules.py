@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from lockstep.proto.runtime.errors import StartupError
-from lockstep.shard.weights.checkpoint import FLOAT_DTYPES, Checkpoint, Stored
-from lockstep.shard.weights.detection import WEIGHT_SUFFIXES, stored_scheme
+from lockstep.shard.weights.blocks import is_native
+from lockstep.shard.weights.checkpoint import FLOAT_DTYPES, PIECE_VALUES, Checkpoint, Stored
+from lockstep.shard.weights.detection import WEIGHT_SUFFIXES, MatrixType, stored_scheme
 from lockstep.shard.weights.published import Scheme
 from lockstep.shard.weights.readers import PACKED_SUFFIXES, READERS, Groups, PackedModule, read_scales
 from lockstep.shard.weights.sources import BoundsSource, MatrixSource, Rows, VectorSource
@@ -20,7 +21,8 @@ ROUNDED_VALUES = 1 << 20  # rounded to 4 bits at once: enough to share among thr
 
 def working_bytes(matrix: MatrixSource) -> int:
     """The most that reading one takes, beside its result."""
-    width, largest = matrix.stored_width, 0
+    width = matrix.stored_width
+    largest = 32 * max(PIECE_VALUES, width) if matrix.format.blocks else 0
     for part in matrix.parts:
         if matrix.published and matrix.format.groups:
             largest = max(largest, 3 * part.total * width)
@@ -50,7 +52,9 @@ class ModuleReader:
             raise StartupError(
                 f"the tensor {name} has 4-bit weights, but the config does not say so; restore its quantization_config"
             )
-        if matrix.published and not (scheme and scheme.format(name, matrix.stored_width) == matrix.format):
+        if matrix.published and matrix.format != (
+            scheme.format(name, matrix.stored_width) if scheme else MatrixType.of(stored).blocks
+        ):
             raise StartupError(
                 f"the tensor {name} is not quantized as it was at the launch; start again with these weights"
             )
@@ -80,6 +84,13 @@ class ModuleReader:
             out.copy_(_turn(stored, part))
         else:
             stored.read_rows(part.taken.start, out)
+
+    def row_sizes(self, matrix: MatrixSource, part: Rows) -> Tensor:
+        """In proportion to each row's peak. Blocks show that in their scales, without being dequantized."""
+        found, stored = self.find(matrix, part, 0)
+        if stored and is_native(stored.dtype_name):
+            return stored.scale_peaks(found.taken)
+        return torch.cat([chunk.abs_().amax(1) for chunk in self.float_rows(matrix, part)])
 
     def float_rows(self, matrix: MatrixSource, part: Rows, expert: int = 0) -> Iterator[Tensor]:
         """A part's whole rows, a chunk at a time, as float32."""

@@ -125,8 +125,9 @@ class Qkv:
     def __init__(self, spec: AttentionSpec, b: Builder, queries: range, keys: range, stored: bool = False) -> None:
         """`stored` says that the result goes to `rope_and_store`."""
         rows, dim = _qkv_rows(spec, b, queries, keys), spec.head_dim
-        source = b.matrix([part for parts in rows for part in parts], b.hidden_size, spec.qkv_bias)
-        self.spec, self.projection = spec, b.projection(source, b.scratch(source.height))
+        parts = [part for each in rows for part in each]
+        out = b.scratch(sum(len(part.taken) for part in parts))
+        self.spec, self.projection = spec, b.fused(parts, out, spec.qkv_bias)
         self.ends = [(len(queries) + i * len(keys)) * dim for i in range(3)]
 
         # `rope_and_store` applies the usual norm of queries and keys. Any other kind is an op of its own.

@@ -48,7 +48,7 @@ class DeltaNet:
                 b.rows("in_proj_z", columns.total, columns.own),
             ]
             gates = [b.rows(name, spec.value_heads, values) for name in ("in_proj_b", "in_proj_a")]
-        self.qkvz = b.projection(b.matrix(qkvz, b.hidden_size), b.scratch(heads.channels + len(columns.own)))
+        self.qkvz = b.fused(qkvz, b.scratch(heads.channels + len(columns.own)))
         self.gates = b.projection(b.exact(gates), b.scratch(2 * heads.value, dtype=torch.float32))
         self.taps = b.parameter(replace(b.vector("conv1d.weight", (total, 1, spec.taps), channels), transposed=True))
         self.rates = b.parameter(

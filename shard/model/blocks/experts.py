@@ -61,7 +61,11 @@ class Experts:
 
         columns = b.partition.columns(spec.width, "MLP columns")
         *gate_up, down = _expert_rows(spec, replace(b, transposed=names.transposed), columns.own, residual.columns.own)
-        self.gate_up = b.parameter(b.matrix(gate_up, b.hidden_size, spec.bias, spec.activation, count))
+        first, *others = b.runs(gate_up)  # two, if gate and up differ in format
+        fused = Activation.NONE if others else spec.activation
+        self.gate_up = b.parameter(b.matrix(first, b.hidden_size, spec.bias, fused, count))
+        self.up = b.parameter(b.matrix(others[0], b.hidden_size, spec.bias, experts=count) if others else None)
+        self.ups = b.scratch(chosen, len(columns.own)) if others else None
         self.down = b.parameter(source := b.matrix([down], spec.width, spec.bias, experts=count))
         self.inner, self.outputs = b.scratch(chosen, columns), b.scratch(chosen, len(residual.columns.own))
 
@@ -88,6 +92,10 @@ class Experts:
     def apply(self, x: Tensor, step: Step) -> Tensor:
         ops, ids, gate_up, down = step.ops, self.ids(step), self.gate_up.value, self.down.value
         ops.expert_matmul(x, gate_up.weight, ids, self.inner.own(step), step.live, gate_up.bias)
+        if self.ups:
+            ops.expert_matmul(x, self.up.value.weight, ids, self.ups(step), step.live, self.up.value.bias)
+            for gate, up in zip(self.inner.own(step).unbind(1), self.ups(step).unbind(1), strict=True):
+                ops.activate(gate, self.spec.activation, step.live, up)
         ops.expert_matmul(self.inner.gather(step), down.weight, ids, self.outputs(step), step.live, down.bias)
         ops.combine_experts(self.outputs(step), self.routing_weights(step), self.out.own(step), step.live)
         return self.out.gather(step)
@@ -166,5 +174,6 @@ def _expert_rows(spec: ExpertsSpec, b: Builder, inner: range, hidden: range) -> 
         layouts.append(apart(MlpNames(module)))
         if not names.transposed:
             layouts.append(fused(plain, f"{module}.gate_up_proj", f"{module}.down_proj"))
+    layouts += [apart(MlpNames(stack)) for stack in stacks]  # a GGUF has a tensor of all the gates, and one of the ups
     choices = ([each for rows in part for each in rows.choices] for part in zip(*layouts, strict=True))
     return [replace(first, fallbacks=tuple(others)) for first, *others in choices]

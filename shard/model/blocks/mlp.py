@@ -37,8 +37,7 @@ class MlpSpec:
 class Mlp:
     def __init__(self, spec: MlpSpec, b: Builder, out: Buffer) -> None:
         b, columns = b.within(spec.names.module), b.partition.columns(spec.width, "MLP columns")
-        gate_up = b.matrix(_gate_up_rows(spec, b, columns.own), b.hidden_size, spec.bias, spec.activation)
-        self.gate_up = b.projection(gate_up, b.scratch(columns))
+        self.gate_up = b.fused(_gate_up_rows(spec, b, columns.own), b.scratch(columns), spec.bias, spec.activation)
         self.down = b.linear(spec.names.down, spec.width, out, spec.bias)
 
         storage = matmul.Storage.of(self.down.source.format)
@@ -56,4 +55,6 @@ def _gate_up_rows(spec: MlpSpec, b: Builder, own: range) -> list[Rows]:
         return [b.rows(spec.names.up, spec.width, own)]
     if spec.names.gate:
         return [b.rows(name, spec.width, own) for name in (spec.names.gate, spec.names.up)]
-    return [b.rows(spec.names.up, 2 * spec.width, scaled(own, 1, first)) for first in (0, spec.width)]
+    halves = (b.rows(spec.names.up, 2 * spec.width, scaled(own, 1, first)) for first in (0, spec.width))
+    apart = (b.rows(name, spec.width, own) for name in ("gate_proj", "up_proj"))  # as a GGUF may have them
+    return [replace(half, fallbacks=(other,)) for half, other in zip(halves, apart, strict=True)]

@@ -40,7 +40,7 @@ class LanguageModel:
 
 
 def head_source(model: ModelSpec, b: Builder, own: range, bias: bool) -> MatrixSource:
-    """A tied head that is unquantized and on one rank equals the embedding's source, so one weight serves both."""
+    """A tied head that keeps its stored values on one rank equals the embedding's source, so one weight serves both."""
     rows = b.rows(model.names.head, model.vocab_size, own)
     if model.tied:
         rows = replace(table_rows(model, b), taken=own, fallbacks=(rows,), bias_module=rows.module if bias else None)
@@ -48,4 +48,6 @@ def head_source(model: ModelSpec, b: Builder, own: range, bias: bool) -> MatrixS
         rows = replace(rows, if_missing="if its head is its embedding, pass --config-override tie_word_embeddings=true")
         if (packed := b.matrix([rows], b.hidden_size, bias)).published and packed.format.groups:
             return packed
+    if b.formats.types:
+        return b.matrix([rows], b.hidden_size, bias)
     return MatrixSource((rows,), b.hidden_size, range(b.hidden_size), b.formats.head, bias=bias)

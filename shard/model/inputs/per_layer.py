@@ -16,7 +16,6 @@ from lockstep.shard.model.partition import columns_of, scaled
 from lockstep.shard.model.parts import Normalization
 from lockstep.shard.model.spec import ModelSpec
 from lockstep.shard.model.step import Step
-from lockstep.shard.weights.sources import MatrixSource
 
 INPUTS = "per-layer inputs"
 
@@ -45,8 +44,9 @@ class PerLayer(Tokens):
         norm = b.norm_source("model.per_layer_projection_norm", (spec.width,), [range(spec.width)] * len(model.layers))
         self.inputs_norm = b.declare(Normalization(norm))
         rows = b.rows("model.embed_tokens_per_layer", spec.vocab_size)
-        self.inputs_table = b.parameter(MatrixSource((rows,), columns.total, columns.own, b.formats.plain))
-        self.looked_up, self.pad_row = b.scratch(len(columns.own)), b.scratch(len(columns.own), length=1)
+        self.inputs_table = b.parameter(table := b.lookup_table(rows, columns.total, columns.own))
+        self.looked_up, self.pad_row = b.scratch(len(table.columns)), b.scratch(len(table.columns), length=1)
+        self.own_columns = scaled(columns.own, 1, -table.columns.start)
         lookup = torch.tensor([spec.pad_id, 1])  # the ids and their count
         self.pad_lookup = b.table("pad token", 1, 2, lambda table: table.view(torch.int32).copy_(lookup))
 
@@ -57,7 +57,7 @@ class PerLayer(Tokens):
         ops.embed(step.batch.token_ids, self.inputs_table.value.weight, looked_up, step.live)
         self._pad_images(looked_up, step)
         ops.rescale(looked_up, math.sqrt(self.width / 2), step.live)
-        ops.add(self.inputs.own(step), looked_up, step.live, math.sqrt(1 / 2))
+        ops.add(self.inputs.own(step), columns_of(looked_up, self.own_columns), step.live, math.sqrt(1 / 2))
         self.inputs.gather(step)
         return self.norm(x, step)
 

@@ -2,13 +2,11 @@
 
 from dataclasses import dataclass, replace
 
-import torch
 from torch import Tensor
 
-from lockstep.kernels.integer import SCHEMES
 from lockstep.shard.model.blocks.residual import Residual
 from lockstep.shard.model.builder import Builder
-from lockstep.shard.model.partition import columns_of, groups_of, scaled
+from lockstep.shard.model.partition import columns_of
 from lockstep.shard.model.parts import Parameter
 from lockstep.shard.model.spec import ModelSpec
 from lockstep.shard.model.step import Step
@@ -27,13 +25,8 @@ class TokensSpec:
 
 class Tokens:
     def __init__(self, spec: TokensSpec, model: ModelSpec, b: Builder, residual: Residual) -> None:
-        # Where the head is tied to the table and has 16 bits, one weight can serve both.
-        format = b.formats.head if model.tied and b.formats.head.codes == torch.int16 else b.formats.plain
-        # Of an integer table, a rank holds all the blocks that its columns touch.
-        block = SCHEMES[format.codes].block if format.codes else 1
-        blocks = scaled(groups_of(residual.columns.own, block), block)
-        self.held = range(blocks.start, min(blocks.stop, b.hidden_size))
-        self.table = b.parameter(MatrixSource((table_rows(model, b),), b.hidden_size, self.held, format))
+        source = b.lookup_table(table_rows(model, b), b.hidden_size, residual.columns.own, model.tied)
+        self.table, self.held = b.parameter(source), source.columns
         self.out, self.norm = residual.update, b.norm(spec.norm, spec.scale)
 
     def __call__(self, step: Step) -> Tensor:
