@@ -11,6 +11,10 @@
 6. The outliers follow, in the order in which they were taken: sum = fma(activation, weight code * weight scale, sum).
 
 4-bit weights bring their own codes and scales. They have no equalizers, and meet int8 activations that are not rotated.
+
+So do GGML's blocks. There a row of activations has one scale, which brings its peak to 127 and multiplies the last sum,
+and each group of it a power of two. A group adds its dot product times its weights' scale, and then the total of its
+activations times their offset, each in one fma.
 """
 
 from typing import NamedTuple
@@ -19,11 +23,13 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from lockstep.kernels.blocks import split_blocks
 from lockstep.kernels.layouts import FP4_VALUES, Matrix
 
 LENGTH = 46320  # of an int16 span. Rounding adds 6 at most, so by Cauchy-Schwarz a dot product is under 2**31.
 MOST_DOUBLINGS = 40  # between an equalizer and 1
 LEAST_PEAK = 2.0**-100
+LEAST_GROUP_PEAK = 2.0**-40  # in a row whose peak is 127
 DOMINANCE = 5  # a span's peak is an outlier if its magnitudes add up to less than this many peaks
 
 
@@ -109,6 +115,26 @@ def multiply_groups(x: Tensor, matrix: Matrix) -> Tensor:
         scales = x_scales * matrix.group_scales[:, group].float()
         total = ((x_codes @ levels.T).double() * scales.double() + total).float()
     return total * matrix.scales.T
+
+
+def multiply_blocks(x: Tensor, matrix: Matrix) -> Tensor:
+    """x @ matrix.T, for GGML's blocks."""
+    assert matrix.format.blocks
+    fields = split_blocks(matrix.values, matrix.format.blocks.type)
+    scales, offsets, size = fields.group_scales().double(), fields.group_offsets(), fields.form.group
+    peak = x.abs().amax(dim=1, keepdim=True).clamp(min=LEAST_PEAK)
+    largest = torch.full_like(peak, 127)
+    x = (x if matrix.order is None else x[:, matrix.order]) * (largest / peak)
+    total = torch.zeros(len(x), matrix.rows)
+    for group, (values, levels) in enumerate(zip(x.split(size, 1), fields.levels().split(size, 1), strict=True)):
+        peaks = values.abs().amax(dim=1, keepdim=True).clamp(min=LEAST_GROUP_PEAK)
+        # The least that keeps every code under 127.5.
+        powers = (peaks.view(torch.int32) + 0x10000 & 0x7F800000).view(torch.float32) / 64
+        rounded = ((values / powers).round() * powers).double()
+        total = (rounded @ levels.double().T * scales[:, group] + total).float()
+        if offsets is not None:
+            total = (rounded.sum(dim=1, keepdim=True) * offsets[:, group].double() + total).float()
+    return total * (peak / largest)
 
 
 def _scale_finely(values: Tensor, codes: torch.dtype) -> tuple[Tensor, Tensor]:

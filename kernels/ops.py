@@ -103,7 +103,9 @@ class Ops:
     def embed(
         self,
         token_ids: Annotated[Tensor, "i32[T]"],
-        table: Annotated[Weight, "table.data.itemsize > 1 or table.block_type", "table.num_experts is None"],
+        table: Annotated[
+            Weight, "table.data.itemsize > 1 or (table.block_type and table.order is None)", "table.num_experts is None"
+        ],
         out: Annotated[Tensor, "act[T, table.in_features]"],
         live: Count,
     ) -> None:

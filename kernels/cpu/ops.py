@@ -90,6 +90,8 @@ class CpuOps(Ops):
         values, scales, *groups = (None if part is None else part.contiguous() for part in parts)
         if matrix.format.codes:
             self.call("quantize", values, weight)
+        elif matrix.format.blocks:
+            self.call("pack_blocks", values, weight)
         elif matrix.format.groups:
             self.call("pack_groups", values, scales, *groups, weight)
         else:

@@ -6,8 +6,9 @@ from typing import Any
 
 import torch
 
+from lockstep.kernels.blocks import BlockType
 from lockstep.kernels.cuda.sizes import ATTENTION_SPLIT
-from lockstep.kernels.layouts import FP8_DTYPES, Activation, DeltaHeads, Extent, Grouping, Heads
+from lockstep.kernels.layouts import FP8_DTYPES, Activation, Blocking, DeltaHeads, Extent, Grouping, Heads
 from lockstep.kernels.testing import attention, encoders, images, matmul, recurrent, replay, rows, sampling
 from lockstep.kernels.testing.attention import CACHE_TOLERANCES, AttentionShape
 from lockstep.kernels.testing.encoders import EncoderShape
@@ -34,6 +35,7 @@ NIBBLES = tuple(
     Storage(torch.uint8, groups=each)
     for each in (Grouping(32), Grouping(128, reordered=True), Grouping(16, fp4=True), Grouping(32, fp4=True))
 )
+BLOCKS = tuple(Storage(torch.uint8, blocks=Blocking(each)) for each in BlockType)
 GROUPED = Heads(query=6, kv=2, dim=64, group=3)
 
 
@@ -41,7 +43,7 @@ def accuracy(body: Callable[..., Results], *arguments: Any) -> Case:
     """A case that is compared with the reference."""
     layers = [argument for argument in arguments if isinstance(argument, AttentionShape)]
     tolerance = max((CACHE_TOLERANCES[layer.cache_dtype] for layer in layers), default=0.0)
-    if any(isinstance(argument, Storage) and argument.groups for argument in arguments):
+    if any(isinstance(argument, Storage) and (argument.groups or argument.blocks) for argument in arguments):
         tolerance = matmul.GROUPED_TOLERANCE
     if any(isinstance(argument, EncoderShape) and argument.integer for argument in arguments):
         tolerance = encoders.INTEGER_TOLERANCE
@@ -59,6 +61,7 @@ def all_cases(half: torch.dtype = torch.int16) -> list[Case]:
     whole_step = standalone(replay.replayed, AttentionShape(GROUPED, half), storage, True)
     return [
         *_product_cases(),
+        *_block_cases(),
         *_row_cases(),
         *_attention_cases(half),
         *_encoder_cases(),
@@ -109,6 +112,26 @@ def _product_cases() -> list[Case]:
         accuracy(matmul.expert_product, FLOATS[0], 3, 60, 8, 32, 48),
         accuracy(matmul.expert_product, FLOATS[0], 300, 3, 2, 32, 2080),
     ]
+
+
+def _block_cases() -> list[Case]:
+    cases = []
+    for storage in BLOCKS:
+        assert storage.blocks
+        inputs = max(2 * storage.blocks.type.form.size, 288)
+        cases += [
+            replace(accuracy(matmul.embedding, storage, 37, inputs), tolerance=0.0),
+            accuracy(matmul.product_plus_addend, storage, 19, 37, inputs),
+        ]
+    for type in (BlockType.Q5_0, BlockType.Q4_K):
+        storage = Storage(torch.uint8, blocks=Blocking(type, reordered=type == BlockType.Q4_K))
+        gated = replace(storage, activation=Activation.SWIGLU)
+        cases += [
+            standalone(matmul.product_by_rows, storage, (1, 2, 7, 17, 131), 48, 512),
+            standalone(matmul.product_by_columns, gated, 5, (0, 1, 50, 77), 256),
+            accuracy(matmul.expert_product, gated, 23, 5, 2, 77, 256),
+        ]
+    return cases
 
 
 def _row_cases() -> list[Case]:

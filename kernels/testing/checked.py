@@ -43,7 +43,9 @@ class CheckedOps(Ops):
         values, format, scales, block = matrix.values, matrix.format, matrix.scales, matrix.format.scale_block
         _require(values.dim() in (2, 3), f"a weight has 2 or 3 dimensions, not {values.dim()}")
         _require(values.dtype in FLOATS + QUANTIZED, f"a weight cannot be {values.dtype}")
-        _require((scales is not None) == (values.dtype in QUANTIZED), "quantized weights, and no others, have scales")
+        scaled = values.dtype in QUANTIZED and not format.blocks
+        _require((scales is not None) == scaled, "codes outside of blocks, and no other weights, have scales")
+        _require(values.shape[-1] == format.row_length(matrix.in_features), "a row ends within a block")
         _require(block is None or (scales is not None and block > 0), f"bad scale block {block}")
         _require(not activation.gated or matrix.rows % 2 == 0, "a gated weight has an even number of rows")
         if scales is not None:

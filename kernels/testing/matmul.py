@@ -6,7 +6,8 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from lockstep.kernels.layouts import Activation, Grouping, Matrix, Weight, WeightFormat
+from lockstep.kernels.blocks import BlockType, split_blocks
+from lockstep.kernels.layouts import Activation, Blocking, Grouping, Matrix, Weight, WeightFormat
 from lockstep.kernels.testing.rig import Results, Rig, require_same_bits
 
 GROUPED_TOLERANCE = 2e-2  # the CPU rounds the activations to int8
@@ -18,10 +19,11 @@ class Storage:
     scale_block: int | None = None
     activation: Activation = Activation.NONE
     groups: Grouping | None = None
+    blocks: Blocking | None = None
 
     @classmethod
     def of(cls, format: WeightFormat) -> "Storage":
-        return cls(format.dtype, format.scale_block, groups=format.groups)
+        return cls(format.dtype, format.scale_block, groups=format.groups, blocks=format.blocks)
 
     @property
     def gated(self) -> bool:
@@ -31,7 +33,24 @@ class Storage:
         name = str(self.dtype).removeprefix("torch.") + (f"/{self.scale_block}" if self.scale_block else "")
         if groups := self.groups:
             name = f"{'fp4' if groups.fp4 else 'int4'}/{groups.size}" + " reordered" * groups.reordered
+        if blocks := self.blocks:
+            name = blocks.type.name + " reordered" * blocks.reordered
         return name + f" {self.activation.name.lower()}" * bool(self.activation)
+
+
+def random_blocks(rig: Rig, type: BlockType, rows: tuple[int, ...], inputs: int) -> Tensor:
+    """Any codes and factors, under scales of either sign that give a row about unit length."""
+    form = type.form
+    blocks = rig.integers(256, *rows, inputs // form.size, form.bytes).to(torch.uint8)
+    if type == BlockType.MXFP4:
+        blocks[..., 0] = blocks[..., 0] % 3 + 124 - inputs.bit_length() // 2
+        return blocks.flatten(-2)
+    start, count = form.bytes - 2 if type == BlockType.Q6_K else 0, 1 + form.offsets
+    halves = blocks[..., start : start + 2 * count]
+    halves.copy_(torch.ones(count, dtype=torch.float16).view(torch.uint8))
+    size = split_blocks(blocks.flatten(0, -2)[:64], type).weights().square().mean().sqrt() * inputs**0.5
+    halves.copy_((rig.normal(*blocks.shape[:-1], count).clamp(-1, 1) / size).half().view(torch.uint8))
+    return blocks.flatten(-2)
 
 
 class RandomWeight:
@@ -41,6 +60,11 @@ class RandomWeight:
         self._rig, self._storage = rig, storage
         *experts, outputs, inputs = shape
         rows, size = (*experts, outputs * (1 + storage.gated)), inputs**-0.5
+        if blocks := storage.blocks:
+            values = random_blocks(rig, blocks.type, rows, inputs)
+            order = rig.normal(*experts, inputs).argsort(stable=True).int() if blocks.reordered else None
+            self.matrix = Matrix(values, WeightFormat(storage.dtype, blocks=blocks), order=order)
+            return
         format = WeightFormat(storage.dtype, storage.dtype.itemsize == 1, storage.scale_block, groups=storage.groups)
         if not format.scaled:
             self.matrix = Matrix((rig.normal(*rows, inputs) * size).to(rig.precision).to(storage.dtype), format)

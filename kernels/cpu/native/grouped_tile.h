@@ -10,15 +10,18 @@ constexpr int kLevelOffset = 16;
 // How this instruction set adds the products of each lane's four levels with the four codes at `x`.
 struct SmallDot {
 #if defined(LOCKSTEP_BYTE_OFFSET)
+  static constexpr bool kNative = true;
   static constexpr int kParts = 1;
   static INLINE Ints add(Ints sums, Ints w, const int8_t* x) { return dot_bytes(sums, w, x); }
   static INLINE Ints total(Ints sums) { return sums; }
 #elif defined(__AVX2__)
   // In two int16 halves. They may wrap on the way, but 16 products without the offset fit.
+  static constexpr bool kNative = true;
   static constexpr int kParts = 2;
   static INLINE Ints add(Ints sums, Ints w, const int8_t* x) { return dot_byte_pairs(sums, w, x); }
   static INLINE Ints total(Ints sums) { return add_halves(sums); }
 #else
+  static constexpr bool kNative = false;
   static constexpr int kParts = 1;
   static INLINE Ints add(Ints sums, Ints w, const int8_t* x) {
     for (int i = 0; i < 4; i++) sums += (w >> 8 * i & 255) * x[i];
@@ -113,7 +116,7 @@ struct GroupedTile {
       Ints levels[Vecs];
       UNROLL for (int v = 0; v < Vecs; v++) {
         Ints nibbles = Ints(load<Words>(codes + (k / 8 * 2 + first + v) * sizeof(Words)) >> k % 8 & 0x0f0f0f0f);
-        levels[v] = Fp4 ? look_up(kFp4Levels, nibbles) : nibbles + shifts[v];
+        levels[v] = Fp4 ? look_up(kFp4Table.data(), nibbles) : nibbles + shifts[v];
       }
       UNROLL for (int row = 0; row < Rows; row++) {
         UNROLL for (int v = 0; v < Vecs; v++) dots[row][v] =
@@ -130,6 +133,4 @@ struct GroupedTile {
       }
     }
   }
-
-  static constexpr uint8_t kFp4Levels[] = {16, 17, 18, 19, 20, 22, 24, 28, 16, 15, 14, 13, 12, 10, 8, 4};
 };

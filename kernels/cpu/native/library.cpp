@@ -24,6 +24,7 @@ namespace {
 constexpr std::pair<const char*, Op (*)(Context, Arguments)> kOps[] = {OP(pack),
                                                                        OP(quantize),
                                                                        OP(pack_groups),
+                                                                       OP(pack_blocks),
                                                                        OP(round_to_groups),
                                                                        OP(load_tokens),
                                                                        OP(embed),

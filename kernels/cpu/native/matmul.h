@@ -2,12 +2,14 @@
 #pragma once
 #include <unistd.h>
 
+#include "block_tile.h"
 #include "float_tile.h"
 #include "grouped_tile.h"
 #include "integer_tile.h"
 
 inline const TileKernels& tile_kernels(const Weight& weight) {
   Type type = weight.type;
+  if (weight.blocks) return *kBlockKernels[weight.blocks - kBlockForms];
   if (weight.group_size && (weight.group_size | weight.inputs) % 32) {
     return weight.fp4 ? kTileKernels<GroupedTile<16, true>> : kTileKernels<GroupedTile<16, false>>;
   }
@@ -130,8 +132,8 @@ class Product {
               .weight_gap = gap * bytes,
               .scale_gap = gap * weight_.scale_rows * kPanel,
               .ahead = nullptr,
-              .ahead_step = weight_.group_size ? ceil_div(16 * bytes, weight_.depth * tiles)
-                                               : ceil_div(kPanel * weight_.width, tiles),
+              .ahead_step = weight_.type == Type::U8 ? ceil_div(16 * bytes, weight_.depth * tiles)
+                                                     : ceil_div(kPanel * weight_.width, tiles),
               .transient = transient_,
               .sums = sums};
     for (Index i = 0; i < tiles; i++) {

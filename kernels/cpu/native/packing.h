@@ -1,5 +1,6 @@
 // Into the layout of `weights.h`, and out of it again.
 #pragma once
+#include "block_packing.h"
 #include "float_tile.h"
 #include "integer_tile.h"
 
@@ -22,7 +23,7 @@ inline Op pack(Context, Arguments in) {
   Weight weight(in);
   Index rows = weight.experts * weight.rows, inputs = weight.inputs;
   require(source.type == weight.type && Arguments::elements(source) == rows * inputs, "the matrix is misshapen");
-  require(scales.size == rows * weight.scale_rows && !weight.integer,
+  require(scales.size == rows * weight.scale_rows && !weight.integer && weight.type != Type::U8,
           "quantized weights, and no others, need a scale for each row and block");
   auto copy = weight.width == 4 ? copy_column<float> : weight.width == 2 ? copy_column<uint16_t> : copy_column<uint8_t>;
   float unit = weight.type == Type::E4m3 ? E4m3::kUnit : 1;
@@ -58,7 +59,7 @@ inline Op pack_groups(Context, Arguments in) {
   require(2 * codes.size == rows * inputs && scales.size == rows &&
               Arguments::elements(group_scales) == rows * groups && zeros.size == (weight.fp4 ? 0 : rows * groups),
           "the matrix is misshapen");
-  for (Index i = 0; i < weight.order.size; i++) require_index(weight.order[i], inputs, "the order is out of range");
+  weight.require_order();
   auto body = [&](Index task, int) {
     const Index expert = task / weight.panels, index = task % weight.panels;
     std::memset(weight.panel(expert, index), 0, weight.panel_bytes());
@@ -166,11 +167,12 @@ inline Op embed(Context, Arguments in) {
   Weight table(in);
   Matrix out = in.matrix();
   Index rows = in.live({ids.size, out.tokens});
-  require(table.width > 1 && !table.gated && out.columns == table.inputs,
-          "the table must be unquantized and as wide as the output");
+  require((table.width > 1 || (table.blocks && !table.order.data)) && !table.gated && out.columns == table.inputs,
+          "the table must be unquantized or in blocks, and as wide as the output");
   for (Index row = 0; row < rows; row++) require_index(ids[row], table.outputs, "a token id is out of range");
   auto copy = table.type == Type::F32 ? unpack_row<F32> : table.type == Type::F16 ? unpack_row<F16> : unpack_row<Bf16>;
   if (table.integer) copy = dequantize_row;
+  if (table.blocks) copy = kBlockUnpackers[table.blocks - kBlockForms];
   auto body = [&](Index row, int) { copy(table, ids[row], out[row]); };
   co_yield Tasks(rows, body);
 }

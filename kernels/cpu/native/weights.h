@@ -3,14 +3,14 @@
 //
 // Integer codes are [expert][panel][k / group][column][k % group], with the group that a lane multiplies at once.
 // A panel of 4-bit codes has, for each of their groups, the columns' scales, their zero points if any, and then the
-// codes as [k / 8][column][k % 8].
+// codes as [k / 8][column][k % 8]. `blocks.h` has the layout of GGML's blocks.
 #pragma once
 #include "activations.h"
+#include "blocks.h"
 #include "formats.h"
 #include "op.h"
 #include "quantize.h"
 
-constexpr int kPanel = 2 * kLanes;
 constexpr int kDepthStep = 16;
 
 struct WeightFormat {
@@ -39,18 +39,23 @@ struct Weight {
     activation = Activation(in.integer()), gated = is_gated(activation), rows = outputs << gated;
     equalizers = in.array<float>(), integer = equalizers.data;
     group_size = in.integer_or(0), fp4 = in.integer(), order = in.array<int32_t>();
-    in.split(2);  // the groups' scales and zero points are in `data`
+    in.split(1);  // the groups' scales and zero points are in `data`
+    if (!in.skip_none()) {
+      blocks = std::ranges::find(kBlockForms, BlockType(in.integer()), &BlockForm::type);
+      require(blocks != std::end(kBlockForms), "there is no such block type");
+      require(!group_size && inputs % blocks->size == 0, "the blocks are misshapen");
+    }
     require(activation >= Activation::None && activation <= Activation::ClampedSwiGlu, "there is no such activation");
     require(outputs >= 0 && inputs > 0 && experts > 0 && scale_block >= 0, "a weight's sizes must be positive");
     require(scale_block % kDepthStep == 0, "a scale block must be a multiple of 16");
     auto format = std::ranges::find_if(kWeightFormats, [&](auto f) { return f.type == type && f.integer == integer; });
     require(format != std::end(kWeightFormats), "weights cannot have this type");
     require(!integer || equalizers.size == experts * inputs, "the equalizers are misshapen");
-    require((type == Type::U8) == (group_size > 0) && (!group_size || (group_size | inputs) % 16 == 0),
+    require((type == Type::U8) == (group_size > 0 || blocks) && (!group_size || (group_size | inputs) % 16 == 0),
             "the groups are misshapen");
     require(!order.data || order.size == experts * inputs, "the order is misshapen");
     if (integer) scale_block = format->scale_block;
-    width = format->width, scaled = format->scaled;
+    width = format->width, scaled = format->scaled && !blocks;
     panels = ceil_div(rows, kPanel), depth = round_up(inputs, format->depth_step);
     scale_rows = !scaled ? 0 : scale_block ? ceil_div(inputs, scale_block) : 1;
     expert_bytes = Arguments::elements(packed) / experts * width;
@@ -58,9 +63,14 @@ struct Weight {
     require(scales.size >= experts * panels * scale_rows * kPanel, "a weight has too few scales");
   }
 
+  void require_order() const {
+    for (Index i = 0; i < order.size; i++) require_index(order[i], inputs, "the order is out of range");
+  }
+
   Index groups() const { return ceil_div(inputs, group_size); }
   Index group_header_bytes() const { return kPanel * (fp4 ? 2 : 3); }
   Index panel_bytes() const {
+    if (blocks) return inputs / blocks->size * blocks->packed_bytes();
     return group_size ? depth * kPanel / 2 + groups() * group_header_bytes() : depth * kPanel * width;
   }
   uint8_t* panel(Index expert, Index index) const { return data + expert * expert_bytes + index * panel_bytes(); }
@@ -81,6 +91,7 @@ struct Weight {
   Type type;
   Activation activation;
   bool scaled, gated, integer, fp4;
+  const BlockForm* blocks = nullptr;
   uint8_t* data;
   Array<float> scales;      // [expert][panel][scale row][column]
   Array<float> equalizers;  // [expert][k]

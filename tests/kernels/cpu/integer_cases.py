@@ -3,8 +3,9 @@
 import torch
 
 from lockstep.kernels import integer
-from lockstep.kernels.layouts import Activation, Grouping, Matrix, WeightFormat
-from lockstep.kernels.testing.catalogue import NIBBLES, standalone
+from lockstep.kernels.blocks import BlockType, split_blocks
+from lockstep.kernels.layouts import Activation, Blocking, Grouping, Matrix, WeightFormat
+from lockstep.kernels.testing.catalogue import BLOCKS, NIBBLES, standalone
 from lockstep.kernels.testing.matmul import RandomWeight, Storage
 from lockstep.kernels.testing.rig import require_close, require_same_bits
 
@@ -116,6 +117,38 @@ def grouped(rig, storage, inputs):
     return {"product": expected}
 
 
+def in_blocks(rig, storage, counts):
+    """The first rows of each side are as far from zero as codes go. Other rows have groups of every size."""
+    form = storage.blocks.type.form
+    inputs = 3 * form.size + 512
+    weight, x = RandomWeight(rig, storage, 69, inputs), rig.normal(max(counts), inputs)
+    x[0], x[1], x[2], x[3], x[4] = 1, -1, 0, x[3] * 1e30, x[4] * 1e-35
+    x[5::2] *= (2.0 ** -rig.integers(70, inputs // 16)).repeat_interleave(16)
+    x[6] = torch.tensor([127, 63.75, 63.74, 0.5]).repeat_interleave(inputs // 4)  # where a group's power changes
+    blocks = weight.matrix.values.unflatten(1, (-1, form.bytes))
+    codes = slice(0, 192) if storage.blocks.type == BlockType.Q6_K else slice(-form.size * form.bits // 8, None)
+    for row, byte in enumerate((0, 255, 127, 128)):
+        blocks[row, :, codes] = byte
+    expected, packed = integer.multiply_blocks(x, weight.matrix), weight.pack()
+    for count in counts:
+        require_same_bits(f"the kernel, at {count} rows,", multiply(rig, x[:count], packed), expected[:count])
+    x[0, 40], x[1, -1] = torch.inf, torch.nan
+    spoiled = multiply(rig, x[:7], packed)
+    assert spoiled[:2].isnan().all()
+    require_same_bits("the neighbours of rows that are not finite", spoiled[2:], expected[2:7])
+    return {"product": expected}
+
+
+def embedded_blocks(rig, type):
+    """Any bytes, and so scales of every size."""
+    values = rig.integers(256, 300, 2 * type.form.bytes).to(torch.uint8)
+    expected = split_blocks(values, type).weights()
+    out, table = rig.blank(*expected.shape), rig.ops.pack(Matrix(values, WeightFormat.of_blocks(type)))
+    rig.ops.embed(rig.indices(list(range(300))), table, out, rig.live(300))
+    require_same_bits("the kernel", out.nan_to_num(), expected.nan_to_num())
+    return {"rows": out.nan_to_num()}
+
+
 def round_to_groups(rig, values):
     count = len(values)
     out = torch.empty(count, 16, dtype=torch.uint8), torch.empty(count, 1), torch.empty(count, 1, dtype=torch.uint8)
@@ -168,3 +201,6 @@ INTEGER_CASES += [
     for each in (*NIBBLES, Storage(torch.uint8, groups=Grouping(48)))
     for inputs in (16, 416)
 ]
+INTEGER_CASES += [standalone(in_blocks, each, (*range(1, 18), 50)) for each in BLOCKS]
+INTEGER_CASES += [standalone(in_blocks, Storage(torch.uint8, blocks=Blocking(BlockType.Q6_K, True)), (7, 601))]
+INTEGER_CASES += [standalone(embedded_blocks, each) for each in BlockType]
