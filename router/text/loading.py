@@ -102,7 +102,9 @@ def check_same_vocabulary(model: ModelSettings, draft: ModelSettings) -> None:
 def parse_tokenizer(source: str, where: str) -> tokenizers.Tokenizer:
     try:
         return tokenizers.Tokenizer.from_str(source)
-    except Exception as error:  # the library raises nothing narrower
+    except KeyboardInterrupt:
+        raise
+    except BaseException as error:  # the library raises nothing narrower: some bad merges make it panic
         raise StartupError(f"{where} is not a valid tokenizer ({error}); download or save it again") from None
 
 

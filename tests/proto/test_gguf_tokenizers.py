@@ -6,15 +6,17 @@ import json
 import random
 from importlib.resources import files
 
+import numpy as np
 import pytest
 import tokenizers
 from gguf import TokenType
 
 from lockstep.proto.runtime.errors import StartupError
+from lockstep.proto.settings import ModelSettings
 from lockstep.proto.source.gguf import tokenizer as gguf_tokenizer
 from lockstep.proto.source.gguf.parts import read_header
 from lockstep.router.text.chat_templates import ChatTemplates
-from lockstep.router.text.loading import parse_tokenizer
+from lockstep.router.text.loading import check_same_vocabulary, parse_tokenizer
 from tests.support.gguf_files import write_gguf
 from tests.support.gguf_tokenizers import tokenizer_metadata
 
@@ -39,7 +41,9 @@ def header(tmp_path):
 
     def write(metadata=None, architecture="llama", **values):
         metadata = (metadata or {}) | {f"tokenizer.ggml.{key}": value for key, value in values.items()}
-        return read_header(write_gguf(next(names), architecture, metadata, {}))
+        return read_header(
+            write_gguf(next(names), architecture, metadata, {"output_norm.weight": np.ones(1, np.float32)})
+        )
 
     return write
 
@@ -180,12 +184,12 @@ def test_spaces_and_framing_are_each_familys_own(header, architecture, values, t
 
 
 def test_added_tokens_are_the_models_own_and_not_the_converters(header):
-    added = {"<|end|>": CONTROL, "<think>": USER_DEFINED, "<unused0>": CONTROL, "<start_of_turn>": NORMAL}
+    added = {"<|end|>": CONTROL, "<think>": USER_DEFINED, "<|fim_pad|>": CONTROL, "<start_of_turn>": NORMAL}
     padding = {"[PAD260]": USER_DEFINED, "[PAD261]": UNUSED}
     found = header({"tokenizer.chat_template": "<start_of_turn>"}, **small(added | padding, padding_token_id=0))
     ours = load(found)
     special = {token.content: token.special for token in ours.get_added_tokens_decoder().values()}
-    assert special == {"<|end|>": True, "<think>": False, "<unused0>": False, "<start_of_turn>": True}
+    assert special == {"<|end|>": True, "<think>": False, "<|fim_pad|>": False, "<start_of_turn>": True}
     assert ours.get_vocab_size() == 260 and gguf_tokenizer.tokenizer_config(found) == {}
 
 
@@ -202,6 +206,32 @@ def test_a_reply_stops_at_the_end_of_a_turn(header, added, stops):
     values = small({"<done>": CONTROL} | added, eos_token_id=256)
     ids = gguf_tokenizer.generation_config(header(**values))["eos_token_id"]
     assert [values["tokens"][each] for each in ids] == ["<done>", *stops]
+
+
+def test_a_draft_model_may_be_in_the_other_format(header, tmp_path):
+    values = small({"<|im_end|>": CONTROL})
+    own = tokenizers.Tokenizer(tokenizers.models.BPE(dict(zip(values["tokens"], range(256), strict=False)), []))
+    own.add_special_tokens(["<|im_end|>"])
+    own.save(str(tmp_path / "tokenizer.json"))
+    folder = ModelSettings(model_id="folder", path=str(tmp_path))
+    check_same_vocabulary(ModelSettings(model_id="same", path=header(**values).where), folder)
+    with pytest.raises(StartupError, match="first at id 256"):
+        check_same_vocabulary(
+            ModelSettings(model_id="other", path=header(**small({"ab": NORMAL})).where),
+            ModelSettings(model_id="another", path=header(**small({"ba": NORMAL})).where),
+        )
+
+
+def test_ollamas_spellings_give_the_same_tokenizer(header):
+    def assert_same(usual, **ollamas):
+        assert gguf_tokenizer.tokenizer(header(**usual | ollamas)) == gguf_tokenizer.tokenizer(header(**usual))
+
+    gemma = pieces({"<0x0A>": BYTE}, model="gemma4", merges=["▁ a"], bos_token_id=1)
+    assert_same(gemma, model="llama", pre="gemma4", token_type=[*gemma["token_type"][:-1], USER_DEFINED])
+    tekken = small(pre="tekken")
+    tekken["tokens"][3] = "[INST]"
+    assert_same(tekken, pre="default")
+    assert gguf_tokenizer.generation_config(header(**small(eos_token_ids=[5, 9])))["eos_token_id"] == [5, 9]
 
 
 def test_sampling_defaults_come_from_the_header(header):
@@ -235,6 +265,7 @@ def test_a_chat_has_one_bos_whether_or_not_its_template_writes_it(header, start,
         (small(token_type=[1, 1]), "2 entries for 256 tokens"),
         (small({"a": NORMAL}), "'a' twice"),
         (small(merges=["a b"]), "`ab` out of vocabulary"),
+        (small(merges=["Ġ Ġ"]), "not a valid tokenizer"),
         (small(merges=["a b c"]), "not a valid tokenizer"),
         (small(eos_token_id="</s>"), "eos_token_id"),
         (pieces(scores=[0.0]), "1 entries for 6 tokens"),

@@ -68,15 +68,15 @@ def _is_byte_level(vocabulary: Vocabulary) -> bool:
             f"{vocabulary.header.where} has a tokenizer of the kind {vocabulary.kind[:80]!r}, and only gpt2, llama and "
             "gemma4 are supported; serve the model from its safetensors"
         )
-    return vocabulary.kind == "gpt2" and vocabulary.fields.text("pre", "") != "gemma4"
+    return vocabulary.kind == "gpt2"
 
 
 def _stripping(vocabulary: Vocabulary) -> tuple[set[int], set[int]]:
     """The added tokens that take the spaces before them, and those after. A GGUF has no place to say that Phi's do."""
     ids = {vocabulary.tokens[token_id]: token_id for token_id in vocabulary.added}
     if "<|im_sep|>" in ids and vocabulary.fields.text("pre", "") == "dbrx":  # Phi-4
-        special = {token_id for token_id, is_special in vocabulary.added.items() if is_special}
-        return special, special
+        tags = {token_id for token, token_id in ids.items() if token.startswith("<|")}
+        return tags, tags
     if "<|end|>" in ids and vocabulary.header.architecture == "phi3":  # Phi-3 and Phi-4-mini
         return set(), {ids[token] for token in ids.keys() - {"<unk>", "<s>", "<|endoftext|>", "<|endofprompt|>"}}
     return set(), set()
@@ -114,5 +114,5 @@ def _stop_ids(vocabulary: Vocabulary) -> list[int]:
         ends.pop("<|end|>", None)  # gpt-oss goes on after it, from its thought to its answer
     if "</s>" in ends and not vocabulary.added[ends["</s>"]]:
         del ends["</s>"]  # for Gemma it is HTML
-    named = (vocabulary.named_id(name) for name in ("eos", "eot", "eom"))
-    return sorted({*ends.values(), *(token_id for token_id in named if token_id is not None)})
+    listed = (*map(vocabulary.named_id, ("eos", "eot", "eom")), *vocabulary.array("eos_token_ids", int))
+    return sorted({*ends.values(), *(token_id for token_id in listed if token_id is not None)})

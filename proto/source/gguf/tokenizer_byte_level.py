@@ -61,11 +61,19 @@ _SPLITTINGS = {
     )
     for name in names.split()
 }
+# Early files, and some of Ollama's, name no splitting. These vocabularies are known by one token in its place.
+_LANDMARKS = {
+    (128009, "<|eot_id|>"): "llama-bpe",
+    (151645, "<|im_end|>"): "qwen2",
+    (200002, "<|return|>"): "gpt-4o",
+    (3, "[INST]"): "tekken",
+}
 
 
 def splitting(vocabulary: Vocabulary) -> Splitting:
     name, where = vocabulary.fields.text("pre", "default"), vocabulary.header.where
-    if name == "default":
+    known = (pre for (place, token), pre in _LANDMARKS.items() if vocabulary.tokens[place : place + 1] == [token])
+    if name in ("default", "") and not (name := next(known, "")):
         raise StartupError(
             f"{where} does not name its pre-tokenizer in tokenizer.ggml.pre, so prompts would get the wrong tokens; "
             "download a newer file, or convert the model again with a current llama.cpp"

@@ -16,10 +16,12 @@ _TEMPLATE = "tokenizer.chat_template"
 _ID_KEYS = {"unk": "unknown", "pad": "padding", "sep": "seperator"}  # sic
 NAMED_TOKENS = ("bos", "eos", "unk", "sep", "pad", "mask")
 _SENTENCEPIECE_IDS = {"unk": 0, "bos": 1, "eos": 2}
+_BYTE = re.compile(r"<0x[0-9A-F]{2}>")
 _TAG = re.compile(r"<.+>|\[.+\]")
 _PADDING = re.compile(r"\[PAD\d+\]|<dummy\d{5}>")
-# The converter marks Gemma's spare tokens as control tokens, and Gemma 4's tags for calls and thoughts as plain ones.
-_SPARE = re.compile(r"<unused\d+>")
+# The converter marks these as control tokens by their looks: Gemma's spare ones, and Qwen's and Granite's for code.
+_NOT_SPECIAL = re.compile(r"<unused\d+>|<\|(fim_[a-z]+|file_sep|filename|repo_?name)\|>")
+# And it marks Gemma 4's special tags for calls and thoughts as plain ones.
 _GEMMA_TAG = re.compile(r'<\|[a-z_]+>|<[a-z_]+\|>|<\|"\|>')
 # Some well-known files have the tags of their turns as normal tokens, which no text is ever split into.
 _TURN_TAG = re.compile(r"<\|\w+\|>|<(start|end)_of_turn>")
@@ -38,7 +40,7 @@ class Vocabulary:
     def __init__(self, header: Header) -> None:
         self.header = header
         self.fields = header.fields(_PREFIX)
-        self.kind = self.fields.text("model")
+        self.kind = "gemma4" if self.fields.text("pre", "") == "gemma4" else self.fields.text("model")
         self.tokens: list[str] = self.array("tokens", str)
         if not self.tokens:
             raise self.damaged("it has no tokens")
@@ -89,6 +91,7 @@ class Vocabulary:
         """The ids of the tokens that are matched whole, and whether each is special."""
         plain = {TokenType.NORMAL, TokenType.BYTE, TokenType.UNUSED}
         marked = [token_id for token_id, kind in enumerate(self.types) if kind not in plain]
+        marked = [token_id for token_id in marked if not _BYTE.fullmatch(self.tokens[token_id])]  # Ollama marks those
         added = {token_id: self._is_special(token_id) for token_id in marked if not self._is_padding(token_id)}
         written = {tag[0] for source in self.templates.values() for tag in _TURN_TAG.finditer(source)}
         mistyped = (
@@ -115,7 +118,7 @@ class Vocabulary:
     def _is_special(self, token_id: int) -> bool:
         if self.types[token_id] == TokenType.USER_DEFINED:
             return self.kind == "gemma4" and bool(_GEMMA_TAG.fullmatch(self.tokens[token_id]))
-        return not _SPARE.fullmatch(self.tokens[token_id])
+        return not _NOT_SPECIAL.fullmatch(self.tokens[token_id])
 
     def _is_padding(self, token_id: int) -> bool:
         """Converters have given these rows three types in turn."""
