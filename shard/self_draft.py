@@ -16,7 +16,8 @@ from lockstep.shard.model.rounded import rounded_copy
 from lockstep.shard.model.weights import ModelWeights
 from lockstep.shard.planning.planner import Planner
 from lockstep.shard.weights.checkpoint import Checkpoint
-from lockstep.shard.weights.loader import ROUNDING_THREADS, Loader
+from lockstep.shard.weights.loader import Loader
+from lockstep.shard.weights.rounding import ROUNDING_THREADS
 from lockstep.shard.weights.sources import Source
 
 log = logging.getLogger(__name__)

@@ -12,7 +12,7 @@ from lockstep.shard.weights.formats import quantize_scales
 from lockstep.shard.weights.modules import ROUNDED_VALUES, ModuleReader
 from lockstep.shard.weights.sources import MatrixSource, Rows
 
-THREADS = 4
+ROUNDING_THREADS = 4
 
 
 class Rounder:
@@ -30,4 +30,4 @@ class Rounder:
 
     @cached_property
     def _ops(self) -> CpuOps:
-        return CpuOps(min(len(os.sched_getaffinity(0)), THREADS))
+        return CpuOps(min(len(os.sched_getaffinity(0)), ROUNDING_THREADS))
