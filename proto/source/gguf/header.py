@@ -209,7 +209,7 @@ class _Reader:
 
     def _take(self, count: int) -> bytes:
         self._reach(end := self.position + count)
-        taken, self.position = bytes(self._data[self.position : end]), end
+        taken, self.position = bytes(memoryview(self._data)[self.position : end]), end
         return taken
 
     def _reach(self, end: int) -> None:

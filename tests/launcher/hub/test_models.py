@@ -24,7 +24,7 @@ from tests.launcher.helpers import (
 from tests.launcher.hub.mock_hub import MockHub
 from tests.support.checkpoints import write_checkpoint
 from tests.support.poolers import POOLERS, write_pooler
-from tests.support.server import TIMEOUT_S, Server, wait_until
+from tests.support.server import Server, wait_until
 
 WEIGHTS = "model.safetensors"
 
@@ -34,20 +34,6 @@ def hub(small_model):
     with MockHub() as hub:
         hub.publish("acme/small", small_model)
         yield hub
-
-
-@pytest.fixture
-def env(hub, tmp_path):
-    unset = (
-        "HF_HUB_CACHE",
-        "HUGGINGFACE_HUB_CACHE",
-        "HF_HUB_OFFLINE",
-        "TRANSFORMERS_OFFLINE",
-        "HF_TOKEN",
-        "HF_API_TOKEN",
-    )
-    patient = dict.fromkeys(("HF_HUB_DOWNLOAD_TIMEOUT", "HF_HUB_ETAG_TIMEOUT"), TIMEOUT_S)
-    return {**dict.fromkeys(unset), **patient, "HF_ENDPOINT": hub.url, "HF_HOME": tmp_path, "no_proxy": "127.0.0.1"}
 
 
 @pytest.fixture(scope="module")
