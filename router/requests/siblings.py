@@ -47,7 +47,11 @@ class Siblings:
             own |= _named_templates(confined_files(folder / names.NAMED_TEMPLATES, [".jinja"], root))
         if not own or (digests := _digests(own)) == self._accepted:
             return
-        launch = self._launch_files()
+        if not (launch := self._launch_files()):
+            raise StartupError(
+                f"{folder / min(own)} cannot be compared with {self._settings.model.path}, which has no such files; "
+                "only weights can change while serving, so save them alone, or restart"
+            )
         files = _borrowed(launch, own) | own
         if differing := contrast(self._read(files, launch, folder).identity.parts(), self._text.identity.parts()):
             raise StartupError(f"the files in {folder} differ from the launch's ({differing}); {_REMEDY}")
