@@ -67,8 +67,8 @@ class ChatTemplates:
         source = self.source(with_tools=bool(tools))
         if not source:
             raise TemplateError(
-                "the model has no chat template; send a plain prompt, or start with --tokenizer-config-path naming a "
-                "config that has one"
+                "the model has no chat template; send a plain prompt, or start with --chat-template, or with "
+                "--tokenizer-config-path naming a config that has one"
             )
         conversation, last = list(messages), messages[-1]
         continued = is_continued(last, options)

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import tokenizers
 from gguf import TokenType
+from huggingface_hub import snapshot_download
 
 from lockstep.proto.runtime.errors import StartupError
 from lockstep.proto.settings import ModelSettings
@@ -17,6 +18,7 @@ from lockstep.proto.source.gguf import tokenizer as gguf_tokenizer
 from lockstep.proto.source.gguf.parts import read_header
 from lockstep.router.text.chat_templates import ChatTemplates
 from lockstep.router.text.loading import check_same_vocabulary, parse_tokenizer
+from tests.real import test_small_tool_model as granite
 from tests.support.gguf_files import write_gguf
 from tests.support.gguf_tokenizers import tokenizer_metadata
 
@@ -83,6 +85,15 @@ def test_smollm2_has_its_own_ids_and_decodes_them(header, real_model):
     for text in awkward_texts("<|im_start|>", "<|im_end|>", "<reponame>"):
         mine, theirs = ours.encode(text), own.encode(text)
         assert (mine.ids, mine.offsets, ours.decode(mine.ids)) == (theirs.ids, theirs.offsets, own.decode(theirs.ids))
+
+
+def test_granite_4_has_its_own_ids(header):
+    folder = snapshot_download(granite.MODEL, revision=granite.REVISION, allow_patterns="tokenizer*.json")
+    own, ours = (
+        tokenizers.Tokenizer.from_file(f"{folder}/tokenizer.json"),
+        load(header(tokenizer_metadata(folder, "dbrx"))),
+    )
+    assert_same_ids(ours, lambda text: own.encode(text).ids, awkward_texts("<|end_of_text|>", "<tool_call>"))
 
 
 @pytest.mark.parametrize(
