@@ -17,6 +17,8 @@ from lockstep.launcher.supervise.process import Process
 from lockstep.proto.runtime.errors import StartupError
 from lockstep.proto.settings import LogSettings, ModelSettings
 from lockstep.proto.source import open_source
+from lockstep.proto.source.folder import ModelFolder
+from lockstep.proto.source.gguf.choice import part_names
 from lockstep.proto.source.gguf.parts import read_header
 from lockstep.proto.source.names import CONFIG, adapter_files, config_files, is_weights, list_folder
 
@@ -87,7 +89,8 @@ def _check_file(path: Path, need: Need) -> Path:
     if path.suffix in (".safetensors", ".json"):
         raise StartupError(f"{path} is a file; give --model-id the folder that holds it, with {CONFIG} and the weights")
     check_gguf_serves(str(path), need)
-    read_header(path)
+    # A link may lead to one of several parts. In the hub's cache, it is the links that have the parts' names.
+    read_header(path := max(path, path.resolve(), key=lambda each: len(part_names(each.name))))
     return path
 
 
@@ -111,7 +114,7 @@ def _check_folder(folder: Path, need: Need) -> None:
 
 def with_other_weights(model: ModelSettings, weights: Path) -> list[Path]:
     """For --weights-cache-override: the weights in this folder, and the model's other files."""
-    open_source(weights).weight_files()
+    ModelFolder(weights).weight_files()
     sources = [weights.absolute() / name for name in list_folder(weights) if is_weights(name)]
     return sources + [path for path in Path(model.path).iterdir() if not is_weights(path.name)]
 

@@ -17,8 +17,10 @@ from lockstep.proto.runtime.errors import StartupError
 from lockstep.proto.runtime.files import read_json, read_text
 from lockstep.proto.sampling import RANGES
 from lockstep.proto.settings import RouterSettings
-from lockstep.proto.source import names
+from lockstep.proto.source import names, open_source
+from lockstep.proto.source.gguf.model import GgufModel
 from lockstep.proto.source.images import read_image_processor
+from lockstep.proto.source.interface import Json, ModelSource
 from lockstep.proto.source.task import Task
 from lockstep.router.text.loading import ModelText, load_text, parse_tokenizer
 
@@ -35,12 +37,15 @@ Files = dict[str, Path]  # by their path inside a model's folder
 class Siblings:
     def __init__(self, settings: RouterSettings, text: ModelText, task: Task) -> None:
         self._settings, self._text, self._task = settings, text, task
-        self._sampling = _sampling(self._launch_files()) if settings.adapters.update_dir else {}
+        self._generation = open_source(settings.model.path).generation_config() if settings.adapters.update_dir else {}
         self._processor = read_image_processor(settings.model) if settings.images else None
         self._accepted: dict[str, str] = {}  # a trainer saves the same files at every step
 
     def check(self, folder: Path) -> None:
         """Raises StartupError unless a launch on the folder would read and end texts as this one does. It blocks."""
+        if isinstance(source := open_source(folder), GgufModel):  # whose header stands for all of those files
+            self._compare(self._load_text(str(folder)), source, source.generation_config(), folder)
+            return
         root = self._settings.adapters.update_dir
         own = {path.name: path for path in confined_files(folder, _SUFFIXES, root) if path.name in _NAMES}
         if os.path.lexists(folder / names.NAMED_TEMPLATES):
@@ -53,12 +58,16 @@ class Siblings:
                 "only weights can change while serving, so save them alone, or restart"
             )
         files = _borrowed(launch, own) | own
-        if differing := contrast(self._read(files, launch, folder).identity.parts(), self._text.identity.parts()):
-            raise StartupError(f"the files in {folder} differ from the launch's ({differing}); {_REMEDY}")
-        sampling = _sampling(files)
-        if name := next((name for name in sampling if sampling[name] != self._sampling[name]), None):
-            raise StartupError(f"{folder / names.GENERATION_CONFIG} differs from the launch's in {name}; {_REMEDY}")
+        self._compare(self._read(files, launch, folder), source, _json(files, names.GENERATION_CONFIG), folder)
         self._accepted = digests
+
+    def _compare(self, text: ModelText, source: ModelSource, generation: Json, folder: Path) -> None:
+        if differing := contrast(text.identity.parts(), self._text.identity.parts()):
+            raise StartupError(f"the files in {folder} differ from the launch's ({differing}); {_REMEDY}")
+        for name in ("do_sample", *RANGES):
+            if generation.get(name) != self._generation.get(name):
+                where = source.where("generation_config")
+                raise StartupError(f"{where} differs from the launch's in {name}; {_REMEDY}")
 
     def _launch_files(self) -> Files:
         folder = Path(self._settings.model.path)
@@ -79,15 +88,19 @@ class Siblings:
                     self._processor,
                 ):
                     raise StartupError(f"{folder} has another image processor than the launch's; {_REMEDY}")
-                text = load_text(
-                    links,
-                    settings.tokenizer_config_path,
-                    settings.helper_bytes,
-                    settings.model.config_overrides,
-                    settings.chat_template or self._task.chat_template,
-                )
+                return self._load_text(links)
             except StartupError as error:
                 raise StartupError(str(error).replace(links, str(folder))) from None
+
+    def _load_text(self, path: str) -> ModelText:
+        settings = self._settings
+        text = load_text(
+            path,
+            settings.tokenizer_config_path,
+            settings.helper_bytes,
+            settings.model.config_overrides,
+            settings.chat_template or self._task.chat_template,
+        )
         with closing(text.templates):
             return text
 
@@ -116,11 +129,6 @@ def _eos_token_id(files: Files) -> object:
     config = _json(files, names.CONFIG)
     text = config.get("text_config")
     return (text | config if isinstance(text, dict) else config).get("eos_token_id")
-
-
-def _sampling(files: Files) -> dict[str, Any]:
-    config = _json(files, names.GENERATION_CONFIG)
-    return {name: config.get(name) for name in ("do_sample", *RANGES)}
 
 
 def _same_tokenizer(one: Path, other: Path) -> bool:

@@ -149,8 +149,7 @@ def test_a_gguf_that_is_no_model_for_us(tmp_path, architecture, metadata, tensor
 def test_parts_are_one_model_from_any_of_them(tmp_path):
     write_gguf(tmp_path / "m.gguf", "llama", METADATA, TENSORS, split_max_tensors=2, small_first_shard=True)
     first, second, third = parts = sorted(tmp_path.iterdir())
-    (link := tmp_path / "latest").symlink_to(second)
-    for header in map(read_header, [*parts, link]):
+    for header in map(read_header, parts):
         assert [each.part for each in header.tensors.values()] == [1, 1, 2] and header.values["flag"]
     third.write_bytes(second.read_bytes())
     with pytest.raises(StartupError, match="is part 2 of 3, but its name"):

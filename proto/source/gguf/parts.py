@@ -22,8 +22,6 @@ _NOT_MODELS = {
 
 
 def part_paths(path: Path) -> list[Path]:
-    """A link may lead to a part. In the hub's cache, it is the links that have the parts' names."""
-    path = max(path, Path(os.path.realpath(path)), key=lambda each: len(part_names(each.name)))
     paths = list(map(path.with_name, part_names(path.name)))
     if missing := next((each for each in paths if each != path and not os.path.lexists(each)), None):
         raise StartupError(f"{path} is one of {len(paths)} parts, and {missing.name} is not beside it; download it too")

@@ -41,6 +41,19 @@ class MockHub(ThreadingHTTPServer):
     def url(self):
         return f"http://127.0.0.1:{self.server_port}"
 
+    def env(self, home):
+        """For a process that is to know only this hub, and a cache under `home`."""
+        unset = (
+            "HF_HUB_CACHE",
+            "HUGGINGFACE_HUB_CACHE",
+            "HF_HUB_OFFLINE",
+            "TRANSFORMERS_OFFLINE",
+            "HF_TOKEN",
+            "HF_API_TOKEN",
+        )
+        patient = dict.fromkeys(("HF_HUB_DOWNLOAD_TIMEOUT", "HF_HUB_ETAG_TIMEOUT"), TIMEOUT_S)
+        return {**dict.fromkeys(unset), **patient, "HF_ENDPOINT": self.url, "HF_HOME": home, "no_proxy": "127.0.0.1"}
+
     def publish(self, model_id, folder):
         self.models[model_id] = {
             str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()

@@ -95,6 +95,13 @@ def test_files_and_folders_as_people_keep_them(tmp_path):
     assert found(blob := write(tmp_path / "blobs" / "sha256-6a0746a1")) == blob
 
 
+def test_a_link_to_a_part_stands_for_all_of_them(tmp_path):
+    tensors = dict.fromkeys("ab", np.ones(4, np.float32))
+    first = write_gguf(tmp_path / "m.gguf", "llama", {}, tensors, split_max_tensors=1)
+    (tmp_path / "latest").symlink_to(first.name)
+    assert found(tmp_path / "latest") == first
+
+
 def test_what_names_no_model(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     model = write(Path("models/a.gguf"))
