@@ -13,8 +13,10 @@ from lockstep.proto.source.gguf.choice import is_gguf
 _NAME = r"\w(?:[\w.-]*\w)?"
 _HUB_ID = re.compile(rf"(?!.*(--|\.\.))(?:{_NAME}/)?{_NAME}", re.ASCII)
 _ADDRESS = re.compile(
-    r"(?:(?:https?://)?(?:www\.)?(?:hf|huggingface)\.co/|hf://)?(?P<repository>[^/:]+(?:/[^/:]+)?)"
-    r"(?::(?P<tag>[^:]+)|/(?:(?:resolve|blob)/(?P<revision>[^/]+)/)?(?P<file>[^?]+\.gguf)(?:\?.*)?)?",
+    r"(?P<host>(?:https?://)?(?:www\.)?(?:hf|huggingface)\.co/|hf://)?(?P<repository>[^/:]+(?:/[^/:]+)?)"
+    r"(?::(?P<tag>[^:/][^:]*)"
+    r"|/(?:(?:resolve|blob)/(?P<revision>[^/]+)/)?(?P<file>[^?]+\.gguf)(?:\?.*)?"
+    r"|(?(host)(?:/tree/main)?/?))",
     re.IGNORECASE,
 )
 

@@ -61,7 +61,7 @@ def test_a_tag_that_chooses_none_gets_the_choices(tag, message):
         ("org/repo:Q4_K_M", "Q4_K_M", None),
         ("hf.co/org/repo:Q4_K_M", "Q4_K_M", None),
         ("huggingface.co/org/repo:latest", None, None),
-        ("https://huggingface.co/org/repo", None, None),
+        ("https://huggingface.co/org/repo/tree/main", None, None),
         ("org/repo:m.gguf", "m.gguf", None),
         ("hf://org/repo/Q8/m.gguf", "Q8/m.gguf", None),
         ("https://huggingface.co/org/repo/blob/main/m.gguf", "m.gguf", "main"),
