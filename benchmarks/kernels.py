@@ -13,6 +13,7 @@ import typer
 from torch import Tensor
 
 from benchmarks.limits import measure_limits
+from lockstep.kernels.blocks import BlockType
 from lockstep.kernels.cpu.ops import CpuOps
 from lockstep.kernels.layouts import (
     BLOCK_TOKENS,
@@ -80,8 +81,6 @@ def four_bits(rows: int, width: int) -> Matrix:
 
 
 def products(ops: CpuOps, dtype: torch.dtype, integer: bool = False) -> Iterator[Trial]:
-    """All the layers' matrices in turn, so that none stays in a cache."""
-
     def pack(matrix: Tensor) -> Weight:
         if dtype == torch.uint8:
             return ops.pack(four_bits(*matrix.shape))
@@ -92,15 +91,26 @@ def products(ops: CpuOps, dtype: torch.dtype, integer: bool = False) -> Iterator
         return ops.pack(Matrix.of(matrix.to(dtype), torch.ones(len(matrix), 1) if dtype.itemsize == 1 else None))
 
     matrices = [torch.randn(shape) * 20 for shape in MATRICES]
-    weights = [pack(matrix) for matrix in matrices * LAYERS]
-    buffers = [(activations(ops, EXTENT.tokens, k), activations(ops, EXTENT.tokens, n)) for n, k in MATRICES] * LAYERS
-    live, size = integers(0), LAYERS * sum(each.numel() for each in matrices)
+    yield from layer_products(ops, "4 bits" if dtype == torch.uint8 else str(dtype), list(map(pack, matrices * LAYERS)))
+
+
+def block_products(ops: CpuOps, type: BlockType) -> Iterator[Trial]:
+    """Rows are lengthened to whole blocks. A byte of 27 makes an ordinary scale, and time does not follow the codes."""
+    format = WeightFormat.of_blocks(type)
+    rows = [torch.full((n, format.row_length(k + -k % type.form.size)), 27, dtype=torch.uint8) for n, k in MATRICES]
+    yield from layer_products(ops, type.name, [ops.pack(Matrix(each, format)) for each in rows * LAYERS])
+
+
+def layer_products(ops: CpuOps, name: str, weights: list[Weight]) -> Iterator[Trial]:
+    """All the layers' matrices in turn, so that none stays in a cache."""
+    widths = [(each.in_features, each.out_features) for each in weights[: len(MATRICES)]]
+    buffers = [[activations(ops, EXTENT.tokens, width) for width in pair] for pair in widths] * LAYERS
+    live, size = integers(0), LAYERS * sum(k * n for k, n in widths)
 
     def step() -> None:
         for weight, (x, out) in zip(weights, buffers, strict=True):
             ops.matmul(x, weight, out, live)
 
-    name = "4 bits" if dtype == torch.uint8 else dtype
     read = sum(weight.data.nbytes for weight in weights)
     for rows in (1, 4, 8, 16, 64, 512):
         live[0] = rows
@@ -150,6 +160,8 @@ def trials(ops: CpuOps) -> Iterator[Trial]:
         yield from products(ops, codes, integer=True)
     for dtype in (torch.uint8, torch.bfloat16, torch.float8_e4m3fn):
         yield from products(ops, dtype)
+    for type in (BlockType.Q4_0, BlockType.Q5_0, BlockType.Q8_0, BlockType.Q4_K, BlockType.Q6_K):
+        yield from block_products(ops, type)
     for shape in ((1, 1, 7000), (1, 4, 2000), (16, 1, 700), (8, 1, 4100, 4000), (1, 512, 512), (1, 128, 4000)):
         yield attention(ops, *shape)
     yield from (bidirectional(ops, *shape) for shape in ((8, 60), (1, 512)))

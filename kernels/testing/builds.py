@@ -10,7 +10,7 @@ from lockstep.kernels.cpu.ops import CpuOps
 from lockstep.kernels.integer import SCHEMES, equalizers_of
 from lockstep.kernels.layouts import KV_CODES, Activation, DeltaHeads, Extent, Heads, Matrix, WeightFormat
 from lockstep.kernels.testing import attention, encoders, images, recurrent, rows, sampling
-from lockstep.kernels.testing.catalogue import FLOATS, NIBBLES, QUANTIZED, standalone
+from lockstep.kernels.testing.catalogue import BLOCKS, FLOATS, NIBBLES, QUANTIZED, standalone
 from lockstep.kernels.testing.matmul import RandomWeight, Storage, biased_experts
 from lockstep.kernels.testing.pages import Run
 from lockstep.kernels.testing.rig import Case, Mismatch, Results, Rig, require_same_bits
@@ -38,7 +38,7 @@ def require_portable_bits(isa: str) -> None:
 
 
 def build_cases() -> Iterator[Case]:
-    for storage in (*FLOATS, *QUANTIZED, *NIBBLES):
+    for storage in (*FLOATS, *QUANTIZED, *NIBBLES, *BLOCKS):
         yield standalone(stored_product, storage)
     for codes in SCHEMES:
         for storage in FLOATS:
@@ -72,7 +72,8 @@ def build_cases() -> Iterator[Case]:
 
 
 def stored_product(rig: Rig, storage: Storage) -> Results:
-    return _products(rig, RandomWeight(rig, storage, OUTPUTS, INPUTS).matrix, embeds=storage in FLOATS)
+    matrix = RandomWeight(rig, storage, OUTPUTS, storage.whole(INPUTS)).matrix
+    return _products(rig, matrix, embeds=storage in (*FLOATS, *BLOCKS))
 
 
 def integer_product(rig: Rig, storage: Storage, codes: torch.dtype) -> Results:
@@ -83,11 +84,11 @@ def integer_product(rig: Rig, storage: Storage, codes: torch.dtype) -> Results:
 
 def _products(rig: Rig, matrix: Matrix, embeds: bool) -> Results:
     """One recording, replayed at every count of rows."""
-    weight, x, live = rig.ops.pack(matrix), rig.normal(TILE_ROWS + 1, INPUTS), rig.live(2)
+    weight, x, live = rig.ops.pack(matrix), rig.normal(TILE_ROWS + 1, matrix.in_features), rig.live(2)
     x[1::2, 5] *= 3e4  # an outlier channel
     out, results = rig.blank(len(x), OUTPUTS), {}
     if embeds:
-        results["an embedding"] = rig.blank(2, INPUTS)
+        results["an embedding"] = rig.blank(2, matrix.in_features)
         rig.ops.embed(rig.indices([0, OUTPUTS - 1]), weight, results["an embedding"], live)
     multiply, products = rig.ops.capture(lambda: rig.ops.matmul(x, weight, out, live)), []
     for count in range(1, len(x) + 1):

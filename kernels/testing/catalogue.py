@@ -117,8 +117,7 @@ def _product_cases() -> list[Case]:
 def _block_cases() -> list[Case]:
     cases = []
     for storage in BLOCKS:
-        assert storage.blocks
-        inputs = max(2 * storage.blocks.type.form.size, 288)
+        inputs = storage.whole(544)
         cases += [
             replace(accuracy(matmul.embedding, storage, 37, inputs), tolerance=0.0),
             accuracy(matmul.product_plus_addend, storage, 19, 37, inputs),

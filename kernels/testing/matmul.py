@@ -29,6 +29,11 @@ class Storage:
     def gated(self) -> bool:
         return self.activation.gated
 
+    def whole(self, inputs: int) -> int:
+        """About that many inputs, in whole blocks."""
+        size = self.blocks.type.form.size if self.blocks else 1
+        return max(inputs // size, 1) * size
+
     def __str__(self) -> str:
         name = str(self.dtype).removeprefix("torch.") + (f"/{self.scale_block}" if self.scale_block else "")
         if groups := self.groups:
@@ -91,6 +96,7 @@ class RandomWeight:
 
 def product(rig: Rig, storage: Storage, rows: int, outputs: int, inputs: int, extras: bool = False) -> Results:
     """`extras` adds a bias and, unless the weight has an activation, asks for a float32 result."""
+    inputs = storage.whole(inputs)
     weight = RandomWeight(rig, storage, outputs, inputs).pack()
     out = rig.blank(rows + 2, outputs, dtype=torch.float32 if extras and not storage.activation else None)
     bias = rig.put(rig.normal(weight.rows)) if extras else None
@@ -157,6 +163,7 @@ def biased_experts(rig: Rig, storage: Storage, outputs: int) -> Results:
 
 def expert_product(rig: Rig, storage: Storage, rows: int, experts: int, k: int, outputs: int, inputs: int) -> Results:
     """Both forms of input, with one expert idle; then the last token alone, on a rank's share of the columns."""
+    inputs = storage.whole(inputs)
     weight = RandomWeight(rig, storage, experts, outputs, inputs)
     ids = torch.stack([(rig.shuffled(experts - 1)[:k] + 2) % experts for _ in range(rows)])
     share = slice(outputs // 2, outputs)

@@ -5,8 +5,9 @@ from dataclasses import replace
 import pytest
 import torch
 
+from lockstep.kernels.blocks import BlockType
 from lockstep.kernels.cpu.ops import CpuOps
-from lockstep.kernels.layouts import Axes, Heads, Matrix, Pooling, Runs
+from lockstep.kernels.layouts import Axes, Heads, Matrix, Pooling, Runs, WeightFormat
 from lockstep.kernels.reference import ReferenceOps
 from lockstep.kernels.testing.attention import AttentionShape, Scene
 from lockstep.kernels.testing.catalogue import EXTENT, GROUPED
@@ -142,3 +143,15 @@ def test_an_expert_that_does_not_exist_is_refused():
 def test_a_weight_must_come_with_the_scales_of_its_type(dtype, scales, block, problem):
     with pytest.raises(ValueError, match=problem):
         CheckedOps(ReferenceOps()).pack(Matrix.of(torch.zeros(4, 20, dtype=dtype), scales, block))
+
+
+@pytest.mark.parametrize("ops", [CpuOps, lambda: CheckedOps(ReferenceOps())], ids=["the CPU library", "the checks"])
+def test_a_row_must_hold_whole_blocks(ops):
+    with pytest.raises(ValueError, match=r"misshapen|within a block"):
+        ops().pack(Matrix(torch.zeros(4, 200, dtype=torch.uint8), WeightFormat.of_blocks(BlockType.Q4_K)))
+
+
+def test_an_order_of_blocks_may_not_leave_the_row():
+    format, order = WeightFormat.of_blocks(BlockType.Q8_0, reordered=True), torch.arange(1, 33, dtype=torch.int32)
+    with pytest.raises(ValueError, match="out of range"):
+        CpuOps().pack(Matrix(torch.zeros(4, 34, dtype=torch.uint8), format, order=order))

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from lockstep.kernels.cpu.ops import CpuOps, available_isas
-from lockstep.kernels.testing.catalogue import EXTENT, FLOATS, NIBBLES, QUANTIZED, all_cases
+from lockstep.kernels.testing.catalogue import BLOCKS, EXTENT, FLOATS, NIBBLES, QUANTIZED, all_cases
 from lockstep.kernels.testing.matmul import RandomWeight
 from lockstep.kernels.testing.rig import Rig, require_same_bits
 from tests.kernels.cpu.integer_cases import INTEGER_CASES
@@ -36,7 +36,7 @@ def test_right_and_the_same_on_every_instruction_set_and_thread_count(case, back
             require_same_bits(f"{other} instead of {first} ({name})", result, expected[name])
 
 
-@pytest.mark.parametrize("storage", [*FLOATS, *QUANTIZED, *NIBBLES], ids=str)
+@pytest.mark.parametrize("storage", [*FLOATS, *QUANTIZED, *NIBBLES, *BLOCKS], ids=str)
 def test_the_scratch_memory_holds_the_largest_product_of_its_extent(storage):
     """At this size a product needs more than any other op, so nothing else leaves it room."""
     rows, k, inputs, ops = 1024, 2, 1024, CpuOps()
