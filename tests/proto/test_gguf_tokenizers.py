@@ -15,6 +15,7 @@ from huggingface_hub import snapshot_download
 from lockstep.proto.runtime.errors import StartupError
 from lockstep.proto.settings import ModelSettings
 from lockstep.proto.source.gguf import tokenizer as gguf_tokenizer
+from lockstep.proto.source.gguf.header import Header
 from lockstep.proto.source.gguf.parts import read_header
 from lockstep.router.text.chat_templates import ChatTemplates
 from lockstep.router.text.loading import check_same_vocabulary, parse_tokenizer
@@ -38,11 +39,13 @@ def awkward_texts(*extra):
 
 @pytest.fixture
 def header(tmp_path):
-    """Keywords are the keys under tokenizer.ggml."""
+    """Keywords are the keys under tokenizer.ggml. Only small vocabularies pass through a file, as writing is slow."""
     names = (tmp_path / f"{number}.gguf" for number in itertools.count())
 
     def write(metadata=None, architecture="llama", **values):
         metadata = (metadata or {}) | {f"tokenizer.ggml.{key}": value for key, value in values.items()}
+        if len(metadata.get("tokenizer.ggml.tokens", ())) > 10_000:
+            return Header("memory", metadata | {"general.architecture": architecture}, {}, {}, 0)
         return read_header(
             write_gguf(next(names), architecture, metadata, {"output_norm.weight": np.ones(1, np.float32)})
         )
