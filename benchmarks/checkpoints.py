@@ -1,7 +1,7 @@
 """Seeded random checkpoints of real shapes, written a layer at a time, with a tokenizer that needs no download."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,21 +11,34 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 Shapes = dict[str, tuple[int, ...]]
 
+IMAGE_TOKENS = ("<image>", "<fake_token_around_image>", "<global-img>", "<row_1_col_1>", "<row_1_col_2>")
+IMAGE_TEMPLATE = "{% for part in messages[0].content %}{{ part.text or '<image>' }}{% endfor %}"
+
 
 def write_checkpoint(folder: Path, config: dict[str, Any], device: str = "cpu") -> Path:
     """Unless the folder has it already."""
     if (folder / "config.json").exists():
         return folder
-    folder.mkdir(exist_ok=True)
-    generator = torch.Generator(device).manual_seed(0)
-    homes: dict[str, str] = {}
-    for index, shapes in enumerate(_files(config)):
-        file = f"model-{index:05}.safetensors"
-        save_file({name: _random(shape, generator) for name, shape in shapes.items()}, folder / file, {"format": "pt"})
-        homes |= dict.fromkeys(shapes, file)
-    (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": homes}))
+    _write_weights(folder, _files(config), device)
     _write_tokenizer(folder, config["vocab_size"])
     (folder / "config.json").write_text(json.dumps({**config, "eos_token_id": 0}))
+    return folder
+
+
+def write_idefics3(folder: Path, text: dict[str, Any], tower: dict[str, Any], device: str = "cpu") -> Path:
+    """It cuts an image that is twice as wide as high into two tiles."""
+    decoder = (
+        {name.replace("model.", "model.text_model."): shape for name, shape in file.items()} for file in _files(text)
+    )
+    _write_weights(folder, [*decoder, _tower(tower, text["hidden_size"])], device)
+    _write_tokenizer(folder, text["vocab_size"], IMAGE_TOKENS)
+    (folder / "chat_template.jinja").write_text(IMAGE_TEMPLATE)
+    edges = {"size": 2 * tower["image_size"], "max_image_size": tower["image_size"]}
+    processor = {name: {"longest_edge": edge} for name, edge in edges.items()}
+    (folder / "preprocessor_config.json").write_text(json.dumps(processor))
+    config = {"model_type": "idefics3", "text_config": text, "vision_config": tower, "scale_factor": 2}
+    ids = {"image_token_id": text["vocab_size"] - len(IMAGE_TOKENS), "eos_token_id": 0}
+    (folder / "config.json").write_text(json.dumps({**config, **ids, "torch_dtype": text["torch_dtype"]}))
     return folder
 
 
@@ -83,16 +96,42 @@ def _files(config: dict[str, Any]) -> Iterator[Shapes]:
         yield {f"model.layers.{index}.{name}": shape for name, shape in tensors.items()}
 
 
+def _tower(config: dict[str, Any], text_width: int) -> Shapes:
+    hidden, inner, patch = config["hidden_size"], config["intermediate_size"], config["patch_size"]
+    layer: Shapes = {f"self_attn.{name}_proj": (hidden, hidden) for name in ("q", "k", "v", "out")}
+    layer |= {"layer_norm1": (hidden,), "layer_norm2": (hidden,), "mlp.fc1": (inner, hidden), "mlp.fc2": (hidden, inner)}
+    biased: Shapes = {"embeddings.patch_embedding": (hidden, 3, patch, patch), "post_layernorm": (hidden,)}
+    for index in range(config["num_hidden_layers"]):
+        biased |= {f"encoder.layers.{index}.{name}": shape for name, shape in layer.items()}
+    return {
+        **{f"model.vision_model.{name}.weight": shape for name, shape in biased.items()},
+        **{f"model.vision_model.{name}.bias": shape[:1] for name, shape in biased.items()},
+        "model.vision_model.embeddings.position_embedding.weight": ((config["image_size"] // patch) ** 2, hidden),
+        "model.connector.modality_projection.proj.weight": (text_width, 4 * hidden),
+    }
+
+
+def _write_weights(folder: Path, files: Iterable[Shapes], device: str) -> None:
+    folder.mkdir(exist_ok=True)
+    generator = torch.Generator(device).manual_seed(0)
+    homes: dict[str, str] = {}
+    for index, shapes in enumerate(files):
+        file = f"model-{index:05}.safetensors"
+        save_file({name: _random(shape, generator) for name, shape in shapes.items()}, folder / file, {"format": "pt"})
+        homes |= dict.fromkeys(shapes, file)
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": homes}))
+
+
 def _random(shape: tuple[int, ...], generator: torch.Generator) -> torch.Tensor:
     values = torch.randn(shape, generator=generator, device=generator.device, dtype=torch.bfloat16)
-    return (values.mul_(shape[1] ** -0.5) if len(shape) == 2 else values.mul_(0.1).add_(1)).cpu()
+    return (values.mul_(values[0].numel() ** -0.5) if len(shape) in (2, 4) else values.mul_(0.1).add_(1)).cpu()
 
 
-def _write_tokenizer(folder: Path, vocab_size: int) -> None:
+def _write_tokenizer(folder: Path, vocab_size: int, specials: Sequence[str] = ()) -> None:
     pieces = ["<eos>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
-    pieces += [f"Ġw{index}" for index in range(len(pieces), vocab_size)]
+    pieces += [f"Ġw{index}" for index in range(len(pieces), vocab_size - len(specials))] + [*specials]
     tokenizer = Tokenizer(models.BPE({piece: index for index, piece in enumerate(pieces)}, []))
-    tokenizer.add_special_tokens(["<eos>"])
+    tokenizer.add_special_tokens(["<eos>", *specials])
     tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
     tokenizer.save(str(folder / "tokenizer.json"))
     (folder / "tokenizer_config.json").write_text(json.dumps({"eos_token": "<eos>"}))

@@ -55,3 +55,11 @@ MIXTRAL = {
     "max_position_embeddings": 32768,
     "rope_theta": 1e6,
 }
+SIGLIP_400M = {
+    "hidden_size": 1152,
+    "intermediate_size": 4304,
+    "num_hidden_layers": 27,
+    "num_attention_heads": 16,
+    "image_size": 364,
+    "patch_size": 14,
+}

@@ -3,32 +3,45 @@
 import os
 from collections.abc import Iterator
 from contextlib import ExitStack
+from pathlib import Path
 
-from benchmarks.checkpoints import write_adapter
+from benchmarks.checkpoints import write_adapter, write_idefics3
 from benchmarks.gpu_check.scale import Finding, Setup
-from benchmarks.gpu_check.server import Body, Server, random_prompt
+from benchmarks.gpu_check.server import Body, Server, random_image, random_prompt
 
 PLAIN_ENV = {"PREFIX_CACHING": "0", "PREFILL_CHUNKING": "0", "SPECULATE": "0"}
 LATE_COMPILE = "compiled after warm-up"
 
 
 def check_dense(setup: Setup) -> Iterator[Finding]:
-    yield from _compare_features(setup, "dense")
+    yield from _compare_features(setup, setup.checkpoint("dense"), _requests(setup))
 
 
 def check_quantized_experts(setup: Setup) -> Iterator[Finding]:
-    yield from _compare_features(setup, "experts", "--quantize", "fp8", "--kv-cache-dtype", "fp8")
+    flags = ("--quantize", "fp8", "--kv-cache-dtype", "fp8")
+    yield from _compare_features(setup, setup.checkpoint("experts"), _requests(setup), *flags)
 
 
 def check_recurrent_layers(setup: Setup) -> Iterator[Finding]:
-    yield from _compare_features(setup, "hybrid")
+    yield from _compare_features(setup, setup.checkpoint("hybrid"), _requests(setup))
 
 
 def check_adapters_on_4_bits(setup: Setup) -> Iterator[Finding]:
     """Most requests have an adapter, and the model is its own draft model."""
     adapter = write_adapter(setup.folder / "adapter", setup.scale.dense)
     flags = ("--quantize", "int4", "--lora-adapters", f"a={adapter}")
-    yield from _compare_features(setup, "dense", *flags, drafting=("--draft-model", setup.checkpoint("dense")))
+    model = setup.checkpoint("dense")
+    requests = [{**request, "model": "a" if index % 3 else "tgi"} for index, request in enumerate(_requests(setup))]
+    yield from _compare_features(setup, model, requests, *flags, drafting=("--draft-model", model))
+
+
+def check_images(setup: Setup) -> Iterator[Finding]:
+    model, requests = write_idefics3(setup.folder / "vision", setup.scale.dense, setup.scale.tower, setup.device), []
+    for index, request in enumerate(_requests(setup)):
+        content = [random_image(index), {"type": "text", "text": "What is in this picture, and where?"}]
+        del request["prompt"]
+        requests.append({**request, "messages": [{"role": "user", "content": content}], "logprobs": True})
+    yield from _compare_features(setup, model, requests)
 
 
 def check_several_gpus(setup: Setup) -> Iterator[Finding]:
@@ -52,12 +65,11 @@ def check_several_gpus(setup: Setup) -> Iterator[Finding]:
             yield compare(f"{flag} {count}", server.complete_together(requests), expected)
 
 
-def _compare_features(setup: Setup, name: str, *flags: str, drafting: tuple[object, ...] = ()) -> Iterator[Finding]:
+def _compare_features(
+    setup: Setup, model: Path, requests: list[Body], *flags: str, drafting: tuple[object, ...] = ()
+) -> Iterator[Finding]:
     """Both launches share one GPU and one cold compile cache."""
-    model, requests, shared = setup.checkpoint(name), _requests(setup), [*_limits(setup), *flags]
-    for index, request in enumerate(requests):
-        request["model"] = "a" if index % 3 and "--lora-adapters" in flags else "tgi"
-    chunk = setup.scale.prompt_tokens // 4 + 1
+    shared, chunk = [*_limits(setup), *flags], setup.scale.prompt_tokens // 4 + 1
     with (
         Server(setup, model, *shared, "--cuda-graphs", 0, env=PLAIN_ENV) as plain,
         Server(setup, model, *shared, *drafting, "--speculate", 3, "--max-batch-prefill-tokens", chunk) as full,
@@ -97,7 +109,7 @@ def _requests(setup: Setup) -> list[Body]:
 
 def compare(what: str, actual: list[Body], expected: list[Body]) -> Finding:
     differing = sum(ours["logprobs"] != theirs["logprobs"] for ours, theirs in zip(actual, expected, strict=True))
-    tokens = sum(len(answer["logprobs"]["token_logprobs"]) for answer in actual)
+    tokens = sum(len(answer["logprobs"]["content" if "message" in answer else "token_logprobs"]) for answer in actual)
     return Finding(
         f"{what}: {differing} of {len(actual)} answers differ ({tokens} tokens)", tokens > 0 and not differing
     )

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.checkpoints import write_checkpoint
-from benchmarks.shapes import LLAMA_8B, MIXTRAL, QWEN3_5
+from benchmarks.shapes import LLAMA_8B, MIXTRAL, QWEN3_5, SIGLIP_400M
 
 
 @dataclass(frozen=True)
@@ -14,6 +14,7 @@ class Scale:
     dense: dict[str, Any]  # these three are compared bit for bit
     experts: dict[str, Any]
     hybrid: dict[str, Any]
+    tower: dict[str, Any]  # in front of the dense one
     prompt_tokens: int
     new_tokens: int
     longest_prompt: int
@@ -40,6 +41,7 @@ SCALES = {
         dense=LLAMA_8B | _SHALLOW,
         experts=MIXTRAL | _SHALLOW | {"intermediate_size": 2560},
         hybrid=QWEN3_5 | _SHALLOW | _HYBRID,
+        tower=SIGLIP_400M | {"num_hidden_layers": 2},
         prompt_tokens=1200,
         new_tokens=256,
         longest_prompt=4000,
@@ -53,6 +55,7 @@ SCALES = {
         dense=LLAMA_8B | _TINY,
         experts=MIXTRAL | _TINY,
         hybrid=QWEN3_5 | _TINY | _HYBRID | {"linear_num_key_heads": 1, "linear_num_value_heads": 2},
+        tower=SIGLIP_400M | _TINY | {"image_size": 56},
         prompt_tokens=120,
         new_tokens=48,
         longest_prompt=200,

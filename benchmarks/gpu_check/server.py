@@ -1,5 +1,7 @@
 """A launch on the check's device, asked with token ids."""
 
+import base64
+import io
 import random
 import sys
 import time
@@ -7,6 +9,8 @@ from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, Self
+
+from PIL import Image
 
 from benchmarks.gpu_check.scale import Setup
 from benchmarks.launch import Launch
@@ -36,7 +40,8 @@ class Server(Launch):
         return time.perf_counter() - self._started
 
     def complete(self, body: Body) -> Body:
-        reply = self.call("/v1/completions", {"model": "random", "ignore_eos": True, "temperature": 0, **body})
+        route = "/v1/chat/completions" if "messages" in body else "/v1/completions"
+        reply = self.call(route, {"model": "random", "ignore_eos": True, "temperature": 0, **body})
         return reply["choices"][0]
 
     def complete_together(self, bodies: Sequence[Body]) -> list[Body]:
@@ -46,3 +51,11 @@ class Server(Launch):
 
 def random_prompt(seed: int, length: int) -> list[int]:
     return random.Random(seed).choices(range(257, 512), k=length)
+
+
+def random_image(seed: int) -> Body:
+    """As a part of a message. Those of odd seeds are twice as wide as high."""
+    size = 40 * (1 + seed % 2), 40
+    Image.frombytes("RGB", size, random.Random(seed).randbytes(3 * size[0] * size[1])).save(file := io.BytesIO(), "PNG")
+    url = "data:image/png;base64," + base64.b64encode(file.getvalue()).decode()
+    return {"type": "image_url", "image_url": {"url": url}}
