@@ -99,7 +99,12 @@ def _files(config: dict[str, Any]) -> Iterator[Shapes]:
 def _tower(config: dict[str, Any], text_width: int) -> Shapes:
     hidden, inner, patch = config["hidden_size"], config["intermediate_size"], config["patch_size"]
     layer: Shapes = {f"self_attn.{name}_proj": (hidden, hidden) for name in ("q", "k", "v", "out")}
-    layer |= {"layer_norm1": (hidden,), "layer_norm2": (hidden,), "mlp.fc1": (inner, hidden), "mlp.fc2": (hidden, inner)}
+    layer |= {
+        "layer_norm1": (hidden,),
+        "layer_norm2": (hidden,),
+        "mlp.fc1": (inner, hidden),
+        "mlp.fc2": (hidden, inner),
+    }
     biased: Shapes = {"embeddings.patch_embedding": (hidden, 3, patch, patch), "post_layernorm": (hidden,)}
     for index in range(config["num_hidden_layers"]):
         biased |= {f"encoder.layers.{index}.{name}": shape for name, shape in layer.items()}

@@ -15,6 +15,7 @@ from triton.language.target_info import cuda_capability_geq
 
 from lockstep.kernels.cuda import sizes
 from lockstep.kernels.cuda.activations import activate, activate_gated
+from lockstep.kernels.cuda.blocks import dequantize_blocks
 from lockstep.kernels.cuda.dequantize import dequantize_bytes, dequantize_nibbles, stretch
 from lockstep.kernels.cuda.overlap import prefetch_rows, release_successor, wait_for_inputs, wait_for_predecessor
 
@@ -107,16 +108,18 @@ def _activate(total, ACTIVATION: tl.constexpr, GATED: tl.constexpr):
 
 @triton.jit(do_not_specialize=["num_experts", "capacity", "pairs_per_input", "lead_bytes"])
 def matmul(
-    x, weight, weight_start, scales, factors, order, bias, addend, out, live, members, counts,
+    x, weight, weight_start, scales, factors, high_bits, order, bias, addend, out, live, members, counts,
     addend_stride, x_stride, weight_stride, out_stride,
     outputs, inputs, stored_rows, num_experts, capacity, pairs_per_input, lead_bytes,
     DTYPE: tl.constexpr, CODES: tl.constexpr, GRAIN: tl.constexpr, GATED: tl.constexpr, EXPERTS: tl.constexpr,
     TILE_ROWS: tl.constexpr, TILE_COLUMNS: tl.constexpr, TILE_DEPTH: tl.constexpr, PIECES: tl.constexpr,
     FLATTEN: tl.constexpr, ACTIVATION: tl.constexpr, PER_WORD: tl.constexpr, GROUP: tl.constexpr,
+    BLOCKS: tl.constexpr,
 ):  # fmt: skip
     """The programs take turns at the live rows' tiles. `stored_rows` counts one expert's, padding included.
 
-    `scales` has one for each row, and `factors` one for each row and GROUP inputs, which GRAIN divides.
+    `scales` has one for each row, and `factors` one for each row and GROUP inputs, which GRAIN divides. With a
+    layout of BLOCKS, `factors` has its words of scales instead.
     """
     WRITTEN: tl.constexpr = TILE_COLUMNS // 2 if GATED else TILE_COLUMNS
     PIECE_ROWS: tl.constexpr = TILE_ROWS // PIECES
@@ -150,7 +153,7 @@ def matmul(
         for start in range(0, weight_stride * PER_WORD, TILE_DEPTH):
             stored = _load_tile(weight, first_row, rows, weight_stride, start // PER_WORD, None, TILE_DEPTH // PER_WORD)
             own_factors = None
-            if factors is not None:
+            if factors is not None and BLOCKS is None:
                 groups = tl.minimum(start + tl.arange(0, TILE_DEPTH // GRAIN) * GRAIN, inputs - 1) // GROUP
                 own_factors = tl.load(factors + rows[:, None] + groups[None, :] * all_rows)
             if order is None:
@@ -159,7 +162,11 @@ def matmul(
                 ks = start + tl.arange(0, TILE_DEPTH)[None, :]
                 picked = tl.load(order + expert * inputs + ks, mask=ks < inputs, other=0)
                 activations = tl.load(x + x_rows.to(tl.int64)[:, None] * x_stride + picked, mask=ks < inputs, other=0.0)
-            total = tl.dot(_dequantize(stored, own_factors, CODES, DTYPE), activations.T, total, "ieee")
+            if BLOCKS is None:
+                values = _dequantize(stored, own_factors, CODES, DTYPE)
+            else:
+                values = dequantize_blocks(stored, high_bits, factors, rows, all_rows, start, inputs, BLOCKS).to(DTYPE)
+            total = tl.dot(values, activations.T, total, "ieee")
             if stored.dtype != DTYPE:
                 total = _await_dot(total)
         if scales is not None:

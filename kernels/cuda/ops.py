@@ -15,6 +15,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from lockstep.kernels.cuda import (
     attention,
+    blocks,
     encoders,
     images,
     matmul,
@@ -27,7 +28,7 @@ from lockstep.kernels.cuda import (
     tiles,
 )
 from lockstep.kernels.cuda.driver import can_overlap
-from lockstep.kernels.cuda.sizes import ceil_div, power_of_two
+from lockstep.kernels.cuda.sizes import BlockLayout, ceil_div, power_of_two
 from lockstep.kernels.layouts import (
     MAX_TAPS,
     ONE_AXIS,
@@ -117,7 +118,11 @@ class CudaOps(Ops):
         )  # fmt: skip
 
     def embed(self, token_ids: Tensor, table: Weight, out: Tensor, live: Tensor) -> None:
-        self.take_rows(table.data, token_ids, out, live)
+        if not table.block_type:
+            self.take_rows(table.data, token_ids, out, live)
+            return
+        sizes = table.data.stride(0), out.stride(0), out.shape[1], len(table.data), BlockLayout.of(table.block_type)
+        self._by_column_blocks(blocks.embed, out, table.data, table.groups, table.scales, token_ids, out, live, *sizes)
 
     def add_norm(
         self,
@@ -402,18 +407,24 @@ class CudaOps(Ops):
         if not weight.out_features:
             return
         experts, out_rows, scale_block = weight.num_experts or 1, math.prod(out.shape[:-1]), weight.scale_block or 0
-        table = tiles.matmul_tiles(self._capability, x.dtype, weight.data.dtype, scale_block or weight.group_size or 0)
+        layout, group_size = (
+            weight.block_type and BlockLayout.of(weight.block_type),
+            scale_block or weight.group_size or 0,
+        )
+        table = tiles.matmul_tiles(self._capability, x.dtype, torch.uint8 if layout else weight.data.dtype, group_size)
         tile = tiles.fastest_tile(table, out_rows, weight.rows, experts, self._multiprocessors)
         row_tiles = min(out_rows // tile.rows + experts, out_rows) if experts > 1 else ceil_div(out_rows, tile.rows)
         programs = min(row_tiles * ceil_div(weight.rows, tile.columns), tile.resident * self._multiprocessors)
 
         stored, depth, codes, per_word = weight.data, tile.depth, None, 1
-        if weight.group_size:
+        if layout:
+            per_word = 32 // layout.bits
+        elif weight.group_size:
             stored, codes, per_word = stored.view(torch.uint16), "fp4" if weight.fp4 else "int4", 4
         elif weight.scales is not None:
             stored, codes, per_word = stored.view(torch.uint16), _name(stored.dtype), 2
-        scales, factors = (None, weight.scales) if scale_block else (weight.scales, weight.groups)
-        group_size = scale_block or weight.group_size or 0
+        scales, factors = (None, weight.scales) if scale_block or layout else (weight.scales, weight.groups)
+        high_bits = weight.groups if layout else None
         members, counts, lead_bytes = self._scratch["expert_members"], self._scratch["expert_counts"], 0
         if weight.num_experts is None and row_tiles == 1:
             lead_bytes = min(LEAD_BYTES // (programs * tile.columns) // 128 * 128, stored[0].nbytes)
@@ -421,12 +432,12 @@ class CudaOps(Ops):
         self.launch(
             matmul.matmul, (programs,),
             x if gathers else self._tiled(x, tile.rows, depth), self._tiled(stored, tile.columns, depth // per_word),
-            stored, scales, factors, weight.order, bias, addend, out, live, members, counts,
+            stored, scales, factors, high_bits, weight.order, bias, addend, out, live, members, counts,
             0 if addend is None else addend.stride(0),
             _row_stride(x), stored.stride(0), _row_stride(out), weight.out_features, weight.in_features,
             len(stored) // experts, experts, members.stride(0), out.shape[1] if x.dim() < out.dim() else 1, lead_bytes,
             DTYPE=getattr(tl, _name(x.dtype)), CODES=codes, PER_WORD=per_word, GRAIN=math.gcd(group_size, depth),
-            GATED=weight.gated, GROUP=group_size,
+            GATED=weight.gated, GROUP=group_size, BLOCKS=layout,
             ACTIVATION=weight.activation.name, EXPERTS=max(32, power_of_two(experts)) if weight.num_experts else 0,
             TILE_ROWS=tile.rows, TILE_COLUMNS=tile.columns, TILE_DEPTH=depth,
             PIECES=ceil_div(tile.rows * tile.columns, 1024 * tile.warps), FLATTEN=tile.flatten and experts == 1,

@@ -3,13 +3,14 @@
 A gated weight has GATE_ROWS rows of the gate, then those of up, and so on. A quantized row loads as 16-bit words: in
 each WORD_SPAN, a word holds a code from each half of the span or, with 4 bits, from each quarter.
 Scales are [blocks, rows]. So are the groups of 4-bit codes, each in one 32-bit word that a matmul need not convert.
+GGML's blocks have the same rows, and the words of `block_packing.py`.
 """
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from lockstep.kernels.cuda import sizes
+from lockstep.kernels.cuda import block_packing, sizes
 from lockstep.kernels.layouts import Activation, Matrix, Weight
 
 UPLOAD_BYTES = 16 * 2**20
@@ -18,11 +19,32 @@ UPLOAD_BYTES = 16 * 2**20
 def pack(
     device: torch.device, dtype: torch.dtype, matrix: Matrix, activation: Activation, into: Weight | None
 ) -> Weight:
-    weight = into or _blank(device, matrix, activation)
+    if blocks := matrix.format.blocks:
+        weight = into or block_packing.blank(device, matrix, activation, blocks.type)
+        _store_blocks(weight, matrix)
+    else:
+        weight = into or _blank(device, matrix, activation)
+        _store(weight, matrix, dtype)
+    if weight.order is not None and matrix.order is not None:
+        weight.order.copy_(matrix.order)
+    return weight
+
+
+def _store_blocks(weight: Weight, matrix: Matrix) -> None:
+    device, height = weight.data.device, len(weight.data) // (matrix.num_experts or 1)
+    starts = torch.arange(matrix.num_experts or 1, device=device)[:, None] * height
+    places = (starts + _places(matrix.rows, weight.gated, device)).flatten()
+    rows, step = matrix.values.flatten(end_dim=-2), max(1, UPLOAD_BYTES // (4 * matrix.in_features))
+    for start in range(0, len(rows), step):
+        block_packing.store(weight, places[start : start + step], rows[start : start + step].to(device))
+
+
+def _store(weight: Weight, matrix: Matrix, dtype: torch.dtype) -> None:
+    device = weight.data.device
     experts, rows, format = matrix.num_experts or 1, matrix.rows, matrix.format
     bits = {1: torch.uint8, 2: torch.int16, 4: torch.int32}[format.dtype.itemsize]
     sources = matrix.values.view(bits).reshape(experts, rows, matrix.values.shape[-1])
-    places, length = _places(rows, activation.gated, device), weight.data.shape[1]
+    places, length = _places(rows, weight.gated, device), weight.data.shape[1]
     # A few rows at a time, so that the GPU never holds a second copy of a matrix.
     step = max(1, UPLOAD_BYTES // (length * format.dtype.itemsize))
     for source, target in zip(
@@ -40,9 +62,6 @@ def pack(
         if given is not None and stored is not None:
             for source, target in zip(given.reshape(experts, rows, given.shape[-1]), stored.unbind(1), strict=True):
                 target.index_copy_(1, places, source.to(device).T)
-    if weight.order is not None and matrix.order is not None:
-        weight.order.copy_(matrix.order)
-    return weight
 
 
 def _blank(device: torch.device, matrix: Matrix, activation: Activation) -> Weight:

@@ -1,9 +1,13 @@
 """The sizes that decide the GPU's bits, and the memory that its ops take."""
 
 import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cache
 
 import torch
 
+from lockstep.kernels.blocks import BlockType
 from lockstep.kernels.layouts import Extent, WeightFormat
 from lockstep.proto.sampling import MAX_TOP_N
 
@@ -33,8 +37,51 @@ def stored_shape(rows: int, inputs: int) -> tuple[int, int]:
     return rows + -rows % ROW_GROUP, inputs + -inputs % INPUT_GROUP
 
 
+@dataclass(frozen=True)
+class BlockLayout:
+    """A block type, as `block_packing.py` lays it out. Kernels take it as a constant."""
+
+    bits: int  # of a code, in the weight's `data`
+    high_bits: int
+    zero: int
+    table: int  # 16 levels, each plus 128 in a byte; or 0
+    group: int
+    offsets: bool
+    bfloat16: bool  # the scales' type, if not float16
+    spans: int  # that have `scale_words` between them
+    scale_words: int
+
+    @staticmethod
+    @cache
+    def of(type: BlockType) -> "BlockLayout":
+        form = type.form
+        spans = ceil_div(form.size, WORD_SPAN)
+        return BlockLayout(
+            bits=form.bits // 4 * 4,
+            high_bits=form.bits % 4,
+            zero=form.zero,
+            table=int.from_bytes([level + 128 for level in form.table or ()], "little"),
+            group=form.group,
+            offsets=form.offsets,
+            bfloat16=type == BlockType.MXFP4,
+            spans=spans,
+            scale_words=spans + (form.two_level or form.offsets),
+        )
+
+    def tensors(self, rows: int, inputs: int, padded_inputs: int) -> list[tuple[tuple[int, ...], torch.dtype]]:
+        """The codes, their high bits and the scales."""
+        spans = ceil_div(inputs, WORD_SPAN)
+        return [
+            ((rows, padded_inputs * self.bits // 32), torch.int32),
+            ((spans * bool(self.high_bits), rows, WORD_SPAN // 8), torch.int16 if self.high_bits == 2 else torch.uint8),
+            ((spans // self.spans * self.scale_words, rows), torch.int32),
+        ]
+
+
 def packed_bytes(rows: int, inputs: int, format: WeightFormat) -> int:
     height, width = stored_shape(rows, inputs)
+    if format.blocks:
+        return _total_bytes(BlockLayout.of(format.blocks.type).tensors(height, inputs, width))
     scales = 4 * (format.scales_per_row(inputs) + format.groups_per_row(inputs))
     return height * (format.row_length(width) * format.dtype.itemsize + scales)
 
@@ -61,4 +108,8 @@ def scratch_layout(extent: Extent) -> dict[str, tuple[tuple[int, ...], torch.dty
 
 
 def scratch_bytes(extent: Extent) -> int:
-    return sum(math.prod(shape) * dtype.itemsize for shape, dtype in scratch_layout(extent).values())
+    return _total_bytes(scratch_layout(extent).values())
+
+
+def _total_bytes(tensors: Iterable[tuple[tuple[int, ...], torch.dtype]]) -> int:
+    return sum(math.prod(shape) * dtype.itemsize for shape, dtype in tensors)
