@@ -12,6 +12,8 @@ from lockstep.proto.source.fields import Fields
 
 Json = dict[str, Any]
 Part = Literal["config", "generation_config", "tokenizer", "tokenizer_config", "pipeline"]
+# No family's checkpoint has this module. Its gate_proj, up_proj and down_proj are each [experts, out, in].
+STACKED_EXPERTS = "stacked_experts"
 
 
 @dataclass(frozen=True)

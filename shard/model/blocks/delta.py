@@ -84,5 +84,17 @@ def _rows_by_key_head(spec: DeltaSpec, b: Builder, keys: range, values: range) -
     places = [head // group * 2 * group + half * group + head % group for half in (0, 1) for head in values]
     runs = [(head * stride + half * spec.key_dim, spec.key_dim) for half in (0, 1) for head in keys]
     runs += [((at // (2 * group) + 1) * 2 * spec.key_dim + at * spec.value_dim, spec.value_dim) for at in places]
-    qkvz = [b.rows("in_proj_qkvz", spec.key_heads * stride, range(first, first + count)) for first, count in runs]
+    # A GGUF has them as Qwen3.5 does. Adapters still name the one module.
+    key_width, width = spec.key_heads * spec.key_dim, spec.value_heads * spec.value_dim
+    qkv = [(head * spec.key_dim + half * key_width) for half in (0, 1) for head in keys]
+    qkv += [head * spec.value_dim + 2 * key_width for head in values]
+    apart = [("in_proj_qkv", 2 * key_width + width, first) for first in qkv]
+    apart += [("in_proj_z", width, head * spec.value_dim) for head in values]
+    qkvz = [
+        replace(
+            b.rows("in_proj_qkvz", spec.key_heads * stride, range(first, first + count)),
+            fallbacks=(b.rows(name, total, range(other, other + count)),),
+        )
+        for (first, count), (name, total, other) in zip(runs, apart, strict=True)
+    ]
     return qkvz, [b.rows("in_proj_ba", 2 * spec.value_heads, range(at, at + 1)) for at in places]

@@ -9,6 +9,7 @@ from torch import Tensor
 from lockstep.kernels.layouts import Activation
 from lockstep.kernels.testing import matmul, rows
 from lockstep.kernels.testing.catalogue import WIDE_INPUTS, accuracy
+from lockstep.proto.source.interface import STACKED_EXPERTS
 from lockstep.shard.model.blocks.mlp import Mlp, MlpNames, MlpSpec
 from lockstep.shard.model.blocks.residual import Block, Residual
 from lockstep.shard.model.builder import Builder, Name
@@ -174,6 +175,6 @@ def _expert_rows(spec: ExpertsSpec, b: Builder, inner: range, hidden: range) -> 
         layouts.append(apart(MlpNames(module)))
         if not names.transposed:
             layouts.append(fused(plain, f"{module}.gate_up_proj", f"{module}.down_proj"))
-    layouts += [apart(MlpNames(stack)) for stack in stacks]  # a GGUF has a tensor of all the gates, and one of the ups
+    layouts.append(apart(MlpNames(STACKED_EXPERTS)))
     choices = ([each for rows in part for each in rows.choices] for part in zip(*layouts, strict=True))
     return [replace(first, fallbacks=tuple(others)) for first, *others in choices]

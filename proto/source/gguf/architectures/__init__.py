@@ -6,7 +6,7 @@ Rows end up in the checkpoint's order too, so the same families serve both, and 
 from collections.abc import Callable
 
 from lockstep.proto.runtime.errors import StartupError
-from lockstep.proto.source.gguf.architectures import gemma, granite, llama, qwen
+from lockstep.proto.source.gguf.architectures import gemma, granite, llama, ollama, qwen
 from lockstep.proto.source.gguf.architectures.reading import Reader
 from lockstep.proto.source.gguf.header import Header
 from lockstep.proto.source.interface import Json, TensorLocation
@@ -38,7 +38,7 @@ def restore(header: Header, stored: list[TensorLocation]) -> tuple[Json, list[Te
             f"{header.where} has the architecture {header.architecture[:80]!r}, which is not supported in GGUF; "
             f"serve the safetensors that it was made from, or choose a file of {', '.join(sorted(ARCHITECTURES))}"
         )
-    reader = Reader(header, stored)
+    reader = Reader(*ollama.respelled(header, stored))
     config = ARCHITECTURES[header.architecture](reader)
     reader.refuse_the_rest()
     return config, reader.restored

@@ -7,8 +7,9 @@ from functools import lru_cache
 import numpy as np
 
 from lockstep.proto.source.gguf.architectures.reading import Layer, Reader
-from lockstep.proto.source.interface import Json
+from lockstep.proto.source.interface import STACKED_EXPERTS, Json
 
+MAX_ROWS = 1 << 18  # of a matrix whose rows are reordered, which takes a number for each
 FULL, SLIDING = "full_attention", "sliding_attention"
 NORMS = {"attn_norm": "input_layernorm", "ffn_norm": "post_attention_layernorm"}
 QK_NORMS = {"attn_q_norm": "self_attn.q_norm", "attn_k_norm": "self_attn.k_norm"}
@@ -28,14 +29,14 @@ class Heads:
         return {"num_attention_heads": self.queries, "num_key_value_heads": self.keys, "head_dim": self.dim}
 
 
-def model(r: Reader, undo_norm: Undo | None = None, eps: float | None = None) -> Json:
+def model(r: Reader, undo_norm: Undo | None = None) -> Json:
     """Takes what lies outside the layers."""
     config = {
         "vocab_size": r.rows("token_embd.weight"),
         "hidden_size": r.keys.integer("embedding_length"),
         "num_hidden_layers": r.num_layers,
         "max_position_embeddings": r.keys.integer("context_length"),
-        "rms_norm_eps": r.keys.number("attention.layer_norm_rms_epsilon", eps),
+        "rms_norm_eps": r.keys.number("attention.layer_norm_rms_epsilon"),
         "tie_word_embeddings": not r.has("output.weight"),
     }
     r.take("token_embd.weight", "model.embed_tokens.weight")
@@ -50,12 +51,17 @@ def read_heads(r: Reader, layers: list[int] | None = None, suffix: str = "") -> 
     queries = r.size("attention.head_count", layers=layers)
     dim = r.keys.integer(f"attention.key_length{suffix}", r.keys.integer("embedding_length") // queries)
     r.require(f"attention.value_length{suffix}", dim)
-    return Heads(queries, r.size("attention.head_count_kv", queries, layers), dim)
+    if queries * dim > MAX_ROWS or dim % 2:
+        raise r.keys.invalid(f"attention.key_length{suffix}", f"even, and at most {MAX_ROWS:,} over all heads")
+    if queries % (keys := r.size("attention.head_count_kv", queries, layers)):
+        raise r.keys.invalid("attention.head_count_kv", f"a divisor of the {queries} heads")
+    return Heads(queries, keys, dim)
 
 
 def read_experts(r: Reader) -> tuple[int, int]:
     """How many there are, and how many a token takes."""
     count = r.keys.integer("expert_count", 0, minimum=0)
+    r.keys.asked.add("expert_used_count")  # some dense models have it
     return count, r.size("expert_used_count") if count else 0
 
 
@@ -81,7 +87,7 @@ def attention(layer: Layer, heads: Heads, bias: bool = False, paired: bool = Fal
     heights |= dict.fromkeys(("attn_k", "attn_v"), heads.keys * heads.dim)
     layer.cut("attn_qkv", heights)
     for name, height in heights.items():
-        if layer.rows(name) != height or heads.dim % 2:
+        if layer.rows(name) != height:
             raise layer.reader.misshapen(f"{layer.stored}{name}.weight")
         order = transposed(height, 2, heads.dim // 2) if paired and name != "attn_v" else None
         layer.modules({name: f"self_attn.{name[-1]}_proj"}, bias, row_order=order)
@@ -91,14 +97,14 @@ def mlp(layer: Layer, module: str = "mlp", bias: bool = False, suffix: str = "")
     layer.modules({f"ffn_{each}{suffix}": f"{module}.{each}_proj" for each in ("gate", "up", "down")}, bias)
 
 
-def experts(layer: Layer, router: str, stack: str, bias: bool = False) -> int:
-    """Takes the router and the routed experts, and returns their width."""
+def experts(layer: Layer, router: str, gate_up: str | None = None, bias: bool = False) -> int:
+    """Takes the router and the routed experts, and returns their width. `gate_up` names the two, if they may be one."""
     width = layer.reader.find(f"{layer.stored}ffn_down_exps.weight").shape[-1]
     layer.modules({"ffn_gate_inp": router}, bias)
-    if layer.has("ffn_gate_up_exps.weight"):
-        layer.modules({"ffn_gate_up_exps": f"{stack}.gate_up_proj", "ffn_down_exps": f"{stack}.down_proj"}, bias)
+    if gate_up and layer.has("ffn_gate_up_exps.weight"):
+        layer.modules({"ffn_gate_up_exps": gate_up, "ffn_down_exps": f"{STACKED_EXPERTS}.down_proj"})
     else:
-        mlp(layer, stack, bias, "_exps")
+        mlp(layer, STACKED_EXPERTS, bias, "_exps")
     return width
 
 

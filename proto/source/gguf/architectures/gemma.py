@@ -41,7 +41,7 @@ def gemma3(r: Reader) -> Json:
         attention(layer, heads)
         layer.modules(OUTPUT)
         mlp(layer)
-    config = model(r, less_one, eps=1e-6) | heads.config | _shared_keys(r, heads.dim)
+    config = model(r, less_one) | heads.config | _shared_keys(r, heads.dim)
     scalar = config["hidden_size"] // heads.queries if r.num_layers == _LAYERS_OF_27B else heads.dim
     sizes = {"intermediate_size": r.size("feed_forward_length"), "query_pre_attn_scalar": scalar}
     return config | sizes | {"model_type": "gemma3_text"}
@@ -117,4 +117,4 @@ def _experts(layer: Layer) -> int:
     layer.modules(_EXPERT_NORMS)
     layer.take("ffn_gate_inp.scale", "router.scale")
     layer.take("ffn_down_exps.scale", "router.per_expert_scale")
-    return experts(layer, "router.proj", "experts")
+    return experts(layer, "router.proj", "experts.gate_up_proj")

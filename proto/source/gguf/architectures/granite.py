@@ -1,7 +1,7 @@
 """Granite. Its fourth generation goes under the name of the third where every layer attends."""
 
 from lockstep.proto.runtime.errors import StartupError
-from lockstep.proto.source.gguf.architectures.common import has_bias, mlp, read_experts
+from lockstep.proto.source.gguf.architectures.common import experts, has_bias, mlp, read_experts
 from lockstep.proto.source.gguf.architectures.llama import attending
 from lockstep.proto.source.gguf.architectures.reading import Layer, Reader
 from lockstep.proto.source.interface import Json
@@ -24,7 +24,7 @@ def granite(r: Reader) -> Json:
     config = attending(r, bias, bias) | {"attention_bias": bias, "mlp_bias": has_bias(r, "ffn_down")}
     for layer in r.layers():
         if count:
-            _routed(layer)
+            experts(layer, "block_sparse_moe.router.layer")
         if shared_width or fourth:
             _shared(layer, "_shexp" if count else "")
         elif not count:
@@ -41,15 +41,6 @@ def granite(r: Reader) -> Json:
     }
     hybrid = {"model_type": "granitemoehybrid", "layer_types": ["attention"] * r.num_layers}
     return config | hybrid | {"position_embedding_type": "rope" if has_rope else "nope"} if fourth else config
-
-
-def _routed(layer: Layer) -> None:
-    layer.modules({"ffn_gate_inp": "block_sparse_moe.router.layer"})
-    if layer.has("ffn_gate_up_exps.weight"):
-        names = {"ffn_gate_up_exps": "block_sparse_moe.input_linear", "ffn_down_exps": "block_sparse_moe.output_linear"}
-        layer.modules(names)
-    else:
-        mlp(layer, "block_sparse_moe", suffix="_exps")
 
 
 def _shared(layer: Layer, suffix: str) -> None:

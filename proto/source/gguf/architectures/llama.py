@@ -29,7 +29,8 @@ def llama(r: Reader) -> Json:
 
 
 def mistral3(r: Reader) -> Json:
-    config = _dense(r) | {"sliding_window": r.keys.integer("attention.sliding_window", 0, minimum=0) or None}
+    config = _dense(r)
+    config["sliding_window"] = r.keys.integer("attention.sliding_window", 0, minimum=0) or None
     if not (growth := r.number("attention.temperature_scale")):
         return config | {"model_type": "mistral"}
     config["rope_parameters"] |= {"llama_4_scaling_beta": growth, ORIGINAL: original_positions(r)}
@@ -63,7 +64,7 @@ def gpt_oss(r: Reader) -> Json:
         attention(layer, heads, bias=True)
         layer.modules(OUTPUT, bias=True)
         layer.take("attn_sinks.weight", "self_attn.sinks")
-        width = experts(layer, "mlp.router", "mlp.experts", bias=True)
+        width = experts(layer, "mlp.router", bias=True)
     r.keys.asked |= {"feed_forward_length", "expert_feed_forward_length"}
     rope = read_rope(r, heads.dim, truncate=False)
     r.require("rope.freq_base_swa", rope["rope_theta"])
@@ -102,7 +103,7 @@ def _mixtral(r: Reader) -> Json:
         if layer.has("ffn_down.0.weight"):
             _experts_apart(layer, count)
         else:
-            experts(layer, "block_sparse_moe.gate", "mlp.experts")
+            experts(layer, "block_sparse_moe.gate")
     return attending(r) | {"model_type": "mixtral", "num_local_experts": count, "num_experts_per_tok": per_token}
 
 

@@ -9,6 +9,7 @@ import numpy as np
 from lockstep.proto.runtime.errors import StartupError
 from lockstep.proto.source.gguf.architectures.common import (
     FULL,
+    MAX_ROWS,
     NORMS,
     OUTPUT,
     QK_NORMS,
@@ -90,7 +91,7 @@ def _dense(layer: Layer) -> Json:
 
 def _routed(layer: Layer) -> Json:
     layer.reader.keys.asked |= {"feed_forward_length", "expert_feed_forward_length"}  # older files lack the second
-    (count, per_token), width = read_experts(layer.reader), experts(layer, "mlp.gate", "mlp.experts")
+    (count, per_token), width = read_experts(layer.reader), experts(layer, "mlp.gate", "mlp.experts.gate_up_proj")
     if not count:
         raise layer.reader.keys.invalid("expert_count", "at least 1")
     return {"num_experts": count, "num_experts_per_tok": per_token, "moe_intermediate_size": width}
@@ -118,6 +119,8 @@ class _Delta:
         key_heads, value_heads, key_dim, width, taps = (r.keys.integer(f"ssm.{key}") for key in sizes)
         if value_heads % key_heads or width % value_heads:
             raise r.keys.invalid("ssm.time_step_rank", "a multiple of group_count, and a divisor of inner_size")
+        if 2 * key_heads * key_dim + width > MAX_ROWS:
+            raise r.keys.invalid("ssm.inner_size", f"at most {MAX_ROWS:,} with the queries and keys")
         return cls(key_heads, value_heads, key_dim, width // value_heads, taps)
 
     @property
@@ -183,8 +186,6 @@ def _layer_types(r: Reader) -> list[str]:
 def _tiled(layer: Layer, delta: _Delta) -> None:
     layer.cut("attn_qkv_gate", {"attn_qkv": delta.channels, "attn_gate": delta.width})
     layer.cut("ssm_beta_alpha", dict.fromkeys(("ssm_beta", "ssm_alpha"), delta.value_heads))
-    if layer.rows("attn_qkv") != delta.channels:  # before orders of that length are made
-        raise layer.reader.misshapen(f"{layer.stored}attn_qkv.weight")
     heads, values = delta.tiled(1), delta.tiled(delta.value_dim)
     channels = delta.tiled(delta.value_dim, after=delta.channels - delta.width)
     layer.modules({"attn_qkv": "linear_attn.in_proj_qkv"}, row_order=channels)

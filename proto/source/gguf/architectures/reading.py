@@ -15,13 +15,12 @@ from lockstep.proto.source.interface import TensorLocation
 
 MAX_LAYERS = 1024
 ELSEWHERE = "serve the safetensors that it was made from, or choose another file"
-# Keys that say nothing about text: what old converters wrote for every model, and what is for images and sound.
-_IDLE_KEYS = re.compile(
-    r"vocab_size|tensor_data_layout|use_parallel_residual|rope\.scaling\.(finetuned|original_context_length)"
-    r"|(vision|audio|mm)\..*|rope\.(dimension_sections|section_order|mrope_\w+)|mrope_sections|\w*deepstack\w*"
-    r"|(image|video|vision)_\w+|spatial_merge_size|mm_projector_bias|projector_hidden_act"
-)
-_TOWERS = ("v.", "a.", "mm.")  # Ollama keeps them in the model's own file
+# Keys that do not bear on text: what converters write for any model, and what is for images.
+_IDLE_KEYS = {
+    *("vocab_size", "tensor_data_layout", "use_parallel_residual", "attention.layer_norm_epsilon"),
+    *("rope.scaling.finetuned", "rope.scaling.original_context_length"),
+    *("rope.dimension_sections", "rope.section_order", "n_deepstack_layers", "deepstack_mapping"),
+}
 _NO_POOLING = (0, -1, 2**32 - 1)
 
 
@@ -125,14 +124,14 @@ class Reader:
         )
 
     def refuse_the_rest(self) -> None:
-        if names := [name for name in self._left if not name.startswith(_TOWERS)]:
+        if self._left:
             raise StartupError(
-                f"{self.where} has the tensor {names[0][:80]!r}, which is not supported in a "
+                f"{self.where} has the tensor {min(self._left)[:80]!r}, which is not supported in a "
                 f"{self.header.architecture} model; {ELSEWHERE}"
             )
         for key, value in self.keys.values.items():
             unset = type(value) in (int, float) and not value
-            if not (key in self.keys.asked or unset or _IDLE_KEYS.fullmatch(key)):
+            if not (key in self.keys.asked or unset or key in _IDLE_KEYS):
                 raise self._unsupported(f"the key {self.header.architecture}.{key[:80]}")
 
     def _refuse_other_kinds(self) -> None:
