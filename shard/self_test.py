@@ -21,6 +21,7 @@ from lockstep.shard.execution.tower import TowerRunner
 from lockstep.shard.model.model import Blueprint
 from lockstep.shard.model.partition import Gather, Split
 from lockstep.shard.planning.planner import Planner
+from lockstep.shard.weights.sources import MatrixSource
 
 log = logging.getLogger(__name__)
 
@@ -61,6 +62,10 @@ def kernel_cases(model: Blueprint, *others: Case) -> list[Case]:
         accuracy(matmul.embedding, matmul.Storage(config.dtype), 100, 128),
         accuracy(rows.norm, config.hidden_size, False, config.norm.kind.name),
     ]
+    for format in (each.format for each in model.sources if isinstance(each, MatrixSource) and each.format.blocks):
+        cases.append(accuracy(matmul.product, matmul.Storage.of(format), 3, 64, 512))
+        if not format.bytes_per_input():  # a table is never reordered
+            cases.append(accuracy(matmul.embedding, matmul.Storage.of(format), 100, 512))
     if config.task.kind == "generate":
         cases.append(standalone(sampling.every_rule, config.vocab_size, ("greedy", "everything")))
     return list({case.name: case for case in (*cases, *model.needs.cases, *others)}.values())

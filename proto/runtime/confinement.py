@@ -16,7 +16,7 @@ def confined_files(folder: Path, suffixes: Collection[str], root: str | None) ->
 
     check(folder)
     try:
-        paths = [path for path in folder.iterdir() if path.suffix in suffixes]
+        paths = [path for path in folder.iterdir() if path.suffix.lower() in suffixes]
     except OSError as error:
         raise StartupError(f"cannot read the folder {folder}: {error.strerror}; check the path") from None
     for path in paths:
