@@ -1,6 +1,7 @@
 """New weights and adapters while serving. A folder is read and checked whole before any of it replaces anything."""
 
 import os
+from collections.abc import Mapping
 from contextlib import AbstractContextManager, ExitStack, suppress
 from dataclasses import replace
 from functools import partial
@@ -19,6 +20,7 @@ from lockstep.shard.model.model import Model
 from lockstep.shard.planning.planner import Planner
 from lockstep.shard.weights.checkpoint import Checkpoint, is_vision
 from lockstep.shard.weights.copies import check_copies
+from lockstep.shard.weights.detection import MatrixType, matrix_types
 from lockstep.shard.weights.loader import Loader
 from lockstep.shard.weights.peft import Adapter
 
@@ -61,6 +63,7 @@ class _StagedWeights:
         """`first` has the launch's weights."""
         locate = partial(_with_tower, folder, first) if model.config.tower else None
         self._model, self.files = model, held.enter_context(_WatchedCheckpoint(folder, locate, vision=bool(locate)))
+        _check_types(self.files, model.config.formats.types)
         with self.files.hashing() as digest:
             self._load(None)
             self.digest = digest()
@@ -134,10 +137,8 @@ class Updater:
     def _read(self, change: Change, model: Model) -> _StagedAdapter | _StagedWeights:
         settings = self._planner.settings
         folder = Path(change.folder or settings.model.path)
-        if not change.slot and self._planner.config.formats.types:
-            raise StartupError("the weights of a quantized GGUF cannot change while serving; restart with the new file")
         if not change.listed:
-            confined_files(folder, (".json", ".safetensors"), settings.adapters.update_dir)
+            confined_files(folder, (".json", ".safetensors", ".gguf"), settings.adapters.update_dir)
         if not change.slot:
             self._check_config(folder)
         staged = (
@@ -182,6 +183,16 @@ def _with_tower(folder: Path, first: Path, files: ExitStack) -> list[TensorLocat
     if any(is_vision(each.name) for each in own):
         return own
     return own + [each for each in open_source(first).tensors(files) if is_vision(each.name)]
+
+
+def _check_types(files: Checkpoint, launched: Mapping[str, MatrixType]) -> None:
+    """The memory of each matrix was laid out for its type."""
+    found = matrix_types(files.tensors.values())
+    if differing := [name for name in found.keys() | launched.keys() if found.get(name) != launched.get(name)]:
+        raise StartupError(
+            f"{min(differing)} in {files.folder} is not quantized as it was at the launch; "
+            "start again with these weights"
+        )
 
 
 def _changed(folder: Path) -> StartupError:

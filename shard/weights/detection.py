@@ -3,6 +3,7 @@
 The config adds what the tensors cannot show, such as the order of the codes in a word.
 """
 
+from collections.abc import Collection
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -35,12 +36,16 @@ class MatrixType(NamedTuple):
         return WeightFormat.of_blocks(served_type(self.name), self.reordered) if is_block_type(self.name) else None
 
 
-def stored_types(path: Path) -> dict[str, MatrixType]:
+def matrix_types(tensors: Collection[TensorLocation]) -> dict[str, MatrixType]:
     """For each module, without its wrappers. It is empty unless some tensor has blocks."""
+    if not any(is_block_type(each.dtype_name) for each in tensors):
+        return {}
+    return {unwrapped(each.name).removesuffix(".weight"): MatrixType.of(each) for each in tensors if each.shape[1:]}
+
+
+def stored_types(path: Path) -> dict[str, MatrixType]:
     with suppress(StartupError), ExitStack() as files:  # loading reports their faults
-        matrices = [each for each in open_source(path).tensors(files) if each.shape[1:]]
-        if any(is_block_type(each.dtype_name) for each in matrices):
-            return {unwrapped(each.name).removesuffix(".weight"): MatrixType.of(each) for each in matrices}
+        return matrix_types(open_source(path).tensors(files))
     return {}
 
 

@@ -1,6 +1,4 @@
-"""A quantized GGUF keeps the promise, with adapters, drafts and schemas."""
-
-import shutil
+"""A quantized GGUF keeps the promise, with adapters, drafts, schemas and new weights."""
 
 import pytest
 import torch
@@ -42,14 +40,18 @@ def test_an_adapter_of_the_original_model_fits(plain, peft_model):
     assert (ours - expected).abs().mean() < 0.1 * (base - expected).abs().mean()
 
 
-def test_the_same_bits_under_load_on_other_shards_threads_and_instructions(root, plain):
+def test_the_same_bits_under_load_on_other_shards_threads_and_instructions_and_after_an_update(root, plain):
     alone = ask_all(plain, REQUESTS, clients=1)
-    shutil.copytree(root / "0/dequantized", root / "new", ignore=shutil.ignore_patterns("*.json"))
+    first, _ = write_blocks_model(root / "1", TYPES, tied=True, seed="other")
+    write_blocks_model(root / "2", TYPES | {"down": "Q4_0"}, tied=True)
     flags = ("--num-shard", 2, "--threads", 2, "--cpu-isa", "portable", "--max-batch-prefill-tokens", 23)
     features = ("--speculate", 3, "--draft-model", "self", "--lora-adapters", f"a={root / 'a'}", "--update-dir", root)
-    with Server(root / "0/model.gguf", *FLAGS, *flags, *features) as server:
-        refused = server.post("/update_weights", {"weight_dir": str(root / "new")})
-        assert refused.status_code == 422 and "quantized GGUF cannot change" in refused.text
+    with Server(first, *FLAGS, *flags, *features) as server:
+        assert fingerprint(server) != fingerprint(plain)
+        refused = server.post("/update_weights", {"weight_dir": "2"})
+        assert refused.status_code == 422 and "down_proj in" in refused.text and "not quantized as" in refused.text
+        updated = server.post("/update_weights", {"weight_dir": "0"})
+        assert updated.status_code == 200, updated.text
         wait_for_drafts(server)
         assert ask_all(server, REQUESTS, len(REQUESTS)) == alone
         assert fingerprint(server) == fingerprint(plain)

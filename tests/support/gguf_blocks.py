@@ -44,7 +44,7 @@ def dequantized(tensor):
     return gguf.dequantize(blocks, gguf.GGMLQuantizationType[kind]).astype(np.float32)
 
 
-def write_blocks_model(folder, types, family="llama", tied=False, hidden=256, edit=None):
+def write_blocks_model(folder, types, family="llama", tied=False, hidden=256, seed="", edit=None):
     """Gives a GGUF file, and a checkpoint of its values in float32.
 
     `types` maps patterns of llama.cpp's names to types, and the first that matches holds. `edit` gets the tensors.
@@ -55,9 +55,9 @@ def write_blocks_model(folder, types, family="llama", tied=False, hidden=256, ed
     for name, original, shape in _modules(family, tied, hidden):
         kind = next(kind for pattern, kind in ({"gate_inp": "F32"} | types).items() if re.search(pattern, name))
         if len(shape) == 1:
-            stored[name] = (1 + (integers(name, *shape) - 128) / 512).view(torch.uint8).numpy(), "F32"
+            stored[name] = (1 + (integers(seed + name, *shape) - 128) / 512).view(torch.uint8).numpy(), "F32"
         else:
-            stored[name] = random_tensor(name, kind, shape, (1 if "blk" in name else 2) * shape[-1] ** -0.5)
+            stored[name] = random_tensor(seed + name, kind, shape, (1 if "blk" in name else 2) * shape[-1] ** -0.5)
         originals[name] = original
     if edit:
         edit(stored)
