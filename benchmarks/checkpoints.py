@@ -60,6 +60,11 @@ def streamed_bytes(config: dict[str, Any]) -> int:
     return 2 * sum(torch.Size(shape).numel() for shape in shapes)
 
 
+def vocabulary(size: int) -> list[str]:
+    pieces = ["<eos>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
+    return pieces + [f"Ġw{index}" for index in range(len(pieces), size)]
+
+
 def _files(config: dict[str, Any]) -> Iterator[Shapes]:
     hidden, inner, experts = config["hidden_size"], config["intermediate_size"], config.get("num_local_experts")
     dim = config.get("head_dim", hidden // config["num_attention_heads"])
@@ -133,8 +138,7 @@ def _random(shape: tuple[int, ...], generator: torch.Generator) -> torch.Tensor:
 
 
 def _write_tokenizer(folder: Path, vocab_size: int, specials: Sequence[str] = ()) -> None:
-    pieces = ["<eos>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
-    pieces += [f"Ġw{index}" for index in range(len(pieces), vocab_size - len(specials))] + [*specials]
+    pieces = [*vocabulary(vocab_size - len(specials)), *specials]
     tokenizer = Tokenizer(models.BPE({piece: index for index, piece in enumerate(pieces)}, []))
     tokenizer.add_special_tokens(["<eos>", *specials])
     tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()

@@ -21,6 +21,7 @@ CHECKS: dict[str, Check] = {
     "experts": sameness.check_quantized_experts,
     "recurrent": sameness.check_recurrent_layers,
     "adapters": sameness.check_adapters_on_4_bits,
+    "gguf": sameness.check_gguf,
     "images": sameness.check_images,
     "cards": sameness.check_several_gpus,
     "memory": serving.check_memory,

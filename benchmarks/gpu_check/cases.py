@@ -9,13 +9,15 @@ from multiprocessing import get_context
 import torch
 
 from benchmarks.gpu_check.scale import Finding, Setup
-from lockstep.kernels.layouts import Activation, Grouping, Heads
+from lockstep.kernels.blocks import BlockType
+from lockstep.kernels.layouts import Activation, Blocking, Grouping, Heads
 from lockstep.kernels.ops import Ops
 from lockstep.kernels.testing import attention, matmul, sampling
 from lockstep.kernels.testing.catalogue import EXTENT, all_cases, standalone
 from lockstep.kernels.testing.rig import Case, Mismatch
 
 MOST_PROCESSES = 14  # each takes about 1 GiB of the GPU
+COMMON_BLOCKS = (BlockType.Q4_K, BlockType.Q6_K, BlockType.Q8_0)
 
 
 def check_cases(setup: Setup) -> Iterator[Finding]:
@@ -50,10 +52,14 @@ def _cases(setup: Setup) -> list[tuple[torch.dtype, Case]]:
             matmul.Storage(torch.int8),
             matmul.Storage(fp8, 128),
             matmul.Storage(torch.uint8, groups=Grouping(128)),
+            *(matmul.Storage(torch.uint8, blocks=Blocking(each)) for each in COMMON_BLOCKS),
         )
         layer = attention.AttentionShape(Heads(query=16, kv=4, dim=128, group=4), kv_dtype)
         for case in (
-            *(standalone(matmul.product_by_rows, storage, rows, width, width) for storage in (plain, *others)),
+            *(
+                standalone(matmul.product_by_rows, storage, rows, width, max(width, 256))
+                for storage in (plain, *others)
+            ),
             *(standalone(matmul.product_by_columns, each, 300, edges, width) for each in (plain, matmul.Storage(fp8))),
             standalone(attention.by_chunks, layer, 1270, 300),
             standalone(sampling.by_neighbours, EXTENT.vocab_size),

@@ -7,10 +7,12 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from benchmarks.gpu_check.cases import backend
+from benchmarks.gpu_check.cases import COMMON_BLOCKS, backend
 from benchmarks.gpu_check.scale import Finding, Setup
 from lockstep.kernels.layouts import Grouping, Matrix, WeightFormat
 from lockstep.kernels.ops import Ops
+from lockstep.kernels.testing.matmul import random_blocks
+from lockstep.kernels.testing.rig import Rig
 
 CUBLAS_SHARE = 0.85
 CUBLAS_FROM_ROWS = 256
@@ -23,20 +25,35 @@ def check_matmuls(setup: Setup) -> Iterator[Finding]:
     for outputs, inputs in [(hidden * 3 // 2, hidden), (hidden, hidden), (2 * inner, hidden), (hidden, inner)]:
         matrices = torch.randn(COPIES, outputs, inputs, device=ops.device).to(ops.activation_dtype)
         plain = [ops.pack(Matrix.of(matrix)) for matrix in matrices]
-        fp8 = [ops.pack(Matrix.of(matrix.to(torch.float8_e4m3fn), torch.ones(outputs, 1))) for matrix in matrices]
-        int4 = [ops.pack(_in_4_bits(outputs, inputs, ops.device)) for _ in matrices]
+        quantized = {name: [ops.pack(matrix) for _ in range(COPIES)] for name, matrix in _quantized(matrices[0], ops)}
         for rows in setup.scale.matmul_rows:
             x = torch.randn(rows, inputs, device=ops.device).to(ops.activation_dtype)
             out, live = x.new_empty(rows, outputs), torch.tensor([rows], dtype=torch.int32, device=ops.device)
-            theirs, ours, in_8, in_4 = _seconds(
+            theirs, ours, *others = _seconds(
                 ops,
                 [partial(torch.matmul, x, matrix.T, out=out) for matrix in matrices],
-                *([partial(ops.matmul, x, weight, out, live) for weight in weights] for weights in (plain, fp8, int4)),
+                *(
+                    [partial(ops.matmul, x, each, out, live) for each in copies]
+                    for copies in (plain, *quantized.values())
+                ),
             )
             rate = f"{2 * rows * outputs * inputs / ours / 1e12:.0f} TFLOP/s"
-            shares = f"{theirs / ours:.0%} of torch.matmul; in fp8 {theirs / in_8:.0%}, in int4 {theirs / in_4:.0%}"
+            shares = f"{theirs / ours:.0%} of torch.matmul; " + ", ".join(
+                f"in {name} {theirs / seconds:.0%}" for name, seconds in zip(quantized, others, strict=True)
+            )
             verdict = theirs / ours >= CUBLAS_SHARE if setup.on_gpu and rows >= CUBLAS_FROM_ROWS else None
             yield Finding(f"{rows} x {inputs} by {outputs}: {rate}, {shares}", verdict)
+
+
+def _quantized(matrix: Tensor, ops: Ops) -> Iterator[tuple[str, Matrix]]:
+    """Matrices of that shape."""
+    outputs, inputs = matrix.shape
+    yield "fp8", Matrix.of(matrix.to(torch.float8_e4m3fn), torch.ones(outputs, 1))
+    yield "int4", _in_4_bits(outputs, inputs, ops.device)
+    for type in COMMON_BLOCKS:
+        if inputs % type.form.size == 0:
+            blocks = random_blocks(Rig(ops, torch.float32), type, (outputs,), inputs)
+            yield type.name, Matrix(blocks, WeightFormat.of_blocks(type))
 
 
 def _in_4_bits(outputs: int, inputs: int, device: torch.device) -> Matrix:

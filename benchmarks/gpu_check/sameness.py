@@ -6,6 +6,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from benchmarks.checkpoints import write_adapter, write_idefics3
+from benchmarks.gpu_check.gguf_model import write_q4_k_m
 from benchmarks.gpu_check.scale import Finding, Setup
 from benchmarks.gpu_check.server import Body, Server, random_image, random_prompt
 
@@ -33,6 +34,10 @@ def check_adapters_on_4_bits(setup: Setup) -> Iterator[Finding]:
     model = setup.checkpoint("dense")
     requests = [{**request, "model": "a" if index % 3 else "tgi"} for index, request in enumerate(_requests(setup))]
     yield from _compare_features(setup, model, requests, *flags, drafting=("--draft-model", model))
+
+
+def check_gguf(setup: Setup) -> Iterator[Finding]:
+    yield from _compare_features(setup, write_q4_k_m(setup.folder / "model.gguf", setup.scale.dense), _requests(setup))
 
 
 def check_images(setup: Setup) -> Iterator[Finding]:

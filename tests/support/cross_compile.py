@@ -30,7 +30,9 @@ from lockstep.kernels.layouts import (
     Norm,
     Pooling,
     Runs,
+    WeightFormat,
 )
+from lockstep.kernels.testing.catalogue import EXTENT
 from lockstep.proto.settings import AdapterSettings, BatchLimits, MemorySettings, ModelSettings, ShardSettings
 from lockstep.shard.execution.graphs import step_sizes
 from lockstep.shard.execution.synthetic import build_step, spread_chunks
@@ -53,6 +55,7 @@ class Binary:
     spilled_bytes: int
     matrix_instructions: frozenset[str]
     hazards: list[str]
+    stages_operand: bool  # a dot's weights are computed, and then pass through shared memory
     waits: bool  # for the kernel before it
     from_cache: bool
     after_warm_up: bool
@@ -136,6 +139,19 @@ def compile_image_ops(architecture, cache):
         ops.attention(qkv[:, : out.shape[1]], heads, batch, cache, out, 1024, ahead=ids)
         warm = warm or set(compiled)
     return [describe(*found, key in cached, key not in warm) for key, found in compiled.items()]
+
+
+def compile_block_ops(architecture, cache, rows_by_type):
+    """An embedding, and a matmul of that many rows, in each block type."""
+    compiled, cached = compile_launches(architecture, cache)
+    ops, width = CudaOps("meta", torch.bfloat16, divmod(architecture, 10)), 4096
+    ops.reserve(EXTENT)
+    for type, rows in rows_by_type:
+        format, x = WeightFormat.of_blocks(type), ops.empty((rows, width), torch.bfloat16)
+        weight = ops.pack(Matrix(ops.empty((width, format.row_length(width)), torch.uint8), format))
+        ops.embed(ops.empty((rows,), torch.int32), weight, x, live := ops.empty((1,), torch.int32))
+        ops.matmul(x, weight, x, live)
+    return [describe(*found, key in cached, False) for key, found in compiled.items()]
 
 
 def layer_launches(cache, config):
@@ -224,6 +240,7 @@ def describe(binary, options, from_cache, after_warm_up):
         spilled_bytes=int(usage["STACK"]),
         matrix_instructions=frozenset(re.sub(r"m64n\d+", "m64nN", name) for name in instructions),
         hazards=find_hazards(listing),
+        stages_operand=bool(re.search(r"local_alloc %\S+ : \(tensor<\d+x\d+xb?f16", binary.asm["ttgir"])),
         waits="griddepcontrol.wait" in binary.asm["ptx"],
         from_cache=from_cache,
         after_warm_up=after_warm_up,

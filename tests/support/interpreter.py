@@ -15,12 +15,14 @@ import triton
 import triton.language as tl
 from triton.runtime import interpreter
 
+from lockstep.kernels.blocks import split_blocks
 from lockstep.kernels.cuda import sizes
 from lockstep.kernels.cuda.fp8 import to_fp8_code, widen
 from lockstep.kernels.cuda.ops import CudaOps
-from lockstep.kernels.layouts import Matrix
+from lockstep.kernels.layouts import Matrix, WeightFormat
 from lockstep.kernels.testing.attention import AttentionShape, Scene
 from lockstep.kernels.testing.catalogue import EXTENT, GROUPED, all_cases
+from lockstep.kernels.testing.matmul import random_blocks
 from lockstep.kernels.testing.pages import Run
 from lockstep.kernels.testing.rig import Rig, require_same_bits
 
@@ -97,6 +99,25 @@ def check_case(name, dtype, capability):
     ops.reserve(EXTENT)
     half = torch.bfloat16 if dtype == torch.bfloat16 else torch.float16
     next(case for case in all_cases(half) if case.name == name).check(ops)
+
+
+def check_block_values(type, dtype, capability):
+    """The embedding and a matmul of unit vectors both give the type's own values, rounded once.
+
+    Returns the bytes that the weight takes, and those that its plan allows.
+    """
+    rig, format = Rig(CudaOps("cpu", dtype, capability, multiprocessors=3), dtype), WeightFormat.of_blocks(type)
+    rig.ops.reserve(EXTENT)
+    rows, inputs = 5, max(2 * type.form.size, 160)
+    blocks = random_blocks(rig, type, (rows,), inputs)
+    weight, expected = rig.ops.pack(Matrix(blocks, format)), split_blocks(blocks, type).weights().to(dtype)
+    looked_up, picked = rig.blank(rows, inputs), torch.arange(inputs - 1, 0, -inputs // 14)
+    rig.ops.embed(rig.indices(range(rows)), weight, looked_up, rig.live(rows))
+    require_same_bits("packing and embedding", looked_up, expected)
+    product = rig.blank(len(picked), rows)
+    rig.ops.matmul(rig.matrix(torch.eye(inputs)[picked]), weight, product, rig.live(len(picked)))
+    assert product.T.equal(expected[:, picked])
+    return weight.data.nbytes + weight.groups.nbytes + weight.scales.nbytes, sizes.packed_bytes(rows, inputs, format)
 
 
 def check_full_partials():

@@ -3,6 +3,9 @@
 import pytest
 import torch
 
+from lockstep.kernels.blocks import BlockType
+from lockstep.kernels.cuda.sizes import packed_bytes
+from lockstep.kernels.layouts import WeightFormat
 from lockstep.kernels.testing.catalogue import all_cases
 from tests.support.workers import worker
 
@@ -49,6 +52,15 @@ def test_fp8_rounds_as_torch_does_at_and_beside_every_value_and_midpoint(submit,
     assert codes == expected.view(torch.uint8).tolist()
     if dtype == torch.float8_e4m3fn:
         assert widened == expected.float().tolist()
+
+
+@pytest.mark.parametrize("type", BlockType, ids=lambda type: type.name)
+def test_blocks_keep_their_values_and_about_their_size(submit, type):
+    dtype, capability = [(torch.float32, (9, 0)), (torch.float16, (8, 0)), (torch.bfloat16, (9, 0))][type % 3]
+    taken, planned = submit("tests.support.interpreter:check_block_values", type, dtype, capability).result()
+    assert taken == planned
+    format = WeightFormat.of_blocks(type)
+    assert packed_bytes(4096, 4096, format) < 1.1 * 4096 * format.row_length(4096)
 
 
 def test_offsets_past_32_bits(submit):

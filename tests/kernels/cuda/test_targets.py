@@ -1,10 +1,12 @@
 """Every kernel that real launches need, compiled for GPUs that are not here."""
 
 from importlib.metadata import version
+from itertools import cycle
 
 import pytest
 
 from benchmarks.shapes import LLAMA_8B
+from lockstep.kernels.blocks import BlockType
 from tests.support.workers import worker
 
 pytestmark = pytest.mark.triton
@@ -59,6 +61,24 @@ def test_the_ops_of_encoders_and_images_compile_once_and_fit(kind, attention, co
     attentions = [binary for binary in binaries if binary.kernel == attention]
     assert len(attentions) == count
     assert all(binary.matrix_instructions for binary in attentions)
+
+
+@pytest.mark.parametrize("architecture", [89, 90])
+def test_block_types_compile_and_fit(architecture, compile_cache):
+    """On sm_90 every type takes a tile in turn. sm_89 takes its largest, with the type that fills it most."""
+    chosen = [(BlockType.Q6_K, 4096)]
+    if architecture == 90:
+        chosen = list(zip(BlockType, cycle([1, 32, 64, 256, 4096])))
+    binaries = compiled("compile_block_ops", architecture, compile_cache, chosen)
+    assert not [binary for binary in binaries if binary.hazards or binary.spilled_bytes]
+    assert max(binary.shared_bytes for binary in binaries) <= 1024 * SHARED_KIB[architecture]
+    assert {binary.waits for binary in binaries} == {architecture >= 90}
+    matmuls = [binary for binary in binaries if binary.kernel == "matmul"]
+    assert len(matmuls) == len(chosen)
+    ((instruction,),) = {binary.matrix_instructions for binary in matmuls}
+    assert instruction.startswith(INSTRUCTIONS.get(architecture, "mma.sync.aligned.m16n8k16"))
+    if architecture == 90:
+        assert not [binary for binary in matmuls if binary.stages_operand]
 
 
 @pytest.mark.parametrize("quantize", ["fp8", "int8"])

@@ -7,6 +7,7 @@ from lockstep.proto.settings import BatchLimits
 from tests.shard import harness
 
 LIMITS = BatchLimits(max_total_tokens=32, max_batch_total_tokens=96, max_batch_prefill_tokens=12, max_batch_size=2)
+MIXED_TYPES = {"token_embd|attn_v|ffn_up": "Q6_K", "": "Q4_K"}  # of a GGUF file, within its projections too
 
 
 def serve(model, steps, device, world_size=1, limits=LIMITS, **changes):

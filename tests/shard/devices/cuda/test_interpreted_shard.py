@@ -10,9 +10,10 @@ from lockstep.proto.sampling import Sampling
 from lockstep.proto.settings import BatchLimits, ModelSettings
 from lockstep.shard.execution.synthetic import SyntheticChunk, build_step
 from tests.shard import harness
-from tests.shard.devices.cuda.ranks import serve
+from tests.shard.devices.cuda.ranks import MIXED_TYPES, serve
 from tests.support.checkpoints import write_checkpoint
 from tests.support.families import write_family
+from tests.support.gguf_blocks import write_blocks_model
 from tests.support.poolers import POOLERS, fitted, inputs, vectors, write_pooler
 from tests.support.quantized import publish
 from tests.support.vision import FIRST_SPECIAL_ID, TILE, draw, encode, write_idefics3
@@ -70,6 +71,16 @@ def test_matches_the_cpu_and_gives_the_same_bits_on_two_ranks(tmp_path, monkeypa
         assert harness.ids(actual) == harness.ids(expected)
         logprobs = (np.frombuffer(result.logprobs, np.float32) for result in (actual, expected))
         np.testing.assert_allclose(*logprobs, atol=0.05)
+
+
+def test_a_gguf_file_of_mixed_types_matches_its_values_on_the_cpu(tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[4]), prepend=":")
+    file, plain = write_blocks_model(tmp_path, MIXED_TYPES, tied=True)
+    model = ModelSettings(model_id="tiny", path=str(file), dtype="float16")
+    (actual,) = serve(model, steps()[:1], "interpreter")
+    on_cpu = harness.Loaded(harness.settings_for(replace(model, path=str(plain), arithmetic="float"))).runner()
+    logprobs = (np.frombuffer(result.logprobs, np.float32) for result in (actual, on_cpu.run(steps()[0])))
+    np.testing.assert_allclose(*logprobs, atol=0.05)
 
 
 @pytest.mark.parametrize(

@@ -11,12 +11,14 @@ import torch
 from tokenizers import Tokenizer
 
 from benchmarks.launch import Launch
+from lockstep.kernels.blocks import BlockType
 from lockstep.proto.settings import BatchLimits, ModelSettings
 from lockstep.shard.execution.synthetic import SyntheticChunk, build_step
 from tests.shard import harness
-from tests.shard.devices.cuda.ranks import serve
+from tests.shard.devices.cuda.ranks import MIXED_TYPES, serve
 from tests.support.checkpoints import FAMILIES, write_checkpoint
 from tests.support.families import MODELS, write_family
+from tests.support.gguf_blocks import write_blocks_model
 from tests.support.local_model import random_ids, their_logits
 from tests.support.poolers import LONGEST, POOLERS, fitted, inputs, pieces, vectors, write_pooler
 from tests.support.quantized import CONFIGS, publish
@@ -64,6 +66,12 @@ def test_a_family_matches_the_cpu_with_the_same_bits_in_any_chunks(tmp_path, nam
 def test_a_quantized_form_matches_its_values_on_the_cpu(tmp_path, form):
     folder = write_checkpoint(tmp_path / "model", vocab_size=300, hidden_size=128, intermediate_size=256)
     check(folder, publish(folder, form))
+
+
+@pytest.mark.parametrize("family", ["llama", "mixtral"])
+@pytest.mark.parametrize("types", [*({"": type.name} for type in BlockType), MIXED_TYPES], ids=str)
+def test_a_gguf_file_matches_its_values_on_the_cpu(tmp_path, types, family):
+    check(*write_blocks_model(tmp_path, types, family, tied=family == "llama"))
 
 
 @pytest.mark.parametrize(
