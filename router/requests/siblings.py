@@ -43,10 +43,11 @@ class Siblings:
 
     def check(self, folder: Path) -> None:
         """Raises StartupError unless a launch on the folder would read and end texts as this one does. It blocks."""
+        root = self._settings.adapters.update_dir
+        confined_files(folder, [".gguf"], root)
         if isinstance(source := open_source(folder), GgufModel):  # whose header stands for all of those files
             self._compare(self._load_text(str(folder)), source, source.generation_config(), folder)
             return
-        root = self._settings.adapters.update_dir
         own = {path.name: path for path in confined_files(folder, _SUFFIXES, root) if path.name in _NAMES}
         if os.path.lexists(folder / names.NAMED_TEMPLATES):
             own |= _named_templates(confined_files(folder / names.NAMED_TEMPLATES, [".jinja"], root))
