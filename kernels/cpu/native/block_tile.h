@@ -85,16 +85,13 @@ struct BlockInputs {
   }
 };
 
-#ifndef ROWS
-#define ROWS 8
-#endif
-
 template <int Form>
 struct BlockTile : BlockInputs<kBlockForms[Form].group> {
   using Block = PanelBlock<Form>;
   static constexpr BlockForm kForm = Block::kForm;
   using Inputs = BlockInputs<kForm.group>;
-  static constexpr int kRows = !SmallDot::kNative ? 2 : kRegisters == 32 ? ROWS : 4;
+  // Six rows keep their dot products and their sums in 32 registers. Eight still beat two tiles of four.
+  static constexpr int kRows = !SmallDot::kNative ? 2 : kRegisters / 4, kBestRows = std::min(kRows, 6);
   static constexpr int kSteps = kForm.group / 4, kRunGroups = kRunInputs / kForm.group;
 
   template <int Rows, int Panels>
@@ -169,12 +166,12 @@ struct BlockTile : BlockInputs<kBlockForms[Form].group> {
   // Without VNNI, as many steps at a time as int16 sums can hold. Levels of a whole byte go a nibble at a time.
   template <int Rows>
   static INLINE void add_in_halves(const Inputs* inputs, const uint8_t* codes, int part, Ints (&dots)[Rows][2]) {
-    constexpr int kBits = kForm.level_bits() == 8 ? 4 : kForm.level_bits(), kAtOnce = 128 >> kBits;
-    UNROLL for (int bit = 0; bit < kForm.level_bits(); bit += kBits) {
+    constexpr int kLevelBits = kForm.level_bits(), kBits = kLevelBits == 8 ? 4 : kLevelBits, kAtOnce = 128 >> kBits;
+    UNROLL for (int bit = 0; bit < kLevelBits; bit += kBits) {
       UNROLL for (int step = 0; step < kSteps; step += kAtOnce) {
         Ints halves[Rows][2] = {};
         add_steps(inputs, codes, part, step, kAtOnce, halves,
-                  [=](Ints levels) { return kBits == kForm.level_bits() ? levels : levels >> bit & 0x0f0f0f0f; });
+                  [=](Ints levels) { return kBits == kLevelBits ? levels : levels >> bit & 0x0f0f0f0f; });
         UNROLL for (int row = 0; row < Rows; row++) {
           UNROLL for (int v = 0; v < 2; v++) dots[row][v] += SmallDot::total(halves[row][v]) << bit;
         }

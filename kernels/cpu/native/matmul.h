@@ -46,7 +46,7 @@ class Product {
 
   // Cuts an expert's rows into even blocks that stay in the L2 cache while the panels pass by.
   void add_rows(Index expert, Index first, Index rows) {
-    Index limit = std::max<Index>(kBlockBytes / (row_bytes_ * kernels_.rows), 2) * kernels_.rows;
+    Index limit = std::max<Index>(kBlockBytes / (row_bytes_ * kernels_.best_rows), 2) * kernels_.best_rows;
     add_blocks(expert, first, rows, ceil_div(rows, limit));
   }
 
@@ -68,12 +68,12 @@ class Product {
     for (Index panel = 0; panel < weight_.panels; panel++) multiply(block, packed, panel, 1, 0);
   }
 
-  Index num_packs() const { return num_blocks_ * ceil_div(most_rows_, kernels_.rows); }
+  Index num_packs() const { return num_blocks_ * tiles_of(most_rows_); }
   Index num_tasks() const { return num_blocks_ * tasks_per_block(); }
 
   void pack(Index task) const {
-    const Block& block = blocks_[task / ceil_div(most_rows_, kernels_.rows)];
-    Index tile = task % ceil_div(most_rows_, kernels_.rows);
+    const Block& block = blocks_[task / tiles_of(most_rows_)];
+    Index tile = task % tiles_of(most_rows_);
     if (tile < block.tiles) pack(block, tile, packed_ + block.first * row_bytes_);
   }
 
@@ -98,7 +98,10 @@ class Product {
     Index tile_start(Index tile) const { return first + rows * tile / tiles; }
   };
 
-  bool streaming() const { return most_rows_ <= kernels_.rows / kStreams; }
+  Index tiles_of(Index rows) const {
+    return ceil_div(rows, rows <= kernels_.rows ? kernels_.rows : kernels_.best_rows);
+  }
+  bool streaming() const { return most_rows_ <= kernels_.best_rows / kStreams; }
   Index tasks_per_block() const { return ceil_div(weight_.panels, streaming() ? kStreams : 1); }
   Index out_row(Index row) const { return order_ ? order_[row] : row; }
 
@@ -106,7 +109,7 @@ class Product {
     for (Index i = 0; i < count; i++) {
       Index begin = rows * i / count, end = rows * (i + 1) / count;
       blocks_[num_blocks_++] = {int32_t(expert), int32_t(first + begin), int32_t(end - begin),
-                                int32_t(ceil_div(end - begin, kernels_.rows))};
+                                int32_t(tiles_of(end - begin))};
       most_rows_ = std::max(most_rows_, end - begin);
     }
   }

@@ -65,11 +65,17 @@ INLINE void prefetch_weights(const uint8_t* line, bool transient) {
 struct TileKernels {
   Index (*row_bytes)(const Weight&);
   void (*pack)(const Weight&, Index expert, TileRows x, uint8_t* tile);
-  int rows;  // of the tallest tile
+  int rows, best_rows;  // of the tallest tile, and of the fastest where the rows need several
   // Each at its row count less one.
   std::array<void (*)(const Tile&), kTileRows> one_panel;
   std::array<void (*)(const Tile&), kTileRows / kStreams> streams;
 };
+
+template <class Kind>
+constexpr int kBestRows = [] {
+  if constexpr (requires { Kind::kBestRows; }) return Kind::kBestRows;
+  return Kind::kRows;
+}();
 
 template <class Kind>
 constexpr TileKernels kTileKernels =
@@ -77,6 +83,7 @@ constexpr TileKernels kTileKernels =
       return TileKernels{Kind::row_bytes,
                          Kind::pack,
                          Kind::kRows,
+                         kBestRows<Kind>,
                          {Kind::template multiply<Row + 1, 1>...},
                          {Kind::template multiply<Few + 1, kStreams>...}};
-    }(std::make_integer_sequence<int, Kind::kRows>(), std::make_integer_sequence<int, Kind::kRows / kStreams>());
+    }(std::make_integer_sequence<int, Kind::kRows>(), std::make_integer_sequence<int, kBestRows<Kind> / kStreams>());
