@@ -5,7 +5,7 @@ answer until "cpu" or "router" has risen.
 """
 
 REVISIONS = {
-    "cpu": 2,  # the C++ kernels, and all of the shard that feeds them
+    "cpu": 3,  # the C++ kernels, and all of the shard that feeds them
     "cuda": 3,  # the Triton kernels, likewise
     "router": 2,  # what a request becomes: prompt ids, sampling record, grammar masks and where it ends
 }

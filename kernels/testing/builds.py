@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import torch
 
+from lockstep.kernels.blocks import BlockType
 from lockstep.kernels.cpu.gather import SharedGather, region_bytes
 from lockstep.kernels.cpu.ops import CpuOps
 from lockstep.kernels.integer import SCHEMES, equalizers_of
@@ -113,7 +114,12 @@ def sampled(rig: Rig) -> Results:
 def rounded(rig: Rig) -> Results:
     codes, zeros = torch.empty(4, 16, dtype=torch.uint8), torch.empty(4, 1, dtype=torch.uint8)
     rig.ops.backend.call("round_to_groups", rig.normal(4, 32), codes, scales := torch.empty(4, 1), zeros)
-    return {"4-bit codes": codes.int(), "their scales": scales, "their zeros": zeros.int()}
+    results = {"4-bit codes": codes.int(), "their scales": scales, "their zeros": zeros.int()}
+    for type in (BlockType.IQ4_NL, BlockType.Q5_0):
+        blocks = torch.empty(4, type.form.bytes, dtype=torch.uint8)
+        rig.ops.backend.call("round_to_blocks", rig.normal(4, 32), blocks, int(type))
+        results[f"{type.name} blocks"] = blocks.int()
+    return results
 
 
 def gathered(rig: Rig) -> Results:

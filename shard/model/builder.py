@@ -117,10 +117,10 @@ class Builder:
         self.needs.caches.append(cache)
         return cache
 
-    def rows(self, name: Name, total: int, taken: range | None = None) -> Rows:
+    def rows(self, name: Name, total: int, taken: range | None = None, sensitive: bool = False) -> Rows:
         taken, names = range(total) if taken is None else taken, (name,) if isinstance(name, str) else name
         first, *others = (
-            Rows(module, total, taken, self.transposed, packed=self.formats.is_packed(module))
+            Rows(module, total, taken, self.transposed, packed=self.formats.is_packed(module), sensitive=sensitive)
             for module in (self.prefix + each for each in names)
         )
         return replace(first, fallbacks=tuple(others))
@@ -135,7 +135,7 @@ class Builder:
     ) -> MatrixSource:
         """In the format that the flags and the checkpoint give a projection."""
         modules = ([each.of_expert(i) for each in part.choices] for i in range(experts or 1) for part in parts)
-        format, published = self.formats.of_projection(modules, width)
+        format, published = self.formats.of_projection(modules, width, any(part.sensitive for part in parts))
         return MatrixSource(tuple(parts), width, range(width), format, published, bias, activation, experts)
 
     def runs(self, parts: Sequence[Rows]) -> list[list[Rows]]:

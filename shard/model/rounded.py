@@ -13,7 +13,7 @@ from lockstep.shard.model.model import Blueprint
 from lockstep.shard.model.parts import Parameter, Projection
 from lockstep.shard.model.spec import ModelSpec
 from lockstep.shard.model.step import Step
-from lockstep.shard.weights.formats import INT4
+from lockstep.shard.weights.formats import rounded_blocks
 from lockstep.shard.weights.loader import Linear
 from lockstep.shard.weights.sources import MatrixSource, Rows
 
@@ -39,8 +39,8 @@ def rounded_copy(model: Blueprint, activation_dtype: torch.dtype, kv_dtype: torc
     assert isinstance(copy.head, LanguageModel)
     head, parameters = copy.head.projection, copy.needs.parameters
     for each in parameters:
-        if isinstance(each, Projection) and not each.source.format.groups and each.source.stored_width % 32 == 0:
-            each.source = replace(each.source, format=INT4, published=False)
+        if isinstance(each, Projection) and _shrinks(each.source):
+            each.source = replace(each.source, format=rounded_blocks(each.source.sensitive), published=False)
     own = head.source.parts[0].taken
     common = int(model.config.vocab_size * COMMON_SHARE) // 32 * 32 - own.start
     if head.source not in model.sources and 0 < common < len(own):
@@ -53,6 +53,12 @@ def rounded_copy(model: Blueprint, activation_dtype: torch.dtype, kv_dtype: torc
     known = set(model.sources)
     copy.sources = [each for each in copy.needs.sources() if each not in known]
     return copy
+
+
+def _shrinks(source: MatrixSource) -> bool:
+    format = source.format
+    small = format.groups or (format.blocks and format.blocks.type.form.bits < 6)
+    return not small and source.stored_width % 32 == 0
 
 
 @dataclass(eq=False)

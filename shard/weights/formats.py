@@ -8,6 +8,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
+from lockstep.kernels.blocks import BlockType
 from lockstep.kernels.layouts import Grouping, WeightFormat
 from lockstep.proto.runtime.errors import StartupError
 from lockstep.proto.settings import ModelSettings
@@ -17,7 +18,7 @@ from lockstep.shard.weights.detection import MatrixType, stored_schemes, stored_
 from lockstep.shard.weights.published import Scheme
 
 FP8 = torch.float8_e4m3fn
-INT4 = WeightFormat(torch.uint8, scaled=True, groups=Grouping(32))
+GPU_INT4 = WeightFormat(torch.uint8, scaled=True, groups=Grouping(32))
 LARGEST = {FP8: 448.0, torch.int8: 127.0}
 
 
@@ -75,7 +76,7 @@ class Formats:
             return WeightFormat(dtype, codes=None if dtype == torch.float32 else torch.int16)
         return found.blocks if found else None
 
-    def of_projection(self, modules: Iterable[Sequence[str]], width: int) -> tuple[WeightFormat, bool]:
+    def of_projection(self, modules: Iterable[Sequence[str]], width: int, sensitive: bool) -> tuple[WeightFormat, bool]:
         """Of the one matrix that these modules make, and whether the checkpoint holds them all in it.
 
         Each module comes with all the names that it may have.
@@ -86,7 +87,9 @@ class Formats:
         schemes = {names[0]: self._scheme_of(names) for names in modules}
         (module, scheme), *_ = schemes.items()
         if not scheme or any(other is not scheme for other in schemes.values()):
-            return INT4 if self.quantize == "int4" and width % 32 == 0 else self.head, False
+            if self.quantize != "int4" or width % 32:
+                return self.head, False
+            return rounded_blocks(sensitive) if self.integer else GPU_INT4, False
         if self.integer and scheme.kind == "int8":
             return WeightFormat(torch.float32, codes=torch.int8), False
         return scheme.format(module, width), True
@@ -96,6 +99,11 @@ class Formats:
             return None
         found = next((name for name in map(unwrapped, names) if name in self.stored), None)
         return self.stored[found] if found else self.published.find(names[0])
+
+
+def rounded_blocks(sensitive: bool) -> WeightFormat:
+    """A CPU's int4. Queries, keys and values are a sixth of the weights, and in 4 bits would cause 40% of the error."""
+    return WeightFormat.of_blocks(BlockType.Q5_0 if sensitive else BlockType.IQ4_NL)
 
 
 def choose_formats(

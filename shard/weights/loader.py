@@ -153,7 +153,7 @@ class Loader:
             self._modules.codes(stored, found, out["values"])
             if matrix.published:
                 out["scales"].copy_(self._modules.scales(stored, found))
-        elif matrix.format.groups:
+        elif matrix.format.groups or matrix.format.blocks:
             self._rounder.fill(matrix, part, expert, out)
         else:
             self._convert(matrix, part, expert, out)

@@ -29,7 +29,7 @@ def working_bytes(matrix: MatrixSource) -> int:
         elif turned := [each for each in part.choices if each.transposed or each.either_way]:
             largest = max(largest, *(4 * (len(each.taken) * width + each.total) for each in turned))
         largest = max([largest, *(3 * each.total * width for each in part.choices if each.packed)])
-    rounded = matrix.format.groups and not matrix.published
+    rounded = (matrix.format.groups or matrix.format.blocks) and not matrix.published
     return largest + 8 * max(min(ROUNDED_VALUES, matrix.height * width) if rounded else 0, CHUNK_VALUES, width)
 
 

@@ -24,9 +24,12 @@ class Rounder:
         done = 0
         for chunk in self._modules.rows(matrix, part, expert, ROUNDED_VALUES):
             rows = slice(done, done := done + len(chunk))
-            scales = torch.empty(whole["zeros"][rows].shape)
-            self._ops.call("round_to_groups", chunk, whole["values"][rows], scales, whole["zeros"][rows])
-            quantize_scales(scales, whole["group_scales"][rows], whole["scales"][rows])
+            if blocks := matrix.format.blocks:
+                self._ops.call("round_to_blocks", chunk, whole["values"][rows], int(blocks.type))
+            else:
+                scales = torch.empty(whole["zeros"][rows].shape)
+                self._ops.call("round_to_groups", chunk, whole["values"][rows], scales, whole["zeros"][rows])
+                quantize_scales(scales, whole["group_scales"][rows], whole["scales"][rows])
 
     @cached_property
     def _ops(self) -> CpuOps:

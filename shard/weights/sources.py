@@ -28,6 +28,7 @@ class Rows:
     tied: tuple[str, ...] = ()  # modules that it serves as too, so the checkpoint may hold them only as copies
     if_missing: str | None = field(default=None, compare=False)  # the remedy, where there is a likelier one than usual
     packed: bool = field(default=False, compare=False)  # stored in 4 bits, so the whole module is read at once
+    sensitive: bool = field(default=False, compare=False)  # rounding it costs the most for its size
 
     @property
     def choices(self) -> tuple["Rows", ...]:
@@ -98,6 +99,10 @@ class MatrixSource:
     @property
     def height(self) -> int:
         return (self.num_experts or 1) * sum(len(part.taken) for part in self.parts)
+
+    @property
+    def sensitive(self) -> bool:
+        return any(part.sensitive for part in self.parts)
 
     def host_layout(self) -> dict[str, tuple[tuple[int, int], torch.dtype]]:
         """The tensors of its `Matrix` that a loader fills, with the experts' rows end to end."""

@@ -161,7 +161,7 @@ class RowNormedQkv:
         for index, (name, width) in enumerate(zip(spec.names.projections, self.widths, strict=True)):
             first = sum(self.widths[:index])
             taken = range(max(columns.own.start - first, 0), min(columns.own.stop - first, width))
-            rows.append(b.rows(name, width, taken or range(0)))  # every rank names every module
+            rows.append(b.rows(name, width, taken or range(0), sensitive=True))  # every rank names every module
         self.projection = b.projection(b.matrix(rows, b.hidden_size, spec.qkv_bias), b.scratch(columns))
         self.q_norm, self.k_norm = (
             b.declare(Normalization(b.norm_source(name, (width,))))
@@ -206,7 +206,7 @@ def _qkv_rows(spec: AttentionSpec, b: Builder, queries: range, keys: range) -> l
 
     def heads(name: str, total: int, places: Sequence[int]) -> list[Rows]:
         runs = [places] if isinstance(places, range) else [range(place, place + 1) for place in places]
-        return [b.rows(name, total * dim, scaled(run, dim)) for run in runs]
+        return [b.rows(name, total * dim, scaled(run, dim), sensitive=True) for run in runs]
 
     if spec.names.fused:
         places: list[Sequence[int]] = [queries, *(scaled(keys, 1, num_heads + i * num_kv_heads) for i in (0, 1))]

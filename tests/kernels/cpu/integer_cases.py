@@ -181,6 +181,30 @@ def rounded(rig):
     return {"rounded": ours}
 
 
+def round_to_blocks(rig, values, type):
+    out = torch.empty(len(values), type.form.bytes, dtype=torch.uint8)
+    rig.ops.backend.call("round_to_blocks", values, out, int(type))
+    return out
+
+
+def rounded_to_blocks(rig, type):
+    """Closer on the whole than with each peak on the lowest level, as llama.cpp's Q4_0 and Q5_0 put it."""
+    values = (rig.normal(1061, 32) * 2.0 ** (rig.integers(12, 1061, 1) - 6)).bfloat16()
+    values[0], values[1], values[2, 5], values[3, 9], values[4] = 0, values[1] * 1e-30, torch.nan, torch.inf, 1e30
+    blocks = round_to_blocks(rig, values, type)
+    pieces = torch.cat([round_to_blocks(rig, piece.float(), type) for piece in values.split(53)])
+    require_same_bits("blocks that are rounded apart", pieces.float(), blocks.float())
+    ours = split_blocks(blocks, type).weights()
+    assert (ours[:2] == 0).all() and ours[2:5].isnan().all()
+    ours, values = ours[5:], values[5:].float()
+    levels = torch.tensor(type.form.table or range(-16, 16))
+    step = values.gather(1, values.abs().argmax(1, keepdim=True)) / levels[0]
+    nearest = levels[((values / step)[..., None] - levels).abs().argmin(2)] * step
+    errors = [((each - values) / step).square().sum(1) for each in (ours, nearest)]
+    assert (errors[0] <= errors[1] * 1.25).all() and errors[0].sum() < 0.92 * errors[1].sum(), errors
+    return {"blocks": blocks.float()}
+
+
 def cases_of(codes):
     return [
         standalone(defined, codes, torch.bfloat16, (*range(1, 14), 131), 67, 2112),
@@ -194,6 +218,7 @@ def cases_of(codes):
 
 
 INTEGER_CASES = [*(case for codes in CODES for case in cases_of(codes)), standalone(embedded), standalone(rounded)]
+INTEGER_CASES += [standalone(rounded_to_blocks, type) for type in (BlockType.IQ4_NL, BlockType.Q5_0)]
 INTEGER_CASES += [standalone(rounded_as_stored, dtype) for dtype in (torch.bfloat16, torch.float16)]
 INTEGER_CASES += [standalone(outliers, inputs) for inputs in (100, 256, 650)]
 INTEGER_CASES += [
