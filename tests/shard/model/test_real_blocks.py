@@ -24,7 +24,7 @@ def test_perplexity_is_that_of_the_dequantized_weights_in_float32(real_model, tm
 
     def perplexity(name, tensors, **settings):
         path = write_parts(real_model, tmp_path / name, architecture, keys, floats | tensors)
-        return torch.nn.functional.cross_entropy(our_logits(path, ids, **settings)[:-1], ids[1:]).exp()
+        return torch.nn.functional.cross_entropy(our_logits(path, ids, **settings)[:-1], ids[1:]).exp().item()
 
     exact = perplexity("floats.gguf", {name: dequantized(tensor) for name, tensor in blocks.items()})
     assert perplexity("blocks.gguf", blocks, arithmetic=None, kv_dtype=torch.int16) == pytest.approx(exact, rel=0.005)
