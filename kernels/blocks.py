@@ -103,7 +103,8 @@ class BlockFields(NamedTuple):
 def split_blocks(rows: Tensor, type: BlockType) -> BlockFields:
     """From uint8 [..., the bytes of a row], on any device."""
     blocks = rows.unflatten(-1, (-1, type.form.bytes))
-    return BlockFields(type.form, *(None if part is None else part.flatten(-2) for part in _fields(blocks, type)))
+    fields: list[Any] = [None if part is None else part.flatten(-2) for part in _fields(blocks, type)]
+    return BlockFields(type.form, *fields)
 
 
 def _fields(blocks: Tensor, type: BlockType) -> tuple[Any, ...]:
