@@ -19,12 +19,14 @@ def test_perplexity_is_that_of_the_dequantized_weights_in_float32(real_model, tm
     architecture, keys, floats = converted(real_model)
     matrices = {name: values for name, values in floats.items() if values.ndim == 2}
     blocks = {name: quantized(values, KINDS.get(name.split(".")[-2], "Q4_0")) for name, values in matrices.items()}
-    text = " ".join(topics["types"].split())
-    ids = torch.tensor(Tokenizer.from_file(f"{real_model}/tokenizer.json").encode(text).ids[:1000])
+    text = " ".join(" ".join(topics[topic] for topic in ("types", "execmodel", "class")).split())
+    passages = torch.tensor(Tokenizer.from_file(f"{real_model}/tokenizer.json").encode(text).ids[:6000]).split(1000)
 
-    def perplexity(name, tensors, **settings):
+    def losses(name, tensors, **settings):
         path = write_parts(real_model, tmp_path / name, architecture, keys, floats | tensors)
-        return torch.nn.functional.cross_entropy(our_logits(path, ids, **settings)[:-1], ids[1:]).exp().item()
+        scored = ((our_logits(path, ids, **settings)[:-1], ids[1:]) for ids in passages)
+        return torch.cat([torch.nn.functional.cross_entropy(*each, reduction="none") for each in scored])
 
-    exact = perplexity("floats.gguf", {name: dequantized(tensor) for name, tensor in blocks.items()})
-    assert perplexity("blocks.gguf", blocks, arithmetic=None, kv_dtype=torch.int16) == pytest.approx(exact, rel=0.005)
+    exact = losses("floats.gguf", {name: dequantized(tensor) for name, tensor in blocks.items()})
+    excess = losses("blocks.gguf", blocks, arithmetic=None, kv_dtype=torch.int16) - exact
+    assert excess.mean().expm1().abs() < 0.005  # the standard error is 0.0012
