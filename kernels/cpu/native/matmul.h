@@ -99,9 +99,9 @@ class Product {
   };
 
   Index tiles_of(Index rows) const {
-    return ceil_div(rows, rows <= kernels_.rows ? kernels_.rows : kernels_.best_rows);
+    return ceil_div(rows, rows <= 2 * kernels_.rows ? kernels_.rows : kernels_.best_rows);
   }
-  bool streaming() const { return most_rows_ <= kernels_.best_rows / kStreams; }
+  bool streaming() const { return most_rows_ <= kernels_.rows / kStreams; }
   Index tasks_per_block() const { return ceil_div(weight_.panels, streaming() ? kStreams : 1); }
   Index out_row(Index row) const { return order_ ? order_[row] : row; }
 

@@ -65,7 +65,7 @@ INLINE void prefetch_weights(const uint8_t* line, bool transient) {
 struct TileKernels {
   Index (*row_bytes)(const Weight&);
   void (*pack)(const Weight&, Index expert, TileRows x, uint8_t* tile);
-  int rows, best_rows;  // of the tallest tile, and of the fastest where the rows need several
+  int rows, best_rows;  // of the tallest tile, and of the fastest where the rows need more than two
   // Each at its row count less one.
   std::array<void (*)(const Tile&), kTileRows> one_panel;
   std::array<void (*)(const Tile&), kTileRows / kStreams> streams;
@@ -86,4 +86,4 @@ constexpr TileKernels kTileKernels =
                          kBestRows<Kind>,
                          {Kind::template multiply<Row + 1, 1>...},
                          {Kind::template multiply<Few + 1, kStreams>...}};
-    }(std::make_integer_sequence<int, Kind::kRows>(), std::make_integer_sequence<int, kBestRows<Kind> / kStreams>());
+    }(std::make_integer_sequence<int, Kind::kRows>(), std::make_integer_sequence<int, Kind::kRows / kStreams>());
