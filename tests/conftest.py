@@ -36,9 +36,9 @@ def tiny_model(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def tiny(tiny_model):
-    from tests.support.server import Server
+    from tests.support.server import SMALL_CACHE, Server
 
-    with Server(tiny_model, "--grpc-port", "0") as server:
+    with Server(tiny_model, "--grpc-port", "0", *SMALL_CACHE) as server:
         yield server
 
 

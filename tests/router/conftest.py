@@ -5,7 +5,7 @@ import pytest
 from opentelemetry.proto.collector.trace.v1 import trace_service_pb2, trace_service_pb2_grpc
 
 from tests.support.checkpoints import write_checkpoint
-from tests.support.server import Server
+from tests.support.server import SMALL_CACHE, Server
 
 
 class Collector(trace_service_pb2_grpc.TraceServiceServicer):
@@ -39,6 +39,7 @@ def guarded(tmp_path_factory, collector):
         *("--max-total-tokens", 64, "--threads", 1, "--json-output", "--payload-limit", 10_000),
         *("--cors-allow-origin", "https://app.example", "--prometheus-port", 0),
         *("--otlp-endpoint", collector.endpoint, "--otlp-service-name", "under-test"),
+        *SMALL_CACHE,
     ]
     key = "Open-Sesame-7"
     with Server(

@@ -14,6 +14,8 @@ import requests
 from benchmarks.launch import Launch
 
 TIMEOUT_S = 240
+# For a server that lasts all session. By default each would claim a gigabyte of cache, and leave other tests no room.
+SMALL_CACHE = ("--max-batch-total-tokens", 262_144)
 LAUNCHER = Path(os.environ.get("LOCKSTEP_TEST_BIN") or Path(sys.executable).parent, "text-generation-launcher")
 
 

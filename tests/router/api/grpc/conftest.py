@@ -1,7 +1,7 @@
 import pytest
 
 from tests.support.rpc import KEY
-from tests.support.server import Server
+from tests.support.server import SMALL_CACHE, Server
 
 
 @pytest.fixture(scope="session")
@@ -13,7 +13,7 @@ def socket_path(tmp_path_factory):
 def guarded(tiny_model, socket_path):
     """The tiny model again: with a key, a Unix socket, speculation and room for four requests."""
     flags = ["--grpc-port", 0, "--grpc-uds", socket_path, "--api-key", KEY, "--speculate", 4, "--threads", 1]
-    flags += ["--max-concurrent-requests", 4]
+    flags += ["--max-concurrent-requests", 4, *SMALL_CACHE]
     with Server(tiny_model, *flags) as server:
         yield server
     assert server.process.returncode == 0
