@@ -13,8 +13,8 @@
 4-bit weights bring their own codes and scales. They have no equalizers, and meet int8 activations that are not rotated.
 
 So do GGML's blocks. There a row of activations has one scale, which brings its peak to 127 and multiplies the last sum,
-and each group of it a power of two. A group adds its dot product times its weights' scale, and then the total of its
-activations times their offset, each in one fma.
+and each group of it another. A group adds its dot product times the product of its scale and its weights', and then the
+total of its activations times their offset, each in one fma.
 """
 
 from typing import NamedTuple
@@ -121,19 +121,18 @@ def multiply_blocks(x: Tensor, matrix: Matrix) -> Tensor:
     """x @ matrix.T, for GGML's blocks."""
     assert matrix.format.blocks
     fields = split_blocks(matrix.values, matrix.format.blocks.type)
-    scales, offsets, size = fields.group_scales().double(), fields.group_offsets(), fields.form.group
+    scales, offsets, size = fields.group_scales(), fields.group_offsets(), fields.form.group
     peak = x.abs().amax(dim=1, keepdim=True).clamp(min=LEAST_PEAK)
     largest = torch.full_like(peak, 127)
     x = (x if matrix.order is None else x[:, matrix.order]) * (largest / peak)
     total = torch.zeros(len(x), matrix.rows)
     for group, (values, levels) in enumerate(zip(x.split(size, 1), fields.levels().split(size, 1), strict=True)):
         peaks = values.abs().amax(dim=1, keepdim=True).clamp(min=LEAST_GROUP_PEAK)
-        # The least that keeps every code under 127.5.
-        powers = (peaks.view(torch.int32) + 0x10000 & 0x7F800000).view(torch.float32) / 64
-        rounded = ((values / powers).round() * powers).double()
-        total = (rounded @ levels.double().T * scales[:, group] + total).float()
+        codes, scale = (values.double() * (largest / peaks).double()).round(), peaks / largest
+        total = (codes @ levels.double().T * (scale * scales[:, group]).double() + total).float()
         if offsets is not None:
-            total = (rounded.sum(dim=1, keepdim=True) * offsets[:, group].double() + total).float()
+            summed = codes.sum(dim=1, keepdim=True).float() * scale
+            total = (summed.double() * offsets[:, group].double() + total).float()
     return total * (peak / largest)
 
 

@@ -1,8 +1,6 @@
 // The inner loop of a product with GGML's blocks, which meet groups of int8 activations. `kernels/integer.py` defines
-// it.
-//
-// A group of activations has a power of two for a scale, which costs no multiplication. Its dot products are summed
-// onto the bits of a float whose last place is that power, so subtracting the float leaves them scaled, exactly.
+// it. Powers of two for the groups' scales would save a multiplication, but double what the rounding costs in
+// perplexity.
 #pragma once
 #include "grouped_tile.h"
 
@@ -23,8 +21,8 @@ INLINE Ints combine_each(Ints (&x)[kLanes], Combine combine) {
 template <int Group>
 struct BlockInputs {
   int8_t codes[Group];
-  int32_t start;  // the bits of `anchor`, less what the weights' `zero` adds to a dot product
-  float anchor, total;
+  int32_t start;  // of each dot product, to cancel the weights' `zero`
+  float scale, total;
 
   static Index row_bytes(const Weight& weight) { return sizeof(float) + weight.inputs / Group * sizeof(BlockInputs); }
 
@@ -56,9 +54,9 @@ struct BlockInputs {
           larger(Ints(magnitude(load(from + i))), lanes[group]);
     }
     const Vec peaks = Vec(combine_each(lanes, [](Ints a, Ints b) { return larger(a, b); })) * gain;
-    const Words powers = ((Words(larger(peaks, splat(kLeastGroupPeak))) + 0x10000) & 0x7f800000) - (6 << 23);
+    const Vec bounds = larger(peaks, splat(kLeastGroupPeak)), scales = bounds / splat(127);
     float inverses[kLanes];
-    store(inverses, (254u << 23) - powers);
+    store(inverses, splat(127) / bounds);
     for (int group = 0; group < count; group++) {
       Words total = {};
       UNROLL for (int i = 0; i < Group; i += kLanes) {
@@ -72,10 +70,10 @@ struct BlockInputs {
       lanes[group] = Ints(total);
     }
     const Ints totals = combine_each(lanes, [](Ints a, Ints b) { return Ints(Words(a) + Words(b)); });
-    const Vec anchors = Vec(powers) * kRounder, scaled = __builtin_convertvector(totals, Vec) * Vec(powers);
-    const Ints starts = Ints(Words(anchors) - zero * Words(totals));
+    const Vec scaled = __builtin_convertvector(totals, Vec) * scales;
+    const Ints starts = Ints(-zero * Words(totals));
     for (int group = 0; group < count; group++, to += x.count) {
-      to->start = starts[group], to->anchor = anchors[group], to->total = scaled[group];
+      to->start = starts[group], to->scale = scales[group], to->total = scaled[group];
     }
   }
 
@@ -139,7 +137,7 @@ struct BlockTile : BlockInputs<kBlockForms[Form].group> {
     const Vec scales[] = {Block::group_scales(block, group, 0), Block::group_scales(block, group, 1)};
     UNROLL for (int row = 0; row < Rows; row++) {
       UNROLL for (int v = 0; v < 2; v++) sums[row][v] =
-          fused(Vec(dots[row][v]) - inputs[row].anchor, scales[v], sums[row][v]);
+          fused(__builtin_convertvector(dots[row][v], Vec), inputs[row].scale * scales[v], sums[row][v]);
     }
     if constexpr (kForm.offsets) {
       const Vec offsets[] = {Block::group_offsets(block, group, 0), Block::group_offsets(block, group, 1)};
