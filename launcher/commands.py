@@ -32,6 +32,7 @@ _SERVE = "Serve a model over HTTP and gRPC, with the same answer under any load.
 _PLAN = "Print the memory plan of a launch with these flags, without the weights."
 _VARIABLES = "Each flag is also read from the environment: --max-best-of from MAX_BEST_OF. The command line wins."
 _AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+_Command = options.command_class(Flags)
 _SyntaxError: Any = typer.BadParameter.__base__  # typer does not export its parser's own usage error
 
 
@@ -94,7 +95,7 @@ def _add_serve(app: typer.Typer, spawner: Spawner) -> None:
         flags, stopper = _checked_flags(typed), Stopper()
         asyncio.run(stopper.run(launch(flags, spawner, stopper)))
 
-    app.command("serve", help=_SERVE, epilog=_VARIABLES)(options.as_command(Flags, serve))
+    app.command("serve", cls=_Command, help=_SERVE, epilog=_VARIABLES)(options.as_command(Flags, serve))
 
 
 def launcher_app(spawner: Spawner) -> typer.Typer:
@@ -117,7 +118,7 @@ def lockstep_app(spawner: Spawner, *, with_tools: bool) -> typer.Typer:
 
     _add_serve(app, spawner)
     command = options.as_command(Flags, _plan, as_json=_AsJson)
-    app.command("plan", help=_PLAN, epilog=_VARIABLES)(command)
+    app.command("plan", cls=_Command, help=_PLAN, epilog=_VARIABLES)(command)
     app.command()(ps)
     if with_tools:
         from lockstep.launcher.clients import chat, check

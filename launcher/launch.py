@@ -72,7 +72,7 @@ async def launch(flags: Flags, spawner: Spawner, stopper: Stopper) -> None:
         layout, seats = _place(flags, gpus, holdings)
         reserved = None if flags.node_rank else await _reserve_ports(flags, holdings)
         instance = holdings.enter_context(
-            Instance(flags.shard_uds_path, flags.model_id, layout.shards, layout.replicas)
+            Instance(flags.shard_uds_path, flags.model_name, layout.shards, layout.replicas)
         )
         model = await _find_model(flags, layout, gpus, instance)
         companions = await find_companions(flags, model, Need.WEIGHTS)
@@ -241,7 +241,7 @@ async def _lead(parts: _Launch, reserved: _Ports, secret: Secret | None) -> None
             reservation.close()  # the kernel guards a port that listens, and a successor may have it once we drain
         instance.publish("serving", url=message.url, fingerprint=message.fingerprint)
         grpc = f", gRPC port {message.grpc_port}" if message.grpc_port else ""
-        log.info("Instance %s is serving %s at %s%s", instance.id, flags.model_id, message.url, grpc)
+        log.info("Instance %s is serving %s at %s%s", instance.id, flags.model_name, message.url, grpc)
 
     supervisor = Supervisor(
         parts.layout,

@@ -1,5 +1,6 @@
 """From flags to the settings that the children obey."""
 
+import os
 from dataclasses import replace
 from typing import Any
 
@@ -151,6 +152,7 @@ def router_settings(
     return RouterSettings(
         instance_id=instance_id,
         model=model,
+        served_names=tuple(dict.fromkeys(flags.served_model_name)),
         draft_model=companions.draft_model,
         adapters=companions.adapters,
         limits=batch_limits(flags, model, layout.device),
@@ -173,6 +175,8 @@ def router_settings(
         docker_label=flags.docker_label,
         otlp_endpoint=flags.otlp_endpoint,
         otlp_service_name=flags.otlp_service_name,
+        record=flags.record and os.path.abspath(os.path.expanduser(flags.record)),
+        record_max_bytes=flags.record_max_size,
         validation_workers=flags.validation_workers,
         helper_bytes=CPU_HELPER_BYTES if layout.device == "cpu" else GPU_HELPER_BYTES,
         tokenizer_config_path=flags.tokenizer_config_path,

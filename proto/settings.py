@@ -132,6 +132,7 @@ class ShardSettings:
 class RouterSettings:
     instance_id: str
     model: ModelSettings
+    served_names: tuple[str, ...] = ()  # all that requests may call the model; if empty, any name will do
     draft_model: ModelSettings | None = None
     adapters: AdapterSettings = field(default_factory=AdapterSettings)
     limits: BatchLimits = BatchLimits()
@@ -159,6 +160,8 @@ class RouterSettings:
     docker_label: str | None = None
     otlp_endpoint: str | None = None
     otlp_service_name: str = "text-generation-inference.router"
+    record: str | None = None  # the folder, as an absolute path
+    record_max_bytes: int = 1 << 30
 
     validation_workers: int = 2
     helper_bytes: int = CPU_HELPER_BYTES
@@ -175,3 +178,12 @@ class RouterSettings:
     watermark_gamma: float = 0.5
     watermark_delta: float = 2.0
     sampling_defaults: dict[str, Any] = field(default_factory=dict)  # by the names in generation_config.json
+
+    @property
+    def model_names(self) -> tuple[str, ...]:
+        return self.served_names or (self.model.model_id,)
+
+    @property
+    def model_name(self) -> str:
+        """In replies, metrics and logs."""
+        return self.model_names[0]

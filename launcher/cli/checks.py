@@ -24,6 +24,8 @@ _FOR_IMAGES = ("max_images", "max_image_pixels", "max_image_patches", "allowed_i
 
 
 def check_flags(flags: Flags) -> None:
+    if not flags.model_id and len(flags.served_model_name) > 1:
+        raise UsageError("no model was named; --served-model-name takes every word after it, so put the model first")
     if not flags.model_id:
         raise UsageError("no model was named; give a hub id, a folder or a GGUF file with --model-id or MODEL_ID")
     given = [
@@ -38,6 +40,8 @@ def check_flags(flags: Flags) -> None:
         raise StartupError("--quantize exl2 is not supported yet; use fp8, int8 or int4 on an unquantized checkpoint")
     if flags.draft_model and not flags.speculate:
         raise StartupError("--draft-model needs --speculate, the most tokens to draft per step; try --speculate 4")
+    if "record_max_size" in flags.sources and not flags.record:
+        raise StartupError(f"{flags.sources['record_max_size']} needs --record, the folder to write to")
     if flags.update_dir and not os.path.isdir(flags.update_dir):
         raise StartupError(f"--update-dir {flags.update_dir} is not a folder; make it first")
     if not flags.api_key and "API_KEY" in os.environ:
@@ -121,6 +125,7 @@ def check_task(flags: Flags, task: Task) -> None:
     does = f"{flags.model_id} {'embeds' if task.kind == 'embed' else 'classifies'} text"
     refused = dict.fromkeys(("draft_model", "speculate"), "generates none")
     refused |= dict.fromkeys(("lora_adapters", "update_dir"), "only a model that generates can change its weights yet")
+    refused["record"] = "only generations are recorded"
     unused = dict.fromkeys(_FOR_GENERATING, "generates none")
     if task.encoder:
         refused["kv_cache_dtype"] = "has no KV cache"

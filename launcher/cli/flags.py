@@ -11,12 +11,14 @@ from lockstep.launcher.cli.values import (
     BATCH_SIZES,
     BOOLEAN,
     COUNT,
+    FOLDER,
     FRACTION,
     GPU_NAMES,
     GPU_SIZE,
     HOST,
     IMAGE_HOST,
     KEY,
+    MODEL_NAME,
     PATH,
     PORT,
     SECONDS,
@@ -55,6 +57,14 @@ class Flags:
         "",
         "A hub id, a folder, a GGUF file, or org/repo:Q4_K_M for one on the hub. Required.",
         env=("MODEL_ID", "HF_MODEL_ID"),
+    )
+    served_model_name: tuple[str, ...] = _model(
+        MODEL_NAME,
+        (),
+        "The model's name in requests and replies, then any aliases; other names get a 404. "
+        "Unset: replies have --model-id, and any name is accepted until there is an adapter.",
+        env_separator=r"[,\s]+",
+        variadic=True,
     )
     revision: str | None = _model(
         text("REF"), None, "A branch, tag or commit on the hub.", env=("REVISION", "HF_MODEL_REVISION")
@@ -279,6 +289,16 @@ class Flags:
     )
     otlp_endpoint: str | None = _logs(text("URL"), None, "Send OpenTelemetry traces here, over gRPC.")
     otlp_service_name: str = _logs(text("NAME"), "text-generation-inference.router", "The service name in traces.")
+    record: str | None = _logs(
+        FOLDER,
+        None,
+        "Write every generation to JSONL files in this folder, for lockstep verify. They hold prompts and answers.",
+    )
+    record_max_size: int = _logs(
+        SIZE,
+        1 << 30,
+        "The most that the recordings in that folder may take, such as 20GiB. The oldest files are deleted first.",
+    )
     compute_type: str | None = _logs(text("TEXT"), None, "The value of the x-compute-type header.", option=False)
     docker_label: str | None = _logs(text("TEXT"), None, "The docker_label that /info reports.", option=False)
     env: bool = _logs(SWITCH, False, "Log the versions, the machine and the flags at start.", short="-e", env=())
@@ -310,6 +330,10 @@ class Flags:
     def read(cls, typed: Mapping[str, Any], environ: Mapping[str, str]) -> "Flags":
         given, sources = options.read(cls, typed, environ)
         return cls(**given, sources=sources)
+
+    @property
+    def model_name(self) -> str:
+        return self.served_model_name[0] if self.served_model_name else self.model_id
 
     @cached_property
     def chat_template_source(self) -> str | None:

@@ -37,7 +37,6 @@ _OTHERS = {
     "set LOG_LEVEL, as docs/observability.md shows": (
         "--disable-log-requests --enable-log-requests --disable-log-stats --uvicorn-log-level"
     ),
-    "leave it out: any `model` name is accepted, unless adapters are loaded": "--served-model-name",
     "leave it out: give `seed` in each request": "--seed",
     "leave it out: only text is served": "--limit-mm-per-prompt --language-model-only",
     "leave it out: the checkpoint's files decide that": "--tokenizer-mode --config-format --load-format",

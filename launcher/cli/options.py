@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand
 
 from lockstep.launcher.cli import values
 
@@ -25,6 +26,7 @@ class Flag:
     option: bool = True  # False: read from the environment alone
     env: tuple[str, ...] | None = None  # the first one set wins. None: the flag's name in upper snake case
     env_separator: str | None = None  # set for flags that may be repeated
+    variadic: bool = False  # a repeatable flag that also takes several values at once, up to the next flag
     secret: bool = False
     ignored: bool = False  # accepted with a warning; the help says why it cannot matter
     refused: bool = False  # ends the launch; the help says why
@@ -87,6 +89,22 @@ def as_command(flags_type: type, action: Callable[[dict[str, Any]], None], **mor
     command.__annotations__ = annotations
     command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     return command
+
+
+def command_class(flags_type: type) -> type[TyperCommand]:
+    """Typer's options take a fixed number of values, so `--flag a b` is handed to it as `--flag a --flag b`."""
+    variadic = {declared.spelling(name) for name, declared, _ in declarations(flags_type) if declared.variadic}
+
+    class Command(TyperCommand):
+        def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+            spread: list[str] = []
+            for word in args:
+                if not word.startswith("-") and len(spread) > 1 and spread[-2] in variadic:
+                    spread.append(spread[-2])
+                spread.append(word)
+            return super().parse_args(ctx, spread)
+
+    return Command
 
 
 def read(

@@ -98,6 +98,18 @@ def _key(text: str) -> str:
     return text.strip()
 
 
+def _model_name(text: str) -> str:
+    if not text.strip() or not text.isprintable():
+        raise ValueError("a name that is not empty, in printable characters")
+    return text
+
+
+def _folder(text: str) -> str:
+    if not text:
+        raise ValueError("a folder")
+    return text
+
+
 def _is_machine_name(text: str) -> bool:
     """Shells, containers and batch schedulers set HOSTNAME to a machine's name, which asks for nothing."""
     try:
@@ -141,7 +153,9 @@ PORT = replace(integer(0, 65535, "PORT"), is_ambient=lambda text: text.startswit
 HOST = Kind("HOST", str, _is_machine_name)
 IMAGE_HOST = Kind("HOST", _image_host)
 KEY = Kind("KEY", _key)
+MODEL_NAME = Kind("NAME", _model_name)
 PATH = text("PATH")
+FOLDER = Kind("DIR", _folder)
 SIZE = Kind("SIZE", _size)
 GPU_SIZE = Kind("GPU", _gpu_size)
 SECONDS = number("seconds, above 0 and at most 1000000", lambda value: 0 < value <= 1e6, "SECONDS")

@@ -44,7 +44,7 @@ def _listed(flags: Flags) -> dict[str, str]:
     for entry in filter(None, map(str.strip, (flags.lora_adapters or "").split(","))):
         name, named, source = map(str.strip, entry.partition("="))
         name, source = (name, source) if named else (_split_revision(entry)[0], entry)
-        if not name or not source or name in listed or name == flags.model_id:
+        if not name or not source or name in listed or name in (flags.served_model_name or (flags.model_id,)):
             raise UsageError(
                 f"--lora-adapters has {entry!r}; give each adapter a name of its own, as id, id@revision or name=folder"
             )

@@ -24,7 +24,7 @@ _EXPORT_EVERY_MS = 1000
 class Traces:
     def __init__(self, endpoint: str, settings: RouterSettings) -> None:
         resource = {"service.name": settings.otlp_service_name, "service.instance.id": settings.instance_id}
-        self._model_id = settings.model.model_id
+        self._model_name = settings.model_name
         self._provider = TracerProvider(resource=Resource.create(resource), shutdown_on_exit=False)
         exporter = OTLPSpanExporter(endpoint, insecure=not endpoint.startswith("https://"), timeout=_EXPORT_TIMEOUT_S)
         self._provider.add_span_processor(BatchSpanProcessor(exporter, schedule_delay_millis=_EXPORT_EVERY_MS))
@@ -37,7 +37,7 @@ class Traces:
         parent = self._propagator.extract({name: value for name, value in carrier.items() if value})
         # A seed may not fit OTLP's signed integers.
         attributes = {f"lockstep.{name}": str(value) if name == "seed" else value for name, value in fields.items()}
-        attributes["gen_ai.request.model"] = self._model_id
+        attributes["gen_ai.request.model"] = self._model_name
         if summaries:
             attributes["gen_ai.usage.input_tokens"] = fields["prompt_tokens"]
             attributes["gen_ai.usage.output_tokens"] = fields.get("generated_tokens", 0)

@@ -37,6 +37,7 @@ class Catalog:
             watermark=f"gamma {settings.watermark_gamma}, delta {settings.watermark_delta}",
         )
         self.adapters = {name: slot for slot, name in enumerate(settings.adapters.paths, start=1)}
+        self._own_names = settings.served_names or (settings.model.model_id, "tgi")
         self._had_adapters = bool(self.adapters)
         self.on_change: Callable[[], object] = lambda: None
         self.check_siblings: Callable[[Path], object] = lambda folder: None
@@ -50,15 +51,17 @@ class Catalog:
         self._tasks: set[asyncio.Task[None]] = set()
 
     def slot_of(self, request: Request) -> int:
-        """Until there has been an adapter, whose name one could miss, any `model` means the one model, as in TGI."""
-        name, settings = request.adapter_id or request.model, self._settings
-        if request.adapter_id and not settings.adapters.slots:
+        if request.adapter_id and not self._settings.adapters.slots:
             raise InvalidRequest(
                 "`adapter_id` is given, but the server has no adapters; launch it with --lora-adapters"
             )
+        return self.slot_named(request.adapter_id or request.model, exact=bool(request.adapter_id))
+
+    def slot_named(self, name: str | None, exact: bool = False) -> int:
+        """Any name means the one model, as in TGI, until it is given names or has had an adapter."""
         if name in self.adapters:
             return self.adapters[name]
-        if name and (request.adapter_id or self._had_adapters) and name not in (settings.model.model_id, "tgi"):
+        if name and (exact or self._had_adapters or self._settings.served_names) and name not in self._own_names:
             raise UnknownModel(f"There is no model or adapter named {name[:256]!r}; GET /v1/models lists them")
         return 0
 
@@ -134,7 +137,7 @@ class Catalog:
         await asyncio.shield(task)
 
     async def _load_adapter(self, name: str, folder: str) -> None:
-        if name in (self._settings.model.model_id, "tgi"):
+        if name in self._own_names:
             raise InvalidRequest(f"{name!r} names the model itself; give the adapter another name")
         room = self._settings.adapters.slots
         slot = self.adapters.get(name) or min(set(range(1, room + 1)) - set(self.adapters.values()), default=0)

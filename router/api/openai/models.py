@@ -20,9 +20,9 @@ async def get_model(exchange: Exchange, id: str, catalog: Catalog) -> web.Stream
 
 
 def _served(exchange: Exchange, catalog: Catalog) -> dict[str, Model]:
-    base, length = exchange.settings.model.model_id, exchange.info.max_total_tokens
+    base, length = exchange.settings.model_name, exchange.info.max_total_tokens
     served = {}
-    for name, slot in {base: 0, **catalog.adapters}.items():
+    for name, slot in (dict.fromkeys(exchange.settings.model_names, 0) | catalog.adapters).items():
         fingerprint = catalog.weights(slot).fingerprint
         served[name] = Model(
             id=name, object="model", created=0, owned_by=base, max_model_len=length, system_fingerprint=fingerprint
@@ -37,7 +37,7 @@ ROUTES = (
         "GET",
         "/v1/models",
         list_models,
-        "List the served model and its adapters",
+        "List the served model, its aliases and its adapters",
         response=ModelList,
         auth=(),
         error_shape=OPENAI_ERRORS,

@@ -68,7 +68,7 @@ async def health(exchange: Exchange, admission: Admission, catalog: Catalog) -> 
 async def info(exchange: Exchange, catalog: Catalog) -> web.StreamResponse:
     settings, shards = exchange.settings, exchange.info
     found = Info(
-        model_id=settings.model.model_id,
+        model_id=settings.model_name,
         model_sha=settings.model.sha,
         model_pipeline_tag=settings.model.pipeline_tag,
         max_concurrent_requests=settings.limits.max_concurrent_requests,
