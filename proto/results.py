@@ -1,5 +1,6 @@
 """The stored format of a result, which docs/batch.md describes. Files that a release has written must stay readable."""
 
+import datetime
 import hashlib
 import json
 import math
@@ -13,12 +14,15 @@ VERSION = 2
 LINE_START = '{"id":"batch_req_'
 PROOF_MEMBER = "lockstep"  # of a reply to a request with `return_proof`
 LIST_MEMBER = "list"  # beside it, a reply to a pooling route that is otherwise a bare list
+REPLAY_HEADER = "x-replay"  # a `Replay` as JSON, in HTTP's headers or gRPC's metadata
+RECORDING_GLOB = "lockstep-record-*.jsonl"  # in the folder of --record. The names sort by when each was begun
 
 # What is drawn at random, read from the clock or decided by the prefix cache. `*` is every item of a list.
 VOLATILE = (
     "id",
     "response.request_id",
     "response.body.id",
+    "response.body.request_id",
     "response.body.created",
     "response.body.created_at",
     "response.body.completed_at",
@@ -33,6 +37,9 @@ VOLATILE = (
 Entry = dict[str, Any]  # a line as plain JSON, with every member that it has
 PoolingUrl = Literal["/v1/embeddings", "/embed", "/similarity", "/rerank", "/v1/rerank", "/v2/rerank", "/predict"]
 Url = Literal["/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages", "/generate", PoolingUrl]
+GrpcUrl = Literal["/lockstep.v1.TextGeneration/Generate", "/generate.v3.TextGenerationService/Prefill"]
+RecordedUrl = Literal["/", "/generate_stream", "/invocations", "/vertex", "/inference/v1/generate", GrpcUrl]  # only
+Ending = Literal["finished", "cut", "failed"]
 TokenId = Annotated[int, Field(ge=0, lt=2**31)]
 Logprob = Annotated[float, Field(ge=-3.4028235e38, le=3.4028235e38)]
 Tokens = list[list[tuple[TokenId | None, Logprob | None, str]]]  # for each choice; in version 1, a prompt's have no id
@@ -43,8 +50,34 @@ class _Part(BaseModel):
 
 
 class StoredRequest(_Part):
-    url: Url
-    body: dict[str, Any]
+    url: Url | RecordedUrl
+    body: dict[str, Any]  # a gRPC message is in protobuf's JSON, with the fields' own names
+
+
+class Replay(_Part):
+    """What the server would otherwise draw or read from the clock, so that a request can be replayed as it was sent.
+
+    An HTTP reply to it has its proof, as with `return_proof`.
+    """
+
+    model_config = ConfigDict(strict=True, extra="forbid")
+
+    seeds: list[Annotated[int, Field(ge=0, lt=2**64)]] = []  # for each prompt; one that has its own keeps that
+    template_date: datetime.date | None = None  # likewise
+    max_tokens: list[Annotated[int, Field(ge=1)] | None] = []  # for each choice: it ends there, as at its own limit
+
+
+class Recording(_Part):
+    """What a line of --record has beyond one of `lockstep run`. A reply's proof has the last three members too."""
+
+    time: str  # when the call ended, in ISO 8601
+    ending: Ending  # of the call: the client had it all, or left, or was sent an error
+    error: str | None  # the message, if it failed
+    streamed: bool  # then the line has no `response`, and its tokens are those that were handed to the connection
+    prompt_seeds: list[int]  # for each prompt
+    texts: list[str]  # for each choice, what its tokens released, before any parsing into thoughts and calls
+    finish_reasons: list[str | None]  # for each choice; None where it was cut short
+    images: dict[str, str]  # a digest of the pixels of each that was fetched, by the field that has its URL
 
 
 class Proof(_Part):
@@ -62,6 +95,7 @@ class Proof(_Part):
     identity: dict[str, str] = {}  # the parts of the fingerprint
     digest: str | None = None
     tokens: Tokens = []
+    recording: Recording | None = None  # left out of a line where it is None
 
 
 class StoredResponse(_Part):
@@ -84,7 +118,10 @@ class StoredResult(_Part):
     lockstep: Proof
 
     def entry(self) -> Entry:
-        return json.loads(json.dumps(self, default=vars))
+        entry: Entry = json.loads(json.dumps(self, default=vars))
+        if not self.lockstep.recording:
+            del entry["lockstep"]["recording"]
+        return entry
 
     def encode(self) -> bytes:
         entry = self.entry()
