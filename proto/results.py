@@ -143,6 +143,21 @@ class StoredResult(_Part):
             raise ValueError(f"it is not a result of `lockstep run` (see `{field or 'lockstep'}`)") from None
 
 
+def record_queue_bytes(payload_limit: int) -> int:
+    """What the router may keep of the calls that --record has yet to write. One may take half of it."""
+    return max(32 << 20, 3 * payload_limit)
+
+
+def record_helper_bytes(payload_limit: int) -> int:
+    """What the helper that makes lines of them may allocate."""
+    return (128 << 20) + 8 * payload_limit
+
+
+def record_bytes(payload_limit: int) -> int:
+    """All that --record takes: those two, three copies of a call on its way through the helper, and its Python."""
+    return record_queue_bytes(payload_limit) * 5 // 2 + record_helper_bytes(payload_limit) + (64 << 20)
+
+
 def parse(text: str) -> Any:
     """Raises ValueError with the cause."""
     try:

@@ -49,7 +49,7 @@ class Prompter:
         if len(conversation.messages) + len(conversation.tools) > _MANY_ITEMS:
             await self.turns.wait()
         dialect, callable_tools = self.dialect, _callable_tools(conversation)
-        ticket.template_date = conversation.date or today()
+        ticket.template_date = conversation.date or (ticket.replay and ticket.replay.template_date) or today()
         prompt, images, continued = await self._render(conversation, ticket.template_date)
         ticket.hold.reserve(sys.getsizeof(prompt))
 

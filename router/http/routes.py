@@ -82,7 +82,7 @@ class Exchange:
 
     async def answer(self, payload: Any, headers: Mapping[str, str] | None = None) -> web.StreamResponse:
         """JSON of any size: see `json_parts`. Unless it turns out small, it is sent in chunks as it is made."""
-        if self._wants_proof():
+        if self._wants_proof() or (self.ticket.replay and self.ticket.generations):
             payload = self._proven(payload)
         body = pieces(json_parts(payload))
         first = next(body)

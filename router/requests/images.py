@@ -1,5 +1,6 @@
 """The images of a request: prepared within its limits and its share of the memory budget, and put into its prompt."""
 
+import hashlib
 from dataclasses import replace
 from importlib.metadata import version
 
@@ -48,6 +49,9 @@ class Images:
             if not request.truncate or rows <= request.truncate:
                 prepared = await self._preparer.prepare(image, scope, ticket.hold.reserve)
                 rows += prepared.rows
+                if image.remote_url is not None:
+                    pixels = hashlib.sha256(b"".join(unit.digest for unit in prepared.units))
+                    ticket.fetched[image.name] = f"sha256:{pixels.hexdigest()}"
             if rows > most_tokens and not request.truncate:
                 raise ContextLengthExceeded(
                     f"`inputs` must have less than {most_tokens} tokens, and its images take {rows} up to "

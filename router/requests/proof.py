@@ -26,6 +26,9 @@ class ServerProof(Provenance):
     seeds: list[int | None]
     template_date: str | None
     tokens: Iterable[Iterable[tuple[int, float | None, str]]]
+    texts: Iterable[str]
+    finish_reasons: list[str | None]
+    images: dict[str, str]
 
 
 def provenance(weights: Weights) -> Provenance:
@@ -44,6 +47,9 @@ def proof(ticket: Ticket, tokenizer: Tokenizer) -> ServerProof:
         "template_date": ticket.template_date.isoformat() if ticket.template_date else None,
         **provenance(ticket.generations[0].job.weights),
         "tokens": map(tokens, ticket.generations),
+        "texts": (generation.text() for generation in ticket.generations),
+        "finish_reasons": [generation.finish_reason for generation in ticket.generations],
+        "images": ticket.fetched,
     }
 
 

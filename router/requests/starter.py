@@ -12,6 +12,7 @@ from lockstep.router.requests.admission import Admission
 from lockstep.router.requests.catalog import Catalog
 from lockstep.router.requests.generation import Generation
 from lockstep.router.requests.prompts import Encoded, Prompts
+from lockstep.router.requests.replay import check_counts
 from lockstep.router.requests.request import Request
 from lockstep.router.requests.seeds import choice_seed, draw_seed
 from lockstep.router.requests.streams import Streams
@@ -41,6 +42,8 @@ class Starter:
 
     async def start_admitted(self, ticket: Ticket, requests: Sequence[Request]) -> list[Generation]:
         """For a caller whose prompts are work to make: it admits first, so that a refused request costs none."""
+        if ticket.replay:
+            check_counts(ticket.replay, len(requests), sum(request.choices for request in requests))
         # Whatever the number of choices, a prompt is tokenized, checked and scored once, and a grammar compiled once.
         grammars = Counter(request.grammar for request in requests for _ in range(request.choices) if request.grammar)
         for grammar in grammars:  # a chat's is written after admission
@@ -54,7 +57,7 @@ class Starter:
         states = {grammar: await self._grammars.compile(grammar, count) for grammar, count in grammars.items()}
         try:
             await self._catalog.wait_for(requests)
-            jobs = [self._job(ticket, request, prompt) for request, prompt in zip(requests, prompts, strict=True)]
+            jobs = [self._job(ticket, *each) for each in zip(requests, prompts, _seeds(ticket, requests), strict=True)]
         except BaseException:
             for state in itertools.chain(*states.values()):
                 state.close()
@@ -65,10 +68,9 @@ class Starter:
             self._submit(ticket, request, job, filtered, any(each and each.relaxed for each in constraints))
         return ticket.generations
 
-    def _job(self, ticket: Ticket, request: Request, prompt: Encoded) -> Job:
+    def _job(self, ticket: Ticket, request: Request, prompt: Encoded, seed: int) -> Job:
         """What the request's choices have in common."""
         eos_ids, vocab_size = self._prompts.tokenizer.eos_ids, self._prompts.info.vocab_size
-        seed = draw_seed() if request.seed is None else request.seed
         return Job(
             kind=request.kind,
             prompt=prompt.ids,
@@ -92,7 +94,14 @@ class Starter:
         for index, constraint in enumerate(constraints):
             sampling = replace(job.sampling, seed=choice_seed(job.sampling.seed, index))
             own = replace(job, sampling=sampling, prompt_logprobs=bool(scores) and index == 0, constraint=constraint)
+            if ticket.replay and (cuts := ticket.replay.max_tokens) and (cut := cuts[len(ticket.generations)]):
+                own = replace(own, max_new_tokens=min(cut, own.max_new_tokens))
             self._streams.submit(ticket, Generation(request, index, own, scores, tokenizer, relaxed))
+
+
+def _seeds(ticket: Ticket, requests: Sequence[Request]) -> list[int]:
+    spare = ticket.replay.seeds if ticket.replay and ticket.replay.seeds else [draw_seed() for _ in requests]
+    return [seed if request.seed is None else request.seed for request, seed in zip(requests, spare, strict=True)]
 
 
 def _held_bytes(request: Request, prompt_tokens: int) -> int:

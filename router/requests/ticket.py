@@ -6,6 +6,7 @@ import secrets
 import time
 from collections.abc import AsyncIterator
 
+from lockstep.proto.results import Replay
 from lockstep.router.errors import RequestError
 from lockstep.router.observability.metrics import Summary
 from lockstep.router.observability.reporter import Origin
@@ -27,6 +28,8 @@ class Ticket:
         self.arrived_at = time.monotonic()
         self.wanted_replica: int | None = None
         self.template_date: datetime.date | None = None  # the day that its chat template was given
+        self.replay: Replay | None = None
+        self.fetched: dict[str, str] = {}  # a digest of each image that came from a URL, by its field
         self.keepers = 1  # how many calls of `Streams.close` it takes; a generate.v3 batch outlives its call
         self.checked = False  # it got as far as admission
         self.slots = 0  # of --max-concurrent-requests
