@@ -6,7 +6,7 @@ from itertools import chain
 from typing import NoReturn
 
 from lockstep.proto.source.task import Task
-from lockstep.router.api import cohere, tokenize, wrappers
+from lockstep.router.api import cohere, loads, tokenize, wrappers
 from lockstep.router.api.anthropic import messages
 from lockstep.router.api.errors import TGI_ERRORS
 from lockstep.router.api.kinds import Kind, Served, kind_of
@@ -34,8 +34,9 @@ ROUTES = (
     *messages.ROUTES,
     *tokenize.ROUTES,
     *status.ROUTES,
+    *loads.ROUTES,
 )
-_BESIDE_POOLING = (*tokenize.POOLING_ROUTES, *models.ROUTES, *status.ROUTES)
+_BESIDE_POOLING = (*tokenize.POOLING_ROUTES, *models.ROUTES, *status.ROUTES, *loads.ROUTES)
 ROUTES_BY_KIND: dict[Kind, tuple[Route, ...]] = {
     "generation": ROUTES,
     "embedding": (*embeddings.ROUTES, *embed.ROUTES, *_BESIDE_POOLING),
@@ -55,14 +56,17 @@ def main_port(parts: Parts, chats: Chats, metrics: Metrics) -> Dispatcher:
     kind, changes = kind_of(parts.info.task), updates.ROUTES if parts.settings.adapters.update_dir else ()
     routes = [*ROUTES_BY_KIND[kind], *changes, status.metrics_route(metrics)]
     served = Served(kind, [route.path for route in ROUTES_BY_KIND[kind] if route.method == "POST"])
-    offered = (parts.admission, parts.catalog, parts.prompts, parts.starter, parts.pooler, chats, served)
+    offered = (parts.admission, parts.catalog, parts.prompts, parts.starter, parts.pooler, chats, served, metrics)
     wired = [replace(route, handler=route.handed(*offered)) for route in routes]
     docs = docs_routes(routes, bool(parts.settings.api_keys))
     return Dispatcher([*wired, *_refusals(served), *docs], TGI_ERRORS, parts, metrics)
 
 
 def metrics_port(parts: Parts, metrics: Metrics) -> Dispatcher:
-    return Dispatcher([status.metrics_route(metrics, path) for path in ("/", "/metrics")], TGI_ERRORS, parts, metrics)
+    routes = [status.metrics_route(metrics, path) for path in ("/", "/metrics")]
+    return Dispatcher(
+        [*routes, replace(loads.GAUGES, handler=loads.GAUGES.handed(metrics))], TGI_ERRORS, parts, metrics
+    )
 
 
 def _refusals(served: Served) -> Iterator[Route]:

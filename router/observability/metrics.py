@@ -4,7 +4,7 @@ Nothing here is called for each token: the engine reports steps, the reporter re
 """
 
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, get_args
 
@@ -13,6 +13,8 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
 from lockstep.proto.runtime import logs
+from lockstep.router.observability.load import GatewayGauges, Load, ReplicaStats
+from lockstep.router.observability.tokens import TokenCounters
 
 Method = Literal["prefill", "decode"]
 Failure = Literal["validation", "overloaded", "template", "incomplete", "generation", "dropped"]
@@ -21,21 +23,6 @@ CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 _METHODS = get_args(Method)
 _SECONDS = [0.0001 * 1.5**power for power in range(1, 36)]
 _TGI_COUNTER_SUFFIX = re.compile(rb"^((?:# HELP |# TYPE )?tgi_\w+)_total\b", re.MULTILINE)
-
-
-@dataclass(frozen=True, kw_only=True)
-class ReplicaStats:
-    """What a scrape reads of one replica. Everything is 0 while it is not alive."""
-
-    alive: bool = False
-    waiting: int = 0
-    running: int = 0
-    running_max_tokens: int = 0  # what the running sequences may grow to
-    total_blocks: int = 0
-    used_blocks: int = 0  # held by sequences
-    cached_blocks: int = 0  # held by the prefix cache alone, so evictable
-    total_image_rows: int = 0
-    cached_image_rows: int = 0
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -73,6 +60,10 @@ class Metrics:
         self._served = prometheus.Info("lockstep_model", "What is served", registry=self._registry)
         prometheus.ProcessCollector(registry=self._registry)
         self._held: Callable[[], int] = int
+        self._stats: Callable[[], Sequence[ReplicaStats]] = tuple
+        self._for_gateways = prometheus.CollectorRegistry()
+        self.tokens = TokenCounters()
+        self._registry.register(self.tokens)
         self._declare_requests()
         self._declare_steps()
         self._drafted = self._counter("lockstep_draft_tokens", "Draft tokens that were checked")
@@ -93,12 +84,17 @@ class Metrics:
         self._input_length = self._histogram("tgi_request_input_length", "Prompt tokens", inputs)
         self._generated = self._histogram("tgi_request_generated_tokens", "Generated tokens", totals)
         self._max_new_tokens = self._histogram("tgi_request_max_new_tokens", "New tokens allowed", totals)
-        self._registry.register(_Gauges(stats, lambda: self._held()))
+        self._stats = stats
+        self._registry.register(_Gauges(self.load))
         for replica in range(len(stats())):
             self._losses.labels(replica)
 
     def describe(self, **labels: str) -> None:
         self._served.info(labels)
+
+    def advertise(self, model_name: str, adapters: Collection[str], adapter_slots: int) -> None:
+        """`adapters` is read anew at each scrape."""
+        self._for_gateways.register(GatewayGauges(self.load, model_name, adapters, adapter_slots))
 
     def watch_budget(self, held_bytes: Callable[[], int]) -> None:
         gauge = prometheus.Gauge(
@@ -111,9 +107,19 @@ class Metrics:
         gauge.set_function(paused)
         self._held = held_sequences
 
+    def watch_recording(self, counts: Callable[[], Mapping[str, int]]) -> None:
+        self._registry.register(_Recorded(counts))
+
+    def load(self) -> Load:
+        return Load(self._stats(), self._held())
+
+    def render_load(self) -> bytes:
+        """A gateway asks many times a second, and the histograms would take much of the event loop's time."""
+        return prometheus.generate_latest(self._for_gateways)
+
     def render(self) -> bytes:
         # The library insists on `_total`, which TGI's counters, and so its users' queries, lack.
-        return _TGI_COUNTER_SUFFIX.sub(rb"\1", prometheus.generate_latest(self._registry))
+        return _TGI_COUNTER_SUFFIX.sub(rb"\1", prometheus.generate_latest(self._registry)) + self.render_load()
 
     # The engine's events.
 
@@ -177,21 +183,19 @@ class Metrics:
     def generation_ended(self, summary: Summary) -> None:
         self._input_length.observe(summary.prompt_tokens)
         self._max_new_tokens.observe(summary.max_new_tokens)
-        self._output_tokens.inc(summary.generated_tokens)
+        self.tokens.add(0, 0, summary.generated_tokens)
         if summary.finish_reason is not None:
             self._generated.observe(summary.generated_tokens)
         if summary.first_token_s is not None:
             self._first_token.observe(summary.first_token_s)
-            self._prompt_tokens.inc(summary.prompt_tokens)
-            self._cached_tokens.inc(summary.cached_tokens)
+            self.tokens.add(summary.prompt_tokens, summary.cached_tokens)
 
     def pooling_ended(self, summary: Summary) -> None:
         for tokens in summary.input_tokens:
             self._input_length.observe(tokens)
         if summary.finish_reason is not None:
             self._pooled.inc(len(summary.input_tokens))
-            self._prompt_tokens.inc(summary.prompt_tokens)
-            self._cached_tokens.inc(summary.cached_tokens)
+            self.tokens.add(summary.prompt_tokens, summary.cached_tokens)
 
     # The HTTP server's events.
 
@@ -214,9 +218,6 @@ class Metrics:
         self._per_token = self._histogram("tgi_request_mean_time_per_token_duration", "Inference seconds per token")
         self._skipped = self._histogram("tgi_request_skipped_tokens", "Drafts accepted at once", range(5))
         self._first_token = self._histogram("lockstep_time_to_first_token_seconds", "From arrival to the first token")
-        self._prompt_tokens = self._counter("lockstep_prompt_tokens", "Prompt tokens, cached or computed")
-        self._cached_tokens = self._counter("lockstep_cached_prompt_tokens", "Prompt tokens from the prefix cache")
-        self._output_tokens = self._counter("lockstep_generated_tokens", "Generated tokens")
         self._pooled = self._counter("lockstep_pooled_inputs", "Inputs that were embedded, reranked or classified")
 
     def _declare_steps(self) -> None:
@@ -252,6 +253,19 @@ class Metrics:
         return prometheus.Histogram(name, meaning, labels, buckets=list(buckets), registry=self._registry)
 
 
+class _Recorded(Collector):
+    def __init__(self, counts: Callable[[], Mapping[str, int]]) -> None:
+        self._counts = counts
+
+    def collect(self) -> Iterator[prometheus.Metric]:
+        counter = CounterMetricFamily(
+            "lockstep_recorded", "Calls that --record wrote, or lost and why", labels=["outcome"]
+        )
+        for outcome, count in self._counts().items():
+            counter.add_metric([outcome], count)
+        yield counter
+
+
 class _Gauges(Collector):
     _SUMMED = (
         ("tgi_batch_current_size", "Sequences running", "running"),
@@ -268,20 +282,18 @@ class _Gauges(Collector):
         ("lockstep_image_cached_rows", "Rows of it that are kept for later prompts", "cached_image_rows"),
     )
 
-    def __init__(self, stats: Callable[[], Sequence[ReplicaStats]], held: Callable[[], int]) -> None:
-        self._stats, self._held = stats, held
+    def __init__(self, load: Callable[[], Load]) -> None:
+        self._load = load
 
     def collect(self) -> Iterator[prometheus.Metric]:
         yield CounterMetricFamily("lockstep_dropped_log_lines", "Lines that nobody read", logs.dropped_lines())
-        replicas, held = self._stats(), self._held()
-        yield GaugeMetricFamily("lockstep_held_sequences", "Sequences held back by a pause or an update", value=held)
-        yield GaugeMetricFamily(
-            "tgi_queue_size", "Sequences waiting", value=held + sum(each.waiting for each in replicas)
-        )
+        load = self._load()
+        yield GaugeMetricFamily("lockstep_held_sequences", "Sequences that are on no replica yet", value=load.held)
+        yield GaugeMetricFamily("tgi_queue_size", "Sequences waiting", value=load.waiting)
         for name, meaning, field in self._SUMMED:
-            yield GaugeMetricFamily(name, meaning, value=sum(getattr(replica, field) for replica in replicas))
+            yield GaugeMetricFamily(name, meaning, value=load.total(field))
         for name, meaning, field in self._BY_REPLICA:
             gauge = GaugeMetricFamily(name, meaning, labels=["replica"])
-            for index, replica in enumerate(replicas):
+            for index, replica in enumerate(load.replicas):
                 gauge.add_metric([str(index)], getattr(replica, field))
             yield gauge

@@ -8,6 +8,7 @@ from typing import Self
 
 from lockstep.router.errors import RequestError, TemplateError
 from lockstep.router.observability.metrics import Failure, Metrics, Summary
+from lockstep.router.observability.tokens import Running
 
 log = logging.getLogger(__name__)
 
@@ -47,6 +48,12 @@ class Reporter:
     def arrived(self, origin: Origin) -> None:
         if origin.generates:
             self._metrics.request_received()
+
+    def started(self, generation: Running) -> None:
+        self._metrics.tokens.follow(generation)
+
+    def stopped(self, generation: Running) -> None:
+        self._metrics.tokens.settle(generation)
 
     def left_early(self, origin: Origin, reply_id: str, error: RequestError | None) -> None:
         """For a call that never came to admission: it generates nothing, was refused before, or lost its client."""
