@@ -8,13 +8,13 @@ from lockstep.launcher.cli.flags import STAND_INS, Flags
 from lockstep.launcher.host.placement import Layout, Seat
 from lockstep.launcher.hub.companions import Companions
 from lockstep.launcher.hub.generation_config import sampling_defaults
+from lockstep.proto.results import record_bytes
 from lockstep.proto.settings import (
     BUDGET_PAYLOADS,
     CPU_BUDGET_BYTES,
     CPU_HELPER_BYTES,
     GPU_HELPER_BYTES,
     IMAGE_CACHE_BYTES,
-    RECORD_HELPER_BYTES,
     BatchLimits,
     ImageSettings,
     LogSettings,
@@ -22,7 +22,6 @@ from lockstep.proto.settings import (
     ModelSettings,
     RouterSettings,
     ShardSettings,
-    record_queue_bytes,
 )
 from lockstep.proto.source import open_source
 from lockstep.proto.source.images import read_image_processor
@@ -37,7 +36,6 @@ _POOLING_PAYLOAD = 8_000_000  # LangChain sends 1,000 texts at once
 _IMAGE_PAYLOAD = 40_000_000  # a phone's largest JPEG, in base64
 _GPU_IMAGE_HELPERS = 4  # a GPU encodes an image sooner than a core decodes it
 _IMAGE_HELPER_BYTES = 32 << 20  # Python and Pillow, before any image
-_IDLE_HELPER_BYTES = 32 << 20
 _LAUNCHER_BYTES = 48 << 20
 _ROUTER_BYTES = (160 << 20) + CPU_HELPER_BYTES  # five Python processes, what requests hold, and the helpers' caps
 _BYTES_A_TOKEN = 1280  # of the vocabulary, in the tokenizer's and the two grammar helpers' tables
@@ -108,13 +106,6 @@ def _image_bytes(flags: Flags, model: ModelSettings) -> int:
     return helper + IMAGE_CACHE_BYTES * flags.prefix_caching + file_bytes + 2 * unit_bytes
 
 
-def _record_bytes(flags: Flags, model: ModelSettings) -> int:
-    """The queue, its copies on the way to the helper, and the helper."""
-    if not flags.record:
-        return 0
-    return 3 * record_queue_bytes(_payload_limit(flags, model)) + _IDLE_HELPER_BYTES + RECORD_HELPER_BYTES
-
-
 def _reserved_bytes(flags: Flags, model: ModelSettings) -> int:
     if flags.node_rank:
         return _LAUNCHER_BYTES
@@ -122,8 +113,8 @@ def _reserved_bytes(flags: Flags, model: ModelSettings) -> int:
     vocab_size = (text if isinstance(text := config.get("text_config"), dict) else config).get("vocab_size")
     tables = _BYTES_A_TOKEN * (vocab_size if isinstance(vocab_size, int) else 0)
     larger_budget = max(BUDGET_PAYLOADS * _payload_limit(flags, model) - CPU_BUDGET_BYTES, 0)
-    helpers = _image_bytes(flags, model) + _record_bytes(flags, model)
-    return _LAUNCHER_BYTES + _ROUTER_BYTES + tables + larger_budget + helpers
+    recorder = record_bytes(_payload_limit(flags, model)) if flags.record else 0
+    return _LAUNCHER_BYTES + _ROUTER_BYTES + tables + larger_budget + _image_bytes(flags, model) + recorder
 
 
 def shard_settings(

@@ -13,8 +13,6 @@ MAX_IMAGE_PATCHES = 4096  # of an image, where the tower takes any size
 IMAGE_BYTES_PER_PIXEL = 8  # while an image is decoded: two copies, in Pillow's four bytes
 IMAGE_CACHE_BYTES = 128 << 20  # of the router's decoded images
 
-RECORD_HELPER_BYTES = 192 << 20  # what the helper that encodes recorded lines may allocate
-
 MTP = "mtp"  # as a draft model's id: the checkpoint's own multi-token prediction head
 SELF = "self"  # likewise, for a 4-bit copy of its own weights
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
@@ -31,11 +29,6 @@ TOOL_CALL_FORMATS = (
     "llama",
     "generic",
 )
-
-
-def record_queue_bytes(payload_limit: int) -> int:
-    """Of the calls that wait to be recorded."""
-    return max(32 << 20, 2 * payload_limit)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -120,7 +120,7 @@ class Router:
 
     def _report_changes(self, catalog: Catalog, fleet: Fleet, metrics: Metrics) -> None:
         """To the metrics, and through the launcher to `lockstep ps`."""
-        served = {"model_id": self._settings.model.model_id, "fingerprint": catalog.fingerprint, "version": VERSION}
+        served = {"model_id": self._settings.model_name, "fingerprint": catalog.fingerprint, "version": VERSION}
 
         def report() -> None:
             metrics.describe(**served | {"fingerprint": catalog.fingerprint})
@@ -128,7 +128,8 @@ class Router:
                 self._channel.send(Changed(catalog.fingerprint, catalog.paused.active, fleet.without_weights))
 
         catalog.on_change = fleet.loaded.on_join = report
-        metrics.watch_pause(lambda: catalog.paused.active, lambda: catalog.held)
+        metrics.watch_pause(lambda: catalog.paused.active, lambda: catalog.held + fleet.parked)
+        metrics.advertise(self._settings.model_name, catalog.adapters, self._settings.adapters.slots)
         metrics.describe(**served)
         log.info("Loaded", extra={"fields": served})
 

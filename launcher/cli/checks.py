@@ -42,6 +42,8 @@ def check_flags(flags: Flags) -> None:
         raise StartupError("--draft-model needs --speculate, the most tokens to draft per step; try --speculate 4")
     if "record_max_size" in flags.sources and not flags.record:
         raise StartupError(f"{flags.sources['record_max_size']} needs --record, the folder to write to")
+    if flags.record_max_size < 1 << 20:
+        raise StartupError(f"{flags.sources['record_max_size']} must be at least 1MiB; give a size such as 20GiB")
     if flags.update_dir and not os.path.isdir(flags.update_dir):
         raise StartupError(f"--update-dir {flags.update_dir} is not a folder; make it first")
     if not flags.api_key and "API_KEY" in os.environ:

@@ -21,7 +21,7 @@ def served_name(exchange: Exchange) -> str:
     """Of the adapter or the model that answers, whatever the request called it."""
     first = exchange.ticket.generations[0]
     adapter = first.request.adapter_id or first.request.model if first.job.weights.adapter else None
-    return adapter or exchange.settings.model.model_id
+    return adapter or exchange.settings.model_name
 
 
 def stream_headers(exchange: Exchange, generations: Sequence[Generation]) -> dict[str, str]:

@@ -15,6 +15,7 @@ from lockstep.router.api.tgi.bodies import GenerateRequest
 from lockstep.router.chat.reply import Chats
 from lockstep.router.http.bodies import Body, Items, optional
 from lockstep.router.http.routes import Exchange, Route
+from lockstep.router.requests.catalog import Catalog
 from lockstep.router.requests.pooler import Pooler
 from lockstep.router.requests.prompts import Prompts
 from lockstep.router.requests.request import Request
@@ -25,7 +26,11 @@ class TokenizeOptions(Body):
     return_token_strs: bool | None = optional("Adds each token's spelling in the vocabulary.")
 
 
-class TokenizePrompt(TokenizeOptions):
+class Named(Body):
+    model: str | None = optional("With --served-model-name, a name from /v1/models.")
+
+
+class TokenizePrompt(TokenizeOptions, Named):
     prompt: str = Field(description="The text.")
     add_special_tokens: bool = Field(default=True, description="Add the tokenizer's BOS.")
 
@@ -50,7 +55,7 @@ class TokenizeInputs(RootModel[Any], defer_build=True):
     ]
 
 
-class DetokenizeRequest(Body):
+class DetokenizeRequest(Named):
     tokens: Items[Annotated[int, Field(ge=0, lt=2**31)]] = Field(description="Token ids.")
 
 
@@ -70,10 +75,13 @@ class DetokenizeResponse(TypedDict):
     prompt: str
 
 
-async def tokenize(exchange: Exchange, body: TokenizeRequest, chats: Chats, prompts: Prompts) -> web.StreamResponse:
+async def tokenize(
+    exchange: Exchange, body: TokenizeRequest, chats: Chats, prompts: Prompts, catalog: Catalog
+) -> web.StreamResponse:
     given = body.root
     if isinstance(given, GenerateRequest):
         return await exchange.answer(await prompts.pieces(exchange.ticket, given.with_inputs(exchange, Request())))
+    catalog.check_name(given.model)
     if isinstance(given, TokenizeChat):
         pieces = await _rendered(exchange, given, chats, prompts)
     else:
@@ -83,11 +91,12 @@ async def tokenize(exchange: Exchange, body: TokenizeRequest, chats: Chats, prom
 
 
 async def tokenize_inputs(
-    exchange: Exchange, body: TokenizeInputs, pooler: Pooler, prompts: Prompts
+    exchange: Exchange, body: TokenizeInputs, pooler: Pooler, prompts: Prompts, catalog: Catalog
 ) -> web.StreamResponse:
     given = body.root
     if isinstance(given, TokenizeTexts):
         return await tokenize_texts(exchange, given, pooler, prompts)
+    catalog.check_name(given.model)
     text, is_framed = await pooler.text_of(exchange.ticket, given.prompt, None)
     pieces = await prompts.tokenize(exchange.ticket, text, is_framed and given.add_special_tokens)
     return await _answer_ids(exchange, pieces, given)
@@ -104,12 +113,18 @@ async def _answer_ids(exchange: Exchange, pieces: Pieces, given: TokenizeOptions
     )
 
 
-async def chat_tokenize(exchange: Exchange, body: ChatRequest, chats: Chats, prompts: Prompts) -> web.StreamResponse:
+async def chat_tokenize(
+    exchange: Exchange, body: ChatRequest, chats: Chats, prompts: Prompts, catalog: Catalog
+) -> web.StreamResponse:
+    catalog.check_name(body.model)
     pieces = await _rendered(exchange, body, chats, prompts)
     return await exchange.answer(ChatTokenizeResponse(tokenize_response=pieces, templated_text=pieces.text))
 
 
-async def detokenize(exchange: Exchange, body: DetokenizeRequest, prompts: Prompts) -> web.StreamResponse:
+async def detokenize(
+    exchange: Exchange, body: DetokenizeRequest, prompts: Prompts, catalog: Catalog
+) -> web.StreamResponse:
+    catalog.check_name(body.model)
     return await exchange.answer(DetokenizeResponse(prompt=await prompts.detokenize(exchange.ticket, body.tokens)))
 
 

@@ -23,7 +23,8 @@ from lockstep.router.engine.pace import Pace
 from lockstep.router.engine.shards import ShardError, Shards
 from lockstep.router.engine.wire import ResultRows, encode_step
 from lockstep.router.errors import as_request_error
-from lockstep.router.observability.metrics import Method, Metrics, ReplicaStats
+from lockstep.router.observability.load import ReplicaStats
+from lockstep.router.observability.metrics import Method, Metrics
 from lockstep.router.scheduling.pictures import NO_PICTURES, Pictures
 from lockstep.router.scheduling.scheduler import Scheduler
 from lockstep.router.scheduling.sequence import Sequence, Step

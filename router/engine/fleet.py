@@ -17,7 +17,8 @@ from lockstep.router.engine.messages import Job, JobEvent, JobFailure, Moved, Ou
 from lockstep.router.engine.replica import FleetInfo, build_driver, describe, serve
 from lockstep.router.engine.shards import ShardError, Shards
 from lockstep.router.errors import GenerationError, Unavailable
-from lockstep.router.observability.metrics import Metrics, ReplicaStats
+from lockstep.router.observability.load import ReplicaStats
+from lockstep.router.observability.metrics import Metrics
 from lockstep.router.scheduling.pictures import Pictures
 
 logger = logging.getLogger(__name__)
@@ -56,6 +57,11 @@ class Fleet:
     def max_jobs(self) -> int:
         """How many requests may be admitted now: the limit of each live replica, and of one if none is."""
         return self._settings.limits.max_concurrent_requests * max(len(self._drivers), 1)
+
+    @property
+    def parked(self) -> int:
+        """How many jobs wait for any replica to come alive."""
+        return len(self._parked)
 
     def replica_started(self, message: ReplicaStarted) -> None:
         self._retire(message.replica, "it was restarted")

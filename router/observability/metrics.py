@@ -183,12 +183,10 @@ class Metrics:
     def generation_ended(self, summary: Summary) -> None:
         self._input_length.observe(summary.prompt_tokens)
         self._max_new_tokens.observe(summary.max_new_tokens)
-        self.tokens.add(0, 0, summary.generated_tokens)
         if summary.finish_reason is not None:
             self._generated.observe(summary.generated_tokens)
         if summary.first_token_s is not None:
             self._first_token.observe(summary.first_token_s)
-            self.tokens.add(summary.prompt_tokens, summary.cached_tokens)
 
     def pooling_ended(self, summary: Summary) -> None:
         for tokens in summary.input_tokens:

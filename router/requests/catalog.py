@@ -55,15 +55,15 @@ class Catalog:
             raise InvalidRequest(
                 "`adapter_id` is given, but the server has no adapters; launch it with --lora-adapters"
             )
-        return self.slot_named(request.adapter_id or request.model, exact=bool(request.adapter_id))
+        name = request.adapter_id or request.model
+        self.check_name(name, exact=bool(request.adapter_id) or self._had_adapters)
+        return self.adapters.get(name or "", 0)
 
-    def slot_named(self, name: str | None, exact: bool = False) -> int:
-        """Any name means the one model, as in TGI, until it is given names or has had an adapter."""
-        if name in self.adapters:
-            return self.adapters[name]
-        if name and (exact or self._had_adapters or self._settings.served_names) and name not in self._own_names:
+    def check_name(self, name: str | None, exact: bool = False) -> None:
+        """Unless `exact`, any name means a model that was given none, as in TGI."""
+        known = name in self.adapters or name in self._own_names
+        if name and not known and (exact or self._settings.served_names):
             raise UnknownModel(f"There is no model or adapter named {name[:256]!r}; GET /v1/models lists them")
-        return 0
 
     def weights(self, slot: int = 0) -> Weights:
         loads = self._loaded.loads

@@ -55,6 +55,10 @@ class Generation:
     def last_id(self) -> int:
         return self._output.ids[-1]
 
+    def usage(self) -> tuple[int, int, int]:
+        """Its prompt, cached and generated tokens so far. The prompt counts once it has been computed."""
+        return (len(self.job.prompt), self.cached_tokens, self.generated_tokens) if self.first_token_at else (0, 0, 0)
+
     def hides(self, token_id: int) -> bool:
         """Whether that token is left out of the text."""
         return (token_id in self._hidden_ids and token_id not in self._marker_ids) or token_id in self._hidden_stop_ids

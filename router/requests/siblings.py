@@ -55,7 +55,7 @@ class Siblings:
             return
         if not (launch := self._launch_files()):
             raise StartupError(
-                f"{folder / min(own)} cannot be compared with {self._settings.model.path}, which has no such files; "
+                f"{folder / min(own)} cannot be compared with {self._settings.model_name}, which has no such files; "
                 "only weights can change while serving, so save them alone, or restart"
             )
         files = _borrowed(launch, own) | own

@@ -46,6 +46,7 @@ class Streams:
         ticket.generations.append(generation)
         self._running[generation.job] = ticket, generation
         self._catalog.use(generation.job.weights, 1)
+        self._reporter.started(generation)
         generation.replica = self._fleet.submit(generation.job)
 
     def gather(self, ticket: Ticket, gathering: Gathering) -> None:
@@ -71,6 +72,7 @@ class Streams:
         if generation.ended_at is None:
             generation.ended_at = time.monotonic()
             del self._running[generation.job]
+            self._reporter.stopped(generation)
             self._fleet.abort(generation.job)
             if verifying := self._verifying.pop(generation, None):
                 verifying.cancel()

@@ -17,6 +17,7 @@ from lockstep.router.chat.reply import Chats
 from lockstep.router.http import sse
 from lockstep.router.http.routes import Exchange, Route
 from lockstep.router.requests.caller import BEARER, X_API_KEY
+from lockstep.router.requests.catalog import Catalog
 from lockstep.router.requests.prompts import Prompts
 
 _STOP_REASONS: dict[str, replies.StopReason] = {
@@ -67,7 +68,10 @@ async def create_message(exchange: Exchange, body: MessagesRequest, chats: Chats
     return await exchange.stream(rounds(), stream_headers(exchange, ticket.generations), lambda: _event("ping"))
 
 
-async def count_tokens(exchange: Exchange, body: MessagesRequest, chats: Chats, prompts: Prompts) -> web.StreamResponse:
+async def count_tokens(
+    exchange: Exchange, body: MessagesRequest, chats: Chats, prompts: Prompts, catalog: Catalog
+) -> web.StreamResponse:
+    catalog.check_name(body.model)
     ticket = exchange.ticket
     rendered = await chats.render(ticket, body.to_conversation(), body.to_request(exchange.settings))
     pieces = await prompts.pieces(ticket, rendered)

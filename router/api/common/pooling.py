@@ -59,7 +59,7 @@ class PoolFields(ScreenedBody):
         "lora_path": "name a loaded adapter in `model`",
     }
 
-    model: str | None = optional("An adapter's name, or the model's. With no adapters, any name is accepted.")
+    model: str | None = optional("A name from /v1/models. Any will do without adapters or --served-model-name.")
     prompt_name: str | None = optional("One of the model's prompts, to go before each text. If unset, its default.")
     instruction: str | None = optional("A prompt of your own, in place of a named one.")
     truncate: bool | None = optional(
@@ -97,7 +97,7 @@ class PoolFields(ScreenedBody):
         return await exchange.answer(payload, pooled_headers(exchange, pooled))
 
     def served_name(self, exchange: Exchange, pooled: Pooled) -> str:
-        return (self.model if pooled.weights.adapter else None) or exchange.settings.model.model_id
+        return (self.model if pooled.weights.adapter else None) or exchange.settings.model_name
 
 
 class EmbedFields(PoolFields):

@@ -34,7 +34,7 @@ class SamplingFields(ScreenedBody):
     }
     takes_model_defaults: ClassVar[bool] = True  # those of generation_config.json
 
-    model: str | None = optional("An adapter's name, or the model's. With no adapters, any name is accepted.")
+    model: str | None = optional("A name from /v1/models. Any will do without adapters or --served-model-name.")
     temperature: Annotated[float, in_range("temperature")] | None = optional("1 if unset; 0 is greedy.")
     top_p: Annotated[float, Field(ge=0, le=1)] | None = optional("Keep the likeliest tokens, up to this mass.")
     top_k: Annotated[int, Field(ge=-1)] | None = optional("Keep this many of the likeliest tokens; 0 and -1 are off.")

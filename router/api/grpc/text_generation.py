@@ -78,7 +78,7 @@ class TextGeneration:
     async def Info(self, request: pb.InfoRequest, context: Context, ticket: Ticket) -> pb.InfoResponse:
         settings, task = self._settings, self._info.task
         return pb.InfoResponse(
-            model_id=settings.model.model_id,
+            model_id=settings.model_name,
             model_sha=settings.model.sha,
             version=VERSION,
             system_fingerprint=self._catalog.fingerprint,

@@ -81,11 +81,11 @@ def test_the_prometheus_port_serves_metrics_alone(guarded):
 
 
 @pytest.mark.skipif(not shutil.which("promtool"), reason="promtool is not installed")
-def test_promtool_objects_only_to_tgis_names(guarded):
+def test_promtool_objects_only_to_tgis_and_vllms_names(guarded):
     post(guarded, "/generate", {"inputs": "a"})
     done = subprocess.run(["promtool", "check", "metrics"], input=guarded.get("/metrics").content, capture_output=True)
     assert done.returncode in (0, 3), done.stderr  # 3: it parses, with remarks on style
-    assert [line for line in done.stderr.splitlines() if not line.startswith(b"tgi_")] == []
+    assert [line for line in done.stderr.splitlines() if not line.startswith((b"tgi_", b"vllm:"))] == []
 
 
 def test_one_log_line_a_request_and_none_of_its_text(guarded):
