@@ -293,6 +293,7 @@ class Flags:
         FOLDER,
         None,
         "Write every generation to JSONL files in this folder, for lockstep verify. They hold prompts and answers.",
+        env=("RECORD_DIR",),  # other tools set RECORD=1, which must not put prompts on a disk
     )
     record_max_size: int = _logs(
         SIZE,

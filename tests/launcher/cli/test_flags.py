@@ -6,11 +6,12 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
+import typer
 
 from lockstep.launcher import settings
 from lockstep.launcher.cli import checks, manual
 from lockstep.launcher.cli.flags import Flags
-from lockstep.launcher.cli.options import UsageError, declarations
+from lockstep.launcher.cli.options import UsageError, as_command, command_class, declarations
 from lockstep.launcher.host.placement import Layout
 from lockstep.launcher.hub.companions import Companions
 from lockstep.proto.runtime.errors import StartupError
@@ -61,7 +62,26 @@ def test_the_command_line_wins_and_empty_variables_are_unset():
     assert (flags.port, flags.max_best_of, flags.env, flags.version) == (1, 2, False, False)
 
 
+@pytest.mark.parametrize(
+    "line",
+    [
+        "m --served-model-name a b c --port 1",
+        "--served-model-name a --served-model-name b c -p 1 m",
+        "--served-model-name=a --served-model-name b c -- m",
+    ],
+)
+def test_one_flag_takes_several_names(line):
+    app, seen = typer.Typer(), {}
+    app.command(cls=command_class(Flags))(as_command(Flags, seen.update))
+    app(line.split(), standalone_mode=False)
+    assert seen["model"] == "m"
+    assert (
+        Flags.read(seen, {}).served_model_name == ("a", "b", "c") == read(SERVED_MODEL_NAME="a,b c").served_model_name
+    )
+
+
 def test_variables_that_other_software_sets():
+    assert read(RECORD="1").record is None
     assert read(PROMETHEUS_PORT="tcp://10.0.0.7:9090").prometheus_port is None
     sagemaker = Flags.read({}, {"HF_MODEL_ID": "a/b", "HF_MODEL_QUANTIZE": "fp8", "SM_NUM_GPUS": "4"})
     assert (sagemaker.model_id, sagemaker.quantize, sagemaker.num_shard) == ("a/b", "fp8", 4)
@@ -126,6 +146,7 @@ def test_flags_become_settings(small_model):
         ("ROPE_FACTOR", "1e-50"),
         ("MEMORY_LIMIT", "999999999TiB"),
         ("DEVICE_MEMORY", "A100"),
+        ("SERVED_MODEL_NAME", "a\x1b"),
     ],
 )
 def test_a_bad_value_names_its_source(variable, text):
@@ -138,6 +159,8 @@ def test_a_bad_value_names_its_source(variable, text):
     [
         ({"DRAFT_MODEL": "a"}, "--draft-model needs --speculate"),
         ({"UPDATE_DIR": "/no/such"}, "/no/such is not a folder"),
+        ({"RECORD_MAX_SIZE": "1GiB"}, "needs --record"),
+        ({"RECORD_DIR": "r", "RECORD_MAX_SIZE": "100"}, "at least 1MiB"),
         ({"NGROK": "true"}, "NGROK is refused"),
         ({"QUANTIZE": "exl2"}, "exl2 is not supported yet"),
         ({"MAX_INPUT_TOKENS": "5", "MAX_INPUT_LENGTH": "5"}, "only one"),
