@@ -20,7 +20,7 @@ PINS ?= .ci/constraints.txt
 RUNTIME ?= --editable .
 PIP = $(BIN)/pip install --quiet --constraint $(PINS)
 
-.PHONY: install dev run test test-triton test-tritons test-dist test-oldest test-arm test-modelled test-real test-gpu test-agents sanitize soak gpu-check gpu-bundle bench lint format dist
+.PHONY: install dev run test test-triton test-tritons test-dist test-oldest test-arm test-modelled test-real test-gpu test-agents test-fleet test-image sanitize soak gpu-check gpu-bundle bench lint format dist
 
 install: .venv/installed
 dev: .venv/installed-dev
@@ -43,7 +43,7 @@ run: install
 test: install dev
 	$(PYTEST) -n 2 --dist loadfile $(ARGS)
 
-test-triton test-dist test-arm test-modelled test-real test-gpu: test-%: install dev
+test-triton test-dist test-arm test-modelled test-real test-gpu test-image: test-%: install dev
 	$(PYTEST) -m $* $(ARGS)
 
 # Every dependency at its lower bound, in an environment of its own. The tests start their servers from it.
@@ -67,6 +67,18 @@ AGENTS := openai-codex-cli-bin==0.173.0 claude-agent-sdk==0.2.205
 test-agents: install dev
 	test -d build/agents || $(BIN)/pip install --quiet --no-deps --target build/agents $(AGENTS)
 	unshare --map-root-user --net sh -c 'ip link set lo up && $(PYTEST) -m agents -s tests/agents $(ARGS)'
+
+# Two routers in an environment of their own. Without a Prometheus on the PATH, Debian's package is unpacked, not installed.
+ROUTERS := vllm-router==0.1.17 smg==1.13.0
+test-fleet: install dev $(if $(shell command -v prometheus),,build/prometheus/usr/bin/prometheus)
+	test -x build/routers/bin/pip || $(PYTHON) -m venv build/routers
+	build/routers/bin/pip install --quiet $(ROUTERS)
+	PATH="$(CURDIR)/build/routers/bin:$$PATH:$(CURDIR)/build/prometheus/usr/bin" $(PYTEST) -m fleet -s tests/fleet $(ARGS)
+
+build/prometheus/usr/bin/prometheus:
+	mkdir -p build/prometheus
+	cd build/prometheus && apt-get download prometheus && dpkg-deb --extract prometheus_*.deb . \
+		|| { echo "Run apt-get update, or put prometheus on the PATH: conda-forge and Homebrew have it."; exit 1; }
 
 sanitize: install dev
 	$(PYTEST) -m sanitize $(ARGS)
