@@ -4,7 +4,6 @@ kind: Deployment
 metadata:
   name: lockstep
 spec:
-  replicas: 1
   progressDeadlineSeconds: 3600
   selector:
     matchLabels: {app.kubernetes.io/name: lockstep}
