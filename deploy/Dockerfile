@@ -31,9 +31,10 @@ ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility TRITON_CACHE_DIR=/data/triton DOC
 USER 1000
 
 FROM runtime AS cpu
+# PyPI's torch brings several GB of CUDA libraries. This index, or a mirror of it, has the build without them.
+ARG TORCH_INDEX=https://download.pytorch.org/whl/cpu
 RUN --mount=from=wheel,source=/dist,target=/dist \
-    pip install --no-cache-dir --no-deps --constraint /dist/constraints.txt \
-        --index-url https://download.pytorch.org/whl/cpu torch \
+    pip install --no-cache-dir --no-deps --constraint /dist/constraints.txt --index-url "$TORCH_INDEX" torch \
     && pip install --no-cache-dir --constraint /dist/constraints.txt /dist/*.whl
 ENV DOCKER_LABEL=cpu
 USER 1000
