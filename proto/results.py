@@ -154,8 +154,8 @@ def record_helper_bytes(payload_limit: int) -> int:
 
 
 def record_bytes(payload_limit: int) -> int:
-    """All that --record takes: those two, three copies of a call on its way through the helper, and its Python."""
-    return record_queue_bytes(payload_limit) * 5 // 2 + record_helper_bytes(payload_limit) + (64 << 20)
+    """All that --record takes: those two, the copies of a call on its way to the helper, and the helper's Python."""
+    return record_queue_bytes(payload_limit) * 2 + record_helper_bytes(payload_limit) + (64 << 20)
 
 
 def parse(text: str) -> Any:
@@ -186,7 +186,7 @@ def stable(entry: Entry) -> Entry:
     """A copy without the checksum and the volatile members. Its whole numbers are integers, as jq would write them."""
     copy = json.loads(json.dumps(entry), parse_float=_number)
     for path in (*VOLATILE, "lockstep.checksum"):
-        _remove(copy, *path.split("."))
+        remove(copy, *path.split("."))
     match copy:  # Anthropic's API splits the prompt's count by what was cached
         case {"response": {"body": {"usage": {"input_tokens": new, "cache_read_input_tokens": cached} as usage}}} if (
             type(new) is type(cached) is int
@@ -195,13 +195,13 @@ def stable(entry: Entry) -> Entry:
     return copy
 
 
-def _remove(value: Any, name: str, *rest: str) -> None:
+def remove(value: Any, name: str, *rest: str) -> None:
     if name == "*" and isinstance(value, list):
         for item in value:
-            _remove(item, *rest)
+            remove(item, *rest)
     elif name != "*" and isinstance(value, dict) and name in value:
         if rest:
-            _remove(value[name], *rest)
+            remove(value[name], *rest)
         else:
             del value[name]
 

@@ -91,6 +91,8 @@ class Router:
         parts = Parts(settings, text, fleet, info, reporter)
         chats = Chats(parts)
         metrics.watch_budget(lambda: parts.budget.held_bytes)
+        if recorder := parts.recorder:
+            metrics.watch_recording(lambda: recorder.counts)
         parts.catalog.check_siblings = siblings.check
         self._report_changes(parts.catalog, fleet, metrics)
         self._cleanup.callback(parts.close)

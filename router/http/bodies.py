@@ -19,6 +19,7 @@ from lockstep.router.http.field_errors import describe
 from lockstep.router.images.sent import Image
 from lockstep.router.limits import LARGE_BODY_BYTES, MAX_JSON_CONTAINERS, MAX_JSON_DEPTH
 from lockstep.router.requests.memory_budget import Hold
+from lockstep.router.requests.ticket import Ticket
 from lockstep.router.requests.turns import Turns
 
 T = TypeVar("T")
@@ -55,9 +56,10 @@ def in_range(parameter: str) -> Any:
 
 
 async def read_body(
-    request: web.BaseRequest, model: type[ModelT], settings: RouterSettings, turns: Turns, hold: Hold
+    request: web.BaseRequest, model: type[ModelT], settings: RouterSettings, turns: Turns, ticket: Ticket
 ) -> ModelT:
     """The hold gets the bytes as they come, so a header alone reserves nothing, and then the parsed body instead."""
+    hold = ticket.hold
     raw = await _receive(request, settings.payload_limit, hold)
     cast(Connection, request.protocol).enter(Phase.SERVING)  # any wait from here on is not the client's fault
     if len(raw) >= _SLOW_TO_PARSE_BYTES:
@@ -67,6 +69,8 @@ async def read_body(
     # A limit that admits a photo must not admit as many bytes of numbers.
     body = validate(model, parse_json(raw, LARGE_BODY_BYTES if settings.images else None), bool(settings.images))
     hold.reserve(held_bytes(body) - len(raw) - copies)
+    if ticket.take:
+        ticket.take.keep_request(request.path, raw)
     return body
 
 

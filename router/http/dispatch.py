@@ -103,7 +103,7 @@ class Dispatcher:
             connection.enter(Phase.BODY if route.body else Phase.SERVING)
             if not route.body:
                 return await route.handler(exchange, **parameters)
-            body = await read_body(request, route.body, settings, self._turns, ticket.hold)
+            body = await read_body(request, route.body, settings, self._turns, ticket)
             try:
                 return await route.handler(exchange, body, **parameters)
             except InvalidField as error:

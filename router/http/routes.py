@@ -85,8 +85,11 @@ class Exchange:
         if self._wants_proof() or (self.ticket.replay and self.ticket.generations):
             payload = self._proven(payload)
         body = pieces(json_parts(payload))
+        if take := self.ticket.take:
+            body = take.keep_reply(body)
         first = next(body)
         if len(first) < PIECE_BYTES:
+            next(body, None)  # its end
             return self.respond(first, "application/json", headers)
         response = web.StreamResponse(headers={**self.headers, **(headers or {}), "content-type": "application/json"})
         await response.prepare(self.request)
@@ -110,6 +113,8 @@ class Exchange:
         """Each round is the `sse.frame`s at hand. Start generating before this, so that a refusal gets a status."""
         if self._wants_proof():
             raise InvalidRequest("`return_proof` is not supported when streaming; leave out one of them")
+        if self.ticket.take:
+            self.ticket.take.streamed = True
         response = web.StreamResponse(headers={**self.headers, **(headers or {}), **sse.HEADERS})
         await sse.send(self.request, response, rounds, self.error_shape.last_frames, keep_alive, self.turns)
         return response

@@ -1,6 +1,7 @@
 """One choice of a request: turns the engine's tokens into text, and keeps both until they are read."""
 
 import time
+from array import array
 from collections.abc import Iterator, Sequence
 
 from lockstep.router.engine.messages import Job, NewTokens
@@ -30,6 +31,7 @@ class Generation:
         self.finish_reason: FinishReason | None = None
         self.relaxed = relaxed  # its grammar allows more than its schemas do
         self.unverified = False  # while so, its last token, which tells of the finish, cannot be read
+        self.discarded = False
         self.submitted_at = time.monotonic()
         self.replica: int | None = None
         self.started_at: float | None = None
@@ -107,6 +109,10 @@ class Generation:
         self._output.check_kept()
         return "".join(self._released)
 
+    def first(self, count: int) -> "tuple[array[int], array[float], str]":
+        """The ids, logprobs and text of that many tokens."""
+        return self._output.ids[:count], self._output.logprobs[:count], "".join(self._released[:count])
+
     def mean_logprob(self) -> float:
         self._output.check_kept()
         return sum(self._output.logprobs) / max(self.generated_tokens, 1)
@@ -121,6 +127,7 @@ class Generation:
                 yield self.scored_prompt.token(index, with_top)
 
     def discard(self, cause: RequestError) -> None:
+        self.discarded = True
         self._output.discard(cause)
         self._released.clear()
 

@@ -1,10 +1,13 @@
 """Builds the parts that every API shares. Only wiring takes them all: a handler is handed those that it names."""
 
+from functools import partial
+
 from lockstep.proto.settings import BUDGET_PAYLOADS, RouterSettings
 from lockstep.router import limits
 from lockstep.router.engine.fleet import Fleet
 from lockstep.router.engine.replica import FleetInfo
 from lockstep.router.observability.reporter import Reporter
+from lockstep.router.recording.recorder import Recorder
 from lockstep.router.requests.admission import Admission
 from lockstep.router.requests.catalog import Catalog
 from lockstep.router.requests.format_check import FormatCheck
@@ -12,6 +15,7 @@ from lockstep.router.requests.images import Images
 from lockstep.router.requests.memory_budget import MemoryBudget
 from lockstep.router.requests.pooler import Pooler
 from lockstep.router.requests.prompts import Prompts
+from lockstep.router.requests.proof import own_text
 from lockstep.router.requests.starter import Starter
 from lockstep.router.requests.streams import Streams
 from lockstep.router.requests.turns import Turns
@@ -34,7 +38,9 @@ class Parts:
         self._grammars = GrammarCompiler(text.tokenizer, info.vocab_size, settings.helper_bytes)
         self.admission = Admission(settings, info, fleet, self.catalog)
         format_check = FormatCheck(self._grammars, text.tokenizer.eos_ids)
-        self.streams = Streams(fleet, self.admission, self.catalog, format_check, self.budget, reporter)
+        queue_bytes = limits.BUDGET_BYTES[info.device_type] // 2
+        self.recorder = Recorder(settings, partial(own_text, text.tokenizer), queue_bytes) if settings.record else None
+        self.streams = Streams(fleet, self.admission, self.catalog, format_check, self.budget, reporter, self.recorder)
         self.starter = Starter(settings, self.admission, self.prompts, self._grammars, self.catalog, self.streams)
         self.pooler = Pooler(settings, text, fleet, self.admission, self.prompts, self.catalog, self.streams)
 
@@ -42,3 +48,5 @@ class Parts:
         """Ends the worker threads and helper processes, once no API calls in any more."""
         self.prompts.close()
         self._grammars.close()
+        if self.recorder:
+            self.recorder.close()

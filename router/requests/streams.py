@@ -9,6 +9,7 @@ from lockstep.router.engine.fleet import Fleet
 from lockstep.router.engine.messages import Job, JobEvent, JobFailure, Moved, NewTokens, PromptScores, Started
 from lockstep.router.errors import RequestError, Unavailable, as_request_error
 from lockstep.router.observability.reporter import Origin, Reporter
+from lockstep.router.recording.recorder import Recorder, Take
 from lockstep.router.requests.admission import Admission
 from lockstep.router.requests.caller import Caller
 from lockstep.router.requests.catalog import Catalog
@@ -16,6 +17,7 @@ from lockstep.router.requests.format_check import FormatCheck
 from lockstep.router.requests.gathering import Gathering
 from lockstep.router.requests.generation import Generation, token_counts
 from lockstep.router.requests.memory_budget import Hold, MemoryBudget
+from lockstep.router.requests.record import record
 from lockstep.router.requests.ticket import Ticket
 from lockstep.router.requests.transcript import token_bytes
 from lockstep.router.text.grammar import JsonValue
@@ -33,6 +35,7 @@ class Streams:
     _format_check: FormatCheck
     _budget: MemoryBudget
     _reporter: Reporter
+    _recorder: Recorder | None
     _running: dict[Job, tuple[Ticket, Generation]] = field(default_factory=dict)
     _gathering: dict[int, tuple[Ticket, Gathering]] = field(default_factory=dict)  # by its number
     _verifying: dict[Generation, asyncio.Task[None]] = field(default_factory=dict)
@@ -40,7 +43,10 @@ class Streams:
     def open(self, origin: Origin, caller: Caller) -> Ticket:
         """The first thing for every call of a client. The caller must `close` the ticket."""
         self._reporter.arrived(origin)
-        return Ticket(origin, caller, Hold(self._budget))
+        ticket = Ticket(origin, caller, Hold(self._budget))
+        if self._recorder and origin.generates:
+            ticket.take = Take(self._recorder)
+        return ticket
 
     def submit(self, ticket: Ticket, generation: Generation) -> None:
         ticket.generations.append(generation)
@@ -89,6 +95,8 @@ class Streams:
         self._abort_all(ticket)
         self._admission.free(ticket, ticket.slots)
         ticket.hold.release()
+        if ticket.take:
+            record(ticket, ticket.take)
         if ticket.gathering:
             # After the reply has been written, since this takes a tenth of a short query's time.
             summary = ticket.gathering.summary(ticket.arrived_at)

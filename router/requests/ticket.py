@@ -10,6 +10,7 @@ from lockstep.proto.results import Replay
 from lockstep.router.errors import RequestError
 from lockstep.router.observability.metrics import Summary
 from lockstep.router.observability.reporter import Origin
+from lockstep.router.recording.recorder import Take
 from lockstep.router.requests.caller import Caller
 from lockstep.router.requests.gathering import Gathering
 from lockstep.router.requests.generation import Generation
@@ -28,6 +29,7 @@ class Ticket:
         self.arrived_at = time.monotonic()
         self.wanted_replica: int | None = None
         self.template_date: datetime.date | None = None  # the day that its chat template was given
+        self.take: Take | None = None  # if it is being recorded
         self.replay: Replay | None = None
         self.fetched: dict[str, str] = {}  # a digest of each image that came from a URL, by its field
         self.keepers = 1  # how many calls of `Streams.close` it takes; a generate.v3 batch outlives its call

@@ -102,6 +102,9 @@ class Gate:
                     request = request_type.FromString(raw)
                 except DecodeError:
                     raise InvalidRequest(f"the message is not a valid {request_type.__name__}") from None
+                if ticket.take:
+                    ticket.take.keep_request(f"/{path}", raw, is_protobuf=True)
+                    ticket.take.streamed = True
                 if (reply := await behaviour(request, context, ticket)) is not None:
                     await context.write(reply)
                 return

@@ -1,0 +1,1 @@
+"""--record: keeps each call that generated, and writes it as a line that `lockstep verify` replays."""
