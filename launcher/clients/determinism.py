@@ -56,7 +56,8 @@ async def examine(
         info = await client.optional("/info")
         replicas = count if isinstance(count := info.get("num_replicas"), int) else 1
         if api == "auto":
-            api = pooling_api(info) or ("tgi" if "max_total_tokens" in info else "completions")
+            has_generate = "max_total_tokens" in info and not await client.is_router()  # whose /generate is SGLang's
+            api = pooling_api(info) or ("tgi" if has_generate else "completions")
         name = model or await client.default_model()
 
         async def send(probe: Probe) -> Answer:

@@ -65,11 +65,17 @@ class HttpClient:
                 raise
             return {}
 
+    async def models(self) -> list[str]:
+        listed = (await self.optional("/v1/models")).get("data")
+        entries = (each for each in listed if isinstance(each, dict)) if isinstance(listed, list) else ()
+        return [name for each in entries if isinstance(name := each.get("id"), str)]
+
     async def default_model(self) -> str:
-        match await self.optional("/v1/models"):
-            case {"data": [{"id": str(name)}, *_]}:
-                return name
-        return "tgi"
+        return next(iter(await self.models()), "tgi")
+
+    async def is_router(self) -> bool:
+        """Whether it lists workers, as vllm-router and smg do. They pass on only some routes and fields."""
+        return "workers" in await self.optional("/workers")
 
     @asynccontextmanager
     async def _open(

@@ -13,6 +13,7 @@ from lockstep.router.api.kinds import Kind, Served, kind_of
 from lockstep.router.api.openai import chat, completions, embeddings, models
 from lockstep.router.api.openapi import docs_routes
 from lockstep.router.api.responses import route as responses
+from lockstep.router.api.sealed import Unsealer
 from lockstep.router.api.tei import embed, score
 from lockstep.router.api.tgi import generate, status
 from lockstep.router.api.training import generate as tokens
@@ -59,7 +60,8 @@ def main_port(parts: Parts, chats: Chats, metrics: Metrics) -> Dispatcher:
     offered = (parts.admission, parts.catalog, parts.prompts, parts.starter, parts.pooler, chats, served, metrics)
     wired = [replace(route, handler=route.handed(*offered)) for route in routes]
     docs = docs_routes(routes, bool(parts.settings.api_keys))
-    return Dispatcher([*wired, *_refusals(served), *docs], TGI_ERRORS, parts, metrics)
+    carrier = Unsealer(wired, served, parts, chats).route()  # it comes last, so it replaces the route of its path
+    return Dispatcher([*wired, *_refusals(served), *docs, carrier], TGI_ERRORS, parts, metrics)
 
 
 def metrics_port(parts: Parts, metrics: Metrics) -> Dispatcher:

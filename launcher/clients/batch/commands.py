@@ -13,6 +13,10 @@ from lockstep.launcher.clients.terminal import DEFAULT_URL, ApiKey, exit_on_erro
 
 _Concurrency = Annotated[int | None, typer.Option(min=1, help="Choices at once.", show_default="the server's limit")]
 _Timeout = Annotated[float, typer.Option(min=0.001, help="Seconds to wait for a server that is down or unhealthy.")]
+_Routed = Annotated[
+    str | None,
+    typer.Option(help="The model to ask a router for.", show_default="each request's, or the first that it lists"),
+]
 _INTERRUPTED = "Interrupted; the same command resumes."
 PASSES_FLAGS_ON = {"allow_extra_args": True, "ignore_unknown_options": True}
 
@@ -25,6 +29,7 @@ def run(
     model_id: Annotated[
         str | None, typer.Option(help="Start a server for this run. Flags of `lockstep serve` may follow.")
     ] = None,
+    routed_model: _Routed = None,
     concurrency: _Concurrency = None,
     api_key: ApiKey = None,
     timeout: _Timeout = 120,
@@ -50,7 +55,7 @@ def run(
         def connect() -> Sender:
             if server:
                 return Sender(cleanup.enter_context(server).wait_for_url(), server.api_key, timeout, concurrency)
-            return Sender(url or DEFAULT_URL, api_key, timeout, concurrency)
+            return Sender(url or DEFAULT_URL, api_key, timeout, concurrency, routed_model)
 
         try:
             counts = run_file(Path(source), output, connect, server.check_alive if server else lambda: None)
@@ -78,11 +83,13 @@ def _end_on_sigterm(cleanup: ExitStack) -> None:
 
 def verify(
     results: Annotated[
-        Path, typer.Argument(metavar="OUT.jsonl", help="What `lockstep run` wrote, or some lines of it.")
+        list[Path],
+        typer.Argument(metavar="PATH...", help="What `lockstep run` or --record wrote: files, folders or some lines."),
     ],
     url: Annotated[str, typer.Option(help="The server to replay them on.")] = DEFAULT_URL,
     sample: Annotated[int | None, typer.Option(min=1, help="Replay this many, at random.", show_default="all")] = None,
     seed: Annotated[int | None, typer.Option(help="Chooses the sample.", show_default="a new one")] = None,
+    routed_model: _Routed = None,
     concurrency: _Concurrency = None,
     api_key: ApiKey = None,
     timeout: _Timeout = 120,
@@ -92,17 +99,18 @@ def verify(
     Exits 0 if all are the same, 1 if any differs, and 2 if some could not be checked.
     """
     from lockstep.launcher.clients.batch.sender import Sender
-    from lockstep.launcher.clients.batch.verifying import DIFFERENT, SAME, SKIPPED, UNCHECKED, verify_file
+    from lockstep.launcher.clients.batch.verifying import DIFFERENT, EMPTY, SAME, SKIPPED, TORN, UNCHECKED, verify_files
 
     seed = secrets.randbits(32) if seed is None else seed
     if sample:
         typer.echo(f"Sampling with --seed {seed}")
     with exit_on_error(2):
-        counts, notes, compared = verify_file(results, Sender(url, api_key, timeout, concurrency), sample, seed)
+        sender = Sender(url, api_key, timeout, concurrency, routed_model)
+        counts, notes, compared = verify_files(results, sender, sample, seed)
     for note in notes:
         typer.echo(printable(note))
     replayed = counts[SAME] + counts[DIFFERENT]
-    rest = "".join(f"; {counts[kind]} {kind}" for kind in (UNCHECKED, SKIPPED) if counts[kind])
+    rest = "".join(f"; {counts[kind]} {kind}" for kind in (UNCHECKED, SKIPPED, EMPTY, TORN) if counts[kind])
     if counts[DIFFERENT]:
         typer.secho(f"DIFFERENT: {counts[DIFFERENT]} of {replayed} results differ{rest}.", fg="red")
         raise typer.Exit(1)

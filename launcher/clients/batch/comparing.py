@@ -57,8 +57,8 @@ def differences(entry: Entry, stored: StoredResult, fresh: StoredResult) -> list
 def _relabelled(fresh: StoredResult, stored: StoredResult) -> Entry:
     """The replay as the stored result's own server would have written it."""
     entry, was, now = fresh.entry(), stored.lockstep, fresh.lockstep
-    proof, body = entry["lockstep"], entry["response"]["body"]
-    proof.update({name: getattr(was, name) for name in _LABELS})
+    proof, body = entry["lockstep"], entry["response"] and entry["response"]["body"]
+    proof.update({name: getattr(was, name) for name in _LABELS}, request=stored.entry()["lockstep"]["request"])
     labels = {"system_fingerprint": was.fingerprint, "model": model_name(stored)}
     if stored.lockstep.version == 1:
         for name in version1.NEWER_MEMBERS:

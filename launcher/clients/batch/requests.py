@@ -39,14 +39,14 @@ class BadLine:
     custom_id: str | int | None = None
 
 
-def numbered_lines(path: Path) -> Iterator[tuple[int, str]]:
+def numbered_lines(path: Path, keep_ends: bool = False) -> Iterator[tuple[int, str]]:
     """The lines that are not blank, in any Unicode encoding and with any line ending, numbered as an editor does."""
     try:
         with open(path, "rb") as file:
             encoding = json.detect_encoding(file.peek(4)[:4])
             for number, line in enumerate(io.TextIOWrapper(file, encoding, errors=SPOIL), 1):
                 if text := line.lstrip("\ufeff").strip():  # `cat` leaves each file's byte order mark in place
-                    yield number, text
+                    yield number, text + "\n" * (keep_ends and line.endswith("\n"))
     except OSError as error:
         raise CommandError(f"cannot read {path}: {error.strerror}") from None
 

@@ -27,10 +27,25 @@ def own_seed(request: BatchRequest) -> Any:
     return fields.get("seed") if isinstance(fields, dict) else None
 
 
+def unstreamed(body: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in body.items() if name not in ("stream", "stream_options")}
+
+
+def unnamed(body: Any) -> Any:
+    """Without the model's name, wherever an API has it."""
+    if not isinstance(body, dict):
+        return body
+    body = {name: value for name, value in body.items() if name != "model"}
+    if "sampling_params" in body:
+        body["sampling_params"] = unnamed(body["sampling_params"])
+    if isinstance(body.get("instances"), list):
+        body["instances"] = list(map(unnamed, body["instances"]))
+    return body
+
+
 def pinned_body(request: BatchRequest, seed: Any, template_date: str | None) -> dict[str, Any]:
     """The request with nothing left to chance or the clock, asking for one whole reply with its proof."""
-    body = {name: value for name, value in request.body.items() if name not in ("stream", "stream_options")}
-    body["return_proof"] = True
+    body = unstreamed(request.body) | {"return_proof": True}
     if template_date and body.get("template_date") is None:
         body["template_date"] = template_date
     if request.url in POOLING_URLS:

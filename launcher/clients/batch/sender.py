@@ -15,7 +15,8 @@ from lockstep.launcher.clients.batch import results
 from lockstep.launcher.clients.batch.requests import POOLING_URLS, BadLine, BatchRequest
 from lockstep.launcher.clients.http import HttpClient
 from lockstep.launcher.clients.terminal import ServerError
-from lockstep.proto.results import StoredResponse, StoredResult
+from lockstep.proto.results import Replay, StoredResponse, StoredResult
+from lockstep.proto.sealed import CARRIER_URL, seal
 
 _MAX_WAITING_BYTES = 32 << 20  # of outcomes that are ready before an earlier one
 _MAX_SENT_CHARS = 64 << 20  # of the requests in flight, which pictures make large
@@ -46,11 +47,16 @@ class Refused(Exception):
 
 
 class Sender:
-    def __init__(self, url: str, api_key: str | None, timeout_s: float, concurrency: int | None) -> None:
+    def __init__(
+        self, url: str, api_key: str | None, timeout_s: float, concurrency: int | None, model: str | None = None
+    ) -> None:
+        """`model` is the one that a router is asked for, whatever a request names."""
         # An answer can take any time, so it is the server's health that has a deadline.
         self._client = HttpClient(url, api_key, None, keep_alive=True)
         self._timeout_s = timeout_s
         self._concurrency = concurrency
+        self._model = model
+        self._routed_models: list[str] | None = None  # None: no router is in front
 
     async def answer(self, request: BatchRequest, seed: Any = None, template_date: str | None = None) -> StoredResult:
         """The seed and the date are for a request that has none of its own. Raises as `call` does."""
@@ -63,8 +69,10 @@ class Sender:
         reply = await self.call(request.url, results.pinned_body(request, seed, template_date))
         return results.success(request, seed, reply)
 
-    async def call(self, url: str, body: dict[str, Any]) -> dict[str, Any]:
+    async def call(self, url: str, body: dict[str, Any], replay: Replay | None = None) -> dict[str, Any]:
         """Raises Refused where only this request is at fault, and ServerError where all would fail."""
+        if replay or self._routed_models is not None:
+            url, body = CARRIER_URL, seal(url, body, replay, self._routed_model(body))
         tries, wait_s = 0, _FIRST_WAIT_S
         while True:
             try:
@@ -92,7 +100,7 @@ class Sender:
         resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # a connection for each request
         try:
             async with self._client, asyncio.TaskGroup() as tasks:
-                capacity = await self._capacity()
+                capacity = await self._meet()
                 watching = tasks.create_task(self._watch(tick))
                 weighed = ((_weight(request, capacity), job) for request, job in jobs)
                 await _in_order(weighed, capacity, work, emit, tasks)
@@ -100,10 +108,18 @@ class Sender:
         except ExceptionGroup as failures:
             raise failures.exceptions[0] from None
 
-    async def _capacity(self) -> int:
+    def _routed_model(self, body: dict[str, Any]) -> str:
+        """A router may list neither a worker's aliases nor its adapters."""
+        listed = self._routed_models or ["tgi"]
+        return self._model or (body["model"] if body.get("model") in listed else listed[0])
+
+    async def _meet(self) -> int:
+        """Learns whether it is a router, and gives how many choices it takes at once."""
         try:
             async with asyncio.timeout(self._timeout_s):
                 info = await self._client.optional("/info")
+                if await self._client.is_router():
+                    self._routed_models = await self._client.models()
         except TimeoutError:
             raise ServerError(f"{self._client.url} did not answer within {self._timeout_s:g} s") from None
         match info:

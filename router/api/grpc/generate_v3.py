@@ -29,7 +29,7 @@ class TextGenerationService:
     def __init__(self, parts: Parts, batches: ClientBatches, unix_url: str | None, tcp_url: str | None) -> None:
         self._info, self._turns = parts.info, parts.turns
         self._admission, self._starter, self._streams = parts.admission, parts.starter, parts.streams
-        self._images = parts.settings.images
+        self._parts = parts
         self._batches = batches
         self._unix_url = unix_url
         self._tcp_url = tcp_url
@@ -93,15 +93,12 @@ class TextGenerationService:
         started_ns = time.monotonic_ns()
         key = (context.peer(), request.batch.id)
         joined = [(context.peer(), request.cached_batch.id)] if request.HasField("cached_batch") else []
-        if not request.batch.requests:
-            raise InvalidRequest("`batch` must have at least one request")
         if key in joined:
             raise InvalidRequest("`batch` and `cached_batch` must have different ids")
         self._batches.check_room(len(request.batch.requests))
         request_ids = [each.id for each in request.batch.requests]
         check_distinct([*request_ids, *(each for old in joined for each in self._batches.find(old).members)])
-        check_count(sum(len(each.input_chunks.chunks) for each in request.batch.requests))
-        asked = [self._read(each, f"batch.requests[{at}]", ticket) for at, each in enumerate(request.batch.requests)]
+        asked = read_batch(request.batch, self._parts, ticket)
         members = [Member(self._streams, ticket, each) for each in await self._starter.start(ticket, asked)]
         self._batches.add(key, dict(zip(request_ids, members, strict=True)))
         try:
@@ -115,13 +112,6 @@ class TextGenerationService:
             raise InvalidRequest("`batches` must have at least one batch")
         keys = [(context.peer(), batch.id) for batch in request.batches]
         return await self._step(ticket, keys, pb.DecodeResponse(), time.monotonic_ns())
-
-    def _read(self, given: pb.Request, field: str, ticket: Ticket) -> Request:
-        request = _request(given, self._info.max_input_tokens)
-        if not (chunks := given.input_chunks.chunks):
-            return read_markdown(replace(request, prompt=given.inputs), f"{field}.inputs", self._images, ticket.hold)
-        prompt, images = place(read_parts(chunks, f"{field}.input_chunks.chunks", bool(self._images)))
-        return replace(request, prompt=prompt, images=images)
 
     async def _step(self, ticket: Ticket, keys: Sequence[Key], response: StepResponse, started_ns: int) -> StepResponse:
         batch = self._batches.merge(keys)
@@ -157,6 +147,21 @@ class TextGenerationService:
             ticket.hold.reserve(COPIES * part.ByteSize() + _PARSED_TOKEN_BYTES * len(some))
             reply.prefill_tokens.MergeFrom(part)
             await self._turns.wait()
+
+
+def read_batch(batch: pb.Batch, parts: Parts, ticket: Ticket) -> list[Request]:
+    if not batch.requests:
+        raise InvalidRequest("`batch` must have at least one request")
+    check_count(sum(len(each.input_chunks.chunks) for each in batch.requests))
+    return [_read(each, f"batch.requests[{at}]", parts, ticket) for at, each in enumerate(batch.requests)]
+
+
+def _read(given: pb.Request, field: str, parts: Parts, ticket: Ticket) -> Request:
+    request, limits = _request(given, parts.info.max_input_tokens), parts.settings.images
+    if not (chunks := given.input_chunks.chunks):
+        return read_markdown(replace(request, prompt=given.inputs), f"{field}.inputs", limits, ticket.hold)
+    prompt, images = place(read_parts(chunks, f"{field}.input_chunks.chunks", bool(limits)))
+    return replace(request, prompt=prompt, images=images)
 
 
 def _request(request: pb.Request, max_input_tokens: int) -> Request:

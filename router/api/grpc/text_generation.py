@@ -31,17 +31,20 @@ class TextGeneration:
         self._prompts, self._starter, self._chats = parts.prompts, parts.starter, chats
         self._pooler, self._kind = parts.pooler, kind_of(parts.info.task)
 
-    async def Generate(self, request: pb.GenerateRequest, context: Context, ticket: Ticket) -> None:
+    async def start(self, request: pb.GenerateRequest, ticket: Ticket) -> list[Reply]:
+        """Gives a chat's reply, and nothing for any other prompt."""
         prompt = request.prompt
         ticket.hold.reserve(ID_BYTES * len(prompt.token_ids.ids))
         asked = _request(tuple(prompt.token_ids.ids) or prompt.text, request.parameters)
-        replies = []
         if prompt.HasField("chat"):
-            replies = await self._chats.start(ticket, await self._conversation(prompt.chat, ticket), asked)
-        elif prompt.WhichOneof("kind"):
-            await self._starter.start(ticket, [asked])
-        else:
+            return await self._chats.start(ticket, await self._conversation(prompt.chat, ticket), asked)
+        if not prompt.WhichOneof("kind"):
             raise InvalidRequest("`prompt` needs one of `text`, `chat` and `token_ids`")
+        await self._starter.start(ticket, [asked])
+        return []
+
+    async def Generate(self, request: pb.GenerateRequest, context: Context, ticket: Ticket) -> None:
+        replies = await self.start(request, ticket)
         [generation] = ticket.generations
         scored = generation.prompt_tokens(with_top=True)  # used up by the first message
         async for at_hand in read_replies(ticket, replies):
@@ -53,7 +56,7 @@ class TextGeneration:
                 reasoning="".join([event.text for event in events if isinstance(event, Reasoning)]),
                 finish=_finish(generation, replies) if tokens[-1].finish_reason else None,
             )
-            count = TOKENS_PER_TURN // (1 + asked.sampling.top_n)
+            count = TOKENS_PER_TURN // (1 + request.parameters.top_n_tokens)
             await write_in_parts(context, ticket, self._turns, response, "prompt_tokens", map(_token, scored), count)
 
     async def Tokenize(self, request: pb.TokenizeRequest, context: Context, ticket: Ticket) -> None:

@@ -111,7 +111,7 @@ def test_every_api_is_answered_with_its_tokens_and_verified(stored, verify, tiny
 def test_no_edit_outside_the_volatile_members_passes(stored, verify):
     rng = random.Random(1)
     changed = [edit for entry in stored.values() for edit in edits(entry, rng)]
-    assert unnoticed(verify, changed) == set(VOLATILE)
+    assert unnoticed(verify, changed) == set(VOLATILE) - {"response.body.request_id"}  # only recordings have it
     for _, entry in rng.sample([edit for edit in changed if edit[0] not in VOLATILE], 20):
         assert verify(stored["chat"], entry).exit_code != 0
     docs = (Path(__file__).parents[4] / "docs/batch.md").read_text()
