@@ -110,8 +110,8 @@ def metrics(request):
     server = request.getfixturevalue("tiny")
     server.generate("Hello", max_new_tokens=2)
     text = server.get("/metrics").text
-    yield from re.findall(r"^# TYPE (\w+ \w+)", text, re.MULTILINE)
-    for name, labels in re.findall(r"^(\w+)\{(.*)\} ", text, re.MULTILINE):
+    yield from re.findall(r"^# TYPE ([\w:]+ \w+)", text, re.MULTILINE)
+    for name, labels in re.findall(r"^([\w:]+)\{(.*)\} ", text, re.MULTILINE):
         if not name.startswith("lockstep_http_dropped"):  # it has samples only once a connection has been dropped
             yield from (f"{name}{{{label}}}" for label in re.findall(r'(\w+)="', labels))
 

@@ -1,16 +1,19 @@
 """What routers and gateways see of a launch: the names that it serves, and its load."""
 
+import re
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
 import grpc
 import pytest
+import requests
 from prometheus_client.parser import text_string_to_metric_families
 
 from lockstep.proto.client import Client
 from tests.launcher.helpers import endless_stream, instances
 from tests.support.adapters import write_adapter
 from tests.support.rpc import frozen
+from tests.support.sentence_models import MINILM, download
 from tests.support.server import SMALL_CACHE, Server, wait_until
 
 NAME, ALIAS = "acme/chat", "latest"
@@ -118,3 +121,15 @@ def test_every_signal_gives_the_same_load_and_tokens_count_while_they_stream(nam
     assert gauges(named)["kv_cache_usage_perc"].value == 0
     assert named.metric(counters[0]) == during[0] + prompt_tokens
     assert named.metric(counters[1]) > during[1]
+
+
+def test_a_model_that_embeds_has_names_and_a_load_too():
+    with Server(download(MINILM), "--served-model-name", NAME, ALIAS, "--threads", 1, "--prometheus-port", 0) as server:
+        assert server.post("/v1/embeddings", {"input": "Hi", "model": ALIAS}).json()["model"] == NAME
+        for path, body in {"/v1/embeddings": {"input": "Hi"}, "/embed": {"inputs": "Hi"}}.items():
+            assert server.post(path, {**body, "model": "other"}).status_code == 404
+        assert server.get("/get_load").json() == {"load": 0}
+        assert server.get("/v1/loads").json()["loads"][0]["token_usage"] == 0
+        assert gauges(server)["num_requests_waiting"].labels == {"model_name": NAME}
+        url = re.search(r"Metrics are at (\S+)", server.log())[1]
+        assert "vllm:num_requests_waiting" in requests.get(url + "/load").text

@@ -93,9 +93,9 @@ async def test_with_no_live_replica_a_job_waits_to_its_deadline(rig):
         fleet.replica_lost(ReplicaLost(replica, (double.address,), "rank 0 crashed"))
     gone, waiting = Client(fleet, 10, 5, seed=0), Client(fleet, 10, 5, seed=1)
     fleet.abort(gone.job)
-    assert not waiting.errors
+    assert not waiting.errors and fleet.parked == 1
     assert isinstance(await waiting.error(), Unavailable)
-    assert not gone.errors
+    assert not gone.errors and not fleet.parked
 
 
 @with_rig
