@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from benchmarks.router import bursts, scheduling, streaming
+from benchmarks.router import bursts, recording, scheduling, streaming
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -37,6 +37,18 @@ def report_streaming(model_path: str, new_tokens: int, idle_s: float) -> None:
         print(f"\nIdle, the router takes {streaming.idle_share(router, idle_s):.2%} of a core.")
 
 
+def report_recording(model_path: str, new_tokens: int, rounds: int) -> None:
+    print(
+        "| Route | Tokens per second | With --record | Router CPU, us per token | With --record | Its writer | Lost |"
+    )
+    print("|---|---|---|---|---|---|---|")
+    for route, cost in recording.measure(model_path, 256, new_tokens, rounds).items():
+        print(
+            f"| {route} | {cost.plain.tokens_per_second:,.0f} | {cost.recorded.tokens_per_second:,.0f} "
+            f"| {cost.plain.total_us:.2f} | {cost.recorded.total_us:.2f} | {cost.writer_us:.2f} | {cost.lost} |"
+        )
+
+
 def report_bursts(model_path: str) -> None:
     print("| 100 bodies of 10,000 messages | Slowest /health, s | Most router CPU during one, s | Statuses |")
     print("|---|---|---|---|")
@@ -52,12 +64,16 @@ def main() -> None:
     parser.add_argument("--model-id", default=DEFAULT_MODEL, help="a hub id or a folder, for its tokenizer")
     parser.add_argument("--steps", type=int, default=1000, help="timed for each row; also the tokens of a stream")
     parser.add_argument("--idle-seconds", type=float, default=8.0)
+    parser.add_argument("--record", type=int, metavar="ROUNDS", help="measure only what --record costs")
     arguments = parser.parse_args()
     model_path = arguments.model_id
     if not Path(model_path).is_dir():
         from huggingface_hub import snapshot_download
 
         model_path = snapshot_download(model_path, allow_patterns=["*.json"], ignore_patterns=["*/*"])
+    if arguments.record:
+        report_recording(model_path, arguments.steps, arguments.record)
+        return
     report_scheduling(arguments.steps)
     print()
     report_streaming(model_path, arguments.steps, arguments.idle_seconds)

@@ -40,16 +40,21 @@ class Router:
 
     def cpu_seconds(self) -> float:
         """Of all its threads, to the nanosecond: clock ticks are too coarse for an idle process."""
-        return time.clock_gettime((~self.pid << 3) | 2)  # what clock_getcpuclockid(3) gives on Linux
+        return cpu_seconds(self.pid)
 
-    def metric(self, name: str) -> float:
+    def metric(self, name: str, label: str = "") -> float:
         opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
         with opener.open(f"http://127.0.0.1:{self.port}/metrics") as response:
-            return sum(map(float, re.findall(rf"^{name}(?:\{{.*\}})? (\S+)$", response.read().decode(), re.MULTILINE)))
+            rows = re.findall(rf"^{name}(\{{.*\}})? (\S+)$", response.read().decode(), re.MULTILINE)
+        return sum(float(value) for labels, value in rows if label in labels)
+
+
+def cpu_seconds(pid: int) -> float:
+    return time.clock_gettime((~pid << 3) | 2)  # what clock_getcpuclockid(3) gives on Linux
 
 
 @contextmanager
-def running_router(model_path: str) -> Iterator[Router]:
+def running_router(model_path: str, record: str | None = None) -> Iterator[Router]:
     """Starts it as the launcher does, on a core of its own where there is more than one."""
     cores = sorted(os.sched_getaffinity(0))
     with ExitStack() as stack:
@@ -79,6 +84,7 @@ def running_router(model_path: str) -> Iterator[Router]:
                 limits=BatchLimits(max_concurrent_requests=1024),
                 log=LogSettings(level="warn"),
                 http_fd=http.fileno(),
+                record=record,
             )
         )
         assert shard.stdout is not None

@@ -37,7 +37,7 @@ class Recorder:
         self._place = settings.record, settings.record_max_bytes
         self._token_text = token_text
         target, memory_bytes = "lockstep.router.recording.writer:Writer", record_helper_bytes(settings.payload_limit)
-        self._helper = Sandbox("recording", target, _HELPER_SECONDS, memory_bytes, self)
+        self._helper = Sandbox("recording", target, _HELPER_SECONDS, memory_bytes, self, waits=True)
         self._queue: deque[tuple[Call, int]] = deque()
         self._lock = threading.Lock()
         self._queued, self._closing = threading.Event(), threading.Event()

@@ -40,14 +40,20 @@ class _Lost(Exception):
 class Sandbox:
     """One object in a helper process, which starts with the first call. Calls block, and must come one at a time."""
 
-    def __init__(self, name: str, target: str, seconds: float, memory_bytes: int, host: object = None) -> None:
-        """`target` is the object's class, as "module:Class". During a call it may `ask` for the methods of `host`."""
+    def __init__(
+        self, name: str, target: str, seconds: float, memory_bytes: int, host: object = None, waits: bool = False
+    ) -> None:
+        """`target` is the object's class, as "module:Class". During a call it may `ask` for the methods of `host`.
+
+        One that `waits`, as for a disk, is not replaced for standing still.
+        """
         self.memory_bytes = memory_bytes
         self._name = name
         self._command = [sys.executable, "-P", "-m", "lockstep.router.text.sandbox_worker", target]
         self._command += [str(seconds), str(memory_bytes)]
         self._seconds = seconds
         self._host = host
+        self._waits = waits
         self._helper: _Helper | None = None
         self._closed = False
 
@@ -81,7 +87,7 @@ class Sandbox:
             helper.end()
 
     def _converse(self, message: bytes) -> Any:
-        helper = self._helper = self._helper or _Helper(self._command)
+        helper = self._helper = self._helper or _Helper(self._command, self._waits)
         try:
             kind, value = helper.exchange(message)
             while kind == "ask":
@@ -116,7 +122,7 @@ def pack(method: str, *arguments: Any) -> bytes:
 class _Helper:
     """One start of the process."""
 
-    def __init__(self, command: list[str]) -> None:
+    def __init__(self, command: list[str], waits: bool) -> None:
         try:
             self._socket, theirs = socket.socketpair()
             with theirs:
@@ -124,7 +130,7 @@ class _Helper:
                 self._process = subprocess.Popen(command, stdin=theirs.fileno(), stdout=null, stderr=null)
         except OSError as error:
             raise _Lost(f"could not start ({error.strerror})") from None
-        self._socket.settimeout(HELPER_STALL_SECONDS / 2)
+        self._socket.settimeout(None if waits else HELPER_STALL_SECONDS / 2)
 
     def exchange(self, message: bytes) -> tuple[str, Any]:
         self._transfer(self._socket.send, message)
