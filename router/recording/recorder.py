@@ -86,7 +86,8 @@ class Recorder:
             self._write_batch()
 
     def _write_batch(self) -> None:
-        calls, size = [], 0
+        calls: list[Call] = []
+        size = 0
         while self._queue and (not calls or size + self._queue[0][1] <= _BATCH_BYTES):
             call, reserved = self._queue.popleft()
             calls.append(call)
