@@ -14,7 +14,6 @@ VERSION = 2
 LINE_START = '{"id":"batch_req_'
 PROOF_MEMBER = "lockstep"  # of a reply to a request with `return_proof`
 LIST_MEMBER = "list"  # beside it, a reply to a pooling route that is otherwise a bare list
-REPLAY_HEADER = "x-replay"  # a `Replay` as JSON, in HTTP's headers or gRPC's metadata
 RECORDING_GLOB = "lockstep-record-*.jsonl"  # in the folder of --record. The names sort by when each was begun
 
 # What is drawn at random, read from the clock or decided by the prefix cache. `*` is every item of a list.

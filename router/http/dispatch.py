@@ -19,7 +19,6 @@ from lockstep.router.observability.metrics import Metrics
 from lockstep.router.observability.reporter import Origin
 from lockstep.router.requests.caller import BEARER, X_API_KEY, Caller, KeyHeader
 from lockstep.router.requests.parts import Parts
-from lockstep.router.requests.replay import read_replay
 
 log = logging.getLogger(__name__)
 
@@ -99,7 +98,6 @@ class Dispatcher:
                 raise refusal
             if route.generates:
                 ticket.wanted_replica = self._wanted_replica(request)
-                ticket.replay = read_replay(request.headers)
             connection.enter(Phase.BODY if route.body else Phase.SERVING)
             if not route.body:
                 return await route.handler(exchange, **parameters)

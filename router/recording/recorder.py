@@ -133,9 +133,6 @@ class Take:
             yield piece
         self.answered = True
 
-    def forget_reply(self) -> None:
-        self.reply = []
-
     def lose(self, outcome: Outcome, cause: str) -> None:
         self._loss = self._loss or (outcome, cause)
         self.release()

@@ -66,12 +66,17 @@ def recorded(folder, name):
     return entry
 
 
+def replay(server, url, body, name, pin):
+    sealed = json.dumps({"url": url, "body": body, "replay": pin})
+    return post(server, "/v1/completions", {"prompt": "any", "sealed_request": sealed}, name)
+
+
 def replayed(server, entry, **changes):
     stored, recording = entry["lockstep"], entry["lockstep"]["recording"]
     cuts = [None if why else len(each) for why, each in zip(recording["finish_reasons"], stored["tokens"], strict=True)]
     pin = {"seeds": recording["prompt_seeds"], "template_date": stored["template_date"], "max_tokens": cuts}
     name, request = f"again {entry['custom_id']}", stored["request"]
-    reply = post(server, request["url"], request["body"] | changes, name, {"x-replay": json.dumps(pin)}).json()
+    reply = replay(server, request["url"], request["body"] | changes, name, pin).json()
     return (reply[0] if isinstance(reply, list) else reply)["lockstep"]
 
 
@@ -106,20 +111,20 @@ def test_a_cut_stream_is_stored_as_far_as_it_went(server, folder):
     assert (entry["response"], stored["recording"]["ending"]) == (None, "cut")
     assert [stored["tokens"][0][0][0]] == first["token_ids"] and len(stored["tokens"][0]) < 2000
     assert replayed(server, entry, stream=False)["tokens"] == stored["tokens"]
-    again = recorded(folder, "again cut")["lockstep"]  # the header is no way round the recording
+    again = recorded(folder, "again cut")["lockstep"]  # a replay is no way round the recording
     assert (again["tokens"], again["recording"]["finish_reasons"]) == (stored["tokens"], [None])
 
 
-def test_the_replay_header_gives_the_date(server):
-    pin = {"x-replay": '{"template_date": "2020-02-29"}'}
-    reply = post(server, "/v1/messages", WHOLE["/v1/messages"], "date", pin).json()
+def test_a_replay_gives_the_date(server):
+    reply = replay(server, "/v1/messages", WHOLE["/v1/messages"], "date", {"template_date": "2020-02-29"}).json()
     assert reply["lockstep"]["template_date"] == "2020-02-29"
 
 
-@pytest.mark.parametrize("pin", ["seeds", '{"seeds": [1, 2]}', '{"seeds": [-1]}', '{"max_tokens": [1, 1]}', '{"x": 1}'])
-def test_a_wrong_replay_header_is_refused(server, pin):
-    response = server.post("/generate", {"inputs": "Hi"}, headers={**AUTH, "x-replay": pin})
-    assert response.status_code == 422 and "`x-replay`" in response.text
+@pytest.mark.parametrize("pin", ["seeds", {"seeds": [1, 2]}, {"seeds": [-1]}, {"max_tokens": [1, 1]}, {"x": 1}])
+def test_a_wrong_replay_is_refused(server, pin):
+    sealed = json.dumps({"url": "/generate", "body": {"inputs": "Hi"}, "replay": pin})
+    response = server.post("/v1/completions", {"prompt": "any", "sealed_request": sealed}, headers=AUTH)
+    assert response.status_code == 422 and re.search("`(replay|sealed_request)", response.text)
 
 
 def test_both_grpc_services_are_recorded(server, folder):

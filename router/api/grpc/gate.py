@@ -14,7 +14,6 @@ from lockstep.router.api.kinds import Kind, Served, WrongKind
 from lockstep.router.errors import InvalidRequest, RequestError
 from lockstep.router.observability.reporter import Origin
 from lockstep.router.requests.caller import BEARER, Caller
-from lockstep.router.requests.replay import read_replay
 from lockstep.router.requests.streams import Streams
 from lockstep.router.requests.ticket import Ticket
 from lockstep.router.requests.turns import Turns
@@ -93,7 +92,6 @@ class Gate:
             try:
                 if not is_served:
                     raise wrong_kind(self._kind, path)
-                ticket.replay = read_replay(metadata)
                 ticket.hold.reserve(COPIES * len(raw))
                 # Parsed here, since gRPC would answer a malformed message with UNKNOWN and log a traceback.
                 try:

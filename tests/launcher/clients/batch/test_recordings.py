@@ -23,7 +23,7 @@ from tests.support.rpc import TgiClient, tgi_request
 from tests.support.server import Server, wait_until
 from tests.support.vision import write_idefics3
 
-LIMITS = ("--max-batch-total-tokens", 16_384, "--max-total-tokens", 1024)
+LIMITS = ("--max-batch-total-tokens", 16_384, "--max-total-tokens", 2048)
 TOOL = {"name": "stop", "parameters": {"type": "object", "properties": {}}}
 KINDS = 20
 
@@ -51,7 +51,10 @@ def http_request(number):
         ("/", tgi | stream),
         ("/invocations", (asked if number % 3 else tgi) | stream),
         ("/vertex", {"instances": [tgi, asked]}),
-        ("/inference/v1/generate", {"token_ids": [9, 10 + number], "sampling_params": {"max_tokens": 8}} | stream),
+        (
+            "/inference/v1/generate",
+            {"token_ids": [9, 10 + number % 300], "sampling_params": {"max_tokens": 8}} | stream,
+        ),
     ][number % KINDS]
 
 
