@@ -59,9 +59,7 @@ class Unsealer:
         refusal = self._served.refusal(CARRIER_URL)
         cast(Connection, exchange.request.protocol).enter(Phase.BODY)
         try:
-            carrier = await read_body(
-                exchange.request, Carrier, exchange.settings, exchange.turns, exchange.ticket.hold
-            )
+            carrier = await read_body(exchange.request, Carrier, exchange.settings, exchange.turns, exchange.ticket)
         except HttpError as error:
             raise error if error.status == 413 else refusal from None
         except InvalidRequest:
