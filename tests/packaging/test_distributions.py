@@ -1,7 +1,6 @@
 """What HEAD builds, installed outside the checkout, serves a model."""
 
 import os
-import subprocess
 import sys
 import sysconfig
 import tarfile
@@ -13,22 +12,15 @@ from pathlib import Path
 
 import pytest
 
-from lockstep.proto.client import Client
 from tests.launcher.helpers import answer, light_server, with_mounts
 from tests.launcher.hub.mock_hub import MockHub
+from tests.packaging.checks import assert_serves_everything, call
 from tests.support.checkpoints import write_checkpoint
 from tests.support.environments import link_packages
 
 pytestmark = pytest.mark.dist
 
 NOBODY = 65534
-CHAT = {"messages": [{"role": "user", "content": "Hi"}], "response_format": {"type": "regex", "value": "yes|no"}}
-
-
-def call(*command, **options):
-    result = subprocess.run(list(map(str, command)), capture_output=True, text=True, **options)
-    assert result.returncode == 0, result.stdout + result.stderr
-    return result.stdout
 
 
 @pytest.fixture(scope="module")
@@ -86,14 +78,6 @@ def install(source, home, dependencies):
 @pytest.fixture(scope="module")
 def from_wheel(built, outside, dependencies):
     return install(built[0], outside / "from wheel", dependencies)
-
-
-def assert_serves_everything(server, expected):
-    assert answer(server) == expected
-    assert server.post("/v1/chat/completions", CHAT).json()["choices"][0]["message"]["content"] in ("yes", "no")
-    assert server.get("/docs").ok and server.get("/metrics").ok
-    with Client(f"127.0.0.1:{server.grpc_port}") as client:
-        assert client.info().model_id == server.get("/info").json()["model_id"]
 
 
 def test_the_archives_hold_the_product_and_nothing_else(built):
