@@ -21,6 +21,10 @@ _OURS = {
     "--max-top-n-tokens": "--max-logprobs",
     "--cors-allow-origin": "--allowed-origins",
     "--otlp-endpoint": "--otlp-traces-endpoint",
+    "--served-model-name": "--alias",
+    "--max-images": "--limit-mm-per-prompt",
+    "--no-images": "--language-model-only --no-mmproj",
+    "--allowed-image-host": "--allowed-media-domains",
 }
 _OTHERS = {
     "leave it out: tool calls are always parsed, in the chat template's format unless --tool-call-format names one": (
@@ -38,7 +42,7 @@ _OTHERS = {
         "--disable-log-requests --enable-log-requests --disable-log-stats --uvicorn-log-level"
     ),
     "leave it out: give `seed` in each request": "--seed",
-    "leave it out: only text is served": "--limit-mm-per-prompt --language-model-only",
+    "leave it out: a GGUF serves only text; for images, serve the model's safetensors": "--mmproj",
     "leave it out: the checkpoint's files decide that": "--tokenizer-mode --config-format --load-format",
     "leave it out: there is one implementation": (
         "--attention-backend --guided-decoding-backend --distributed-executor-backend --compilation-config "
