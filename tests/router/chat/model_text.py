@@ -53,7 +53,7 @@ class ChatModel:
         self._runner.close()
 
     def prepare(self, messages, grammar=None, **fields):
-        ticket = SimpleNamespace(hold=SimpleNamespace(reserve=lambda size: None))
+        ticket = SimpleNamespace(hold=SimpleNamespace(reserve=lambda size: None), replay=None)
         conversation = Conversation(messages=list(map(typed, messages)), **fields)
         return self._runner.run(self._prompter.prepare(ticket, conversation, Request(grammar=grammar)))
 

@@ -51,7 +51,7 @@ class Model:
         self.dialect = self.run(Dialect.probe(templates, tokenizer))
 
     def prepare(self, conversation):
-        ticket = SimpleNamespace(hold=SimpleNamespace(reserve=lambda size: None))
+        ticket = SimpleNamespace(hold=SimpleNamespace(reserve=lambda size: None), replay=None)
         request, shape = self.run(
             Prompter(self.templates, self.dialect, Turns()).prepare(ticket, conversation, Request())
         )
