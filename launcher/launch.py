@@ -159,9 +159,9 @@ async def _find_model(flags: Flags, layout: Layout, gpus: Gpus, instance: Instan
     if not (found := models.find(flags, need)):
         # Better to hear now than after 100 GB that the family is not supported, or that the model cannot fit.
         if layout.device == "cpu":
-            await run_planner(flags, layout, None)
+            await run_planner(flags, layout, None, run_directory=instance.directory)
         elif all(gpus.sizes):
-            await run_planner(flags, layout, min(gpus.sizes))
+            await run_planner(flags, layout, min(gpus.sizes), run_directory=instance.directory)
     found = await models.fetch(flags, need, found)
     checks.check_config(flags, open_source(found.path).config(), layout.shards)
     if flags.weights_cache_override:

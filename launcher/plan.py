@@ -5,6 +5,7 @@ import os
 import subprocess
 import tempfile
 from dataclasses import replace
+from pathlib import Path
 
 from lockstep.launcher import settings
 from lockstep.launcher.cli import checks
@@ -41,10 +42,19 @@ async def plan(flags: Flags, output: int, *, as_json: bool) -> None:
 
 
 async def run_planner(
-    flags: Flags, layout: Layout, device_bytes: int | None, output: int = subprocess.DEVNULL, *, as_json: bool = False
+    flags: Flags,
+    layout: Layout,
+    device_bytes: int | None,
+    output: int = subprocess.DEVNULL,
+    *,
+    as_json: bool = False,
+    run_directory: Path | None = None,
 ) -> None:
-    """Raises what a shard would, for a config that cannot be served or limits that cannot fit."""
-    with tempfile.TemporaryDirectory(prefix="lockstep-plan-") as scratch:
+    """Raises what a shard would, for a config that cannot be served or limits that cannot fit.
+
+    A launch gives its run directory for a GGUF's header, since it may have no other place to write.
+    """
+    with tempfile.TemporaryDirectory(prefix="lockstep-plan-", dir=run_directory) as scratch:
         try:
             shard = await _first_shard(flags, layout, scratch)
             logs.flush()  # warnings come before the plan
