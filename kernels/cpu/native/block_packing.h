@@ -37,7 +37,10 @@ class FileBlock {
 
   static INLINE Sixteen sixteen_codes(const uint8_t* from, int i) {
     using enum BlockType;
-    auto bits = [=](int at, int bit, int width) { return load<Sixteen>(from + at) >> bit & uint8_t((1 << width) - 1); };
+    auto bits = [=](int at, int bit, int width) {
+      const uint8_t mask = (1 << width) - 1;
+      return load<Sixteen>(from + at) >> bit & mask;
+    };
     const int run = i / 2, half = i % 2, nibbles = kForm.file_bytes - kForm.size / 2;
     if (kType == Q8_0) return bits(2 + 16 * half, 0, 8) ^ uint8_t(kByteZero);
     if (kType == Q6_K)
