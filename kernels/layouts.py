@@ -1,4 +1,4 @@
-"""The bundles of tensors and sizes that ops take. `ops.py` explains the annotations."""
+"""The bundles of tensors and sizes that ops take. `ops/__init__.py` explains the annotations."""
 
 import enum
 from dataclasses import dataclass, replace

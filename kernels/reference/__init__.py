@@ -19,7 +19,7 @@ __all__ = ["ReferenceOps", "uniform"]
 
 
 class ReferenceOps(RowOps, MatmulOps, AttentionOps, RecurrentOps, SamplingOps):
-    """`kernels/ops.py` documents each op. On `meta`, wrap it in `CheckedOps`."""
+    """`kernels/ops/` documents each op. On `meta`, wrap it in `CheckedOps`."""
 
     activation_dtype = torch.float32
     skips_padding = True

@@ -1,4 +1,4 @@
-"""Holds calls against the annotations of `kernels/ops.py`, in front of a backend whose kernels trust their arguments.
+"""Holds calls against the annotations of `kernels/ops/`, in front of a backend whose kernels trust their arguments.
 
 Nothing here reads a tensor's values, so the checks are safe inside a capture and cost nothing at a replay.
 """
