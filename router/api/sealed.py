@@ -24,10 +24,9 @@ from lockstep.router.api.kinds import Served
 from lockstep.router.api.openai import completions
 from lockstep.router.api.openai.bodies.completion import CompletionRequest
 from lockstep.router.chat.reply import Chats
-from lockstep.router.errors import HttpError, InvalidField, InvalidRequest
+from lockstep.router.errors import HttpError, InvalidRequest
 from lockstep.router.http.bodies import held_bytes, optional, parse_json, read_body, validate
 from lockstep.router.http.connections import Connection, Phase
-from lockstep.router.http.field_errors import own_names
 from lockstep.router.http.routes import Exchange, Route
 from lockstep.router.limits import LARGE_BODY_BYTES
 from lockstep.router.requests.parts import Parts
@@ -82,11 +81,7 @@ class Unsealer:
         exchange.error_shape = route.error_shape or TGI_ERRORS
         body = validate(route.body, sealed.body, bool(exchange.settings.images))
         exchange.ticket.hold.reserve(held_bytes(body))
-        try:
-            return await route.handler(exchange, body)
-        except InvalidField as error:
-            error.rename(own_names(body, exchange.error_shape.field_names))
-            raise
+        return await exchange.handle(route, body)
 
     async def _open(self, exchange: Exchange, raw: bytes) -> SealedRequest:
         hold = exchange.ticket.hold

@@ -9,10 +9,9 @@ from typing import cast
 import orjson
 from aiohttp import web
 
-from lockstep.router.errors import HttpError, InvalidField, InvalidRequest, RequestError
+from lockstep.router.errors import HttpError, InvalidRequest, RequestError
 from lockstep.router.http.bodies import read_body
 from lockstep.router.http.connections import Connection, Phase
-from lockstep.router.http.field_errors import own_names
 from lockstep.router.http.origins import Origins, preflight_response
 from lockstep.router.http.routes import PATH_PARAMETER, ErrorShape, Exchange, Route
 from lockstep.router.observability.metrics import Metrics
@@ -102,11 +101,7 @@ class Dispatcher:
             if not route.body:
                 return await route.handler(exchange, **parameters)
             body = await read_body(request, route.body, settings, self._turns, ticket)
-            try:
-                return await route.handler(exchange, body, **parameters)
-            except InvalidField as error:
-                error.rename(own_names(body, exchange.error_shape.field_names))
-                raise
+            return await exchange.handle(route, body, **parameters)
         except ConnectionError:
             raise  # the client left
         except Exception as error:

@@ -15,9 +15,10 @@ from pydantic import BaseModel
 from lockstep.proto.results import PROOF_MEMBER
 from lockstep.proto.settings import RouterSettings
 from lockstep.router.engine.replica import FleetInfo
-from lockstep.router.errors import InvalidRequest, RequestError
+from lockstep.router.errors import InvalidField, InvalidRequest, RequestError
 from lockstep.router.http import sse
 from lockstep.router.http.encoding import PIECE_BYTES, json_parts, pieces
+from lockstep.router.http.field_errors import own_names
 from lockstep.router.requests.caller import BEARER, KeyHeader
 from lockstep.router.requests.proof import proof
 from lockstep.router.requests.ticket import Ticket
@@ -79,6 +80,14 @@ class Exchange:
     request: web.BaseRequest
     headers: dict[str, str]  # of any response to it
     error_shape: ErrorShape
+
+    async def handle(self, route: Route, body: BaseModel, **parameters: str) -> web.StreamResponse:
+        """Calls the route's handler. An error about a field gets the name that this body has for it."""
+        try:
+            return await route.handler(self, body, **parameters)
+        except InvalidField as error:
+            error.rename(own_names(body, self.error_shape.field_names))
+            raise
 
     async def answer(self, payload: Any, headers: Mapping[str, str] | None = None) -> web.StreamResponse:
         """JSON of any size: see `json_parts`. Unless it turns out small, it is sent in chunks as it is made."""

@@ -95,8 +95,9 @@ class Gate:
                 ticket.hold.reserve(COPIES * len(raw))
                 # Parsed here, since gRPC would answer a malformed message with UNKNOWN and log a traceback.
                 try:
+                    arrays = array_bytes(raw, method.input_type)
                     if self._kind == "generation":  # the other kinds' payload limit is meant for ids
-                        ticket.hold.reserve(array_bytes(raw, method.input_type))
+                        ticket.hold.reserve(arrays)
                     request = request_type.FromString(raw)
                 except DecodeError:
                     raise InvalidRequest(f"the message is not a valid {request_type.__name__}") from None

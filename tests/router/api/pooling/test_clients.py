@@ -3,6 +3,7 @@
 import asyncio
 
 import cohere
+import grpc
 import numpy as np
 import openai
 import pytest
@@ -13,6 +14,7 @@ from langchain_huggingface import HuggingFaceEndpointEmbeddings
 from langchain_openai import OpenAIEmbeddings
 
 from lockstep.proto.client import AsyncClient, Client
+from lockstep.proto.lockstep_pb2 import EmbedRequest
 from tests.router.api.pooling.helpers import answer, by_index, embed, same_bits
 from tests.support.checkpoints import write_checkpoint
 from tests.support.sentence_models import MINILM, QUERY, TEXTS, download, ragged
@@ -143,3 +145,10 @@ def test_the_grpc_client(embedder, reranker, vectors):
     with Client(f"127.0.0.1:{reranker.grpc_port}") as client:
         scores = [each.values[0] for each in client.score([(QUERY, text) for text in TEXTS], raw_scores=True).vectors]
     assert same_bits(scores, by_index(answer(reranker, "/rerank", query=QUERY, texts=TEXTS, raw_scores=True)))
+
+
+def test_a_large_grpc_message_of_empty_inputs_is_refused_before_it_is_parsed(embedder):
+    empty = EmbedRequest(inputs=[{}]).SerializeToString()
+    with grpc.insecure_channel(f"127.0.0.1:{embedder.grpc_port}") as channel, pytest.raises(grpc.RpcError) as refusal:
+        list(channel.unary_stream("/lockstep.v1.Pooling/Embed")(empty * 1_500_000))
+    assert "at most 100000 fields" in refusal.value.details()
