@@ -1,7 +1,11 @@
 """Seeded random checkpoints of real shapes, written a layer at a time, with a tokenizer that needs no download."""
 
 import json
-from collections.abc import Iterable, Iterator, Sequence
+import math
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
@@ -54,10 +58,15 @@ def write_adapter(folder: Path, config: dict[str, Any], rank: int = 8) -> Path:
     return folder
 
 
+def layer_weights(config: dict[str, Any]) -> int:
+    """How many weights a dense model has between its embedding and its head."""
+    shapes = [shape for file in _files(config) for name, shape in file.items() if not re.search("embed|lm_head", name)]
+    return sum(map(math.prod, shapes))
+
+
 def streamed_bytes(config: dict[str, Any]) -> int:
     """What a dense model reads for each token: every weight but the embedding."""
-    shapes = [shape for file in _files(config) for name, shape in file.items() if "embed" not in name]
-    return 2 * sum(torch.Size(shape).numel() for shape in shapes)
+    return 2 * (layer_weights(config) + config["vocab_size"] * config["hidden_size"])
 
 
 def vocabulary(size: int) -> list[str]:
@@ -65,40 +74,18 @@ def vocabulary(size: int) -> list[str]:
     return pieces + [f"Ġw{index}" for index in range(len(pieces), size)]
 
 
-def _files(config: dict[str, Any]) -> Iterator[Shapes]:
-    hidden, inner, experts = config["hidden_size"], config["intermediate_size"], config.get("num_local_experts")
-    dim = config.get("head_dim", hidden // config["num_attention_heads"])
-    query, kv = dim * config["num_attention_heads"], dim * config["num_key_value_heads"]
-    layer: Shapes = {"input_layernorm": (hidden,), "post_attention_layernorm": (hidden,)}
-    layer |= {f"self_attn.{name}_proj": (kv if name in "kv" else query, hidden) for name in "qkv"}
-    layer["self_attn.o_proj"] = hidden, query
-    vectors: Shapes = {}
-    if heads := config.get("linear_num_value_heads"):  # every layer gets the tensors of both kinds
-        values, channels = 128 * heads, 128 * (heads + 2 * config.get("linear_num_key_heads", 16))
-        layer |= {"self_attn.q_proj": (2 * query, hidden), "self_attn.q_norm": (dim,), "self_attn.k_norm": (dim,)}
-        layer |= {
-            f"linear_attn.in_proj_{name}": (rows, hidden)
-            for name, rows in {"qkv": channels, "z": values, "a": heads, "b": heads}.items()
-        }
-        layer |= {
-            "linear_attn.conv1d": (channels, 1, 4),
-            "linear_attn.norm": (128,),
-            "linear_attn.out_proj": (hidden, values),
-        }
-        vectors = {"linear_attn.A_log": (heads,), "linear_attn.dt_bias": (heads,)}
-    mlps = [("mlp.gate_proj", "mlp.up_proj", "mlp.down_proj")]
-    if experts:
-        layer["block_sparse_moe.gate"] = (experts, hidden)
-        prefixes = [f"block_sparse_moe.experts.{expert}" for expert in range(experts)]
-        mlps = [(f"{prefix}.w1", f"{prefix}.w3", f"{prefix}.w2") for prefix in prefixes]
-    for gate, up, down in mlps:
-        layer |= {gate: (inner, hidden), up: (inner, hidden), down: (hidden, inner)}
+def _files(config: dict[str, Any]) -> list[Shapes]:
+    """The tensors that transformers would save, grouped by layer."""
+    from transformers import AutoConfig, AutoModelForCausalLM
+    from transformers.core_model_loading import revert_weight_conversion
 
-    yield {"model.embed_tokens.weight": (config["vocab_size"], hidden)}
-    yield {"lm_head.weight": (config["vocab_size"], hidden), "model.norm.weight": (hidden,)}
-    for index in range(config["num_hidden_layers"]):
-        tensors = {f"{name}.weight": shape for name, shape in layer.items()} | vectors
-        yield {f"model.layers.{index}.{name}": shape for name, shape in tensors.items()}
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**deepcopy(config)))
+    files: dict[str, Shapes] = defaultdict(dict)
+    for name, tensor in revert_weight_conversion(model, model.state_dict()).items():
+        if tensor.is_floating_point() and not (name == "lm_head.weight" and config["tie_word_embeddings"]):
+            files[re.split(r"(?<=\d)\.", name)[0]][name] = tuple(tensor.shape)
+    return list(files.values())
 
 
 def _tower(config: dict[str, Any], text_width: int) -> Shapes:
@@ -122,7 +109,7 @@ def _tower(config: dict[str, Any], text_width: int) -> Shapes:
 
 
 def _write_weights(folder: Path, files: Iterable[Shapes], device: str) -> None:
-    folder.mkdir(exist_ok=True)
+    folder.mkdir(parents=True, exist_ok=True)
     generator = torch.Generator(device).manual_seed(0)
     homes: dict[str, str] = {}
     for index, shapes in enumerate(files):
@@ -134,7 +121,8 @@ def _write_weights(folder: Path, files: Iterable[Shapes], device: str) -> None:
 
 def _random(shape: tuple[int, ...], generator: torch.Generator) -> torch.Tensor:
     values = torch.randn(shape, generator=generator, device=generator.device, dtype=torch.bfloat16)
-    return (values.mul_(values[0].numel() ** -0.5) if len(shape) in (2, 4) else values.mul_(0.1).add_(1)).cpu()
+    inputs = shape[-1] if len(shape) == 3 else math.prod(shape[1:])  # with three axes, it is a stack of matrices
+    return (values.mul_(inputs**-0.5) if len(shape) > 1 else values.mul_(0.1).add_(1)).cpu()
 
 
 def _write_tokenizer(folder: Path, vocab_size: int, specials: Sequence[str] = ()) -> None:

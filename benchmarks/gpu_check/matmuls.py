@@ -74,6 +74,14 @@ def measure_bandwidth(setup: Setup) -> float:
     return source.nbytes * max(1 / read, 2 / copy)
 
 
+def measure_flops(setup: Setup) -> float:
+    """Operations per second, of torch.matmul on large matrices."""
+    ops, size = backend(setup, torch.bfloat16), setup.scale.matmul_rows[-1]
+    x, weight, out = torch.randn(3, size, size, device=ops.device).to(ops.activation_dtype).unbind()
+    (seconds,) = _seconds(ops, [partial(torch.matmul, x, weight.T, out=out)])
+    return 2 * size**3 / seconds
+
+
 def _seconds(ops: Ops, *rivals: Sequence[Callable[..., object]]) -> list[float]:
     """Each rival's time for one of its calls, in the best of a few alternating rounds.
 
