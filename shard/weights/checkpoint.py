@@ -34,7 +34,7 @@ PIECE_VALUES = 1 << 17  # dequantized at once
 MAX_HASHING_THREADS = 8
 # How a tensor's name starts depends on what saved it: a bare model, one with a head, a multimodal one, or PEFT.
 WRAPPERS = re.compile(
-    r"^((model|base_model|language_model|text_model|transformer|gpt_neox|bert|roberta|mpnet|distilbert)\.)+"
+    r"^((model|base_model|backbone|language_model|text_model|transformer|gpt_neox|bert|roberta|mpnet|distilbert)\.)+"
     r"|(?<=vision_tower\.)vision_model\."
 )
 OLD_NAMES = {"LayerNorm.gamma": "LayerNorm.weight", "LayerNorm.beta": "LayerNorm.bias"}  # from BERT's first release
