@@ -30,10 +30,11 @@ class Activation(enum.IntEnum):
     GELU = 2
     GELU_TANH = 3
     QUICK_GELU = 4  # x * sigmoid(SWIGLU_ALPHA * x)
-    SWIGLU = 5  # silu(gate) * up
-    GEGLU = 6
-    GEGLU_TANH = 7
-    CLAMPED_SWIGLU = 8  # g * sigmoid(SWIGLU_ALPHA * g) * (u + 1): g is at most SWIGLU_LIMIT, and u within it
+    RELU_SQUARED = 5
+    SWIGLU = 6  # silu(gate) * up
+    GEGLU = 7
+    GEGLU_TANH = 8
+    CLAMPED_SWIGLU = 9  # g * sigmoid(SWIGLU_ALPHA * g) * (u + 1): g is at most SWIGLU_LIMIT, and u within it
 
     @property
     def gated(self) -> bool:

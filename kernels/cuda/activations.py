@@ -23,6 +23,8 @@ def activate(x, NAME: tl.constexpr):
         x = x / (1 + tl.exp(-1.5957691216057308 * (x + 0.044715 * x * x * x)))
     elif NAME == "QUICK_GELU":
         x = x / (1 + tl.exp(-x * SWIGLU_ALPHA))
+    elif NAME == "RELU_SQUARED":
+        x = tl.where(x < 0, 0.0, x * x)
     elif NAME == "SWIGLU":
         x = x / (1 + tl.exp(-x))
     return x

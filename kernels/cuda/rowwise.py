@@ -135,51 +135,6 @@ def clamp(x, bounds, out, live, x_stride, out_stride, width, BLOCK: tl.constexpr
         tl.store(out + row * out_stride + columns, tl.where(values > high, high, values), mask=mask)
 
 
-@triton.jit(do_not_specialize=["logits_stride", "num_experts", "choices", "normalize"])
-def route(
-    logits, expert_ids, shares, live, logits_stride, num_experts, choices, normalize, bias, scales, BLOCK: tl.constexpr
-):
-    wait_for_inputs()
-    row = tl.program_id(0)
-    if row < tl.load(live):
-        experts = tl.arange(0, BLOCK)
-        scores = tl.load(logits + row * logits_stride + experts, mask=experts < num_experts, other=-float("inf"))
-        if bias is not None:
-            weights = 1 / (1 + tl.exp(-scores))
-            scores = weights + tl.load(bias + experts, mask=experts < num_experts, other=-float("inf"))
-        # Even a row of NaNs must name distinct experts that exist, since later kernels index by them.
-        scores = tl.where(scores == scores, scores, -float("inf"))
-        places = tl.full((BLOCK,), -1, tl.int32)
-        for place in range(choices):
-            best = tl.max(tl.where(places < 0, scores, -float("inf")), 0)
-            chosen = tl.min(tl.where((places < 0) & (scores == best), experts, BLOCK), 0)
-            places = tl.where(experts == chosen, place, places)
-        if bias is None:
-            weights = tl.exp(scores - tl.max(scores, 0))
-        total = tl.sum(tl.where((places >= 0) | (normalize == 0), weights, 0.0), 0)
-        if bias is not None:
-            total = tl.where(normalize == 0, 1.0, total)
-        if scales is not None:
-            weights *= tl.load(scales + experts, mask=places >= 0, other=0.0)
-        tl.store(expert_ids + row * choices + places, experts, mask=places >= 0)
-        tl.store(shares + row * choices + places, weights / total, mask=places >= 0)
-
-
-@triton.jit(do_not_specialize=["choices"])
-def combine_experts(x, shares, out, live, x_stride, out_stride, width, choices, BLOCK: tl.constexpr):
-    wait_for_inputs()
-    row = tl.program_id(0).to(tl.int64)
-    if row < tl.load(live):
-        columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-        total = tl.zeros((BLOCK,), tl.float32)
-        for choice in range(choices):
-            pair = row * choices + choice
-            total += tl.load(x + pair * x_stride + columns, mask=columns < width).to(tl.float32) * tl.load(
-                shares + pair
-            )
-        tl.store(out + row * out_stride + columns, total, mask=columns < width)
-
-
 @triton.jit
 def take_rows(x, rows, out, live, x_stride, out_stride, width, BLOCK: tl.constexpr):
     wait_for_inputs()

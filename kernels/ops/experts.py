@@ -6,6 +6,7 @@ from torch import Tensor
 
 from lockstep.kernels.layouts import Count
 from lockstep.kernels.ops.base import Backend, op
+from lockstep.kernels.routing import Routing
 
 
 class ExpertOps(Backend):
@@ -13,17 +14,16 @@ class ExpertOps(Backend):
     def route(
         self,
         logits: Annotated[Tensor, "f32[T, E] strided"],
-        normalize: bool,
-        expert_ids: Annotated[Tensor, "i32[T, K]", "0 < K <= E"],
+        rule: Routing,
+        expert_ids: Annotated[Tensor, "i32[T, K]", "0 < K <= E // groups * kept_groups"],
         shares: Annotated[Tensor, "f32[T, K]"],
         live: Count,
-        bias: Annotated[Tensor | None, "f32[E]"] = None,
+        bias: Annotated[Tensor | None, "f32[E]", "sigmoid"] = None,
         scales: Annotated[Tensor | None, "f32[E]"] = None,
     ) -> None:
-        """Softmax, then each token's K best experts, best first, ties to the lower index.
+        """Each token's K best experts, best first, and their routing weights, which `scales` multiplies by expert.
 
-        With a `bias`, a sigmoid takes the softmax's place, and the bias is added to it only to rank the experts.
-        With `normalize`, a token's routing weights are divided by their sum. Last, its expert's scale multiplies each.
+        An expert's rank is its weight, plus any `bias`.
         """
 
     @op

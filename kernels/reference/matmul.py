@@ -73,6 +73,8 @@ def _activate(product: Tensor, activation: Activation) -> Tensor:
             return gelu(x, approximate="tanh") * up
         case Activation.QUICK_GELU:
             return x * (SWIGLU_ALPHA * x).sigmoid()
+        case Activation.RELU_SQUARED:
+            return x.relu().square()
         case Activation.SWIGLU:
             return x * x.sigmoid() * up
         case Activation.CLAMPED_SWIGLU:

@@ -6,6 +6,7 @@ from torch import Tensor
 from lockstep.kernels.layouts import LEAST_LENGTH, Norm, NormKind, Pooling, Runs
 from lockstep.kernels.ops import Ops
 from lockstep.kernels.reference.shared import bounds_of, rms_norm, soft_cap
+from lockstep.kernels.routing import Routing
 
 
 class RowOps(Ops):
@@ -63,7 +64,7 @@ class RowOps(Ops):
     def route(
         self,
         logits: Tensor,
-        normalize: bool,
+        rule: Routing,
         expert_ids: Tensor,
         shares: Tensor,
         live: Tensor,
@@ -71,13 +72,15 @@ class RowOps(Ops):
         scales: Tensor | None = None,
     ) -> None:
         n = int(live)
-        weights = logits[:n].double().softmax(-1) if bias is None else logits[:n].double().sigmoid()
-        ranks = logits[:n] if bias is None else weights + bias
-        best = ranks.argsort(dim=-1, descending=True, stable=True)[:, : expert_ids.shape[1]]
+        weights = logits[:n].double().sigmoid() if rule.sigmoid else logits[:n].double().softmax(-1)
+        ranks = (weights if bias is None else weights + bias).unflatten(1, (rule.groups, -1))
+        places = (-ranks.topk(rule.group_top).values.sum(-1)).argsort(stable=True).argsort()
+        ranks = ranks.where(places[..., None] < rule.kept_groups, -torch.inf).flatten(1)
+        best = ranks.argsort(descending=True, stable=True)[:, : expert_ids.shape[1]]
         chosen = weights.gather(1, best)
-        if normalize:
-            chosen = chosen / chosen.sum(-1, keepdim=True)
-        expert_ids[:n], shares[:n] = best, chosen if scales is None else chosen * scales[best]
+        if rule.normalize:
+            chosen = chosen / (chosen.sum(-1, keepdim=True) + rule.eps)
+        expert_ids[:n], shares[:n] = best, (chosen if scales is None else chosen * scales[best]) * rule.scale
 
     def combine_experts(self, x: Tensor, shares: Tensor, out: Tensor, live: Tensor) -> None:
         n = int(live)

@@ -10,7 +10,8 @@ from lockstep.kernels.cpu.gather import SharedGather, region_bytes
 from lockstep.kernels.cpu.ops import CpuOps
 from lockstep.kernels.integer import SCHEMES, equalizers_of
 from lockstep.kernels.layouts import KV_CODES, Activation, DeltaHeads, Extent, Heads, Matrix, WeightFormat
-from lockstep.kernels.testing import attention, encoders, images, recurrent, rows, sampling
+from lockstep.kernels.routing import Routing
+from lockstep.kernels.testing import attention, encoders, experts, images, recurrent, rows, sampling
 from lockstep.kernels.testing.catalogue import BLOCKS, FLOATS, NIBBLES, QUANTIZED, standalone
 from lockstep.kernels.testing.matmul import RandomWeight, Storage, biased_experts
 from lockstep.kernels.testing.pages import Run
@@ -66,8 +67,10 @@ def build_cases() -> Iterator[Case]:
     yield standalone(rows.group_norm, 3, 22, "LAYER")
     yield standalone(rows.elementwise, 37)
     for sigmoid in (False, True):
-        yield standalone(rows.routing, 20, 3, True, sigmoid)
-    yield standalone(rows.combination, 3, 37)
+        yield standalone(experts.routing, 20, 3, Routing(sigmoid=sigmoid), sigmoid)
+    for count, k, rule in experts.GROUPED:
+        yield standalone(experts.routing, count, k, rule, rule.sigmoid)
+    yield standalone(experts.combination, 3, 37)
     yield standalone(rows.selection, 37)
     yield from map(standalone, (sampled, rounded, gathered))
 

@@ -9,7 +9,8 @@ import torch
 from lockstep.kernels.blocks import BlockType
 from lockstep.kernels.cuda.sizes import ATTENTION_SPLIT
 from lockstep.kernels.layouts import FP8_DTYPES, Activation, Blocking, DeltaHeads, Extent, Grouping, Heads
-from lockstep.kernels.testing import attention, encoders, images, matmul, recurrent, replay, rows, sampling
+from lockstep.kernels.routing import Routing
+from lockstep.kernels.testing import attention, encoders, experts, images, matmul, recurrent, replay, rows, sampling
 from lockstep.kernels.testing.attention import CACHE_TOLERANCES, AttentionShape
 from lockstep.kernels.testing.encoders import EncoderShape
 from lockstep.kernels.testing.matmul import Storage
@@ -63,6 +64,7 @@ def all_cases(half: torch.dtype = torch.int16) -> list[Case]:
         *_product_cases(),
         *_block_cases(),
         *_row_cases(),
+        *_expert_cases(),
         *_attention_cases(half),
         *_encoder_cases(),
         *_image_cases(half),
@@ -133,19 +135,28 @@ def _block_cases() -> list[Case]:
     return cases
 
 
-def _row_cases() -> list[Case]:
+def _expert_cases() -> list[Case]:
     return [
-        *(accuracy(rows.norm, width, first) for width in (7, 576, 4099) for first in (False, True)),
         *(
-            accuracy(rows.routing, *shape, normalize)
+            accuracy(experts.routing, *shape, Routing(normalize))
             for shape in ((2, 2), (8, 2), (60, 7))
             for normalize in (False, True)
         ),
+        *(accuracy(experts.routing, 60, 7, Routing(normalize, sigmoid=True), True) for normalize in (False, True)),
+        accuracy(experts.routing, 60, 7, Routing(sigmoid=True)),
+        accuracy(experts.routing, 60, 7, Routing(), False, True),
+        *(accuracy(experts.routing, count, k, rule, rule.sigmoid) for count, k, rule in experts.GROUPED),
+        *(standalone(experts.routing_of_nans, *shape) for shape in (*experts.GROUPED, (60, 7, Routing()))),
+        *(accuracy(experts.combination, k, width) for k, width in ((1, 5), (3, 1100))),
+    ]
+
+
+def _row_cases() -> list[Case]:
+    return [
+        *(accuracy(rows.norm, width, first) for width in (7, 576, 4099) for first in (False, True)),
         *(accuracy(rows.norm, 77, False, kind) for kind in ("LAYER", "NONE")),
         *(accuracy(rows.group_norm, 3, 22, kind) for kind in ("RMS", "LAYER", "NONE")),
         accuracy(rows.elementwise, 1100),
-        *(accuracy(rows.routing, 60, 7, *traits) for traits in ((True, True), (False, True), (True, False, True))),
-        *(accuracy(rows.combination, k, width) for k, width in ((1, 5), (3, 1100))),
         *(accuracy(rows.selection, width) for width in (5, 1100)),
     ]
 

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lockstep.kernels import layouts, sampling
+from lockstep.kernels import layouts, routing, sampling
 from lockstep.kernels.layouts import KV_CODES, Activation, Extent, Matrix, Weight
 from lockstep.kernels.ops import Ops
 
@@ -20,7 +20,7 @@ FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 QUANTIZED = (torch.float8_e4m3fn, torch.int8, torch.uint8)
 DTYPES = {"i32": (torch.int32,), "u8": (torch.uint8,), "f32": (torch.float32,), "kv": (*FLOATS, *KV_CODES)}
 SHAPE = re.compile(r"(\w+)\[(.*?)\]( strided)?")
-CONSTANTS = vars(layouts) | vars(sampling)
+CONSTANTS = vars(layouts) | vars(routing) | vars(sampling)
 
 
 class CheckedOps(Ops):

@@ -5,6 +5,7 @@ from dataclasses import fields, replace
 import torch
 
 from lockstep.kernels.layouts import BLOCK_TOKENS, Activation, Norm, NormKind
+from lockstep.kernels.routing import Routing
 from lockstep.kernels.testing.attention import AttentionShape, rotary_table
 from lockstep.kernels.testing.matmul import RandomWeight, Storage
 from lockstep.kernels.testing.pages import Pages, Run
@@ -69,7 +70,7 @@ class ReplayedStep:
         ops.matmul(self.attended, self.out_weight, self.x, live)
         if self.experts:
             ops.matmul(self.x, self.router, self.scores, live)
-            ops.route(self.scores, True, self.expert_ids, self.shares, live)
+            ops.route(self.scores, Routing(), self.expert_ids, self.shares, live)
             ops.expert_matmul(self.x, self.expert_weight, self.expert_ids, self.activated, live)
             ops.combine_experts(self.activated, self.shares, self.x, live)
         ops.take_rows(self.x, self.rows.tokens, self.last, self.rows.count)

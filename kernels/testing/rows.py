@@ -58,31 +58,6 @@ def elementwise(rig: Rig, width: int) -> Results:
     return together_and_alone(run)
 
 
-def routing(rig: Rig, experts: int, k: int, normalize: bool, sigmoid: bool = False, scaled: bool = False) -> Results:
-    logits = rig.normal(ROWS, experts)
-    bias, scales = (rig.put(rig.normal(experts) / 2) if wanted else None for wanted in (sigmoid, scaled))
-    logits[0], logits[1], logits[2] = 0, logits[1].round(), logits[2] + 200  # ties, and an exp that would overflow
-
-    def run(rows: slice, count: int) -> Results:
-        ids, shares = rig.indices(torch.full((count, k), -1), PADDING), rig.put(torch.zeros(count + PADDING, k))
-        scores = rig.matrix(logits[rows], PADDING, torch.float32)
-        rig.ops.route(scores, normalize, ids, shares, rig.live(count), bias, scales)
-        return {"experts": ids[:count], "shares": shares[:count]}
-
-    return together_and_alone(run)
-
-
-def combination(rig: Rig, k: int, width: int) -> Results:
-    x, shares = rig.normal(ROWS, k, width), rig.normal(ROWS, k).abs()
-
-    def run(rows: slice, count: int) -> Results:
-        out, padded = rig.blank(count + PADDING, width), torch.cat([shares[rows], torch.full((PADDING, k), torch.nan)])
-        rig.ops.combine_experts(rig.matrix(x[rows], PADDING), rig.put(padded), out, rig.live(count))
-        return {"combined": out[:count]}
-
-    return together_and_alone(run)
-
-
 def selection(rig: Rig, width: int) -> Results:
     results = {}
     for name, dtype in {"activations": None, "residuals": torch.float32}.items():

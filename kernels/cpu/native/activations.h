@@ -2,7 +2,7 @@
 #pragma once
 #include "vectors.h"
 
-enum class Activation { None, Relu, Gelu, GeluTanh, QuickGelu, SwiGlu, GeGlu, GeGluTanh, ClampedSwiGlu };
+enum class Activation { None, Relu, Gelu, GeluTanh, QuickGelu, ReluSquared, SwiGlu, GeGlu, GeGluTanh, ClampedSwiGlu };
 
 constexpr bool is_gated(Activation activation) { return activation >= Activation::SwiGlu; }
 
@@ -50,6 +50,8 @@ INLINE Vec activate(Activation activation, Vec x, Vec up) {
       return gelu_tanh(x);
     case Activation::QuickGelu:
       return quick_gelu(x);
+    case Activation::ReluSquared:
+      return larger(Vec{}, x) * larger(Vec{}, x);
     case Activation::SwiGlu:
       return times_sigmoid(x, x) * up;
     case Activation::GeGlu:

@@ -6,6 +6,7 @@
 
 #include "attention.h"
 #include "bidirectional.h"
+#include "experts.h"
 #include "gather.h"
 #include "images.h"
 #include "matmul.h"

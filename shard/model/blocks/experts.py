@@ -7,11 +7,13 @@ import torch
 from torch import Tensor
 
 from lockstep.kernels.layouts import Activation
-from lockstep.kernels.testing import matmul, rows
+from lockstep.kernels.routing import Routing
+from lockstep.kernels.testing import experts, matmul
 from lockstep.kernels.testing.catalogue import WIDE_INPUTS, accuracy
 from lockstep.proto.source.interface import STACKED_EXPERTS
+from lockstep.shard.model.arena import Buffer
 from lockstep.shard.model.blocks.mlp import Mlp, MlpNames, MlpSpec
-from lockstep.shard.model.blocks.residual import Block, Residual
+from lockstep.shard.model.blocks.residual import Block, FeedForwardSpec, Residual
 from lockstep.shard.model.builder import Builder, Name
 from lockstep.shard.model.partition import scaled
 from lockstep.shard.model.parts import Normalization
@@ -29,7 +31,6 @@ class ExpertNames:
     either_way: bool = False  # the two that hold all experts may be [in, out], which their shape tells
     ranking_bias: str = "mlp.gate.e_score_correction_bias"
     expert_scales: str = "router.per_expert_scale"
-    shared_gate: str = "mlp.shared_expert_gate"
 
 
 @dataclass(frozen=True)
@@ -39,44 +40,45 @@ class ExpertsSpec:
     width: int
     activation: Activation
     bias: bool = False  # on the router too
-    normalize: bool = True  # a token's routing weights sum to one
-    sigmoid: bool = False  # they are sigmoids, and a bias helps to rank them
-    scale: float = 1.0  # multiplies them
-    expert_scales: bool = False  # and so does a learned factor for each expert
+    routing: Routing = field(default_factory=Routing)
+    ranking_bias: bool = False  # a learned one helps to choose the experts
+    expert_scales: bool = False  # a learned factor for each expert multiplies its routing weight
     names: ExpertNames = field(default=ExpertNames(), compare=False)
 
     def build(self, b: Builder, residual: Residual) -> "Experts":
-        return Experts(self, b.within(), residual)
+        return Experts(self, b.within(), residual.update)
 
 
 class Experts:
-    def __init__(self, spec: ExpertsSpec, b: Builder, residual: Residual) -> None:
+    def __init__(self, spec: ExpertsSpec, b: Builder, out: Buffer) -> None:
+        """The router reads hidden rows. The experts read and write rows as wide as those of `out`."""
         names, count, chosen = spec.names, spec.num_experts, spec.per_token
-        self.spec, self.out = spec, residual.update
+        self.spec, self.out = spec, out
         self.router = b.projection(
             b.exact([b.rows(names.router, count)], spec.bias), b.scratch(count, dtype=torch.float32)
         )
-        self.ranking_bias = b.parameter(b.vector(names.ranking_bias, (count,)) if spec.sigmoid else None)
+        self.ranking_bias = b.parameter(b.vector(names.ranking_bias, (count,)) if spec.ranking_bias else None)
         self.expert_scales = b.parameter(b.vector(names.expert_scales, (count,)) if spec.expert_scales else None)
         self.ids, self.routing_weights = b.scratch(chosen, dtype=torch.int32), b.scratch(chosen, dtype=torch.float32)
 
-        columns = b.partition.columns(spec.width, "MLP columns")
-        *gate_up, down = _expert_rows(spec, replace(b, transposed=names.transposed), columns.own, residual.columns.own)
+        b = replace(b, hidden_size=out.row[-1])
+        columns, own = b.partition.columns(spec.width, "MLP columns"), b.partition.columns(b.hidden_size).own
+        *gate_up, down = _expert_rows(spec, replace(b, transposed=names.transposed), columns.own, own)
         first, *others = b.runs(gate_up)  # two, if gate and up differ in format
         fused = Activation.NONE if others else spec.activation
         self.gate_up = b.parameter(b.matrix(first, b.hidden_size, spec.bias, fused, count))
         self.up = b.parameter(b.matrix(others[0], b.hidden_size, spec.bias, experts=count) if others else None)
         self.ups = b.scratch(chosen, len(columns.own)) if others else None
         self.down = b.parameter(source := b.matrix([down], spec.width, spec.bias, experts=count))
-        self.inner, self.outputs = b.scratch(chosen, columns), b.scratch(chosen, len(residual.columns.own))
+        self.inner, self.outputs = b.scratch(chosen, columns), b.scratch(chosen, len(own))
 
         storage = matmul.Storage.of(source.format)
         b.needs.experts_per_token.add(chosen)
         b.needs.cases += [
-            accuracy(rows.routing, count, chosen, spec.normalize, spec.sigmoid),
+            accuracy(experts.routing, count, chosen, spec.routing, spec.ranking_bias),
             accuracy(matmul.product, replace(storage, activation=spec.activation), 3, 64, WIDE_INPUTS),
             accuracy(matmul.expert_product, storage, 5, 4, 2, 64, 128),
-            accuracy(rows.combination, chosen, 64),
+            accuracy(experts.combination, chosen, 64),
         ]
 
     def __call__(self, x: Tensor, step: Step) -> Tensor:
@@ -86,9 +88,7 @@ class Experts:
     def route(self, x: Tensor, step: Step) -> None:
         spec, weights, bias, scales = self.spec, self.routing_weights(step), self.ranking_bias, self.expert_scales
         logits = self.router(x, step)
-        step.ops.route(logits, spec.normalize, self.ids(step), weights, step.live, bias.value, scales.value)
-        if spec.scale != 1:
-            step.ops.rescale(weights, spec.scale, step.live)
+        step.ops.route(logits, spec.routing, self.ids(step), weights, step.live, bias.value, scales.value)
 
     def apply(self, x: Tensor, step: Step) -> Tensor:
         ops, ids, gate_up, down = step.ops, self.ids(step), self.gate_up.value, self.down.value
@@ -103,10 +103,34 @@ class Experts:
 
 
 @dataclass(frozen=True)
+class LatentExpertsSpec:
+    """Nemotron's. The experts work on a narrower row than the router does."""
+
+    experts: ExpertsSpec
+    width: int
+    bias: bool = False  # on the projections into that row and out of it
+
+    def build(self, b: Builder, residual: Residual) -> Block:
+        return LatentExperts(self, b.within(), residual)
+
+
+class LatentExperts:
+    def __init__(self, spec: LatentExpertsSpec, b: Builder, residual: Residual) -> None:
+        columns = b.partition.columns(spec.width, "latent columns")
+        self.input = b.linear("mixer.fc1_latent_proj", b.hidden_size, b.scratch(columns), spec.bias)
+        self.experts = Experts(spec.experts, b, b.scratch(columns))
+        self.output = b.linear("mixer.fc2_latent_proj", spec.width, residual.update, spec.bias)
+
+    def __call__(self, x: Tensor, step: Step) -> Tensor:
+        self.experts.route(x, step)
+        return self.output(self.experts.apply(self.input(x, step), step), step)
+
+
+@dataclass(frozen=True)
 class SharedExpertSpec:
     """Routed experts, plus one that every token passes through."""
 
-    routed: ExpertsSpec
+    routed: FeedForwardSpec
     shared: MlpSpec
     gated: bool = False  # it has a routing weight of its own
 
@@ -119,7 +143,7 @@ class SharedExpert:
         self.spec = spec
         self.shared, self.routed = Mlp(spec.shared, b, b.scratch(residual.columns)), spec.routed.build(b, residual)
         if spec.gated:
-            gate = b.exact([b.rows(spec.routed.names.shared_gate, 1)])
+            gate = b.exact([b.rows("mlp.shared_expert_gate", 1)])
             self.gate = b.projection(gate, b.scratch(1, dtype=torch.float32))
 
     def __call__(self, x: Tensor, step: Step) -> Tensor:
@@ -138,6 +162,8 @@ class NormedExpertsSpec(SharedExpertSpec):
 
 
 class NormedExperts(SharedExpert):
+    routed: Experts
+
     def __init__(self, spec: SharedExpertSpec, b: Builder, residual: Residual) -> None:
         super().__init__(spec, b, residual)
         gains = replace(b.vector("router.scale", (b.hidden_size,)), scale=1 / math.sqrt(b.hidden_size))
@@ -154,10 +180,12 @@ class NormedExperts(SharedExpert):
 
 
 def _expert_rows(spec: ExpertsSpec, b: Builder, inner: range, hidden: range) -> list[Rows]:
-    """Of gate, up and down, each in every layout that a checkpoint may have."""
+    """Of any gate, up and down, each in every layout that a checkpoint may have."""
     names, plain = spec.names, replace(b, transposed=False)
 
     def fused(b: Builder, gate_up: Name, down: Name) -> list[Rows]:
+        if not spec.activation.gated:
+            return [b.rows(gate_up, spec.width, inner), b.rows(down, b.hidden_size, hidden)]
         halves = [scaled(inner, 1, first) for first in (0, spec.width)]
         if b.transposed:
             halves = [range(2 * inner.start + half, 2 * inner.stop, 2) for half in (0, 1)]
@@ -165,6 +193,7 @@ def _expert_rows(spec: ExpertsSpec, b: Builder, inner: range, hidden: range) -> 
 
     def apart(mlp: MlpNames) -> list[Rows]:
         parts = [(mlp.gate, spec.width, inner), (mlp.up, spec.width, inner), (mlp.down, b.hidden_size, hidden)]
+        parts = parts if spec.activation.gated else parts[1:]
         return [plain.rows(f"{mlp.module}.{name}", total, taken) for name, total, taken in parts]
 
     together = [replace(rows, either_way=names.either_way) for rows in fused(b, names.gate_up, names.down)]
@@ -173,7 +202,7 @@ def _expert_rows(spec: ExpertsSpec, b: Builder, inner: range, hidden: range) -> 
     stacks = [each.module.removeprefix(b.prefix).rpartition(".")[0] for each in together[0].choices]
     for module in (f"{stack}.{{expert}}" for stack in (*stacks, "moe.experts") if stack.endswith("experts")):
         layouts.append(apart(MlpNames(module)))
-        if not names.transposed:
+        if spec.activation.gated and not names.transposed:
             layouts.append(fused(plain, f"{module}.gate_up_proj", f"{module}.down_proj"))
     layouts.append(apart(MlpNames(STACKED_EXPERTS)))
     choices = ([each for rows in part for each in rows.choices] for part in zip(*layouts, strict=True))

@@ -1,9 +1,10 @@
-"""Qwen, and GLM-4's mixture, which is laid out as Qwen's."""
+"""Qwen, from 2 to 3.5."""
 
 from collections.abc import Callable
 from dataclasses import replace
 
 from lockstep.kernels.layouts import MAX_KEY_DIM, MAX_TAPS
+from lockstep.kernels.routing import Routing
 from lockstep.shard.model.blocks.attention import AttentionSpec
 from lockstep.shard.model.blocks.delta import DeltaSpec
 from lockstep.shard.model.blocks.experts import ExpertNames, ExpertsSpec, SharedExpertSpec
@@ -78,22 +79,6 @@ def qwen3_next(c: Config) -> ModelSpec:
     return qwen3_5(c, _shared_or_dense, by_key_head=True)
 
 
-def glm4_moe(c: Config) -> ModelSpec:
-    def layer(c: Config) -> LayerSpec:
-        if c.layer < c.integer("first_k_dense_replace", minimum=0):
-            return LayerSpec(mixer, mlp(c))
-        c.require("n_group", 1)
-        routed = _routed(c, c.flag("norm_topk_prob"), "n_routed_experts")
-        routed = replace(routed, sigmoid=True, scale=c.number("routed_scaling_factor"))
-        width = routed.width * c.integer("n_shared_experts")
-        shared = MlpSpec(width, c.activation(), names=MlpNames("mlp.shared_experts"))
-        return LayerSpec(mixer, SharedExpertSpec(routed, shared))
-
-    mixer = replace(attention(c, partial_rope=True), qkv_bias=c.flag("attention_bias"))
-    mixer = replace(mixer, qk_norm="shared" if c.flag("use_qk_norm") else None)
-    return model(c, layer)
-
-
 def _on_axes(c: Config, spec: ModelSpec, sections: tuple[int, int, int], interleaved: bool = True) -> ModelSpec:
     """A text token has the same position on all three axes of its rope, which is then the usual one."""
 
@@ -130,9 +115,9 @@ def _is_sparse(c: Config) -> bool:
     return (c.layer + 1) % c.integer("decoder_sparse_step", 1) == 0
 
 
-def _routed(c: Config, normalize: bool, count_key: str = "num_experts") -> ExpertsSpec:
+def _routed(c: Config, normalize: bool) -> ExpertsSpec:
     names = ExpertNames(apart=MlpNames("mlp.experts.{expert}"))
-    return replace(experts(c, count_key, "moe_intermediate_size"), normalize=normalize, names=names)
+    return replace(experts(c, "num_experts", "moe_intermediate_size"), routing=Routing(normalize), names=names)
 
 
 def _shared(c: Config, normalize: bool) -> SharedExpertSpec:

@@ -20,6 +20,7 @@ _GATED = {"silu": Activation.SWIGLU, "swish": Activation.SWIGLU, "gelu": Activat
 _GATED |= dict.fromkeys(("gelu_pytorch_tanh", "gelu_new", "gelu_fast"), Activation.GEGLU_TANH)
 _UNGATED = {"relu": Activation.RELU, "gelu": Activation.GELU, "quick_gelu": Activation.QUICK_GELU}
 _UNGATED |= dict.fromkeys(("gelu_pytorch_tanh", "gelu_new", "gelu_fast"), Activation.GELU_TANH)
+_UNGATED |= {"relu2": Activation.RELU_SQUARED}
 
 
 class Config(Fields):

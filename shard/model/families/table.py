@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from lockstep.shard.model.families import bert, gemma, gpt, granite, lfm, llama, qwen
+from lockstep.shard.model.families import bert, gemma, glm, gpt, granite, lfm, llama, qwen
 from lockstep.shard.model.families.reading import Config
 from lockstep.shard.model.spec import ModelSpec
 
@@ -12,7 +12,7 @@ _READERS: list[Callable[[Config], ModelSpec]] = [
     *(granite.granite, granite.granitemoe, granite.granitemoeshared, granite.granitemoehybrid),
     *(llama.olmo2, llama.olmo3, llama.phi3, llama.glm4, llama.gpt_oss, llama.cohere, llama.cohere2),
     *(qwen.qwen2, qwen.qwen2_moe, qwen.qwen3, qwen.qwen3_moe, qwen.qwen3_5, qwen.qwen3_5_moe, qwen.qwen3_next),
-    *(qwen.qwen3_vl, qwen.qwen3_vl_moe, qwen.glm4_moe),
+    *(qwen.qwen3_vl, qwen.qwen3_vl_moe, glm.glm4_moe),
     lfm.lfm2,
     *(gemma.gemma, gemma.gemma2, gemma.gemma3, gemma.gemma4, gemma.gemma4_unified),
     *(
