@@ -114,12 +114,13 @@ def matmul(
     DTYPE: tl.constexpr, CODES: tl.constexpr, GRAIN: tl.constexpr, GATED: tl.constexpr, EXPERTS: tl.constexpr,
     TILE_ROWS: tl.constexpr, TILE_COLUMNS: tl.constexpr, TILE_DEPTH: tl.constexpr, PIECES: tl.constexpr,
     FLATTEN: tl.constexpr, ACTIVATION: tl.constexpr, PER_WORD: tl.constexpr, GROUP: tl.constexpr,
-    BLOCKS: tl.constexpr,
+    BLOCKS: tl.constexpr, HEAD_STRIDE: tl.constexpr,
 ):  # fmt: skip
     """The programs take turns at the live rows' tiles. `stored_rows` counts one expert's, padding included.
 
     `scales` has one for each row, and `factors` one for each row and GROUP inputs, which GRAIN divides. With a
-    layout of BLOCKS, `factors` has its words of scales instead.
+    layout of BLOCKS, `factors` has its words of scales instead. With a HEAD_STRIDE, every row meets every expert,
+    whose inputs lie that far apart in it.
     """
     WRITTEN: tl.constexpr = TILE_COLUMNS // 2 if GATED else TILE_COLUMNS
     PIECE_ROWS: tl.constexpr = TILE_ROWS // PIECES
@@ -135,11 +136,16 @@ def matmul(
     else:
         count = tl.load(live)
         row_tiles = tl.cdiv(count, TILE_ROWS)
+        if HEAD_STRIDE:
+            row_tiles *= num_experts
     for tile in tl.range(tl.program_id(0), row_tiles * column_tiles, tl.num_programs(0), flatten=FLATTEN):
         band_start, within = tile // (column_tiles * BAND) * BAND, tile % (column_tiles * BAND)
         band_height = tl.minimum(row_tiles - band_start, BAND)
         row_tile, column_tile = band_start + within % band_height, within // band_height
-        expert, first = 0, row_tile * TILE_ROWS
+        expert, first, own_x, own_out = 0, row_tile * TILE_ROWS, x, out
+        if HEAD_STRIDE:
+            expert, first = row_tile % num_experts, row_tile // num_experts * TILE_ROWS
+            own_x, own_out = x + expert * HEAD_STRIDE, out + expert * outputs
         if EXPERTS:
             expert, first, count = _find_expert(expert_counts, row_tile, TILE_ROWS)
         # A tile that overhangs reads rows again, and does not write their sums.
@@ -157,11 +163,12 @@ def matmul(
                 groups = tl.minimum(start + tl.arange(0, TILE_DEPTH // GRAIN) * GRAIN, inputs - 1) // GROUP
                 own_factors = tl.load(factors + rows[:, None] + groups[None, :] * all_rows)
             if order is None:
-                activations = _load_tile(x, first, x_rows, x_stride, start, inputs, TILE_DEPTH)
+                activations = _load_tile(own_x, first, x_rows, x_stride, start, inputs, TILE_DEPTH)
             else:
                 ks = start + tl.arange(0, TILE_DEPTH)[None, :]
                 picked = tl.load(order + expert * inputs + ks, mask=ks < inputs, other=0)
-                activations = tl.load(x + x_rows.to(tl.int64)[:, None] * x_stride + picked, mask=ks < inputs, other=0.0)
+                pointers = own_x + x_rows.to(tl.int64)[:, None] * x_stride + picked
+                activations = tl.load(pointers, mask=ks < inputs, other=0.0)
             if BLOCKS is None:
                 values = _dequantize(stored, own_factors, CODES, DTYPE)
             else:
@@ -195,4 +202,4 @@ def matmul(
                     tl.float32
                 )
             results = _activate(sums.T, ACTIVATION, GATED)
-            tl.store(out + out_rows.to(tl.int64)[:, None] * out_stride + columns[None, :], results, mask=mask)
+            tl.store(own_out + out_rows.to(tl.int64)[:, None] * out_stride + columns[None, :], results, mask=mask)

@@ -28,6 +28,15 @@ class AttentionTile(NamedTuple):
     stages: int
 
 
+class LatentTile(NamedTuple):
+    rows: int
+    keys: int
+    warps: int
+    stages: int
+    transposed: bool = False  # the keys, and not the rows, are the side of a dot that must be 64 for a wgmma
+    resident: int = 1
+
+
 MatmulTiles = tuple[MatmulTile, ...]
 
 # For GPUs with 227 KiB of shared memory, timed on an H100. Few rows are bound by memory, and many by the tensor cores.
@@ -95,3 +104,12 @@ def attention_tile(dtype: torch.dtype, cache_dtype: torch.dtype, dim: int) -> At
     if dim > 128:
         return AttentionTile(rows=32, keys=32, dim=dim, warps=4, stages=2)
     return AttentionTile(rows=64, keys=64, dim=dim, warps=4, stages=3)
+
+
+def latent_tile(capability: tuple[int, int], dtype: torch.dtype, cache_dtype: torch.dtype) -> LatentTile:
+    """It follows the GPU and the types alone. All but Hopper's fit in 99 KiB."""
+    if torch.float32 in (dtype, cache_dtype):
+        return LatentTile(rows=16, keys=16, warps=8, stages=1)
+    if capability[0] != 9:
+        return LatentTile(rows=16, keys=32, warps=4, stages=2)
+    return LatentTile(rows=32, keys=64, warps=4, stages=2, transposed=True)

@@ -21,6 +21,7 @@ from lockstep.kernels.ops.attention import AttentionOps
 from lockstep.kernels.ops.encoders import EncoderOps
 from lockstep.kernels.ops.experts import ExpertOps
 from lockstep.kernels.ops.images import ImageOps
+from lockstep.kernels.ops.latent import LatentOps
 from lockstep.kernels.ops.matmul import MatmulOps
 from lockstep.kernels.ops.recurrent import RecurrentOps
 from lockstep.kernels.ops.rows import RowOps
@@ -32,6 +33,7 @@ class Ops(
     EncoderOps,
     ExpertOps,
     ImageOps,
+    LatentOps,
     MatmulOps,
     RecurrentOps,
     RowOps,

@@ -41,7 +41,7 @@ class AttentionOps(Ops):
         if qk_norm is not None:
             q, k = rms_norm(q, eps) * qk_norm[0], rms_norm(k, eps) * qk_norm[1]
         if rotary is not None:
-            q, k = (_rotate(x, _angles(rotary, batch.positions[:n], axes), interleaved) for x in (q, k))
+            q, k = (rotate(x, _angles(rotary, batch.positions[:n], axes), interleaved) for x in (q, k))
         equalizers = _equalizers(cache, heads)
         qkv[:n, : heads.query * heads.dim] = (q / equalizers[_kv_heads(heads), 0]).flatten(1)
         if not store:
@@ -56,12 +56,8 @@ class AttentionOps(Ops):
         if cache.scales is None:
             kv = kv * marks[..., None]
         else:
-            scales = kv.double().abs().amax(-1, keepdim=True) / KV_CODES[dtype]
-            exact = kv = torch.where(scales > 0, kv / scales, 0)
-            if not dtype.is_floating_point:
-                kv = exact.round()
-                scales *= (exact * kv).sum(-1, keepdim=True) / kv.square().sum(-1, keepdim=True).clamp(min=1)
-            cache.scales[blocks, :, :, offsets] = scales[..., 0].float() * marks
+            kv, scales = to_codes(kv, dtype)
+            cache.scales[blocks, :, :, offsets] = scales * marks
         _by_slot(cache)[blocks, :, :, offsets] = kv.to(dtype)
 
     def attention(
@@ -115,7 +111,7 @@ class AttentionOps(Ops):
     ) -> None:
         n = int(live)
         angles = _angles(rotary, torch.zeros(n, dtype=torch.int32) if positions is None else positions[:n], axes)
-        x[:n] = _rotate(x[:n].double().unflatten(1, (-1, dim)), angles, interleaved, parts).flatten(1)
+        x[:n] = rotate(x[:n].double().unflatten(1, (-1, dim)), angles, interleaved, parts).flatten(1)
 
     def bidirectional_attention(
         self,
@@ -140,6 +136,16 @@ class AttentionOps(Ops):
             out[start:stop] = torch.einsum("htc,chd->thd", scores.softmax(-1), v[:, kv_heads]).flatten(1)
 
 
+def to_codes(x: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """What a cache of that type stores of each vector along the last dimension, and its scale."""
+    scales = x.double().abs().amax(-1, keepdim=True) / KV_CODES[dtype]
+    exact = codes = torch.where(scales > 0, x / scales, 0)
+    if not dtype.is_floating_point:
+        codes = exact.round()
+        scales *= (exact * codes).sum(-1, keepdim=True) / codes.square().sum(-1, keepdim=True).clamp(min=1)
+    return codes, scales[..., 0].float()
+
+
 def _angles(rotary: Tensor, positions: Tensor, axes: Axes) -> Tensor:
     """[tokens, 1, R]"""
     if axes.shifts is None or axes.of_pairs is None:
@@ -148,7 +154,7 @@ def _angles(rotary: Tensor, positions: Tensor, axes: Axes) -> Tensor:
     return rotary.gather(0, rows.long())[:, None]
 
 
-def _rotate(x: Tensor, angles: Tensor, interleaved: bool, parts: int = 1) -> Tensor:
+def rotate(x: Tensor, angles: Tensor, interleaved: bool, parts: int = 1) -> Tensor:
     dims, (cos, sin) = torch.arange(angles.shape[-1]), angles.tensor_split(2, dim=-1)
     lows, highs = dims.view(len(dims) // 2 if interleaved else parts, 2, -1).transpose(0, 1).flatten(1)
     low, high, x = x[..., lows], x[..., highs], x.clone()

@@ -9,9 +9,10 @@ from lockstep.kernels.blocks import BlockType
 from lockstep.kernels.cpu.gather import SharedGather, region_bytes
 from lockstep.kernels.cpu.ops import CpuOps
 from lockstep.kernels.integer import SCHEMES, equalizers_of
+from lockstep.kernels.latent import LatentHeads
 from lockstep.kernels.layouts import KV_CODES, Activation, DeltaHeads, Extent, Heads, Matrix, WeightFormat
 from lockstep.kernels.routing import Routing
-from lockstep.kernels.testing import attention, encoders, experts, images, recurrent, rows, sampling
+from lockstep.kernels.testing import attention, encoders, experts, images, latent, recurrent, rows, sampling
 from lockstep.kernels.testing.catalogue import BLOCKS, FLOATS, NIBBLES, QUANTIZED, standalone
 from lockstep.kernels.testing.matmul import RandomWeight, Storage, biased_experts
 from lockstep.kernels.testing.pages import Run
@@ -49,6 +50,8 @@ def build_cases() -> Iterator[Case]:
         yield standalone(biased_experts, replace(FLOATS[0], activation=activation), 37)
     for dtype in (torch.float32, *KV_CODES):
         yield standalone(attended, attention.AttentionShape(HEADS, dtype))
+        yield standalone(latent.mixed_step, latent.LatentShape(LatentHeads(3, 80, 4, 6), dtype), 70)
+    yield standalone(latent.head_product, FLOATS[0], 2, 2, 5, 20, 4)
     odd = attention.AttentionShape(HEADS, torch.float32, 21, True, 20, True, cap=2.0, alibi=True, sinks=True)
     yield standalone(attended, odd)
     yield standalone(recurrent.mixed_recurrence, DeltaHeads(value=1, key=1, key_dim=32, value_dim=72, group=1))

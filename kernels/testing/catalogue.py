@@ -8,11 +8,24 @@ import torch
 
 from lockstep.kernels.blocks import BlockType
 from lockstep.kernels.cuda.sizes import ATTENTION_SPLIT
+from lockstep.kernels.latent import LatentHeads
 from lockstep.kernels.layouts import FP8_DTYPES, Activation, Blocking, DeltaHeads, Extent, Grouping, Heads
 from lockstep.kernels.routing import Routing
-from lockstep.kernels.testing import attention, encoders, experts, images, matmul, recurrent, replay, rows, sampling
+from lockstep.kernels.testing import (
+    attention,
+    encoders,
+    experts,
+    images,
+    latent,
+    matmul,
+    recurrent,
+    replay,
+    rows,
+    sampling,
+)
 from lockstep.kernels.testing.attention import CACHE_TOLERANCES, AttentionShape
 from lockstep.kernels.testing.encoders import EncoderShape
+from lockstep.kernels.testing.latent import LatentShape
 from lockstep.kernels.testing.matmul import Storage
 from lockstep.kernels.testing.rig import Case, Results
 
@@ -48,6 +61,7 @@ def accuracy(body: Callable[..., Results], *arguments: Any) -> Case:
         tolerance = matmul.GROUPED_TOLERANCE
     if any(isinstance(argument, EncoderShape) and argument.integer for argument in arguments):
         tolerance = encoders.INTEGER_TOLERANCE
+    tolerance = max([tolerance, *(argument.tolerance for argument in arguments if isinstance(argument, LatentShape))])
     return Case(_name(body, arguments), lambda rig: body(rig, *arguments), tolerance=tolerance)
 
 
@@ -66,6 +80,7 @@ def all_cases(half: torch.dtype = torch.int16) -> list[Case]:
         *_row_cases(),
         *_expert_cases(),
         *_attention_cases(half),
+        *_latent_cases(half),
         *_encoder_cases(),
         *_image_cases(half),
         *_recurrent_cases(),
@@ -194,6 +209,25 @@ def _attention_cases(half: torch.dtype) -> list[Case]:
         standalone(attention.by_chunks, plain, 1036, 24),
         standalone(attention.by_chunks, AttentionShape(GROUPED, half, 100), 620, 24),
         *(standalone(attention.by_heads, plain, *heads) for heads in ((0, 2), (2, 5), (5, 6))),
+    ]
+
+
+def _latent_cases(half: torch.dtype) -> list[Case]:
+    small = LatentHeads(query=3, latent=48, plain=10, rope=6)
+    by_type = [LatentShape(small, dtype) for dtype in (half, torch.float32, *FP8_DTYPES)]
+    real = LatentShape(LatentHeads(query=2, latent=512, plain=128, rope=64), half, interleaved=True)
+    many = LatentShape(LatentHeads(query=20, latent=144, plain=0, rope=32), half)
+    return [
+        *[accuracy(latent.equalized_rope, by_type[0])] * (half == torch.int16),
+        accuracy(latent.mixed_step, by_type[0], LONG_CONTEXT),
+        *(accuracy(latent.mixed_step, layer, 70) for layer in (*by_type[1:], real)),
+        accuracy(latent.extreme_rows, real),
+        accuracy(latent.extreme_rows, by_type[2]),
+        *(standalone(latent.spoiled_row, layer, 14) for layer in by_type[:3]),
+        standalone(latent.latent_by_chunks, replace(by_type[0], heads=replace(small, query=1)), 519, 12),
+        accuracy(latent.latent_by_heads, many, 3, 10),
+        accuracy(latent.head_product, FLOATS[0], 53, 3, 70, 40, 6),
+        *(accuracy(latent.head_product, each, 5, 2, 24, 512, 0) for each in (QUANTIZED[2], NIBBLES[1], BLOCKS[0])),
     ]
 
 

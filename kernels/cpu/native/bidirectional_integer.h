@@ -63,19 +63,6 @@ class IntegerBidirectional : public BidirectionalTasks {
     for (Index d = 0; d < heads_.dim; d += 16) __builtin_prefetch(head + d, 0, 2);
   }
 
-  // Adding this rounds to a whole number, which is then the float's low bits.
-  static INLINE Words rounded(Vec x) { return Words(x + 0x1.8p23f); }
-
-  // Sets the low halves of the words side by side in each lane.
-  template <int Group>
-  static INLINE auto grouped(const Words (&codes)[Group]) {
-    if constexpr (Group == 2) {
-      return (codes[0] & 0xffff) | codes[1] << 16;
-    } else {
-      return __builtin_convertvector(codes[0], Shorts);
-    }
-  }
-
   // Up to kLanes heads, a row apart. Each stage takes every head in turn, so that their long chains overlap.
   void quantize(const float* heads, Index count, int16_t* codes, float* scales) const {
     // The commonest size is a constant, which unrolls its loops.

@@ -2,6 +2,7 @@
 // takes its run's keys in blocks that count from the run's start, whichever queries are beside it.
 #pragma once
 #include "cache.h"
+#include "lanes.h"
 #include "runs.h"
 
 class BidirectionalCall {
@@ -61,13 +62,6 @@ class BidirectionalTasks : protected BidirectionalCall {
   }
 
   Index end_of(Index run, Index first) const { return std::min(first + piece_rows_, runs_.length(run)); }
-
-  // Calls `body.operator()<Rows>(first)` for tiles that cover `count` rows.
-  template <int Rows, class Body>
-  static INLINE void by_tiles(Index first, Index count, const Body& body) {
-    for (; first + Rows <= count; first += Rows) body.template operator()<Rows>(first);
-    if constexpr (Rows > 1) by_tiles<Rows / 2>(first, count, body);
-  }
 
   // The outputs of a vector of queries from `row` on, short of `end`. `total(d)` is asked up to a multiple of kLanes.
   template <class Total>

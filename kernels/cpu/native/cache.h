@@ -11,6 +11,28 @@
 template <class Format>
 constexpr bool kScaled = !std::is_same_v<Format, F32>;
 
+inline bool holds_codes(Type cache) {
+  const bool codes = cache == Type::I16 || cache == Type::E4m3 || cache == Type::E5m2;
+  require(codes || cache == Type::F32, "the cache must hold int16, fp8 or float32");
+  return codes;
+}
+
+// Calls `body` with a value of the cache's format.
+template <class Body>
+void with_cache_format(Type cache, Body body) {
+  if (cache == Type::I16) return body(I16());
+  if (cache == Type::F32) return body(F32());
+  return cache == Type::E4m3 ? body(E4m3()) : body(E5m2());
+}
+
+INLINE void apply_equalizers(float* x, const float* equalizers, Index size, bool inverse) {
+  for (Index i = 0; i < size; i += kLanes) {
+    Vec factors = load_up_to(equalizers + i, size - i);
+    if (inverse) factors = Vec((254u << 23) - Words(factors));  // exact for powers of two
+    store_up_to(x + i, load_up_to(x + i, size - i) * factors, size - i);
+  }
+}
+
 struct Heads {
   explicit Heads(Arguments& in)
       : query(in.integer()), kv(in.integer()), dim(in.integer()), group(in.integer()), offset(in.integer()) {
@@ -30,8 +52,7 @@ struct Cache {
     const Argument& tensor = in.contiguous();
     type = tensor.type, data = reinterpret_cast<void*>(tensor.value), num_blocks = tensor.size[0];
     scales = in.array<float>(), equalizers = in.array<float>();
-    bool scaled = type == Type::I16 || type == Type::E4m3 || type == Type::E5m2;
-    require(scaled || type == Type::F32, "the cache must hold int16, fp8 or float32");
+    const bool scaled = holds_codes(type);
     require(tensor.dims == 4 && tensor.size[1] == kv_heads && tensor.size[2] == 2 && tensor.size[3] == half,
             "the cache does not fit the heads");
     require(scales.size == (scaled ? num_blocks * kv_heads * 2 * kBlockTokens : 0), "the cache's scales do not fit");
@@ -54,21 +75,12 @@ struct Cache {
 
   // Multiplies a vector by the equalizers of a head's keys (0) or values (1), or divides it.
   INLINE void equalize(float* x, Index head, Index part, bool inverse) const {
-    if (!equalizers.data) return;
-    const float* own = &equalizers[(head * 2 + part) * dim];
-    for (Index i = 0, size = dim; i < size; i += kLanes) {
-      Vec factors = load_up_to(own + i, size - i);
-      if (inverse) factors = Vec((254u << 23) - Words(factors));  // exact for powers of two
-      store_up_to(x + i, load_up_to(x + i, size - i) * factors, size - i);
-    }
+    if (equalizers.data) apply_equalizers(x, &equalizers[(head * 2 + part) * dim], dim, inverse);
   }
 
-  // Calls `body` with a value of the cache's format.
   template <class Body>
   void with_format(Body body) const {
-    if (type == Type::I16) return body(I16());
-    if (type == Type::F32) return body(F32());
-    return type == Type::E4m3 ? body(E4m3()) : body(E5m2());
+    with_cache_format(type, body);
   }
 
   Index kv_heads, dim, half, num_blocks;

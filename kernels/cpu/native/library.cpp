@@ -8,7 +8,9 @@
 #include "bidirectional.h"
 #include "experts.h"
 #include "gather.h"
+#include "head_matmul.h"
 #include "images.h"
+#include "latent.h"
 #include "matmul.h"
 #include "packing.h"
 #include "pool.h"
@@ -38,6 +40,9 @@ constexpr std::pair<const char*, Op (*)(Context, Arguments)> kOps[] = {OP(pack),
                                                                        OP(matmul),
                                                                        OP(rope_and_store),
                                                                        OP(attention),
+                                                                       OP(store_latent),
+                                                                       OP(head_matmul),
+                                                                       OP(latent_attention),
                                                                        OP(route),
                                                                        OP(expert_matmul),
                                                                        OP(combine_experts),

@@ -23,16 +23,16 @@ struct Scaling {
 };
 
 // A row of weights has a scale for each block, and a row of activations for each span, which is what one dot product
-// covers. No two spans of this Euclidean length, rounded, have a dot product beyond int32.
+// covers. No two spans of Euclidean length `kLongest`, rounded, have a dot product beyond int32.
 struct Int16 {
   using Code = int16_t;
   static constexpr int kBlock = 256, kSpan = 128, kStep = 16, kMostOutliers = 4;
-  static constexpr float kWeightUnit = 1;
+  static constexpr float kWeightUnit = 1, kLongest = 46320;
 
   static INLINE void rotate(float*) {}
 
   static INLINE float largest_code(const float* block, Index size, float inverse_peak) {
-    float code = 46320 / __builtin_sqrtf(sum_over(size, [&](Index i) {
+    float code = kLongest / __builtin_sqrtf(sum_over(size, [&](Index i) {
                    Vec value = load(block + i) * inverse_peak;
                    return value * value;
                  }));

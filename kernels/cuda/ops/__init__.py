@@ -8,6 +8,7 @@ from lockstep.kernels.cuda.ops.attention import AttentionOps
 from lockstep.kernels.cuda.ops.encoders import EncoderOps
 from lockstep.kernels.cuda.ops.experts import ExpertOps
 from lockstep.kernels.cuda.ops.images import ImageOps
+from lockstep.kernels.cuda.ops.latent import LatentOps
 from lockstep.kernels.cuda.ops.matmul import MatmulOps
 from lockstep.kernels.cuda.ops.recurrent import RecurrentOps
 from lockstep.kernels.cuda.ops.rows import RowOps
@@ -19,6 +20,7 @@ class CudaOps(
     EncoderOps,
     ExpertOps,
     ImageOps,
+    LatentOps,
     MatmulOps,
     RecurrentOps,
     RowOps,

@@ -47,12 +47,24 @@ class MatmulOps(Launcher):
         )  # fmt: skip
         self._multiply(x, weight, out, live, bias)
 
+    def head_matmul(self, x: Tensor, weight: Weight, out: Tensor, live: Tensor) -> None:
+        self._multiply(x, weight, out, live, None, head_stride=x.shape[1] // (weight.num_experts or 1))
+
     def _multiply(
-        self, x: Tensor, weight: Weight, out: Tensor, live: Tensor, bias: Tensor | None, addend: Tensor | None = None
+        self,
+        x: Tensor,
+        weight: Weight,
+        out: Tensor,
+        live: Tensor,
+        bias: Tensor | None,
+        addend: Tensor | None = None,
+        head_stride: int = 0,
     ) -> None:
         if not weight.out_features:
             return
         experts, out_rows, scale_block = weight.num_experts or 1, math.prod(out.shape[:-1]), weight.scale_block or 0
+        if head_stride:
+            out_rows *= experts
         layout, group_size = (
             weight.block_type and BlockLayout.of(weight.block_type),
             scale_block or weight.group_size or 0,
@@ -84,7 +96,8 @@ class MatmulOps(Launcher):
             len(stored) // experts, experts, members.stride(0), out.shape[1] if x.dim() < out.dim() else 1, lead_bytes,
             DTYPE=getattr(tl, _name(x.dtype)), CODES=codes, PER_WORD=per_word, GRAIN=math.gcd(group_size, depth),
             GATED=weight.gated, GROUP=group_size, BLOCKS=layout,
-            ACTIVATION=weight.activation.name, EXPERTS=max(32, power_of_two(experts)) if weight.num_experts else 0,
+            ACTIVATION=weight.activation.name, HEAD_STRIDE=head_stride,
+            EXPERTS=max(32, power_of_two(experts)) if weight.num_experts and not head_stride else 0,
             TILE_ROWS=tile.rows, TILE_COLUMNS=tile.columns, TILE_DEPTH=depth,
             PIECES=ceil_div(tile.rows * tile.columns, 1024 * tile.warps), FLATTEN=tile.flatten and experts == 1,
             num_warps=tile.warps, num_stages=tile.stages,

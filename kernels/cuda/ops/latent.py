@@ -1,0 +1,82 @@
+"""Launches latent attention. `matmul.py` has its products by heads."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from lockstep.kernels.cuda import latent, sizes, tiles
+from lockstep.kernels.cuda.ops.attention import FP8_MANTISSAS
+from lockstep.kernels.cuda.ops.base import ROPE_VECTORS, Launcher
+from lockstep.kernels.cuda.sizes import ceil_div, power_of_two
+from lockstep.kernels.latent import LatentCache, LatentHeads
+from lockstep.kernels.layouts import Batch
+
+STORED_ROWS = 8  # by one program
+MERGE_RESIDENT = 4  # programs on a multiprocessor
+PREFETCH = True
+
+
+class LatentOps(Launcher):
+    def store_latent(
+        self,
+        q: Tensor,
+        kv: Tensor,
+        gains: Tensor,
+        eps: float,
+        rotary: Tensor,
+        heads: LatentHeads,
+        batch: Batch,
+        cache: LatentCache,
+        interleaved: bool = False,
+    ) -> None:
+        dtype, pairs, row_programs = cache.data.dtype, heads.rope // 2, ceil_div(len(q), STORED_ROWS)
+        readable = min(torch.finfo(each).max for each in (q.dtype, dtype) if each not in FP8_MANTISSAS)
+        self.launch(
+            latent.store_latent, (row_programs + ceil_div(len(q) * heads.query, ROPE_VECTORS),),
+            q, kv, gains, rotary, cache.data.view(torch.uint8) if dtype in FP8_MANTISSAS else cache.data, cache.scales,
+            batch.positions, batch.sequences, batch.block_tables, batch.table_starts, batch.num_tokens,
+            q.stride(0), kv.stride(0), heads.query, float(eps), row_programs, ROWS=STORED_ROWS, VECTORS=ROPE_VECTORS,
+            LATENT=heads.latent, PLAIN=heads.plain, PAIRS=pairs,
+            LATENT_BLOCK=power_of_two(heads.latent), PAIRS_BLOCK=power_of_two(pairs),
+            INTERLEAVED=interleaved, LIMIT=torch.finfo(dtype).max, RANGE=readable,
+            FP8_MANTISSA=FP8_MANTISSAS.get(dtype), num_warps=8,
+        )  # fmt: skip
+
+    def latent_attention(
+        self,
+        absorbed: Tensor,
+        q: Tensor,
+        heads: LatentHeads,
+        batch: Batch,
+        cache: LatentCache,
+        out: Tensor,
+        scale: float,
+    ) -> None:
+        tile, rows = tiles.latent_tile(self._capability, q.dtype, cache.data.dtype), len(q) * heads.query
+        sums, stats = self._scratch["attention_sums"], self._scratch["attention_stats"]
+        partials = min(sums.numel() // heads.latent, stats.numel() // 2) // heads.query
+        most_turns = (rows // tile.rows + len(batch.table_starts)) * ceil_div(
+            self._extent.positions, sizes.ATTENTION_SPLIT
+        )
+        shape = {
+            "LATENT": heads.latent,
+            "LATENT_BLOCK": power_of_two(heads.latent),
+            "SEQUENCES": power_of_two(max(self._extent.sequences, 128)),
+        }
+        # sm_80 has no e4m3 type.
+        as_bytes = cache.data.dtype == torch.float8_e4m3fn and self._capability < (8, 9)
+        self.launch(
+            latent.attend_latent, (min(most_turns, tile.resident * self._multiprocessors),),
+            absorbed, q, cache.data.view(torch.uint8) if as_bytes else cache.data, cache.scales, out, sums, stats,
+            batch.positions, batch.query_starts, batch.block_tables, batch.table_starts, batch.num_sequences,
+            absorbed.stride(0), q.stride(0), out.stride(0), heads.query, scale * math.log2(math.e), partials,
+            PLAIN=heads.plain, ROPE=heads.rope, ROPE_BLOCK=max(16, power_of_two(heads.rope)), **shape,
+            TILE_ROWS=tile.rows, TILE_KEYS=tile.keys, TRANSPOSED=tile.transposed, PREFETCH=PREFETCH,
+            num_warps=tile.warps, num_stages=tile.stages,
+        )  # fmt: skip
+        self.launch(
+            latent.merge_latent, (min(rows, MERGE_RESIDENT * self._multiprocessors),),
+            sums, stats, out, batch.positions, batch.query_starts, batch.num_sequences, out.stride(0), heads.query,
+            partials, **shape, num_warps=4, num_stages=1,
+        )  # fmt: skip
