@@ -1,6 +1,7 @@
 """The bundles of tensors and sizes that ops take. `ops/__init__.py` explains the annotations."""
 
 import enum
+import math
 from dataclasses import dataclass, replace
 from typing import Annotated, Any
 
@@ -265,6 +266,29 @@ class DeltaHeads:
     def channels(self) -> int:
         """The query heads, the key heads, then the value heads."""
         return 2 * self.key * self.key_dim + self.value * self.value_dim
+
+
+@dataclass(frozen=True)
+class MambaHeads:
+    """A rank's heads of a Mamba-2 layer. Its head h reads the B and C of its group (h + offset) // group."""
+
+    count: int
+    num_groups: Annotated[int, "num_groups == (count - 1 + offset) // group + 1"]
+    dim: Annotated[int, "0 < dim <= MAX_KEY_DIM"]
+    state_dim: Annotated[int, "0 < state_dim <= MAX_KEY_DIM"]
+    group: int
+    offset: Annotated[int, "0 <= offset < group"] = 0
+    min_step: float = 0.0
+    max_step: Annotated[float, "0 <= min_step <= max_step"] = math.inf
+
+    @property
+    def width(self) -> int:
+        return self.count * self.dim
+
+    @property
+    def channels(self) -> int:
+        """The heads, each group's B, then each group's C."""
+        return self.width + 2 * self.num_groups * self.state_dim
 
 
 @dataclass(frozen=True)

@@ -11,18 +11,18 @@ from lockstep.kernels.cuda.overlap import wait_for_inputs
 
 
 @triton.jit
-def _inputs(x, earlier, x_stride, channels, first, places, mask, has_earlier, TAP: tl.constexpr, TAPS: tl.constexpr):
-    """What one tap sees at those places of a run: a row of `x`, or one from before the run."""
-    rows = places + (TAP - TAPS + 1)
+def _inputs(x, earlier, x_stride, channels, first, places, mask, has_earlier, ROW: tl.constexpr, WINDOW: tl.constexpr):
+    """What one row of the window is at those places of a run: a row of `x`, or one from before the run."""
+    rows = places + (ROW - WINDOW + 1)
     own = tl.load(x + (first + rows).to(tl.int64) * x_stride, mask=mask & (rows >= 0), other=0.0)
-    old = tl.load(earlier + (places + TAP) * channels, mask=mask & (rows < 0) & has_earlier, other=0.0)
+    old = tl.load(earlier + (places + ROW) * channels, mask=mask & (rows < 0) & has_earlier, other=0.0)
     return tl.where(rows >= 0, own.to(tl.float32), old)
 
 
 @triton.jit
 def convolve(
-    x, weight, query_starts, num_sequences, sources, targets, history, out, x_stride, out_stride, channels,
-    TAPS: tl.constexpr, SILU: tl.constexpr, TOKENS: tl.constexpr, COLUMNS: tl.constexpr,
+    x, weight, bias, query_starts, num_sequences, sources, targets, history, out, x_stride, out_stride, channels,
+    WINDOW: tl.constexpr, DILATION: tl.constexpr, SILU: tl.constexpr, TOKENS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
     """A program takes some channels of one sequence. Only its first tile of tokens reads the history."""
     wait_for_inputs()
@@ -30,24 +30,28 @@ def convolve(
     if sequence < tl.load(num_sequences):
         first, source = tl.load(query_starts + sequence), tl.load(sources + sequence).to(tl.int64)
         run = tl.load(query_starts + sequence + 1) - first
-        earlier = history + (source - 1) * (TAPS - 1) * channels + columns
+        earlier = history + (source - 1) * (WINDOW - 1) * channels + columns
         for start in range(0, run, TOKENS):
             places = start + tl.arange(0, TOKENS)[:, None]
             mask = (places < run) & (columns < channels)
             total, seen = tl.zeros((TOKENS, COLUMNS), tl.float32), ()
-            for tap in tl.static_range(TAPS):
-                inputs = _inputs(x + columns, earlier, x_stride, channels, first, places, mask, source > 0, tap, TAPS)
-                total += inputs * tl.load(weight + tap * channels + columns, mask=columns < channels, other=0.0)
+            for row in tl.static_range(WINDOW):
+                inputs = _inputs(x + columns, earlier, x_stride, channels, first, places, mask, source > 0, row, WINDOW)
+                if row % DILATION == 0:
+                    taps = weight + row // DILATION * channels + columns
+                    total += inputs * tl.load(taps, mask=columns < channels, other=0.0)
                 seen = seen + (inputs,)  # noqa: RUF005 (Triton has no starred expressions)
+            if bias is not None:
+                total += tl.load(bias + columns, mask=columns < channels, other=0.0)
             if SILU:
                 total = total * tl.sigmoid(total)
             tl.store(out + (first + places).to(tl.int64) * out_stride + columns, total, mask=mask)
 
             target = tl.load(targets + first + places, mask=places < run, other=0).to(tl.int64)
-            later = history + (target - 1) * (TAPS - 1) * channels + columns
+            later = history + (target - 1) * (WINDOW - 1) * channels + columns
             tl.debug_barrier()  # the slot that is written may be the one that other threads read
-            for tap in tl.static_range(1, TAPS):
-                tl.store(later + (tap - 1) * channels, seen[tap], mask=mask & (target > 0))
+            for row in tl.static_range(1, WINDOW):
+                tl.store(later + (row - 1) * channels, seen[row], mask=mask & (target > 0))
 
 
 @triton.jit

@@ -22,6 +22,7 @@ from lockstep.kernels.ops.encoders import EncoderOps
 from lockstep.kernels.ops.experts import ExpertOps
 from lockstep.kernels.ops.images import ImageOps
 from lockstep.kernels.ops.latent import LatentOps
+from lockstep.kernels.ops.mamba import MambaOps
 from lockstep.kernels.ops.matmul import MatmulOps
 from lockstep.kernels.ops.recurrent import RecurrentOps
 from lockstep.kernels.ops.rows import RowOps
@@ -34,6 +35,7 @@ class Ops(
     ExpertOps,
     ImageOps,
     LatentOps,
+    MambaOps,
     MatmulOps,
     RecurrentOps,
     RowOps,

@@ -16,11 +16,16 @@ class RecurrentOps(Backend):
         weight: Annotated[Tensor, "f32[K, N]", "1 < K <= MAX_TAPS"],
         batch: Batch,
         slots: StateSlots,
-        history: Annotated[Tensor, "f32[_, K - 1, N]"],
+        history: Annotated[Tensor, "f32[_, (K - 1) * dilation, N]"],
         out: Annotated[Tensor, "act[T, N]"],
         silu: bool = True,
+        bias: Annotated[Tensor | None, "f32[N]"] = None,
+        dilation: Annotated[int, "0 < (K - 1) * dilation < 2 * MAX_TAPS"] = 1,
     ) -> None:
-        """out[t] = the sum of x[t - K + 1 + j] * weight[j], or its silu. A sequence's state is its last rows."""
+        """out[t] = bias + the sum of x[t - (K - 1 - j) * dilation] * weight[j], or its silu.
+
+        A sequence's state is its last rows of x.
+        """
 
     @op
     def delta_rule(

@@ -11,6 +11,7 @@ from torch import Tensor
 from lockstep.kernels.layouts import Extent
 from lockstep.kernels.reference.attention import AttentionOps
 from lockstep.kernels.reference.latent import LatentOps
+from lockstep.kernels.reference.mamba import MambaOps
 from lockstep.kernels.reference.matmul import MatmulOps
 from lockstep.kernels.reference.recurrent import RecurrentOps
 from lockstep.kernels.reference.rows import RowOps
@@ -19,7 +20,7 @@ from lockstep.kernels.reference.sampling import SamplingOps, uniform
 __all__ = ["ReferenceOps", "uniform"]
 
 
-class ReferenceOps(RowOps, MatmulOps, AttentionOps, LatentOps, RecurrentOps, SamplingOps):
+class ReferenceOps(RowOps, MatmulOps, AttentionOps, LatentOps, MambaOps, RecurrentOps, SamplingOps):
     """`kernels/ops/` documents each op. On `meta`, wrap it in `CheckedOps`."""
 
     activation_dtype = torch.float32

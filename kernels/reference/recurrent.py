@@ -19,14 +19,16 @@ class RecurrentOps(Ops):
         history: Tensor,
         out: Tensor,
         silu: bool = True,
+        bias: Tensor | None = None,
+        dilation: int = 1,
     ) -> None:
         def advance(earlier: Tensor, token: int) -> Tensor:
             inputs = torch.cat([earlier, x[token, None]])
-            total = (inputs.double() * weight).sum(0)
+            total = (inputs[::dilation].double() * weight).sum(0) + (0 if bias is None else bias)
             out[token] = torch.nn.functional.silu(total) if silu else total
             return inputs[1:]
 
-        _recur(advance, batch, slots, history)
+        recur(advance, batch, slots, history)
 
     def delta_rule(
         self,
@@ -50,10 +52,10 @@ class RecurrentOps(Ops):
             out[token] = (q @ state).flatten() * heads.key_dim**-0.5
             return state.float()
 
-        _recur(advance, batch, slots, states.unflatten(2, (heads.key_dim, heads.value_dim)))
+        recur(advance, batch, slots, states.unflatten(2, (heads.key_dim, heads.value_dim)))
 
 
-def _recur(advance: Callable[[Tensor, int], Tensor], batch: Batch, slots: StateSlots, pool: Tensor) -> None:
+def recur(advance: Callable[[Tensor, int], Tensor], batch: Batch, slots: StateSlots, pool: Tensor) -> None:
     for sequence in range(int(batch.num_sequences)):
         source = int(slots.sources[sequence])
         state = pool[source - 1] if source else torch.zeros_like(pool[0])

@@ -10,9 +10,9 @@ from lockstep.kernels.cpu.gather import SharedGather, region_bytes
 from lockstep.kernels.cpu.ops import CpuOps
 from lockstep.kernels.integer import SCHEMES, equalizers_of
 from lockstep.kernels.latent import LatentHeads
-from lockstep.kernels.layouts import KV_CODES, Activation, DeltaHeads, Extent, Heads, Matrix, WeightFormat
+from lockstep.kernels.layouts import KV_CODES, Activation, DeltaHeads, Extent, Heads, MambaHeads, Matrix, WeightFormat
 from lockstep.kernels.routing import Routing
-from lockstep.kernels.testing import attention, encoders, experts, images, latent, recurrent, rows, sampling
+from lockstep.kernels.testing import attention, encoders, experts, images, latent, mamba, recurrent, rows, sampling
 from lockstep.kernels.testing.catalogue import BLOCKS, FLOATS, NIBBLES, QUANTIZED, standalone
 from lockstep.kernels.testing.matmul import RandomWeight, Storage, biased_experts
 from lockstep.kernels.testing.pages import Run
@@ -55,6 +55,7 @@ def build_cases() -> Iterator[Case]:
     odd = attention.AttentionShape(HEADS, torch.float32, 21, True, 20, True, cap=2.0, alibi=True, sinks=True)
     yield standalone(attended, odd)
     yield standalone(recurrent.mixed_recurrence, DeltaHeads(value=1, key=1, key_dim=32, value_dim=72, group=1))
+    yield standalone(mamba.mixed_scan, MambaHeads(count=1, num_groups=1, dim=22, state_dim=8, group=1))
     yield standalone(encoders.attended, encoders.EncoderShape(HEADS, reach=40, biased=True), (3, 31, 79))
     yield standalone(encoders.attended, encoders.EncoderShape(HEADS, integer=True), (3, 79))
     yield standalone(encoders.rotated, 80, 40)

@@ -9,7 +9,7 @@ import torch
 from lockstep.kernels.blocks import BlockType
 from lockstep.kernels.cuda.sizes import ATTENTION_SPLIT
 from lockstep.kernels.latent import LatentHeads
-from lockstep.kernels.layouts import FP8_DTYPES, Activation, Blocking, DeltaHeads, Extent, Grouping, Heads
+from lockstep.kernels.layouts import FP8_DTYPES, Activation, Blocking, DeltaHeads, Extent, Grouping, Heads, MambaHeads
 from lockstep.kernels.routing import Routing
 from lockstep.kernels.testing import (
     attention,
@@ -17,6 +17,7 @@ from lockstep.kernels.testing import (
     experts,
     images,
     latent,
+    mamba,
     matmul,
     recurrent,
     replay,
@@ -84,6 +85,7 @@ def all_cases(half: torch.dtype = torch.int16) -> list[Case]:
         *_encoder_cases(),
         *_image_cases(half),
         *_recurrent_cases(),
+        *_mamba_cases(),
         *_sampling_cases(),
         whole_step,
     ]
@@ -286,8 +288,19 @@ def _recurrent_cases() -> list[Case]:
             recurrent.mixed_recurrence, DeltaHeads(value=2, key=2, key_dim=20, value_dim=11, group=3, offset=2), 2
         ),
         accuracy(recurrent.plain_convolution, 301, 3),
+        accuracy(recurrent.plain_convolution, 37, 4, 3),
         standalone(recurrent.recurrence_by_chunks, DeltaHeads(value=1, key=1, key_dim=32, value_dim=16, group=1), 19),
         standalone(recurrent.recurrence_by_heads, grouped, 1, 3),
+    ]
+
+
+def _mamba_cases() -> list[Case]:
+    odd = MambaHeads(count=2, num_groups=2, dim=11, state_dim=20, group=3, offset=2, min_step=0.2, max_step=0.7)
+    return [
+        accuracy(mamba.mixed_scan, MambaHeads(count=1, num_groups=1, dim=40, state_dim=128, group=1)),
+        accuracy(mamba.mixed_scan, odd, 2),
+        standalone(mamba.scan_by_chunks, MambaHeads(count=1, num_groups=1, dim=16, state_dim=32, group=1), 38),
+        standalone(mamba.scan_by_heads, MambaHeads(count=4, num_groups=2, dim=8, state_dim=16, group=2), 1, 3),
     ]
 
 

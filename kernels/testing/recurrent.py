@@ -88,21 +88,21 @@ def recurrence_by_heads(rig: Rig, heads: DeltaHeads, start: int, stop: int) -> R
     return {"recurred": whole}
 
 
-def plain_convolution(rig: Rig, channels: int, taps: int) -> Results:
+def plain_convolution(rig: Rig, channels: int, taps: int, dilation: int = 1) -> Results:
     """Without silu: a whole run, and then its end again from a snapshot, after another sequence."""
     pages, inputs, weight = (
-        Pages(rig, [9, 2]),
-        [rig.normal(9, channels), rig.normal(2, channels)],
+        Pages(rig, [14, 2]),
+        [rig.normal(14, channels), rig.normal(2, channels)],
         rig.normal(taps, channels),
     )
-    history = rig.ops.empty((SLOTS, taps - 1, channels), torch.float32).fill_(torch.nan)
+    history = rig.ops.empty((SLOTS, (taps - 1) * dilation, channels), torch.float32).fill_(torch.nan)
 
     def step(runs: Sequence[Run], sources: Sequence[int], targets: Sequence[int]) -> Tensor:
         x = rig.matrix(torch.cat([inputs[s][start:stop] for s, start, stop in runs]), 1)
         slots, out = StateSlots(rig.indices(sources, 1), rig.indices(targets, 1)), rig.blank(*x.shape)
-        rig.ops.convolve(x, rig.put(weight / 2), pages.batch(runs, 1), slots, history, out, False)
+        rig.ops.convolve(x, rig.put(weight / 2), pages.batch(runs, 1), slots, history, out, False, dilation=dilation)
         return out[: len(targets)]
 
-    whole = step([Run(0, 0, 9)], [0], [0, 0, 0, 0, 0, 1, 0, 0, 0])
-    require_same_bits("a snapshot", step([Run(1, 0, 2), Run(0, 6, 9)], [0, 1], [0] * 5)[2:], whole[6:])
+    whole = step([Run(0, 0, 14)], [0], [0] * 10 + [1, 0, 0, 0])
+    require_same_bits("a snapshot", step([Run(1, 0, 2), Run(0, 11, 14)], [0, 1], [0] * 5)[2:], whole[11:])
     return {"convolved": whole}

@@ -21,8 +21,8 @@ class LayerNames:
 
 @dataclass(frozen=True)
 class LayerSpec:
-    mixer: MixerSpec
-    mlp: FeedForwardSpec
+    mixer: MixerSpec | None  # only a layer of `half_layer.py` lacks one of the two
+    mlp: FeedForwardSpec | None
     names: LayerNames = field(default=LayerNames(), compare=False)
     norms: Literal["pre", "post", "both"] = "pre"  # around each of the two
     parallel: bool = False
@@ -36,10 +36,12 @@ class Layer:
     """In two halves: `mix` needs every token of the step, and `finish` works on each row alone."""
 
     def __init__(self, spec: LayerSpec, b: Builder, residual: Residual) -> None:
+        assert spec.mixer and spec.mlp
         names, pre, post = spec.names, spec.norms != "post", spec.norms != "pre"
         self.residual, self.first = residual, b.layer == 0
         self.mixer_norm = b.norm(names.mixer_norm if pre else None)
         self.mixer = spec.mixer.build(b, residual)
+        self.mixed = self.mixer.mixed  # what `mix` returns
         self.mixer_post_norm = b.norm(names.mixer_post_norm if post else None, spec.scale)
         self.mlp_norm = b.norm(names.mlp_norm if pre else None)
         self.mlp = spec.mlp.build(b, residual)
@@ -74,7 +76,7 @@ class Decoder:
             spec.build(replace(b.within(f"{b.stack}.{index}"), layer=index), residual)
             for index, spec in enumerate(layers)
         )
-        self.picked = b.scratch(*self.last.mixer.mixed.row, length="logit_rows")
+        self.picked = b.scratch(*self.last.mixed.row, length="logit_rows")
 
     def start(self, x: Tensor, step: Step) -> None:
         """Fills every cache from the embeddings, [tokens, hidden]."""
@@ -91,4 +93,4 @@ class Decoder:
 
     def _finish_last(self, step: Step) -> Tensor:
         self.residual.pick(step)
-        return self.last.finish(self.picked.pick(self.last.mixer.mixed.tensor, step), step)
+        return self.last.finish(self.picked.pick(self.last.mixed.tensor, step), step)

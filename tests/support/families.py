@@ -34,6 +34,8 @@ GEMMA4 = WINDOWS | {"head_dim": 16, "global_head_dim": 32, "vocab_size_per_layer
 GRANITE = {"embedding_multiplier": 3.0, "logits_scaling": 1.5, "residual_multiplier": 0.6, "attention_multiplier": 0.2}
 GRANITE_SHARED = GROUPED | GRANITE | {"num_local_experts": 4, "num_experts_per_tok": 2, "shared_intermediate_size": 56}
 GRANITE4 = GRANITE_SHARED | {"layer_types": ["attention"] * 2, "mamba_n_heads": 8}
+MAMBA = {"mamba_n_heads": 8, "mamba_d_state": 16}
+NEMOTRON = GROUPED | {"head_dim": 24, "mamba_num_heads": 6, "mamba_head_dim": 20, "n_groups": 2, "ssm_state_size": 24}
 QWEN3_VL = GROUPED | {"head_dim": 24, "rope_scaling": {"rope_type": "default", "mrope_section": [4, 4, 4]}}
 QWEN_TOWER = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 96}
 QWEN_TOWER |= {"patch_size": 2, "num_position_embeddings": 4, "deepstack_visual_indexes": []}
@@ -69,6 +71,14 @@ MODELS = {
     "granitemoeshared": GRANITE_SHARED,
     "granitemoehybrid-dense": GRANITE4 | {"num_local_experts": 0, "position_embedding_type": "rope"},
     "granitemoehybrid-experts": GRANITE4 | {"position_embedding_type": "nope"},
+    "granitemoehybrid-mamba": GRANITE4 | MAMBA | {"layer_types": ["mamba", "attention"], "mamba_chunk_size": 16},
+    "bamba": GROUPED | MAMBA | {"attn_layer_indices": [0], "mamba_chunk_size": 16, "mamba_proj_bias": True},
+    "nemotron_h": NEMOTRON | {"num_hidden_layers": 4, "hybrid_override_pattern": "M*M-", "chunk_size": 16},
+    "nemotron_h-experts": NEMOTRON
+    | EXPERTS
+    | {"num_hidden_layers": 3, "hybrid_override_pattern": "*EM", "chunk_size": 16, "time_step_limit": [0.5, 1.5]}
+    | {"n_routed_experts": 6, "n_group": 3, "topk_group": 2, "routed_scaling_factor": 2.5, "use_conv_bias": False}
+    | {"moe_shared_expert_intermediate_size": 56, "moe_latent_size": 32},
     "olmo2": GROUPED,
     "olmo3": WINDOWS | {"rope_scaling": YARN},
     "smollm3": GROUPED | {"no_rope_layer_interval": 2, "use_sliding_window": True, "sliding_window": 20},

@@ -13,7 +13,7 @@ from tests.support.gguf_tokenizers import tokenizer_metadata
 # By `model_type`, where the architecture is not that without its underscores.
 ARCHITECTURES = {"mistral": "llama", "mixtral": "llama", "ministral3": "mistral3", "gpt_oss": "gpt-oss"}
 ARCHITECTURES |= {"qwen2_5_vl": "qwen2vl", "granitemoeshared": "granitemoe", "gemma4_unified": "gemma4"}
-PAIRED = ("llama", "mistral3", "smollm3", "granite", "granitemoe")
+PAIRED = ("llama", "mistral3", "smollm3", "granite", "granitemoe", "granitehybrid")
 HYBRIDS = ("qwen3next", "qwen35", "qwen35moe")
 KEYS = {
     "block_count": "num_hidden_layers",
@@ -39,9 +39,9 @@ KEYS = {
     "expert_shared_feed_forward_length": "shared_expert_intermediate_size shared_intermediate_size",
     "rope.freq_base": "rope_theta",
     "ssm.conv_kernel": "linear_conv_kernel_dim mamba_d_conv",
-    "ssm.state_size": "linear_key_head_dim",
-    "ssm.group_count": "linear_num_key_heads",
-    "ssm.time_step_rank": "linear_num_value_heads",
+    "ssm.state_size": "linear_key_head_dim mamba_d_state",
+    "ssm.group_count": "linear_num_key_heads mamba_n_groups",
+    "ssm.time_step_rank": "linear_num_value_heads mamba_n_heads",
 }
 SCALING = {"type": "rope_type", "factor": "factor", "original_context_length": "original_max_position_embeddings"}
 SCALING |= {"yarn_beta_fast": "beta_fast", "yarn_beta_slow": "beta_slow", "yarn_log_multiplier": "mscale_all_dim"}
@@ -68,7 +68,7 @@ def write_converted(folder, path, kind="F32"):
     """`kind` is that of the matrices whose rows are whole blocks of 32. Routers and convolutions stay in F32."""
     architecture, keys, tensors = converted(folder)
     for name, values in tensors.items():
-        if values.ndim > 1 and values.shape[-1] % 32 == 0 and not re.search("gate_inp|conv1d|bias", name):
+        if values.ndim > 1 and values.shape[-1] % 32 == 0 and not re.search("gate_inp|conv1d|ssm_norm|bias", name):
             tensors[name] = quantized(values, kind)
     return write_parts(folder, path, architecture, keys, tensors)
 
@@ -87,6 +87,7 @@ def converted(folder):
     architecture = ARCHITECTURES.get(family, family.replace("_", ""))
     if family == "granitemoehybrid":
         architecture = "granitemoe" if config["num_local_experts"] else "granite"
+        architecture = "granitehybrid" if "linear_attention" in config["layer_types"] else architecture
     rope = config["rope_parameters"].get("full_attention", config["rope_parameters"])
     config = (
         config | rope | {"head_dim": config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"]}
@@ -118,6 +119,10 @@ def _keys(architecture, c):
         keys["attention.recurrent_layers"] = [each == "linear_attention" for each in c["layer_types"]]
     if c["model_type"] == "granitemoehybrid":
         keys["rope.scaling.finetuned"] = c["position_embedding_type"] == "rope"
+        keys["ssm.inner_size"] = c["mamba_expand"] * c["hidden_size"]
+        keys["attention.head_count_kv"] = [
+            c["num_key_value_heads"] * (each != "linear_attention") for each in c["layer_types"]
+        ]
     return keys
 
 
@@ -189,6 +194,10 @@ def _stored(architecture, c, name, tensor):
     if "gate_up_proj" in name and architecture not in ("phi3", "gemma4"):
         halves = tensor.chunk(2, dim=int("experts" in name))
         return {name.replace("gate_up", half): values for half, values in zip(("gate", "up"), halves, strict=True)}
+    if ".mamba." in name:
+        shapes = {"A_log": (-1, 1), "D": (-1, 1), "norm.weight": (c["mamba_n_groups"], -1)}
+        tensor = -tensor.exp() if name.endswith("A_log") else tensor.squeeze()
+        return {name: tensor.reshape(shapes.get(name.partition(".mamba.")[2], tensor.shape))}
     return _recurrent(architecture, c, name, tensor) if "linear_attn" in name else {name: tensor}
 
 

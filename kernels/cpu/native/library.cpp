@@ -11,6 +11,7 @@
 #include "head_matmul.h"
 #include "images.h"
 #include "latent.h"
+#include "mamba.h"
 #include "matmul.h"
 #include "packing.h"
 #include "pool.h"
@@ -52,6 +53,7 @@ constexpr std::pair<const char*, Op (*)(Context, Arguments)> kOps[] = {OP(pack),
                                                                        OP(gather),
                                                                        OP(convolve),
                                                                        OP(delta_rule),
+                                                                       OP(selective_scan),
                                                                        OP(rope),
                                                                        OP(bidirectional_attention),
                                                                        OP(pool),

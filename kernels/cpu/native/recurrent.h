@@ -31,39 +31,46 @@ class States {
 };
 
 inline Op convolve(Context, Arguments in) {
-  constexpr Index kMaxTaps = 8, kStrip = 256;
+  constexpr Index kMaxKept = 15, kStrip = 256;
   Matrix x = in.matrix(), weight = in.matrix();
   Batch batch(in);
-  const Index taps = weight.tokens, channels = weight.columns, strips = ceil_div(channels, kStrip);
-  States history(in, batch, (taps - 1) * channels);
+  Arguments slots = in.split(3);
   Matrix out = in.matrix();
   const bool silu = in.integer();
-  require(taps <= kMaxTaps && x.columns == channels && out.columns == channels, "the rows do not fit the weight");
+  const Array<float> bias = in.array<float>();
+  const Index dilation = in.integer(), taps = weight.tokens, channels = weight.columns;
+  require(taps > 1 && dilation > 0 && dilation <= kMaxKept / (taps - 1), "the window must have 2 to 16 rows");
+  const Index kept = (taps - 1) * dilation, strips = ceil_div(channels, kStrip);
+  States history(slots, batch, kept * channels);
+  require(x.columns == channels && out.columns == channels && (!bias.data || bias.size == channels),
+          "the rows do not fit the weight");
   require(std::min(x.tokens, out.tokens) >= batch.num_tokens, "more live rows than a tensor has");
   auto body = [&](Index task, int) {
     const Index sequence = task / strips, column = task % strips * kStrip, width = std::min(kStrip, channels - column);
     const Index first = batch.query_starts[sequence];
-    float earlier[kMaxTaps - 1][kStrip];  // a copy, since its slot may be the one that is written
-    const float *source = history.before(sequence, column), *weights[kMaxTaps], *inputs[kMaxTaps];
-    for (Index tap = 0; tap < taps - 1; tap++) {
-      source ? std::copy_n(source + tap * channels, width, earlier[tap]) : std::fill_n(earlier[tap], width, 0.0f);
+    float earlier[kMaxKept][kStrip];  // a copy, since its slot may be the one that is written
+    const float *source = history.before(sequence, column), *weights[kMaxKept + 1], *inputs[kMaxKept + 1];
+    for (Index row = 0; row < kept; row++) {
+      source ? std::copy_n(source + row * channels, width, earlier[row]) : std::fill_n(earlier[row], width, 0.0f);
     }
+    auto input = [&](Index row) -> const float* {
+      return row >= first ? x[row] + column : earlier[row - first + kept];
+    };
     for (Index token = first; token < batch.query_starts[sequence + 1]; token++) {
       for (Index tap = 0; tap < taps; tap++) {
-        Index row = token - (taps - 1) + tap;
-        inputs[tap] = row >= first ? x[row] + column : earlier[token - first + tap];
-        weights[tap] = weight[tap] + column;
+        inputs[tap] = input(token - kept + tap * dilation), weights[tap] = weight[tap] + column;
       }
       float* to = out[token] + column;
       for (Index i = 0; i < width; i += kLanes) {
-        Vec sum{};
+        Vec sum = bias.data ? load_up_to(&bias[column + i], width - i) : Vec{};
         for (Index tap = 0, n = taps; tap < n; tap++) {
           sum = fused(load_up_to(inputs[tap] + i, width - i), load_up_to(weights[tap] + i, width - i), sum);
         }
         store_up_to(to + i, silu ? times_sigmoid(sum, sum) : sum, width - i);
       }
       if (float* target = history.after(token, column)) {
-        for (Index tap = 1; tap < taps; tap++) std::copy_n(inputs[tap], width, target + (tap - 1) * channels);
+        for (Index row = 0; row < kept; row++)
+          std::copy_n(input(token + 1 - kept + row), width, target + row * channels);
       }
     }
   };

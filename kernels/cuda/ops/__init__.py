@@ -9,6 +9,7 @@ from lockstep.kernels.cuda.ops.encoders import EncoderOps
 from lockstep.kernels.cuda.ops.experts import ExpertOps
 from lockstep.kernels.cuda.ops.images import ImageOps
 from lockstep.kernels.cuda.ops.latent import LatentOps
+from lockstep.kernels.cuda.ops.mamba import MambaOps
 from lockstep.kernels.cuda.ops.matmul import MatmulOps
 from lockstep.kernels.cuda.ops.recurrent import RecurrentOps
 from lockstep.kernels.cuda.ops.rows import RowOps
@@ -21,6 +22,7 @@ class CudaOps(
     ExpertOps,
     ImageOps,
     LatentOps,
+    MambaOps,
     MatmulOps,
     RecurrentOps,
     RowOps,

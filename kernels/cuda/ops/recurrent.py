@@ -18,13 +18,18 @@ class RecurrentOps(Launcher):
         history: Tensor,
         out: Tensor,
         silu: bool = True,
+        bias: Tensor | None = None,
+        dilation: int = 1,
     ) -> None:
-        tokens, columns = (128, 16) if len(x) > 2 * len(batch.table_starts) else (MAX_TAPS, 128)
+        window = history.shape[1] + 1
+        # A thread holds its part of the tile once for each row of the window, and the first tile covers the history.
+        long, short = ((128, 16), (MAX_TAPS, 128)) if window <= MAX_TAPS else ((32, 32), (2 * MAX_TAPS, 32))
+        tokens, columns = long if len(x) > 2 * len(batch.table_starts) else short
         self.launch(
             recurrent.convolve, (len(batch.table_starts), ceil_div(x.shape[1], columns)),
-            x, weight, batch.query_starts, batch.num_sequences, slots.sources, slots.targets, history, out,
+            x, weight, bias, batch.query_starts, batch.num_sequences, slots.sources, slots.targets, history, out,
             x.stride(0), out.stride(0), x.shape[1],
-            TAPS=len(weight), SILU=silu, TOKENS=tokens, COLUMNS=columns, num_warps=4,
+            WINDOW=window, DILATION=dilation, SILU=silu, TOKENS=tokens, COLUMNS=columns, num_warps=4,
         )  # fmt: skip
 
     def delta_rule(

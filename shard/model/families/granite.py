@@ -1,4 +1,4 @@
-"""Granite: Llama with four multipliers, and the MLPs of its later generations."""
+"""Granite: Llama with four multipliers, and the MLPs and Mamba layers of its later generations."""
 
 from dataclasses import replace
 
@@ -7,7 +7,8 @@ from lockstep.shard.model.blocks.mlp import MlpNames, MlpSpec
 from lockstep.shard.model.blocks.residual import FeedForwardSpec
 from lockstep.shard.model.decoder import LayerSpec
 from lockstep.shard.model.families.common import attention, experts, mlp, model
-from lockstep.shard.model.families.reading import FULL, Config, unsupported
+from lockstep.shard.model.families.mamba import LINEAR, MambaKeys, mamba
+from lockstep.shard.model.families.reading import FULL, Config
 from lockstep.shard.model.heads.language_model import LanguageModelSpec
 from lockstep.shard.model.inputs.tokens import TokensSpec
 from lockstep.shard.model.spec import ModelSpec
@@ -27,12 +28,16 @@ def granitemoeshared(c: Config) -> ModelSpec:
 
 
 def granitemoehybrid(c: Config) -> ModelSpec:
-    """Those of its checkpoints in which every layer attends."""
-    if any(c.at(layer).layer_type != FULL for layer in range(c.integer("num_hidden_layers"))):
-        raise unsupported(f"this {c.family} model has Mamba layers", "one whose layer_types are all attention")
     has_experts = c.integer("num_local_experts", minimum=0)
     feed_forward = SharedExpertSpec(_routed(c), _shared(c)) if has_experts else _shared(c)
-    return _model(c, feed_forward, has_rope=c.text("position_embedding_type", "") == "rope")
+    spec = _model(c, feed_forward, has_rope=c.text("position_embedding_type", "") == "rope")
+
+    def layer(c: Config, attending: LayerSpec) -> LayerSpec:
+        if c.layer_type not in (FULL, LINEAR):
+            raise c.invalid("layer_types", "attention or mamba for each layer")
+        return replace(attending, mixer=mamba(c, MambaKeys())) if c.is_recurrent(LINEAR) else attending
+
+    return replace(spec, layers=tuple(layer(c.at(index), each) for index, each in enumerate(spec.layers)))
 
 
 def _model(c: Config, feed_forward: FeedForwardSpec, has_rope: bool = True) -> ModelSpec:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from lockstep.shard.model.families import bert, gemma, glm, gpt, granite, lfm, llama, qwen
+from lockstep.shard.model.families import bert, gemma, glm, gpt, granite, lfm, llama, mamba, qwen
 from lockstep.shard.model.families.reading import Config
 from lockstep.shard.model.spec import ModelSpec
 
@@ -14,6 +14,7 @@ _READERS: list[Callable[[Config], ModelSpec]] = [
     *(qwen.qwen2, qwen.qwen2_moe, qwen.qwen3, qwen.qwen3_moe, qwen.qwen3_5, qwen.qwen3_5_moe, qwen.qwen3_next),
     *(qwen.qwen3_vl, qwen.qwen3_vl_moe, glm.glm4_moe),
     lfm.lfm2,
+    *(mamba.bamba, mamba.nemotron_h),
     *(gemma.gemma, gemma.gemma2, gemma.gemma3, gemma.gemma4, gemma.gemma4_unified),
     *(
         gpt.gpt2,
@@ -46,7 +47,7 @@ MULTIMODAL = {"mistral3": "mistral", "idefics3": "llama", "smolvlm": "llama"} | 
 # Why a type is refused, by a pattern that matches it or one of its config's keys.
 REFUSALS = {
     "kv_lora_rank|deepseek_v[23]": "uses latent attention",
-    ".*mamba.*|jamba|bamba|nemotron_h|falcon_h1": "has Mamba layers",
+    ".*mamba.*|jamba|zamba2?|falcon_h1": "has Mamba layers in another form",
     "llama4.*": "is Llama 4, with chunked attention",
     "is_encoder_decoder|.*berta?|.*bert_.*|electra|deberta.*|m?t5|m?bart|whisper": "has another kind of encoder",
     "vision_config": "reads images",

@@ -19,6 +19,7 @@ from tests.support.families import MODELS, tiny_config
 from tests.support.local_model import read_config
 
 SIZES = {"vocab_size": 32016, "hidden_size": 8192, "intermediate_size": 28672, "num_hidden_layers": 30}
+MAMBA_LAYERS = {"layer_types": ["attention", "mamba"] * 15}
 
 
 def bare_config(folder, model_type="llama", **values):
@@ -137,7 +138,11 @@ def test_a_config_saved_on_windows(tmp_path):
         ({"model_type": "rwkv"}, "'rwkv' is not supported.*gemma, gemma2"),
         ({"model_type": "kimi_k2", "kv_lora_rank": 512}, "'kimi_k2' uses latent attention, which is not supported"),
         ({"model_type": "falcon_mamba"}, "'falcon_mamba' has Mamba layers"),
-        ({"model_type": "granitemoehybrid", "layer_types": ["attention", "mamba"] * 15}, "has Mamba layers"),
+        ({"model_type": "granitemoehybrid", "layer_types": ["mamba"] * 30}, "at least one full_attention"),
+        ({"model_type": "granitemoehybrid", "time_step_limit": [2, 1], **MAMBA_LAYERS}, "time_step_limit"),
+        ({"model_type": "granitemoehybrid", "mamba_n_groups": 3, **MAMBA_LAYERS}, "mamba_n_groups"),
+        ({"model_type": "nemotron_h", "hybrid_override_pattern": "M-"}, "at least one full_attention"),
+        ({"model_type": "bamba"}, "attn_layer_indices"),
         ({"model_type": "llama4", "vision_config": {"a": 1}}, "'llama4' is Llama 4"),
         ({"model_type": "t5"}, "'t5' has another kind of encoder"),
         ({"model_type": "deberta-v2"}, "'deberta-v2' has another kind of encoder"),

@@ -35,13 +35,14 @@ FAMILIES = {
     "ministral3": {"rope_parameters": YARN | {"llama_4_scaling_beta": 0.3, "mscale": 1.0, "mscale_all_dim": 0.5}},
     "qwen2_moe": {"use_sliding_window": False},
     "qwen3_5_text": {"linear_num_value_heads": 6},  # an order that is not its own inverse
+    "granitemoehybrid-mamba": {"mamba_n_groups": 2},
     "smollm3": {"use_sliding_window": False},
     **{name: {} for name in ("gemma4_text-shared-kv", "gemma4_text-experts", "phi3", "qwen3_next", "qwen3_5_moe_text")},
     **{f"granite{end}": {} for end in ("", "moe", "moeshared", "moehybrid-dense", "moehybrid-experts")},
     **{f"qwen{size}_text": {} for size in ("2_5_vl", "3_vl", "3_vl_moe")},
 }
 # Their files hold a rope's factors or a decay as float32, which the checkpoint has in another form.
-ROUNDED = ("llama-3", "phi3", "qwen3_5_text", "qwen3_5_moe_text", "qwen3_next")
+ROUNDED = ("llama-3", "phi3", "qwen3_5_text", "qwen3_5_moe_text", "qwen3_next", "granitemoehybrid-mamba")
 
 
 @pytest.fixture(scope="module")
@@ -196,7 +197,9 @@ def adding(name, *shape):
         ("llama-3", adding("rope_freqs.weight", 8), None, "rope_freqs.weight .* must hold positive"),
         ("llama-3", setting("rope.scaling.factor", 2.0), None, "tensor 'rope_freqs.weight'"),
         ("qwen3", setting("pooling_type", 3), None, "embeds or reranks"),
-        ("granite", adding("blk.1.ssm_in.weight", 4, 4), "granitehybrid", "Mamba"),
+        ("granite", adding("blk.1.ssm_in.weight", 4, 4), "granitehybrid", "ssm.conv_kernel"),
+        ("granitemoehybrid-mamba", adding("blk.1.ssm_in.weight", 4, 4), None, "only Mamba layers"),
+        ("granitemoehybrid-mamba", setting("ssm.time_step_rank", 7), None, "ssm.time_step_rank"),
         ("qwen3_5_text", setting("ssm.v_head_reordered", False), None, "ssm.v_head_reordered"),
         ("gpt_oss", fuse("ffn_gate_up_exps", "ffn_gate_exps", "ffn_up_exps", axis=1), None, "ffn_gate_exps"),
     ],

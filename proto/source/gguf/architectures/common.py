@@ -2,10 +2,12 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from decimal import Context, Decimal
 from functools import lru_cache
 
 import numpy as np
 
+from lockstep.proto.runtime.errors import StartupError
 from lockstep.proto.source.gguf.architectures.reading import Layer, Reader
 from lockstep.proto.source.interface import STACKED_EXPERTS, Json
 
@@ -111,6 +113,14 @@ def experts(layer: Layer, router: str, gate_up: str | None = None, bias: bool = 
 def less_one(values: np.ndarray) -> np.ndarray:
     """Where a norm multiplies by one plus its weight, the converter stores the sum."""
     return values - 1
+
+
+def log_of_negated(values: np.ndarray) -> np.ndarray:
+    """In software, since libm's last bit differs from one platform to the next."""
+    if not (values < 0).all():
+        raise StartupError("a tensor ssm_a holds decay rates that are not negative; download the file again")
+    logs = [float(Decimal(-value).ln(Context(prec=20))) for value in values.ravel().tolist()]
+    return np.array(logs, np.float32).reshape(values.shape)
 
 
 @lru_cache(maxsize=32)

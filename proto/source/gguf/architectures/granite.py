@@ -1,28 +1,31 @@
 """Granite. Its fourth generation goes under the name of the third where every layer attends."""
 
 from lockstep.proto.runtime.errors import StartupError
-from lockstep.proto.source.gguf.architectures.common import experts, has_bias, mlp, read_experts
+from lockstep.proto.source.gguf.architectures.common import experts, has_bias, log_of_negated, mlp, read_experts
 from lockstep.proto.source.gguf.architectures.llama import attending
 from lockstep.proto.source.gguf.architectures.reading import Layer, Reader
 from lockstep.proto.source.interface import Json
 
-_MAMBA_KEYS = {f"ssm.{key}" for key in ("conv_kernel", "state_size", "group_count", "inner_size", "time_step_rank")}
+_MAMBA_KEYS = [f"ssm.{key}" for key in ("conv_kernel", "state_size", "group_count", "inner_size", "time_step_rank")]
 
 
 def granite(r: Reader) -> Json:
-    if any(layer.has("ssm_in.weight") for layer in r.layers()):
-        raise StartupError(
-            f"{r.where} has Mamba layers, which are not supported yet; choose a Granite in which every layer attends, "
-            "one without an h in its name"
-        )
-    (count, per_token), bias = read_experts(r), has_bias(r, "attn_output")
+    types = ["mamba" if layer.has("ssm_in.weight") else "attention" for layer in r.layers()]
+    if not (attends := [index for index, kind in enumerate(types) if kind == "attention"]):
+        raise StartupError(f"{r.where} has only Mamba layers, which is not supported yet; choose one that also attends")
+    (count, per_token), bias = read_experts(r), r.layer(attends[0]).has("attn_output.bias")
     shared_width = r.keys.integer("expert_shared_feed_forward_length", 0, minimum=0)
+    convolution_bias = any(layer.has("ssm_conv1d.bias") for layer in r.layers())
     has_rope = r.keys.flag("rope.scaling.finetuned", True)
-    fourth = not has_rope or bool(shared_width and (not count or _MAMBA_KEYS & r.keys.values.keys()))
-    r.keys.asked |= _MAMBA_KEYS
+    fourth = (
+        "mamba" in types or not has_rope or bool(shared_width and (not count or r.keys.values.keys() & _MAMBA_KEYS))
+    )
+    r.keys.asked.update(_MAMBA_KEYS)
 
-    config = attending(r, bias, bias) | {"attention_bias": bias, "mlp_bias": has_bias(r, "ffn_down")}
-    for layer in r.layers():
+    config = attending(r, bias, bias, attends) | {"attention_bias": bias, "mlp_bias": has_bias(r, "ffn_down")}
+    for layer, kind in zip(r.layers(), types, strict=True):
+        if kind == "mamba":
+            config |= _mamba(layer, convolution_bias)
         if count:
             experts(layer, "block_sparse_moe.router.layer")
         if shared_width or fourth:
@@ -39,8 +42,25 @@ def granite(r: Reader) -> Json:
         "residual_multiplier": r.number("residual_scale") or 1.0,
         "logits_scaling": r.number("logit_scale") or 1.0,
     }
-    hybrid = {"model_type": "granitemoehybrid", "layer_types": ["attention"] * r.num_layers}
+    hybrid = {"model_type": "granitemoehybrid", "layer_types": types}
     return config | hybrid | {"position_embedding_type": "rope" if has_rope else "nope"} if fourth else config
+
+
+def _mamba(layer: Layer, bias: bool) -> Json:
+    keys = layer.reader.keys
+    taps, state_dim, groups, width, heads = map(keys.integer, _MAMBA_KEYS)
+    if width % heads:
+        raise keys.invalid("ssm.time_step_rank", "a divisor of ssm.inner_size")
+    layer.modules({"ssm_in": "mamba.in_proj", "ssm_out": "mamba.out_proj"})
+    layer.modules({"ssm_conv1d": "mamba.conv1d"}, shape=(width + 2 * groups * state_dim, 1, taps))
+    layer.modules({"ssm_norm": "mamba.norm"}, shape=(width,))
+    layer.take("ssm_a", "mamba.A_log", shape=(heads,), undo=log_of_negated)
+    layer.take("ssm_d", "mamba.D", shape=(heads,))
+    layer.take("ssm_dt.bias", "mamba.dt_bias")
+    if bias:
+        layer.take("ssm_conv1d.bias", "mamba.conv1d.bias")
+    sizes = {"n_heads": heads, "n_groups": groups, "d_head": width // heads, "d_state": state_dim, "d_conv": taps}
+    return {f"mamba_{key}": size for key, size in sizes.items()} | {"mamba_conv_bias": bias}
 
 
 def _shared(layer: Layer, suffix: str) -> None:

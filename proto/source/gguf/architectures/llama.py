@@ -72,11 +72,12 @@ def gpt_oss(r: Reader) -> Json:
     return config | {"intermediate_size": width, "num_local_experts": count, "num_experts_per_tok": per_token}
 
 
-def attending(r: Reader, qkv_bias: bool = False, output_bias: bool = False) -> Json:
-    """Takes all but the MLPs."""
-    heads = read_heads(r)
+def attending(r: Reader, qkv_bias: bool = False, output_bias: bool = False, layers: list[int] | None = None) -> Json:
+    """Takes all but the MLPs. If only some `layers` attend, it leaves the others' mixers too."""
+    heads = read_heads(r, layers)
     for layer in r.layers():
         layer.modules(NORMS)
+    for layer in map(r.layer, layers or range(r.num_layers)):
         attention(layer, heads, qkv_bias, paired=True)
         layer.modules(OUTPUT, output_bias)
     sizes = {"intermediate_size": r.size("feed_forward_length"), "rope_parameters": read_rope(r, heads.dim)}

@@ -2,11 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from decimal import Context, Decimal
 
-import numpy as np
-
-from lockstep.proto.runtime.errors import StartupError
 from lockstep.proto.source.gguf.architectures.common import (
     FULL,
     MAX_ROWS,
@@ -17,6 +13,7 @@ from lockstep.proto.source.gguf.architectures.common import (
     experts,
     has_bias,
     less_one,
+    log_of_negated,
     mlp,
     model,
     read_experts,
@@ -205,15 +202,7 @@ def _by_key_head(layer: Layer, delta: _Delta) -> None:
 def _recurrence(layer: Layer, delta: _Delta, *orders: tuple[int, ...] | None) -> None:
     heads, values, channels = orders
     layer.modules({"ssm_conv1d": "linear_attn.conv1d"}, shape=(delta.channels, 1, delta.taps), row_order=channels)
-    layer.take("ssm_a", "linear_attn.A_log", row_order=heads, undo=_log_of_negated)
+    layer.take("ssm_a", "linear_attn.A_log", row_order=heads, undo=log_of_negated)
     layer.take("ssm_dt.bias", "linear_attn.dt_bias", row_order=heads)
     layer.modules({"ssm_norm": "linear_attn.norm"})
     layer.modules({"ssm_out": "linear_attn.out_proj"}, column_order=values)
-
-
-def _log_of_negated(values: np.ndarray) -> np.ndarray:
-    """In software, since libm's last bit differs from one platform to the next."""
-    if not (values < 0).all():
-        raise StartupError("a tensor ssm_a holds decay rates that are not negative; download the file again")
-    logs = [float(Decimal(-value).ln(Context(prec=20))) for value in values.ravel().tolist()]
-    return np.array(logs, np.float32).reshape(values.shape)
