@@ -17,6 +17,21 @@ from lockstep.proto.runtime.errors import StartupError
 
 Resolver = Callable[[Mapping[str, Any]], dict[str, Any]]
 
+# A tiktoken file does not say how text is split into words. Only the code beside it does, which is never run.
+_MOONSHOT_CLASSES = ("tokenization_kimi.TikTokenTokenizer", "tokenization_moonshot.TikTokenTokenizer")
+_UPPER, _LOWER = (rf"[{cased}\p{{Lm}}\p{{Lo}}\p{{M}}&&[^\p{{Han}}]]" for cased in (r"\p{Lu}\p{Lt}", r"\p{Ll}"))
+_MOONSHOT_WORDS = "|".join(
+    [
+        r"\p{Han}+",
+        *(
+            rf"[^\r\n\p{{L}}\p{{N}}]?{letters}(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
+            for letters in (f"{_UPPER}*{_LOWER}+", f"{_UPPER}+{_LOWER}*")
+        ),
+        r"\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+",
+    ]
+)
+_MOONSHOT_RESERVED_TOKENS = 256
+
 
 def resolve_config(values: Mapping[str, Any]) -> dict[str, Any]:
     """As the config class of `model_type` reads them, under their own keys and under the class's aliases."""
@@ -69,11 +84,35 @@ def convert_tekken(path: str) -> dict[str, Any]:
     }
 
 
+def convert_tiktoken(path: str, config: Mapping[str, Any]) -> str:
+    """The text of a tokenizer.json for Moonshot's tiktoken.model. `config` is the tokenizer's."""
+    from tokenizers import AddedToken
+    from transformers.convert_slow_tokenizer import TikTokenConverter
+
+    if not any(name in str(config.get("auto_map")) for name in _MOONSHOT_CLASSES):
+        raise StartupError(
+            f"{path} is not Kimi's or Moonlight's, by the auto_map in tokenizer_config.json, so only the model's own "
+            "code knows how to split text for it; put a tokenizer.json in the folder"
+        )
+    try:
+        backend = TikTokenConverter(path, pattern=_MOONSHOT_WORDS).converted()
+        first, listed = backend.get_vocab_size(), config.get("added_tokens_decoder") or {}
+        if first < 256:
+            raise ValueError("there is no vocabulary")
+        for token_id in range(first, first + _MOONSHOT_RESERVED_TOKENS):
+            token = listed.get(str(token_id), {"content": f"<|reserved_token_{token_id}|>", "special": True})
+            backend.add_tokens([AddedToken(token["content"], special=token.get("special", False), normalized=False)])
+        return backend.to_str()
+    except Exception as error:
+        raise StartupError(f"transformers cannot read {path} ({_one_line(error)}); download it again") from None
+
+
 class Helper:
     """The functions above, in a process that starts its imports at once."""
 
     def __init__(self) -> None:
         env = os.environ | {"TRANSFORMERS_VERBOSITY": "critical", "PYTHONWARNINGS": "ignore", "HF_HUB_OFFLINE": "1"}
+        env["TIKTOKEN_CACHE_DIR"] = ""  # or it would keep a copy of each file by its path, and miss a change
         self._process = subprocess.Popen(
             [sys.executable, "-P", "-m", __name__], stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=env
         )
@@ -94,10 +133,13 @@ class Helper:
     def convert_tekken(self, path: str) -> dict[str, Any]:
         return self._call("convert_tekken", path)
 
-    def _call(self, function: str, argument: Any) -> Any:
+    def convert_tiktoken(self, path: str, config: Mapping[str, Any]) -> str:
+        return self._call("convert_tiktoken", path, config)
+
+    def _call(self, function: str, *arguments: Any) -> Any:
         assert self._process.stdin and self._process.stdout
         try:
-            self._process.stdin.write(json.dumps([function, argument]).encode() + b"\n")
+            self._process.stdin.write(json.dumps([function, arguments]).encode() + b"\n")
             self._process.stdin.flush()
             result, error = json.loads(self._process.stdout.readline())
         except (BrokenPipeError, ValueError):
@@ -117,12 +159,12 @@ def _serve() -> None:
     replies, sys.stdout = sys.stdout, sys.stderr
     import transformers.models.auto.configuration_auto  # noqa: F401
 
-    served = resolve_config, convert_tokenizer, convert_tekken
-    functions: dict[str, Callable[[Any], Any]] = {each.__name__: each for each in served}
-    for function, argument in map(json.loads, sys.stdin):
+    served = resolve_config, convert_tokenizer, convert_tekken, convert_tiktoken
+    functions: dict[str, Callable[..., Any]] = {each.__name__: each for each in served}
+    for function, arguments in map(json.loads, sys.stdin):
         reply: tuple[Any, str | None]
         try:
-            reply = functions[function](argument), None
+            reply = functions[function](*arguments), None
         except StartupError as error:
             reply = None, str(error)
         print(json.dumps(reply), file=replies, flush=True)

@@ -65,7 +65,10 @@ class ModelFolder:
             return read_text(self.path / names.TOKENIZER)
         if self._tekken:
             return self._tekken["tokenizer"]
+        found = {*names.list_folder(self.path)} & {names.TIKTOKEN, *names.OLDER_TOKENIZER}
         with Helper() as transformers:
+            if found == {names.TIKTOKEN}:
+                return transformers.convert_tiktoken(str(self.path / names.TIKTOKEN), self.tokenizer_config(None))
             return transformers.convert_tokenizer(str(self.path))
 
     def tokenizer_config(self, given: Json | None) -> Json:

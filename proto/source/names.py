@@ -15,6 +15,7 @@ TEMPLATE, TEMPLATE_JSON, PROCESSOR_CONFIG = "chat_template.jinja", "chat_templat
 IMAGE_PROCESSOR_CONFIG = "preprocessor_config.json"
 NAMED_TEMPLATES = "additional_chat_templates"
 TEKKEN = "tekken.json"  # Mistral's own tokenizer
+TIKTOKEN = "tiktoken.model"  # Kimi's
 OLDER_TOKENIZER = (
     "vocab.json",
     "merges.txt",
@@ -56,6 +57,7 @@ def is_weights(name: str) -> bool:
 def text_files(model: str, names: Collection[str]) -> list[str]:
     whole = [name for name in (TOKENIZER, TEKKEN) if name in names]
     tokenizer = whole[:1] or [name for name in names if name in OLDER_TOKENIZER]
+    tokenizer = tokenizer or [name for name in names if name == TIKTOKEN]
     if not tokenizer:
         raise StartupError(f"{model} has no {TOKENIZER}; save the model to a folder with transformers, and serve that")
     return tokenizer + [name for name in names if name in OPTIONAL or _NAMED_TEMPLATE.fullmatch(name)]

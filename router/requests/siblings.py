@@ -25,7 +25,7 @@ from lockstep.proto.source.task import Task
 from lockstep.router.text.loading import ModelText, load_text, parse_tokenizer
 
 _NAMES = (
-    *(names.CONFIG, names.IMAGE_PROCESSOR_CONFIG, names.TOKENIZER, names.TEKKEN),
+    *(names.CONFIG, names.IMAGE_PROCESSOR_CONFIG, names.TOKENIZER, names.TEKKEN, names.TIKTOKEN),
     *(*names.OPTIONAL, *names.OLDER_TOKENIZER),
 )
 _SUFFIXES = {Path(name).suffix for name in _NAMES}
