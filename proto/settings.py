@@ -19,6 +19,11 @@ ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetens
 TOOL_CALL_FORMATS = (
     "harmony",
     "gemma4",
+    "deepseek",
+    "deepseek-v3.1",
+    "kimi",
+    "lfm2",
+    "nemotron",
     "glm",
     "qwen-xml",
     "hermes",

@@ -4,16 +4,17 @@ import json
 import re
 
 from lockstep.router.chat.conversation import OfferedTool
-from lockstep.router.chat.formats import ID, ID_PATTERN, JSON, Notation, Spellings, to_json
+from lockstep.router.chat.formats import JSON, Notation, Spellings, around_dropped, to_json
 from lockstep.router.chat.parameters import Parameters, type_of
 from lockstep.router.chat.scanner import Give, Reading, Scanner
 
-_FROM_PYTHON = {"True": "true", "False": "false", "None": "null"}
+FROM_PYTHON = {"True": "true", "False": "false", "None": "null"}
 _WORD = re.compile(r"([^,:{}\[\]]+)(?=([,:}\]]))")
 
 
 def pattern(spellings: Spellings) -> str:
-    options = (re.escape(each).replace(re.escape(ID), ID_PATTERN) for each in sorted(spellings, key=len, reverse=True))
+    parts = map(around_dropped, sorted(spellings, key=len, reverse=True))
+    options = (re.escape(before) + dropped + re.escape(after) for before, dropped, after in parts)
     return f"(?:{'|'.join(options)})"
 
 
@@ -61,7 +62,7 @@ def _read_quoted(scanner: Scanner, notation: Notation, give: Give) -> Reading[No
             yield from _read_string(scanner, notation, give)
         else:
             word, follower = (yield from scanner.match(_WORD)).groups()
-            give(to_json(word) if follower == ":" else _FROM_PYTHON.get(word, word))
+            give(to_json(word) if follower == ":" else FROM_PYTHON.get(word, word))
 
 
 def _read_tagged(scanner: Scanner, notation: Notation, parameters: Parameters, give: Give) -> Reading[None]:
@@ -97,7 +98,7 @@ def _read_whole(scanner: Scanner, notation: Notation, give: Give) -> Reading[Non
 
 
 def _as_json(text: str, types: set[str]) -> str:
-    candidate = _FROM_PYTHON.get(text, text)
+    candidate = FROM_PYTHON.get(text, text)
     try:
         value = json.loads(candidate)
         json.dumps(value, allow_nan=False)

@@ -12,6 +12,7 @@ from lockstep.router.chat.formats import (
     Notation,
     find_call_format,
     find_thought_tags,
+    find_unread_format,
 )
 from lockstep.router.chat.lark import Tags
 from lockstep.router.chat.probes import EFFORTS, Ability, Prober
@@ -29,13 +30,15 @@ class Dialect:
         efforts: tuple[str, ...],
     ) -> None:
         described = (templates.response_template, templates.source(with_tools=True) or "")
-        self.format = CALL_FORMATS[call_format] if call_format else find_call_format(*described)
+        self.tags = Tags(tokenizer)
+        found = find_call_format(*described, added_tokens=self.tags.ids)
+        self.format = CALL_FORMATS[call_format] if call_format else found
+        self.unread_format = find_unread_format(*described) if found is GENERIC and not call_format else None
         self.thought = find_thought_tags(self.format, *described, templates.source() or "")
         self.mark = templates.control.mark  # for text of ours, whose control tokens are meant
         self.write_calls = _marked(self.format, self.mark).write
         self.lists_tools = templates.uses_tools
         self.needs_lesson = self.format is GENERIC or not self.lists_tools
-        self.tags = Tags(tokenizer)
         self._lacks = lacks  # by whether tools are offered
         self._efforts = efforts
 

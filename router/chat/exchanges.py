@@ -4,8 +4,9 @@ import hashlib
 import re
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
+from itertools import count
 
-from lockstep.router.chat.formats import ID_PATTERN
+from lockstep.router.chat.formats import ID_PATTERN, NAME, NUMBER
 from lockstep.router.chat.messages import Message, join_roles, plain
 from lockstep.router.chat.probes import Ability
 
@@ -33,6 +34,24 @@ def with_ids(messages: Sequence[Message], short: bool) -> Iterator[Message]:
             call_id = fitting(message.call_id or next(iter(unanswered), None) or "call")
             message = message if call_id == message.call_id else message._replace(call_id=call_id)
             unanswered.pop(call_id, None)
+        yield message
+
+
+def with_numbered_ids(messages: Sequence[Message], spelling: str) -> Iterator[Message]:
+    """Each id becomes its call's name and its place among the conversation's calls."""
+    numbers = count()
+    renamed: dict[str | None, deque[str]] = defaultdict(deque)  # some servers give every call the same id
+    for message in messages:
+        if message.calls:
+            calls = []
+            for call in message.calls:
+                renamed[call.id].clear()
+            for call in message.calls:
+                renamed[call.id].append(spelling.replace(NUMBER, str(next(numbers))).replace(NAME, call.name))
+                calls.append(call._replace(id=renamed[call.id][-1]))
+            message = message._replace(calls=tuple(calls))
+        elif waiting := renamed.get(message.call_id):
+            message = message._replace(call_id=waiting.popleft())
         yield message
 
 

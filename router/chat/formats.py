@@ -1,22 +1,21 @@
 """How each family of models writes its thoughts and calls. Its grammar, parser and writer follow from that."""
 
-import json
 import re
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass, replace
 from itertools import product
 from typing import Any
 
-from lockstep.router.chat.messages import Call
+from lockstep.router.chat.messages import Call, to_json
 
 Spellings = tuple[str, ...]  # the ways to write one thing, the usual way first
 
-# These stand, in a spelling, for the tool's name and for an id of the model's own, which is dropped.
-NAME, ID = "{name}", "{id}"
+# These stand, in a spelling, for the tool's name, and for an id or a number of the model's own, which is dropped.
+NAME, ID, NUMBER = "{name}", "{id}", "{number}"
 ID_PATTERN = "[A-Za-z0-9]{9}"
+_DROPPED = {ID: ID_PATTERN, NUMBER: "[0-9]{1,6}"}
+KEYWORD_PATTERN = r"""[^\s,:=<>(){}\[\]"']+"""
 BARE_KEY_PATTERN = r"[^\s,:<>{}\[\]]+( [^\s,:<>{}\[\]]+)*"
-
-to_json = json.JSONEncoder(ensure_ascii=False).encode
 
 
 @dataclass(frozen=True)
@@ -43,6 +42,7 @@ class Notation:
     closing: Spellings = ("}",)
     indent: Spellings = ("",)  # before a key, an item or a closing bracket
     quote: str = '"'  # any other has no escapes, and is not put around plain keys. With none, inner values are JSON
+    python: bool = False  # they are a call's keyword arguments, whose values are Python's literals or JSON's
 
 
 JSON = Notation()
@@ -57,6 +57,9 @@ class CallFormat:
 
     signs: Spellings  # a template that holds all of these uses this format
     marker: str
+    needs_token: bool = (
+        False  # the signs count only if the marker is a token. A distilled model may have just the signs
+    )
     # Each stands in its place, or a lone one starts a head that lacks it. They are text unless a call follows.
     loose_markers: Spellings = ()
     before: Spellings = ("",)
@@ -68,12 +71,24 @@ class CallFormat:
     tail: Spellings = ("}",)
     between: Spellings = ()  # none: a reply has one call at most
     after: Spellings = ("",)
-    end_tag: str = ""  # the last of every call. With one, a reply may end with calls inside its thought
+    end_tag: str = ""  # what closes the marker. With one, a reply may end with calls inside its thought
+    never_mentioned: bool = False  # the marker starts a call in a thought too, whatever follows it
     marker_optional: bool = False  # where no text precedes the calls
     before_text: Spellings = ()
     thought: ThoughtTags | None = None
     one_call_a_message: bool = False  # in a history
     short_ids: bool = False  # the template refuses a call id that is not of ID_PATTERN
+    history_id: str = ""  # the model copies the ids of earlier calls, so they must be spelt like this
+
+    @property
+    def shares_marker(self) -> bool:
+        """One marker stands before all of a reply's calls."""
+        return bool(self.between) and self.marker not in self.between[0]
+
+    @property
+    def tagged_ends(self) -> Spellings:
+        """Those of `after` that can end calls inside a thought."""
+        return tuple(each for each in self.after if each.endswith(self.end_tag))
 
     def spell_name(self, name: str) -> str:
         return to_json(name)[1:-1] if f'"{NAME}"' in self.head[0] else name
@@ -86,21 +101,33 @@ class CallFormat:
 
     def write(self, calls: Sequence[Call]) -> str:
         written = [
-            self.head[0].replace(NAME, self.spell_name(call.name))
+            self.head[0].replace(NUMBER, str(number)).replace(NAME, self.spell_name(call.name))
             + write_value(call.arguments, self.arguments)
             + self.tail[0]
-            for call in calls
+            for number, call in enumerate(calls)
         ]
         between = self.between[0] if self.between else self.marker
         return ("" if self.marker_optional else self.marker + self.before[0]) + between.join(written) + self.after[0]
 
 
+def around_dropped(spelling: str) -> tuple[str, str, str]:
+    """What precedes the model's own id or number, a regular expression for that, and what follows it."""
+    for place, expression in _DROPPED.items():
+        before, found, after = spelling.partition(place)
+        if found:
+            return before, expression, after
+    return spelling, "", ""
+
+
 def write_key(key: str, notation: Notation) -> str:
-    bare = notation is not JSON and (not notation.quote or re.fullmatch(BARE_KEY_PATTERN, key))
-    return key if bare else write_value(key, notation)
+    plain = KEYWORD_PATTERN if notation.python else BARE_KEY_PATTERN
+    bare = notation is not JSON and (not notation.quote or re.fullmatch(plain, key))
+    return key if bare else write_value(key, notation, inner=True)
 
 
 def write_value(value: Any, notation: Notation, inner: bool = False) -> str:
+    if inner and notation.python:
+        return str(value) if value is None or isinstance(value, bool) else to_json(value)
     if notation is JSON or (inner and not notation.quote and not isinstance(value, str)):
         return to_json(value)
     if isinstance(value, str):
@@ -169,8 +196,9 @@ QWEN_XML = replace(
         quote="",
     ),
     tail=("",),
-    between=(*GENERIC.between, "\n</tool_call>\n", "\n<tool_call>\n", "\n"),
-    after=(*GENERIC.after, ""),
+    between=(*GENERIC.between, "\n</tool_call>\n\n<tool_call>\n", "\n</tool_call>\n", "\n<tool_call>\n", "\n"),
+    # Nemotron ends its last call with a line break too. If that could not end the reply, it would force another call.
+    after=(*GENERIC.after, "\n</tool_call>\n", ""),
 )
 GLM = CallFormat(
     signs=("<tool_call>", "<arg_key>"),
@@ -242,6 +270,57 @@ GRANITE = _json_calls(
         after=("]",),
     )
 )
+DEEPSEEK_V31 = CallFormat(
+    signs=("<｜tool▁calls▁begin｜>",),
+    marker="<｜tool▁calls▁begin｜>",
+    needs_token=True,
+    head=(f"<｜tool▁call▁begin｜>{NAME}<｜tool▁sep｜>",),
+    tail=("<｜tool▁call▁end｜>",),
+    between=("", "\n"),
+    after=("<｜tool▁calls▁end｜>",),
+    end_tag="<｜tool▁calls▁end｜>",
+    never_mentioned=True,
+)
+DEEPSEEK = replace(
+    DEEPSEEK_V31,
+    signs=(*DEEPSEEK_V31.signs, "```json"),
+    head=(f"<｜tool▁call▁begin｜>function<｜tool▁sep｜>{NAME}\n```json\n",),
+    tail=("\n```<｜tool▁call▁end｜>",),
+    between=("\n", ""),
+)
+KIMI = CallFormat(
+    signs=("<|tool_calls_section_begin|>",),
+    marker="<|tool_calls_section_begin|>",
+    head=(f"<|tool_call_begin|>functions.{NAME}:{NUMBER}<|tool_call_argument_begin|>",),
+    tail=("<|tool_call_end|>",),
+    between=("",),
+    after=("<|tool_calls_section_end|>",),
+    end_tag="<|tool_calls_section_end|>",
+    never_mentioned=True,
+    history_id=f"functions.{NAME}:{NUMBER}",
+)
+NEMOTRON = _json_calls(
+    CallFormat(
+        signs=("<TOOLCALL>",),
+        marker="<TOOLCALL>",
+        before=("[",),
+        between=JSON.separator,
+        after=("]</TOOLCALL>", "]</TOOLCALL>\n"),
+        end_tag="</TOOLCALL>",
+    )
+)
+LFM2 = CallFormat(
+    signs=("List of tools: ",),  # the first templates show no calls
+    marker="<|tool_call_start|>",
+    needs_token=True,
+    before=("[",),
+    head=(NAME,),
+    arguments=Notation(opening=("(",), after_key=("=",), closing=(")",), python=True),
+    tail=("",),
+    between=JSON.separator,
+    after=("]<|tool_call_end|>",),
+    end_tag="<|tool_call_end|>",
+)
 _JSON_FOLLOWS = (" json<|message|>", " <|constrain|>json<|message|>", "<|constrain|>json<|message|>", "<|message|>")
 HARMONY = CallFormat(
     signs=("<|channel|>", "<|message|>"),
@@ -262,6 +341,11 @@ HARMONY = CallFormat(
 CALL_FORMATS = {
     "harmony": HARMONY,
     "gemma4": GEMMA4,
+    "deepseek": DEEPSEEK,
+    "deepseek-v3.1": DEEPSEEK_V31,
+    "kimi": KIMI,
+    "lfm2": LFM2,
+    "nemotron": NEMOTRON,
     "glm": GLM,
     "qwen-xml": QWEN_XML,
     "granite4": GRANITE4,
@@ -272,13 +356,20 @@ CALL_FORMATS = {
     "llama": LLAMA,
     "generic": GENERIC,
 }
+# Later or other models of those families, by a sign of their templates, whose calls no format here reads.
+UNREAD_FORMATS = {"｜DSML｜": "DeepSeek's DSML", "<|open|>": "Kimi K3's", "<|role_sep|>": "GigaChat's"}
 THOUGHT_TAGS = (ThoughtTags("<think>", "</think>"), ThoughtTags("[THINK]", "[/THINK]"))
 
 
-def find_call_format(*templates: str) -> CallFormat:
+def find_call_format(*templates: str, added_tokens: Container[str]) -> CallFormat:
     """That of the first template which has one."""
-    found = (form for text in templates for form in CALL_FORMATS.values() if all(sign in text for sign in form.signs))
+    forms = [form for form in CALL_FORMATS.values() if form.marker in added_tokens or not form.needs_token]
+    found = (form for text in templates for form in forms if all(sign in text for sign in form.signs))
     return next((form for form in found if form is not GENERIC), GENERIC)
+
+
+def find_unread_format(*templates: str) -> str | None:
+    return next((name for sign, name in UNREAD_FORMATS.items() if any(sign in text for text in templates)), None)
 
 
 def find_thought_tags(form: CallFormat, *templates: str) -> ThoughtTags | None:

@@ -13,7 +13,7 @@ from itertools import groupby
 
 from lockstep.router.chat.conversation import OfferedTool
 from lockstep.router.chat.dialect import Dialect
-from lockstep.router.chat.exchanges import paired, with_ids
+from lockstep.router.chat.exchanges import paired, with_ids, with_numbered_ids
 from lockstep.router.chat.formats import GENERIC, JSON, THOUGHT_TAGS, CallFormat, ThoughtTags, to_json
 from lockstep.router.chat.messages import Call, Message, join_roles, joined, plain
 from lockstep.router.chat.probes import Ability
@@ -61,6 +61,8 @@ def _fit_calls(
         "stray result": results_as_text or (can("stray result") and can("repeated role") and not one_at_a_time),
     }
     messages = list(with_ids(messages, short=form.short_ids or not can("any id")))
+    if form.history_id:
+        messages = list(with_numbered_ids(messages, form.history_id))
     messages = list(paired(messages, lambda ability: takes.get(ability, can(ability)), opens_turn))
     # Only JSON can show arguments that are no object, as those of a call that was cut short.
     if form.arguments is not JSON or not (calls_as_text or can("any arguments")):
@@ -68,6 +70,8 @@ def _fit_calls(
     if calls_as_text:
         messages = [_calls_as_text(message, dialect) if message.calls else message for message in messages]
         return list(_results_as_text(messages, dialect)) if results_as_text else messages
+    if not can("object arguments"):
+        messages = [message.with_json_arguments() for message in messages]
     if not can("text beside calls"):
         messages = list(_without_text_beside_calls(messages, as_thought=can("thought beside calls")))
     return list(_one_call_at_a_time(messages, form)) if one_at_a_time else messages

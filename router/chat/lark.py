@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from itertools import groupby
 
-from lockstep.router.chat.formats import ID, ID_PATTERN, NAME, Spellings, to_json
+from lockstep.router.chat.formats import NAME, Spellings, around_dropped, to_json
 from lockstep.router.errors import ToolError
 from lockstep.router.limits import MAX_GRAMMAR_CHARS
 from lockstep.router.text.grammar import Grammar, ThoughtBudget
@@ -135,10 +135,9 @@ class Lark:
         return Grammar("lark", source, parts=tuple(self._parts), budget=budget, relaxed=self.relaxed)
 
     def _text(self, piece: str | int, name: str) -> str:
-        texts = [to_json(text.replace(NAME, name)) if text else "" for text in str(piece).split(ID)]
-        return (
-            texts[0] if len(texts) == 1 else self.terminal(f" {self.terminal(f'/{ID_PATTERN}/')} ".join(texts).strip())
-        )
+        before, dropped, after = around_dropped(str(piece))
+        before, after = (text and to_json(text.replace(NAME, name)) for text in (before, after))
+        return self.terminal(f"{before} {self.terminal(f'/{dropped}/')} {after}".strip()) if dropped else before
 
 
 @dataclass(frozen=True)

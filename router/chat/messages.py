@@ -3,6 +3,7 @@
 They are named tuples, which are frozen, quick to make, and open to the walks that weigh and check a request.
 """
 
+import json
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple, NewType
 
@@ -11,6 +12,8 @@ from lockstep.router.images.sent import Image
 TextPart = NewType("TextPart", str)  # a wrapper would slow the reading of a long conversation by a quarter
 Part = TextPart | Image
 Content = tuple[Part, ...]  # no part is empty
+
+to_json = json.JSONEncoder(ensure_ascii=False).encode
 
 
 class Call(NamedTuple):
@@ -40,6 +43,14 @@ class Message(NamedTuple):
 
     def framed(self, before: str = "", after: str = "") -> "Message":
         return self._replace(content=plain(before) + self.content + plain(after))
+
+    def with_json_arguments(self) -> "Message":
+        """For a template that takes a call's arguments only as their JSON text."""
+        calls = (
+            call if isinstance(call.arguments, str) else call._replace(arguments=to_json(call.arguments))
+            for call in self.calls
+        )
+        return self._replace(calls=tuple(calls)) if self.calls else self
 
     def for_template(self) -> dict[str, Any]:
         """As transformers' templates take it. They cope with a missing key, but print a null as "None"."""

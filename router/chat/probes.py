@@ -1,8 +1,8 @@
 """Finds out which histories and reasoning efforts a chat template takes, by rendering some."""
 
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from os.path import commonprefix
 from typing import Any, Literal
 
@@ -15,7 +15,7 @@ Ability = Literal[
     "bare tool", "system", "late system", "system last", "system throughout", "no user", "assistant first",
     "repeated role", "repeated assistant", "empty text", "calls", "several calls", "any id", "any arguments",
     "text beside calls", "thought beside calls", "unanswered call", "results", "nameless result", "stray result",
-    "result ids",
+    "result ids", "object arguments",
 ]  # fmt: skip
 EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 
@@ -32,8 +32,13 @@ def _calling(*calls: Call) -> Message:
     return Message("assistant", calls=calls)
 
 
+def _calls_as_text(message: Message) -> Message:
+    return message._replace(content=message.content + plain(" ".join(call.name for call in message.calls)), calls=())
+
+
 _SYSTEM, _QUESTION = said("system", "PROBE_0"), _user(1)
-_CALL, _OTHER_CALL = Call("a1b2c3d4e", "PROBE_2", {}), Call("f5g6h7i8j", "PROBE_4", {})
+# The word is in the arguments too, since Kimi's template leaves the name to the id.
+_CALL, _OTHER_CALL = Call("a1b2c3d4e", "PROBE_2", {"a": "PROBE_2"}), Call("f5g6h7i8j", "PROBE_4", {"a": "PROBE_4"})
 _CALLING = _calling(_CALL)
 _RESULT = Message("tool", plain("PROBE_3"), name="f", call_id=_CALL.id)
 _OTHER_RESULT = _RESULT._replace(call_id=_OTHER_CALL.id)
@@ -49,7 +54,6 @@ _PROBES: list[tuple[Ability, list[Message], str]] = [
     ("assistant first", [_assistant(0), _QUESTION], "01"),
     ("repeated role", [_QUESTION, _user(2)], "12"),
     ("empty text", [Message("user"), Message("assistant"), _QUESTION], "1"),
-    ("calls", _ROUND_TRIP, "12"),
     ("several calls", [_QUESTION, _calling(_CALL, _OTHER_CALL), _RESULT, _OTHER_RESULT], "24"),
     ("any id", [_QUESTION, _calling(_CALL._replace(id="call_1")), _RESULT._replace(call_id="call_1")], ""),
     ("any arguments", [_QUESTION, _calling(_CALL._replace(arguments='{"a')), _RESULT], ""),
@@ -77,17 +81,34 @@ class Prober:
 
     templates: ChatTemplates
     with_tools: bool
+    fit: Callable[[Message], Message] = lambda message: message
 
     async def lacks(self) -> set[Ability]:
         if not await self._shows([_QUESTION], "1"):
             return set()
+        if await self._shows_calls():
+            return await self._other_lacks()
+        # The rest is probed with calls in the form that the template will get.
+        if await (encoded := replace(self, fit=Message.with_json_arguments))._shows_calls():
+            return {"object arguments", *await encoded._other_lacks()}
+        return {"calls", *await replace(self, fit=_calls_as_text)._other_lacks()}
+
+    async def _shows_calls(self) -> bool:
+        """DeepSeek R1's first template opens the model's turn only for a conversation's first calls."""
+        if not await self._shows(_ROUND_TRIP, "12"):
+            return False
+        speaking = _CALLING._replace(content=plain("PROBE_4"))
+        prompt = await self._render([_QUESTION, speaking, _RESULT, speaking, _RESULT])
+        return prompt.count("PROBE_4") != 1
+
+    async def _other_lacks(self) -> set[Ability]:
         lacks = await self._misframed()
         for ability, messages, words in _PROBES:
             tool = OfferedTool(name="f") if ability == "bare tool" else _FULL_TOOL
             if not await self._shows(messages, words, tool):
                 lacks.add(ability)
         # Some take the first message for the user's, whatever it is.
-        if "calls" not in lacks and not await self._shows([_CALLING, _RESULT, _user(4)], "24"):
+        if not await self._shows([_CALLING, _RESULT, _user(4)], "24"):
             lacks.add("assistant first")
         return lacks
 
@@ -133,7 +154,7 @@ class Prober:
 
     async def _render(self, messages: Sequence[Message], tool: OfferedTool = _FULL_TOOL, **variables: Any) -> str:
         """Empty if the template refuses."""
-        return await self._render_entries([message.for_template() for message in messages], tool, variables)
+        return await self._render_entries([self.fit(each).for_template() for each in messages], tool, variables)
 
     async def _render_entries(self, entries: list[dict[str, Any]], tool: OfferedTool, variables: dict[str, Any]) -> str:
         try:

@@ -49,6 +49,11 @@ class Prompter:
         if len(conversation.messages) + len(conversation.tools) > _MANY_ITEMS:
             await self.turns.wait()
         dialect, callable_tools = self.dialect, _callable_tools(conversation)
+        if conversation.tools and dialect.unread_format:
+            raise ToolError(
+                f"this model's format of tool calls, {dialect.unread_format}, is not supported; send no `tools`, or "
+                "start the server with `--tool-call-format generic`, which explains another format to the model"
+            )
         ticket.template_date = conversation.date or (ticket.replay and ticket.replay.template_date) or today()
         prompt, images, continued = await self._render(conversation, ticket.template_date)
         ticket.hold.reserve(sys.getsizeof(prompt))
@@ -142,9 +147,13 @@ def _template_variables(conversation: Conversation, dialect: Dialect) -> dict[st
 def _find_stage(prompt: str, continued: str | None, dialect: Dialect) -> tuple[Stage, ThoughtTags | None]:
     """The template may have begun the reply, and so may the client, with the text that is to be `continued`."""
     tags, end = dialect.thought or THOUGHT_TAGS[0], prompt[-100:].rstrip()
-    if end.endswith(tags.opening) or (continued and continued.rfind(tags.opening) > continued.rfind(tags.closing)):
+    # Nemotron Nano 2's template opens a thought before a continued text too.
+    begun = continued or ""
+    if begun and prompt.rstrip().removesuffix(begun.strip()).rstrip().endswith(tags.opening):
+        begun = tags.opening + begun
+    if end.endswith(tags.opening) or begun.rfind(tags.opening) > begun.rfind(tags.closing):
         return "thought", tags
     if dialect.thought and not tags.then and end.endswith(tags.closing):  # with `then`, every message ends so
         return "answer", tags
-    begun = continued or (continued is not None and dialect.format.before_text)
-    return "text" if begun else "start", dialect.thought
+    in_text = continued or (continued is not None and dialect.format.before_text)
+    return "text" if in_text else "start", dialect.thought

@@ -8,6 +8,7 @@ from lockstep.router.chat.conversation import OfferedTool
 from lockstep.router.chat.encoded_arguments import EncodedGrammar
 from lockstep.router.chat.formats import Spellings, ThoughtTags, to_json
 from lockstep.router.chat.lark import Lark, Tags, either
+from lockstep.router.chat.python_arguments import PythonGrammar
 from lockstep.router.chat.reply_values import values_in
 from lockstep.router.chat.shape import ReplyShape
 from lockstep.router.text.grammar import Grammar, ThoughtBudget
@@ -39,7 +40,7 @@ class _ReplyGrammar:
         self._padding = "" if shape.text_grammar else lark.tags.padding
         self._arguments = {form.spell_name(tool.name): self._arguments_of(tool) for tool in shape.tools}
         if shape.tools:
-            more = f"({lark.spell(form.between)} call)*" if shape.parallel_calls and form.between else ""
+            self._more = more = f"({lark.spell(form.between)} call)*" if shape.parallel_calls and form.between else ""
             lark.add(f"call: {self._call(form.head, form.unnamed_head)}")
             lark.add(f"more_calls: {more} {lark.spell(form.after)}" if more or any(form.after) else 'more_calls: ""')
             lark.add("calls: call more_calls")
@@ -59,7 +60,8 @@ class _ReplyGrammar:
         return f"{opening} {rest} | {self._answer(after_thought=False)}"
 
     def _arguments_of(self, tool: OfferedTool) -> str:
-        options = [ArgumentGrammar(self._lark, tool).write(self._format.arguments)]
+        notation = self._format.arguments
+        options = [(PythonGrammar if notation.python else ArgumentGrammar)(self._lark, tool).write(notation)]
         if self._format.encoded_arguments and not tool.strict:
             options.append(EncodedGrammar(self._lark, tool).write_string())
         return self._lark.rule(either(options))
@@ -68,12 +70,15 @@ class _ReplyGrammar:
         """After a call the thought may go on, or the reply may end."""
         lark, form = self._lark, self._format
         text = lark.free_text(closing, form.marker)
-        mention = lark.free_text(closing, form.marker, not_starting=self._call_start(form.marker))
+        mention = None
+        if not form.never_mentioned:
+            mention = lark.free_text(closing, form.marker, not_starting=self._call_start(form.marker))
         marked = lark.new_name()
-        called = lark.rule(f"{marked} {self._call_after(form.marker)} {lark.spell(tuple(filter(None, form.after)))}")
+        more = self._more if form.shares_marker else ""
+        called = lark.rule(f"{marked} {self._call_after(form.marker)} {more} {lark.spell(form.tagged_ends)}")
 
         def up_to(marker: str) -> str:
-            return f"{called}? {text.up_to(marker)} | {marked} {mention.up_to(marker)}"
+            return f"{called}? {text.up_to(marker)}" + (f" | {marked} {mention.up_to(marker)}" if mention else "")
 
         lark.add(f"{marked}: {up_to(form.marker)}")
         return f"(({up_to(closing)}) {answer} | {called} {_BLANK})"

@@ -10,6 +10,7 @@ from lockstep.router.chat.conversation import OfferedTool
 from lockstep.router.chat.encoded_arguments import read_encoded
 from lockstep.router.chat.events import Arguments, CallStart, Event, Reasoning, Text
 from lockstep.router.chat.formats import NAME, Spellings, ThoughtTags
+from lockstep.router.chat.python_arguments import read_python
 from lockstep.router.chat.scanner import Give, Reading, Scanner
 from lockstep.router.chat.shape import ReplyShape
 
@@ -111,14 +112,18 @@ class ReplyParser(Scanner):
         return True
 
     def _read_tagged_calls(self, events: list[Event]) -> Reading[None]:
-        """Each with its own marker and end tag, and only whitespace between them."""
+        """From a marker to its end tag, as often as only whitespace comes before the next marker."""
         form = self._shape.format
         starts = [form.marker + start for start in self._shape.call_starts[form.marker]]
-        ending = re.compile(pattern(form.tail) + pattern(tuple(filter(None, form.after))))
+        before = self._lead(form.marker)
         while True:
-            kept = events if self._shape.parallel_calls or not events else []
-            yield from self._read_call(rf"\s*{self._lead(form.marker)}", kept)
-            yield from self.match(ending)
+            yield from self._read_call(before, events if self._shape.parallel_calls or not events else [])
+            yield from self.match(re.compile(pattern(form.tail)))
+            if form.shares_marker and not (yield from self.peek(form.tagged_ends)):
+                before = pattern(form.between)
+                continue
+            yield from self.match(re.compile(pattern(form.tagged_ends)))
+            before = self._lead(form.marker)
             if not (yield from self.peek(starts, after=string.whitespace)):
                 return
 
@@ -189,6 +194,8 @@ class ReplyParser(Scanner):
         form = self._shape.format
         if form.encoded_arguments and (yield from self.peek(['"'])):
             yield from read_encoded(self, give)
+        elif form.arguments.python:
+            yield from read_python(self, give)
         else:
             yield from read_arguments(self, form.arguments, tool, give) if tool else read_json(self, give)
 

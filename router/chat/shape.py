@@ -41,6 +41,8 @@ class ReplyShape:
     def call_starts(self) -> dict[str, Spellings]:
         """For each marker, what shows that a call follows it, and that it is not merely mentioned."""
         form = self.format
+        if form.never_mentioned:
+            return {form.marker: ("",)}
         heads = (*self._named_heads, *form.unnamed_head)
         return {marker: form.heads_after(marker, heads) for marker in (form.marker, *self.loose_markers)}
 

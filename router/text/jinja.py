@@ -18,6 +18,7 @@ from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.runtime import Context
 from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.visitor import NodeTransformer
 
 from lockstep.router.text.control import MARK, MARKS, NAME_MARK, ROLES, ControlTokens
 from lockstep.router.text.sandbox_worker import Worker
@@ -25,6 +26,8 @@ from lockstep.router.text.sandbox_worker import Worker
 _ADDRESS = re.compile(r" at 0x[0-9a-f]{6,16}(?=>)", re.IGNORECASE)
 _OPEN_TAG = re.compile(rf"(?<!{MARK})[<\[][^\s<>\[\]{{}}%{MARK}]*(?=\Z|[{{%])")  # the rest is added or formatted in
 _ESCAPED_MARK = re.compile(r"\\\\|\\udbf[ef](?!\\ud[c-f])")
+_CHARACTER = re.compile(f"[{MARK}{NAME_MARK}]*.", re.DOTALL)
+_SLICE = "slice of characters"  # a filter that no template can name
 
 
 class Renderer:
@@ -47,10 +50,10 @@ class Renderer:
 class _Template:
     def __init__(self, source: str, control: ControlTokens) -> None:
         environment = _Environment(trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationBlock, loopcontrols])
-        environment.filters["tojson"] = _to_json
+        environment.filters |= {"tojson": _to_json, _SLICE: _slice}
         environment.globals["raise_exception"] = _raise_exception
         self._source, self._control = source, control
-        tree = environment.parse(source)
+        tree = _FixedSlices().visit(environment.parse(source)).set_environment(environment)
         self._named = _mark_literals(tree, control)
         self._template = environment.from_string(tree)
 
@@ -101,6 +104,25 @@ class _GenerationBlock(Extension):
     def parse(self, parser: Parser) -> nodes.Node:
         line = next(parser.stream).lineno
         return nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True), lineno=line)
+
+
+class _FixedSlices(NodeTransformer):
+    """Marks lengthen a text, so `content[7:]` would no longer cut a whole `<think>` off."""
+
+    def visit_Getitem(self, node: nodes.Getitem) -> nodes.Node:
+        self.generic_visit(node)
+        if not isinstance(cut := node.arg, nodes.Slice) or cut.step:
+            return node
+        try:
+            bounds = [nodes.Const(each and each.as_const()) for each in (cut.start, cut.stop)]
+        except nodes.Impossible:
+            return node  # it is measured on the marked text
+        return nodes.Filter(node.node, _SLICE, bounds, [], None, None).set_lineno(node.lineno)
+
+
+def _slice(value: Any, start: int | None, stop: int | None) -> Any:
+    marked = isinstance(value, str) and (MARK in value or NAME_MARK in value)
+    return "".join(_CHARACTER.findall(value)[start:stop]) if marked else value[start:stop]
 
 
 def _mark_literals(tree: nodes.Template, control: ControlTokens) -> set[str]:

@@ -21,7 +21,7 @@ from lockstep.router.text.loading import load_text
 from tests.support.checkpoints import SPECIAL_TOKENS, write_tokenizer
 
 EOS = 2
-TAG = re.compile(r"<\|[\w\"]+\|?>|<\w+\|>|</?(?:think|tool_call|arg_key|arg_value)>|\[/?[A-Z_]{4,}\]")
+TAG = re.compile(r"<｜[\w▁]+｜>|<\|[\w\"]+\|?>|<\w+\|>|</?(?:think|tool_call|arg_key|arg_value)>|\[/?[A-Z_]{4,}\]")
 
 
 def typed(entries):

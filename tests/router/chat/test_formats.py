@@ -8,6 +8,7 @@ import pytest
 from lockstep.proto.settings import TOOL_CALL_FORMATS
 from lockstep.router.chat.conversation import OfferedTool
 from lockstep.router.chat.formats import CALL_FORMATS, find_call_format
+from lockstep.router.errors import ToolError
 from lockstep.router.text.grammar import Grammar
 from tests.router.chat.model_text import TAG, ChatModel, read, read_however_cut
 
@@ -55,6 +56,25 @@ FORMATS = {
         + "".join(f"<arg_key>{key}</arg_key>\n<arg_value>{value}</arg_value>\n" for key, value in BARE)
         + "</tool_call>",
     ),
+    "deepseek": (
+        "<｜tool▁calls▁begin｜> ```json <think>",
+        f"{THOUGHT}<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>function<｜tool▁sep｜>read\n```json\n{WRITTEN}\n```"
+        "<｜tool▁call▁end｜><｜tool▁calls▁end｜>",
+    ),
+    "deepseek-v3.1": (
+        "<｜tool▁calls▁begin｜> <think>",
+        f"<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>read<｜tool▁sep｜>{WRITTEN}<｜tool▁call▁end｜><｜tool▁calls▁end｜>",
+    ),
+    "kimi": (
+        "<|tool_calls_section_begin|> <think>",
+        f"{THOUGHT}<|tool_calls_section_begin|><|tool_call_begin|>functions.read:10<|tool_call_argument_begin|>"
+        f"{WRITTEN}<|tool_call_end|><|tool_calls_section_end|>",
+    ),
+    "lfm2": (
+        "List of tools: <think>",
+        f"""<|tool_call_start|>[read(limit=3, path="12", offset=1, options={ARGUMENTS["options"]})]<|tool_call_end|>""",
+    ),
+    "nemotron": ("<TOOLCALL> <think>", f"{THOUGHT}<TOOLCALL>[{CALL}]</TOOLCALL>\n"),
     "gemma4": (
         "<|tool_call>",
         '<|channel>thought\nHm <\n<channel|><|tool_call>call:read{limit:3,path:<|"|>12<|"|>,offset:1,'
@@ -83,11 +103,27 @@ def qwen(tmp_path_factory):
 
 def test_every_format_can_be_named_and_is_found_from_its_template():
     assert set(TOOL_CALL_FORMATS) == set(CALL_FORMATS) == set(FORMATS)
-    assert {name: find_call_format(signs) for name, (signs, _) in FORMATS.items()} == CALL_FORMATS
+    found = {name: find_call_format(signs, added_tokens=TAG.findall(reply)) for name, (signs, reply) in FORMATS.items()}
+    assert found == CALL_FORMATS
 
 
-@pytest.mark.parametrize("as_tokens", [True, False], ids=["marker tokens", "spelt markers"])
-@pytest.mark.parametrize("name", FORMATS)
+def test_a_distilled_model_without_the_markers_token_keeps_the_generic_format():
+    assert find_call_format(FORMATS["deepseek"][0], added_tokens=["<tool_call>"]) is CALL_FORMATS["generic"]
+
+
+def test_a_format_that_is_not_read_is_refused_by_name(tmp_path):
+    with closing(ChatModel(tmp_path, template("<｜DSML｜invoke"))) as model:
+        assert model.prepare(QUESTION)
+        with pytest.raises(ToolError, match=r"DeepSeek's DSML.*--tool-call-format generic"):
+            model.prepare(QUESTION, tools=TOOLS)
+    with closing(ChatModel(tmp_path, template("<｜DSML｜invoke"), call_format="generic")) as model:
+        assert model.allows(model.prepare(QUESTION, tools=TOOLS)[0], HERMES)
+
+
+@pytest.mark.parametrize(
+    ("name", "as_tokens"),
+    [(name, each) for name in FORMATS for each in (True, False) if each or not CALL_FORMATS[name].needs_token],
+)
 def test_a_call_is_allowed_and_reads_back_however_it_is_cut(tmp_path, name, as_tokens):
     signs, reply = FORMATS[name]
     ending = "<|end|><|start|>assistant" * (name == "harmony")
@@ -142,6 +178,22 @@ def test_a_prompt_may_end_inside_the_thought(tmp_path):
         assert read_however_cut(shape, "clouds</think>Yes")[:2] == ("clouds", "Yes")
         assert model.allows(request, "clouds</think>Yes") and not model.allows(request, "Yes")
         assert read(model.prepare(QUESTION, separate_reasoning=False)[1], "a</think>b")[:2] == ("", "a</think>b")
+
+
+def test_a_text_is_continued_inside_a_thought_that_the_template_opens_before_it(tmp_path):
+    source = "{% for each in messages %}{{ '<think>\n' * (each.role != 'user') }}{{ each.content }}{% endfor %}"
+    with closing(ChatModel(tmp_path, source, ["<think>", "</think>"])) as model:
+        begun = {text: [*QUESTION, {"role": "assistant", "content": text}] for text in ("Hm", "Hm</think>So")}
+        assert [model.prepare(each)[1].stage for each in begun.values()] == ["thought", "text"]
+
+
+def test_a_template_can_cut_its_own_tag_off_by_its_length(tmp_path):
+    source = (
+        "{% set text = '<think>' + messages[0].content + '</think>' %}{{ text[:7] }}({{ text[7:-8] }}){{ text[-8:] }}"
+    )
+    with closing(ChatModel(tmp_path, source, ["<think>", "</think>"])) as model:
+        prompt = model.prepare(QUESTION)[0].prompt
+    assert (prompt, list(prompt.starts)) == ("<think>(Read it)</think>", [0, 16])
 
 
 def test_a_call_stays_in_a_history_that_its_template_would_drop_it_from(tmp_path):

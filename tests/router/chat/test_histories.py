@@ -16,6 +16,7 @@ from types import SimpleNamespace
 import pytest
 
 from lockstep.router.chat.dialect import Dialect
+from lockstep.router.chat.formats import CALL_FORMATS, find_call_format
 from lockstep.router.chat.messages import Call
 from lockstep.router.chat.prompter import Prompter
 from lockstep.router.requests.request import Request
@@ -46,9 +47,9 @@ def result(id):
 
 
 class Model:
-    def __init__(self, templates, tokenizer, runner):
+    def __init__(self, templates, tokenizer, runner, call_format):
         self.templates, self.run = templates, runner.run
-        self.dialect = self.run(Dialect.probe(templates, tokenizer))
+        self.dialect = self.run(Dialect.probe(templates, tokenizer, call_format))
 
     def prepare(self, conversation):
         ticket = SimpleNamespace(hold=SimpleNamespace(reserve=lambda size: None), replay=None)
@@ -82,18 +83,21 @@ def open_model(real_model):
 
     @contextmanager
     def opened(name):
+        call_format = None
         if name in TEMPLATES:
             source = TEMPLATES[name].read_text()
             control = ControlTokens([*TAG.findall(source), "[OVER]"])
             templates = ChatTemplates({"default": source}, {"bos_token": "<s>", "eos_token": "[OVER]"}, control=control)
-            tokenizer = text.tokenizer
+            tokenizer = text.tokenizer  # it lacks the tokens that some formats are found by
+            found = find_call_format(source, added_tokens=[each.marker for each in CALL_FORMATS.values()])
+            call_format = next(each for each, form in CALL_FORMATS.items() if form is found)
         else:
             from huggingface_hub import snapshot_download
 
             own = load_text(Path(snapshot_download(name, allow_patterns=["*.json", "*.jinja"], ignore_patterns="*/*")))
             templates, tokenizer = own.templates, own.tokenizer
         with asyncio.Runner() as runner, closing(templates):
-            yield Model(templates, tokenizer, runner)
+            yield Model(templates, tokenizer, runner, call_format)
 
     return opened
 
@@ -123,7 +127,8 @@ def test_an_ordinary_conversation_is_not_changed(model):
     turns = [Turn("system", "S"), QUESTION, Turn("assistant", "A"), Turn("user", "Q2")]
     assert model.prompt(turns, ()) == model.unfitted(over_chat(turns))
     if not model.dialect.needs_lesson and all(model.dialect.can(each, True) for each in ("calls", "nameless result")):
-        turns += [calling("a1b2c3d4e"), result("a1b2c3d4e")]
+        call_id = "functions.look:0" if model.dialect.format.history_id else "a1b2c3d4e"
+        turns += [calling(call_id), result(call_id)]
         assert model.prompt(turns[1:]) == model.unfitted(over_chat(turns[1:], TOOLS))
 
 
@@ -164,6 +169,33 @@ def test_our_own_replies_are_taken_back(model, raw):
                 assert end < len(written) or word in prompt
                 if not calls and text:
                     model.prompt([QUESTION, reply], api=api)  # to be continued
+
+
+def test_arguments_reach_a_template_as_json_text_if_it_takes_no_object(open_model):
+    with open_model("arguments-as-text") as model:
+        prompt = model.prompt([QUESTION, calling("a"), result("a")])
+    assert prompt.endswith(
+        '<｜tool▁sep｜>{"city": "in a"}<｜tool▁call▁end｜><｜tool▁calls▁end｜>[OVER]<｜out｜>from a<｜back｜>'
+    )
+    assert "<｜calling｜>" in prompt
+
+
+def test_calls_are_written_as_text_where_a_template_frames_only_the_first(open_model, tmp_path, monkeypatch):
+    source = TEMPLATES["arguments-as-text"].read_text().replace("{% set ns.framed = false %}", "")
+    monkeypatch.setitem(TEMPLATES, "once", tmp_path / "once.jinja")
+    TEMPLATES["once"].write_text(source)
+    with open_model("once") as model:
+        prompt = model.prompt([QUESTION, calling("a"), result("a"), calling("b"), result("b")])
+    turns = re.findall(r"<｜tool▁calls▁begin｜>.*?in (.).*?<｜out｜>from (.)", prompt.partition("Q1")[2])
+    assert turns == [("a", "a"), ("b", "b")]
+
+
+def test_ids_become_names_and_numbers_where_the_model_copies_them(open_model):
+    turns = [QUESTION, calling("a", "b"), result("b"), result("a"), calling("a", "a"), result("a"), result("a")]
+    with open_model("names-in-ids") as model:
+        for api in APIS:
+            shown = re.findall(r"functions\.look:(\d)\D*?(in|from) (.)", model.prompt(turns, api=api))
+            assert list(map("".join, shown)) == ["0ina", "1inb", "1fromb", "0froma", "2ina", "3ina", "2froma", "3froma"]
 
 
 def test_a_text_beside_a_call_stays_inside_the_open_turn(open_model):

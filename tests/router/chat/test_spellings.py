@@ -1,5 +1,6 @@
 """Calls as models write them where they stray from their templates, and the strings that an argument may hold."""
 
+import ast
 import json
 import random
 import re
@@ -23,6 +24,9 @@ NOTED = ("note", {"text": "a"})
 FUNCTION = "<function=note>\n<parameter=text>\na\n</parameter>\n</function>"
 XML = f"<tool_call>\n{FUNCTION}\n</tool_call>"
 NAMED_LATE = '{"arguments": {"text": "a"}, "name": "note"}'
+KIMI, DEEPSEEK, NEMOTRON = (
+    CALL_FORMATS[name].write([Call(None, *NOTED)] * 2) for name in ("kimi", "deepseek", "nemotron")
+)
 
 
 @pytest.fixture(scope="module")
@@ -64,6 +68,13 @@ def model_of(tmp_path_factory):
         ("qwen-xml", f"<think>Say {XML}\n</think>\n\nNo.", f"Say {XML}", "No.", 0),
         ("qwen-xml", f"<think>Say {XML}</think>{XML}", f"Say {XML}", "", 1),
         ("qwen-xml", "<think>A <tool_call>\n<function=NAME></think>", "A <tool_call>\n<function=NAME>", "", 0),
+        ("qwen-xml", f"{XML}\n\n{XML}\n", "", "", 2),
+        ("qwen-xml", f"<think>Say {XML}\n</think>{XML}\n", f"Say {XML}", "", 1),
+        ("kimi", f"<think>Hm.{KIMI}", "Hm.", "", 2),
+        ("kimi", f"<think>Say {KIMI}?</think>Wait.{KIMI}", f"Say {KIMI}?", "Wait.", 2),
+        ("deepseek", f"<think>Hm.\n{DEEPSEEK}\n</think>", "Hm.", "", 2),
+        ("nemotron", f"<think>A <TOOLCALL>[ tag. {NEMOTRON}\n", "A <TOOLCALL>[ tag.", "", 2),
+        ("lfm2", "<think>Hm<|tool_call_start|>[note(text='a'),note(text=\"a\")]<|tool_call_end|>", "Hm", "", 2),
         ("glm", "<think>Hm<tool_call>note<arg_key>text</arg_key><arg_value>a</arg_value></tool_call>", "Hm", "", 1),
         ("gemma4", '<|channel>thought\nHm<|tool_call>call:note{text:<|"|>a<|"|>}<tool_call|>', "Hm", "", 1),
     ],
@@ -80,6 +91,10 @@ def test_a_whole_call_is_a_call_and_a_mention_is_not(model_of, name, reply, thou
     [
         ("granite", f"<tool_call>[{NAMED_LATE.replace('note', 'notes')}]"),
         ("granite4", '<tool_call>\n{"name": "note", "arguments": "{\\"text\\": 1}"}\n</tool_call>'),
+        ("kimi", f"<think>{KIMI.replace('text', 'other')}</think>"),
+        ("lfm2", "<|tool_call_start|>[note('a')]<|tool_call_end|>"),
+        ("lfm2", "<|tool_call_start|>[note(text='a', text='b')]<|tool_call_end|>"),
+        ("lfm2", r"<|tool_call_start|>[note(text='\ud800')]<|tool_call_end|>"),
         ("qwen-xml", "<function=note>\n</function>"),
         ("qwen-xml", "<think>A <tool_call> tag"),
         ("qwen-xml", f"<think>{XML.replace('=text', '=other')}"),
@@ -88,6 +103,29 @@ def test_a_whole_call_is_a_call_and_a_mention_is_not(model_of, name, reply, thou
 def test_those_spellings_are_held_to_the_schema_too(model_of, name, reply):
     model = model_of(name)
     assert not model.allows(model.prepare(QUESTION, tools=TOOLS)[0], reply)
+
+
+@pytest.mark.parametrize(
+    "written",
+    [
+        r"""text='it\'s "a" \\ \n\t\x41\u00e9', more=[None, True, -1.5e3, {'a)': 'b=', "c": [False]}]""",
+        r"""mode='it\'s', text="(a, b]" """.strip(),
+        'text="", mode=None, more={}',
+    ],
+)
+def test_keyword_arguments_mean_what_they_do_in_python(model_of, written):
+    properties = NOTE.parameters["properties"] | {"mode": {"enum": ["it's", None]}}
+    model, reply = model_of("lfm2"), f"<|tool_call_start|>[note({written})]<|tool_call_end|>"
+    request, shape = model.prepare(QUESTION, tools=[OfferedTool(name="note", parameters={"properties": properties})])
+    expected = {each.arg: ast.literal_eval(each.value) for each in ast.parse(f"f({written})").body[0].value.keywords}
+    assert read_however_cut(shape, reply)[2] == [("note", expected)]
+    assert model.allows(request, reply)
+
+
+def test_a_python_string_keeps_a_line_break_and_a_backslash_that_escapes_nothing(model_of):
+    model, reply = model_of("lfm2"), "<|tool_call_start|>[note(text='\\d\n')]<|tool_call_end|>"
+    request, shape = model.prepare(QUESTION, tools=TOOLS)
+    assert read_however_cut(shape, reply)[2] == [("note", {"text": "\\d\n"})] and model.allows(request, reply)
 
 
 def test_a_call_that_is_cut_short_stays_in_its_thought(model_of):
@@ -102,7 +140,7 @@ def test_a_thoughts_budget_waits_for_its_call(model_of):
     assert not model.allows(request, f"<think>{call} and</think>")
 
 
-@pytest.mark.parametrize("name", ["qwen-xml", "glm", "gemma4"])
+@pytest.mark.parametrize("name", ["qwen-xml", "glm", "gemma4", "lfm2"])
 def test_a_strict_tools_anchored_pattern_is_enforced(model_of, name):
     schema = {"properties": {"text": {"type": "string", "pattern": "^(?:a/b+)?$"}}}
     model = model_of(name)
@@ -123,9 +161,12 @@ INEXPRESSIBLE = {
     "glm": "</arg_value>",
     "gemma4": r'<\|"\|>',
 }
+PLAIN_JSON = ("deepseek", "deepseek-v3.1", "kimi", "nemotron")  # the same reading of values, between other tags
 
 
-@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.soak] * (name in PLAIN_JSON)) for name in FORMATS]
+)
 def test_any_string_survives_as_a_value(model_of, name):
     model, rng = model_of(name), random.Random(name)
     request, shape = model.prepare(QUESTION, tools=TOOLS)
