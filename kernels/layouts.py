@@ -16,6 +16,7 @@ MAX_HEAD_DIM = 512
 SWIGLU_ALPHA, SWIGLU_LIMIT = 1.702, 7.0
 LEAST_LENGTH = 1e-12
 MAX_KEY_DIM, MAX_TAPS = 256, 8  # of a recurrent layer
+MAX_INDEX_HEADS, MAX_INDEX_DIM, INDEX_RATIOS, INDEX_AXES = 64, 256, (2, 4, 8), 3  # of an indexer
 FP8_DTYPES = (torch.float8_e4m3fn, torch.float8_e5m2)
 # The types of KV cache that hold codes, and the largest code of each.
 KV_CODES = {torch.int16: 32767.0, **{dtype: torch.finfo(dtype).max for dtype in FP8_DTYPES}}
@@ -249,6 +250,22 @@ class KvCache:
     ]
     scales: Annotated[Tensor | None, "f32[B, heads.kv, 2, BLOCK_TOKENS]"] = None
     equalizers: Annotated[Tensor | None, "f32[heads.kv, 2, heads.dim]"] = None
+    key_run: Annotated[int, "BLOCK_TOKENS % key_run == 0"] = BLOCK_TOKENS  # the tokens that are always read together
+
+
+@dataclass(frozen=True)
+class Indexer:
+    """Of sparse attention. Its query heads score one key for each `ratio` tokens, and `top_k` such groups are read."""
+
+    num_heads: Annotated[int, "0 < num_heads <= MAX_INDEX_HEADS"]
+    dim: Annotated[int, "0 < dim <= MAX_INDEX_DIM"]
+    ratio: Annotated[int, "ratio in INDEX_RATIOS"]
+    top_k: Annotated[int, "top_k > 0"]
+
+    @property
+    def dense_positions(self) -> int:
+        """So many of a sequence's first tokens attend to all before them."""
+        return (self.top_k + 1) * self.ratio - 1
 
 
 @dataclass(frozen=True)

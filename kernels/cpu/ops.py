@@ -53,7 +53,8 @@ def scratch_bytes(extent: Extent, threads: int) -> int:
     product = 4 * (rows * (_round_up(max(extent.features, 256), _DEPTH_STEP) + 4 + 1) + extent.num_experts)
     sampling = 4 * threads * 3 * _round_up(extent.vocab_size, 16)
     attention = 8 * extent.tokens + (4 << 20)  # splits are computed apart only when their results fit
-    return max(product, sampling, attention) + 1024
+    sparse = 8 * extent.tokens + 4 * threads * 256 * 2 * (extent.heads.dim + 1)  # each thread copies a split
+    return max(product, sampling, attention, sparse) + 1024
 
 
 class CpuOps(Ops):

@@ -145,7 +145,9 @@ def _count_splits(first_position, tokens, window):
 
 
 @triton.jit
-def _list_work(positions, query_starts, live, window, capacity, SEQUENCES: tl.constexpr, TILE_TOKENS: tl.constexpr):
+def _list_work(
+    positions, query_starts, live, window, capacity, limit, SEQUENCES: tl.constexpr, TILE_TOKENS: tl.constexpr
+):
     """Where each sequence's work items end, and where its partial sums do, of which a token has one for each split.
 
     A short run's splits are spread over programs, an item each, for as long as there is room for the partial sums.
@@ -153,7 +155,10 @@ def _list_work(positions, query_starts, live, window, capacity, SEQUENCES: tl.co
     sequences = tl.arange(0, SEQUENCES)
     starts = tl.load(query_starts + sequences, mask=sequences < live, other=0)
     tokens = tl.load(query_starts + sequences + 1, mask=sequences < live, other=0) - starts
-    _, splits = _count_splits(tl.load(positions + starts, mask=tokens > 0, other=0), tokens, window)
+    first_positions = tl.load(positions + starts, mask=tokens > 0, other=0)
+    if limit is not None:
+        tokens = tl.maximum(tl.minimum(tokens, limit - first_positions), 0)
+    _, splits = _count_splits(first_positions, tokens, window)
     partials = tl.where((splits > 1) & (tokens <= SPREAD_TOKENS), tokens * splits, 0)
     partial_ends = tl.cumsum(partials, 0)
     spread = (partials > 0) & (partial_ends <= capacity)
@@ -235,21 +240,22 @@ def _merge_splits(
         tl.store(out + (places * out_stride + heads * DIM)[:, None] + columns, total / mass[:, None], mask=mask)
 
 
-@triton.jit(do_not_specialize=["query_heads", "kv_heads", "offset", "window", "capacity", "ahead"])
+@triton.jit(do_not_specialize=["query_heads", "kv_heads", "offset", "window", "capacity", "ahead", "limit"])
 def attend(
     q, cache, cache_scales, out, sums, stats, tickets, positions, query_starts, block_tables, table_starts,
     num_sequences, q_stride, out_stride, query_heads, kv_heads, offset, window, scale, capacity, slopes, sinks, ahead,
-    CAP: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, DIM_BLOCK: tl.constexpr, SEQUENCES: tl.constexpr,
+    limit, CAP: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, DIM_BLOCK: tl.constexpr, SEQUENCES: tl.constexpr,
     TILE_ROWS: tl.constexpr, TILE_KEYS: tl.constexpr,
 ):  # fmt: skip
     """The programs take turns at the step's work items: a tile and a KV head, with one of its splits or with all.
 
-    `scale` takes a dot product to a power of two, and CAP is in a dot product's units.
+    `scale` takes a dot product to a power of two, and CAP is in a dot product's units. Rows at positions from `limit`
+    on are left out.
     """
     TILE_TOKENS: tl.constexpr = TILE_ROWS // GROUP
     release_successor()
     live = tl.load(num_sequences)
-    item_ends, partial_ends = _list_work(positions, query_starts, live, window, capacity, SEQUENCES, TILE_TOKENS)
+    item_ends, partial_ends = _list_work(positions, query_starts, live, window, capacity, limit, SEQUENCES, TILE_TOKENS)
     program, programs, turns = tl.program_id(0), tl.num_programs(0), tl.max(item_ends, 0) * kv_heads
     for lap in tl.range(tl.cdiv(turns, programs), disable_licm=True):
         # Back and forth, since a prompt's tiles come longest first.
@@ -262,6 +268,8 @@ def attend(
             first_partial = tl.max(tl.where(earlier, partial_ends, 0), 0)
             first_token = tl.load(query_starts + sequence)
             run, first_position = tl.load(query_starts + sequence + 1) - first_token, tl.load(positions + first_token)
+            if limit is not None:
+                run = tl.minimum(run, limit - first_position)
             first_split, splits = _count_splits(first_position, run, window)
             spread = (splits > 1) & (run <= SPREAD_TOKENS) & (first_partial + run * splits <= capacity)
             parts = tl.where(spread, splits, 1)

@@ -27,6 +27,7 @@ from lockstep.kernels.ops.matmul import MatmulOps
 from lockstep.kernels.ops.recurrent import RecurrentOps
 from lockstep.kernels.ops.rows import RowOps
 from lockstep.kernels.ops.sampling import SamplingOps
+from lockstep.kernels.ops.sparse import SparseOps
 
 
 class Ops(
@@ -40,5 +41,6 @@ class Ops(
     RecurrentOps,
     RowOps,
     SamplingOps,
+    SparseOps,
 ):
     """Every op, and what a backend has besides."""

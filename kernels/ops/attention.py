@@ -41,7 +41,7 @@ class AttentionOps(Backend):
         q: Annotated[Tensor, "act[T, heads.query * heads.dim]"],
         heads: Heads,
         batch: Batch,
-        cache: KvCache,
+        cache: Annotated[KvCache, "cache.key_run == BLOCK_TOKENS"],
         out: Annotated[Tensor, "act[T, heads.query * heads.dim]"],
         window: Annotated[int | None, "window > 0"] = None,
         scoring: Scoring = PLAIN_SCORING,

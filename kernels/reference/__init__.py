@@ -16,11 +16,12 @@ from lockstep.kernels.reference.matmul import MatmulOps
 from lockstep.kernels.reference.recurrent import RecurrentOps
 from lockstep.kernels.reference.rows import RowOps
 from lockstep.kernels.reference.sampling import SamplingOps, uniform
+from lockstep.kernels.reference.sparse import SparseOps
 
 __all__ = ["ReferenceOps", "uniform"]
 
 
-class ReferenceOps(RowOps, MatmulOps, AttentionOps, LatentOps, MambaOps, RecurrentOps, SamplingOps):
+class ReferenceOps(RowOps, MatmulOps, AttentionOps, LatentOps, MambaOps, RecurrentOps, SamplingOps, SparseOps):
     """`kernels/ops/` documents each op. On `meta`, wrap it in `CheckedOps`."""
 
     activation_dtype = torch.float32

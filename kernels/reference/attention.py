@@ -71,7 +71,6 @@ class AttentionOps(Ops):
         scoring: Scoring = PLAIN_SCORING,
         ahead: Tensor | None = None,
     ) -> None:
-        kv_heads = _kv_heads(heads)
         for sequence in range(int(batch.num_sequences)):
             rows = slice(*batch.query_starts[sequence : sequence + 2].tolist())
             positions = batch.positions[rows]
@@ -79,12 +78,7 @@ class AttentionOps(Ops):
                 continue
             reach = window or int(positions[-1]) + 1
             context = torch.arange(max(0, int(positions[0]) - reach + 1), int(positions[-1]) + 1)
-            blocks, offsets = slots_of(batch, sequence, context)
-            kv = _by_slot(cache)[blocks, :, :, offsets].double()
-            if cache.scales is not None:
-                kv = kv * cache.scales[blocks, :, :, offsets, None]
-            keys, values = kv[:, kv_heads].unbind(2)  # [context, query heads, dim]
-            values = values / _equalizers(cache, heads)[kv_heads, 1]
+            keys, values = read_cache(cache, heads, *slots_of(batch, sequence, context))
 
             queries = q[rows].double().unflatten(1, (heads.query, heads.dim))
             scores = torch.einsum("thd,chd->htc", queries, keys) * (scoring.scale or heads.dim**-0.5)
@@ -144,6 +138,15 @@ def to_codes(x: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
         codes = exact.round()
         scales *= (exact * codes).sum(-1, keepdim=True) / codes.square().sum(-1, keepdim=True).clamp(min=1)
     return codes, scales[..., 0].float()
+
+
+def read_cache(cache: KvCache, heads: Heads, blocks: Tensor, offsets: Tensor) -> tuple[Tensor, Tensor]:
+    """The keys and the values, each [slots, query heads, dim]."""
+    kv, kv_heads = _by_slot(cache)[blocks, :, :, offsets].double(), _kv_heads(heads)
+    if cache.scales is not None:
+        kv = kv * cache.scales[blocks, :, :, offsets, None]
+    keys, values = kv[:, kv_heads].unbind(2)
+    return keys, values / _equalizers(cache, heads)[kv_heads, 1]
 
 
 def _angles(rotary: Tensor, positions: Tensor, axes: Axes) -> Tensor:

@@ -72,6 +72,15 @@ class Scene:
         self.pages = Pages(self.rig, self.lengths)
         self.cache = self.pages.cache(self.layer.heads, self.layer.cache_dtype)
 
+    def keep_heads(self, start: int, stop: int) -> None:
+        """Start again as a rank that holds these query heads."""
+        heads = self.layer.heads
+        kv = range(start // heads.group, (stop - 1) // heads.group + 1)
+        kept = [*range(start, stop), *(heads.query + h for h in kv), *(heads.query + heads.kv + h for h in kv)]
+        own = replace(heads, query=stop - start, kv=len(kv), offset=start % heads.group)
+        self.layer, self.qkv = replace(self.layer, heads=own), [qkv[:, kept] for qkv in self.qkv]
+        self.reset()
+
     def add_picture(self, sequence: int, start: int, stop: int) -> None:
         self.ahead[sequence][start:stop] = torch.arange(stop - start).flip(0)
 
@@ -260,11 +269,6 @@ def by_heads(rig: Rig, layer: AttentionShape, start: int, stop: int) -> Results:
     heads, runs = layer.heads, [Run(0, 0, 37), Run(1, 0, 1)]
     scene = Scene(rig, layer, [37, 1])
     whole = scene.step(runs)
-
-    kv = range(start // heads.group, (stop - 1) // heads.group + 1)
-    kept = [*range(start, stop), *(heads.query + h for h in kv), *(heads.query + heads.kv + h for h in kv)]
-    scene.layer = replace(layer, heads=replace(heads, query=stop - start, kv=len(kv), offset=start % heads.group))
-    scene.qkv = [qkv[:, kept] for qkv in scene.qkv]
-    scene.reset()
+    scene.keep_heads(start, stop)
     require_same_bits("splitting the heads", scene.step(runs), whole[:, start * heads.dim : stop * heads.dim])
     return {"attended": whole}

@@ -10,9 +10,30 @@ from lockstep.kernels.cpu.gather import SharedGather, region_bytes
 from lockstep.kernels.cpu.ops import CpuOps
 from lockstep.kernels.integer import SCHEMES, equalizers_of
 from lockstep.kernels.latent import LatentHeads
-from lockstep.kernels.layouts import KV_CODES, Activation, DeltaHeads, Extent, Heads, MambaHeads, Matrix, WeightFormat
+from lockstep.kernels.layouts import (
+    KV_CODES,
+    Activation,
+    DeltaHeads,
+    Extent,
+    Heads,
+    Indexer,
+    MambaHeads,
+    Matrix,
+    WeightFormat,
+)
 from lockstep.kernels.routing import Routing
-from lockstep.kernels.testing import attention, encoders, experts, images, latent, mamba, recurrent, rows, sampling
+from lockstep.kernels.testing import (
+    attention,
+    encoders,
+    experts,
+    images,
+    latent,
+    mamba,
+    recurrent,
+    rows,
+    sampling,
+    sparse,
+)
 from lockstep.kernels.testing.catalogue import BLOCKS, FLOATS, NIBBLES, QUANTIZED, standalone
 from lockstep.kernels.testing.matmul import RandomWeight, Storage, biased_experts
 from lockstep.kernels.testing.pages import Run
@@ -51,6 +72,7 @@ def build_cases() -> Iterator[Case]:
     for dtype in (torch.float32, *KV_CODES):
         yield standalone(attended, attention.AttentionShape(HEADS, dtype))
         yield standalone(latent.mixed_step, latent.LatentShape(LatentHeads(3, 80, 4, 6), dtype), 70)
+        yield standalone(selectively_attended, attention.AttentionShape(HEADS, dtype))
     yield standalone(latent.head_product, FLOATS[0], 2, 2, 5, 20, 4)
     odd = attention.AttentionShape(HEADS, torch.float32, 21, True, 20, True, cap=2.0, alibi=True, sinks=True)
     yield standalone(attended, odd)
@@ -111,6 +133,11 @@ def attended(rig: Rig, layer: attention.AttentionShape) -> Results:
     scene = attention.Scene(rig, layer, [CONTEXT, 19])
     scene.store([Run(0, 0, CONTEXT - 1)])
     return {"attention": scene.step([Run(0, CONTEXT - 1, CONTEXT), Run(1, 0, 19)])}
+
+
+def selectively_attended(rig: Rig, layer: attention.AttentionShape) -> Results:
+    scene = sparse.SparseScene(rig, layer, Indexer(num_heads=4, dim=80, ratio=4, top_k=3), [40])
+    return {"sparse attention": scene.step([Run(0, 0, 40)])}
 
 
 def sampled(rig: Rig) -> Results:

@@ -9,7 +9,17 @@ import torch
 from lockstep.kernels.blocks import BlockType
 from lockstep.kernels.cuda.sizes import ATTENTION_SPLIT
 from lockstep.kernels.latent import LatentHeads
-from lockstep.kernels.layouts import FP8_DTYPES, Activation, Blocking, DeltaHeads, Extent, Grouping, Heads, MambaHeads
+from lockstep.kernels.layouts import (
+    FP8_DTYPES,
+    Activation,
+    Blocking,
+    DeltaHeads,
+    Extent,
+    Grouping,
+    Heads,
+    Indexer,
+    MambaHeads,
+)
 from lockstep.kernels.routing import Routing
 from lockstep.kernels.testing import (
     attention,
@@ -23,6 +33,7 @@ from lockstep.kernels.testing import (
     replay,
     rows,
     sampling,
+    sparse,
 )
 from lockstep.kernels.testing.attention import CACHE_TOLERANCES, AttentionShape
 from lockstep.kernels.testing.encoders import EncoderShape
@@ -86,6 +97,7 @@ def all_cases(half: torch.dtype = torch.int16) -> list[Case]:
         *_image_cases(half),
         *_recurrent_cases(),
         *_mamba_cases(),
+        *_sparse_cases(half),
         *_sampling_cases(),
         whole_step,
     ]
@@ -301,6 +313,24 @@ def _mamba_cases() -> list[Case]:
         accuracy(mamba.mixed_scan, odd, 2),
         standalone(mamba.scan_by_chunks, MambaHeads(count=1, num_groups=1, dim=16, state_dim=32, group=1), 38),
         standalone(mamba.scan_by_heads, MambaHeads(count=4, num_groups=2, dim=8, state_dim=16, group=2), 1, 3),
+    ]
+
+
+def _sparse_cases(half: torch.dtype) -> list[Case]:
+    small, two_splits = Indexer(num_heads=4, dim=32, ratio=4, top_k=5), Indexer(num_heads=16, dim=16, ratio=4, top_k=67)
+    odd, wide = Indexer(num_heads=3, dim=22, ratio=2, top_k=3), Indexer(num_heads=33, dim=128, ratio=8, top_k=1)
+    layer = AttentionShape(Heads(query=6, kv=2, dim=32, group=3), half, rotary_dim=16, axes=3)
+    uneven = AttentionShape(Heads(query=4, kv=2, dim=22, group=7, offset=5), torch.float8_e4m3fn, rotary_dim=22)
+    return [
+        *(accuracy(sparse.index_keys, *each) for each in ((layer, small), (uneven, odd), (layer, wide))),
+        accuracy(sparse.selected, layer, small, 300),
+        accuracy(sparse.sparse_step, layer, two_splits, 400),
+        accuracy(sparse.sparse_step, uneven, odd, 90),
+        accuracy(sparse.sparse_step, replace(layer, cache_dtype=torch.float32), wide, 50),
+        accuracy(sparse.selected_from_many, layer, replace(odd, top_k=40), 8400),
+        standalone(sparse.sparse_by_chunks, replace(layer, heads=Heads(2, 1, 16, 2)), replace(two_splits, top_k=33)),
+        standalone(sparse.sparse_overflow, layer, small),
+        standalone(sparse.sparse_by_heads, layer, small, 2, 5),
     ]
 
 

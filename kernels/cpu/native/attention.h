@@ -21,6 +21,7 @@ class Attention {
     batch_.check(cache_.num_blocks);
     require(q_.columns == heads_.query * heads_.dim && out_.columns == q_.columns, "the matrices do not fit the heads");
     require(std::min(q_.tokens, out_.tokens) >= batch_.num_tokens, "more live rows than a tensor has");
+    require(cache_.key_run == kBlockTokens, "the cache must keep each block's keys together");
     require(window_ > 0, "the window must be positive");
     for (Array<float> each : {scoring_.slopes, scoring_.sinks}) {
       require(!each.data || each.size == heads_.query, "the slopes and the sinks need a value for each head");
@@ -68,10 +69,7 @@ class Attention {
 
   void fold(Index row) const {
     Partial& state = *partial(row, 0);
-    for (Index part = 1; part < parts_; part++) {
-      Partial& next = *partial(row, part);
-      state.fold(next.peak, next.mass, next.sums(), heads_.dim);
-    }
+    for (Index part = 1; part < parts_; part++) state.fold(*partial(row, part), heads_.dim);
     finish(state, row);
   }
 
@@ -168,10 +166,7 @@ class Attention {
     Index head = row % heads_.query;
     float* out = out_[row / heads_.query] + head * heads_.dim;
     if (scoring_.sinks.data) state.mass += exponential(splat(scoring_.sinks[head] - state.peak))[0];
-    // Adding zero settles the sign of a zero, which a tile's zero weights could have changed.
-    for (Index i = 0, dim = heads_.dim; i < dim; i += kLanes) {
-      store_up_to(out + i, load(state.sums() + i) / state.mass + 0.0f, dim - i);
-    }
+    state.finish(out, heads_.dim);
     cache_.equalize(out, heads_.kv_head(head), 1, true);
   }
 

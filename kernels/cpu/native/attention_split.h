@@ -28,14 +28,21 @@ struct alignas(64) Partial {
     peak = top, mass = mass * factors[0] + part_mass * factors[1];
     for (Index i = 0; i < dim; i += kLanes) store(sums() + i, load(sums() + i) * kept + load(part_sums + i) * added);
   }
+  void fold(Partial& part, Index dim) { fold(part.peak, part.mass, part.sums(), dim); }
+
+  // Adding zero settles the sign of a zero, which a tile's zero weights could have changed.
+  void finish(float* out, Index dim) {
+    for (Index i = 0; i < dim; i += kLanes) store_up_to(out + i, load(sums() + i) / mass + 0.0f, dim - i);
+  }
 };
 
 // As `layouts.Scoring`, with zero for a scale or a cap that is absent.
 struct Scoring {
+  Scoring() = default;
   explicit Scoring(Arguments& in)
       : scale(in.real_or(0)), cap(in.real_or(0)), slopes(in.array<float>()), sinks(in.array<float>()) {}
 
-  float scale, cap;
+  float scale = 0, cap = 0;
   Array<float> slopes, sinks;
 };
 

@@ -1,6 +1,7 @@
 // The KV cache's layout, and the op that writes to it.
 //
 // A head's block is its values as [token][dim], then its keys as [dim][token]: in both, a vector runs across outputs.
+// With a `key_run` below the block's length, each run of so many tokens has its keys in that order on its own.
 // Values come first so that a vector read past a row's end stays inside the block.
 #pragma once
 #include "batch.h"
@@ -51,7 +52,8 @@ struct Cache {
   Cache(Arguments& in, const Heads& heads) : kv_heads(heads.kv), dim(heads.dim), half(kBlockTokens * heads.dim) {
     const Argument& tensor = in.contiguous();
     type = tensor.type, data = reinterpret_cast<void*>(tensor.value), num_blocks = tensor.size[0];
-    scales = in.array<float>(), equalizers = in.array<float>();
+    scales = in.array<float>(), equalizers = in.array<float>(), key_run = in.integer();
+    require(key_run > 0 && kBlockTokens % key_run == 0, "the runs of keys do not tile a block");
     const bool scaled = holds_codes(type);
     require(tensor.dims == 4 && tensor.size[1] == kv_heads && tensor.size[2] == 2 && tensor.size[3] == half,
             "the cache does not fit the heads");
@@ -78,12 +80,20 @@ struct Cache {
     if (equalizers.data) apply_equalizers(x, &equalizers[(head * 2 + part) * dim], dim, inverse);
   }
 
+  // A cache of this format for one head, in `memory`: a float for each of its scales and then for each of its numbers.
+  Cache one_head(float* memory, Index blocks) const {
+    Cache small = *this;
+    small.kv_heads = 1, small.num_blocks = blocks, small.key_run = kBlockTokens;
+    small.scales = {memory, blocks * 2 * kBlockTokens}, small.data = memory + small.scales.size;
+    return small;
+  }
+
   template <class Body>
   void with_format(Body body) const {
     with_cache_format(type, body);
   }
 
-  Index kv_heads, dim, half, num_blocks;
+  Index kv_heads, dim, half, num_blocks, key_run;
   Type type;
   void* data;
   Array<float> scales, equalizers;
@@ -132,8 +142,9 @@ void store_pair(const Cache& cache, Index slot, Index head, float* key, float* v
   float key_peak = head_peak(key, dim), value_peak = head_peak(value, dim);
   const bool finite = key_peak < kInfinity && value_peak < kInfinity;
   if (!finite) std::fill_n(key, dim, 0), std::fill_n(value, dim, 0), key_peak = value_peak = 0;
-  auto* keys = cache.keys<Format>(block, head) + at;
-  float key_scale = store_head<Format>(key, dim, key_peak, keys, kBlockTokens);
+  const Index in_run = at & (cache.key_run - 1);
+  auto* keys = cache.keys<Format>(block, head) + (at - in_run) * dim + in_run;
+  float key_scale = store_head<Format>(key, dim, key_peak, keys, cache.key_run);
   float value_scale = store_head<Format>(value, dim, value_peak, cache.values<Format>(block, head) + at * dim, 1);
   if constexpr (kScaled<Format>) {
     cache.key_scales(block, head)[at] = finite ? key_scale : kNan;

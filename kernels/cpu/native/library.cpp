@@ -19,6 +19,7 @@
 #include "rounding.h"
 #include "rows.h"
 #include "sampling.h"
+#include "sparse_attention.h"
 
 #define EXPORT extern "C" __attribute__((visibility("default")))
 
@@ -44,6 +45,9 @@ constexpr std::pair<const char*, Op (*)(Context, Arguments)> kOps[] = {OP(pack),
                                                                        OP(store_latent),
                                                                        OP(head_matmul),
                                                                        OP(latent_attention),
+                                                                       OP(rope_and_store_index),
+                                                                       OP(select_groups),
+                                                                       OP(sparse_attention),
                                                                        OP(route),
                                                                        OP(expert_matmul),
                                                                        OP(combine_experts),

@@ -17,27 +17,32 @@ class Angles {
     require(of_pairs_.size == (shifts_.data ? table.columns / 2 : 0), "each pair needs an axis");
     require(!shifts_.data || shifts_.tokens >= tokens, "more live rows than a tensor has");
     for (Index i = 0; i < of_pairs_.size; i++) require_index(of_pairs_[i], shifts_.columns, "there is no such axis");
-    for (Index token = 0; table.data && token < tokens; token++) {
-      for (Index axis = 0; axis < std::max<Index>(shifts_.columns, 1); axis++) {
-        require_index(position(token, axis), table.tokens, "a position is beyond the rotary table");
-      }
+    for (Index token = 0; table.data && token < tokens; token++) check(position(token), shifts(token));
+  }
+
+  Index num_axes() const { return shifts_.columns; }
+  const int32_t* shifts(Index token) const { return shifts_[token]; }
+
+  void check(Index position, const int32_t* shifts) const {
+    for (Index axis = 0; axis < std::max<Index>(num_axes(), 1); axis++) {
+      require_index(position + (num_axes() ? shifts[axis] : 0), table_.tokens, "a position is beyond the rotary table");
     }
   }
 
+  const float* of(Index token, float (&room)[kMaxHeadDim]) const { return at(position(token), shifts(token), room); }
+
   // A row of the table, or one that is put together in `room`.
-  const float* of(Index token, float (&room)[kMaxHeadDim]) const {
-    if (!of_pairs_.size) return table_[position(token, 0)];
+  const float* at(Index position, const int32_t* shifts, float (&room)[kMaxHeadDim]) const {
+    if (!of_pairs_.size) return table_[position + (num_axes() ? shifts[0] : 0)];
     for (Index i = 0, half = of_pairs_.size; i < half; i++) {
-      const float* row = table_[position(token, of_pairs_[i])];
+      const float* row = table_[position + shifts[of_pairs_[i]]];
       room[i] = row[i], room[half + i] = row[half + i];
     }
     return room;
   }
 
  private:
-  Index position(Index token, Index axis) const {
-    return Index(positions_.data ? positions_[token] : 0) + (shifts_.columns ? shifts_[token][axis] : 0);
-  }
+  Index position(Index token) const { return positions_.data ? positions_[token] : 0; }
 
   Matrix<float> table_;
   Array<int32_t> positions_;

@@ -14,9 +14,11 @@ from lockstep.kernels.cuda.ops.matmul import MatmulOps
 from lockstep.kernels.cuda.ops.recurrent import RecurrentOps
 from lockstep.kernels.cuda.ops.rows import RowOps
 from lockstep.kernels.cuda.ops.sampling import SamplingOps
+from lockstep.kernels.cuda.ops.sparse import SparseOps
 
 
 class CudaOps(
+    SparseOps,
     AttentionOps,
     EncoderOps,
     ExpertOps,

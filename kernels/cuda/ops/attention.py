@@ -50,22 +50,27 @@ class AttentionOps(Launcher):
         window: int | None = None,
         scoring: Scoring = PLAIN_SCORING,
         ahead: Tensor | None = None,
+        limit: int | None = None,
     ) -> None:
+        """Sparse attention, which takes the later rows itself, gives a `limit` of positions."""
         tile, scratch = tiles.attention_tile(q.dtype, cache.data.dtype, heads.dim), self._scratch
         tile_rows, partials = max(tile.rows, power_of_two(heads.group)), len(scratch["attention_sums"])
         most_tiles = len(q) // (tile_rows // heads.group) + len(batch.table_starts)
         most_turns = most_tiles * heads.kv * ceil_div(self._extent.positions, sizes.ATTENTION_SPLIT)
         scale = scoring.scale or heads.dim**-0.5
-        # sm_80 has no e4m3 type.
-        as_bytes = cache.data.dtype == torch.float8_e4m3fn and self._capability < (8, 9)
         self.launch(
             attention.attend, (min(most_turns, ATTENTION_RESIDENT * self._multiprocessors),),
-            q, cache.data.view(torch.uint8) if as_bytes else cache.data, cache.scales, out,
+            q, self._readable(cache), cache.scales, out,
             scratch["attention_sums"], scratch["attention_stats"], scratch["tickets"],
             batch.positions, batch.query_starts, batch.block_tables, batch.table_starts, batch.num_sequences,
             q.stride(0), out.stride(0), heads.query, heads.kv, heads.offset, min(window or NO_WINDOW, NO_WINDOW),
-            scale * math.log2(math.e), partials, scoring.slopes, scoring.sinks, ahead,
+            scale * math.log2(math.e), partials, scoring.slopes, scoring.sinks, ahead, limit,
             CAP=scoring.cap and scoring.cap / scale,
             GROUP=heads.group, DIM=heads.dim, DIM_BLOCK=tile.dim, TILE_ROWS=tile_rows, TILE_KEYS=tile.keys,
             SEQUENCES=power_of_two(max(self._extent.sequences, 128)), num_warps=tile.warps, num_stages=tile.stages,
         )  # fmt: skip
+
+    def _readable(self, cache: KvCache) -> Tensor:
+        """sm_80 has no e4m3 type."""
+        as_bytes = cache.data.dtype == torch.float8_e4m3fn and self._capability < (8, 9)
+        return cache.data.view(torch.uint8) if as_bytes else cache.data

@@ -9,7 +9,18 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from lockstep.kernels.layouts import BLOCK_TOKENS, KV_CODES, ONE_AXIS, Axes, Heads, KvCache, Norm, NormKind, Scoring
+from lockstep.kernels.layouts import (
+    BLOCK_TOKENS,
+    KV_CODES,
+    ONE_AXIS,
+    Axes,
+    Batch,
+    Heads,
+    KvCache,
+    Norm,
+    NormKind,
+    Scoring,
+)
 from lockstep.kernels.testing.attention import AttentionShape, mixed_step
 from lockstep.kernels.testing.catalogue import LONG_CONTEXT, accuracy
 from lockstep.shard.model.blocks.residual import Residual
@@ -92,19 +103,17 @@ class Attention:
         b.needs.heads.add(self.heads)
         options = (spec.window, bool(spec.qk_norm), spec.rotary_dim, spec.interleaved)
         shape = AttentionShape(self.heads, b.kv_dtype, *options, cap=spec.cap, alibi=bool(spec.slopes))
-        shape = replace(shape, sinks=spec.sinks, axes=3 if axes else 0, pictures=spec.sees_ahead)
+        self.declare_cases(b, replace(shape, sinks=spec.sinks, axes=3 if axes else 0, pictures=spec.sees_ahead))
+
+    def declare_cases(self, b: Builder, shape: AttentionShape) -> None:
         b.needs.cases.append(accuracy(mixed_step, shape, LONG_CONTEXT))
 
     def __call__(self, x: Tensor, step: Step) -> Tensor:
-        ops, spec, heads, batch, out = step.ops, self.spec, self.heads, step.batch, self.mixed.own(step)
+        ops, spec, heads, batch = step.ops, self.spec, self.heads, step.batch
         if spec.window and step.extras.window_tables is not None:
             batch = replace(batch, block_tables=step.extras.window_tables)
-        cache = replace(KvCache(*self.cache.tensors), equalizers=self.equalizers.value)
         rotary, qk_norm = self.rotary.tensor if spec.rope else None, self.qkv.fused_norm.value
-        scoring = Scoring(spec.scale, spec.cap, self.slopes.tensor[0] if spec.slopes else None, self.sinks.value)
-        axes, store = ONE_AXIS, spec.kv_from is None
-        if self.of_pairs and step.extras.shifts is not None:
-            axes = Axes(step.extras.shifts, self.of_pairs.tensor.view(torch.int32)[0])
+        cache, axes, store = self.kv_cache(), self.axes(step), spec.kv_from is None
 
         qkv, gate = self.qkv(x, step)
         ops.rope_and_store(qkv, rotary, heads, batch, cache, qk_norm, self.eps, spec.interleaved, store, axes)
@@ -112,11 +121,24 @@ class Attention:
         if spec.query_growth:
             ops.take_rows(self.growths.tensor, batch.positions, self.growth(step), step.live)
             ops.multiply(q, self.growth(step), step.live)
-        ahead = step.extras.lookaheads if spec.sees_ahead else None
-        ops.attention(q, heads, batch, cache, out, spec.window, scoring, ahead)
+        self.attend(q, batch, step)
         if spec.gated:
-            ops.multiply(out, gate, step.live, sigmoid=True)
+            ops.multiply(self.mixed.own(step), gate, step.live, sigmoid=True)
         return self.mixed.gather(step)
+
+    def kv_cache(self) -> KvCache:
+        data, *scales = self.cache.tensors
+        return KvCache(data, scales[0] if scales else None, self.equalizers.value)
+
+    def axes(self, step: Step) -> Axes:
+        if not self.of_pairs or step.extras.shifts is None:
+            return ONE_AXIS
+        return Axes(step.extras.shifts, self.of_pairs.tensor.view(torch.int32)[0])
+
+    def attend(self, q: Tensor, batch: Batch, step: Step) -> None:
+        spec, ahead = self.spec, step.extras.lookaheads if self.spec.sees_ahead else None
+        scoring = Scoring(spec.scale, spec.cap, self.slopes.tensor[0] if spec.slopes else None, self.sinks.value)
+        step.ops.attention(q, self.heads, batch, self.kv_cache(), self.mixed.own(step), spec.window, scoring, ahead)
 
 
 class Qkv:
@@ -132,7 +154,8 @@ class Qkv:
 
         # `rope_and_store` applies the usual norm of queries and keys. Any other kind is an op of its own.
         fused = stored and spec.qk_norm == "shared" and b.norm_spec.kind == NormKind.RMS
-        self.fused_norm = b.parameter(_fused_gains(spec, b) if fused else None)
+        names = spec.names.norms if spec.kv_from is None else spec.names.norms[:1] * 2  # without keys of its own
+        self.fused_norm = b.parameter(qk_gains(b, names, dim) if fused else None)
         self.norms = [Normalization(), Normalization(), Normalization()]
         if spec.qk_norm and not fused:
             for index, (own, total) in enumerate([(queries, spec.num_heads), (keys, spec.num_kv_heads)]):
@@ -222,10 +245,10 @@ def _qkv_rows(spec: AttentionSpec, b: Builder, queries: range, keys: range) -> l
     return [heads(q_proj, num_heads, queries), *(kv if spec.kv_from is None else [])]
 
 
-def _fused_gains(spec: AttentionSpec, b: Builder) -> VectorSource:
-    """A layer without keys of its own has the queries' twice."""
-    q, k = (b.norm_source(name, (spec.head_dim,)).weight for name in spec.names.norms)
-    return replace(q, tensors=q.tensors + (k if spec.kv_from is None else q).tensors)
+def qk_gains(b: Builder, names: Sequence[str], dim: int) -> VectorSource:
+    """The weights of the queries' norm and of the keys', as one tensor."""
+    q, k = (b.norm_source(name, (dim,)).weight for name in names)
+    return replace(q, tensors=q.tensors + k.tensors)
 
 
 def _declare_cache(spec: AttentionSpec, b: Builder, keys: range) -> tuple[Cache, Parameter[Tensor | None]]:
