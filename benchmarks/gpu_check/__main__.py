@@ -5,6 +5,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 
@@ -17,9 +18,10 @@ from benchmarks.gpu_check.scale import Setup
 # Correctness first: a run may be cut short.
 CHECKS: dict[str, Check] = {
     "kernels": cases.check_cases,
-    "dense": sameness.check_dense,
+    "dense": partial(sameness.check_model, "dense"),
     "experts": sameness.check_quantized_experts,
-    "recurrent": sameness.check_recurrent_layers,
+    "recurrent": partial(sameness.check_model, "hybrid"),
+    **{name: partial(sameness.check_model, name) for name in ("mamba",)},
     "adapters": sameness.check_adapters_on_4_bits,
     "gguf": sameness.check_gguf,
     "images": sameness.check_images,

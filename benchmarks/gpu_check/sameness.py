@@ -14,17 +14,14 @@ PLAIN_ENV = {"PREFIX_CACHING": "0", "PREFILL_CHUNKING": "0", "SPECULATE": "0"}
 LATE_COMPILE = "compiled after warm-up"
 
 
-def check_dense(setup: Setup) -> Iterator[Finding]:
-    yield from _compare_features(setup, setup.checkpoint("dense"), _requests(setup))
+def check_model(name: str, setup: Setup) -> Iterator[Finding]:
+    """One of the scale's models, with no flag that changes its arithmetic."""
+    yield from _compare_features(setup, setup.checkpoint(name), _requests(setup))
 
 
 def check_quantized_experts(setup: Setup) -> Iterator[Finding]:
     flags = ("--quantize", "fp8", "--kv-cache-dtype", "fp8")
     yield from _compare_features(setup, setup.checkpoint("experts"), _requests(setup), *flags)
-
-
-def check_recurrent_layers(setup: Setup) -> Iterator[Finding]:
-    yield from _compare_features(setup, setup.checkpoint("hybrid"), _requests(setup))
 
 
 def check_adapters_on_4_bits(setup: Setup) -> Iterator[Finding]:

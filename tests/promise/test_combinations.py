@@ -1,6 +1,7 @@
 """Features that work one at a time must work together: seeded random combinations, against a plain launch."""
 
 import random
+from itertools import product
 
 import pytest
 
@@ -18,8 +19,13 @@ from tests.promise.answers import (
 )
 from tests.support.server import Server
 
-SEEDS, QUICK_SEEDS = range(20), (0, 1)
-DRAFTERS = ("self", "mtp", "model", None, "off")  # seeds take them in turn
+DRAFTERS = ("self", "mtp", "model", None, "off")
+# For each seed: a family, unless the seed chooses one, and a drafter.
+CASES = [
+    *((None, drafter) for drafter in DRAFTERS * 4),
+    *product(("granitemoehybrid-mamba", "nemotron_h-experts"), (None, "model")),
+]
+QUICK_SEEDS = (0, 1)
 SCHEMA = {"type": "object", "properties": {"items": {"type": "array", "items": {"enum": ["ab", "cd"]}, "minItems": 4}}}
 OPTIONS = {
     "repetition_penalty": 1.1,
@@ -53,10 +59,10 @@ def random_requests(rng):
     return requests
 
 
-def random_launch(rng, drafter):
+def random_launch(rng, family, drafter):
     """The family, the flags that decide the bits, those that must not, and whether prefixes are cached."""
     families = ["llama", "mistral", "qwen2", "qwen3", "mixtral", "qwen3_moe", *["lfm2"] * (drafter in (None, "off"))]
-    family = "qwen3_5_text" if drafter == "mtp" else rng.choice(families)
+    family = family or ("qwen3_5_text" if drafter == "mtp" else rng.choice(families))
     deciding = {"--quantize": [None, "fp8", "int8"], "--kv-cache-dtype": [None, "fp8_e4m3fn", "fp8_e5m2"]}
     neutral = {
         "--speculate": [0] if drafter == "off" else [1, 3, 6] if drafter else [None, 1, 3, 6],
@@ -89,21 +95,22 @@ def provoke(server):
 
 
 def test_the_quick_seeds_have_drafts_preemptions_and_cache_hits_at_once():
-    launches = (random_launch(random.Random(seed), DRAFTERS[seed]) for seed in QUICK_SEEDS)
+    launches = (random_launch(random.Random(seed), *CASES[seed]) for seed in QUICK_SEEDS)
     assert any(all(expected_events(*launch[2:]).values()) for launch in launches)
 
 
 @pytest.mark.parametrize(
-    "seed", [seed if seed in QUICK_SEEDS else pytest.param(seed, marks=pytest.mark.soak) for seed in SEEDS]
+    "seed", [seed if seed in QUICK_SEEDS else pytest.param(seed, marks=pytest.mark.soak) for seed in range(len(CASES))]
 )
 def test_no_combination_changes_a_bit(tmp_path, seed):
-    rng, drafter = random.Random(seed), DRAFTERS[seed % len(DRAFTERS)]
-    family, deciding, neutral, caching = launch = random_launch(rng, drafter)
-    model = write_small_model(tmp_path, family, seed)
+    rng, (given, drafter) = random.Random(seed), CASES[seed]
+    family, deciding, neutral, caching = launch = random_launch(rng, given, drafter)
+    model = write_small_model(tmp_path / "model", family, seed)
     if drafter == "mtp":
         add_mtp_head(model)
     if drafts_by_passes := drafter not in (None, "off"):
-        neutral["--draft-model"] = model if drafter == "model" else drafter
+        small = write_small_model(tmp_path / "draft") if given else model  # recurrent layers cannot draft
+        neutral["--draft-model"] = small if drafter == "model" else drafter
     requests = random_requests(rng)
     with Server(model, *SMALL_FLAGS, *words(deciding), "--speculate", 0, env={"PREFIX_CACHING": 0}) as server:
         alone, provoked = ask_all(server, requests, clients=1), provoke(server)
