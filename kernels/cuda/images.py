@@ -47,6 +47,20 @@ def mix_rows(x, rows, weights, out, live, x_stride, out_stride, width, terms, AD
         tl.store(targets, total, mask=mask)
 
 
+@triton.jit(do_not_specialize=["neighbours"])
+def convolve_rows(x, neighbours, taps, out, live, x_stride, out_stride, width, TAPS: tl.constexpr, BLOCK: tl.constexpr):
+    wait_for_inputs()
+    row = tl.program_id(0).to(tl.int64)
+    if row < tl.load(live):
+        columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+        total, mask = tl.zeros((BLOCK,), tl.float32), columns < width
+        for tap in range(TAPS):
+            source = tl.load(neighbours + row * TAPS + tap).to(tl.int64) - 1
+            values = tl.load(x + source * x_stride + columns, mask=mask & (source >= 0), other=0.0).to(tl.float32)
+            total = tl.fma(values, tl.load(taps + tap * width + columns, mask=mask, other=0.0), total)
+        tl.store(out + row * out_stride + columns, total, mask=mask)
+
+
 @triton.jit(do_not_specialize=["rows"])
 def place_rows(store, rows, out, live, store_stride, out_stride, width, ADD: tl.constexpr, BLOCK: tl.constexpr):
     wait_for_inputs()

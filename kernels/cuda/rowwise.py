@@ -94,9 +94,9 @@ def norm(x, weight, bias, out, live, x_stride, out_stride, width, eps, KIND: tl.
 @triton.jit
 def update(
     x, y, live, x_stride, y_stride, width, scale, cap,
-    KIND: tl.constexpr, ACTIVATION: tl.constexpr, BY_ROW: tl.constexpr, BLOCK: tl.constexpr,
+    KIND: tl.constexpr, ACTIVATION: tl.constexpr, RUN: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
-    """The ops that change each element of `x` on its own."""
+    """The ops that change each element of `x` on its own. One of `y` serves RUN of them, or with 0 a whole row."""
     wait_for_inputs()
     row = tl.program_id(0).to(tl.int64)
     if row < tl.load(live):
@@ -104,7 +104,8 @@ def update(
         mask = columns < width
         values = tl.load(x + row * x_stride + columns, mask=mask, other=0.0).to(tl.float32) * scale
         if y is not None:
-            others = tl.load(y + row * y_stride + columns * (0 if BY_ROW else 1), mask=mask, other=0.0).to(tl.float32)
+            others = tl.load(y + row * y_stride + (columns // RUN if RUN else columns * 0), mask=mask, other=0.0)
+            others = others.to(tl.float32)
         if KIND == "ADD":
             values += others
         elif KIND == "MULTIPLY":

@@ -33,6 +33,17 @@ class ImageOps(Backend):
         """out[t] becomes the sum of x[rows[t, j]] * weights[t, j] in the order of j, or with `add` gains it."""
 
     @op
+    def convolve_rows(
+        self,
+        x: Annotated[Tensor, "act[_, N]"],
+        neighbours: Annotated[Tensor, "i32[T, K]"],
+        taps: Annotated[Tensor, "f32[K, N]"],
+        out: Annotated[Tensor, "act[T, N]"],
+        live: Count,
+    ) -> None:
+        """out[t] = the sum of x[neighbours[t, j] - 1] * taps[j] in the order of j. A neighbour of 0 is left out."""
+
+    @op
     def patchify(
         self,
         pixels: Annotated[Tensor, "u8[H, W, 3]"],

@@ -42,9 +42,13 @@ class RowOps(Backend):
 
     @op
     def multiply(
-        self, x: Rows, y: Annotated[Tensor, "act[T, N] | f32[T, 1] strided"], live: Count, sigmoid: bool = False
+        self,
+        x: Rows,
+        y: Annotated[Tensor, "act[T, N] | f32[T, G] strided", "N % y.size(1) == 0"],
+        live: Count,
+        sigmoid: bool = False,
     ) -> None:
-        """x *= y, or x *= sigmoid(y)."""
+        """x *= y, or x *= sigmoid(y). Each column of a narrower `y` serves an equal run of columns."""
 
     @op
     def rescale(

@@ -40,7 +40,7 @@ class RowOps(Ops):
 
     def multiply(self, x: Tensor, y: Tensor, live: Tensor, sigmoid: bool = False) -> None:
         n = int(live)
-        x[:n] *= y[:n].sigmoid() if sigmoid else y[:n]
+        x[:n] *= (y[:n].sigmoid() if sigmoid else y[:n]).repeat_interleave(x.shape[1] // y.shape[1], 1)
 
     def rescale(self, x: Tensor, scale: float, live: Tensor, cap: float | None = None, hard: bool = False) -> None:
         n = int(live)
@@ -101,6 +101,10 @@ class RowOps(Ops):
     def mix_rows(self, x: Tensor, rows: Tensor, weights: Tensor, out: Tensor, live: Tensor, add: bool = False) -> None:
         n = int(live)
         out[:n] = (x[rows[:n]].double() * weights[:n, :, None]).sum(1) + (out[:n] if add else 0)
+
+    def convolve_rows(self, x: Tensor, neighbours: Tensor, taps: Tensor, out: Tensor, live: Tensor) -> None:
+        chosen = neighbours[: int(live)]
+        out[: len(chosen)] = (x[chosen - 1].double() * taps).where(chosen[..., None] > 0, 0).sum(1)
 
     def patchify(
         self,

@@ -85,6 +85,8 @@ def build_cases() -> Iterator[Case]:
     yield standalone(encoders.normalized, 37)
     yield standalone(images.patches, 4, 2)
     yield standalone(images.mixed, 3, 37)
+    yield standalone(images.convolved, 9, 37)
+    yield standalone(rows.gated_by_head, 3, 22)
     yield standalone(images.placed, 37)
     yield standalone(images.clamped, 37)
     yield standalone(images.activated, "GEGLU_TANH", 37)

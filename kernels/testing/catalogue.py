@@ -186,6 +186,7 @@ def _row_cases() -> list[Case]:
         *(accuracy(rows.norm, 77, False, kind) for kind in ("LAYER", "NONE")),
         *(accuracy(rows.group_norm, 3, 22, kind) for kind in ("RMS", "LAYER", "NONE")),
         accuracy(rows.elementwise, 1100),
+        *(accuracy(rows.gated_by_head, *shape) for shape in ((3, 22), (10, 128))),
         *(accuracy(rows.selection, width) for width in (5, 1100)),
     ]
 
@@ -285,6 +286,7 @@ def _image_cases(half: torch.dtype) -> list[Case]:
         *(accuracy(images.mixed, *shape) for shape in ((1, 5), (9, 1100))),
         *(accuracy(body, width) for body in (images.placed, images.clamped) for width in (5, 1100)),
         *(accuracy(images.rotated_on_axes, *shape) for shape in ((80,), (72, 2))),
+        *(accuracy(images.convolved, *shape) for shape in ((1, 5), (9, 1100))),
         *(accuracy(images.activated, name, 37) for name in ("GELU_TANH", "QUICK_GELU", "GEGLU_TANH")),
         *(accuracy(attention.mixed_step, layer, 150) for layer in (seeing, near)),
         *(accuracy(attention.pictures_by_chunks, layer, ATTENTION_SPLIT) for layer in (seeing, near)),

@@ -41,6 +41,19 @@ def mixed(rig: Rig, terms: int, width: int) -> Results:
     return together_and_alone(run)
 
 
+def convolved(rig: Rig, num_taps: int, width: int) -> Results:
+    x, taps = rig.matrix(rig.normal(6, width)), rig.put(rig.normal(num_taps, width))
+    neighbours = rig.integers(len(x) + 1, ROWS, num_taps)
+    neighbours[0] = 0
+
+    def run(rows: slice, count: int) -> Results:
+        out = rig.blank(count + PADDING, width)
+        rig.ops.convolve_rows(x, rig.indices(neighbours[rows], PADDING), taps, out, rig.live(count))
+        return {"convolved": out[:count]}
+
+    return together_and_alone(run)
+
+
 def placed(rig: Rig, width: int) -> Results:
     store, before, results = rig.matrix(rig.normal(7, width)), rig.normal(ROWS, width), {}
     before[:, 0] = -0.0  # adding a zero would change it

@@ -58,6 +58,17 @@ def elementwise(rig: Rig, width: int) -> Results:
     return together_and_alone(run)
 
 
+def gated_by_head(rig: Rig, heads: int, dim: int) -> Results:
+    x, gates = rig.normal(ROWS, heads * dim), rig.normal(ROWS, heads) * 2
+
+    def run(rows: slice, count: int) -> Results:
+        out = rig.matrix(x[rows], PADDING)
+        rig.ops.multiply(out, rig.matrix(gates[rows], PADDING, torch.float32), rig.live(count), sigmoid=True)
+        return {"gated": out[:count]}
+
+    return together_and_alone(run)
+
+
 def selection(rig: Rig, width: int) -> Results:
     results = {}
     for name, dtype in {"activations": None, "residuals": torch.float32}.items():

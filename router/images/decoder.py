@@ -14,7 +14,8 @@ from lockstep.router.text.sandbox_worker import Worker
 
 Size = tuple[int, int]  # width and height, as Pillow has them
 Box = tuple[int, int, int, int]
-Geometry = tuple[Sequence[Size], Sequence[tuple[Box | None, Size]]]  # a `Layout`'s resizes and units
+# A `Layout`'s resizes, and its units, each with the number of resizes that come before it.
+Geometry = tuple[Sequence[Size], Sequence[tuple[int, Box | None, Size]]]
 
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF")
 _URL_SAFE = bytes.maketrans(b"-_", b"+/")
@@ -56,15 +57,16 @@ class Decoder:
         if isinstance(geometry, str):
             raise ValueError(geometry)
         resizes, cuts = geometry
-        for each in resizes:
-            image = _resized(image, each, resample)
-        units = []
-        for box, each in cuts:
-            pixels = _resized(image.crop(box) if box else image, each, resample).tobytes()
-            digest = hashlib.sha256(f"{settings}{each}".encode())
-            digest.update(pixels)
-            units.append((pixels, digest.digest()))
-        return units
+        units = {}
+        for stage, whole in enumerate([image.size, *resizes]):
+            image = _resized(image, whole, resample)
+            for index, (after, box, each) in enumerate(cuts):
+                if after == stage:
+                    pixels = _resized(image.crop(box) if box else image, each, resample).tobytes()
+                    digest = hashlib.sha256(f"{settings}{each}".encode())
+                    digest.update(pixels)
+                    units[index] = pixels, digest.digest()
+        return [units[index] for index in range(len(cuts))]
 
 
 def _file_in(text: str) -> bytes:

@@ -103,7 +103,8 @@ class _Helper:
             self._layout = layout = self._lay_out(Size(height, width))
         except ValueError as refusal:
             return str(refusal)
-        return [size[::-1] for size in layout.resizes], [(cut.box, cut.size[::-1]) for cut in layout.units]
+        cuts = [(len(layout.resizes) - cut.early, cut.box, cut.size[::-1]) for cut in layout.units]
+        return [size[::-1] for size in layout.resizes], cuts
 
 
 def _key(source: bytes | str, prefix: str) -> bytes:

@@ -28,7 +28,9 @@ REPEATING = (STEM[:30], 60, {"logit_bias": {"101": 100}})
 DRAFTED, KEPT = "lockstep_draft_tokens_total", "lockstep_accepted_draft_tokens_total"
 
 
-@pytest.fixture(scope="module", params=["qwen3_5_text", "gemma3_text", "lfm2"])
+@pytest.fixture(
+    scope="module", params=["qwen3_5_text", "gemma3_text", "lfm2", pytest.param("lfm3", marks=pytest.mark.soak)]
+)
 def model(request, tmp_path_factory):
     folder = write_family(tmp_path_factory.mktemp("model"), request.param, max_position_embeddings=2048)
     if "qwen" in request.param:

@@ -95,6 +95,11 @@ MODELS = {
     "qwen3_5_moe_text": HYBRID | SHARED | {"layer_types": [FULL, LINEAR]},
     "qwen3_next": HYBRID | SHARED,
     "lfm2": GROUPED | {"num_hidden_layers": 3, "full_attn_idxs": [1], "block_multiple_of": 8},
+    "lfm2_moe": GROUPED
+    | EXPERTS
+    | {"num_hidden_layers": 3, "layer_types": ["conv", FULL, "conv"], "num_dense_layers": 1, "num_experts": 5}
+    | {"routed_scaling_factor": 1.5},
+    "lfm3": WINDOWS | {"num_hidden_layers": 4, "layer_types": ["conv", FULL, SLIDING, "conv"], "head_dim": 24},
     "gpt2": {"scale_attn_by_inverse_layer_idx": True},
     "gpt_bigcode": {},
     "gpt_bigcode-all-heads": {"multi_query": False},

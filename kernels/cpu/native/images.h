@@ -50,6 +50,26 @@ inline Op mix_rows(Context, Arguments in) {
   co_yield each_row(rows, k * size, body);
 }
 
+inline Op convolve_rows(Context, Arguments in) {
+  Matrix x = in.matrix();
+  Matrix neighbours = in.matrix<int32_t>();
+  Matrix taps = in.matrix(), out = in.matrix();
+  const Index rows = in.live({neighbours.tokens, out.tokens}), k = neighbours.columns, size = out.columns;
+  require(x.columns == size && taps.columns == size && taps.tokens == k, "the matrices differ in width");
+  for (Index row = 0; row < rows; row++) {
+    for (Index j = 0; j < k; j++) require_index(neighbours[row][j], x.tokens + 1, "a row index is out of range");
+  }
+  auto body = updater(out, [=](Vec, Index row, Index i) {
+    Vec sum{};
+    for (Index j = 0; j < k; j++) {
+      const Index from = neighbours[row][j];
+      if (from) sum = fused(load_up_to(x[from - 1] + i, size - i), load_up_to(taps[j] + i, size - i), sum);
+    }
+    return sum;
+  });
+  co_yield each_row(rows, k * size, body);
+}
+
 inline Op place_rows(Context, Arguments in) {
   Matrix store = in.matrix();
   Array<int32_t> chosen = in.array<int32_t>();

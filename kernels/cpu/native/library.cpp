@@ -66,6 +66,7 @@ constexpr std::pair<const char*, Op (*)(Context, Arguments)> kOps[] = {OP(pack),
                                                                        OP(activate),
                                                                        OP(patchify),
                                                                        OP(mix_rows),
+                                                                       OP(convolve_rows),
                                                                        OP(place_rows)};
 
 struct Runtime {

@@ -28,11 +28,17 @@ inline Op multiply(Context, Arguments in) {
   Matrix x = in.matrix(), y = in.matrix();
   Index rows = in.live({x.tokens, y.tokens});
   bool is_gate = in.integer();
-  require(x.columns == y.columns || y.columns == 1, "the matrices differ in width");
-  auto body = updater(x, [=](Vec value, Index row, Index i) {
-    Vec factor = y.columns == 1 ? splat(*y[row]) : load_up_to(y[row] + i, y.columns - i);
-    return is_gate ? times_sigmoid(value, factor) : value * factor;
-  });
+  require(x.columns == y.columns || (y.columns > 0 && x.columns % y.columns == 0), "the matrices differ in width");
+  auto times = [=](Vec value, Vec factor) { return is_gate ? times_sigmoid(value, factor) : value * factor; };
+  auto by_column =
+      updater(x, [=](Vec value, Index row, Index i) { return times(value, load_up_to(y[row] + i, y.columns - i)); });
+  auto body = [&](Index row, int thread) {
+    if (x.columns == y.columns) return by_column(row, thread);
+    for (Index run = 0, width = x.columns / y.columns; run < y.columns; run++) {
+      const Matrix<float> part{x.data + run * width, x.tokens, x.per_token, width, x.stride};
+      updater(part, [=](Vec value, Index, Index) { return times(value, splat(y[row][run])); })(row, thread);
+    }
+  };
   co_yield each_row(rows, x.columns, body);
 }
 

@@ -15,6 +15,10 @@ class ImageOps(Launcher):
         sizes = x.stride(0), out.stride(0), out.shape[1], rows.shape[1]
         self._by_column_blocks(images.mix_rows, out, x, rows, weights, out, live, *sizes, add)
 
+    def convolve_rows(self, x: Tensor, neighbours: Tensor, taps: Tensor, out: Tensor, live: Tensor) -> None:
+        sizes = x.stride(0), out.stride(0), out.shape[1], len(taps)
+        self._by_column_blocks(images.convolve_rows, out, x, neighbours, taps, out, live, *sizes)
+
     def patchify(
         self,
         pixels: Tensor,

@@ -64,8 +64,9 @@ class RowOps(Launcher):
         cap: float = 0.0,
         activation: Activation = Activation.NONE,
     ) -> None:
+        run = 1 if y is None else 0 if y.shape[1] == 1 else x.shape[1] // y.shape[1]
         self.launch(
             rowwise.update, (len(x), ceil_div(x.shape[1], COLUMN_BLOCK)),
             x, y, live, x.stride(0), 0 if y is None else y.stride(0), x.shape[1], float(scale), float(cap),
-            KIND=kind, ACTIVATION=activation.name, BY_ROW=y is not None and y.shape[1] == 1, BLOCK=COLUMN_BLOCK,
+            KIND=kind, ACTIVATION=activation.name, RUN=run, BLOCK=COLUMN_BLOCK,
         )  # fmt: skip

@@ -9,6 +9,7 @@ from lockstep.proto.source import open_source
 from lockstep.proto.source.fields import Fields, with_overrides
 from lockstep.proto.source.images.gemma import gemma3, gemma4
 from lockstep.proto.source.images.idefics3 import idefics3
+from lockstep.proto.source.images.lfm import lfm2, lfm3
 from lockstep.proto.source.images.pixtral import pixtral
 from lockstep.proto.source.images.processor import ImageFiles, ImageProcessor
 from lockstep.proto.source.images.qwen import qwen
@@ -19,6 +20,8 @@ from lockstep.proto.source.task import read_task
 PROCESSORS: dict[str, Callable[[ImageFiles], ImageProcessor]] = {
     "idefics3": idefics3,
     "smolvlm": idefics3,
+    "lfm2_vl": lfm2,
+    "lfm3_vl": lfm3,
     "gemma3": gemma3,
     "gemma4": gemma4,
     "gemma4_unified": gemma4,

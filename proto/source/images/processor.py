@@ -28,6 +28,7 @@ class Cut(NamedTuple):
     rows: int  # that the tower gives for it
     box: tuple[int, int, int, int] | None = None  # left, top, right and bottom. None: all of the image
     grid: Size | None = None  # of its rows, where the decoder's rope has three axes
+    early: bool = False  # it is taken before the last of the layout's resizes
 
 
 class Layout(NamedTuple):

@@ -1,5 +1,6 @@
-"""LFM2's gated short convolution. Each channel mixes only with its own last values, so ranks split the channels."""
+"""LFM's gated short convolution. Each channel mixes only with its own last values, so ranks split the channels."""
 
+from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
 
 import torch
@@ -22,22 +23,36 @@ class ConvolutionSpec:
         return Convolution(self, b.within("conv"), residual)
 
 
-class Convolution:
-    def __init__(self, spec: ConvolutionSpec, b: Builder, residual: Residual) -> None:
+class GatedConvolution(ABC):
+    """The projections and the two gates around a convolution."""
+
+    def __init__(self, b: Builder, residual: Residual, module: str, shape: tuple[int, ...]) -> None:
         hidden, own = b.hidden_size, residual.columns.own
         rows = [b.rows("in_proj", 3 * hidden, scaled(own, 1, part * hidden)) for part in range(3)]
         self.input = b.projection(b.matrix(rows, hidden), b.scratch(3 * len(own)))
-        self.taps = b.parameter(replace(b.vector("conv.weight", (hidden, 1, spec.taps), [own]), transposed=True))
+        self.taps = b.parameter(replace(b.vector(f"{module}.weight", (hidden, 1, *shape), [own]), transposed=True))
         self.mixed = b.result(residual.columns)
         self.output = b.linear("out_proj", hidden, residual.update)
-        self.history = b.cache(Cache("states", (((spec.taps - 1, len(own)), torch.float32),)))
-        b.needs.cases.append(accuracy(plain_convolution, len(own), spec.taps))
 
     def __call__(self, x: Tensor, step: Step) -> Tensor:
-        ops, slots, out = step.ops, step.extras.state_slots, self.mixed.own(step)
-        assert slots
         input_gate, output_gate, x = self.input(x, step).tensor_split(3, dim=1)
-        ops.multiply(x, input_gate, step.live)
-        ops.convolve(x, self.taps.value, step.batch, slots, self.history.tensors[0], out, silu=False)
-        ops.multiply(out, output_gate, step.live)
+        step.ops.multiply(x, input_gate, step.live)
+        self.convolve(x, out := self.mixed.own(step), step)
+        step.ops.multiply(out, output_gate, step.live)
         return self.mixed.gather(step)
+
+    @abstractmethod
+    def convolve(self, x: Tensor, out: Tensor, step: Step) -> None: ...
+
+
+class Convolution(GatedConvolution):
+    def __init__(self, spec: ConvolutionSpec, b: Builder, residual: Residual) -> None:
+        super().__init__(b, residual, "conv", (spec.taps,))
+        channels = len(residual.columns.own)
+        self.history = b.cache(Cache("states", (((spec.taps - 1, channels), torch.float32),)))
+        b.needs.cases.append(accuracy(plain_convolution, channels, spec.taps))
+
+    def convolve(self, x: Tensor, out: Tensor, step: Step) -> None:
+        slots = step.extras.state_slots
+        assert slots
+        step.ops.convolve(x, self.taps.value, step.batch, slots, self.history.tensors[0], out, silu=False)

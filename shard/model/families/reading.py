@@ -100,8 +100,9 @@ class Config(Fields):
         return read_rope(self._rope_parameters(), self.integer("max_position_embeddings"), self.max_total_tokens)
 
     def _rope_parameters(self) -> Fields:
+        """A layer that does not attend has none of its own."""
         parameters = self.child("rope_scaling")
-        return parameters.child(self.layer_type) if parameters.has(FULL) else parameters
+        return parameters.child(SLIDING if self.layer_type == SLIDING else FULL) if parameters.has(FULL) else parameters
 
 
 @dataclass(frozen=True)

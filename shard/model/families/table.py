@@ -13,7 +13,7 @@ _READERS: list[Callable[[Config], ModelSpec]] = [
     *(llama.olmo2, llama.olmo3, llama.phi3, llama.glm4, llama.gpt_oss, llama.cohere, llama.cohere2),
     *(qwen.qwen2, qwen.qwen2_moe, qwen.qwen3, qwen.qwen3_moe, qwen.qwen3_5, qwen.qwen3_5_moe, qwen.qwen3_next),
     *(qwen.qwen3_vl, qwen.qwen3_vl_moe, glm.glm4_moe),
-    lfm.lfm2,
+    *(lfm.lfm2, lfm.lfm2_moe, lfm.lfm3),
     *(mamba.bamba, mamba.nemotron_h),
     *(gemma.gemma, gemma.gemma2, gemma.gemma3, gemma.gemma4, gemma.gemma4_unified),
     *(
@@ -43,6 +43,7 @@ MULTIMODAL = {"mistral3": "mistral", "idefics3": "llama", "smolvlm": "llama"} | 
     name: f"{name}_text"
     for name in ("gemma3", "gemma4", "gemma4_unified", "qwen3_5", "qwen3_5_moe", "qwen3_vl", "qwen3_vl_moe", *ONCE_FLAT)
 }
+MULTIMODAL |= {"lfm2_vl": "lfm2", "lfm3_vl": "lfm3"}
 
 # Why a type is refused, by a pattern that matches it or one of its config's keys.
 REFUSALS = {

@@ -2,13 +2,15 @@
 
 from collections.abc import Callable
 
-from lockstep.shard.model.families import gemma_vision, pixtral, qwen_vision, siglip
+from lockstep.shard.model.families import gemma_vision, lfm_vision, pixtral, qwen_vision, siglip
 from lockstep.shard.model.families.reading import Vision
 from lockstep.shard.model.vision.tower import TowerSpec
 
 TOWERS: dict[str, Callable[[Vision], TowerSpec]] = {
     "idefics3": siglip.idefics3,
     "smolvlm": siglip.idefics3,
+    "lfm2_vl": lfm_vision.lfm2_vl,
+    "lfm3_vl": lfm_vision.lfm3_vl,
     "gemma3": gemma_vision.gemma3,
     "gemma4": gemma_vision.gemma4,
     "gemma4_unified": gemma_vision.gemma4_unified,

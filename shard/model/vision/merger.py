@@ -8,6 +8,7 @@ from lockstep.kernels.layouts import Activation
 from lockstep.shard.model.arena import Buffer
 from lockstep.shard.model.builder import Builder, Name, NormSpec
 from lockstep.shard.model.parts import Normalization
+from lockstep.shard.model.step import Step
 from lockstep.shard.model.vision.tower import TowerSpec
 from lockstep.shard.model.vision.unit import Unit
 
@@ -44,5 +45,29 @@ class Merger:
     def __call__(self, x: Tensor, unit: Unit) -> None:
         step, merged = unit.rows if self.norms_merged else unit.patches, self.merged(unit.rows)
         step.ops.norm(x.view(step.rows, -1), self.norm.value, merged.view(step.rows, -1), step.live)
+        self.project(merged, unit.rows)
+
+    def project(self, merged: Tensor, step: Step) -> None:
         for linear in self.linears:
-            merged = linear(merged, unit.rows)
+            merged = linear(merged, step)
+
+
+@dataclass(frozen=True, kw_only=True)
+class TwiceNormedMergerSpec(MergerSpec):
+    """A second norm of the layers' kind spans each square."""
+
+    second: str = field(compare=False)
+    second_eps: float
+
+    def build(self, tower: TowerSpec, b: Builder, out: Buffer) -> Merger:
+        return TwiceNormedMerger(self, tower, b, out)
+
+
+class TwiceNormedMerger(Merger):
+    def __init__(self, spec: TwiceNormedMergerSpec, tower: TowerSpec, b: Builder, out: Buffer) -> None:
+        super().__init__(spec, tower, b, out)
+        source = replace(b.norm_source(spec.second, self.merged.row), eps=spec.second_eps)
+        self.second = b.declare(Normalization(source))
+
+    def project(self, merged: Tensor, step: Step) -> None:
+        super().project(self.second(merged, step), step)

@@ -70,14 +70,14 @@ class GridTable:
     def prepare(self, grid: Grid) -> tuple[Tensor, Tensor]:
         """The values, and `value` for them to be copied to."""
         values = self.compute(grid)
-        self.value = self.buffer.tensor[: len(values)]
+        self.value = self.buffer.tensor.view(-1)[: values.numel()].view(values.shape)
         return values, self.value
 
 
 def grid_table(
     b: Builder, key: Hashable, compute: Callable[[Grid], Tensor], *row: int, dtype: torch.dtype = torch.int32
 ) -> GridTable:
-    """`compute` gives up to one entry more than the unit has patches, each of shape `row`. Equal keys share a table."""
+    """`compute` gives up to one entry more than the unit has patches, each within `row`. Equal keys share a table."""
 
     def declare() -> GridTable:
         b.scopes[0].buffers.append(buffer := Buffer("positions", row, dtype))
