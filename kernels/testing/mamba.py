@@ -27,6 +27,8 @@ class Scene:
         heads, empty = self.heads, self.rig.ops.empty
         self.history = empty((SLOTS, len(self.weight) - 1, heads.channels), torch.float32).fill_(torch.nan)
         self.states = empty((SLOTS, heads.count, heads.state_dim * heads.dim), torch.float32).fill_(torch.nan)
+        tiled = self.rig.ops.activation_dtype == torch.bfloat16
+        self.recent = [empty((SLOTS, heads.count, heads.recent_size), torch.bfloat16).fill_(torch.nan)] if tiled else []
 
     def step(self, runs: Sequence[Run], sources: Sequence[int], targets: Mapping[int, int], padding: int = 0) -> Tensor:
         """`targets` has a slot for some of the step's rows."""
@@ -37,8 +39,10 @@ class Scene:
         slots = StateSlots(rig.indices(sources, 1), rig.indices(written, padding))
         xbc, out = rig.blank(*inputs.shape), rig.blank(*gate.shape)
         rig.ops.convolve(inputs, rig.put(self.weight), batch, slots, self.history, xbc, bias=rig.put(self.bias))
-        rig.ops.selective_scan(xbc, gate, steps, rig.put(self.rates), heads, batch, slots, self.states, out)
-        if not bool(self.history[-1].isnan().all() & self.states[-1].isnan().all()):
+        rig.ops.selective_scan(
+            xbc, gate, steps, rig.put(self.rates), heads, batch, slots, self.states, out, *self.recent
+        )
+        if not all(bool(pool[-1].isnan().all()) for pool in (self.history, self.states, *self.recent)):
             raise Mismatch("a slot that no token names was written")
         return out[: len(rows)]
 
@@ -60,10 +64,13 @@ def scan_by_chunks(rig: Rig, heads: MambaHeads, length: int) -> Results:
 
     pieces = [scene.step([Run(0, 0, 13)], [0], {12: 2}, padding=1)]
     pieces += [scene.step([Run(0, token, token + 1)], [2], {0: 2}) for token in range(13, 17)]
-    right, scene.rows[0] = scene.rows[0], scene.rows[0].index_fill(0, torch.tensor(19), 1)
-    pieces.append(scene.step([Run(0, 17, 20)], [2], {0: 2, 1: 3, 2: 4})[:2])
+    pieces.append(scene.step([Run(0, 17, 30)], [2], {12: 2}))
+    right, scene.rows[0] = scene.rows[0], scene.rows[0].index_fill(0, torch.tensor(33), 1)
+    pieces.append(scene.step([Run(0, 30, 34)], [2], {0: 2, 1: 1, 2: 3, 3: 4})[:3])
     scene.rows[0] = right
-    pieces.append(scene.step([Run(0, 19, length)], [3], {}))
+    for slot, start in ((2, 31), (1, 32)):
+        require_same_bits("a draft's state", scene.step([Run(0, start, start + 2)], [slot], {}), whole[start:][:2])
+    pieces.append(scene.step([Run(0, 33, length)], [3], {}))
     require_same_bits("chunking", torch.cat(pieces), whole)
     return {"scanned": whole}
 

@@ -50,7 +50,7 @@ def test_keys_that_are_left_out_have_transformers_defaults(tmp_path, family, win
     if hasattr(theirs, "num_experts"):
         assert (experts.num_experts, experts.per_token) == (theirs.num_experts, theirs.num_experts_per_tok)
         assert experts.width == getattr(theirs, "moe_intermediate_size", theirs.intermediate_size)
-        assert experts.normalize == getattr(theirs, "norm_topk_prob", True)
+        assert experts.routing.normalize == getattr(theirs, "norm_topk_prob", True)
 
 
 OLD = {"torch_dtype": "float16", "rope_theta": 5e5, "rope_scaling": {"type": "linear", "factor": 2.0}}
