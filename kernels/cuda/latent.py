@@ -17,6 +17,7 @@ from lockstep.kernels.cuda.overlap import prefetch_rows, release_successor, wait
 from lockstep.kernels.cuda.rowwise import BLOCK_TOKENS, find_blocks
 
 MERGE_SPLITS = tl.constexpr(8)
+STRIP_RUN = tl.constexpr(64)
 
 
 @triton.jit
@@ -103,29 +104,38 @@ def store_latent(
 
 
 @triton.jit
-def _read_rows(rows, scales, dtype: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
+def _find_rows(matrix, first, rows, HEADS: tl.constexpr, WIDTH: tl.constexpr, GAP: tl.constexpr):
+    """Where these (token, head) pairs are, counting from the `first`."""
+    matrix += first * WIDTH + first // HEADS * GAP
+    return matrix + (rows * WIDTH + ((first % HEADS).to(tl.int32) + rows) // HEADS * GAP)
+
+
+@triton.jit
+def _read_rows(rows, live, scales, dtype: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
     columns = tl.arange(0, BLOCK)[None, :]
-    if WIDTH == BLOCK:
-        values = tl.load(rows[:, None] + columns)
-    else:
-        values = tl.load(rows[:, None] + columns, mask=columns < WIDTH, other=0.0)
+    values = tl.load(rows[:, None] + columns, mask=live[:, None] & (columns < WIDTH), other=0.0)
     if scales is not None:
-        values = widen(values) * tl.load(scales)[:, None]
+        values = widen(values) * tl.load(scales, mask=live, other=0.0)[:, None]
     return values.to(dtype)
 
 
 @triton.jit
 def _find_blocks(table, first_key, stop, TILE_KEYS: tl.constexpr):
-    """Other slots may hold NaN. Reading a written one in their place, with no weight, costs less than masking."""
-    return tl.load(table + tl.minimum(first_key + tl.arange(0, TILE_KEYS), stop - 1).to(tl.uint32) // BLOCK_TOKENS)
+    """Each key's. Loading them as scalars leaves a thread one address to work out for a block, and not for each row."""
+    places, blocks = tl.arange(0, TILE_KEYS) // BLOCK_TOKENS, tl.zeros((TILE_KEYS,), tl.int64)
+    for place in tl.static_range(TILE_KEYS // BLOCK_TOKENS):
+        block = tl.load(table + tl.minimum(first_key + place * BLOCK_TOKENS, stop - 1).to(tl.uint32) // BLOCK_TOKENS)
+        blocks = tl.where(places == place, block.to(tl.int64), blocks)
+    return blocks
 
 
 @triton.jit
-def _dot(a, b, total, TRANSPOSED: tl.constexpr):
-    if TRANSPOSED:
-        return tl.dot(b.T, a.T, total.T, "ieee").T
-    else:
-        return tl.dot(a, b, total, "ieee")
+def _prefetch_tile(cache, table, first_key, end, TILE_KEYS: tl.constexpr, BLOCK_SIZE: tl.constexpr):
+    """Shared memory has room for no tile but the next, so the one after that is fetched into L2."""
+    if first_key < end:
+        keys = tl.minimum(tl.arange(0, TILE_KEYS // BLOCK_TOKENS) * BLOCK_TOKENS + first_key, end - 1)
+        starts = cache + tl.load(table + keys // BLOCK_TOKENS).to(tl.int64) * BLOCK_SIZE
+        prefetch_rows(starts, BLOCK_SIZE * cache.dtype.element_ty.primitive_bitwidth // 8)
 
 
 @triton.jit
@@ -137,32 +147,44 @@ def _sum_split(
     """Online softmax from nothing: the best score, the mass beside it, and the weighted latents."""
     ROWS: tl.constexpr = absorbed.shape[0]
     BLOCK_SIZE: tl.constexpr = BLOCK_TOKENS * (LATENT + ROPE)
+    AXIS: tl.constexpr = 0 if TRANSPOSED else 1
     best, mass = tl.full((ROWS,), NO_SCORE, tl.float32), tl.zeros((ROWS,), tl.float32)
-    total = tl.zeros(absorbed.shape, tl.float32)
-    end = tl.minimum(split * SPLIT + SPLIT, stop)
+    total = tl.zeros((absorbed.shape[1], ROWS) if TRANSPOSED else absorbed.shape, tl.float32)
+    end, keys = tl.minimum(split * SPLIT + SPLIT, stop), tl.arange(0, TILE_KEYS)
+    if PREFETCH:
+        _prefetch_tile(cache, table, split * SPLIT + TILE_KEYS, end, TILE_KEYS, BLOCK_SIZE)
     for first_key in range(split * SPLIT, end, TILE_KEYS):
-        key_positions = first_key + tl.arange(0, TILE_KEYS)
-        blocks = _find_blocks(table, first_key, stop, TILE_KEYS).to(tl.int64)
-        offsets = tl.minimum(key_positions, stop - 1) % BLOCK_TOKENS
-        rows, scales, rope_scales = cache + blocks * BLOCK_SIZE + offsets * (LATENT + ROPE), None, None
+        blocks, written = _find_blocks(table, first_key, stop, TILE_KEYS), keys < stop - first_key
+        rows, scales, rope_scales = cache + blocks * BLOCK_SIZE + keys % BLOCK_TOKENS * (LATENT + ROPE), None, None
         if cache_scales is not None:
-            scales = cache_scales + blocks * (2 * BLOCK_TOKENS) + offsets
+            scales = cache_scales + blocks * (2 * BLOCK_TOKENS) + keys % BLOCK_TOKENS
             rope_scales = scales + BLOCK_TOKENS
-        latents = _read_rows(rows, scales, absorbed.dtype, LATENT, absorbed.shape[1])
-        ropes = _read_rows(rows + LATENT, rope_scales, absorbed.dtype, ROPE, turned.shape[1])
-        if PREFETCH and first_key + TILE_KEYS < end:
-            ahead = tl.minimum(first_key + TILE_KEYS + tl.arange(0, TILE_KEYS // BLOCK_TOKENS) * BLOCK_TOKENS, stop - 1)
-            starts = cache + tl.load(table + ahead // BLOCK_TOKENS).to(tl.int64) * BLOCK_SIZE
-            prefetch_rows(starts, BLOCK_SIZE * cache.dtype.element_ty.primitive_bitwidth // 8)
+        latents = _read_rows(rows, written, scales, absorbed.dtype, LATENT, absorbed.shape[1])
+        ropes = _read_rows(rows + LATENT, written, rope_scales, absorbed.dtype, ROPE, turned.shape[1])
 
-        scores = _dot(turned, ropes.T, tl.zeros((ROWS, TILE_KEYS), tl.float32), TRANSPOSED)
-        scores = _dot(absorbed, latents.T, scores, TRANSPOSED)
-        scores = tl.where(key_positions[None, :] <= row_positions[:, None], scores, -float("inf"))
-        new_best = tl.maximum(best, tl.max(scores, 1) * scale)
-        decay, weights = tl.exp2(best - new_best), tl.exp2(tl.fma(scores, scale, -new_best[:, None]))
-        best, mass = new_best, mass * decay + tl.sum(weights, 1)
-        total = _dot(weights.to(absorbed.dtype), latents, total * decay[:, None], TRANSPOSED)
-    return best, mass, total
+        if TRANSPOSED:
+            scores = tl.dot(latents, absorbed.T, tl.dot(ropes, turned.T, input_precision="ieee"), "ieee")
+        else:
+            scores = tl.dot(absorbed, latents.T, tl.dot(turned, ropes.T, input_precision="ieee"), "ieee")
+        seen = tl.expand_dims(keys, 1 - AXIS) <= tl.expand_dims(row_positions - first_key, AXIS)
+        scores = tl.where(seen, scores, -float("inf"))
+        new_best = tl.maximum(best, tl.max(scores, AXIS) * scale)
+        decay, weights = tl.exp2(best - new_best), tl.exp2(tl.fma(scores, scale, -tl.expand_dims(new_best, AXIS)))
+        best, mass = new_best, mass * decay + tl.sum(weights, AXIS)
+        total *= tl.expand_dims(decay, AXIS)
+        if TRANSPOSED:
+            total = tl.dot(latents.T, weights.to(absorbed.dtype), total, "ieee")
+        else:
+            total = tl.dot(weights.to(absorbed.dtype), latents, total, "ieee")
+        if PREFETCH:
+            _prefetch_tile(cache, table, first_key + 2 * TILE_KEYS, end, TILE_KEYS, BLOCK_SIZE)
+    return best, mass, total.T if TRANSPOSED else total
+
+
+@triton.jit
+def _finish(mass, total):
+    """Adding zero settles the sign of a zero, which folding in an empty split could have changed."""
+    return tl.fma(total, (1 / mass)[:, None], 0.0)
 
 
 @triton.jit
@@ -186,22 +208,37 @@ def _pick(chosen, values):
     return tl.sum(tl.where(chosen, values, 0), 0)
 
 
-@triton.jit(do_not_specialize=["heads", "capacity"])
+@triton.jit
+def _strips(total, STRIPS: tl.constexpr):
+    """Strip i has every STRIPS-th run of STRIP_RUN columns. A thread has a share of each, so nothing moves."""
+    if STRIPS == 1:
+        return (total,)
+    else:
+        ROWS: tl.constexpr = total.shape[0]
+        HALF: tl.constexpr = total.shape[1] // 2
+        RUN: tl.constexpr = STRIP_RUN * STRIPS // 2
+        low, high = total.reshape(ROWS, HALF // RUN, 2, RUN).permute(0, 1, 3, 2).split()
+        return _strips(low.reshape(ROWS, HALF), STRIPS // 2) + _strips(high.reshape(ROWS, HALF), STRIPS // 2)
+
+
+@triton.jit(do_not_specialize=["capacity"])
 def attend_latent(
     absorbed, q, cache, cache_scales, out, sums, stats, positions, query_starts, block_tables, table_starts,
-    num_sequences, absorbed_stride, q_stride, out_stride, heads, scale, capacity,
-    LATENT: tl.constexpr, PLAIN: tl.constexpr, ROPE: tl.constexpr, LATENT_BLOCK: tl.constexpr, ROPE_BLOCK: tl.constexpr,
-    SEQUENCES: tl.constexpr, TILE_ROWS: tl.constexpr, TILE_KEYS: tl.constexpr, TRANSPOSED: tl.constexpr,
-    PREFETCH: tl.constexpr,
+    num_sequences, scale, capacity, HEADS: tl.constexpr, LATENT: tl.constexpr, PLAIN: tl.constexpr, ROPE: tl.constexpr,
+    ABSORBED_GAP: tl.constexpr, Q_GAP: tl.constexpr, OUT_GAP: tl.constexpr,
+    LATENT_BLOCK: tl.constexpr, ROPE_BLOCK: tl.constexpr, SEQUENCES: tl.constexpr,
+    TILE_ROWS: tl.constexpr, TILE_KEYS: tl.constexpr, TRANSPOSED: tl.constexpr, PREFETCH: tl.constexpr,
 ):  # fmt: skip
     """The programs take turns at the step's work items: a tile, with one of its splits or with all.
 
-    `scale` takes a dot product to a power of two.
+    `scale` takes a dot product to a power of two. A gap lies between one token's last head and the next one's first.
+    The registers hold one split's sums only, so a program keeps those of earlier splits in `sums`, past the `capacity`.
     """
     DTYPE: tl.constexpr = absorbed.dtype.element_ty
+    STRIPS: tl.constexpr = 4 if LATENT_BLOCK >= 4 * STRIP_RUN else 1
     release_successor()
     _, runs, spreads, first_partials = _plan_runs(positions, query_starts, num_sequences, capacity, SEQUENCES)
-    items = tl.cdiv(runs * heads, TILE_ROWS) * spreads
+    items = tl.cdiv(runs * HEADS, TILE_ROWS) * spreads
     item_ends, program, programs = tl.cumsum(items, 0), tl.program_id(0), tl.num_programs(0)
     turns = tl.max(item_ends, 0)
     for lap in tl.range(tl.cdiv(turns, programs), disable_licm=True):
@@ -211,73 +248,78 @@ def attend_latent(
             own = (item_ends > turn) & (item_ends - items <= turn)
             sequence, left = _pick(own, tl.arange(0, SEQUENCES)), _pick(own, item_ends) - 1 - turn
             first_token = tl.load(query_starts + sequence)
-            num_rows = (tl.load(query_starts + sequence + 1) - first_token) * heads
-            first_position, parts = tl.load(positions + first_token), _pick(own, spreads)
+            num_rows = (tl.load(query_starts + sequence + 1) - first_token) * HEADS
+            first_position, spread = tl.load(positions + first_token), _pick(own, spreads) > 1
             # The tiles that read one split run side by side, and so share it in L2.
-            tile, part = left % tl.cdiv(num_rows, TILE_ROWS), left // tl.cdiv(num_rows, TILE_ROWS)
-            stop = first_position + (tl.minimum(tile * TILE_ROWS + TILE_ROWS, num_rows) - 1) // heads + 1
-            table = block_tables + tl.load(table_starts + sequence)
+            first_row, part = left % tl.cdiv(num_rows, TILE_ROWS) * TILE_ROWS, left // tl.cdiv(num_rows, TILE_ROWS)
+            stop = first_position + (tl.minimum(first_row + TILE_ROWS, num_rows) - 1) // HEADS + 1
+            last, table = tl.where(spread, part, (stop - 1) // SPLIT), block_tables + tl.load(table_starts + sequence)
+            partial = _pick(own, first_partials) * HEADS + part * num_rows + first_row
+            partial = tl.where(spread, partial, capacity * HEADS + program * TILE_ROWS)
 
-            # A tile that overhangs reads its last row again.
-            rows = tile * TILE_ROWS + tl.arange(0, TILE_ROWS)
-            places, row_heads = tl.minimum(rows, num_rows - 1) // heads, tl.minimum(rows, num_rows - 1) % heads
-            tokens = (first_token + places).to(tl.int64)
+            rows, own_row = tl.arange(0, TILE_ROWS), (first_token * HEADS + first_row).to(tl.int64)
+            live, row_positions = rows < num_rows - first_row, first_position + (first_row + rows) // HEADS
+            own_absorbed = _find_rows(absorbed, own_row, rows, HEADS, LATENT, ABSORBED_GAP)
+            own_q = _find_rows(q + PLAIN, own_row, rows, HEADS, PLAIN + ROPE, Q_GAP)
             wait_for_predecessor()
-            own_absorbed = _read_rows(
-                absorbed + tokens * absorbed_stride + row_heads * LATENT, None, DTYPE, LATENT, LATENT_BLOCK
-            )
-            turned = _read_rows(
-                q + tokens * q_stride + row_heads * (PLAIN + ROPE) + PLAIN, None, DTYPE, ROPE, ROPE_BLOCK
-            )
+            queries = _read_rows(own_absorbed, live, None, DTYPE, LATENT, LATENT_BLOCK)
+            turned = _read_rows(own_q, live, None, DTYPE, ROPE, ROPE_BLOCK)
             best, mass = tl.full((TILE_ROWS,), NO_SCORE, tl.float32), tl.zeros((TILE_ROWS,), tl.float32)
-            total = tl.zeros((TILE_ROWS, LATENT_BLOCK), tl.float32)
-            for split in range(part, tl.where(parts > 1, part + 1, tl.cdiv(stop, SPLIT))):
-                split_best, split_mass, split_total = _sum_split(
-                    own_absorbed, turned, first_position + places, cache, cache_scales, table, split, stop, scale,
+            for split in tl.range(part, last + 1, disable_licm=True):
+                split_best, split_mass, total = _sum_split(
+                    queries, turned, row_positions, cache, cache_scales, table, split, stop, scale,
                     LATENT, ROPE, TILE_KEYS, TRANSPOSED, PREFETCH,
                 )  # fmt: skip
-                # Folding into nothing is exact, so a spread item's sums stay its split's.
-                best, mass, total = _fold(best, mass, total, split_best, split_mass, split_total)
-
-            columns, live = tl.arange(0, LATENT_BLOCK)[None, :], rows < num_rows
-            mask = live[:, None] & (columns < LATENT)
-            if parts > 1:
-                partials = (_pick(own, first_partials) + places * parts + part) * heads + row_heads
-                tl.store(stats + partials * 2, best, mask=live)
-                tl.store(stats + partials * 2 + 1, mass, mask=live)
-                tl.store(sums + partials[:, None] * LATENT + columns, total, mask=mask)
-            else:
-                targets = out + (tokens * out_stride + row_heads * LATENT)[:, None] + columns
-                tl.store(targets, total * (1 / mass)[:, None], mask=mask)
+                # As `_fold`, which is exact from nothing: so a spread item's sums stay its split's.
+                new_best = tl.maximum(best, split_best)
+                old, new = tl.exp2(best - new_best), tl.exp2(split_best - new_best)
+                best, mass = new_best, mass * old + split_mass * new
+                strips, within = _strips(total, STRIPS), tl.arange(0, LATENT_BLOCK // STRIPS)[None, :]
+                for strip in tl.static_range(STRIPS):
+                    columns = within // STRIP_RUN * (STRIPS * STRIP_RUN) + within % STRIP_RUN + strip * STRIP_RUN
+                    kept = sums + partial * LATENT + (rows[:, None] * LATENT + columns)
+                    mask = live[:, None] & (columns < LATENT)
+                    folded = strips[strip] * new[:, None]
+                    if split > part:
+                        folded += tl.load(kept, mask=mask, other=0.0) * old[:, None]
+                        tl.debug_barrier()  # the threads that store an element need not be those that loaded it
+                    if spread | (split < last):
+                        tl.store(kept, folded, mask=mask)
+                    else:
+                        targets = _find_rows(out, own_row, rows, HEADS, LATENT, OUT_GAP)[:, None] + columns
+                        tl.store(targets, _finish(mass, folded), mask=mask)
+            tl.store(stats + (partial + rows) * 2, best, mask=live & spread)
+            tl.store(stats + (partial + rows) * 2 + 1, mass, mask=live & spread)
     if program == 0:  # it may have had no item
         wait_for_predecessor()
 
 
-@triton.jit(do_not_specialize=["heads", "capacity"])
+@triton.jit(do_not_specialize=["capacity"])
 def merge_latent(
-    sums, stats, out, positions, query_starts, num_sequences, out_stride, heads, capacity,
-    LATENT: tl.constexpr, LATENT_BLOCK: tl.constexpr, SEQUENCES: tl.constexpr,
+    sums, stats, out, positions, query_starts, num_sequences, capacity,
+    HEADS: tl.constexpr, LATENT: tl.constexpr, OUT_GAP: tl.constexpr, LATENT_BLOCK: tl.constexpr,
+    SEQUENCES: tl.constexpr,
 ):  # fmt: skip
     """The programs take turns at the (token, head) pairs of the sequences whose splits were spread."""
     release_successor()
     starts, runs, spreads, first_partials = _plan_runs(positions, query_starts, num_sequences, capacity, SEQUENCES)
-    counts = tl.where(spreads > 1, runs * heads, 0)
+    counts = tl.where(spreads > 1, runs * HEADS, 0)
     ends, columns = tl.cumsum(counts, 0), tl.arange(0, LATENT_BLOCK)[None, :]
-    num_rows = tl.max(ends, 0)
-    wait_for_predecessor()
-    for row in range(tl.program_id(0), num_rows, tl.num_programs(0)):
-        own = (ends > row) & (ends - counts <= row)
-        within, parts = row - _pick(own, ends - counts), _pick(own, spreads)
-        first = (_pick(own, first_partials) + within // heads * parts) * heads + within % heads + tl.arange(0, 1)
+    for turn in range(tl.program_id(0), tl.max(ends, 0), tl.num_programs(0)):
+        own = (ends > turn) & (ends - counts <= turn)
+        num_rows, parts, row = _pick(own, counts), _pick(own, spreads), turn - _pick(own, ends - counts)
+        first = _pick(own, first_partials) * HEADS + row + tl.arange(0, 1)
+        target = _find_rows(out, (_pick(own, starts) * HEADS).to(tl.int64), row, HEADS, LATENT, OUT_GAP)
         best, mass = tl.full((1,), NO_SCORE, tl.float32), tl.zeros((1,), tl.float32)
         total = tl.zeros((1, LATENT_BLOCK), tl.float32)
+        wait_for_predecessor()
         for start in range(0, parts, MERGE_SPLITS):
             # All of these loads are in flight at once. A split that is not there is an exact no-op.
             for index in tl.static_range(MERGE_SPLITS):
-                partial, there = first + (start + index) * heads, start + index < parts
+                partial, there = first + (start + index) * num_rows, start + index < parts
                 split_best = tl.load(stats + partial * 2, mask=there, other=NO_SCORE)
                 split_mass = tl.load(stats + partial * 2 + 1, mask=there, other=0.0)
                 split_total = tl.load(sums + partial[:, None] * LATENT + columns, there & (columns < LATENT), 0.0)
                 best, mass, total = _fold(best, mass, total, split_best, split_mass, split_total)
-        target = out + (_pick(own, starts) + within // heads).to(tl.int64) * out_stride + within % heads * LATENT
-        tl.store(target + columns, total * (1 / mass)[:, None], mask=columns < LATENT)
+        tl.store(target + columns, _finish(mass, total), mask=columns < LATENT)
+    wait_for_predecessor()  # it may have had no turn

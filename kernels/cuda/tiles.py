@@ -112,4 +112,6 @@ def latent_tile(capability: tuple[int, int], dtype: torch.dtype, cache_dtype: to
         return LatentTile(rows=16, keys=16, warps=8, stages=1)
     if capability[0] != 9:
         return LatentTile(rows=16, keys=32, warps=4, stages=2)
+    if cache_dtype.itemsize == 1:  # codes pass through registers
+        return LatentTile(rows=64, keys=32, warps=8, stages=2)
     return LatentTile(rows=32, keys=64, warps=4, stages=2, transposed=True)

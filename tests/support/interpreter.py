@@ -19,9 +19,11 @@ from lockstep.kernels.blocks import split_blocks
 from lockstep.kernels.cuda import sizes
 from lockstep.kernels.cuda.fp8 import to_fp8_code, widen
 from lockstep.kernels.cuda.ops import CudaOps
+from lockstep.kernels.latent import LatentHeads
 from lockstep.kernels.layouts import Matrix, WeightFormat
 from lockstep.kernels.testing.attention import AttentionShape, Scene
 from lockstep.kernels.testing.catalogue import EXTENT, GROUPED, all_cases
+from lockstep.kernels.testing.latent import LatentScene, LatentShape
 from lockstep.kernels.testing.matmul import random_blocks
 from lockstep.kernels.testing.pages import Run
 from lockstep.kernels.testing.rig import Rig, require_same_bits
@@ -133,6 +135,24 @@ def check_full_partials():
         results.append((scene.step([Run(0, 518, 520), Run(1, 514, 515), Run(2, 513, 514)]), sums))
     require_same_bits("running out of partial sums", results[1][0], results[0][0])
     return [int(sums[:, 0, 0].isfinite().sum()) for _, sums in results]
+
+
+def check_full_latent_partials():
+    """Likewise, in blocks past 2**31 elements. Each program also needs a tile of the partial sums."""
+    heads, results = LatentHeads(query=1, latent=16, plain=0, rope=2), []
+    for partials in (2**10, 5):
+        sizes.ATTENTION_PARTIAL_FLOATS = partials * heads.latent
+        rig = Rig(CudaOps("cpu", torch.float16, multiprocessors=3), torch.float16)
+        rig.ops.reserve(replace(EXTENT, heads=heads.extent))
+        scene = LatentScene(rig, LatentShape(heads, torch.float16), [514])
+        if results:
+            data, skipped = far_from_the_start(scene.cache.data)
+            scene.cache = replace(scene.cache, data=data)
+            scene.pages.tables += skipped
+            scene.pages.spare += skipped
+        scene.store([Run(0, 0, 511)])
+        results.append(scene.step([Run(0, 511, 514)]))
+    require_same_bits("running out of partial sums", *results)
 
 
 def far_from_the_start(tensor):

@@ -259,7 +259,7 @@ class LatentTile : LatentArithmetic<Format> {
         values[group][v] = Arithmetic::stored(rows_[cache_.kLatent] + group * kGroup, column + v * kLanes);
       }
     }
-    by_tiles<kQueryRows>(0, count_, [&]<int Rows>(Index first) __attribute__((always_inline)) {
+    auto tile = [&]<int Rows>(Index first) __attribute__((always_inline)) {
       prefetch();
       Sums sums[Rows][Vecs] = {};
       const Scalar* weights = lanes_of<Scalar>(weights_) + first * kGroup;
@@ -277,7 +277,10 @@ class LatentTile : LatentArithmetic<Format> {
           store(to, fused(__builtin_convertvector(sums[row][v], Vec), share, load(to) * decay));
         }
       }
-    });
+    };
+    const Index whole = count_ - count_ % kQueryRows;
+    for (Index first = 0; first < whole; first += kQueryRows) tile.template operator()<kQueryRows>(first);
+    by_tiles<4>(whole, count_, tile);
   }
 
   const LatentCache& cache_;

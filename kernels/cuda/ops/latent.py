@@ -54,29 +54,37 @@ class LatentOps(Launcher):
         scale: float,
     ) -> None:
         tile, rows = tiles.latent_tile(self._capability, q.dtype, cache.data.dtype), len(q) * heads.query
+        most_tiles = rows // tile.rows + len(batch.table_starts)
+        most_turns = most_tiles * ceil_div(self._extent.positions, sizes.ATTENTION_SPLIT)
         sums, stats = self._scratch["attention_sums"], self._scratch["attention_stats"]
-        partials = min(sums.numel() // heads.latent, stats.numel() // 2) // heads.query
-        most_turns = (rows // tile.rows + len(batch.table_starts)) * ceil_div(
-            self._extent.positions, sizes.ATTENTION_SPLIT
-        )
+        # Each program takes a tile of the partial sums, and spread splits get the rest.
+        room = min(sums.numel() // heads.latent, stats.numel() // 2)
+        programs = min(most_turns, tile.resident * self._multiprocessors, max(room // (2 * tile.rows), 1))
+        capacity = max(room - programs * tile.rows, 0) // heads.query
         shape = {
+            "HEADS": heads.query,
             "LATENT": heads.latent,
             "LATENT_BLOCK": power_of_two(heads.latent),
+            "OUT_GAP": _gap(out),
             "SEQUENCES": power_of_two(max(self._extent.sequences, 128)),
         }
         # sm_80 has no e4m3 type.
         as_bytes = cache.data.dtype == torch.float8_e4m3fn and self._capability < (8, 9)
         self.launch(
-            latent.attend_latent, (min(most_turns, tile.resident * self._multiprocessors),),
+            latent.attend_latent, (programs,),
             absorbed, q, cache.data.view(torch.uint8) if as_bytes else cache.data, cache.scales, out, sums, stats,
             batch.positions, batch.query_starts, batch.block_tables, batch.table_starts, batch.num_sequences,
-            absorbed.stride(0), q.stride(0), out.stride(0), heads.query, scale * math.log2(math.e), partials,
-            PLAIN=heads.plain, ROPE=heads.rope, ROPE_BLOCK=max(16, power_of_two(heads.rope)), **shape,
+            scale * math.log2(math.e), capacity, **shape, ABSORBED_GAP=_gap(absorbed), Q_GAP=_gap(q),
+            PLAIN=heads.plain, ROPE=heads.rope, ROPE_BLOCK=max(16, power_of_two(heads.rope)),
             TILE_ROWS=tile.rows, TILE_KEYS=tile.keys, TRANSPOSED=tile.transposed, PREFETCH=PREFETCH,
             num_warps=tile.warps, num_stages=tile.stages,
         )  # fmt: skip
         self.launch(
             latent.merge_latent, (min(rows, MERGE_RESIDENT * self._multiprocessors),),
-            sums, stats, out, batch.positions, batch.query_starts, batch.num_sequences, out.stride(0), heads.query,
-            partials, **shape, num_warps=4, num_stages=1,
+            sums, stats, out, batch.positions, batch.query_starts, batch.num_sequences, capacity, **shape,
+            num_warps=4, num_stages=1,
         )  # fmt: skip
+
+
+def _gap(x: Tensor) -> int:
+    return x.stride(0) - x.shape[1]
