@@ -17,7 +17,7 @@ from lockstep.proto.source.fields import Fields, with_overrides
 from lockstep.proto.source.images import read_image_processor
 from lockstep.proto.source.task import Task, read_task
 from lockstep.shard.model.families.reading import FULL, SLIDING, Config, Vision
-from lockstep.shard.model.families.table import ENCODERS, FAMILIES, MULTIMODAL, ONCE_FLAT, REFUSALS
+from lockstep.shard.model.families.table import ALIASES, ENCODERS, FAMILIES, MULTIMODAL, ONCE_FLAT, REFUSALS
 from lockstep.shard.model.families.towers import TOWERS
 from lockstep.shard.model.rope import ORIGINAL
 from lockstep.shard.model.spec import ModelSpec
@@ -119,6 +119,8 @@ def _complete(stored: dict[str, Any], overrides: dict[str, Any], resolve: Resolv
     values = with_overrides(
         _text_config(stored), {key: overrides[key] for key in overrides if key not in rope_overrides}
     )
+    kind = Fields(values).text("model_type")
+    values["model_type"] = ALIASES.get(kind, kind)
     _check_kind(Fields(values))
     for key in ("num_hidden_layers", "n_layer", "n_layers"):  # transformers would make a list that long
         Fields(values).integer(key, 1, maximum=MAX_LAYERS)

@@ -150,6 +150,11 @@ def _module(part: Rows) -> str:
 
 def _check_modules(adapter: Adapter, served: Collection[str]) -> None:
     if unserved := adapter.ranks.keys() - served:
+        if absorbed := {module for module in unserved if module.endswith(".kv_b_proj")}:
+            raise StartupError(
+                f"the adapter in {adapter.folder} targets {min(absorbed)}, which latent attention absorbs into its "
+                "heads, so it cannot be adapted; merge the adapter into the weights, or train one without kv_b_proj"
+            )
         raise StartupError(
             f"the adapter in {adapter.folder} targets {min(unserved)}, which cannot be adapted here; it must be a "
             "linear layer of this model, not a routed expert, and the head only if one of --lora-adapters targets it"

@@ -155,6 +155,15 @@ def read_rope(scaling: Fields, positions: int, max_total_tokens: int | None) -> 
     return rope, positions
 
 
+def score_factor(scaling: Fields, rope: Rope) -> float:
+    """DeepSeek's YaRN also amplifies the dimensions that it does not turn, through the scale of the scores."""
+    if rope.kind == "default" or not scaling.values.get("mscale_all_dim"):
+        return 1.0
+    factor = rope.factor if isinstance(rope, YarnRope) else scaling.number("factor")
+    amplitude = _mscale(factor, scaling.number("mscale_all_dim"))
+    return amplitude * amplitude
+
+
 def _read_default(base: float, scaling: Fields, positions: int) -> tuple[Rope, int]:
     return Rope("default", base), positions
 
@@ -177,13 +186,9 @@ def _read_llama3(base: float, scaling: Fields, positions: int) -> tuple[Rope, in
 def _read_yarn(base: float, scaling: Fields, positions: int) -> tuple[Rope, int]:
     original = scaling.integer(ORIGINAL, positions)
     factor = scaling.number("factor", positions / original)
-
-    def amplitude(weight: float) -> float:
-        return 1 + 0.1 * weight * _log(max(factor, 1))
-
-    suggested = amplitude(1)
+    suggested = _mscale(factor, 1)
     if scaling.values.get("mscale") and scaling.values.get("mscale_all_dim"):
-        suggested = amplitude(scaling.number("mscale")) / amplitude(scaling.number("mscale_all_dim"))
+        suggested = _mscale(factor, scaling.number("mscale")) / _mscale(factor, scaling.number("mscale_all_dim"))
     slow, fast = scaling.number("beta_slow", 1), scaling.number("beta_fast", 32)
     truncate, attention_factor = scaling.flag("truncate", True), scaling.number("attention_factor", suggested)
     rope = YarnRope("yarn", base, factor, original, slow, fast, truncate, attention_factor)
@@ -200,6 +205,10 @@ def _read_longrope(base: float, scaling: Fields, positions: int) -> tuple[Rope, 
     suggested = math.sqrt(1 + _log(max(scaling.number("factor", positions / original), 1)) / _log(original))
     attention_factor = scaling.number("attention_factor", suggested)
     return LongRope("longrope", base, scaling.numbers("long_factor"), attention_factor), positions
+
+
+def _mscale(factor: float, weight: float) -> float:
+    return 1 + 0.1 * weight * _log(max(factor, 1))
 
 
 def _extended(positions: int, original: int, factor: float) -> int:

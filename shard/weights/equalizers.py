@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from lockstep.kernels.integer import LEAST_PEAK, equalizers_of, relative_sizes
+from lockstep.shard.weights.heads import HeadReader
 from lockstep.shard.weights.modules import CHUNK_VALUES, ModuleReader
 from lockstep.shard.weights.sources import MatrixSource, Rows
 
@@ -32,7 +33,7 @@ def measuring_bytes(matrix: MatrixSource) -> int:
     return 4 * (turned + kept) + 16 * max(CHUNK_VALUES, width)
 
 
-def find_equalizers(modules: ModuleReader, matrix: MatrixSource) -> Tensor:
+def find_equalizers(modules: ModuleReader | HeadReader, matrix: MatrixSource) -> Tensor:
     """[in], or [experts, in]: one expert's inner channels have nothing to do with another's."""
     found = torch.empty(matrix.num_experts or 1, len(matrix.columns))
     for expert, out in enumerate(found):
@@ -40,7 +41,7 @@ def find_equalizers(modules: ModuleReader, matrix: MatrixSource) -> Tensor:
     return found if matrix.num_experts else found[0]
 
 
-def _channel_sizes(modules: ModuleReader, matrix: MatrixSource, expert: int) -> Tensor:
+def _channel_sizes(modules: ModuleReader | HeadReader, matrix: MatrixSource, expert: int) -> Tensor:
     found = ((part.module, modules.find(matrix, part, expert)[0]) for part in matrix.parts)
     parts = list({(asked, part.module): part for asked, part in found}.values())
 

@@ -63,6 +63,14 @@ class Formats:
             return WeightFormat(self.dtype, codes=torch.int8 if self.quantize else torch.int16)
         return WeightFormat(FP8 if self.quantize == "fp8" else torch.int8, scaled=True) if self.quantize else self.plain
 
+    def of_heads(self, activation_dtype: torch.dtype) -> WeightFormat:
+        """Of a `HeadsSource`: like the model's head. But a quantized checkpoint's are not rounded coarsely again."""
+        if not self.published:
+            return self.head
+        if self.integer:
+            return WeightFormat(torch.float32, codes=torch.int16)
+        return WeightFormat(torch.float16) if activation_dtype == torch.float32 != self.dtype else self.plain
+
     def is_packed(self, module: str) -> bool:
         """Whether the checkpoint has it in 4 bits. Of experts, whether it may."""
         if "{expert}" in module and self.published:

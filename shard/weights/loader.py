@@ -15,13 +15,17 @@ from lockstep.proto.runtime.errors import StartupError
 from lockstep.shard.weights.checkpoint import Checkpoint
 from lockstep.shard.weights.equalizers import find_equalizers, measuring_bytes
 from lockstep.shard.weights.formats import quantize_rows, quantize_scales
-from lockstep.shard.weights.kv_equalizers import find_kv_equalizers
+from lockstep.shard.weights.heads import HeadReader, holding_bytes
+from lockstep.shard.weights.kv_equalizers import find_kv_equalizers, find_latent_equalizers
 from lockstep.shard.weights.modules import ModuleReader, working_bytes
 from lockstep.shard.weights.published import Scheme
 from lockstep.shard.weights.rounding import Rounder
 from lockstep.shard.weights.sources import (
     BoundsSource,
+    EqualizerSource,
+    HeadsSource,
     KvEqualizerSource,
+    LatentEqualizerSource,
     MatrixSource,
     NormSource,
     Rows,
@@ -45,8 +49,9 @@ Loaded = Tensor | Norm | Linear
 def staging_bytes(sources: Sequence[Source]) -> int:
     """A loader's host memory."""
     matrices = [source for source in sources if isinstance(source, MatrixSource)]
-    measured = (each for source in sources if isinstance(source, KvEqualizerSource) for each in source.matrices)
+    measured = (each for source in sources if isinstance(source, EqualizerSource) for each in source.matrices)
     working = [*map(working_bytes, (*matrices, *measured)), *map(measuring_bytes, matrices)]
+    working += [holding_bytes(each) + measuring_bytes(each) for each in matrices if isinstance(each, HeadsSource)]
     return max(map(_host_bytes, matrices)) + max(working)
 
 
@@ -67,7 +72,7 @@ class Loader:
         memory = mmap.mmap(-1, max(map(_host_bytes, matrices)), flags=mmap.MAP_PRIVATE)
         self._staging = torch.frombuffer(memory, dtype=torch.uint8)
         # A fault in the last tensor should not wait for all the others to load.
-        for matrix in matrices:
+        for matrix in (each.whole if isinstance(each, HeadsSource) else each for each in matrices):
             for part, expert in matrix.pieces():
                 self._modules.find(matrix, part, expert)
         for module, tied_to in {(tied, part.module) for each in matrices for part in each.parts for tied in part.tied}:
@@ -86,7 +91,7 @@ class Loader:
             return (ops.empty(tuple(values.shape), torch.float32) if earlier is None else earlier).copy_(values)
 
         weight, bias = self.read(source)
-        if isinstance(source, VectorSource | BoundsSource | KvEqualizerSource):
+        if isinstance(source, VectorSource | BoundsSource | EqualizerSource):
             return placed(weight, into)
         if isinstance(source, NormSource):
             return Norm(source.kind, source.eps, placed(weight, into and into.weight), placed(bias, into and into.bias))
@@ -101,6 +106,9 @@ class Loader:
             return modules.bounds(source), None
         if isinstance(source, KvEqualizerSource):
             return find_kv_equalizers(modules, source), None
+        if isinstance(source, LatentEqualizerSource):
+            found = find_latent_equalizers(modules, source)
+            return found * modules.vector(source.gains) if source.gains else found, None
         if isinstance(source, NormSource):
             return modules.vector(source.weight), modules.vector(source.bias) if source.bias else None
         bias = torch.cat([modules.bias(source, *piece) for piece in source.pieces()]) if source.bias else None
@@ -112,9 +120,13 @@ class Loader:
             size = math.prod(shape) * dtype.itemsize
             staged[name], free = free[:size].view(dtype).view(shape), free[_aligned(size) :]
         orders: dict[int, Tensor | None] = {}
-        done = 0
+        done, heads = 0, HeadReader(self._modules, matrix) if isinstance(matrix, HeadsSource) else None
         for part, expert in matrix.pieces():
-            order = self._fill(matrix, part, expert, _rows(staged, done, done := done + len(part.taken)))
+            out, order = _rows(staged, done, done := done + len(part.taken)), None
+            if heads:
+                _convert(heads, matrix, part, expert, out)
+            else:
+                order = self._fill(matrix, part, expert, out)
             if not _same(orders.setdefault(expert, order), order):
                 raise StartupError(
                     f"{part.of_expert(expert)} orders its inputs otherwise than the projections beside it, which is "
@@ -122,7 +134,7 @@ class Loader:
                 )
         tensors = {name: _by_expert(matrix, tensor) for name, tensor in staged.items()}
         if matrix.format.codes:
-            tensors["equalizers"] = find_equalizers(self._modules, matrix)
+            tensors["equalizers"] = find_equalizers(heads or self._modules, matrix)
         if any(each and each.reordered for each in (matrix.format.groups, matrix.format.blocks)):
             plain = torch.arange(matrix.stored_width, dtype=torch.int32)
             tensors["order"] = _by_expert(
@@ -156,22 +168,23 @@ class Loader:
         elif matrix.format.groups or matrix.format.blocks:
             self._rounder.fill(matrix, part, expert, out)
         else:
-            self._convert(matrix, part, expert, out)
+            _convert(self._modules, matrix, part, expert, out)
         return None
 
-    def _convert(self, matrix: MatrixSource, part: Rows, expert: int, whole: Staged) -> None:
-        """Read rows that need another type, fewer columns or both."""
-        done = 0
-        for chunk in self._modules.float_rows(matrix, part, expert):
-            out = _rows(whole, done, done := done + len(chunk))
-            if matrix.format.scaled:
-                quantize_rows(chunk, out["values"], out["scales"])
-            else:
-                values = out["values"].copy_(chunk[:, matrix.columns.start : matrix.columns.stop])
-                if values.dtype == torch.float16 and values.isinf().any():
-                    raise StartupError(
-                        f"the tensor {part.of_expert(expert)}.weight overflows float16; pass --dtype bfloat16"
-                    )
+
+def _convert(modules: ModuleReader | HeadReader, matrix: MatrixSource, part: Rows, expert: int, whole: Staged) -> None:
+    """Read rows that need another type, fewer columns or both."""
+    done = 0
+    for chunk in modules.float_rows(matrix, part, expert):
+        out = _rows(whole, done, done := done + len(chunk))
+        if matrix.format.scaled:
+            quantize_rows(chunk, out["values"], out["scales"])
+        else:
+            values = out["values"].copy_(chunk[:, matrix.columns.start : matrix.columns.stop])
+            if values.dtype == torch.float16 and values.isinf().any():
+                raise StartupError(
+                    f"the tensor {part.of_expert(expert)}.weight overflows float16; pass --dtype bfloat16"
+                )
 
 
 def _rows(staged: Staged, start: int, stop: int) -> Staged:

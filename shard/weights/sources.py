@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from typing import Self
 
 import torch
 
@@ -125,6 +126,22 @@ class MatrixSource:
         return copies * (packed + len(self.columns) * self.format.bytes_per_input()) + 4 * self.height * self.bias
 
 
+@dataclass(frozen=True, kw_only=True)
+class HeadsSource(MatrixSource):
+    """Its experts are heads, each cut from its own run of a module's rows. A published format does not survive that."""
+
+    whole: MatrixSource  # those runs, end to end
+    cut: range  # the rows that are taken of each
+    turned: bool  # they become its columns
+    equalizers: "LatentEqualizerSource | None" = None  # which divide the module's columns
+
+    @classmethod
+    def of(cls, whole: MatrixSource, heads: int, cut: range, turned: bool, format: WeightFormat) -> Self:
+        height, width = (whole.stored_width, len(cut)) if turned else (len(cut), whole.stored_width)
+        rows = Rows(whole.parts[0].module, height, range(height))
+        return cls((rows,), width, range(width), format, num_experts=heads, whole=whole, cut=cut, turned=turned)
+
+
 @dataclass(frozen=True)
 class KvEqualizerSource:
     """What writes and reads a rank's keys and values: see `kv_equalizers.py`."""
@@ -148,4 +165,26 @@ class KvEqualizerSource:
         return 4 * len(self.heads) * 2 * self.dim
 
 
-Source = VectorSource | NormSource | BoundsSource | MatrixSource | KvEqualizerSource
+@dataclass(frozen=True)
+class LatentEqualizerSource:
+    """Likewise for one part of a latent cache's row. The rotary key's loads as its equalizers.
+
+    The latent's loads as its norm's gains times them. The heads' matrices are divided by them, so they cost nothing.
+    """
+
+    writer: MatrixSource
+    reader: MatrixSource  # of all heads: the latent's columns, or else queries that end in the rotary dimensions
+    num_heads: int
+    gains: VectorSource | None = None  # only the latent has them
+    interleaved: bool = False
+
+    @property
+    def matrices(self) -> tuple[MatrixSource, ...]:
+        return self.writer, self.reader
+
+    def num_bytes(self, packed_bytes: PackedBytes) -> int:
+        return 4 * self.writer.height
+
+
+EqualizerSource = KvEqualizerSource | LatentEqualizerSource
+Source = VectorSource | NormSource | BoundsSource | MatrixSource | EqualizerSource

@@ -6,6 +6,7 @@ import torch
 
 from tests.golden.models import integers
 from tests.support.checkpoints import SPECIAL_TOKENS, read_tensors, write_tensors, write_tokenizer
+from tests.support.latent import LATENT_MODELS
 
 FULL, SLIDING, LINEAR = "full_attention", "sliding_attention", "linear_attention"
 SIZES = {
@@ -100,6 +101,7 @@ MODELS = {
     | {"num_hidden_layers": 3, "layer_types": ["conv", FULL, "conv"], "num_dense_layers": 1, "num_experts": 5}
     | {"routed_scaling_factor": 1.5},
     "lfm3": WINDOWS | {"num_hidden_layers": 4, "layer_types": ["conv", FULL, SLIDING, "conv"], "head_dim": 24},
+    **LATENT_MODELS,
     "gpt2": {"scale_attn_by_inverse_layer_idx": True},
     "gpt_bigcode": {},
     "gpt_bigcode-all-heads": {"multi_query": False},
@@ -138,6 +140,8 @@ def write_family(folder, name, **changes):
     config = tiny_config(name, **changes)
     if type(config) in MODEL_FOR_CAUSAL_LM_MAPPING:
         return write_saved(folder, AutoModelForCausalLM.from_config(config))
+    if config.model_type == "mistral4":  # transformers lists it only among the models that read images
+        return write_saved(folder, AutoModelForImageTextToText.from_config(config))
     # Qwen-VL's text has a head only beside a tower.
     whole = AutoConfig.for_model(config.model_type.removesuffix("_text"), text_config=config, vision_config=QWEN_TOWER)
     return write_saved(folder, AutoModelForImageTextToText.from_config(whole))

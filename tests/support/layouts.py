@@ -174,7 +174,29 @@ GPT_OSS_LAYER |= under("self_attn", {"q_proj.bias": (144,), "{k,v}_proj.bias": (
 GPT_OSS_LAYER |= {"self_attn.sinks": (6,), "mlp.router.bias": (EXPERTS,)}
 GPT_OSS_LAYER |= under("mlp.experts", {"gate_up_proj_bias": (EXPERTS, 2 * NARROW), "down_proj_bias": (EXPERTS, HIDDEN)})
 
+LATENT = SILU | {"num_key_value_heads": 6, "attention_bias": False, "tie_word_embeddings": False, "kv_lora_rank": 48}
+LATENT |= {"qk_nope_head_dim": DIM, "qk_rope_head_dim": 8, "v_head_dim": 20, "first_k_dense_replace": 1}
+LATENT |= {"n_routed_experts": EXPERTS, "num_experts_per_tok": 2, "moe_intermediate_size": NARROW, "moe_layer_freq": 1}
+DEEPSEEK_ROPE = {"beta_fast": 32, "beta_slow": 1, "factor": 8, "original_max_position_embeddings": 32, "type": "yarn"}
+DEEPSEEK_V3 = LATENT | {"q_lora_rank": 32, "n_group": 2, "topk_group": 1, "n_shared_experts": 1, "ep_size": 1}
+DEEPSEEK_V3 |= {"norm_topk_prob": True, "routed_scaling_factor": 2.5, "num_nextn_predict_layers": 1}
+DEEPSEEK_V3 |= {"scoring_func": "sigmoid", "topk_method": "noaux_tc", "rope_theta": 10000}
+DEEPSEEK_V3 |= {"rope_scaling": DEEPSEEK_ROPE | {"mscale": 1.0, "mscale_all_dim": 1.0}}
+LATENT_MIXER = {"q_a_proj.weight": (32, HIDDEN), "q_a_layernorm.weight": (32,), "q_b_proj.weight": (6 * 32, 32)}
+LATENT_MIXER |= {"kv_a_proj_with_mqa.weight": (56, HIDDEN), "kv_a_layernorm.weight": (48,)}
+LATENT_MIXER = NORMS | under("self_attn", LATENT_MIXER | {"kv_b_proj.weight": (6 * 44, 48), "o_proj.weight": (96, 120)})
+DEEPSEEK_LAYER = LATENT_MIXER | APART | mlp("mlp.shared_experts", NARROW)
+DEEPSEEK_LAYER |= {"mlp.gate.e_score_correction_bias": (EXPERTS,)}
+TRAILING_HEAD = DEEPSEEK_LAYER | norms("{enorm,hnorm,shared_head.norm}") | {"eh_proj.weight": (HIDDEN, 2 * HIDDEN)}
+
 LAYOUTS = {
+    "DeepSeek-V3": Layout(
+        causal("DeepseekV3", "deepseek_v3", **DEEPSEEK_V3),
+        decoder("model", LATENT_MIXER | mlp(), DEEPSEEK_LAYER, TRAILING_HEAD) | HEAD,
+        {"do_sample": True, "eos_token_id": EOS, "temperature": 0.6, "top_p": 0.95},
+        {EOS},
+        {"model.layers.2.{embed_tokens,shared_head.head}.weight": (VOCAB, HIDDEN)},
+    ),
     "Llama-3.1-8B": Layout(
         LLAMA3 | {"tie_word_embeddings": False},
         decoder("model", *[NORMS | attention(16) | mlp()] * 2) | HEAD,

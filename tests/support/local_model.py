@@ -49,13 +49,15 @@ def our_logits(folder, ids, shards=1, backend=CpuOps, kv_dtype=torch.float32, **
 def their_model(folder):
     from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
-    loader = (
-        AutoModelForImageTextToText if "vision_config" in AutoConfig.from_pretrained(folder) else AutoModelForCausalLM
-    )
+    config = AutoConfig.from_pretrained(folder)
+    reads_images = "vision_config" in config or config.model_type == "mistral4"  # as transformers lists it
+    loader = AutoModelForImageTextToText if reads_images else AutoModelForCausalLM
     model, report = loader.from_pretrained(
         folder, dtype=torch.float32, attn_implementation="eager", output_loading_info=True
     )
-    assert not [name for name in (*report["missing_keys"], *report["unexpected_keys"]) if not TOWER.search(name)]
+    mtp_head = f"model.layers.{config.get_text_config().num_hidden_layers}."
+    unmatched = (name for name in (*report["missing_keys"], *report["unexpected_keys"]) if not TOWER.search(name))
+    assert not [name for name in unmatched if not name.startswith(mtp_head)]
     return model
 
 

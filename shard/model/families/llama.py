@@ -27,10 +27,14 @@ def mistral(c: Config) -> ModelSpec:
 
 
 def ministral3(c: Config) -> ModelSpec:
-    rope, growth = c.child("rope_scaling"), None
-    if rope.values.get("llama_4_scaling_beta"):
-        growth = rope.number("llama_4_scaling_beta"), rope.integer("original_max_position_embeddings")
+    growth = query_growth(c)
     return model(c, lambda c: LayerSpec(replace(attention(c, window=c.window()), query_growth=growth), mlp(c)))
+
+
+def query_growth(c: Config) -> tuple[float, int] | None:
+    if not (rope := c.child("rope_scaling")).values.get("llama_4_scaling_beta"):
+        return None
+    return rope.number("llama_4_scaling_beta"), rope.integer("original_max_position_embeddings")
 
 
 def mixtral(c: Config) -> ModelSpec:

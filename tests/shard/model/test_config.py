@@ -136,7 +136,6 @@ def test_a_config_saved_on_windows(tmp_path):
     ("values", "message"),
     [
         ({"model_type": "rwkv"}, "'rwkv' is not supported.*gemma, gemma2"),
-        ({"model_type": "kimi_k2", "kv_lora_rank": 512}, "'kimi_k2' uses latent attention, which is not supported"),
         ({"model_type": "falcon_mamba"}, "'falcon_mamba' has Mamba layers"),
         ({"model_type": "granitemoehybrid", "layer_types": ["mamba"] * 30}, "at least one full_attention"),
         ({"model_type": "granitemoehybrid", "time_step_limit": [2, 1], **MAMBA_LAYERS}, "time_step_limit"),

@@ -120,6 +120,28 @@ def test_channels_of_a_head_whose_sizes_differ_hugely(tmp_path, family, keys, qu
     assert torch.equal(one, three)
 
 
+@pytest.mark.parametrize("family", ["deepseek_v2-lite", "glm4_moe_lite"])  # whose ropes pair differently
+def test_channels_of_a_latent_row_whose_sizes_differ_hugely(tmp_path, family):
+    folder, ids = write_family(tmp_path, family, attention_bias=False), random_ids(60)
+    expected, tensors = logprobs(their_logits(folder, ids), ids), read_tensors(folder)
+    latent, rotary = torch.ones(48), torch.ones(8)
+    latent[[3, 40]], latent[17], rotary[[0, 1] if "v2" in family else [1, 5]] = HUGE, 1 / HUGE, HUGE
+    for name, tensor in tensors.items():
+        match name.split(".")[-2]:
+            case "kv_a_layernorm":
+                tensor *= latent
+            case "kv_b_proj":
+                tensor /= latent
+            case "kv_a_proj_with_mqa":
+                tensor[48:] *= rotary[:, None]
+            case "q_proj" | "q_b_proj":
+                tensor.view(6, 32, -1)[:, 24:] /= rotary[:, None]
+    write_tensors(folder, tensors)
+    one, three = (our_logits(folder, ids, shards, kv_dtype=torch.int16) for shards in (1, 3))
+    torch.testing.assert_close(logprobs(one, ids), expected, atol=5e-3, rtol=0)
+    assert torch.equal(one, three)
+
+
 @pytest.mark.parametrize("family", ["gemma4_text-shared-kv", "olmo2", "cohere", "qwen3_5_text", "gpt2", "falcon-40b"])
 def test_every_rank_finds_the_same_equalizers_in_any_layout(tmp_path, monkeypatch, family):
     folder, ids = write_family(tmp_path, family), random_ids(20)

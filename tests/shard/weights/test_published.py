@@ -92,6 +92,8 @@ REPOSITORIES = {
     "Llama-3.1-AWQ-INT4": Layout("llama", AWQ, {PROJECTIONS: "awq"}),
     "nvidia-Llama-3.1-FP8": Layout("llama", MODELOPT | {"quant_algo": "FP8"}, {PROJECTIONS: "fp8-tensor"}),
     "Ministral-3": Layout("ministral3", MISTRAL_FP8, {PROJECTIONS: "fp8-tensor-inv"}, ("mistral3", OUTER)),
+    "DeepSeek-V3": Layout("deepseek_v3", FP8, {f"{PROJECTIONS}|_mqa": "fp8-blocks"}),
+    "Mistral-Small-4": Layout("mistral4", MISTRAL_FP8, {f"{PROJECTIONS}|_mqa": "fp8-tensor-inv"}, ("mistral3", OUTER)),
 }
 SOME = r"0\.mlp|1\.self_attn\.[qv]_proj|1\.mlp\.up_proj"  # the last three are fused with modules that stay wide
 FORMS = {"gptq": GPTQ, "awq": AWQ, "w4a16": W4A16, "nvfp4-modelopt": MODELOPT, "fp8-blocks": FP8}
@@ -106,6 +108,7 @@ OTHERS = {
     ),
     "one-expert-left-wide": Layout("qwen3_moe", GPTQ, {r"0\.mlp\.experts\.[1-7]|1\.mlp\.experts": "gptq"}),
     "gemma-4-under-moe": Layout(GEMMA4_MOE, MODELOPT, {ROUTED: "nvfp4-modelopt"}, GEMMA4, "moe.experts"),
+    "latent-heads-in-4-bits": Layout("youtu", AWQ, {"kv_b_proj|_mqa|q_a_proj": "awq"}),
     "gpt-oss-apart": Layout("gpt_oss", W4A16, {ROUTED: "w4a16"}),
 }
 
@@ -192,6 +195,11 @@ def test_matches_its_dequantized_weights_and_takes_the_planned_memory(tmp_path, 
         for path in folder.glob("*.safetensors*"):
             path.unlink()
         assert narrow_modules(folder) == narrow
+
+
+def test_latent_heads_from_fp8_blocks_are_not_rounded_to_bfloat16(tmp_path):
+    plain = publish(folder := tmp_path / "model", REPOSITORIES["DeepSeek-V3"])
+    torch.testing.assert_close(our_logits(folder, IDS, arithmetic=None), their_logits(plain, IDS), atol=5e-3, rtol=0)
 
 
 def test_a_plan_without_weights_follows_the_list_of_modules_in_a_block(tmp_path):
