@@ -7,6 +7,7 @@ Every rank plans for the fullest one, so all reach the same plan. Nothing here d
 import math
 from bisect import bisect_right
 from dataclasses import dataclass, replace
+from functools import cache, partial
 
 import torch
 
@@ -41,6 +42,7 @@ from lockstep.shard.planning.images import (
 )
 from lockstep.shard.planning.pooling import pooling_limits
 from lockstep.shard.planning.pools import KV_ROW, NoPools, Pools
+from lockstep.shard.planning.shard_count import fewest_shards
 from lockstep.shard.units import show_bytes
 from lockstep.shard.weights.loader import staging_bytes
 
@@ -348,7 +350,7 @@ class Planner:
         else:
             need = f"each GPU needs {show_bytes(needed)} ({parts})"
             fraction = math.ceil(100 * needed / total) / 100
-            remedies.append(f"raise --cuda-memory-fraction to {fraction:g}" if fraction <= 1 else "raise --num-shard")
+            remedies += [f"raise --cuda-memory-fraction to {fraction:g}"] if fraction <= 1 else self._more_shards()
         missing = -self._spare_bytes(least)
         if least.rows.get(KV_ROW, 0) > missing:
             remedies.append(f"lower --max-{'total' if self.settings.limits.max_total_tokens else 'input'}-tokens")
@@ -359,6 +361,23 @@ class Planner:
         if self.config.formats.quantization is None and least.rows["weights"] // 2 > missing:
             remedies.append("pass --quantize fp8, int8 or int4")
         return f"{need}, but {self.describe_budget()}; {', or '.join(remedies or ['choose a smaller model'])}"
+
+    def _more_shards(self) -> list[str]:
+        """The remedy, if any count fits. Where the length is left open, the fewest may serve only a short one."""
+
+        @cache
+        def planner(count: int) -> Planner:
+            return Planner(replace(self.settings, world_size=count), self.config, self.footprint, self.draft)
+
+        def fits(length: int, count: int) -> bool:
+            return planner(count)._spare_bytes(planner(count)._plan_for(length, 0)) >= 0
+
+        (shortest, longest), weight_bytes = self._length_range(), planner(1)._fixed_rows["weights"]
+        first = max(self.settings.world_size, weight_bytes // max(self.budget_bytes, 1)) + 1
+        if not (fewest := fewest_shards(first, partial(fits, shortest))):
+            return []
+        roomy = fewest_shards(fewest, partial(fits, longest)) or fewest
+        return [f"raise --num-shard to {fewest}" + f" ({roomy} for sequences of {longest:,} tokens)" * (roomy > fewest)]
 
     def describe_budget(self) -> str:
         total, budget = self.footprint.total_bytes, show_bytes(self.budget_bytes)

@@ -44,6 +44,12 @@ LLAMA_70B = LLAMA_8B | {
     "num_hidden_layers": 80,
     "num_attention_heads": 64,
 }
+DEEPSEEK_V3 = {  # transformers' defaults are its sizes
+    "model_type": "deepseek_v3",
+    "torch_dtype": "bfloat16",
+    "max_position_embeddings": 163840,
+    "quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]},
+}
 CARD_BYTES = int(79.15 * GIB)
 
 
@@ -223,8 +229,25 @@ def test_llama_70b_on_two_cards_is_told_which_fraction_fits(planner_for):
     assert pool_tokens(plan) >= 8000
     with pytest.raises(StartupError):
         plan_at(fraction - 0.01)
-    with pytest.raises(StartupError, match="raise --num-shard, or pass --quantize"):
+    with pytest.raises(StartupError, match="raise --num-shard to 2, or pass --quantize"):
         plan_at(1.0, world_size=1)
+
+
+def test_a_model_too_large_for_its_gpus_is_told_how_many_it_needs(planner_for):
+    def plan_on(count):
+        return planner_for(DEEPSEEK_V3, "cuda:0", count, memory={"device_bytes": 143771 * MIB}).plan()
+
+    with pytest.raises(StartupError, match=r"raise --num-shard to 5 \(6 for sequences of 163,840 tokens\)"):
+        plan_on(1)
+    fewest, roomy = plan_on(5), plan_on(6)
+    assert fewest.capacity.max_total_tokens < roomy.capacity.max_total_tokens == 163840
+    for plan in (fewest, roomy):  # a latent row for each layer, and the token's id
+        assert plan.rows[KV_ROW] == 16 * plan.capacity.num_blocks * (61 * (512 + 64) * 2 + 4)
+
+
+def test_more_shards_are_not_advised_where_no_count_fits(planner_for):
+    with pytest.raises(StartupError, match="; choose a smaller model"):
+        planner_for(device="cuda:0", memory={"device_bytes": 512 * MIB}).plan()
 
 
 def test_a_share_of_a_card_gives_one_kv_size_whatever_is_free(planner_for):
