@@ -67,15 +67,22 @@ struct Split {
   Blocks next;  // whose keys will be read next, and are prefetched while this split's values are summed
 };
 
-template <class Format, int Rows>
+// A tile tells its `Fetcher` of every few numbers that it reads, so that one can prefetch at the same pace.
+struct NoFetcher {
+  template <int Bytes>
+  void advance() {}
+};
+
+template <class Format, int Rows, class Fetcher = NoFetcher>
 class SplitTile {
   using Stored = typename Format::Stored;
 
  public:
   // Between `begin` and `end` lie only positions that one of the rows attends to, so all of them are written and
   // their values finite: a row may give weight zero to those. Every other slot may hold NaN, and never enters a sum.
-  SplitTile(const Split& split, const Query* queries, bool first, bool last)
-      : split_(split),
+  SplitTile(const Split& split, const Query* queries, bool first, bool last, Fetcher fetcher = {})
+      : fetcher_(fetcher),
+        split_(split),
         queries_(queries),
         first_(first),
         last_(last),
@@ -119,10 +126,12 @@ class SplitTile {
     }
     UNROLL for (int row = 0; row < Rows; row++) queries[row] = queries_[row].vector;
     Vec sums[Rows][kQueryVecs] = {};
+    Fetcher fetcher = fetcher_;  // in registers
     for (Index pair = 0, dim = split_.dim; pair < dim; pair += 2) {
       UNROLL for (int v = 0; v < kQueryVecs; v += kBlockTokens / kLanes)
           __builtin_prefetch(ahead[v] + pair * kBlockTokens);
       UNROLL for (int i = 0; i < 2; i++) {
+        fetcher.template advance<kQueryVecs * kLanes * sizeof(Stored)>();
         Vec key[kQueryVecs];
         UNROLL for (int v = 0; v < kQueryVecs; v++) key[v] = Format::widen(keys[v] + (pair + i) * kBlockTokens);
         UNROLL for (int row = 0; row < Rows; row++) {
@@ -131,6 +140,7 @@ class SplitTile {
         }
       }
     }
+    fetcher_ = fetcher;
     UNROLL for (int v = 0; v < kQueryVecs; v++) {
       Index token = first + v * kLanes;
       Vec scale = splat(scale_);
@@ -192,6 +202,7 @@ class SplitTile {
   void sum_values(Index column) {
     Vec sums[Rows][Vecs] = {};
     const Index dim = split_.dim;
+    Fetcher fetcher = fetcher_;
     for (Index token = begin_; token < end_;) {
       Index block = size_t(token) / kBlockTokens, stop = std::min(end_, (block + 1) * kBlockTokens);
       Index offset = size_t(token) % kBlockTokens * dim + column;
@@ -203,6 +214,7 @@ class SplitTile {
         if (kScaled<Format>) split_.cache.prefetch_scales(split_.next.ids[block], split_.next.head);
       }
       for (; token < stop; token++, values += dim, ahead += dim) {
+        fetcher.template advance<Vecs * kLanes * sizeof(Stored)>();
         Vec value[Vecs];
         UNROLL for (int v = 0; v < Vecs; v++) {
           if (v * kLanes * sizeof(Stored) % 64 == 0) __builtin_prefetch(ahead + v * kLanes);
@@ -214,6 +226,7 @@ class SplitTile {
         }
       }
     }
+    fetcher_ = fetcher;
     UNROLL for (int row = 0; row < Rows; row++) {
       UNROLL for (int v = 0; v < Vecs; v++) store(&sums_[row][column + v * kLanes], sums[row][v]);
     }
@@ -224,6 +237,7 @@ class SplitTile {
   // Lower scores get no weight, so that a weight times a value's scale is not subnormal, which would be slow.
   static constexpr float kLeastGap = -60;
 
+  [[no_unique_address]] Fetcher fetcher_;
   const Split& split_;
   const Query* queries_;
   // To keep memory busy, a split's first tile prefetches its values, and its last tile the next split's keys. Otherwise

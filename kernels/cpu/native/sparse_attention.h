@@ -1,10 +1,26 @@
 // Attention to selected groups of tokens. A split's worth of them is copied into a thread's own small cache, in order,
-// where the tiles of dense attention read it.
+// where the tiles of dense attention read it. Meanwhile they prefetch what will be copied next.
 #pragma once
 #include <numeric>
 
 #include "attention_split.h"
 #include "indexer.h"
+
+// Walks through scattered pieces of memory, a share of a byte for each one that a tile reads.
+struct PieceFetcher {
+  static constexpr size_t kPieces = kSplitTokens, kWhole = 256;
+
+  template <int Bytes>
+  INLINE void advance() {
+    const size_t byte = at / kWhole;
+    const uintptr_t address = pieces[(byte >> piece_bits) % kPieces] + (byte & ((size_t(1) << piece_bits) - 1));
+    UNROLL for (int i = 0; i < Bytes; i += 64) __builtin_prefetch(reinterpret_cast<const void*>(address + i), 0, 2);
+    at += Bytes * share;
+  }
+
+  const uintptr_t* pieces;
+  size_t piece_bits, share, at;  // the last two in parts of kWhole
+};
 
 class SparseAttention {
  public:
@@ -46,8 +62,8 @@ class SparseAttention {
 
   // Tasks go head by head, so that neighbours find what they select in the processor's caches.
   void attend(Index task, int thread) const {
-    const Bundle& bundle = bundles_[task / parts_ % num_bundles_];
-    const Index head = task / parts_ / num_bundles_, part = task % parts_, dim = heads_.dim;
+    const Bundle bundle = start_of(task).bundle;
+    const Index head = start_of(task).head, part = task % parts_, dim = heads_.dim;
     const Index width = heads_.first_query(head + 1) - heads_.first_query(head), longest = length(bundle.end - 1);
     const Cache copy = cache_.one_head(copies_ + thread * copy_floats(), kSplitBlocks);
     for (Index done = 0, rows = (bundle.end - bundle.first) * width; done < rows; done += kRows) {
@@ -64,9 +80,12 @@ class SparseAttention {
       }
       for (Index first = part * kSplitTokens; first < longest; first += parts_ * kSplitTokens) {
         for (Index i = 0; i < count; i++) queries[i].end = length(token_of(i)) - first;
+        const Index after = first + parts_ * kSplitTokens;
+        const Source own{bundle, head, first},
+            next = after < longest ? Source{bundle, head, after} : start_of(task + 1);
         cache_.with_format([&]<class Format>(Format) {
-          gather<Format>(bundle.first, head, first, std::min<Index>(longest - first, kSplitTokens), copy);
-          attend_split<Format>({copy, scoring_, in_order_, 0, dim, 0, {}}, queries, count);
+          gather<Format>(own, copy);
+          sum<Format>({copy, scoring_, in_order_, 0, dim, 0, {}}, queries, count, next);
         });
       }
       for (Index i = 0; i < count && !partials_; i++) finish(*queries[i].state, token_of(i), head_of(i));
@@ -87,6 +106,24 @@ class SparseAttention {
     int32_t first, end;
   };
 
+  // A split of what a bundle attends to: the tokens of ranks from `first` on.
+  struct Source {
+    Bundle bundle;
+    Index head, first;
+  };
+
+  Source start_of(Index task) const {
+    return {bundles_[task / parts_ % num_bundles_], task / parts_ / num_bundles_ % heads_.kv,
+            task % parts_ * kSplitTokens};
+  }
+
+  // Of the group of that rank in the split. The bundle's last group stands in for any after it.
+  size_t slot_of(const Source& source, Index rank, bool selected, Index last) const {
+    const Index token = source.bundle.first, at = std::min(source.first + rank, last) & -indexer_.ratio;
+    return selected ? selection_[token][at >> std::countr_zero(size_t(indexer_.ratio))]
+                    : batch_.slot(batch_.sequences[token], at);
+  }
+
   bool selects(Index token) const { return indexer_.selects_at(batch_.positions[token]); }
   Index copy_floats() const { return kSplitTokens * 2 * (heads_.dim + 1); }
 
@@ -105,24 +142,43 @@ class SparseAttention {
   }
 
   template <class Format>
-  void gather(Index token, Index head, Index first, Index count, const Cache& copy) const {
-    if (indexer_.ratio == 2) return gather<Format, 2>(token, head, first, count, copy);
-    if (indexer_.ratio == 4) return gather<Format, 4>(token, head, first, count, copy);
-    return gather<Format, 8>(token, head, first, count, copy);
+  void sum(const Split& split, const Query* queries, Index count, const Source& next) const {
+    const Index tiles = count / kQueryRows, last = length(next.bundle.end - 1) - 1, ratio = indexer_.ratio;
+    const bool selected = selects(next.bundle.first);
+    uintptr_t pieces[PieceFetcher::kPieces];
+    for (size_t i = 0; i < PieceFetcher::kPieces; i += 2) {
+      const size_t slot = slot_of(next, std::min<Index>(i / 2 * ratio, kSplitTokens - 1), selected, last);
+      const Index block = slot / kBlockTokens, offset = slot % kBlockTokens * heads_.dim;
+      pieces[i] = reinterpret_cast<uintptr_t>(cache_.values<Format>(block, next.head) + offset);
+      pieces[i + 1] = reinterpret_cast<uintptr_t>(cache_.keys<Format>(block, next.head) + offset);
+      if (kScaled<Format>) cache_.prefetch_scales(block, next.head);
+    }
+    const size_t bytes = ratio * heads_.dim * sizeof(typename Format::Stored), all = kSplitTokens / ratio * 2 * bytes;
+    for (Index tile = 0; tile < tiles; tile++) {
+      const size_t share = PieceFetcher::kWhole / tiles;
+      const PieceFetcher fetcher{pieces, size_t(std::bit_width(bytes - 1)), share, tile * share * all};
+      SplitTile<Format, kQueryRows, PieceFetcher>(split, queries + tile * kQueryRows, false, false, fetcher).run();
+    }
+    attend_split<Format>(split, queries + tiles * kQueryRows, count % kQueryRows, false);
   }
 
-  // Copies `count` of the tokens that `token` attends to, from its `first` on. The last group fills up the last block.
+  template <class Format>
+  void gather(const Source& split, const Cache& copy) const {
+    if (indexer_.ratio == 2) return gather<Format, 2>(split, copy);
+    return indexer_.ratio == 4 ? gather<Format, 4>(split, copy) : gather<Format, 8>(split, copy);
+  }
+
   template <class Format, int Ratio>
-  void gather(Index token, Index head, Index first, Index count, const Cache& copy) const {
+  void gather(const Source& split, const Cache& copy) const {
     using Stored = typename Format::Stored;
     constexpr int kGroups = kBlockTokens / Ratio;
-    const Index dim = heads_.dim;
-    const bool selected = selects(token);
-    for (Index block = 0; block * kBlockTokens < count; block++) {
+    const Index dim = heads_.dim, head = split.head, last = length(split.bundle.end - 1) - 1;
+    const bool selected = selects(split.bundle.first);
+    for (Index block = 0; block < kSplitBlocks && split.first + block * kBlockTokens <= last; block++) {
       const Stored* keys[kGroups];
       for (int group = 0; group < kGroups; group++) {
-        const Index to = group * Ratio, rank = first + std::min(block * kBlockTokens + to, (count - 1) / Ratio * Ratio);
-        const Index slot = selected ? selection_[token][rank / Ratio] : batch_.slot(batch_.sequences[token], rank);
+        const Index to = group * Ratio;
+        const size_t slot = slot_of(split, block * kBlockTokens + to, selected, last);
         const Index source = slot / kBlockTokens, from = slot % kBlockTokens;
         keys[group] = cache_.keys<Format>(source, head) + from * dim;
         std::copy_n(cache_.values<Format>(source, head) + from * dim, Ratio * dim,
@@ -132,12 +188,25 @@ class SparseAttention {
           std::copy_n(cache_.value_scales(source, head) + from, Ratio, copy.value_scales(block, 0) + to);
         }
       }
-      Stored* out = copy.keys<Format>(block, 0);
-      for (Index i = 0; i < dim; i++) {
-        UNROLL for (int group = 0; group < kGroups; group++) {
-          std::memcpy(out + (i * kGroups + group) * Ratio, keys[group] + i * Ratio, Ratio * sizeof(Stored));
-        }
+      join_keys<Ratio * sizeof(Stored)>(keys, dim, copy.keys<Format>(block, 0));
+    }
+  }
+
+  // Each dimension's keys of all the groups, side by side.
+  template <int Bytes, class Stored, int Groups>
+  static void join_keys(const Stored* const (&keys)[Groups], Index dim, Stored* out) {
+    constexpr int kRatio = Bytes / sizeof(Stored), kAtOnce = sizeof(Words) / Bytes;
+    Index i = 0;
+    if constexpr (Bytes >= 4 && kAtOnce >= 2) {
+      for (; i + kAtOnce <= dim; i += kAtOnce) {
+        Words x[Groups];
+        UNROLL for (int g = 0; g < Groups; g++) x[g] = load<Words>(keys[g] + i * kRatio);
+        interleave<Bytes / 4>(x);
+        UNROLL for (int g = 0; g < Groups; g++) store(out + (i * Groups + g * kAtOnce) * kRatio, x[g]);
       }
+    }
+    for (; i < dim; i++) {
+      UNROLL for (int g = 0; g < Groups; g++) std::memcpy(out + (i * Groups + g) * kRatio, keys[g] + i * kRatio, Bytes);
     }
   }
 

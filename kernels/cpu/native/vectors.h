@@ -51,9 +51,11 @@ INLINE void store_up_to(float* to, Vec x, Index count) {
 }
 
 // Rearranges the vectors' elements: lane 0 of each, then lane 1 of each, and so on. kLanes vectors are transposed.
-template <class Vector, int Count>
+// With a `Width`, so many lanes move as one.
+template <int Width = 1, class Vector, int Count>
 INLINE void interleave(Vector (&x)[Count]) {
-  const Ints picks = (indices_from(0) >> 1) + (indices_from(0) & 1) * kLanes;
+  const Ints lanes = indices_from(0), units = lanes / Width;
+  const Ints picks = (units >> 1) * Width + lanes % Width + (units & 1) * kLanes;
   UNROLL for (int done = 1; done < Count; done *= 2) {
     Vector zipped[Count];
     UNROLL for (int i = 0; i < Count; i++) {
