@@ -24,6 +24,8 @@ DRAFTERS = ("self", "mtp", "model", None, "off")
 CASES = [
     *((None, drafter) for drafter in DRAFTERS * 4),
     *product(("granitemoehybrid-mamba", "nemotron_h-experts"), (None, "model")),
+    ("lfm2_moe", None),
+    ("lfm3", "model"),
 ]
 QUICK_SEEDS = (0, 1)
 SCHEMA = {"type": "object", "properties": {"items": {"type": "array", "items": {"enum": ["ab", "cd"]}, "minItems": 4}}}

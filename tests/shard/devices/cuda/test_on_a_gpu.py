@@ -13,15 +13,16 @@ from tokenizers import Tokenizer
 from benchmarks.launch import Launch
 from lockstep.kernels.blocks import BlockType
 from lockstep.proto.settings import BatchLimits, ModelSettings
-from lockstep.shard.execution.synthetic import SyntheticChunk, build_step
+from lockstep.shard.execution.synthetic import SyntheticChunk, build_step, square_unit
 from tests.shard import harness
 from tests.shard.devices.cuda.ranks import MIXED_TYPES, serve
 from tests.support.checkpoints import FAMILIES, write_checkpoint
 from tests.support.families import MODELS, write_family
 from tests.support.gguf_blocks import write_blocks_model
-from tests.support.local_model import random_ids, their_logits
+from tests.support.local_model import random_ids, read_config, their_logits
 from tests.support.poolers import LONGEST, POOLERS, fitted, inputs, pieces, vectors, write_pooler
 from tests.support.quantized import CONFIGS, publish
+from tests.support.towers import TOWERS
 
 pytestmark = pytest.mark.gpu
 
@@ -60,6 +61,20 @@ def test_a_family_matches_the_cpu_with_the_same_bits_in_any_chunks(tmp_path, nam
     write = partial(write_family, **changes) if name in MODELS else partial(write_checkpoint, vocab_size=300)
     folder = write(tmp_path, name)
     check(folder, folder)
+
+
+@pytest.mark.parametrize("kind", TOWERS)
+def test_a_tower_matches_the_cpu(tmp_path, kind):
+    folder = TOWERS[kind](tmp_path, kind)
+    model = ModelSettings(model_id="tiny", path=str(folder), dtype="float16")
+    limits = BatchLimits(max_total_tokens=96, max_batch_total_tokens=192, max_batch_size=2)
+    on_cpu = harness.Loaded(harness.settings_for(replace(model, arithmetic="float"), limits=limits))
+    unit = square_unit(read_config(folder).tower, 64, range(on_cpu.capacity.tower_stages))
+    rows = np.frombuffer(unit.rows, np.int32).tolist()
+    chunk = SyntheticChunk(IDS[: len(rows)], [2, 1], sampled_rows=0, targets=IDS[1:], stored_rows=rows)
+    steps = harness.numbered([build_step([chunk], encodes=[unit])])
+    results = *serve(model, steps, "cuda:0", limits=limits), on_cpu.runner().run(steps[0])
+    np.testing.assert_allclose(*(np.frombuffer(each.logprobs, np.float32) for each in results), atol=0.05)
 
 
 @pytest.mark.parametrize("form", CONFIGS)
