@@ -25,9 +25,9 @@ GREEDY = {"temperature": 0}
 SEEDED = {"temperature": 0.9, "top_p": 0.95, "seed": 7}
 
 
-def write_small_model(folder, family="llama", seed=0):
+def write_small_model(folder, family="llama", seed=0, own_heads=False):
     """Eight KV heads, and so few likely tokens that it repeats itself: some drafts are kept and some are not."""
-    heads = {"num_attention_heads": 16, "num_key_value_heads": 8, "head_dim": 16}
+    heads = {} if own_heads else {"num_attention_heads": 16, "num_key_value_heads": 8, "head_dim": 16}
     sizes = heads | {"vocab_size": SMALL_VOCAB_SIZE, "max_position_embeddings": 32768}
     if family in MODELS:
         write_family(folder, family, tie_word_embeddings=False, **sizes)

@@ -26,6 +26,8 @@ CASES = [
     *product(("granitemoehybrid-mamba", "nemotron_h-experts"), (None, "model")),
     ("lfm2_moe", None),
     ("lfm3", "model"),
+    *product(("deepseek_v3", "deepseek_v2-lite"), ("self", "model")),
+    ("glm4_moe_lite", None),
 ]
 QUICK_SEEDS = (0, 1)
 SCHEMA = {"type": "object", "properties": {"items": {"type": "array", "items": {"enum": ["ab", "cd"]}, "minItems": 4}}}
@@ -107,7 +109,7 @@ def test_the_quick_seeds_have_drafts_preemptions_and_cache_hits_at_once():
 def test_no_combination_changes_a_bit(tmp_path, seed):
     rng, (given, drafter) = random.Random(seed), CASES[seed]
     family, deciding, neutral, caching = launch = random_launch(rng, given, drafter)
-    model = write_small_model(tmp_path / "model", family, seed)
+    model = write_small_model(tmp_path / "model", family, seed, own_heads=bool(given))
     if drafter == "mtp":
         add_mtp_head(model)
     if drafts_by_passes := drafter not in (None, "off"):
