@@ -23,6 +23,7 @@ _DTYPES = (
     torch.int32,
     torch.uint8,
     torch.int16,
+    torch.int64,
 )
 _TYPES = {kind: number for number, kind in enumerate((None, int, float, *_DTYPES))}
 

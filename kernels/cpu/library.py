@@ -32,6 +32,10 @@ def available_isas() -> list[str]:
     return [isa for isa in ISAS if portable.lockstep_cpu_supports(isa.encode())]
 
 
+class _Call(ctypes.Structure):
+    _fields_ = (("handle", ctypes.c_void_p), ("program", ctypes.c_char_p), ("num_arguments", ctypes.c_int64))
+
+
 class Runtime:
     """A loaded library and its threads, which inherit the CPU affinity of the thread that makes this."""
 
@@ -50,3 +54,7 @@ class Runtime:
             error = self._library.lockstep_run(self._handle, program, num_arguments)
         if error:
             raise ValueError(error.decode())
+
+    def callback(self, program: bytes, num_arguments: int) -> tuple[object, object]:
+        """A C function and its one argument, with which other code runs the program. An error ends the process."""
+        return self._library.lockstep_run_or_abort, ctypes.pointer(_Call(self._handle, program, num_arguments))

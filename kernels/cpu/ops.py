@@ -9,6 +9,7 @@ from torch import Tensor
 from lockstep.kernels.cpu.arena import Arena
 from lockstep.kernels.cpu.calls import Program
 from lockstep.kernels.cpu.library import Runtime, available_isas
+from lockstep.kernels.cpu.streams import StreamOps
 from lockstep.kernels.integer import SCHEMES
 from lockstep.kernels.layouts import Activation, Extent, Matrix, Weight, WeightFormat
 from lockstep.kernels.ops import Ops
@@ -57,7 +58,7 @@ def scratch_bytes(extent: Extent, threads: int) -> int:
     return max(product, sampling, attention, sparse) + 1024
 
 
-class CpuOps(Ops):
+class CpuOps(StreamOps, Ops):
     device = torch.device("cpu")
     activation_dtype = torch.float32
     skips_padding = True

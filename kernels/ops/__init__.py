@@ -24,10 +24,12 @@ from lockstep.kernels.ops.images import ImageOps
 from lockstep.kernels.ops.latent import LatentOps
 from lockstep.kernels.ops.mamba import MambaOps
 from lockstep.kernels.ops.matmul import MatmulOps
+from lockstep.kernels.ops.ngrams import NgramOps
 from lockstep.kernels.ops.recurrent import RecurrentOps
 from lockstep.kernels.ops.rows import RowOps
 from lockstep.kernels.ops.sampling import SamplingOps
 from lockstep.kernels.ops.sparse import SparseOps
+from lockstep.kernels.ops.streams import StreamOps
 
 
 class Ops(
@@ -38,9 +40,11 @@ class Ops(
     LatentOps,
     MambaOps,
     MatmulOps,
+    NgramOps,
     RecurrentOps,
     RowOps,
     SamplingOps,
     SparseOps,
+    StreamOps,
 ):
     """Every op, and what a backend has besides."""

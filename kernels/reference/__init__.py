@@ -13,15 +13,19 @@ from lockstep.kernels.reference.attention import AttentionOps
 from lockstep.kernels.reference.latent import LatentOps
 from lockstep.kernels.reference.mamba import MambaOps
 from lockstep.kernels.reference.matmul import MatmulOps
+from lockstep.kernels.reference.ngrams import NgramOps
 from lockstep.kernels.reference.recurrent import RecurrentOps
 from lockstep.kernels.reference.rows import RowOps
 from lockstep.kernels.reference.sampling import SamplingOps, uniform
 from lockstep.kernels.reference.sparse import SparseOps
+from lockstep.kernels.reference.streams import StreamOps
 
 __all__ = ["ReferenceOps", "uniform"]
 
 
-class ReferenceOps(RowOps, MatmulOps, AttentionOps, LatentOps, MambaOps, RecurrentOps, SamplingOps, SparseOps):
+class ReferenceOps(
+    RowOps, MatmulOps, AttentionOps, LatentOps, MambaOps, RecurrentOps, SamplingOps, SparseOps, NgramOps, StreamOps
+):
     """`kernels/ops/` documents each op. On `meta`, wrap it in `CheckedOps`."""
 
     activation_dtype = torch.float32

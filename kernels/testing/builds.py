@@ -29,10 +29,12 @@ from lockstep.kernels.testing import (
     images,
     latent,
     mamba,
+    ngrams,
     recurrent,
     rows,
     sampling,
     sparse,
+    streams,
 )
 from lockstep.kernels.testing.catalogue import BLOCKS, FLOATS, NIBBLES, QUANTIZED, standalone
 from lockstep.kernels.testing.matmul import RandomWeight, Storage, biased_experts
@@ -80,6 +82,9 @@ def build_cases() -> Iterator[Case]:
     yield standalone(mamba.mixed_scan, MambaHeads(count=1, num_groups=1, dim=22, state_dim=8, group=1))
     yield standalone(encoders.attended, encoders.EncoderShape(HEADS, reach=40, biased=True), (3, 31, 79))
     yield standalone(encoders.attended, encoders.EncoderShape(HEADS, integer=True), (3, 79))
+    yield standalone(streams.connected, 3, 37)
+    for dtype in (torch.float32, torch.float16, torch.bfloat16, torch.float8_e4m3fn):
+        yield standalone(ngrams.embedded, dtype, 3, 21)
     yield standalone(encoders.rotated, 80, 40)
     yield standalone(encoders.pooled, 37)
     yield standalone(encoders.normalized, 37)

@@ -29,11 +29,13 @@ from lockstep.kernels.testing import (
     latent,
     mamba,
     matmul,
+    ngrams,
     recurrent,
     replay,
     rows,
     sampling,
     sparse,
+    streams,
 )
 from lockstep.kernels.testing.attention import CACHE_TOLERANCES, AttentionShape
 from lockstep.kernels.testing.encoders import EncoderShape
@@ -98,6 +100,7 @@ def all_cases(half: torch.dtype = torch.int16) -> list[Case]:
         *_recurrent_cases(),
         *_mamba_cases(),
         *_sparse_cases(half),
+        *_stream_cases(),
         *_sampling_cases(),
         whole_step,
     ]
@@ -333,6 +336,16 @@ def _sparse_cases(half: torch.dtype) -> list[Case]:
         standalone(sparse.sparse_by_chunks, replace(layer, heads=Heads(2, 1, 16, 2)), replace(two_splits, top_k=33)),
         standalone(sparse.sparse_overflow, layer, small),
         standalone(sparse.sparse_by_heads, layer, small, 2, 5),
+    ]
+
+
+def _stream_cases() -> list[Case]:
+    return [
+        *(accuracy(streams.connected, *shape) for shape in ((4, 1100), (3, 7))),
+        accuracy(streams.squeezed, (1, 17, 70, 520), 66, 70, 1100),
+        accuracy(streams.squeezed, (2, 3), 5, 5, 21),
+        accuracy(ngrams.embedded, torch.bfloat16, 3, 40),
+        accuracy(ngrams.embedded, torch.float8_e4m3fn, 4, 7),
     ]
 
 

@@ -5,7 +5,7 @@
 
 #include "vectors.h"
 
-enum class Type : int64_t { None, Integer, Real, F32, F16, Bf16, E4m3, E5m2, I8, I32, U8, I16 };
+enum class Type : int64_t { None, Integer, Real, F32, F16, Bf16, E4m3, E5m2, I8, I32, U8, I16, I64 };
 
 struct Argument {
   Type type;
@@ -102,6 +102,7 @@ class Arguments {
  private:
   template <class T>
   static constexpr Type type_of() {
+    if (std::is_same_v<T, int64_t>) return Type::I64;
     return std::is_same_v<T, float> ? Type::F32 : std::is_same_v<T, int32_t> ? Type::I32 : Type::U8;
   }
 

@@ -1,6 +1,8 @@
 // The C ABI, free of libtorch and of Python. This file is compiled once for each instruction set: see `flags/`.
 #include <sys/auxv.h>
 
+#include <cstdio>
+#include <cstdlib>
 #include <string>
 #include <string_view>
 
@@ -13,6 +15,7 @@
 #include "latent.h"
 #include "mamba.h"
 #include "matmul.h"
+#include "ngrams.h"
 #include "packing.h"
 #include "pool.h"
 #include "recurrent.h"
@@ -20,6 +23,7 @@
 #include "rows.h"
 #include "sampling.h"
 #include "sparse_attention.h"
+#include "streams.h"
 
 #define EXPORT extern "C" __attribute__((visibility("default")))
 
@@ -58,6 +62,11 @@ constexpr std::pair<const char*, Op (*)(Context, Arguments)> kOps[] = {OP(pack),
                                                                        OP(convolve),
                                                                        OP(delta_rule),
                                                                        OP(selective_scan),
+                                                                       OP(add_to_streams),
+                                                                       OP(blend_streams),
+                                                                       OP(offer_to_streams),
+                                                                       OP(recent_tokens),
+                                                                       OP(embed_ngrams),
                                                                        OP(rope),
                                                                        OP(bidirectional_attention),
                                                                        OP(pool),
@@ -154,5 +163,19 @@ EXPORT const char* lockstep_run(void* handle, const Argument* program, int64_t c
   } catch (const std::exception& error) {
     runtime.error = std::string(runtime.running) + ": " + error.what();
     return runtime.error.c_str();
+  }
+}
+
+struct Callback {
+  void* handle;
+  const Argument* program;
+  int64_t count;
+};
+
+// For a GPU's driver, which passes one pointer and takes no error. The kernels after it would read stale rows.
+EXPORT void lockstep_run_or_abort(const Callback* call) {
+  if (const char* error = lockstep_run(call->handle, call->program, call->count)) {
+    std::fprintf(stderr, "%s\n", error);
+    std::abort();
   }
 }

@@ -11,10 +11,12 @@ from lockstep.kernels.cuda.ops.images import ImageOps
 from lockstep.kernels.cuda.ops.latent import LatentOps
 from lockstep.kernels.cuda.ops.mamba import MambaOps
 from lockstep.kernels.cuda.ops.matmul import MatmulOps
+from lockstep.kernels.cuda.ops.ngrams import NgramOps
 from lockstep.kernels.cuda.ops.recurrent import RecurrentOps
 from lockstep.kernels.cuda.ops.rows import RowOps
 from lockstep.kernels.cuda.ops.sampling import SamplingOps
 from lockstep.kernels.cuda.ops.sparse import SparseOps
+from lockstep.kernels.cuda.ops.streams import StreamOps
 
 
 class CudaOps(
@@ -26,9 +28,11 @@ class CudaOps(
     LatentOps,
     MambaOps,
     MatmulOps,
+    NgramOps,
     RecurrentOps,
     RowOps,
     SamplingOps,
+    StreamOps,
 ):
     """`kernels/ops/` documents each op. Kernels run on the calling thread's current device and stream.
 
