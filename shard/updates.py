@@ -22,6 +22,7 @@ from lockstep.shard.weights.checkpoint import Checkpoint, is_vision
 from lockstep.shard.weights.copies import check_copies
 from lockstep.shard.weights.detection import MatrixType, matrix_types
 from lockstep.shard.weights.loader import Loader
+from lockstep.shard.weights.mapped import MappedTable
 from lockstep.shard.weights.peft import Adapter
 
 
@@ -86,7 +87,12 @@ class _StagedWeights:
         by_source = self._model.weights.by_source
         loader = Loader(self.files, list(by_source), self._model.config.formats.published)
         for source, loaded in by_source.items():
-            loader.load(source, ops, loaded) if ops else loader.read(source)
+            if ops:
+                loader.load(source, ops, loaded)
+            elif isinstance(loaded, MappedTable):
+                loaded.check_fits(loader.read(source)[0])
+            else:
+                loader.read(source)
 
 
 class Updater:

@@ -152,6 +152,7 @@ class Runner:
             self._loaded_until_ns = math.inf
         drafts = [each.token_ids for each in self._draft(step, Runner.run)]
         self._compute(packed, replay)
+        self.model.weights.check_unchanged()
         ended_ns = perf_counter_ns()
         if is_load:
             self._loaded_until_ns = ended_ns + LOAD_LASTS_NS
@@ -199,6 +200,7 @@ class Runner:
 
         def result() -> StepResult:
             wait()
+            self.model.weights.check_unchanged()
             answer = staging.outputs.read(packed, step.number, self._busy_ns(started_ns))
             answer.drafts.extend(each().token_ids for each in drafts)
             self._free.put(staging)
@@ -239,6 +241,7 @@ class Runner:
             yield outcome
 
     def _compute(self, packed: Packed, replay: bool) -> None:
+        self.model.weights.check_unchanged()  # before too: reading a file that has shrunk would kill without a word
         programs = self._programs[packed.adapted]
         if replay and (index := bisect_left(self._sizes, packed.tokens)) < len(self._sizes):
             programs.steps[index]()

@@ -131,7 +131,13 @@ def _complete(stored: dict[str, Any], overrides: dict[str, Any], resolve: Resolv
         values.pop("rope_scaling", None)
     resolved = resolve(json.loads(json.dumps(values), object_hook=_untagged))
     resolved["rope_scaling"] = resolved.get("rope_parameters") or {}
-    return _override_rope(resolved, rope_overrides) | own
+    return _override_rope(resolved, rope_overrides) | own | {"text_eos_token_id": _trained_end(stored)}
+
+
+def _trained_end(stored: dict[str, Any]) -> object:
+    """The language model's own first end token, which may be part of its arithmetic. No override moves it."""
+    ids = (Fields(stored).child("text_config").values or stored).get("eos_token_id")
+    return next(iter(ids), None) if isinstance(ids, list) else ids
 
 
 def _untagged(value: dict[str, Any]) -> object:

@@ -38,9 +38,12 @@ class Projection(Parameter[Linear]):
         return self.out.gather(step)
 
     def multiply(self, x: Tensor, out: Tensor, step: Step) -> None:
-        linear, adapters = self.value, step.extras.adapters
-        addend = step.lora.addend(x, linear, adapters, step.live) if step.lora and adapters is not None else None
-        step.ops.matmul(x, linear.weight, out, step.live, linear.bias, addend)
+        step.ops.matmul(x, self.value.weight, out, step.live, self.value.bias, self.addend(x, step))
+
+    def addend(self, x: Tensor, step: Step) -> Tensor | None:
+        """What the rows' adapters add to the product."""
+        adapters = step.extras.adapters
+        return step.lora.addend(x, self.value, adapters, step.live) if step.lora and adapters is not None else None
 
 
 @dataclass(eq=False)

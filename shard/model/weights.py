@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,7 @@ from lockstep.kernels.ops import Ops
 from lockstep.shard.weights.checkpoint import Checkpoint
 from lockstep.shard.weights.formats import Formats
 from lockstep.shard.weights.loader import Loader
+from lockstep.shard.weights.mapped import MappedTable
 from lockstep.shard.weights.sources import Source
 
 
@@ -16,6 +18,15 @@ from lockstep.shard.weights.sources import Source
 class ModelWeights:
     by_source: Mapping[Source, Any]
     digest: str = ""  # of the checkpoint that they were first loaded from, so equal on every rank
+
+    @cached_property
+    def _mapped(self) -> list[MappedTable]:
+        return [each for each in self.by_source.values() if isinstance(each, MappedTable)]
+
+    def check_unchanged(self) -> None:
+        """Raises StartupError if a file that steps read has been written."""
+        for table in self._mapped:
+            table.check_unchanged()
 
 
 def load_weights(

@@ -7,6 +7,7 @@ from lockstep.shard.planning.images import STORE_ROW, TOWER_WORKSPACE_ROW
 from lockstep.shard.planning.planner import MemoryPlan, Planner
 from lockstep.shard.planning.pools import KV_ROW, STATE_ROW, WINDOW_ROW
 from lockstep.shard.units import show_bytes
+from lockstep.shard.weights.sources import NgramSource
 
 
 def render(planner: Planner, plan: MemoryPlan) -> str:
@@ -42,6 +43,12 @@ def render(planner: Planner, plan: MemoryPlan) -> str:
         held, whole = (planner.pools.sequence_bytes(capacity.max_total_tokens, windows) for windows in (True, False))
         lines.append(
             f"The longest sequence holds {show_bytes(held)}, {held / whole:.0%} of what it would without windows"
+        )
+    if tables := [each for each in planner.ranks[0][0].sources if isinstance(each, NgramSource)]:
+        values = sum(each.heads * each.head_rows * each.width for each in tables)
+        lines.append(
+            f"The n-gram table (about {show_bytes(2 * values)} in 16 bits) is mapped from its files, outside this "
+            "plan: the host caches what it has room for"
         )
     return "\n".join(lines)
 

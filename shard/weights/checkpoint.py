@@ -125,6 +125,11 @@ class Stored(TensorLocation):
             self._require_finite(bool(values.isfinite().all()))
         return values
 
+    def read_integers(self) -> Tensor:
+        """The whole of a small int64 tensor, flattened."""
+        data = self._read(np.empty(self.require(["I64"]).num_bytes, np.uint8), self.offset)
+        return torch.from_numpy(data).view(torch.int64)
+
     def read_scalar(self) -> float:
         """Unlike other values, it need not be finite."""
         data = self._read(np.empty(self.num_bytes, np.uint8), self.offset)

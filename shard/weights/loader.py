@@ -17,6 +17,7 @@ from lockstep.shard.weights.equalizers import find_equalizers, measuring_bytes
 from lockstep.shard.weights.formats import quantize_rows, quantize_scales
 from lockstep.shard.weights.heads import HeadReader, holding_bytes
 from lockstep.shard.weights.kv_equalizers import find_kv_equalizers, find_latent_equalizers
+from lockstep.shard.weights.mapped import MappedTable, find_table
 from lockstep.shard.weights.modules import ModuleReader, working_bytes
 from lockstep.shard.weights.published import Scheme
 from lockstep.shard.weights.rounding import Rounder
@@ -27,6 +28,7 @@ from lockstep.shard.weights.sources import (
     KvEqualizerSource,
     LatentEqualizerSource,
     MatrixSource,
+    NgramSource,
     NormSource,
     Rows,
     Source,
@@ -43,7 +45,7 @@ class Linear:
     bias: Tensor | None
 
 
-Loaded = Tensor | Norm | Linear
+Loaded = Tensor | Norm | Linear | MappedTable
 
 
 def staging_bytes(sources: Sequence[Source]) -> int:
@@ -65,7 +67,7 @@ def _aligned(size: int) -> int:
 
 class Loader:
     def __init__(self, checkpoint: Checkpoint, sources: Sequence[Source], scheme: Scheme | None) -> None:
-        self._modules = ModuleReader(checkpoint, scheme)
+        self._checkpoint, self._modules = checkpoint, ModuleReader(checkpoint, scheme)
         self._rounder = Rounder(self._modules)
         matrices = [source for source in sources if isinstance(source, MatrixSource)]
         # Mapped memory goes back to the system when dropped. malloc may keep what it is given back.
@@ -93,6 +95,8 @@ class Loader:
         weight, bias = self.read(source)
         if isinstance(source, VectorSource | BoundsSource | EqualizerSource):
             return placed(weight, into)
+        if isinstance(source, NgramSource):
+            return (into or MappedTable(weight)).map(weight)
         if isinstance(source, NormSource):
             return Norm(source.kind, source.eps, placed(weight, into and into.weight), placed(bias, into and into.bias))
         return Linear(ops.pack(weight, source.activation, into and into.weight), placed(bias, into and into.bias))
@@ -109,6 +113,8 @@ class Loader:
         if isinstance(source, LatentEqualizerSource):
             found = find_latent_equalizers(modules, source)
             return found * modules.vector(source.gains) if source.gains else found, None
+        if isinstance(source, NgramSource):
+            return find_table(self._checkpoint, source), None
         if isinstance(source, NormSource):
             return modules.vector(source.weight), modules.vector(source.bias) if source.bias else None
         bias = torch.cat([modules.bias(source, *piece) for piece in source.pieces()]) if source.bias else None

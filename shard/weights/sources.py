@@ -85,6 +85,20 @@ class BoundsSource:
 
 
 @dataclass(frozen=True)
+class NgramSource:
+    """A table of n-gram embeddings, and the numbers of its hash. It is mapped, and takes no planned memory."""
+
+    module: str
+    longest: int  # n-gram
+    heads: int
+    width: int  # of a head
+    head_rows: int  # roughly
+
+    def num_bytes(self, packed_bytes: PackedBytes) -> int:
+        return 0
+
+
+@dataclass(frozen=True)
 class MatrixSource:
     """Rows of several modules, end to end. With experts, each has these parts."""
 
@@ -187,4 +201,4 @@ class LatentEqualizerSource:
 
 
 EqualizerSource = KvEqualizerSource | LatentEqualizerSource
-Source = VectorSource | NormSource | BoundsSource | MatrixSource | EqualizerSource
+Source = VectorSource | NormSource | BoundsSource | NgramSource | MatrixSource | EqualizerSource

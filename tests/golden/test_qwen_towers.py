@@ -36,7 +36,7 @@ PUBLISHED_NAMES = {
         [*OLDER, f"{BLOCK}.norm{{1,2}}.weight", "merger.ln_q.weight", f"{BLOCK}.mlp.{{gate,up,down}}_proj.{BOTH}"],
     ),
     "qwen3_vl": ("model.visual", [*NEWER, f"deepstack_merger_list.N.{{norm,linear_fc1,linear_fc2}}.{BOTH}"]),
-    "qwen3_5": ("model.visual", NEWER),
+    **dict.fromkeys(("qwen3_5", "qwen4", "qwen4_exp"), ("model.visual", NEWER)),
 }
 
 

@@ -32,6 +32,7 @@ from lockstep.kernels.layouts import (
     Runs,
     WeightFormat,
 )
+from lockstep.kernels.ops.ngrams import NgramTable
 from lockstep.kernels.testing.catalogue import EXTENT
 from lockstep.proto.settings import AdapterSettings, BatchLimits, MemorySettings, ModelSettings, ShardSettings
 from lockstep.shard.execution.graphs import step_sizes
@@ -40,7 +41,7 @@ from lockstep.shard.model.weights import ModelWeights
 from lockstep.shard.planning.planner import make_planner
 from lockstep.shard.warmup import build_runner, worst_step
 from lockstep.shard.weights.loader import Linear
-from lockstep.shard.weights.sources import NormSource, VectorSource
+from lockstep.shard.weights.sources import NgramSource, NormSource, VectorSource
 from tests.support.hazards import find_hazards
 
 launches = []
@@ -211,6 +212,9 @@ def meta_weights(ops, blueprint):
                 if source.transposed
                 else floats(len(source.tensors), source.size).squeeze(0)
             )
+        if isinstance(source, NgramSource):
+            integers = (torch.ones(shape, dtype=torch.int64) for shape in [(1, 2), source.longest, (source.heads, 2)])
+            return SimpleNamespace(table=NgramTable(torch.zeros(1), torch.ones(1), *integers))
         if isinstance(source, NormSource):
             return Norm(source.kind, source.eps, weight_of(source.weight), source.bias and weight_of(source.bias))
         rows = (source.num_experts, source.height // source.num_experts) if source.num_experts else (source.height,)

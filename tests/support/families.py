@@ -30,6 +30,9 @@ HYBRID = GROUPED | {
     "linear_num_value_heads": 4,
 }
 HYBRID |= {"linear_key_head_dim": 16, "linear_value_head_dim": 24}
+QWEN4 = HYBRID | {"hc_lowrank": 20, "indexer_n_heads": 16, "indexer_kv_heads": 1, "indexer_head_dim": 32}
+QWEN4 |= {"indexer_budget": 32, "indexer_compress_ratio": 4, "rope_parameters": {"partial_rotary_factor": 0.5}}
+NGRAMS = {"ple_embed_dim": 80, "heads_per_ngram": 2, "ngram_vocab_size_base": 200, "split_ngram_parts": 3}
 GEMMA = WINDOWS | {"head_dim": 24, "query_pre_attn_scalar": 11}
 GEMMA4 = WINDOWS | {"head_dim": 16, "global_head_dim": 32, "vocab_size_per_layer_input": 300}
 GRANITE = {"embedding_multiplier": 3.0, "logits_scaling": 1.5, "residual_multiplier": 0.6, "attention_multiplier": 0.2}
@@ -95,6 +98,11 @@ MODELS = {
     "qwen3_5_text": HYBRID,
     "qwen3_5_moe_text": HYBRID | SHARED | {"layer_types": [FULL, LINEAR]},
     "qwen3_next": HYBRID | SHARED,
+    "qwen4_text": QWEN4 | {"hc_count": 3},
+    "qwen4_moe_text": QWEN4
+    | SHARED
+    | NGRAMS
+    | {"layer_types": [FULL, LINEAR], "ple_layer_ids": [2], "output_gate_type": "sigmoid"},
     "lfm2": GROUPED | {"num_hidden_layers": 3, "full_attn_idxs": [1], "block_multiple_of": 8},
     "lfm2_moe": GROUPED
     | EXPERTS
@@ -150,8 +158,11 @@ def write_family(folder, name, **changes):
 def write_saved(folder, model):
     """Each value is replaced: a norm's weight lies around what it started as, and the others around 0."""
     model.bfloat16().save_pretrained(folder)
-    tensors = {}
+    tensors, hashing = {}, {}
     for name, tensor in read_tensors(folder).items():
+        if tensor.dtype == torch.int64:  # the numbers of Qwen4's n-gram hash
+            hashing[name] = tensor
+            continue
         values = integers(name, *tensor.shape) - 128
         if tensor.dim() == 1 or "norm" in name:
             tensors[name] = (
@@ -159,6 +170,6 @@ def write_saved(folder, model):
             )
         else:
             tensors[name] = values / (64 if "experts" in name and "bias" in name else 512)
-    write_tensors(folder, {name: tensor.to(torch.bfloat16) for name, tensor in tensors.items()})
+    write_tensors(folder, {name: tensor.to(torch.bfloat16) for name, tensor in tensors.items()} | hashing)
     write_tokenizer(folder, "byte-level", SIZES["vocab_size"], list(SPECIAL_TOKENS))
     return folder

@@ -5,7 +5,7 @@ import json
 import torch
 from PIL import Image
 
-from tests.support.families import FULL, LINEAR, MODELS, SIZES
+from tests.support.families import FULL, LINEAR, MODELS, NGRAMS, QWEN4, SHARED, SIZES
 from tests.support.local_model import their_model
 from tests.support.vision import FIRST_SPECIAL_ID, write_vision_model
 
@@ -23,6 +23,7 @@ SECTIONS = MODELS["qwen2_5_vl_text"] | {"rope_scaling": SLOW | {"mrope_section":
 INTERLEAVED = {"num_hidden_layers": 4, "rope_scaling": SLOW | {"mrope_section": [5, 4, 3]}}
 PARTIAL = {"rope_scaling": SLOW | {"mrope_section": [3, 3, 2], "partial_rotary_factor": 0.5}}
 PARTIAL |= {"num_hidden_layers": 3, "layer_types": [LINEAR, FULL, FULL], "partial_rotary_factor": 0.5}
+QWEN4_TEXT = {key: value for key, value in QWEN4.items() if key != "rope_parameters"} | PARTIAL
 KINDS = {
     "qwen2_vl": (SECTIONS, TOWER | {"embed_dim": 48, "hidden_size": SIZES["hidden_size"], "mlp_ratio": 2}),
     "qwen2_5_vl": (SECTIONS, TOWER | WIDTHS | {"window_size": 2 * CELL, "fullatt_block_indexes": [1]}),
@@ -31,6 +32,8 @@ KINDS = {
     "qwen3_5": (MODELS["qwen3_5_text"] | PARTIAL, TABLE),
     # At a width of 40, two experts' logits for one golden token are 4e-5 apart, and rounding picks between them.
     "qwen3_5_moe": (MODELS["qwen3_5_moe_text"] | PARTIAL | {"moe_intermediate_size": 56}, TABLE),
+    "qwen4": (QWEN4_TEXT, TABLE),
+    "qwen4_exp": (QWEN4_TEXT | SHARED | NGRAMS | {"ple_layer_ids": [1], "output_gate_type": "sigmoid"}, TABLE),
 }
 
 

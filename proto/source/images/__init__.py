@@ -27,6 +27,7 @@ PROCESSORS: dict[str, Callable[[ImageFiles], ImageProcessor]] = {
     "gemma4_unified": gemma4,
     "mistral3": pixtral,
     **dict.fromkeys(("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe"), qwen),
+    **dict.fromkeys(("qwen4", "qwen4_moe", "qwen4_exp"), qwen),
 }
 
 

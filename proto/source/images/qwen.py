@@ -68,7 +68,7 @@ def qwen(files: ImageFiles) -> Qwen:
     cells = max(least, most) / cell_pixels
     max_rows = min(most_rows, math.ceil(cells + math.sqrt(cells * _MAX_ASPECT) + math.sqrt(cells) + 1))
 
-    usual_ids = _NEWER_IDS if config.text("model_type").startswith("qwen3_5") else _OLDER_IDS
+    usual_ids = _NEWER_IDS if config.text("model_type").startswith(("qwen3_5", "qwen4")) else _OLDER_IDS
     image_id, start_id, end_id = (
         config.integer(f"{name}_token_id", usual, minimum=0)
         for name, usual in zip(("image", "vision_start", "vision_end"), usual_ids, strict=True)

@@ -1,6 +1,7 @@
 """Gated DeltaNet: linear attention, which keeps a state in place of keys and values. Ranks split the value heads."""
 
 from dataclasses import dataclass, field, replace
+from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -24,9 +25,16 @@ class DeltaSpec:
     value_dim: int
     taps: int  # of the convolution before it
     stored_by_key_head: bool = field(default=False, compare=False)
+    silu_gate: ClassVar[bool] = True
 
     def build(self, b: Builder, residual: Residual) -> "DeltaNet":
         return DeltaNet(self, b.within("linear_attn"), residual)
+
+
+class SigmoidDeltaSpec(DeltaSpec):
+    """Its output gate is a sigmoid."""
+
+    silu_gate = False
 
 
 class DeltaNet:
@@ -56,6 +64,7 @@ class DeltaNet:
         )
         gains = b.vector("norm.weight", (spec.value_dim,), [range(spec.value_dim)] * heads.value)
         self.norm = b.declare(Normalization(NormSource(NormKind.RMS, b.norm_spec.eps, gains)))
+        self.silu_gate = spec.silu_gate
         self.convolved, self.mixed = b.scratch(heads.channels), b.result(columns)
         self.output = b.linear("out_proj", columns.total, residual.update)
 
@@ -72,8 +81,9 @@ class DeltaNet:
         ops.convolve(inputs, self.taps.value, step.batch, slots, history, qkv)
         ops.delta_rule(qkv, self.gates(x, step), self.rates.value, heads, step.batch, slots, states, out)
         self.norm(out, step, heads.value_dim)
-        for sigmoid in (True, False):  # together, silu
-            ops.multiply(out, output_gate, step.live, sigmoid)
+        ops.multiply(out, output_gate, step.live, sigmoid=True)
+        if self.silu_gate:
+            ops.multiply(out, output_gate, step.live)
         return self.mixed.gather(step)
 
 

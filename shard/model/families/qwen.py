@@ -18,7 +18,7 @@ from lockstep.shard.model.rope import read_axes
 from lockstep.shard.model.spec import ModelSpec
 
 # How many pairs of a head turn by time, by height and by width, where a config does not say.
-_QWEN2_VL_SECTIONS, _QWEN3_VL_SECTIONS, _QWEN3_5_SECTIONS = (16, 24, 24), (24, 20, 20), (11, 11, 10)
+_QWEN2_VL_SECTIONS, _QWEN3_VL_SECTIONS, QWEN3_5_SECTIONS = (16, 24, 24), (24, 20, 20), (11, 11, 10)
 
 
 def qwen2(c: Config, feed_forward: Callable[[Config], FeedForwardSpec] = mlp, qkv_bias: bool = True) -> ModelSpec:
@@ -33,22 +33,22 @@ def qwen2_moe(c: Config) -> ModelSpec:
 
 
 def qwen2_vl(c: Config) -> ModelSpec:
-    return _on_axes(c, qwen2(c), _QWEN2_VL_SECTIONS, interleaved=False)
+    return on_axes(c, qwen2(c), _QWEN2_VL_SECTIONS, interleaved=False)
 
 
 def qwen3(c: Config) -> ModelSpec:
-    return model(c, lambda c: LayerSpec(_normed(c, c.window_by_type()), mlp(c)))
+    return model(c, lambda c: LayerSpec(normed(c, c.window_by_type()), mlp(c)))
 
 
 def qwen3_moe(c: Config) -> ModelSpec:
     def layer(c: Config) -> LayerSpec:
-        return LayerSpec(_normed(c, c.window()), _routed(c, c.flag("norm_topk_prob")) if _is_sparse(c) else mlp(c))
+        return LayerSpec(normed(c, c.window()), _routed(c, c.flag("norm_topk_prob")) if _is_sparse(c) else mlp(c))
 
     return model(c, layer)
 
 
 def qwen3_vl(c: Config, feed_forward: Callable[[Config], FeedForwardSpec] = mlp) -> ModelSpec:
-    return _on_axes(c, model(c, lambda c: LayerSpec(_normed(c, window=None), feed_forward(c))), _QWEN3_VL_SECTIONS)
+    return on_axes(c, model(c, lambda c: LayerSpec(normed(c, window=None), feed_forward(c))), _QWEN3_VL_SECTIONS)
 
 
 def qwen3_vl_moe(c: Config) -> ModelSpec:
@@ -62,24 +62,24 @@ def qwen3_vl_moe(c: Config) -> ModelSpec:
 def qwen3_5(c: Config, feed_forward: Callable[[Config], FeedForwardSpec] = mlp, by_key_head: bool = False) -> ModelSpec:
     def layer(c: Config) -> LayerSpec:
         if c.is_recurrent("linear_attention"):
-            return LayerSpec(_delta(c, by_key_head), feed_forward(c))
-        return LayerSpec(replace(_normed(c, c.window_by_type(), partial_rope=True), gated=True), feed_forward(c))
+            return LayerSpec(delta_net(c, by_key_head), feed_forward(c))
+        return LayerSpec(replace(normed(c, c.window_by_type(), partial_rope=True), gated=True), feed_forward(c))
 
     c.require("hidden_act", "silu")
-    spec = _on_axes(c, model(c, layer, NormSpec(c.number("rms_norm_eps"), zero_centred=True)), _QWEN3_5_SECTIONS)
+    spec = on_axes(c, model(c, layer, NormSpec(c.number("rms_norm_eps"), zero_centred=True)), QWEN3_5_SECTIONS)
     last = next(each for each in reversed(spec.layers) if isinstance(each.mixer, AttentionSpec))
     return replace(spec, mtp_layer=last if c.integer("mtp_num_hidden_layers", 1, minimum=0) else None)
 
 
 def qwen3_5_moe(c: Config) -> ModelSpec:
-    return qwen3_5(c, lambda c: _shared(c, normalize=True))
+    return qwen3_5(c, lambda c: with_shared_expert(c, normalize=True))
 
 
 def qwen3_next(c: Config) -> ModelSpec:
     return qwen3_5(c, _shared_or_dense, by_key_head=True)
 
 
-def _on_axes(c: Config, spec: ModelSpec, sections: tuple[int, int, int], interleaved: bool = True) -> ModelSpec:
+def on_axes(c: Config, spec: ModelSpec, sections: tuple[int, int, int], interleaved: bool = True) -> ModelSpec:
     """A text token has the same position on all three axes of its rope, which is then the usual one."""
 
     def layer(each: LayerSpec) -> LayerSpec:
@@ -91,11 +91,11 @@ def _on_axes(c: Config, spec: ModelSpec, sections: tuple[int, int, int], interle
     return replace(spec, layers=tuple(map(layer, spec.layers)))
 
 
-def _normed(c: Config, window: int | None, partial_rope: bool = False) -> AttentionSpec:
+def normed(c: Config, window: int | None, partial_rope: bool = False) -> AttentionSpec:
     return replace(attention(c, c.flag("attention_bias"), window, partial_rope), qk_norm="shared")
 
 
-def _delta(c: Config, stored_by_key_head: bool) -> DeltaSpec:
+def delta_net(c: Config, stored_by_key_head: bool = False) -> DeltaSpec:
     key_heads, value_heads = c.integer("linear_num_key_heads"), c.integer("linear_num_value_heads")
     if value_heads % key_heads:
         raise c.invalid("linear_num_key_heads", f"a divisor of the {value_heads} value heads")
@@ -120,10 +120,10 @@ def _routed(c: Config, normalize: bool) -> ExpertsSpec:
     return replace(experts(c, "num_experts", "moe_intermediate_size"), routing=Routing(normalize), names=names)
 
 
-def _shared(c: Config, normalize: bool) -> SharedExpertSpec:
+def with_shared_expert(c: Config, normalize: bool) -> SharedExpertSpec:
     shared = MlpSpec(c.integer("shared_expert_intermediate_size"), c.activation(), names=MlpNames("mlp.shared_expert"))
     return SharedExpertSpec(_routed(c, normalize), shared, gated=True)
 
 
 def _shared_or_dense(c: Config) -> FeedForwardSpec:
-    return _shared(c, c.flag("norm_topk_prob")) if _is_sparse(c) else mlp(c)
+    return with_shared_expert(c, c.flag("norm_topk_prob")) if _is_sparse(c) else mlp(c)

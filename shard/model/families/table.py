@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from lockstep.shard.model.families import bert, gemma, glm, gpt, granite, latent, lfm, llama, mamba, qwen
+from lockstep.shard.model.families import bert, gemma, glm, gpt, granite, latent, lfm, llama, mamba, qwen, qwen4
 from lockstep.shard.model.families.reading import Config
 from lockstep.shard.model.spec import ModelSpec
 
@@ -16,6 +16,7 @@ _READERS: list[Callable[[Config], ModelSpec]] = [
     *(lfm.lfm2, lfm.lfm2_moe, lfm.lfm3),
     *(latent.deepseek_v2, latent.deepseek_v3, latent.glm4_moe_lite, latent.mistral4),
     *(latent.axk1, latent.youtu, latent.minicpm3),
+    *(qwen4.qwen4, qwen4.qwen4_moe),
     *(mamba.bamba, mamba.nemotron_h),
     *(gemma.gemma, gemma.gemma2, gemma.gemma3, gemma.gemma4, gemma.gemma4_unified),
     *(
@@ -35,6 +36,7 @@ FAMILIES = {reader.__name__: reader for reader in _READERS}
 FAMILIES |= {"ministral": llama.mistral, "qwen2_vl": qwen.qwen2_vl, "qwen2_5_vl": qwen.qwen2_vl}
 FAMILIES |= {"sarvam_mla": latent.deepseek_v3, "kimi_k2": latent.deepseek_v3}
 ALIASES = {"kimi_k2": "deepseek_v3"}  # transformers knows these only by another type's name
+FAMILIES |= {"qwen4_exp": qwen4.qwen4_moe}
 ENCODERS = {
     reader.__name__: reader for reader in (bert.bert, bert.roberta, bert.mpnet, bert.distilbert, bert.modernbert)
 }
@@ -48,6 +50,7 @@ MULTIMODAL = {"mistral3": "mistral", "idefics3": "llama", "smolvlm": "llama", "k
     for name in ("gemma3", "gemma4", "gemma4_unified", "qwen3_5", "qwen3_5_moe", "qwen3_vl", "qwen3_vl_moe", *ONCE_FLAT)
 }
 MULTIMODAL |= {"lfm2_vl": "lfm2", "lfm3_vl": "lfm3"}
+MULTIMODAL |= {name: f"{name}_text" for name in ("qwen4", "qwen4_moe", "qwen4_exp")}
 
 # Why a type is refused, by a pattern that matches it or one of its config's keys.
 REFUSALS = {

@@ -18,5 +18,5 @@ TOWERS: dict[str, Callable[[Vision], TowerSpec]] = {
     "qwen2_vl": qwen_vision.qwen2_vl,
     "qwen2_5_vl": qwen_vision.qwen2_5_vl,
     **dict.fromkeys(("qwen3_vl", "qwen3_vl_moe"), qwen_vision.qwen3_vl),
-    **dict.fromkeys(("qwen3_5", "qwen3_5_moe"), qwen_vision.qwen3_5),
+    **dict.fromkeys(("qwen3_5", "qwen3_5_moe", "qwen4", "qwen4_moe", "qwen4_exp"), qwen_vision.qwen3_5),
 }

@@ -29,9 +29,10 @@ from lockstep.shard.model.step import Extras
 from lockstep.shard.model.vision.tower import Tower
 from lockstep.shard.model.weights import ModelWeights
 from lockstep.shard.weights.loader import Linear
-from lockstep.shard.weights.sources import MatrixSource, NormSource
+from lockstep.shard.weights.sources import MatrixSource, NgramSource, NormSource
 from tests.support import gemma_and_pixtral
 from tests.support.families import MODELS, tiny_config
+from tests.support.lfm_vision import write_lfm
 from tests.support.local_model import read_config
 from tests.support.poolers import POOLERS, write_pooler
 from tests.support.qwen_vision import write_qwen
@@ -40,6 +41,7 @@ from tests.support.vision import write_idefics3
 TOKENS, LOGIT_ROWS = 8, 4
 TOWERS = {"idefics3": write_idefics3, "qwen2_5_vl": write_qwen, "qwen3_vl": write_qwen}
 TOWERS |= dict.fromkeys(gemma_and_pixtral.MODELS, gemma_and_pixtral.write_model)
+TOWERS |= dict.fromkeys(("lfm2_vl", "lfm3_vl"), write_lfm)
 
 
 class Trace(Ops):
@@ -66,6 +68,8 @@ def tensors_in(values):
 def stand_in(source):
     if isinstance(source, MatrixSource):
         return Linear(None, None)
+    if isinstance(source, NgramSource):
+        return SimpleNamespace(table=None)
     return Norm(NormKind.RMS) if isinstance(source, NormSource) else torch.zeros(getattr(source, "size", 1))
 
 
