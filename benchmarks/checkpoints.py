@@ -6,6 +6,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from copy import deepcopy
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +24,7 @@ def write_checkpoint(folder: Path, config: dict[str, Any], device: str = "cpu") 
     """Unless the folder has it already."""
     if (folder / "config.json").exists():
         return folder
-    _write_weights(folder, _files(config), device)
+    _write_weights(folder, _files(config), device, _integers(config))
     _write_tokenizer(folder, config["vocab_size"])
     (folder / "config.json").write_text(json.dumps({**config, "eos_token_id": 0}))
     return folder
@@ -34,7 +35,7 @@ def write_idefics3(folder: Path, text: dict[str, Any], tower: dict[str, Any], de
     decoder = (
         {name.replace("model.", "model.text_model."): shape for name, shape in file.items()} for file in _files(text)
     )
-    _write_weights(folder, [*decoder, _tower(tower, text["hidden_size"])], device)
+    _write_weights(folder, [*decoder, _tower(tower, text["hidden_size"])], device, {})
     _write_tokenizer(folder, text["vocab_size"], IMAGE_TOKENS)
     (folder / "chat_template.jinja").write_text(IMAGE_TEMPLATE)
     edges = {"size": 2 * tower["image_size"], "max_image_size": tower["image_size"]}
@@ -76,16 +77,30 @@ def vocabulary(size: int) -> list[str]:
 
 def _files(config: dict[str, Any]) -> list[Shapes]:
     """The tensors that transformers would save, grouped by layer."""
-    from transformers import AutoConfig, AutoModelForCausalLM
     from transformers.core_model_loading import revert_weight_conversion
 
-    with torch.device("meta"):
-        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**deepcopy(config)))
+    model = _on_meta(config)
     files: dict[str, Shapes] = defaultdict(dict)
     for name, tensor in revert_weight_conversion(model, model.state_dict()).items():
         if tensor.is_floating_point() and not (name == "lm_head.weight" and config["tie_word_embeddings"]):
             files[re.split(r"(?<=\d)\.", name)[0]][name] = tuple(tensor.shape)
     return list(files.values())
+
+
+def _integers(config: dict[str, Any]) -> dict[str, torch.Tensor]:
+    """Those that transformers derives from the config and saves, such as the constants of Qwen4's n-gram hash."""
+    model = _on_meta(config)
+    names = [name for name, tensor in model.state_dict().items() if not tensor.is_floating_point()]
+    for owner in {name.rpartition(".")[0] for name in names}:
+        model._init_weights(model.get_submodule(owner).to_empty(device="cpu", recurse=False))
+    return {name: model.get_buffer(name) for name in names}
+
+
+def _on_meta(config: dict[str, Any]) -> Any:
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    with torch.device("meta"):
+        return AutoModelForCausalLM.from_config(AutoConfig.for_model(**deepcopy(config)))
 
 
 def _tower(config: dict[str, Any], text_width: int) -> Shapes:
@@ -108,14 +123,15 @@ def _tower(config: dict[str, Any], text_width: int) -> Shapes:
     }
 
 
-def _write_weights(folder: Path, files: Iterable[Shapes], device: str) -> None:
+def _write_weights(folder: Path, files: Iterable[Shapes], device: str, fixed: dict[str, torch.Tensor]) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     generator = torch.Generator(device).manual_seed(0)
     homes: dict[str, str] = {}
-    for index, shapes in enumerate(files):
+    drawn = ({name: _random(shape, generator) for name, shape in shapes.items()} for shapes in files)
+    for index, tensors in enumerate(filter(None, chain([fixed], drawn))):
         file = f"model-{index:05}.safetensors"
-        save_file({name: _random(shape, generator) for name, shape in shapes.items()}, folder / file, {"format": "pt"})
-        homes |= dict.fromkeys(shapes, file)
+        save_file(tensors, folder / file, {"format": "pt"})
+        homes |= dict.fromkeys(tensors, file)
     (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": homes}))
 
 

@@ -21,7 +21,7 @@ CHECKS: dict[str, Check] = {
     "dense": partial(sameness.check_model, "dense"),
     "experts": sameness.check_quantized_experts,
     "recurrent": partial(sameness.check_model, "hybrid"),
-    **{name: partial(sameness.check_model, name) for name in ("latent", "mamba")},
+    **{name: partial(sameness.check_model, name) for name in ("latent", "mamba", "qwen4")},
     "adapters": sameness.check_adapters_on_4_bits,
     "gguf": sameness.check_gguf,
     "images": sameness.check_images,

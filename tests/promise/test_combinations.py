@@ -28,6 +28,7 @@ CASES = [
     ("lfm3", "model"),
     *product(("deepseek_v3", "deepseek_v2-lite"), ("self", "model")),
     ("glm4_moe_lite", None),
+    *product(("qwen4_moe_text", "qwen4_text"), (None, "model")),
 ]
 QUICK_SEEDS = (0, 1)
 SCHEMA = {"type": "object", "properties": {"items": {"type": "array", "items": {"enum": ["ab", "cd"]}, "minItems": 4}}}

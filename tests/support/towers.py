@@ -7,7 +7,7 @@ from tests.support.vision import write_idefics3
 
 TOWERS = {
     "idefics3": write_idefics3,
-    **dict.fromkeys(("qwen2_5_vl", "qwen3_vl"), write_qwen),
+    **dict.fromkeys(("qwen2_5_vl", "qwen3_vl", "qwen4_exp"), write_qwen),
     **dict.fromkeys(("lfm2_vl", "lfm3_vl"), write_lfm),
     **dict.fromkeys(gemma_and_pixtral.MODELS, gemma_and_pixtral.write_model),
 }
