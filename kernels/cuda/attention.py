@@ -13,7 +13,7 @@ import triton.language as tl
 
 from lockstep.kernels.cuda import sizes
 from lockstep.kernels.cuda.activations import soft_cap
-from lockstep.kernels.cuda.fp8 import to_fp8_code, widen
+from lockstep.kernels.cuda.fp8 import to_scaled_fp8, widen
 from lockstep.kernels.cuda.overlap import is_last_of, release_successor, wait_for_predecessor
 from lockstep.kernels.cuda.rowwise import BLOCK_TOKENS, find_blocks
 
@@ -108,12 +108,9 @@ def rope_and_store(
     low, high = tl.where(fits, low, 0.0), tl.where(fits, high, 0.0)
     sound = fits | is_value
     if cache_scales is not None:
-        # 16-bit values often land exactly between two codes, where the default, approximate division would choose.
         scale = tl.div_rn(tl.max(tl.maximum(tl.abs(low), tl.abs(high)), 1, keep_dims=True), LIMIT)
         tl.store(cache_scales + slots, tl.where(sound, scale, float("nan")), mask=stored)
-        divisor = tl.broadcast_to(tl.where(scale > 0, scale, 1.0), low.shape)
-        low, high = tl.clamp(tl.div_rn(low, divisor), -LIMIT, LIMIT), tl.clamp(tl.div_rn(high, divisor), -LIMIT, LIMIT)
-        low, high = to_fp8_code(low, FP8_MANTISSA), to_fp8_code(high, FP8_MANTISSA)
+        low, high = to_scaled_fp8(low, scale, LIMIT, FP8_MANTISSA), to_scaled_fp8(high, scale, LIMIT, FP8_MANTISSA)
     else:
         low = tl.where(sound, low, float("nan"))
     cache += slots * DIM + lows

@@ -34,3 +34,10 @@ def to_fp8_code(value, MANTISSA_BITS: tl.constexpr):
     subnormal = (magnitude + SHIFT).to(tl.int32, bitcast=True) & 0x7F
     code = tl.where(bits < ((128 - BIAS) << 23), subnormal, normal)
     return (code | tl.where(value < 0, 0x80, 0)).to(tl.uint8)
+
+
+@triton.jit
+def to_scaled_fp8(x, scale, LIMIT: tl.constexpr, MANTISSA_BITS: tl.constexpr):
+    """16-bit values often land exactly between two codes, where the default, approximate division would choose."""
+    divisor = tl.broadcast_to(tl.where(scale > 0, scale, 1.0), x.shape)
+    return to_fp8_code(tl.clamp(tl.div_rn(x, divisor), -LIMIT, LIMIT), MANTISSA_BITS)

@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 
 from lockstep.kernels.cuda.attention import NO_SCORE, SPLIT, SPREAD_TOKENS, _fold
-from lockstep.kernels.cuda.fp8 import to_fp8_code, widen
+from lockstep.kernels.cuda.fp8 import to_scaled_fp8, widen
 from lockstep.kernels.cuda.overlap import prefetch_rows, release_successor, wait_for_predecessor
 from lockstep.kernels.cuda.rowwise import BLOCK_TOKENS, find_blocks
 
@@ -32,12 +32,6 @@ def _turned(pointers, mask, angles, PAIRS: tl.constexpr, GAP: tl.constexpr):
 def _peak(x):
     """The largest magnitude, with infinity for a NaN."""
     return tl.max(tl.where(x == x, tl.abs(x), float("inf")), 1, keep_dims=True)
-
-
-@triton.jit
-def to_scaled_fp8(x, scale, LIMIT: tl.constexpr, MANTISSA_BITS: tl.constexpr):
-    divisor = tl.broadcast_to(tl.where(scale > 0, scale, 1.0), x.shape)
-    return to_fp8_code(tl.clamp(tl.div_rn(x, divisor), -LIMIT, LIMIT), MANTISSA_BITS)
 
 
 # A row's alignment follows the shard count, and would otherwise choose the order of the norm's sum.

@@ -2,7 +2,6 @@
 
 import math
 
-import torch
 from torch import Tensor
 
 from lockstep.kernels.cuda import attention, sizes, tiles
@@ -11,7 +10,6 @@ from lockstep.kernels.cuda.sizes import ceil_div, power_of_two
 from lockstep.kernels.layouts import ONE_AXIS, PLAIN_SCORING, Axes, Batch, Heads, KvCache, Scoring
 
 ATTENTION_RESIDENT = 2  # programs on a multiprocessor
-FP8_MANTISSAS = {torch.float8_e4m3fn: 3, torch.float8_e5m2: 2}
 
 
 class AttentionOps(Launcher):
@@ -28,16 +26,14 @@ class AttentionOps(Launcher):
         store: bool = True,
         axes: Axes = ONE_AXIS,
     ) -> None:
-        dtype, kv_heads = cache.data.dtype, heads.kv * store
-        readable = min(torch.finfo(each).max for each in (qkv.dtype, dtype) if each not in FP8_MANTISSAS)
+        kv_heads, (data, storage) = heads.kv * store, self._writable(cache)
         self.launch(
             attention.rope_and_store, (ceil_div(len(qkv) * (heads.query + 2 * kv_heads), ROPE_VECTORS),),
-            qkv, rotary, qk_norm, cache.data.view(torch.uint8) if dtype in FP8_MANTISSAS else cache.data, cache.scales,
+            qkv, rotary, qk_norm, data, cache.scales,
             batch.positions, batch.sequences, batch.block_tables, batch.table_starts, batch.num_tokens,
             qkv.stride(0), heads.query, kv_heads, float(eps), **axis_options(axes),
-            DIM=heads.dim, HALF_BLOCK=power_of_two(heads.dim // 2), VECTORS=ROPE_VECTORS, LIMIT=torch.finfo(dtype).max,
-            FP8_MANTISSA=FP8_MANTISSAS.get(dtype), TURNED=0 if rotary is None else rotary.shape[1] // 2,
-            INTERLEAVED=interleaved, STORE=store, RANGE=readable, num_warps=8,
+            DIM=heads.dim, HALF_BLOCK=power_of_two(heads.dim // 2), VECTORS=ROPE_VECTORS, **storage,
+            TURNED=0 if rotary is None else rotary.shape[1] // 2, INTERLEAVED=interleaved, STORE=store, num_warps=8,
         )  # fmt: skip
 
     def attention(
@@ -69,8 +65,3 @@ class AttentionOps(Launcher):
             GROUP=heads.group, DIM=heads.dim, DIM_BLOCK=tile.dim, TILE_ROWS=tile_rows, TILE_KEYS=tile.keys,
             SEQUENCES=power_of_two(max(self._extent.sequences, 128)), num_warps=tile.warps, num_stages=tile.stages,
         )  # fmt: skip
-
-    def _readable(self, cache: KvCache) -> Tensor:
-        """sm_80 has no e4m3 type."""
-        as_bytes = cache.data.dtype == torch.float8_e4m3fn and self._capability < (8, 9)
-        return cache.data.view(torch.uint8) if as_bytes else cache.data

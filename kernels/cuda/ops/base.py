@@ -9,12 +9,14 @@ from torch import Tensor
 from lockstep.kernels.cuda import sizes
 from lockstep.kernels.cuda.driver import can_overlap
 from lockstep.kernels.cuda.sizes import ceil_div, power_of_two
-from lockstep.kernels.layouts import Axes, Extent
+from lockstep.kernels.latent import LatentCache
+from lockstep.kernels.layouts import Axes, Extent, KvCache
 from lockstep.kernels.ops import Ops
 
 COLUMN_BLOCK = 1024
 ROPE_VECTORS = 32
 NO_WINDOW = 2**30
+FP8_MANTISSAS = {torch.float8_e4m3fn: 3, torch.float8_e5m2: 2}
 
 
 class Launcher(Ops):
@@ -59,6 +61,18 @@ class Launcher(Ops):
 
     def _by_column_blocks(self, kernel: Any, out: Tensor, *arguments: Any) -> None:
         self.launch(kernel, (len(out), ceil_div(out.shape[1], COLUMN_BLOCK)), *arguments, BLOCK=COLUMN_BLOCK)
+
+    def _writable(self, cache: KvCache | LatentCache) -> tuple[Tensor, dict[str, Any]]:
+        """Its data as a kernel writes it, and the constants that describe its type."""
+        dtype = cache.data.dtype
+        readable = min(torch.finfo(each).max for each in (self.activation_dtype, dtype) if each not in FP8_MANTISSAS)
+        constants = {"LIMIT": torch.finfo(dtype).max, "RANGE": readable, "FP8_MANTISSA": FP8_MANTISSAS.get(dtype)}
+        return cache.data.view(torch.uint8) if dtype in FP8_MANTISSAS else cache.data, constants
+
+    def _readable(self, cache: KvCache | LatentCache) -> Tensor:
+        """sm_80 has no e4m3 type."""
+        as_bytes = cache.data.dtype == torch.float8_e4m3fn and self._capability < (8, 9)
+        return cache.data.view(torch.uint8) if as_bytes else cache.data
 
 
 def row_options(width: int) -> dict[str, Any]:

@@ -2,11 +2,9 @@
 
 import math
 
-import torch
 from torch import Tensor
 
 from lockstep.kernels.cuda import latent, sizes, tiles
-from lockstep.kernels.cuda.ops.attention import FP8_MANTISSAS
 from lockstep.kernels.cuda.ops.base import ROPE_VECTORS, Launcher
 from lockstep.kernels.cuda.sizes import ceil_div, power_of_two
 from lockstep.kernels.latent import LatentCache, LatentHeads
@@ -30,17 +28,15 @@ class LatentOps(Launcher):
         cache: LatentCache,
         interleaved: bool = False,
     ) -> None:
-        dtype, pairs, row_programs = cache.data.dtype, heads.rope // 2, ceil_div(len(q), STORED_ROWS)
-        readable = min(torch.finfo(each).max for each in (q.dtype, dtype) if each not in FP8_MANTISSAS)
+        pairs, row_programs, (data, storage) = heads.rope // 2, ceil_div(len(q), STORED_ROWS), self._writable(cache)
         self.launch(
             latent.store_latent, (row_programs + ceil_div(len(q) * heads.query, ROPE_VECTORS),),
-            q, kv, gains, rotary, cache.data.view(torch.uint8) if dtype in FP8_MANTISSAS else cache.data, cache.scales,
+            q, kv, gains, rotary, data, cache.scales,
             batch.positions, batch.sequences, batch.block_tables, batch.table_starts, batch.num_tokens,
             q.stride(0), kv.stride(0), heads.query, float(eps), row_programs, ROWS=STORED_ROWS, VECTORS=ROPE_VECTORS,
             LATENT=heads.latent, PLAIN=heads.plain, PAIRS=pairs,
             LATENT_BLOCK=power_of_two(heads.latent), PAIRS_BLOCK=power_of_two(pairs),
-            INTERLEAVED=interleaved, LIMIT=torch.finfo(dtype).max, RANGE=readable,
-            FP8_MANTISSA=FP8_MANTISSAS.get(dtype), num_warps=8,
+            INTERLEAVED=interleaved, **storage, num_warps=8,
         )  # fmt: skip
 
     def latent_attention(
@@ -68,11 +64,9 @@ class LatentOps(Launcher):
             "OUT_GAP": _gap(out),
             "SEQUENCES": power_of_two(max(self._extent.sequences, 128)),
         }
-        # sm_80 has no e4m3 type.
-        as_bytes = cache.data.dtype == torch.float8_e4m3fn and self._capability < (8, 9)
         self.launch(
             latent.attend_latent, (programs,),
-            absorbed, q, cache.data.view(torch.uint8) if as_bytes else cache.data, cache.scales, out, sums, stats,
+            absorbed, q, self._readable(cache), cache.scales, out, sums, stats,
             batch.positions, batch.query_starts, batch.block_tables, batch.table_starts, batch.num_sequences,
             scale * math.log2(math.e), capacity, **shape, ABSORBED_GAP=_gap(absorbed), Q_GAP=_gap(q),
             PLAIN=heads.plain, ROPE=heads.rope, ROPE_BLOCK=max(16, power_of_two(heads.rope)),
