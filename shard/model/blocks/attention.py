@@ -23,11 +23,12 @@ from lockstep.kernels.layouts import (
 )
 from lockstep.kernels.testing.attention import AttentionShape, mixed_step
 from lockstep.kernels.testing.catalogue import LONG_CONTEXT, accuracy
+from lockstep.shard.model.blocks.growth import QueryGrowth
 from lockstep.shard.model.blocks.residual import Residual
 from lockstep.shard.model.builder import Builder
 from lockstep.shard.model.partition import Partition, Split, columns_of, even_cuts, groups_of, scaled
 from lockstep.shard.model.parts import Cache, Normalization, Parameter
-from lockstep.shard.model.rope import Rope, fill_axes, fill_query_scales, fill_rotary_table
+from lockstep.shard.model.rope import Rope, fill_axes, fill_rotary_table
 from lockstep.shard.model.step import Step
 from lockstep.shard.weights.sources import KvEqualizerSource, Rows, VectorSource
 
@@ -96,9 +97,7 @@ class Attention:
         if spec.slopes:
             slopes = torch.tensor([spec.slopes[head] for head in queries])
             self.slopes = b.table(spec.slopes, 1, len(queries), lambda table: table.copy_(slopes))
-        if spec.query_growth:
-            self.growths = b.table(spec.query_growth, "positions", 1, partial(fill_query_scales, *spec.query_growth))
-            self.growth = b.scratch(1, dtype=torch.float32)
+        self.growth = QueryGrowth(*spec.query_growth, b) if spec.query_growth else None
 
         b.needs.heads.add(self.heads)
         options = (spec.window, bool(spec.qk_norm), spec.rotary_dim, spec.interleaved)
@@ -118,9 +117,8 @@ class Attention:
         qkv, gate = self.qkv(x, step)
         ops.rope_and_store(qkv, rotary, heads, batch, cache, qk_norm, self.eps, spec.interleaved, store, axes)
         q = qkv[:, : heads.query * heads.dim]
-        if spec.query_growth:
-            ops.take_rows(self.growths.tensor, batch.positions, self.growth(step), step.live)
-            ops.multiply(q, self.growth(step), step.live)
+        if self.growth:
+            self.growth(q, step)
         self.attend(q, batch, step)
         if spec.gated:
             ops.multiply(self.mixed.own(step), gate, step.live, sigmoid=True)
