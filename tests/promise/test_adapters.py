@@ -70,12 +70,16 @@ def test_adapters_match_peft(served, peft_models):
     assert_golden("lora", {name: assert_matches(served, name, peft_model) for name, peft_model in peft_models.items()})
 
 
-@pytest.mark.parametrize("family", ["gpt2", "qwen3_next"])
-def test_fused_transposed_and_recurrent_modules_match_peft(tmp_path, family):
+@pytest.mark.parametrize(
+    ("family", "targets"),
+    [
+        ("gpt2", "all-linear"),
+        ("qwen3_next", ["q_proj", "in_proj_qkvz", "in_proj_ba", "out_proj", "shared_expert_gate"]),
+        pytest.param("nemotron_h", ["q_proj", "in_proj", "up_proj", "down_proj"], marks=pytest.mark.soak),
+    ],
+)
+def test_fused_transposed_and_recurrent_modules_match_peft(tmp_path, family, targets):
     model = write_family(tmp_path / "model", family)
-    targets = (
-        "all-linear" if family == "gpt2" else ["q_proj", "in_proj_qkvz", "in_proj_ba", "out_proj", "shared_expert_gate"]
-    )
     peft_model = write_adapter(tmp_path / "a", model, target_modules=targets)
     with Server(model, *SMALL_FLAGS, *listing(tmp_path, "a"), "--num-shard", 2) as server:
         assert_matches(server, "a", peft_model)

@@ -165,7 +165,7 @@ def _tensors(architecture, c, original):
             name = f"model.layers.{layers}.{found[1]}" if found[1] else f"blk.{layers}.nextn.{MTP[found[2]]}.weight"
         for old, new in SPELLINGS.items():
             name = re.sub(old, new, name)
-        if architecture == "granite":
+        if architecture.startswith("granite") and not c.get("num_local_experts"):
             name = name.replace("shared_expert.", "")
         for part, values in _stored(architecture, c, name, tensor).items():
             stacks.setdefault(re.sub(r"experts\.\d+", "experts.*", part), []).append(values)

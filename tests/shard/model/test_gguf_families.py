@@ -35,7 +35,7 @@ FAMILIES = {
     "ministral3": {"rope_parameters": YARN | {"llama_4_scaling_beta": 0.3, "mscale": 1.0, "mscale_all_dim": 0.5}},
     "qwen2_moe": {"use_sliding_window": False},
     "qwen3_5_text": {"linear_num_value_heads": 6},  # an order that is not its own inverse
-    "granitemoehybrid-mamba": {"mamba_n_groups": 2},
+    "granitemoehybrid-mamba": {"mamba_n_groups": 2, "num_local_experts": 0},
     "smollm3": {"use_sliding_window": False},
     **{name: {} for name in ("gemma4_text-shared-kv", "gemma4_text-experts", "phi3", "qwen3_next", "qwen3_5_moe_text")},
     **{f"granite{end}": {} for end in ("", "moe", "moeshared", "moehybrid-dense", "moehybrid-experts")},

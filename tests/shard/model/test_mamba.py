@@ -5,6 +5,8 @@ import math
 import pytest
 import torch
 
+from lockstep.kernels.reference import ReferenceOps
+from tests.shard.weights.test_published import MODELOPT, PROJECTIONS, Layout, publish
 from tests.support.checkpoints import edit_config, read_tensors, write_tensors
 from tests.support.families import write_family
 from tests.support.local_model import our_logits, random_ids, their_logits
@@ -38,8 +40,19 @@ def test_the_states_weigh_enough_to_show_a_fault(nemotron):
     assert moved.abs().max() > 100 * TOLERANCE
 
 
-def test_transformers_own_names_are_the_same_model(nemotron, tmp_path):
+def test_other_spellings_and_an_mtp_layer_leave_the_same_model(nemotron, tmp_path):
     (tmp_path / "config.json").write_text((nemotron / "config.json").read_text())
-    tensors = read_tensors(nemotron)
+    kinds = ["mamba", "mamba", "attention", "mlp", "mlp", "mamba"]
+    edit_config(tmp_path, drop=["hybrid_override_pattern"], layers_block_type=kinds, num_nextn_predict_layers=1)
+    tensors = read_tensors(nemotron) | {"mtp.layers.0.mixer.q_proj.weight": torch.ones(3, 3)}
     write_tensors(tmp_path, {name.replace("backbone.", "model."): each for name, each in tensors.items()})
     assert torch.equal(our_logits(tmp_path, IDS), our_logits(nemotron, IDS))
+
+
+@pytest.mark.parametrize(("algorithm", "form"), [("FP8", "fp8-tensor"), ("NVFP4", "nvfp4-modelopt")])
+def test_nvidias_quantized_checkpoints_match_their_dequantized_weights(tmp_path, algorithm, form):
+    modules = PROJECTIONS if algorithm == "FP8" else "experts|in_proj"  # the others' rows are not whole groups
+    layout = Layout("nemotron_h-experts", MODELOPT | {"quant_algo": algorithm}, {modules: form})
+    plain = publish(folder := tmp_path / "model", layout)
+    logits = our_logits(folder, IDS[:20], 3, backend=ReferenceOps, arithmetic=None)
+    torch.testing.assert_close(logits, their_logits(plain, IDS[:20]), atol=2e-3, rtol=0)
