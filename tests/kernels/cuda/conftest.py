@@ -2,7 +2,7 @@ from importlib.metadata import version
 
 import pytest
 
-from benchmarks.shapes import LLAMA_8B, LLAMA_70B, MIXTRAL, QWEN3_5
+from benchmarks.shapes import DEEPSEEK_V3_SAMPLE, LLAMA_8B, LLAMA_70B, MAMBA_1B, MIXTRAL, QWEN3_5, QWEN4_MOE_SAMPLE
 from tests.support.workers import worker
 
 BLOCK_SCALES = {"quant_method": "fp8", "weight_block_size": [128, 128]}
@@ -34,8 +34,13 @@ LAUNCHES["Qwen3.5, int4, adapters"] = {
 LAUNCHES["Mixtral, NVFP4"] = {
     "config": {**MIXTRAL, "quantization_config": {"quant_algo": "NVFP4", "ignore": ["lm_head"]}}
 }
+LAUNCHES |= {  # short steps, since the others have compiled the matmul's larger tiles
+    "DeepSeek-V3": {"config": {**DEEPSEEK_V3_SAMPLE, "first_k_dense_replace": 2}, "step_tokens": 16},
+    "Granite 4 H": {"config": {**MAMBA_1B, "layer_types": ["mamba", "attention"]}, "step_tokens": 16},
+    "Qwen4": {"config": QWEN4_MOE_SAMPLE, "step_tokens": 16},
+}
 # Only sm_90 can race on a wgmma's registers, so it takes every launch. Blackwell is refused with Triton 3.6.
-CHOSEN = {80: (0, 1, 3), 89: (1, 2, 4, 5, 6, 7), 90: range(len(LAUNCHES)), 100: (0, 3), 120: (0, 1)}
+CHOSEN = {80: (0, 1, 3), 89: (1, 2, 4, 5, 6, 7, 8, 9, 10), 90: range(len(LAUNCHES)), 100: (0, 3), 120: (0, 1)}
 TARGETS = [
     (list(LAUNCHES)[index], architecture)
     for architecture, indices in CHOSEN.items()

@@ -39,7 +39,7 @@ def test_every_matmul_tile_sums_with_one_16_bit_instruction(target, compilations
 def test_warm_up_compiles_all_that_any_step_needs(target, compilations):
     binaries = compilations[target].result()
     assert not [binary for binary in binaries if binary.after_warm_up]
-    assert [binary.kernel for binary in binaries].count("attend") == 1
+    assert sum(binary.kernel in ("attend", "attend_latent") for binary in binaries) == 1
     assert len(binaries) <= 48
 
 
