@@ -134,8 +134,7 @@ class Builder:
         experts: int | None = None,
     ) -> MatrixSource:
         """In the format that the flags and the checkpoint give a projection."""
-        modules = ([each.of_expert(i) for each in part.choices] for i in range(experts or 1) for part in parts)
-        format, published = self.formats.of_projection(modules, width, any(part.sensitive for part in parts))
+        format, published = self.formats.of_projection(parts, experts or 1, width)
         return MatrixSource(tuple(parts), width, range(width), format, published, bias, activation, experts)
 
     def runs(self, parts: Sequence[Rows]) -> list[list[Rows]]:

@@ -20,7 +20,9 @@ def load_draft_config(settings: ModelSettings, target: ModelSpec, resolve: Resol
     name = f"--draft-model {settings.model_id}"
     if settings.model_id == MTP:
         if not target.mtp_layer:
-            raise StartupError(f"{name} needs an MTP head, which this {target.family} model lacks; name a small model")
+            raise StartupError(
+                f"{name} needs an MTP head, and none is read from this {target.family} model; name a small model"
+            )
         return mtp_model(target, target.mtp_layer)
     if settings.model_id == SELF:
         return copy_config(target, on_cpu)

@@ -1,6 +1,6 @@
 """Which format each matrix is kept in, and quantizing to it at load."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
@@ -16,6 +16,7 @@ from lockstep.shard.weights.blocks import is_native, require_readable, served_ty
 from lockstep.shard.weights.checkpoint import WIDE_DTYPES, unwrapped
 from lockstep.shard.weights.detection import MatrixType, stored_schemes, stored_types
 from lockstep.shard.weights.published import Scheme
+from lockstep.shard.weights.sources import Rows
 
 FP8 = torch.float8_e4m3fn
 GPU_INT4 = WeightFormat(torch.uint8, scaled=True, groups=Grouping(32))
@@ -35,6 +36,9 @@ class Formats:
     narrows: bool = field(default=False, compare=False)  # float32 matrices too become 16-bit integers
     types: Mapping[str, MatrixType] = field(default_factory=dict, compare=False, repr=False)  # of a quantized GGUF
     own_floats: bool = field(default=False, compare=False)  # each of its other matrices keeps its type too
+    _found: dict[Hashable, tuple[WeightFormat, bool]] = field(
+        default_factory=dict, init=False, compare=False, repr=False
+    )
 
     @property
     def quantization(self) -> str | None:
@@ -84,11 +88,19 @@ class Formats:
             return WeightFormat(dtype, codes=None if dtype == torch.float32 else torch.int16)
         return found.blocks if found else None
 
-    def of_projection(self, modules: Iterable[Sequence[str]], width: int, sensitive: bool) -> tuple[WeightFormat, bool]:
-        """Of the one matrix that these modules make, and whether the checkpoint holds them all in it.
+    def of_projection(self, parts: Sequence[Rows], experts: int, width: int) -> tuple[WeightFormat, bool]:
+        """Of the one matrix that these parts make, and whether the checkpoint holds them all in it.
 
-        Each module comes with all the names that it may have.
+        It is remembered, since every rank's blueprint asks, and a model may have tens of thousands of experts' modules.
         """
+        patterns = tuple(tuple(each.module for each in part.choices) for part in parts)
+        if (key := (patterns, experts, width, sensitive := any(part.sensitive for part in parts))) not in self._found:
+            modules = ([each.of_expert(i) for each in part.choices] for i in range(experts) for part in parts)
+            self._found[key] = self._of_modules(modules, width, sensitive)
+        return self._found[key]
+
+    def _of_modules(self, modules: Iterable[Sequence[str]], width: int, sensitive: bool) -> tuple[WeightFormat, bool]:
+        """Each comes with all the names that it may have."""
         if self.types:
             own, *others = {self.own_format(names) for names in modules}
             return (own, bool(own.blocks)) if own and not others else (self.head, False)

@@ -3,8 +3,12 @@
 import pytest
 import torch
 
+from lockstep.proto.runtime.errors import StartupError
+from lockstep.proto.settings import AdapterSettings
+from lockstep.shard.planning.planner import make_planner
 from tests.golden.models import integers
 from tests.promise.answers import SEEDED, SMALL_FLAGS, ask, ask_all, random_ids, wait_for_drafts
+from tests.shard.harness import settings_for
 from tests.support.adapters import write_adapter
 from tests.support.checkpoints import read_tensors, write_tensors
 from tests.support.families import write_family
@@ -50,5 +54,5 @@ def test_an_adapter_matches_peft_and_load_shards_and_the_mtp_head_change_no_bit(
 
 def test_an_adapter_of_the_absorbed_matrices_is_refused(model, tmp_path):
     write_adapter(tmp_path, model, target_modules=["kv_b_proj"])
-    server = Server(model, "--lora-adapters", f"tuned={tmp_path}").start()
-    assert server.wait() == 1 and "train one without kv_b_proj" in server.log()
+    with pytest.raises(StartupError, match="train one without kv_b_proj"):
+        make_planner(settings_for(model, adapters=AdapterSettings(paths={"tuned": str(tmp_path)}, slots=1)))

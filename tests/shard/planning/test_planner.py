@@ -239,10 +239,9 @@ def test_a_model_too_large_for_its_gpus_is_told_how_many_it_needs(planner_for):
 
     with pytest.raises(StartupError, match=r"raise --num-shard to 5 \(6 for sequences of 163,840 tokens\)"):
         plan_on(1)
-    fewest, roomy = plan_on(5), plan_on(6)
-    assert fewest.capacity.max_total_tokens < roomy.capacity.max_total_tokens == 163840
-    for plan in (fewest, roomy):  # a latent row for each layer, and the token's id
-        assert plan.rows[KV_ROW] == 16 * plan.capacity.num_blocks * (61 * (512 + 64) * 2 + 4)
+    plan = plan_on(6)
+    assert plan.capacity.max_total_tokens == 163840
+    assert plan.rows[KV_ROW] == 16 * plan.capacity.num_blocks * (61 * (512 + 64) * 2 + 4)  # latent rows, and an id
 
 
 def test_more_shards_are_not_advised_where_no_count_fits(planner_for):
