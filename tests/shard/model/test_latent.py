@@ -1,6 +1,7 @@
 """Latent attention, beyond what every family is tested for."""
 
 import json
+import shutil
 
 import pytest
 import torch
@@ -32,6 +33,21 @@ def test_quantized_it_stays_close_and_has_the_same_bits_on_uneven_shards(dense, 
     logits = our_logits(dense, IDS, **settings)
     assert 0 < (logits - their_logits(dense, IDS)).abs().mean() < bound
     assert torch.equal(our_logits(dense, IDS, 4, **settings), logits)
+
+
+def test_mistral_4s_softmax_in_groups_and_its_experts_stacked_in_fp8(tmp_path):
+    folder = write_family(tmp_path / "model", "mistral4", n_group=4, topk_group=2)
+    plain, wide = shutil.copytree(folder, tmp_path / "dequantized"), read_tensors(folder)
+    narrow = dict(wide)
+    for name in [name for name, tensor in wide.items() if tensor.dim() == 3]:
+        scales = torch.arange(8, 16).view(8, 1, 1) / 8
+        narrow |= {name: wide[name].to(torch.float8_e4m3fn), f"{name}_scale_inv": scales}
+        wide[name] = narrow[name].float() * scales
+    assert len(narrow) == len(wide) + 4
+    write_tensors(folder, narrow)
+    write_tensors(plain, wide)
+    edit_config(folder, quantization_config={"quant_method": "fp8", "weight_block_size": None})
+    torch.testing.assert_close(our_logits(folder, IDS), their_logits(plain, IDS), atol=2e-3, rtol=0)
 
 
 def test_kimis_types_are_deepseek_v3(tmp_path):

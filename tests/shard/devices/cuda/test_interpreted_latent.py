@@ -12,13 +12,12 @@ from tests.shard.devices.cuda.ranks import serve
 from tests.shard.devices.cuda.test_interpreted_shard import steps
 from tests.shard.weights.test_published import REPOSITORIES, publish
 
-pytestmark = [pytest.mark.triton, pytest.mark.soak]
+pytestmark = pytest.mark.soak
 
 
-@pytest.mark.parametrize("name", ["DeepSeek-V3", "Mistral-Small-4"])
-def test_published_fp8_matches_the_cpu_and_gives_the_same_bits_on_two_ranks(tmp_path, monkeypatch, name):
+def test_published_fp8_matches_the_cpu_and_gives_the_same_bits_on_two_ranks(tmp_path, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[4]), prepend=":")
-    plain = publish(folder := tmp_path / "model", REPOSITORIES[name])
+    plain = publish(folder := tmp_path / "model", REPOSITORIES["DeepSeek-V3"])
     model = ModelSettings(model_id="tiny", path=str(folder), dtype="float16")
     one_rank, two_ranks = serve(model, steps(), "interpreter"), serve(model, steps(), "interpreter", 2)
     on_cpu = serve(replace(model, path=str(plain), arithmetic="float"), steps(), "cpu")
