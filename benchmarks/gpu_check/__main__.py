@@ -38,8 +38,8 @@ def main() -> int:
     parser = argparse.ArgumentParser(prog="make gpu-check", description="Check Lockstep on this machine's GPUs.")
     parser.add_argument("--only", nargs="+", choices=CHECKS, default=list(CHECKS), help="the checks to run")
     parser.add_argument("--report", type=Path, default=Path("build/gpu-check.txt"))
-    parser.add_argument("--folder", type=Path, help="where to put 20 GB of random weights for the while")
-    parser.add_argument("--minutes", type=float, default=10, help="the time for all checks; one may take half")
+    parser.add_argument("--folder", type=Path, help="where to put 25 GB of random weights for the while")
+    parser.add_argument("--minutes", type=float, default=15, help="the time for all checks; one may take half")
     parser.add_argument("--rehearse", action="store_true", help="run the same logic on the CPU, at tiny sizes")
     options = parser.parse_args()
     if not options.rehearse and not torch.cuda.is_available():
