@@ -30,18 +30,13 @@ from lockstep.shard.model.vision.tower import Tower
 from lockstep.shard.model.weights import ModelWeights
 from lockstep.shard.weights.loader import Linear
 from lockstep.shard.weights.sources import MatrixSource, NgramSource, NormSource
-from tests.support import gemma_and_pixtral
 from tests.support.families import MODELS, tiny_config
-from tests.support.lfm_vision import write_lfm
 from tests.support.local_model import read_config
 from tests.support.poolers import POOLERS, write_pooler
-from tests.support.qwen_vision import write_qwen
+from tests.support.towers import TOWERS
 from tests.support.vision import write_idefics3
 
 TOKENS, LOGIT_ROWS = 8, 4
-TOWERS = {"idefics3": write_idefics3, "qwen2_5_vl": write_qwen, "qwen3_vl": write_qwen}
-TOWERS |= dict.fromkeys(gemma_and_pixtral.MODELS, gemma_and_pixtral.write_model)
-TOWERS |= dict.fromkeys(("lfm2_vl", "lfm3_vl"), write_lfm)
 
 
 class Trace(Ops):
