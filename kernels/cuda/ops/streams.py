@@ -20,7 +20,7 @@ class SqueezeTile(NamedTuple):
     stages: int
 
 
-# Each fits in 99 KiB of shared memory.
+# Each fits in 99 KiB of shared memory. None has been timed on a GPU.
 SQUEEZE_TILES = (
     SqueezeTile(64, rows=16, apart=True, depth_bytes=256, stages=4),
     SqueezeTile(512, rows=64, apart=True, depth_bytes=128, stages=4),
