@@ -12,7 +12,7 @@ from lockstep.kernels.layouts import Batch
 
 STORED_ROWS = 8  # by one program
 MERGE_RESIDENT = 4  # programs on a multiprocessor
-PREFETCH = True
+PREFETCH = True  # the tile after next, into L2
 
 
 class LatentOps(Launcher):
