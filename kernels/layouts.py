@@ -17,7 +17,6 @@ SWIGLU_ALPHA, SWIGLU_LIMIT = 1.702, 7.0
 LEAST_LENGTH = 1e-12
 MAX_KEY_DIM, MAX_TAPS = 256, 8  # of a recurrent layer
 MAX_INDEX_HEADS, MAX_INDEX_DIM, INDEX_RATIOS, INDEX_AXES = 64, 256, (2, 4, 8), 3  # of an indexer
-SCAN_TILE = 16  # tokens that a Mamba-2 scan in bfloat16 takes at once
 FP8_DTYPES = (torch.float8_e4m3fn, torch.float8_e5m2)
 # The types of KV cache that hold codes, and the largest code of each.
 KV_CODES = {torch.int16: 32767.0, **{dtype: torch.finfo(dtype).max for dtype in FP8_DTYPES}}
@@ -307,11 +306,6 @@ class MambaHeads:
     def channels(self) -> int:
         """The heads, each group's B, then each group's C."""
         return self.width + 2 * self.num_groups * self.state_dim
-
-    @property
-    def recent_size(self) -> int:
-        """What a head keeps of an unfinished tile: each token's x, B and step, which is padded to 16 bytes."""
-        return (SCAN_TILE - 1) * (self.dim + self.state_dim + 8)
 
 
 @dataclass(frozen=True)

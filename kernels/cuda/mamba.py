@@ -1,4 +1,4 @@
-"""The scan of a Mamba-2 layer in float32 and float16. One compiled kernel steps through the tokens in every phase."""
+"""The scan of a Mamba-2 layer. One compiled kernel steps through the tokens in every phase."""
 
 # Triton reads an annotation as an order to specialize, so kernels annotate only their constants.
 # ruff: noqa: ANN001, ANN201, ANN202
@@ -11,12 +11,10 @@ from lockstep.kernels.cuda.overlap import wait_for_inputs
 
 
 @triton.jit
-def step_size(logit, bias, least, most):
-    """A clamped softplus. Steps are small, and there the logarithm's own error would show, so its series stands in."""
-    x = logit.to(tl.float32) + bias
+def _softplus(x):
+    """Steps are small, and there the logarithm's own error would show, so its series stands in."""
     small = tl.exp(-tl.abs(x))
-    rest = tl.where(small < 0.02, small * (1 - small * (0.5 - small * (1 / 3))), tl.log(1 + small))
-    return tl.minimum(tl.maximum(tl.maximum(x, 0.0) + rest, least), most)
+    return tl.maximum(x, 0.0) + tl.where(small < 0.02, small * (1 - small * (0.5 - small * (1 / 3))), tl.log(1 + small))
 
 
 @triton.jit
@@ -66,7 +64,7 @@ def selective_scan(
             # Each token waits for the one before, so nothing else would hide the loads.
             ahead = _load_token(*inputs, tl.minimum(token + 1, stop - 1), *layout)
             x, z = x.to(tl.float32), z.to(tl.float32)
-            step = step_size(step, bias, min_step, max_step)
+            step = tl.minimum(tl.maximum(_softplus(step.to(tl.float32) + bias), min_step), max_step)
             state = tl.fma(state, tl.exp(-rate * step), b.to(tl.float32) * (x * step))
             read = (tl.sum(state * c.to(tl.float32), 0, keep_dims=True) + x * skip) * (z * tl.sigmoid(z))
             tl.store(out + token * out_stride.to(tl.int64) + places, read, mask=column_mask)

@@ -20,14 +20,11 @@ class MambaOps(Backend):
         batch: Batch,
         slots: StateSlots,
         states: Annotated[Tensor, "f32[_, heads.count, heads.state_dim * heads.dim]"],
-        out: Annotated[Tensor, "act[T, heads.width]", "(out.dtype == torch.bfloat16) == (recent is not None)"],
-        recent: Annotated[Tensor | None, "act[_, heads.count, heads.recent_size]", "recent.is_contiguous()"] = None,
+        out: Annotated[Tensor, "act[T, heads.width]"],
     ) -> None:
-        """Mamba-2's recurrence and its gate. The order within a head's state S is the backend's.
+        """Mamba-2's recurrence and its gate, a token at a time. The order within a head's state S is the backend's.
 
-            dt = softplus(steps + rates[1]), clamped between heads.min_step and heads.max_step
-            S = S * exp(-exp(rates[0]) * dt) + outer(b, x * dt)
-            out = (c @ S + x * rates[2]) * silu(gate)
-
-        In bfloat16 it needs `recent`, which has the rest of each slot's state: see `cuda/mamba_tiles.py`.
+        dt = softplus(steps + rates[1]), clamped between heads.min_step and heads.max_step
+        S = S * exp(-exp(rates[0]) * dt) + outer(b, x * dt)
+        out = (c @ S + x * rates[2]) * silu(gate)
         """

@@ -21,7 +21,6 @@ class MambaOps(Ops):
         slots: StateSlots,
         states: Tensor,
         out: Tensor,
-        recent: Tensor | None = None,
     ) -> None:
         groups = (torch.arange(heads.count) + heads.offset) // heads.group
         log_rate, bias, skip = rates.double()[..., None, None]

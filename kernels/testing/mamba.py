@@ -27,8 +27,6 @@ class Scene:
         heads, empty = self.heads, self.rig.ops.empty
         self.history = empty((SLOTS, len(self.weight) - 1, heads.channels), torch.float32).fill_(torch.nan)
         self.states = empty((SLOTS, heads.count, heads.state_dim * heads.dim), torch.float32).fill_(torch.nan)
-        tiled = self.rig.ops.activation_dtype == torch.bfloat16
-        self.recent = [empty((SLOTS, heads.count, heads.recent_size), torch.bfloat16).fill_(torch.nan)] if tiled else []
 
     def step(self, runs: Sequence[Run], sources: Sequence[int], targets: Mapping[int, int], padding: int = 0) -> Tensor:
         """`targets` has a slot for some of the step's rows."""
@@ -39,10 +37,8 @@ class Scene:
         slots = StateSlots(rig.indices(sources, 1), rig.indices(written, padding))
         xbc, out = rig.blank(*inputs.shape), rig.blank(*gate.shape)
         rig.ops.convolve(inputs, rig.put(self.weight), batch, slots, self.history, xbc, bias=rig.put(self.bias))
-        rig.ops.selective_scan(
-            xbc, gate, steps, rig.put(self.rates), heads, batch, slots, self.states, out, *self.recent
-        )
-        if not all(bool(pool[-1].isnan().all()) for pool in (self.history, self.states, *self.recent)):
+        rig.ops.selective_scan(xbc, gate, steps, rig.put(self.rates), heads, batch, slots, self.states, out)
+        if not all(bool(pool[-1].isnan().all()) for pool in (self.history, self.states)):
             raise Mismatch("a slot that no token names was written")
         return out[: len(rows)]
 

@@ -56,17 +56,15 @@ class Mamba:
         self.output = b.linear("out_proj", width, residual.update, spec.projection_bias)
 
         history, state = (spec.taps - 1, heads.channels), (heads.count, spec.state_dim * spec.head_dim)
-        recent = [((heads.count, heads.recent_size), torch.bfloat16)] if b.activation_dtype == torch.bfloat16 else []
-        self.cache = b.cache(Cache("states", ((history, torch.float32), (state, torch.float32), *recent)))
+        self.cache = b.cache(Cache("states", ((history, torch.float32), (state, torch.float32))))
         b.needs.cases.append(accuracy(mixed_scan, heads, spec.taps))
 
     def __call__(self, x: Tensor, step: Step) -> Tensor:
-        ops, heads, slots = step.ops, self.heads, step.extras.state_slots
-        history, states, *recent = self.cache.tensors
+        ops, heads, slots, (history, states) = step.ops, self.heads, step.extras.state_slots, self.cache.tensors
         assert slots
         gate, inputs, steps = self.input(x, step).split([heads.width, heads.channels, heads.count], dim=1)
         xbc, out = self.convolved(step), self.mixed.own(step)
         ops.convolve(inputs, self.taps.value, step.batch, slots, history, xbc, bias=self.bias.value)
-        ops.selective_scan(xbc, gate, steps, self.rates.value, heads, step.batch, slots, states, out, *recent)
+        ops.selective_scan(xbc, gate, steps, self.rates.value, heads, step.batch, slots, states, out)
         # A group's norm may span ranks, so each rank norms the whole row after the gather.
         return self.norm(self.mixed.gather(step), step, heads.group * heads.dim)

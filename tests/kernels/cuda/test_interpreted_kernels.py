@@ -32,7 +32,7 @@ def submit():
     [
         *cases(torch.bfloat16, (9, 0)),
         *cases(torch.float16, (8, 0), only=("product(float8", "float8_e4m3fn, 150", "extreme_values", "replayed")),
-        *cases(torch.float16, (8, 0), only=("overflow", "dim=11, state_dim", "scan_by_chunks")),
+        *cases(torch.float16, (8, 0), only=("overflow",)),
         # float32 has tiles of its own, and a tolerance that lets no small slip through.
         *cases(torch.float32, (9, 0), only=("product(", "float32, 150", "window21", "norm(", "activation", "routing")),
         *cases(torch.float32, (9, 0), only=("attended(2q2kv72", "pooled(5")),
