@@ -32,7 +32,7 @@ def _within(low, high, LIMIT: tl.constexpr):
 
 
 @triton.jit
-def _slots(blocks, positions, kv_head, kv_heads, is_value):
+def head_slots(blocks, positions, kv_head, kv_heads, is_value):
     return blocks * (kv_heads * 2 * BLOCK_TOKENS) + ((kv_head * 2 + is_value) * BLOCK_TOKENS + positions % BLOCK_TOKENS)
 
 
@@ -100,7 +100,7 @@ def rope_and_store(
     if not STORE:
         return
 
-    slots = _slots(blocks, position, (heads - query_heads) % kv_heads, kv_heads, is_value.to(tl.int32))
+    slots = head_slots(blocks, position, (heads - query_heads) % kv_heads, kv_heads, is_value.to(tl.int32))
     # A key also answers for its value, which another program may hold.
     is_key, values = mask & stored & ~is_value, qkv + kv_heads * DIM
     value_low, value_high = tl.load(values, mask=is_key, other=0.0), tl.load(values + gap, mask=is_key, other=0.0)
@@ -119,7 +119,7 @@ def rope_and_store(
 
 
 @triton.jit
-def _read_cache(cache, cache_scales, slots, dtype: tl.constexpr, DIM: tl.constexpr, DIM_BLOCK: tl.constexpr):
+def read_cache(cache, cache_scales, slots, dtype: tl.constexpr, DIM: tl.constexpr, DIM_BLOCK: tl.constexpr):
     columns = tl.arange(0, DIM_BLOCK)[None, :]
     values = tl.load(cache + slots.to(tl.int64)[:, None] * DIM + columns, mask=columns < DIM, other=0.0)
     if cache_scales is not None:
@@ -128,7 +128,7 @@ def _read_cache(cache, cache_scales, slots, dtype: tl.constexpr, DIM: tl.constex
 
 
 @triton.jit
-def _fold(best, mass, total, split_best, split_mass, split_total):
+def fold(best, mass, total, split_best, split_mass, split_total):
     new_best = tl.maximum(best, split_best)
     old, new = tl.exp2(best - new_best), tl.exp2(split_best - new_best)
     return new_best, mass * old + split_mass * new, total * old[:, None] + split_total * new[:, None]
@@ -163,7 +163,7 @@ def _list_work(
 
 
 @triton.jit
-def _tile_rows(rows, tokens, first_head, query_heads, GROUP: tl.constexpr):
+def tile_rows(rows, tokens, first_head, query_heads, GROUP: tl.constexpr):
     """A tile's rows are one KV head's group of query heads, for a few tokens in a row. A rank may hold part of it."""
     heads = first_head + rows % GROUP
     return rows // GROUP, heads, (rows // GROUP < tokens) & (heads >= 0) & (heads < query_heads)
@@ -185,10 +185,10 @@ def _sum_split(
         key_positions = first_key + tl.arange(0, TILE_KEYS)
         # Other slots may hold NaN. Reading a written one in their place, with no weight, costs less than masking.
         written = tl.minimum(tl.maximum(key_positions, start), stop - 1).to(tl.uint32)
-        slots = _slots(tl.load(table + written // BLOCK_TOKENS), written, kv_head, kv_heads, 0)
-        keys = _read_cache(cache, cache_scales, slots, queries.dtype, DIM, DIM_BLOCK)
+        slots = head_slots(tl.load(table + written // BLOCK_TOKENS), written, kv_head, kv_heads, 0)
+        keys = read_cache(cache, cache_scales, slots, queries.dtype, DIM, DIM_BLOCK)
         scales = None if cache_scales is None else cache_scales + BLOCK_TOKENS
-        values = _read_cache(cache + BLOCK_TOKENS * DIM, scales, slots, queries.dtype, DIM, DIM_BLOCK)
+        values = read_cache(cache + BLOCK_TOKENS * DIM, scales, slots, queries.dtype, DIM, DIM_BLOCK)
 
         scores = tl.dot(queries, tl.trans(keys), input_precision="ieee")
         if CAP is not None:
@@ -216,14 +216,14 @@ def _add_sinks(best, mass, sinks, heads, mask):
 
 
 @triton.jit
-def _merge_splits(
+def merge_splits(
     sums, stats, out, out_stride, first_partial, splits, tokens, first_head, query_heads, sinks,
     GROUP: tl.constexpr, DIM: tl.constexpr, DIM_BLOCK: tl.constexpr,
 ):  # fmt: skip
     """A few rows at a time, since a decode's tile is mostly empty."""
     columns = tl.arange(0, DIM_BLOCK)[None, :]
     for first_row in range(0, tokens * GROUP, MERGE_ROWS):
-        places, heads, live = _tile_rows(first_row + tl.arange(0, MERGE_ROWS), tokens, first_head, query_heads, GROUP)
+        places, heads, live = tile_rows(first_row + tl.arange(0, MERGE_ROWS), tokens, first_head, query_heads, GROUP)
         mask = live[:, None] & (columns < DIM)
         best, mass = tl.full((MERGE_ROWS,), NO_SCORE, tl.float32), tl.zeros((MERGE_ROWS,), tl.float32)
         total = tl.zeros((MERGE_ROWS, DIM_BLOCK), tl.float32)
@@ -232,7 +232,7 @@ def _merge_splits(
             split_best = tl.load(stats + partials * 2, mask=live, other=0.0, cache_modifier=".cg")
             split_mass = tl.load(stats + partials * 2 + 1, mask=live, other=1.0, cache_modifier=".cg")
             split_total = tl.load(sums + partials[:, None] * DIM + columns, mask=mask, other=0.0, cache_modifier=".cg")
-            best, mass, total = _fold(best, mass, total, split_best, split_mass, split_total)
+            best, mass, total = fold(best, mass, total, split_best, split_mass, split_total)
         mass = _add_sinks(best, mass, sinks, heads, live)
         tl.store(out + (places * out_stride + heads * DIM)[:, None] + columns, total / mass[:, None], mask=mask)
 
@@ -283,7 +283,7 @@ def attend(
             tile_q = q + (first_token + skipped).to(tl.int64) * q_stride
             tile_out = out + (first_token + skipped).to(tl.int64) * out_stride
 
-            places, heads, row_mask = _tile_rows(tl.arange(0, TILE_ROWS), tokens, first_head, query_heads, GROUP)
+            places, heads, row_mask = tile_rows(tl.arange(0, TILE_ROWS), tokens, first_head, query_heads, GROUP)
             columns = tl.arange(0, DIM_BLOCK)[None, :]
             mask = row_mask[:, None] & (columns < DIM)
             table = block_tables + tl.load(table_starts + sequence)
@@ -303,7 +303,7 @@ def attend(
                     row_slopes, row_ahead, CAP, DIM, TILE_KEYS,
                 )  # fmt: skip
                 # Folding into nothing is exact, so a spread item's sums stay its split's.
-                best, mass, total = _fold(best, mass, total, split_best, split_mass, split_total)
+                best, mass, total = fold(best, mass, total, split_best, split_mass, split_total)
 
             if spread:
                 partials = (first_partial + places * splits + part) * query_heads + heads
@@ -311,7 +311,7 @@ def attend(
                 tl.store(stats + partials * 2 + 1, mass, mask=row_mask)
                 tl.store(sums + partials[:, None] * DIM + columns, total, mask=mask)
                 if is_last_of(parts, tickets + first_partial * kv_heads + kv_head):
-                    _merge_splits(
+                    merge_splits(
                         sums, stats, tile_out, out_stride, first_partial, splits, tokens, first_head, query_heads,
                         sinks, GROUP, DIM, DIM_BLOCK,
                     )  # fmt: skip

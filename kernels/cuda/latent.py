@@ -11,7 +11,7 @@ but those that were spread are merged by a kernel of their own: a token's partia
 import triton
 import triton.language as tl
 
-from lockstep.kernels.cuda.attention import NO_SCORE, SPLIT, SPREAD_TOKENS, _fold
+from lockstep.kernels.cuda.attention import NO_SCORE, SPLIT, SPREAD_TOKENS, fold
 from lockstep.kernels.cuda.fp8 import to_scaled_fp8, widen
 from lockstep.kernels.cuda.overlap import prefetch_rows, release_successor, wait_for_predecessor
 from lockstep.kernels.cuda.rowwise import BLOCK_TOKENS, find_blocks
@@ -264,7 +264,7 @@ def attend_latent(
                     queries, turned, row_positions, cache, cache_scales, table, split, stop, scale,
                     LATENT, ROPE, TILE_KEYS, TRANSPOSED, PREFETCH,
                 )  # fmt: skip
-                # As `_fold`, which is exact from nothing: so a spread item's sums stay its split's.
+                # As `fold`, which is exact from nothing: so a spread item's sums stay its split's.
                 new_best = tl.maximum(best, split_best)
                 old, new = tl.exp2(best - new_best), tl.exp2(split_best - new_best)
                 best, mass = new_best, mass * old + split_mass * new
@@ -314,6 +314,6 @@ def merge_latent(
                 split_best = tl.load(stats + partial * 2, mask=there, other=NO_SCORE)
                 split_mass = tl.load(stats + partial * 2 + 1, mask=there, other=0.0)
                 split_total = tl.load(sums + partial[:, None] * LATENT + columns, there & (columns < LATENT), 0.0)
-                best, mass, total = _fold(best, mass, total, split_best, split_mass, split_total)
+                best, mass, total = fold(best, mass, total, split_best, split_mass, split_total)
         tl.store(target + columns, _finish(mass, total), mask=columns < LATENT)
     wait_for_predecessor()  # it may have had no turn

@@ -10,7 +10,7 @@ A token's selected keys are summed in splits of SELECTED_SPLIT, which are folded
 import triton
 import triton.language as tl
 
-from lockstep.kernels.cuda.attention import NO_SCORE, _fold, _merge_splits, _read_cache, _slots, _tile_rows
+from lockstep.kernels.cuda.attention import NO_SCORE, fold, head_slots, merge_splits, read_cache, tile_rows
 from lockstep.kernels.cuda.overlap import is_last_of, release_successor, wait_for_predecessor
 from lockstep.kernels.cuda.rowwise import BLOCK_TOKENS
 
@@ -179,9 +179,9 @@ def _sum_selected(
         ranks = first + tl.arange(0, TILE_KEYS)
         written = tl.minimum(ranks, stop - 1).to(tl.uint32)
         slots = tl.load(selection + written // RATIO).to(tl.uint32) + written % RATIO
-        slots = _slots(slots // BLOCK_TOKENS, slots, kv_head, kv_heads, 0)
-        keys = _read_cache(cache, cache_scales, slots, queries.dtype, DIM, DIM_BLOCK)
-        values = _read_cache(cache + BLOCK_TOKENS * DIM, scales, slots, queries.dtype, DIM, DIM_BLOCK)
+        slots = head_slots(slots // BLOCK_TOKENS, slots, kv_head, kv_heads, 0)
+        keys = read_cache(cache, cache_scales, slots, queries.dtype, DIM, DIM_BLOCK)
+        values = read_cache(cache + BLOCK_TOKENS * DIM, scales, slots, queries.dtype, DIM, DIM_BLOCK)
         scores = tl.dot(queries, tl.trans(keys), input_precision="ieee") * scale
         scores = tl.where(ranks[None, :] < stop, scores, -float("inf"))
         peak = tl.maximum(best, tl.max(scores, 1))
@@ -206,7 +206,7 @@ def attend_selected(
     wait_for_predecessor()
     if length // RATIO > top_k:
         first_head, columns = kv_head * GROUP - offset, tl.arange(0, DIM_BLOCK)[None, :]
-        _, heads, row_mask = _tile_rows(tl.arange(0, TILE_ROWS), 1, first_head, query_heads, GROUP)
+        _, heads, row_mask = tile_rows(tl.arange(0, TILE_ROWS), 1, first_head, query_heads, GROUP)
         mask, row = row_mask[:, None] & (columns < DIM), token.to(tl.int64)
         queries = tl.load(q + row * q_stride + heads[:, None] * DIM + columns, mask=mask, other=0.0)
         best, mass = tl.full((TILE_ROWS,), NO_SCORE, tl.float32), tl.zeros((TILE_ROWS,), tl.float32)
@@ -217,7 +217,7 @@ def attend_selected(
                 queries, cache, cache_scales, selection + row * (top_k + 1), kv_head, kv_heads, split * SPLIT, stop,
                 scale, RATIO, DIM, TILE_KEYS,
             )  # fmt: skip
-            best, mass, total = _fold(best, mass, total, split_best, split_mass, split_total)
+            best, mass, total = fold(best, mass, total, split_best, split_mass, split_total)
 
         if parts > 1:
             partials = (token * splits + part) * query_heads + heads
@@ -225,7 +225,7 @@ def attend_selected(
             tl.store(stats + partials * 2, best, mask=row_mask)
             tl.store(stats + partials * 2 + 1, mass, mask=row_mask)
             if is_last_of(parts, tickets + token * kv_heads + kv_head):
-                _merge_splits(
+                merge_splits(
                     sums, stats, out + row * out_stride, out_stride, token * splits, splits, 1, first_head,
                     query_heads, None, GROUP, DIM, DIM_BLOCK,
                 )  # fmt: skip
