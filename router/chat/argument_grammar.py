@@ -10,8 +10,9 @@ from typing import Any
 from llguidance import regex_to_lark
 
 from lockstep.router.chat.conversation import OfferedTool
-from lockstep.router.chat.formats import BARE_KEY_PATTERN, JSON, Notation, to_json, write_key, write_value
+from lockstep.router.chat.formats import BARE_KEY_PATTERN, JSON, Notation, write_key, write_value
 from lockstep.router.chat.lark import ANYTHING, Lark, either
+from lockstep.router.chat.messages import to_json
 from lockstep.router.chat.parameters import TYPES, Parameters, constants_of, type_of
 from lockstep.router.text.grammar import Grammar
 from lockstep.router.text.grammar.counts import loosen_lengths

@@ -4,7 +4,8 @@ import json
 import re
 
 from lockstep.router.chat.conversation import OfferedTool
-from lockstep.router.chat.formats import JSON, Notation, Spellings, around_dropped, to_json
+from lockstep.router.chat.formats import JSON, Notation, Spellings, around_dropped
+from lockstep.router.chat.messages import to_json
 from lockstep.router.chat.parameters import Parameters, type_of
 from lockstep.router.chat.scanner import Give, Reading, Scanner
 

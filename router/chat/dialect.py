@@ -4,12 +4,10 @@ from collections.abc import Callable, Mapping
 from dataclasses import fields, replace
 from typing import Any, Self
 
-from lockstep.router.chat.formats import (
+from lockstep.router.chat.formats import JSON, CallFormat, Notation
+from lockstep.router.chat.known_formats import (
     CALL_FORMATS,
     GENERIC,
-    JSON,
-    CallFormat,
-    Notation,
     find_call_format,
     find_thought_tags,
     find_unread_format,

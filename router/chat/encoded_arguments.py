@@ -5,8 +5,9 @@ import re
 from typing import Any
 
 from lockstep.router.chat.argument_grammar import FREE_STRINGS, PLAIN_CHARACTER, ArgumentGrammar, unicode_escape
-from lockstep.router.chat.formats import Notation, to_json
+from lockstep.router.chat.formats import Notation
 from lockstep.router.chat.lark import either
+from lockstep.router.chat.messages import to_json
 from lockstep.router.chat.scanner import Give, Reading, Scanner
 from lockstep.router.text.grammar.counts import loosen_lengths
 from lockstep.router.text.grammar.references import Schema

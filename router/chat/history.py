@@ -14,8 +14,9 @@ from itertools import groupby
 from lockstep.router.chat.conversation import OfferedTool
 from lockstep.router.chat.dialect import Dialect
 from lockstep.router.chat.exchanges import paired, with_ids, with_numbered_ids
-from lockstep.router.chat.formats import GENERIC, JSON, THOUGHT_TAGS, CallFormat, ThoughtTags, to_json
-from lockstep.router.chat.messages import Call, Message, join_roles, joined, plain
+from lockstep.router.chat.formats import JSON, CallFormat, ThoughtTags
+from lockstep.router.chat.known_formats import GENERIC, THOUGHT_TAGS
+from lockstep.router.chat.messages import Call, Message, join_roles, joined, plain, to_json
 from lockstep.router.chat.probes import Ability
 
 _GENERIC_CALL = '<tool_call>\n{"name": <function name>, "arguments": <arguments as a JSON object>}\n</tool_call>'

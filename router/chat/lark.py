@@ -5,7 +5,8 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from itertools import groupby
 
-from lockstep.router.chat.formats import NAME, Spellings, around_dropped, to_json
+from lockstep.router.chat.formats import NAME, Spellings, around_dropped
+from lockstep.router.chat.messages import to_json
 from lockstep.router.errors import ToolError
 from lockstep.router.limits import MAX_GRAMMAR_CHARS
 from lockstep.router.text.grammar import Grammar, ThoughtBudget

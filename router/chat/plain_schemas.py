@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from lockstep.router.chat.conversation import OfferedTool
-from lockstep.router.chat.formats import to_json
+from lockstep.router.chat.messages import to_json
 
 _TYPES = ("string", "integer", "number", "boolean", "array", "object")
 

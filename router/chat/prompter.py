@@ -12,9 +12,10 @@ from typing import Any, NamedTuple
 
 from lockstep.router.chat.conversation import Conversation, OfferedTool
 from lockstep.router.chat.dialect import Dialect
-from lockstep.router.chat.formats import THOUGHT_TAGS, ThoughtTags
+from lockstep.router.chat.formats import ThoughtTags
 from lockstep.router.chat.history import explain_tools, fit_history, fit_tools
 from lockstep.router.chat.image_parts import ImageParts
+from lockstep.router.chat.known_formats import THOUGHT_TAGS
 from lockstep.router.chat.plain_schemas import with_plain_schema
 from lockstep.router.chat.probes import effort_variables
 from lockstep.router.chat.reply_grammar import reply_grammar

@@ -10,8 +10,9 @@ from typing import Any
 
 from lockstep.router.chat.argument_grammar import FREE_STRINGS, ArgumentGrammar, unicode_escape
 from lockstep.router.chat.argument_parser import FROM_PYTHON
-from lockstep.router.chat.formats import KEYWORD_PATTERN, Notation, to_json, write_key
+from lockstep.router.chat.formats import KEYWORD_PATTERN, Notation, write_key
 from lockstep.router.chat.lark import either
+from lockstep.router.chat.messages import to_json
 from lockstep.router.chat.scanner import Give, Reading, Scanner
 from lockstep.router.text.grammar.references import Schema
 

@@ -6,8 +6,9 @@ from functools import partial
 from lockstep.router.chat.argument_grammar import ArgumentGrammar
 from lockstep.router.chat.conversation import OfferedTool
 from lockstep.router.chat.encoded_arguments import EncodedGrammar
-from lockstep.router.chat.formats import Spellings, ThoughtTags, to_json
+from lockstep.router.chat.formats import Spellings, ThoughtTags
 from lockstep.router.chat.lark import Lark, Tags, either
+from lockstep.router.chat.messages import to_json
 from lockstep.router.chat.python_arguments import PythonGrammar
 from lockstep.router.chat.reply_values import values_in
 from lockstep.router.chat.shape import ReplyShape

@@ -7,7 +7,7 @@ import pytest
 
 from lockstep.proto.settings import TOOL_CALL_FORMATS
 from lockstep.router.chat.conversation import OfferedTool
-from lockstep.router.chat.formats import CALL_FORMATS, find_call_format
+from lockstep.router.chat.known_formats import CALL_FORMATS, find_call_format
 from lockstep.router.errors import ToolError
 from lockstep.router.text.grammar import Grammar
 from tests.router.chat.model_text import TAG, ChatModel, read, read_however_cut

@@ -16,7 +16,7 @@ from types import SimpleNamespace
 import pytest
 
 from lockstep.router.chat.dialect import Dialect
-from lockstep.router.chat.formats import CALL_FORMATS, find_call_format
+from lockstep.router.chat.known_formats import CALL_FORMATS, find_call_format
 from lockstep.router.chat.messages import Call
 from lockstep.router.chat.prompter import Prompter
 from lockstep.router.requests.request import Request

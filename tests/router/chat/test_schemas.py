@@ -7,7 +7,7 @@ import pytest
 
 from lockstep.router.chat import parameters
 from lockstep.router.chat.conversation import OfferedTool
-from lockstep.router.chat.formats import CALL_FORMATS
+from lockstep.router.chat.known_formats import CALL_FORMATS
 from lockstep.router.chat.lark import Tags
 from lockstep.router.chat.messages import Call
 from lockstep.router.chat.reply_grammar import reply_grammar

@@ -11,7 +11,7 @@ import pytest
 
 from lockstep.router.chat.answer_stops import AnswerStops
 from lockstep.router.chat.conversation import OfferedTool
-from lockstep.router.chat.formats import CALL_FORMATS
+from lockstep.router.chat.known_formats import CALL_FORMATS
 from lockstep.router.chat.messages import Call
 from tests.router.chat.model_text import TAG, ChatModel, read, read_however_cut
 from tests.router.chat.test_formats import FORMATS, QUESTION, template

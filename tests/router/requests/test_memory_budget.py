@@ -6,7 +6,7 @@ from lockstep.proto.sampling import Sampling
 from lockstep.router.api.common.logprobs import Logprobs
 from lockstep.router.api.openai import chat
 from lockstep.router.api.openai.bodies.chat import ChatRequest
-from lockstep.router.chat.formats import HERMES
+from lockstep.router.chat.known_formats import HERMES
 from lockstep.router.chat.reply import Reply
 from lockstep.router.chat.shape import ReplyShape
 from lockstep.router.errors import InvalidRequest, Overloaded
