@@ -1,4 +1,4 @@
-"""How each family of models writes its thoughts and calls. Its grammar, parser and writer follow from that."""
+"""What describes a way of writing thoughts and calls. A grammar, a parser and a writer follow from it."""
 
 import re
 from collections.abc import Sequence
