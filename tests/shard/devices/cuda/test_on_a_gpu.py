@@ -46,8 +46,8 @@ def logprobs(model, device):
     return np.frombuffer(b"".join(result.logprobs for result in serve(model, steps, device)), np.float32).reshape(2, 30)
 
 
-def check(folder, plain):
-    model = ModelSettings(model_id="tiny", path=str(folder), dtype="float16")
+def check(folder, plain, dtype="float16"):
+    model = ModelSettings(model_id="tiny", path=str(folder), dtype=dtype)
     chunked, decoded = logprobs(model, "cuda:0")
     assert chunked.tobytes() == decoded.tobytes()
     on_cpu, _ = logprobs(replace(model, path=str(plain), arithmetic="float"), "cpu")
@@ -61,6 +61,12 @@ def test_a_family_matches_the_cpu_with_the_same_bits_in_any_chunks(tmp_path, nam
     write = partial(write_family, **changes) if name in MODELS else partial(write_checkpoint, vocab_size=300)
     folder = write(tmp_path, name)
     check(folder, folder)
+
+
+def test_qwen4_matches_the_cpu_past_its_indexers_budget(tmp_path):
+    """In 16 bits, rounding would choose between groups whose scores nearly tie."""
+    folder = write_family(tmp_path, "qwen4_text", indexer_budget=8)
+    check(folder, folder, "float32")
 
 
 @pytest.mark.parametrize("kind", TOWERS)
