@@ -99,15 +99,15 @@ def main(
     flags += ["--max-total-tokens", longest, "--max-batch-total-tokens", 2 * longest, "--cuda-memory-fraction", 0.2]
     with ExitStack() as stack:
         folder = folder or Path(stack.enter_context(TemporaryDirectory()))
+        setup = Setup(device, 1, folder)
+        limits = Limits(measure_bandwidth(setup), measure_flops(setup)) if setup.on_gpu else measure_limits()
+        print(f"The limits: {limits.bytes_per_s / 1e9:,.0f} GB/s and {limits.flops_per_s / 1e9:,.0f} GFLOP/s\n")
         launches = {}
         for name in names:
             launches[name] = Launch(write_checkpoint(folder / name, MODELS[name].config, device), *flags).start()
             stack.callback(launches[name].stop)
         for launch in launches.values():
             seconds(launch.wait_until_ready(), random_ids(32), 2)
-        setup = Setup(device, 1, folder)
-        limits = Limits(measure_bandwidth(setup), measure_flops(setup)) if setup.on_gpu else measure_limits()
-        print(f"The limits: {limits.bytes_per_s / 1e9:,.0f} GB/s and {limits.flops_per_s / 1e9:,.0f} GFLOP/s\n")
         print_shares(launches, limits, rounds)
         if context:
             print_contexts(launches, context)
