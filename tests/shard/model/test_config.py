@@ -209,10 +209,9 @@ def test_a_family_reads_only_keys_that_transformers_names_for_it(tmp_path, name,
     """`require` only refuses. A user may give any model a limit on positions, and transformers has no MTP head."""
     monkeypatch.setattr(Config, "require", lambda *_: None)
     stored = tiny_config(name)
-    config = Config(
-        resolve_config(stored.to_dict()) | {"rope_scaling": getattr(stored, "rope_parameters", {})}, None, None
-    )
+    derived = {"rope_scaling": getattr(stored, "rope_parameters", {}), "text_eos_token_id": 0}  # by `load_config`
+    config = Config(resolve_config(stored.to_dict()) | derived, None, None)
     FAMILIES[config.family](config)
     source = "".join(path.read_text() for path in Path(inspect.getfile(type(stored))).parent.glob("*.py"))
     unknown = {key for key in config.asked if not re.search(rf"\b{key}\b", source)}
-    assert unknown <= {"rope_scaling", "max_position_embeddings", "mtp_num_hidden_layers"}
+    assert unknown <= {*derived, "max_position_embeddings", "mtp_num_hidden_layers", "num_nextn_predict_layers"}
