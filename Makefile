@@ -20,7 +20,7 @@ PINS ?= .ci/constraints.txt
 RUNTIME ?= --editable .
 PIP = $(BIN)/pip install --quiet --constraint $(PINS)
 
-.PHONY: install dev run test test-triton test-tritons test-dist test-oldest test-arm test-modelled test-real test-gpu test-agents test-fleet test-image sanitize soak gpu-check gpu-bundle bench lint format dist
+.PHONY: install dev run test test-stress test-triton test-tritons test-dist test-oldest test-arm test-modelled test-real test-gpu test-agents test-fleet test-image sanitize soak gpu-check gpu-bundle bench lint format dist
 
 install: .venv/installed
 dev: .venv/installed-dev
@@ -42,6 +42,9 @@ run: install
 
 test: install dev
 	$(PYTEST) -n 2 --dist loadfile $(ARGS)
+
+test-stress: install dev
+	$(PYTEST) -n 2 --dist loadfile -m "stress and not soak" $(ARGS)
 
 test-triton test-dist test-arm test-modelled test-real test-gpu test-image: test-%: install dev
 	$(PYTEST) -m $* $(ARGS)

@@ -38,4 +38,4 @@ jobs:
         with:
           path: ~/.cache/huggingface/hub
           key: models-${{ hashFiles('tests/conftest.py') }}
-      - run: make lint test test-triton test-dist
+      - run: make lint test test-stress test-triton test-dist

@@ -104,6 +104,7 @@ def test_the_quick_seeds_have_drafts_preemptions_and_cache_hits_at_once():
     assert any(all(expected_events(*launch[2:]).values()) for launch in launches)
 
 
+@pytest.mark.stress
 @pytest.mark.parametrize(
     "seed", [seed if seed in QUICK_SEEDS else pytest.param(seed, marks=pytest.mark.soak) for seed in range(len(CASES))]
 )

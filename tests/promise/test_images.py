@@ -178,6 +178,7 @@ def test_requests_outlive_their_replica(plain, pair):
     assert pair.metric("lockstep_resumed_requests_total") >= 3
 
 
+@pytest.mark.stress
 @pytest.mark.parametrize(
     "family", [each if each == "gemma3" else pytest.param(each, marks=pytest.mark.soak) for each in WRITERS]
 )

@@ -44,6 +44,7 @@ def alone(model):
         return ask_all(server, [*REQUESTS, REPEATING], clients=1)
 
 
+@pytest.mark.stress
 def test_load_chunks_the_cache_preemption_drafts_and_failover_change_no_bit(model, alone):
     flags = ("--num-replicas", 2, "--speculate", 3, "--max-batch-prefill-tokens", 47, "--max-batch-total-tokens", 400)
     with Server(model, *SMALL_FLAGS, *flags) as server, ThreadPoolExecutor() as pool:
@@ -63,6 +64,7 @@ def test_load_chunks_the_cache_preemption_drafts_and_failover_change_no_bit(mode
             assert server.metric(name), name
 
 
+@pytest.mark.stress
 def test_a_draft_model_or_an_mtp_head_changes_no_bit_and_a_second_turn_is_cached(model, alone, tmp_path):
     mtp = "mtp.fc.weight" in read_tensors(model)
     draft = "mtp" if mtp else model

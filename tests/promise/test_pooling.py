@@ -173,6 +173,7 @@ def test_a_bad_request_computes_nothing(single):
     assert single.metric(STEPS) == steps
 
 
+@pytest.mark.stress
 def test_the_largest_requests_stay_within_the_memory_limit(single):
     most, pooled = MAX_POOL_INPUTS, single.metric(POOLED)
     bodies = [
@@ -195,6 +196,7 @@ def test_the_largest_requests_stay_within_the_memory_limit(single):
     wait_for_metric(single, "lockstep_held_bytes", 0)
 
 
+@pytest.mark.stress
 @pytest.mark.parametrize("flags", [(), ("--quantize", "int8")], ids=["int16", "int8"])
 def test_a_reranker_on_any_shard_count(tmp_path, flags):
     model = write_bert(tmp_path, transformers.BertForSequenceClassification, num_labels=1)
@@ -204,6 +206,7 @@ def test_a_reranker_on_any_shard_count(tmp_path, flags):
         check_batches(two, TEXTS, scores, rerank)
 
 
+@pytest.mark.stress
 @pytest.mark.parametrize("family", ["gemma3_text", "qwen3_5_text"])
 def test_a_decoder_under_chunking_and_the_prefix_cache(tmp_path, family):
     """Beside full attention, one has windowed layers and the other recurrent ones."""

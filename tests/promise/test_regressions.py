@@ -137,6 +137,7 @@ def test_b_on_a_real_model(name):
     assert all(fact in text for fact, text in zip(facts.values(), texts, strict=True)), texts
 
 
+@pytest.mark.stress
 @pytest.mark.parametrize(
     ("prompt_tokens", "new_tokens", "batch_sizes"), [(1100, 16, [4, 32]), pytest.param(13848, 300, [32], marks=LONG)]
 )

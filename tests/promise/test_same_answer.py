@@ -74,6 +74,7 @@ def test_in_small_chunks_on_one_thread_and_after_preemption(real_model, cold):
         assert answer.logprobs[:NEW_TOKENS] == cold[1].logprobs
 
 
+@pytest.mark.stress
 @pytest.mark.parametrize("shards", [2, 3, 4])
 def test_on_several_shards(real_model, cold, shards):
     with Server(real_model, "--num-shard", shards, "--threads", 1) as server:
@@ -81,6 +82,7 @@ def test_on_several_shards(real_model, cold, shards):
         assert probe(server) == cold
 
 
+@pytest.mark.stress
 def test_on_eight_shards(small_model, plain):
     with Server(small_model, *SMALL_FLAGS, "--num-shard", 8) as server:
         assert len(server.shard_pids()) == 8

@@ -26,6 +26,7 @@ JSON = {"response_format": {"type": "json_schema", "json_schema": {"schema": SCH
 READY = "4-bit copy is ready"
 
 
+@pytest.mark.stress
 @pytest.mark.parametrize("shards", [1, 2])
 def test_the_copy_changes_no_bit_under_load_chunking_and_preemption(small_model, plain, shards):
     alone, pair = ask_all(plain, REQUESTS, clients=1), [random_ids(40, seed) for seed in (1, 2)]

@@ -104,6 +104,7 @@ def change_under_load(server, fresh, rounds, kill_every):
     return sizes
 
 
+@pytest.mark.stress
 def test_answers_under_load_and_on_a_restarted_replica_are_a_fresh_launchs(server, fresh):
     change_under_load(server, fresh, rounds=4, kill_every=3)
 

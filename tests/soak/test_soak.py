@@ -324,6 +324,7 @@ def report(run, elapsed_s, before, after):
     print("", *(f"{name:30}{value}" for name, value in rows.items()), sep="\n")
 
 
+@pytest.mark.stress
 @pytest.mark.timeout(1800)
 @pytest.mark.parametrize(
     "drafter", ["self", *(pytest.param(each, marks=pytest.mark.soak) for each in ("mtp", "model"))]

@@ -89,6 +89,7 @@ def node(hosts, rank, model, *flags, secret="correct horse"):
         return light_server(model, *flags, env={"LOCKSTEP_SECRET": secret}).start()
 
 
+@pytest.mark.stress
 def test_two_nodes_give_the_bits_of_one_and_admit_no_stranger(hosts, small_model, other_model, tmp_path):
     with light_server(small_model) as alone:
         expected = answer(alone)

@@ -50,6 +50,7 @@ def cached(tmp_path, model_id="acme/small", need=Need.WEIGHTS, **flags):
     return models.find(Flags(model_id=model_id, huggingface_hub_cache=str(tmp_path / "hub"), **flags), need)
 
 
+@pytest.mark.stress
 def test_cold_launches_share_one_download_and_the_next_never_asks_the_hub(hub, env, expected):
     hub.models["acme/small"] |= {"pytorch_model.bin": b"a pickle", "onnx/model.safetensors": b"", "modeling.py": b""}
     hub.flowing.clear()

@@ -116,6 +116,7 @@ def test_launches_in_turn_get_less_and_less_and_each_counts_once(memory, held):
     assert [claim(memory, held, 2, 8, launch) for launch in range(12)] == granted  # their further shards
 
 
+@pytest.mark.stress
 def test_default_launches_share_a_small_machine_whoever_holds_the_temporary_folder(tmp_path, run_dir, held):
     """Alone, each would take half of what is left. A cache takes memory only as it fills, so the limit can be faked."""
     wide = {"num_attention_heads": 8, "num_key_value_heads": 8, "head_dim": 256, "max_position_embeddings": 2**20}

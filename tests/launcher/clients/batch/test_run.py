@@ -224,6 +224,7 @@ def test_what_cannot_work_is_one_line(run, run_on, files, other, scripted):
     assert started.returncode == 2 and "neither a folder nor a hub id" in started.stdout
 
 
+@pytest.mark.stress
 def test_a_run_that_is_killed_takes_its_server_along_and_resumes_to_the_same_answers(files, tiny, tiny_model, run):
     write(files[0], [request(number, f"Story {number}", seed=number, max_tokens=40) for number in range(40)])
     expected = files[1].with_name("expected.jsonl")

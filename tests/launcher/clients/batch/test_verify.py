@@ -7,6 +7,7 @@ import shutil
 import struct
 from pathlib import Path
 
+import pytest
 from openai.types import Completion
 from openai.types.chat import ChatCompletion
 
@@ -31,6 +32,7 @@ def mixed_request(number):
     return {"custom_id": str(number), "url": "/v1/chat/completions", "body": body}
 
 
+@pytest.mark.stress
 def test_200_requests_against_a_limit_of_8_verify_elsewhere_and_not_on_changed_weights(run, tiny_model, tmp_path):
     requests = list(map(mixed_request, range(200)))
     source, output = write(tmp_path / "in.jsonl", requests), tmp_path / "out.jsonl"
